@@ -1,0 +1,98 @@
+"""Writing files so that a crash leaves the old contents or the new, never a mixture."""
+
+import hashlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from asr_core.errors import Refused
+
+
+def sync(path: Path) -> None:
+    """Force a file's contents, or a folder's entries, to the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_text(path: Path, text: str) -> None:
+    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        temporary.write_text(text, encoding="utf-8")
+        sync(temporary)
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
+
+
+def read_json(path: Path) -> Any:
+    return json.loads(path.read_text(encoding="utf-8"))
+
+
+def read_json_or(path: Path, default: Any) -> Any:
+    """For notes that a run can do without: `default` if the file is absent or torn."""
+    try:
+        return read_json(path)
+    except (OSError, ValueError):
+        return default
+
+
+def sha256(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 18):
+            digest.update(chunk)
+    return digest.hexdigest()
+
+
+def make_folder(folder: Path, key: str) -> None:
+    """Create the folder that the setting `key` names, or refuse the setting."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise Refused(
+            f"Cannot create {folder} ({error.strerror}). Set {key} to a folder you can write to."
+        ) from error
+
+
+def lock_beside(path: Path) -> FileLock:
+    """A lock for making `path`. The system releases it when its holder dies."""
+    return FileLock(path.with_name(f".{path.name}.lock"))
+
+
+@contextmanager
+def whole_folder(folder: Path) -> Iterator[Path]:
+    """Yield an empty folder that is synced and renamed to `folder` if the block succeeds.
+
+    The caller is the only writer. An existing `folder` is first renamed to `.<name>.replaced`,
+    which is still there, whole, if the process dies between the two renames.
+    """
+    partial = folder.with_name(f".{folder.name}.partial")
+    replaced = folder.with_name(f".{folder.name}.replaced")
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+        for path in [*partial.iterdir(), partial]:
+            sync(path)
+        if folder.exists():
+            shutil.rmtree(replaced, ignore_errors=True)
+            folder.rename(replaced)
+        partial.rename(folder)
+        sync(folder.parent)
+        shutil.rmtree(replaced, ignore_errors=True)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)

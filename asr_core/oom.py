@@ -1,0 +1,34 @@
+"""Recognising a failed allocation, which every library words in its own way."""
+
+import errno
+import re
+
+import torch
+
+_ONEDNN = re.compile(r"could not (create|execute) a (primitive|memory|reorder)", re.IGNORECASE)
+_PHRASES = re.compile(
+    r"out of memory|can(no|')t allocate memory|bad_alloc|not enough memory"
+    r"|_STATUS_ALLOC(ATION)?_FAILED|CUFFT_ALLOC_FAILED|cudaErrorMemoryAllocation"
+    r"|unable to find an engine to execute|Unable to find a valid cuDNN algorithm"
+    r"|Could not allocate \w+ object|Internal malloc \(\) failed",
+    re.IGNORECASE,
+)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    if isinstance(error, OSError) and error.errno == errno.ENOMEM:
+        return True
+    if isinstance(error, RuntimeError) and _PHRASES.search(str(error)):
+        return True
+    # lhotse raises an error again with a longer message, and of the same type if it can. NumPy's
+    # MemoryError cannot be made that way, and leaves a TypeError.
+    wrapped = isinstance(error, TypeError) and "MemoryError" in str(error)
+    cause = error.__context__ if wrapped else error.__cause__
+    return is_onednn_failure(error) or (cause is not None and is_out_of_memory(cause))
+
+
+def is_onednn_failure(error: BaseException) -> bool:
+    """oneDNN's way of running out of memory. From then on it fails even with memory to spare."""
+    return isinstance(error, RuntimeError) and bool(_ONEDNN.search(str(error)))

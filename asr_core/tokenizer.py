@@ -1,0 +1,95 @@
+"""Text normalisation, and tokens: SentencePiece pieces or characters."""
+
+import io
+import unicodedata
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import sentencepiece
+
+from asr_core.errors import Refused, require, require_choice
+
+BLANK = 0
+SOS_EOS = 1
+UNKNOWN = 2
+FIRST_PIECE = 3
+
+
+@dataclass
+class TextConfig:
+    case: str = "upper"
+
+    def __post_init__(self) -> None:
+        require_choice("text.case", self.case, ("upper", "lower", "keep"))
+
+    def normalize(self, text: str) -> str:
+        """Composed Unicode in the chosen case, with single spaces between words."""
+        if self.case != "keep":
+            text = text.upper() if self.case == "upper" else text.lower()
+        return " ".join(unicodedata.normalize("NFC", text).split())
+
+
+@dataclass
+class TokenizerConfig:
+    kind: str = "unigram"
+    vocab_size: int = 5000  # an upper bound; characters ignore it
+
+    def __post_init__(self) -> None:
+        require_choice("tokenizer.kind", self.kind, ("unigram", "bpe", "char"))
+        size = self.vocab_size
+        require(size > FIRST_PIECE, "tokenizer.vocab_size", size, f"above {FIRST_PIECE}")
+
+
+class Tokenizer:
+    """A SentencePiece model in which 0 is the blank, 1 is sos/eos and 2 is unknown."""
+
+    def __init__(self, model: bytes) -> None:
+        self.model = model
+        self._processor = sentencepiece.SentencePieceProcessor(model_proto=model)
+
+    @classmethod
+    def train(cls, texts: Iterable[str], config: TokenizerConfig) -> "Tokenizer":
+        """Learn the pieces of `texts`. Too little text gives a smaller vocabulary."""
+        model = io.BytesIO()
+        sentencepiece.set_random_generator_seed(0)
+        try:
+            sentencepiece.SentencePieceTrainer.train(
+                sentence_iterator=iter(texts),
+                model_writer=model,
+                model_type=config.kind,
+                vocab_size=100_000 if config.kind == "char" else config.vocab_size,
+                hard_vocab_limit=False,
+                character_coverage=1.0,
+                normalization_rule_name="identity",
+                input_sentence_size=2_000_000,
+                max_sentence_length=1 << 16,
+                pad_id=BLANK,
+                pad_piece="<blk>",
+                bos_id=SOS_EOS,
+                bos_piece="<sos/eos>",
+                eos_id=-1,
+                unk_id=UNKNOWN,
+                unk_surface="<unk>",
+                num_threads=1,  # the pieces depend on the number of threads
+                minloglevel=2,
+            )
+        except (RuntimeError, ValueError) as error:
+            raise Refused(
+                f"Cannot learn a {config.kind} tokenizer of tokenizer.vocab_size="
+                f"{config.vocab_size}. The training set needs some text, and the vocabulary needs "
+                f"room for all its characters. SentencePiece says: {str(error).split('] ')[-1]}"
+            ) from error
+        return cls(model.getvalue())
+
+    def __len__(self) -> int:
+        return int(self._processor.get_piece_size())
+
+    @property
+    def pieces(self) -> list[str]:
+        return [self._processor.id_to_piece(token) for token in range(len(self))]
+
+    def encode(self, text: str) -> list[int]:
+        return list(self._processor.encode(text))
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return " ".join(self._processor.decode(list(tokens)).split())

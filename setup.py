@@ -1,0 +1,58 @@
+"""The distribution. `conf/` and `recipes/` go into the wheel as data under `asr_core`."""
+
+import re
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+HERE = Path(__file__).parent
+VERSION = re.findall(r'__version__ = "(.+)"', (HERE / "asr_core/__init__.py").read_text())[0]
+
+setup(
+    name="asr-core",
+    version=VERSION,
+    description="Speech-recognition recipes whose training runs do not die",
+    long_description=(HERE / "README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license="MIT",
+    python_requires=">=3.10",
+    packages=[*find_packages(include=["asr_core*"]), "asr_core.conf", "asr_core.recipes"],
+    package_dir={"asr_core": "asr_core", "asr_core.conf": "conf", "asr_core.recipes": "recipes"},
+    include_package_data=False,
+    package_data={
+        "asr_core": ["py.typed"],
+        "asr_core.conf": ["*.yaml", "*/*.yaml"],
+        "asr_core.recipes": ["*/*.py", "*/*.sh", "*/*.yaml", "*/*.md"],
+    },
+    install_requires=[
+        "torch>=2.6",
+        "filelock>=3.12",
+        "hydra-core>=1.3,<1.4",
+        "kaldialign>=0.9",
+        "lhotse>=1.33,<2",
+        "numpy>=1.24",
+        "omegaconf>=2.3,<2.4",
+        "psutil>=5.9",
+        "pyyaml>=6",
+        "safetensors>=0.8",
+        "scipy>=1.10",  # lhotse resamples with it
+        "sentencepiece>=0.2",
+        "soundfile>=0.12",
+        "tensorboard>=2.16",
+        "tqdm>=4.66",
+        "urllib3",  # lhotse imports it without declaring it
+    ],
+    extras_require={
+        "demo": ["espeakng-loader>=0.2.4"],  # GPL
+        "dev": [
+            "build",
+            "hypothesis",
+            "jiwer",
+            "mypy==2.5.0",
+            "pytest",
+            "pytest-xdist",
+            "ruff==0.17.8",
+        ],
+    },
+    entry_points={"console_scripts": ["asr = asr_core.cli.__main__:main"]},
+)

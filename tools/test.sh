@@ -1,0 +1,14 @@
+#!/usr/bin/env bash
+# Lint, type-check and test. Arguments go to pytest.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+tools/setup.sh
+source .venv/bin/activate
+
+ruff check .
+ruff format --check .
+mypy asr_core tools setup.py
+for recipe in recipes/*/; do  # one at a time, as their modules have the same names
+  mypy "$recipe"*.py
+done
+pytest --numprocesses 2 "$@"
