@@ -1,0 +1,24 @@
+"""Dropout with a cheaper mask on the CPU."""
+
+import torch
+from torch import Tensor, nn
+
+_LEVELS = 1 << 16
+
+
+class Dropout(nn.Dropout):
+    """`nn.Dropout`; on a CPU the rate is rounded to a multiple of 2**-16.
+
+    torch's CPU kernel draws a random number for each element. Here one 64-bit draw serves four.
+    """
+
+    def forward(self, x: Tensor) -> Tensor:
+        dropped = round(self.p * _LEVELS)
+        if not (self.training and x.device.type == "cpu" and 0 < dropped < _LEVELS):
+            return super().forward(x)
+        bits = torch.empty((x.numel() + 3) // 4, dtype=torch.int64).random_(-(1 << 63), None)
+        levels = bits.view(torch.int16)[: x.numel()].view(x.shape)
+        # Arithmetic, as comparisons and boolean masks are not vectorised: 0 if dropped, else 1.
+        last_dropped = dropped - _LEVELS // 2 - 1
+        keep = levels.clamp_(last_dropped, last_dropped + 1).sub_(last_dropped)
+        return x * keep.to(x.dtype).mul_(_LEVELS / (_LEVELS - dropped))

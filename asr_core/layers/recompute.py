@@ -1,0 +1,35 @@
+"""Activation checkpointing, switched on only for utterances that do not fit without it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+_recomputing = ContextVar("recomputing", default=False)
+
+
+class Recomputable(nn.Module):
+    """A module whose activations the trainer may drop, and compute again in the backward pass."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if _recomputing.get() and torch.is_grad_enabled():
+            return checkpoint(self._call_whole, *args, use_reentrant=False, **kwargs)
+        return super().__call__(*args, **kwargs)
+
+    def _call_whole(self, *args: Any, **kwargs: Any) -> Any:
+        # Inner modules must behave alike in both passes, and the second is outside `recomputing`.
+        with recomputing(False):
+            return super().__call__(*args, **kwargs)
+
+
+@contextmanager
+def recomputing(enabled: bool) -> Iterator[None]:
+    token = _recomputing.set(enabled)
+    try:
+        yield
+    finally:
+        _recomputing.reset(token)

@@ -1,0 +1,27 @@
+"""Connectionist temporal classification."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from asr_core.layers import Encoding
+from asr_core.tokenizer import BLANK
+
+
+def ctc_loss(encoding: Encoding, tokens: Tensor, token_lengths: Tensor) -> Tensor:
+    """The summed negative log-likelihood of `tokens` (batch, length).
+
+    A transcript too long for its frames gives infinity; `zero_infinity` would hide it.
+    """
+    log_probs = encoding.log_probs.to(torch.promote_types(encoding.log_probs.dtype, torch.float32))
+    return F.ctc_loss(
+        log_probs.transpose(0, 1), tokens, encoding.lengths, token_lengths, BLANK, reduction="sum"
+    )
+
+
+def frames_needed(tokens: Sequence[int]) -> int:
+    """A frame for each token, and a blank between equal neighbours; one frame at least."""
+    return max(1, len(tokens) + sum(left == right for left, right in pairwise(tokens)))
