@@ -1,0 +1,25 @@
+"""From a corpus to batches: manifests, the plan, features and loading."""
+
+from asr_core.data.augment import Augmentation, NoiseMixer, SpecAugmentConfig
+from asr_core.data.batch import Batch
+from asr_core.data.config import DataConfig
+from asr_core.data.download import download_folder, missing_corpus
+from asr_core.data.manifest import Manifest
+from asr_core.data.prepare import TrainingData, Utterance, prepare_set, prepare_training
+from asr_core.data.transcripts import read_lines
+
+__all__ = [
+    "Augmentation",
+    "Batch",
+    "DataConfig",
+    "Manifest",
+    "NoiseMixer",
+    "SpecAugmentConfig",
+    "TrainingData",
+    "Utterance",
+    "download_folder",
+    "missing_corpus",
+    "prepare_set",
+    "prepare_training",
+    "read_lines",
+]

@@ -1,0 +1,95 @@
+"""Augmentation. It draws from the global generators, which the reader seeds for each utterance."""
+
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import soundfile
+from lhotse import Recording
+from lhotse.dataset import SpecAugment
+from numpy.typing import NDArray
+from torch import Tensor
+
+from asr_core.errors import Refused, require, require_not_negative, require_positive
+
+Samples = NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    speeds: Sequence[float] = (1.0,)
+    waveform: Callable[[Samples, int], Samples] | None = None  # samples, rate -> as many samples
+    features: Callable[[Tensor], Tensor] | None = None  # (time, bins) -> (time, bins)
+
+
+@dataclass
+class SpecAugmentConfig:
+    probability: float = 0.5
+    time_warp: int = 80
+    frequency_masks: int = 2
+    frequency_mask_bins: int = 27
+    time_masks: int = 2
+    time_mask_frames: int = 100
+    time_mask_fraction: float = 0.2
+
+    def __post_init__(self) -> None:
+        section = "data.spec_augment"
+        require_not_negative(section, self, "time_warp", "frequency_masks", "time_masks")
+        require_positive(section, self, "frequency_mask_bins", "time_mask_frames")
+        for name in ("probability", "time_mask_fraction"):
+            value = getattr(self, name)
+            require(0 <= value <= 1, f"{section}.{name}", value, "from 0 to 1")
+
+    def apply(self, features: Tensor) -> Tensor:
+        """SpecAugment for one utterance's (time, bins)."""
+        # lhotse fails on time masks of no frames, so there one mask of one frame, which is
+        # always drawn empty, stands for none.
+        frames = len(features)
+        masks = min(self.time_masks, int(frames * self.time_mask_fraction))
+        augment = SpecAugment(
+            time_warp_factor=self.time_warp,
+            num_feature_masks=self.frequency_masks,
+            features_mask_size=min(self.frequency_mask_bins, features.size(1)),
+            num_frame_masks=masks or 1,
+            frames_mask_size=self.time_mask_frames if masks else 1,
+            max_frames_mask_fraction=self.time_mask_fraction if masks else 1.0,
+            p=self.probability,
+        )
+        augmented: Tensor = augment(features[None])[0]
+        return augmented
+
+
+class NoiseMixer:
+    """Mixes in a random stretch of the WAV and FLAC files under `folder`, such as MUSAN."""
+
+    def __init__(self, folder: Path, *, probability: float, snr_db: tuple[float, float]) -> None:
+        self._probability = probability
+        self._snr_db = snr_db
+        paths = sorted(path for path in folder.rglob("*") if path.suffix in (".wav", ".flac"))
+        try:
+            self._noises = [Recording.from_file(p) for p in paths if soundfile.info(p).frames]
+        except soundfile.LibsndfileError as error:
+            raise Refused(f"Unreadable noise: {error} Remove or restore the file.") from error
+        if not self._noises:
+            raise Refused(
+                f"There are no .wav or .flac noise files in {folder}. Put them there, or let the "
+                "recipe's run.sh download them."
+            )
+        self._weights = np.cumsum([noise.duration for noise in self._noises]).tolist()
+
+    def __call__(self, samples: Samples, rate: int) -> Samples:
+        if random.random() >= self._probability:
+            return samples
+        (recording,) = random.choices(self._noises, cum_weights=self._weights)
+        if recording.sampling_rate != rate:
+            recording = recording.resample(rate)
+        seconds = min(len(samples) / rate, recording.duration)
+        offset = random.randint(0, int((recording.duration - seconds) * 100)) / 100
+        noise = np.resize(recording.load_audio(0, offset, seconds)[0], len(samples))
+        noise_power = np.mean(noise**2) * 10 ** (random.uniform(*self._snr_db) / 10)
+        if noise_power == 0:
+            return samples
+        mixed: Samples = samples + np.sqrt(np.mean(samples**2) / noise_power) * noise
+        return mixed.astype(np.float32)

@@ -1,0 +1,36 @@
+"""The `data` settings that all recipes share. A recipe's subclass adds those of its corpus."""
+
+from dataclasses import dataclass, field
+
+from asr_core.data.augment import SpecAugmentConfig
+from asr_core.errors import require, require_not_negative, require_positive
+
+
+@dataclass
+class DataConfig:
+    corpus_dir: str = "data/${recipe}"
+    prepared_dir: str = "data/prepared/${recipe}"
+    train: list[str] = field(default_factory=lambda: ["train"])
+    dev: list[str] = field(default_factory=lambda: ["dev"])
+    test: list[str] = field(default_factory=lambda: ["test"])
+    min_seconds: float | None = None
+    max_seconds: float | None = None
+    augment: bool = True
+    speeds: list[float] = field(default_factory=lambda: [0.9, 1.0, 1.1])
+    spec_augment: SpecAugmentConfig = field(default_factory=SpecAugmentConfig)
+    num_workers: int = 2
+    io_retry_seconds: float = 15.0
+
+    def __post_init__(self) -> None:
+        require_not_negative("data", self, "min_seconds", "num_workers", "io_retry_seconds")
+        require_positive("data", self, "max_seconds")
+        for name in ("train", "dev", "test"):
+            parts = getattr(self, name)
+            require(len(set(parts)) == len(parts), f"data.{name}", parts, "free of repeats")
+            require(bool(parts) or name == "test", f"data.{name}", parts, "a list of one or more")
+        sane = 0 < len(self.speeds) < 100 and all(0.5 <= speed <= 2 for speed in self.speeds)
+        require(sane, "data.speeds", self.speeds, "a list of factors from 0.5 to 2")
+
+    def keeps(self, seconds: float) -> bool:
+        """Whether a training utterance of this duration passes the filters."""
+        return (self.min_seconds or 0) <= seconds <= (self.max_seconds or seconds)

@@ -1,0 +1,140 @@
+"""The data order: a pure function of the seed, the epoch, the durations and the batch size.
+
+Checkpoints store a position in this order, so the algorithm below never changes. A better one
+gets a new version number, and this one stays runnable.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from asr_core.data.manifest import Manifest
+from asr_core.seeds import derive_seed
+
+VERSION = 1
+_UPDATES_PER_POOL = 100
+_JITTER = 0.03  # without it a small corpus would give the same batches in every epoch
+
+
+class Position(NamedTuple):
+    epoch: int = 0
+    update: int = 0  # how many of that epoch's updates are committed
+
+
+class Item(NamedTuple):
+    """An utterance as planned: all that is known before its audio is read."""
+
+    row: int  # in the manifest
+    seconds: float  # at `speed`
+    characters: int
+    speed: float = 1.0
+    epoch: int | None = None  # None: not augmented
+
+
+@dataclass(frozen=True)
+class Update:
+    position: Position
+    following: Position
+    items: tuple[Item, ...]
+
+    @property
+    def ends_epoch(self) -> bool:
+        return self.following.epoch > self.position.epoch
+
+
+class _Epoch(NamedTuple):
+    rows: NDArray[np.int64]
+    speeds: NDArray[np.uint8]  # by row
+    spans: NDArray[np.int64]  # (updates, 2), into `rows`
+
+
+class Plan:
+    """Utterances are shuffled, sorted by length within pools, and cut into shuffled updates."""
+
+    def __init__(
+        self, manifest: Manifest, *, seed: int, batch_seconds: float, speeds: Sequence[float]
+    ) -> None:
+        self._manifest = manifest
+        self._seed = seed
+        self._batch_ms = max(1, round(batch_seconds * 1000))
+        self._speeds = list(speeds)
+        self._epochs: dict[int, _Epoch] = {}
+        self.identity = {
+            "version": VERSION,
+            "fingerprint": manifest.fingerprint,
+            "seed": seed,
+            "batch_seconds": batch_seconds,
+            "speeds": self._speeds,
+        }
+
+    def updates_in(self, epoch: int) -> int:
+        return len(self._epoch(epoch).spans)
+
+    def update(self, position: Position) -> Update:
+        epoch, number = position
+        rows, speeds, spans = self._epoch(epoch)
+        start, end = spans[number]
+        items = tuple(
+            item_at(self._manifest, row, self._speeds[speeds[row]], epoch)
+            for row in rows[start:end].tolist()
+        )
+        last = number + 1 == len(spans)
+        return Update(position, Position(epoch + 1) if last else Position(epoch, number + 1), items)
+
+    def updates_from(self, position: Position) -> Iterator[Update]:
+        while True:
+            update = self.update(position)
+            yield update
+            position = update.following
+
+    def _epoch(self, epoch: int) -> _Epoch:
+        if epoch not in self._epochs:
+            # Two are kept, since the loader is already in the next when the trainer ends this one.
+            self._epochs = {n: kept for n, kept in self._epochs.items() if abs(n - epoch) == 1}
+            self._epochs[epoch] = self._draw(epoch)
+        return self._epochs[epoch]
+
+    def _draw(self, epoch: int) -> _Epoch:
+        def draws(purpose: str, count: int) -> NDArray[np.uint64]:
+            return _split_mix(derive_seed(self._seed, epoch, purpose), count)
+
+        count = len(self._manifest)
+        speeds = (draws("speed", count) % np.uint64(len(self._speeds))).astype(np.uint8)
+        lengths = np.ceil(self._manifest.milliseconds / np.array(self._speeds)[speeds])
+        rows = np.argsort(draws("order", count))  # the draws never tie
+        pool_size = max(1, _UPDATES_PER_POOL * self._batch_ms * count // int(lengths.sum()))
+        for number, pool in enumerate(np.array_split(rows, max(1, count // pool_size))):
+            noise = draws(f"jitter {number}", len(pool)) / 2.0**63 - 1
+            # Pools rise and fall in turn, so an update across two of them is even as well.
+            keys = lengths[pool] * (1 + _JITTER * noise) * (-1) ** number
+            pool[:] = pool[np.argsort(keys, kind="stable")]
+        spans = _cut(np.cumsum(lengths[rows].astype(np.int64)), self._batch_ms)
+        return _Epoch(rows, speeds, spans[np.argsort(draws("updates", len(spans)))])
+
+
+def item_at(manifest: Manifest, row: int, speed: float = 1.0, epoch: int | None = None) -> Item:
+    seconds = int(manifest.milliseconds[row]) / 1000 / speed
+    return Item(row, seconds, int(manifest.characters[row]), speed, epoch)
+
+
+def _cut(ends: NDArray[np.int64], limit: int) -> NDArray[np.int64]:
+    """Spans as long as `limit` allows, given cumulative lengths. A longer utterance is alone."""
+    edges = [0]
+    while (start := edges[-1]) < len(ends):
+        before = ends[start - 1] if start else 0
+        edges.append(max(start + 1, int(ends.searchsorted(before + limit, side="right"))))
+    return np.column_stack([edges[:-1], edges[1:]])
+
+
+def _split_mix(seed: int, count: int) -> NDArray[np.uint64]:
+    """SplitMix64, since NumPy does not promise its own streams from one version to the next."""
+    x = np.arange(1, count + 1, dtype=np.uint64)
+    x *= np.uint64(0x9E3779B97F4A7C15)
+    x += np.uint64(seed)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        x ^= x >> np.uint64(shift)
+        x *= np.uint64(factor)
+    return x

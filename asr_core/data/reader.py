@@ -1,0 +1,130 @@
+"""From a planned item to an example: audio, augmentation, features and tokens."""
+
+import random
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import lhotse
+import numpy as np
+import soundfile
+import torch
+from lhotse.audio import AudioLoadingError, DurationMismatchError
+from lhotse.augmentation import Speed
+
+from asr_core.data.augment import Augmentation, Samples
+from asr_core.data.batch import Example
+from asr_core.data.features import FeatureExtractor
+from asr_core.data.manifest import Manifest
+from asr_core.data.plan import Item
+from asr_core.oom import is_out_of_memory
+from asr_core.seeds import derive_seed
+from asr_core.tokenizer import Tokenizer
+
+_SAMPLED_FILES = 9
+_FILE_ERRORS = (OSError, soundfile.SoundFileError, AudioLoadingError, DurationMismatchError)
+
+
+@dataclass(frozen=True)
+class Unreadable:
+    reason: str
+    storage_gone: bool = False  # most other files are unreadable too, so this one is not to blame
+
+
+@dataclass
+class Reader:
+    manifest: Manifest
+    extractor: FeatureExtractor
+    tokenizer: Tokenizer
+    augmentation: Augmentation
+    seed: int
+    retry_seconds: float
+
+    def __post_init__(self) -> None:
+        # lhotse's default tries one decoder after another, and buries the first one's error.
+        lhotse.set_current_audio_backend("LibsndfileBackend")
+        self._given_up: set[int] = set()
+
+    def read(self, item: Item, tick: Callable[[], None]) -> Example | Unreadable:
+        """The same result in any process at any time. `tick` is a sign of life while waiting."""
+        cut = self.manifest.cut(item.row)
+        path = Path(cut.recording.sources[0].source)
+        deadline = time.monotonic() + (0 if item.row in self._given_up else self.retry_seconds)
+        problem, pause, decoded_twice = None, 0.1, False
+        while True:
+            with _repeatable(derive_seed(self.seed, str(item.epoch), cut.id)):
+                samples = self._load(cut, item)
+                if not isinstance(samples, str):
+                    tokens = self.tokenizer.encode(cut.supervisions[0].text)
+                    return Example(cut.id, self._features(samples, item), tokens, problem)
+            io_error = _io_error(path)
+            problem = f"{path}: {io_error or samples}"
+            if io_error is None:  # the bytes are there: the error has passed, or they are damaged
+                if decoded_twice:
+                    return Unreadable(problem)
+                decoded_twice = True
+            elif (left := deadline - time.monotonic()) > 0:
+                time.sleep(min(pause, left))
+                pause = min(2 * pause, 1.0)
+                tick()
+            else:
+                self._given_up.add(item.row)
+                return Unreadable(problem, self._storage_is_gone())
+
+    def _load(self, cut: lhotse.MonoCut, item: Item) -> Samples | str:
+        """The augmented waveform, or the decoder's complaint."""
+        rate = self.extractor.config.sampling_rate
+        try:
+            audio = (cut if cut.sampling_rate == rate else cut.resample(rate)).load_audio()
+            audio = audio.astype(np.float32, copy=False)
+        except Exception as error:  # decoders raise all kinds
+            if is_out_of_memory(error):
+                raise
+            return str(error).partition("\n")[0] or type(error).__name__
+        samples: Samples = (audio if item.speed == 1 else Speed(item.speed)(audio, rate))[0]
+        if item.epoch is not None and self.augmentation.waveform:
+            try:
+                return self.augmentation.waveform(samples, rate)
+            except _FILE_ERRORS as error:
+                if is_out_of_memory(error):
+                    raise
+                return "its noise cannot be read: " + str(error).partition("\n")[0]
+        return samples
+
+    def _features(self, samples: Samples, item: Item) -> Samples:
+        features = self.extractor(samples)
+        if item.epoch is not None and self.augmentation.features:
+            features = self.augmentation.features(features)
+        return features.contiguous().numpy()
+
+    def _storage_is_gone(self) -> bool:
+        rows = set(np.linspace(0, len(self.manifest) - 1, _SAMPLED_FILES, dtype=int).tolist())
+        return 2 * sum(bool(_io_error(self.manifest.audio_path(row))) for row in rows) > len(rows)
+
+
+def _io_error(path: Path) -> str | None:
+    try:
+        with path.open("rb") as file:
+            while file.read(1 << 18):
+                pass
+    except OSError as error:
+        return error.strerror or str(error)
+    return None
+
+
+@contextmanager
+def _repeatable(seed: int) -> Iterator[None]:
+    """Seeded, and on one thread as in a loader worker, so that even the rounding is the same."""
+    random.seed(seed)
+    np.random.seed(seed % (1 << 32))
+    torch.default_generator.manual_seed(seed)
+    threads = torch.get_num_threads()
+    if threads > 1:
+        torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        if threads > 1:
+            torch.set_num_threads(threads)
