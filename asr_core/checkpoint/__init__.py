@@ -1,0 +1,1 @@
+"""Checkpoints: their format, their folder, and what a start takes from them."""

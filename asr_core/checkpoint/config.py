@@ -1,0 +1,36 @@
+"""The `checkpoint` settings."""
+
+from dataclasses import dataclass
+
+from asr_core.errors import Refused, require_not_negative, require_positive
+
+RESETS = ("reset_optimizer", "reset_lr_scheduler", "reset_dataloader", "reset_meters")
+
+
+@dataclass
+class CheckpointConfig:
+    every_steps: int | None = None
+    every_minutes: float | None = 15.0
+    keep_last: int = 3
+    keep_best: int = 1
+    background: bool = True
+    restore_file: str | None = None
+    finetune_from_model: str | None = None
+    partial_weights: bool = False
+    reset_optimizer: bool = False
+    reset_lr_scheduler: bool = False
+    reset_dataloader: bool = False
+    reset_meters: bool = False
+
+    def __post_init__(self) -> None:
+        require_positive("checkpoint", self, "every_steps", "every_minutes", "keep_last")
+        require_not_negative("checkpoint", self, "keep_best")
+        if self.restore_file and self.finetune_from_model:
+            raise Refused(
+                "checkpoint.restore_file and checkpoint.finetune_from_model are both set. Keep the "
+                "first to go on with a run, or the second to start a new one from its weights."
+            )
+
+    @property
+    def resets(self) -> list[str]:
+        return [name for name in RESETS if getattr(self, name)]

@@ -1,0 +1,126 @@
+"""One checkpoint on disk: a self-describing folder without pickles."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import yaml
+from safetensors.torch import save_file
+from torch import Tensor
+
+from asr_core import __version__, files
+from asr_core.errors import Refused
+from asr_core.tokenizer import Tokenizer
+
+FORMAT_VERSION = 1
+MODEL, OPTIMIZER = "model.safetensors", "optimizer.safetensors"
+STATE, CONFIG, TOKENIZER, SOURCE = "state.json", "config.yaml", "tokenizer.model", "model.py"
+CHECKSUMS = "checksums.sha256"
+_REQUIRED = (MODEL, OPTIMIZER, STATE, CONFIG, TOKENIZER)
+
+
+@dataclass(frozen=True)
+class Contents:
+    model: dict[str, Tensor]
+    optimizer: dict[str, Tensor]  # under "<parameter>/<entry>"
+    state: dict[str, Any]
+    attachments: dict[str, bytes]  # the config, the tokenizer and the model's source
+
+    @property
+    def size(self) -> int:
+        tensors = [*self.model.values(), *self.optimizer.values()]
+        return sum(t.nbytes for t in tensors) + sum(map(len, self.attachments.values()))
+
+
+def write_checkpoint(folder: Path, contents: Contents) -> None:
+    with files.whole_folder(folder) as partial:
+        versions = {"format_version": FORMAT_VERSION, "written_by": __version__}
+        files.write_json(partial / STATE, versions | contents.state)
+        for name, tensors in ((MODEL, contents.model), (OPTIMIZER, contents.optimizer)):
+            try:
+                save_file({key: t.contiguous() for key, t in tensors.items()}, partial / name)
+            except safetensors.SafetensorError as error:
+                raise OSError(str(error)) from error
+            os.chmod(partial / name, (partial / STATE).stat().st_mode)  # it ignores the umask
+        for name, content in contents.attachments.items():
+            (partial / name).write_bytes(content)
+        sums = [f"{files.sha256(path)}  {path.name}\n" for path in sorted(partial.iterdir())]
+        (partial / CHECKSUMS).write_text("".join(sums))
+
+
+class Checkpoint:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def __str__(self) -> str:
+        return str(self.folder)
+
+    def damage(self) -> str | None:
+        """What is wrong with the files, if anything. A newer format is refused outright.
+
+        So is a file that the system will not read just now, since it may well be whole.
+        """
+        state = files.read_json_or(self.folder / STATE, None)
+        version = state.get("format_version") if isinstance(state, dict) else None
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise Refused(
+                f"{self} has format version {version}, and asr-core {__version__} reads versions "
+                f"up to {FORMAT_VERSION}. Upgrade asr-core."
+            )
+        try:
+            lines = (self.folder / CHECKSUMS).read_bytes().decode("ascii", "replace").splitlines()
+            sums = {name: digest for digest, _, name in (line.partition("  ") for line in lines)}
+            if not set(_REQUIRED) <= set(sums) or not all(map(str.isprintable, sums)):
+                return f"{CHECKSUMS} is incomplete"
+            for name, digest in sums.items():
+                if files.sha256(self.folder / name) != digest:
+                    return f"{name} does not match its checksum"
+        except (FileNotFoundError, IsADirectoryError) as error:
+            return f"{Path(error.filename).name} is missing"
+        except OSError as error:
+            raise Refused(f"Cannot read {self}: {error}. Check the storage.") from error
+        return None
+
+    @cached_property
+    def state(self) -> dict[str, Any]:
+        state: dict[str, Any] = files.read_json(self.folder / STATE)
+        return state
+
+    @property
+    def step(self) -> int:
+        return int(self.state["progress"]["step"])
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        config: dict[str, Any] = yaml.safe_load((self.folder / CONFIG).read_bytes())
+        return config
+
+    @cached_property
+    def digest(self) -> str:
+        """Identifies the contents, wherever the folder is moved."""
+        return files.sha256(self.folder / CHECKSUMS)
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer((self.folder / TOKENIZER).read_bytes())
+
+    def shapes(self, name: str) -> dict[str, tuple[int, ...]]:
+        with self._open(name) as file:
+            return {key: tuple(file.get_slice(key).get_shape()) for key in list(file.keys())}
+
+    def read_into(self, name: str, targets: dict[str, Tensor]) -> None:
+        """Fill `targets` one at a time, so that loading takes the memory of one tensor."""
+        with self._open(name) as file:
+            for key, target in targets.items():
+                target.detach().copy_(file.get_tensor(key))
+
+    @contextmanager
+    def _open(self, name: str) -> Iterator[Any]:
+        # Not memory-mapped: the mapping would count against a cap on the data segment.
+        with safetensors.safe_open(self.folder / name, "pt", backend="pread") as file:
+            yield file

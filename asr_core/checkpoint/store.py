@@ -1,0 +1,100 @@
+"""The `checkpoints` folder of a run: finding, pruning and tidying."""
+
+import re
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from asr_core import files
+from asr_core.checkpoint.format import CHECKSUMS, MODEL, STATE, Checkpoint
+from asr_core.errors import Refused
+
+_NAME = re.compile(r"step-(\d{8,})")
+
+
+class Scored(NamedTuple):
+    wer: float
+    step: int
+
+
+class Store:
+    def __init__(self, exp_dir: Path) -> None:
+        self.folder = exp_dir / "checkpoints"
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"step-{step:08d}"
+
+    def steps(self) -> list[int]:
+        """Newest first."""
+        matches = [_NAME.fullmatch(path.name) for path in self.folder.glob("step-*")]
+        return sorted((int(match[1]) for match in matches if match), reverse=True)
+
+    def scores(self, since_step: int) -> list[Scored]:
+        """The validated checkpoints, best first, of the meters that were reset at `since_step`."""
+        scores = []
+        for step in self.steps():
+            state = files.read_json_or(self.path(step) / STATE, None)
+            with suppress(KeyError, TypeError):  # not validated, or damaged
+                if state["meters"]["since_step"] == since_step:
+                    scores.append(Scored(state["dev"]["wer"], step))
+        return sorted(scores)
+
+    def newest_whole(self) -> tuple[Checkpoint | None, dict[Path, str]]:
+        """The newest checkpoint that verifies, and what is wrong with each newer one."""
+        damaged: dict[Path, str] = {}
+        for step in self.steps():
+            checkpoint = Checkpoint(self.path(step))
+            if (problem := checkpoint.damage()) is None:
+                return checkpoint, damaged
+            damaged[checkpoint.folder] = problem
+        if damaged:
+            problems = "".join(f"\n  {path}: {problem}" for path, problem in damaged.items())
+            raise Refused(
+                f"Every checkpoint is damaged:{problems}\nRestore one from a backup, or move "
+                f"{self.folder} away to start from scratch."
+            )
+        return None, damaged
+
+    def set_apart(self, damaged: Path) -> Path:
+        """Rename a damaged checkpoint, so that it is neither pruned nor saved over."""
+        kept = damaged.with_name(f"{damaged.name}.damaged")
+        while kept.exists():
+            kept = kept.with_name(f"{kept.name}+")
+        return damaged.rename(kept)
+
+    def prune(self, keep_last: int, keep_best: int, since_step: int) -> None:
+        steps = self.steps()
+        kept = {*steps[:keep_last], *(best.step for best in self.scores(since_step)[:keep_best])}
+        for path in [self.path(step) for step in steps if step not in kept]:
+            # Renamed first: half a deleted checkpoint would look like a damaged one.
+            shutil.rmtree(path.rename(path.with_name(f".{path.name}.pruned")), ignore_errors=True)
+
+    def tidy(self) -> None:
+        """Clear up after a writer that died. Only the holder of the run's lock may do this."""
+        for leftover in self.folder.glob(".step-*"):
+            original = leftover.with_name(leftover.stem[1:])
+            if leftover.suffix == ".replaced" and not original.exists():
+                leftover.rename(original)
+            else:
+                shutil.rmtree(leftover, ignore_errors=True)
+
+
+def open_checkpoint(path: Path, key: str) -> tuple[Checkpoint, dict[Path, str]]:
+    """The verified checkpoint that the setting `key` names, and any that were passed over.
+
+    `path` is a checkpoint's folder, a file in it, or a run, which stands for its newest.
+    """
+    folder = path.parent if path.is_file() and (path.parent / CHECKSUMS).exists() else path
+    if any((folder / name).exists() for name in (CHECKSUMS, STATE, MODEL)):
+        if problem := Checkpoint(folder).damage():
+            raise Refused(f"{key}: {folder} is damaged: {problem}. Name another checkpoint.")
+        return Checkpoint(folder), {}
+    run = folder.parent if folder.name == "checkpoints" else folder
+    checkpoint, damaged = Store(run).newest_whole()
+    if checkpoint is None:
+        raise Refused(
+            f"{key}: there is no checkpoint at {path}. Give a folder such as "
+            "EXP_DIR/checkpoints/step-00000120, or the exp_dir of a run that has saved one."
+        )
+    return checkpoint, damaged

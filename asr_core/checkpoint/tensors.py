@@ -1,0 +1,121 @@
+"""Weights and optimizer state by parameter name: listing, checking and loading them."""
+
+import zlib
+from collections.abc import Collection, Iterable
+
+import torch
+from torch import Tensor, nn
+
+from asr_core.checkpoint.format import MODEL, OPTIMIZER, Checkpoint
+from asr_core.errors import Refused
+
+_DROP_OPTIMIZER = "Set checkpoint.reset_optimizer=true to go on with fresh optimizer state."
+
+
+def model_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Parameters and persistent buffers. A tied weight appears once, under its first name."""
+    unique: dict[int, tuple[str, Tensor]] = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        unique.setdefault(id(tensor), (name, tensor.detach()))
+    return dict(unique.values())
+
+
+def optimizer_tensors(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
+    return {
+        f"{name}/{entry}": tensor
+        for name, param in model.named_parameters()
+        for entry, tensor in optimizer.state[param].items()
+    }
+
+
+def weights_checksum(model: nn.Module) -> int:
+    checksum = 0
+    for param in model.parameters():
+        raw = param.detach().cpu().flatten().view(torch.uint8).numpy()
+        checksum = zlib.crc32(raw.data, checksum)
+    return checksum
+
+
+def first_non_finite(tensors: dict[str, Tensor]) -> str | None:
+    # The extremes show any NaN or infinity, and take no memory to find.
+    floats = {name: t for name, t in tensors.items() if t.is_floating_point() and t.numel()}
+    finite = (torch.stack(tensor.aminmax()).isfinite().all() for tensor in floats.values())
+    return next((name for name, ok in zip(floats, finite, strict=True) if not ok), None)
+
+
+def load_weights(
+    checkpoint: Checkpoint, model: nn.Module, *, partial: bool = False, skip: Collection[str] = ()
+) -> tuple[list[str], list[str]]:
+    """Load the model; return the names left fresh, and those that only the checkpoint has.
+
+    Unless `partial`, any such name is refused. Names in `skip` stay fresh.
+    """
+    saved, targets = checkpoint.shapes(MODEL), model_tensors(model)
+    fresh = [name for name, t in targets.items() if saved.get(name) != t.shape or name in skip]
+    removed = [name for name in saved if name not in targets]
+    if len(fresh) == len(targets):
+        raise Refused(
+            f"The model's shape has changed, and not one tensor of {checkpoint} fits it. Put the "
+            "model settings back, or train from scratch in another exp_dir."
+        )
+    if (fresh or removed) and not partial:
+        changes = [
+            f"{name} (saved {saved.get(name)}, now {tuple(targets[name].shape)})" for name in fresh
+        ] + [f"{name} (removed)" for name in removed]
+        raise Refused(
+            f"The model's shape differs from that of {checkpoint}: {listed(changes)}. Put the "
+            "model settings back, or set checkpoint.partial_weights=true to load the tensors that "
+            "fit and start the others fresh."
+        )
+    checkpoint.read_into(MODEL, {name: t for name, t in targets.items() if name not in fresh})
+    return fresh, removed
+
+
+def load_optimizer(
+    checkpoint: Checkpoint,
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    name: str,
+    fresh: Collection[str],
+) -> list[str]:
+    """Fill the optimizer's allocated state, but for `fresh` parameters; return the repairs."""
+    saved_name = checkpoint.config["optim"]["name"]
+    if (saved_name == "madam") != (name == "madam"):
+        raise Refused(
+            f"{checkpoint} holds the state of optim={saved_name}, which optim={name} cannot use. "
+            + _DROP_OPTIMIZER
+        )
+    saved, everything = checkpoint.shapes(OPTIMIZER), optimizer_tensors(model, optimizer)
+    stateful = {_parameter(key) for key in saved} - set(fresh)
+    targets = {key: t for key, t in everything.items() if _parameter(key) in stateful}
+    unfit = [key for key, target in targets.items() if saved.get(key) != target.shape]
+    maxima = [key for key in unfit if key.endswith("/max_exp_avg_sq") and key not in saved]
+    histories = [key for key in unfit if key.endswith("/grad_norm_history")]
+    if broken := sorted(set(unfit) - set(maxima) - set(histories)):
+        raise Refused(
+            f"The optimizer state in {checkpoint} is missing or misshapen for {listed(broken)}. "
+            + _DROP_OPTIMIZER
+        )
+    checkpoint.read_into(OPTIMIZER, {key: targets[key] for key in targets.keys() - set(unfit)})
+    for key in maxima:
+        targets[key].copy_(targets[f"{_parameter(key)}/exp_avg_sq"])
+    repairs = {
+        "max_exp_avg_sq starts from exp_avg_sq for": maxima,
+        "the limiter's history starts empty for": histories,
+        "state starts fresh for": everything.keys() - targets.keys(),
+        "state that is no longer needed is dropped for": saved.keys() - everything.keys(),
+    }
+    return [
+        f"{repair} {listed(sorted(set(map(_parameter, keys))))}"
+        for repair, keys in repairs.items()
+        if keys
+    ]
+
+
+def listed(names: Iterable[str], most: int = 5) -> str:
+    names = list(names)
+    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
+
+
+def _parameter(key: str) -> str:
+    return key.rpartition("/")[0]
