@@ -1,0 +1,1 @@
+"""Ranks: finding each other, deciding together, and noticing when one is gone."""

@@ -1,0 +1,146 @@
+"""The ranks of a job, and the few collectives that they use."""
+
+import logging
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from asr_core.distributed import rendezvous
+from asr_core.errors import BY_STATUS, Ended, Failed, Refused, require_positive
+from asr_core.oom import is_out_of_memory
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+_REDUCE_ELEMENTS = 1 << 24
+
+
+@dataclass
+class DistributedConfig:
+    nproc: int = 1
+    threads: int | None = None
+    timeout_seconds: float = 300.0
+
+    def __post_init__(self) -> None:
+        require_positive("distributed", self, "nproc", "threads", "timeout_seconds")
+
+
+class PeerLost(Failed):
+    """Another rank has gone. If it could, it has said why."""
+
+
+def current_rank() -> int:
+    return int(os.environ["RANK"]) if rendezvous.is_rank() else 0
+
+
+def select_device(name: str, local_rank: int, local_size: int) -> torch.device:
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if (count := torch.cuda.device_count()) < local_size:
+        raise Refused(
+            f"device={name} needs a GPU for each of the {local_size} ranks on this machine, and "
+            f"torch {torch.__version__} sees {count}. Use fewer ranks, or set device=cpu."
+        )
+    return torch.device("cuda", local_rank)
+
+
+class Group:
+    """All ranks of the job, which may be just this process.
+
+    Gradients go over NCCL on GPUs. Decisions always go over gloo, so a full GPU cannot block them.
+    """
+
+    def __init__(self, config: DistributedConfig, device: str) -> None:
+        environment = os.environ if rendezvous.is_rank() else {}
+        self.rank = current_rank()
+        self.size = int(environment.get("WORLD_SIZE", 1))
+        self.local_size = int(environment.get("LOCAL_WORLD_SIZE", 1))
+        self.device = select_device(device, int(environment.get("LOCAL_RANK", 0)), self.local_size)
+        self.is_waiting = False
+        self._control: Any = None
+        if config.threads or "OMP_NUM_THREADS" not in os.environ:
+            cores = len(os.sched_getaffinity(0))
+            torch.set_num_threads(config.threads or max(1, min(16, cores // self.local_size)))
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def connect(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+        if self.size == 1:
+            return
+        backend = "nccl" if self.device.type == "cuda" else "gloo"
+        # Patient on purpose: a slow rank is no fault, and the watchdog finds a frozen one.
+        timeout = rendezvous.PATIENCE
+        with self._collective():
+            store = rendezvous.fresh_store(self.rank, self.size)
+            dist.init_process_group(
+                backend, store=store, rank=self.rank, world_size=self.size, timeout=timeout
+            )
+            if backend == "nccl":
+                self._control = dist.new_group(backend="gloo", timeout=timeout)
+        # The communicators allocate on first use, and that must come before memory is probed.
+        self.sum_(torch.zeros(1 << 18, device=self.device))
+        self.gather(None)
+
+    def close(self) -> None:
+        if dist.is_initialized():
+            dist.destroy_process_group()
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's `value`, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            with self._collective():
+                dist.all_gather_object(values, value, group=self._control)
+        return values
+
+    def sum_(self, flat: Tensor) -> None:
+        """Sum over the ranks, in place."""
+        if self.size > 1:
+            with self._collective():
+                for piece in flat.split(_REDUCE_ELEMENTS):
+                    dist.all_reduce(piece)
+
+    def gather_from(self, work: Callable[[], T]) -> list[T]:
+        """Every rank's result of local `work`. If it ends the run on any rank, it does on all."""
+        result: Any = None
+        ending = None
+        try:
+            result = work()
+        except Ended as error:
+            ending = (error.status, str(error))
+        results, endings = zip(*self.gather((result, ending)), strict=True)
+        for status, message in filter(None, endings):
+            raise BY_STATUS[status](message)
+        return list(results)
+
+    def together(self, work: Callable[[], T]) -> T:
+        """As `gather_from`, but each rank keeps its result to itself."""
+        mine: list[T] = []
+        self.gather_from(lambda: mine.append(work()))
+        return mine[0]
+
+    def from_main(self, work: Callable[[], T]) -> T:
+        """Run `work` on rank 0, and give all ranks its small result or its ending."""
+        return cast(T, self.gather_from(lambda: work() if self.is_main else None)[0])
+
+    @contextmanager
+    def _collective(self) -> Iterator[None]:
+        self.is_waiting = True
+        try:
+            yield
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise
+            cause = str(error).partition("\n")[0]
+            raise PeerLost(f"Rank {self.rank} has lost contact with another: {cause}") from error
+        finally:
+            self.is_waiting = False

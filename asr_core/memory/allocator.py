@@ -1,0 +1,146 @@
+"""The allocators: their settings, a real cap, and how much is in use."""
+
+import ctypes
+import gc
+import math
+import os
+import platform
+import resource
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+
+from asr_core import processes
+from asr_core.errors import Refused, require, require_not_negative
+
+MB = 1 << 20
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+
+
+@dataclass
+class MemoryConfig:
+    limit_mb: Any = None  # a number, or a list by rank with None for no cap
+    preflight: bool = True
+    wait_seconds: float = 60.0
+
+    def __post_init__(self) -> None:
+        require_not_negative("memory", self, "wait_seconds")
+        limits = self.limit_mb if isinstance(self.limit_mb, list) else [self.limit_mb]
+        sane = all(n is None or (type(n) in (int, float) and 0 < n < 1e12) for n in limits)
+        expected = "a number above 0, or a list by rank of such numbers and null"
+        require(sane, "memory.limit_mb", self.limit_mb, expected)
+
+    def limit_for(self, rank: int, size: int) -> float | None:
+        limits = self.limit_mb if isinstance(self.limit_mb, list) else [self.limit_mb] * size
+        expected = f"one number, or a list of {size}: an entry for each rank"
+        require(len(limits) == size, "memory.limit_mb", self.limit_mb, expected)
+        limit: float | None = limits[rank]
+        return limit
+
+
+def limit_cuda_fragmentation() -> None:
+    """Call this before CUDA is first used. The user's own settings win."""
+    if not {"PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"} & set(os.environ):
+        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+
+
+class Memory:
+    """This rank's memory, in the measure that the cap limits.
+
+    That is the data segment on a CPU, and what the allocator has reserved on a GPU.
+    """
+
+    def __init__(self, device: torch.device, limit_mb: float | None) -> None:
+        self.device = device
+        self.limit_mb = limit_mb
+        self._sampled_mb = 0.0
+        self._previous_limits = resource.getrlimit(resource.RLIMIT_DATA)
+
+    @property
+    def capacity_mb(self) -> float | None:
+        """Where allocations start to fail. None: the kernel would kill the process instead."""
+        if self.device.type == "cuda":
+            total = torch.cuda.get_device_properties(self.device).total_memory / MB
+            return float(min(total, self.limit_mb or math.inf))
+        soft = self._previous_limits[0]
+        return self.limit_mb or (None if soft == resource.RLIM_INFINITY else soft / MB)
+
+    def describe_limit(self) -> str:
+        if self.limit_mb is not None:
+            return f"memory.limit_mb={self.limit_mb:g}"
+        return f"{self.capacity_mb:.0f} MB" if self.capacity_mb else "what the machine has free"
+
+    def apply_cap(self) -> None:
+        if self.device.type == "cuda":
+            total = torch.cuda.get_device_properties(self.device).total_memory / MB
+            fraction = min(1.0, (self.limit_mb or total) / total)
+            torch.cuda.set_per_process_memory_fraction(fraction, self.device)
+            return
+        _tune_malloc(capped=self.capacity_mb is not None)
+        if self.capacity_mb is not None:
+            _warm_up()
+        if self.limit_mb is not None:
+            if (used := self.used_mb()) >= self.limit_mb:
+                raise Refused(
+                    f"The model cannot fit in memory.limit_mb={self.limit_mb:g}: Python and its "
+                    f"libraries alone take {used:.0f} MB. Raise the limit."
+                )
+            soft, hard = int(self.limit_mb * MB), self._previous_limits[1]
+            unlimited = hard == resource.RLIM_INFINITY
+            resource.setrlimit(resource.RLIMIT_DATA, (soft if unlimited else min(soft, hard), hard))
+
+    def make_room_to_report(self) -> None:
+        """Lift the cap once the work is over: saying why it ended must not run out of memory."""
+        if self.device.type == "cpu":
+            processes.lift_memory_cap()
+
+    def close(self) -> None:
+        resource.setrlimit(resource.RLIMIT_DATA, self._previous_limits)
+
+    def used_mb(self) -> float:
+        if self.device.type == "cuda":
+            return torch.cuda.memory_reserved(self.device) / MB
+        status = Path("/proc/self/status").read_bytes()
+        return int(status.partition(b"VmData:")[2].split(maxsplit=1)[0]) / 1024
+
+    def sample(self) -> None:
+        if self.device.type == "cpu":
+            self._sampled_mb = max(self._sampled_mb, self.used_mb())
+
+    def take_peak_mb(self) -> float:
+        """The peak since the last call."""
+        if self.device.type == "cuda":
+            peak = torch.cuda.max_memory_reserved(self.device) / MB
+            torch.cuda.reset_peak_memory_stats(self.device)
+            return peak
+        peak, self._sampled_mb = max(self._sampled_mb, self.used_mb()), 0.0
+        return peak
+
+    def release(self) -> None:
+        """Call this outside the `except` block, whose traceback holds on to the activations."""
+        gc.collect()
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
+
+
+def _tune_malloc(*, capped: bool) -> None:
+    if platform.libc_ver()[0] != "glibc" or any(key.startswith("MALLOC_") for key in os.environ):
+        return
+    mallopt = ctypes.CDLL(None).mallopt
+    if capped:  # return large blocks at once: what fits must not depend on holes in the heap
+        mallopt(_M_MMAP_MAX, 1 << 16)
+        mallopt(_M_MMAP_THRESHOLD, MB // 4)
+        mallopt(_M_TRIM_THRESHOLD, 8 * MB)
+    else:  # keep them: faulting fresh pages in for every activation is slow
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, (1 << 31) - 1)
+
+
+def _warm_up() -> None:
+    """Start threads and finish lazy imports. Under a cap these abort, or fail half-way."""
+    x = torch.ones(512, 512, requires_grad=True)
+    torch.utils.checkpoint.checkpoint(torch.mm, x, x, use_reentrant=False).exp().sum().backward()
+    torch.optim.Adam([x], fused=True).step()

@@ -1,0 +1,40 @@
+"""TensorBoard's event file."""
+
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.plugins.text.summary_v2 import text_pb
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+
+class Board:
+    """Writes at once, unlike `SummaryWriter`, whose thread can lose steps or die unnoticed."""
+
+    def __init__(self, folder: Path, first_step: int) -> None:
+        folder.mkdir(exist_ok=True)
+        name = f"events.out.tfevents.{time.time():017.6f}.{os.getpid()}"
+        self._writer = RecordWriter((folder / name).open("wb", buffering=0))
+        self._write(file_version="brain.Event:2")
+        # This makes TensorBoard forget what an earlier start wrote from this step on.
+        self._write(step=first_step, session_log=SessionLog(status=SessionLog.START))
+
+    def scalars(self, step: int, section: str, values: dict[str, Any]) -> None:
+        points = [
+            Summary.Value(tag=f"{section}/{name}", simple_value=value)
+            for name, value in values.items()
+            if isinstance(value, int | float) and name != "step"
+        ]
+        self._write(step=step, summary=Summary(value=points))
+
+    def text(self, step: int, tag: str, text: str) -> None:
+        self._write(step=step, summary=text_pb(tag, "    " + text.replace("\n", "\n    ")))
+
+    def close(self) -> None:
+        self._writer.close()
+
+    def _write(self, **fields: Any) -> None:
+        self._writer.write(Event(wall_time=time.time(), **fields).SerializeToString())

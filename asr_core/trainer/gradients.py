@@ -1,0 +1,56 @@
+"""All gradients in one buffer, allocated once and reduced in place."""
+
+from functools import partial
+from itertools import accumulate
+
+import torch
+from torch import Tensor, nn
+
+from asr_core.errors import Refused
+
+_ALIGNMENT, _ROW = 64, 4096
+
+
+class Gradients:
+    def __init__(self, model: nn.Module) -> None:
+        self._params = list(model.parameters())
+        if len({param.dtype for param in self._params}) != 1:
+            raise Refused("The model's parameters must share one dtype. Use the key `precision`.")
+        sizes = [_round_up(param.numel(), _ALIGNMENT) for param in self._params]
+        self.flat = self._params[0].new_zeros(_round_up(sum(sizes), _ROW))
+        self.touched = 0  # bit i: parameter i has had a gradient since `zero`
+        starts = accumulate(sizes[:-1], initial=0)
+        self._views = []
+        for number, (param, start) in enumerate(zip(self._params, starts, strict=True)):
+            param.grad = self.flat[start : start + param.numel()].view_as(param)
+            self._views.append(param.grad)
+            trainable = param.requires_grad  # a frozen one needs the hook for when it thaws
+            param.requires_grad_(True)
+            param.register_post_accumulate_grad_hook(partial(self._touch, number))
+            param.requires_grad_(trainable)
+
+    def zero(self) -> None:
+        self.flat.zero_()
+        self.touched = 0
+        for param, view in zip(self._params, self._views, strict=True):
+            if param.grad is not view:
+                param.grad = view
+
+    def norm(self) -> Tensor:
+        # By rows, since one running float32 sum over 1e8 elements loses digits.
+        rows = torch.linalg.vector_norm(self.flat.view(-1, _ROW), dim=1)
+        norm: Tensor = torch.linalg.vector_norm(rows, dtype=torch.float64)
+        return norm
+
+    def keep_only(self, touched: int) -> None:
+        """Hide the others until `zero`, so the optimizer neither moves nor decays their weights."""
+        for number, param in enumerate(self._params):
+            if not touched >> number & 1:
+                param.grad = None
+
+    def _touch(self, number: int, param: Tensor) -> None:
+        self.touched |= 1 << number
+
+
+def _round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple

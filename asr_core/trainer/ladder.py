@@ -1,0 +1,180 @@
+"""Recovery from running out of memory. It is all local, so no other rank can hang on it."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import torch
+
+from asr_core.data.batch import Example
+from asr_core.data.plan import Item
+from asr_core.errors import Ended, Refused, Stopped
+from asr_core.layers.recompute import recomputing
+from asr_core.memory.budget import Budget
+from asr_core.memory.cost import cost, first_micro_batch
+from asr_core.oom import is_onednn_failure, is_out_of_memory
+from asr_core.trainer.rank import Rank
+from asr_core.trainer.share import Share
+
+_CPU_MICRO_BATCH_SECONDS = 100.0  # more is no faster there, and invites the kernel's OOM killer
+_LONGEST_PAUSE = 4.0
+
+
+class Work(Protocol):
+    phase: str  # what it was doing last
+
+    def run(self, examples: dict[Item, Example]) -> None: ...
+
+    def roll_back(self) -> bool:
+        """Undo a failed `run`. True if that has undone the earlier ones as well."""
+
+
+class Ladder:
+    """Smaller micro-batches; then recomputation; then setting an utterance aside, or waiting.
+
+    `probe` runs made-up utterances of the given sizes. `smallest` is the least that must fit.
+    `gpu_seconds` bounds a micro-batch on a GPU, unless `train.micro_batch_seconds` does.
+    """
+
+    def __init__(
+        self,
+        rank: Rank,
+        probe: Callable[[Sequence[Item]], None],
+        smallest: Item,
+        gpu_seconds: float = math.inf,
+    ) -> None:
+        self._rank, self._probe, self.smallest = rank, probe, smallest
+        self.budget = Budget()
+        self.retries = 0
+        self._was_cramped = False
+        default = _CPU_MICRO_BATCH_SECONDS if rank.device.type == "cpu" else gpu_seconds
+        self._max_seconds = rank.cfg.train.micro_batch_seconds or default
+
+    @property
+    def limit(self) -> float:
+        return min(self.budget.limit, self._rank.guard.ceiling)
+
+    def first_micro_batch(self, items: Sequence[Item]) -> list[Item]:
+        return first_micro_batch(items, self.limit, self._max_seconds)
+
+    def run(self, share: Share, work: Work, *, singly: bool = False) -> None:
+        """Put each of the share's utterances through `work`, or set it aside."""
+        pending, strikes, waited = share.items, Counter[Item](), 0.0
+        while pending:
+            batch = pending[:1] if singly or share.careful else self.first_micro_batch(pending)
+            recompute = share.careful or cost(batch) > self.limit
+            if self._attempt(share, work, batch, recompute):
+                wanted = first_micro_batch(pending, self._rank.guard.ceiling, self._max_seconds)
+                self._was_cramped |= cost(wanted) > self.budget.limit
+                pending = pending[len(batch) :]
+                continue
+            item = batch[0]
+            if len(batch) > 1 or not recompute:
+                self.budget.failed(batch)
+            elif share.loaded:
+                share.loaded = {}  # read again, a micro-batch at a time
+            elif self._is_too_large(item):
+                # Twice, in case a shortage ended between the failure and the probe.
+                strikes[item] += 1
+                if strikes[item] == 2:
+                    share.drop(item, "out_of_memory", f"its {item.seconds:.1f} s do not fit alone")
+                    pending = pending[1:]
+            else:
+                waited += self._wait(waited, share, item)
+            if work.roll_back():
+                pending = share.items
+
+    def end_round(self) -> int:
+        """Close an update or evaluation; return its number of retries."""
+        if self._was_cramped and not self.retries:
+            self.budget.cramped()
+        retries, self.retries, self._was_cramped = self.retries, 0, False
+        return retries
+
+    def fits(self, items: Sequence[Item], *, recompute: bool) -> bool:
+        """Whether made-up utterances of these sizes fit now."""
+        self._rank.guard.note(cost(items))
+        with recomputing(recompute):
+            return self._survives(lambda: self._probe(items)) is None
+
+    def cannot_fit(self) -> Refused:
+        memory = self._rank.memory
+        return Refused(
+            f"The model cannot fit on rank {self._rank.group.rank}: with its gradients and "
+            f"optimizer state {memory.used_mb():.0f} MB are in use, of {memory.describe_limit()}, "
+            f"and the rest does not hold one utterance of {self.smallest.seconds:.1f} s. "
+            "Free or allow more memory, or choose a smaller model."
+        )
+
+    def _attempt(self, share: Share, work: Work, batch: list[Item], recompute: bool) -> bool:
+        def load_and_run() -> None:
+            work.phase = "loading"
+            if examples := share.examples(batch):
+                work.run(examples)
+
+        suspect = share.manifest.id(batch[0].row) if share.careful else None
+        self._rank.guard.note(cost(batch), suspect)
+        with recomputing(recompute):
+            error = self._survives(load_and_run)
+        if error is None:
+            if ran := [item for item in batch if item not in share.set_aside]:
+                self.budget.fitted(ran)
+            return True
+        self.retries += 1
+        seconds = sum(item.seconds for item in batch)
+        how = " with recomputation" if recompute else ""
+        self._rank.report(
+            "oom",
+            f"Out of memory in {work.phase}, on {len(batch)} utterances ({seconds:.1f} s){how}.",
+            phase=work.phase,
+            micro_batch_size=len(batch),
+            seconds=round(seconds, 3),
+            recompute=recompute,
+            error=error,
+        )
+        return False
+
+    def _survives(self, action: Callable[[], None]) -> str | None:
+        """Run `action`; return the error's text if it ran out of memory."""
+        self._rank.tick()
+        try:
+            action()
+            return None
+        except Ended:
+            raise
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            if is_onednn_failure(error):
+                torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
+            text = f"{type(error).__name__}: {error}"[:200]
+        self._rank.memory.release()
+        return text
+
+    def _is_too_large(self, item: Item) -> bool:
+        """True only if what has fitted before still does: otherwise memory is short just now."""
+        reference = self.budget.largest_fitted or self.smallest
+        if self.budget.has_fitted(item) or not self.fits([reference], recompute=True):
+            return False
+        self.budget.fitted([reference])
+        return not self.budget.has_fitted(item)
+
+    def _wait(self, waited: float, share: Share, item: Item) -> float:
+        patience = self._rank.cfg.memory.wait_seconds
+        name = share.manifest.id(item.row)
+        if waited >= patience:
+            if self.budget.largest_fitted is None:
+                raise self.cannot_fit()
+            raise Stopped(
+                f"Rank {self._rank.group.rank} has had no memory for {name} ({item.seconds:.1f} s) "
+                f"for memory.wait_seconds={patience:g}, and what fitted before no longer does. "
+                "Is another process using the memory?"
+            )
+        if not waited:
+            message = f"Memory is short. Waiting up to {patience:g} s to run {name}."
+            self._rank.report("memory_wait", message, utterance=name)
+        pause = min(max(waited, 0.25), _LONGEST_PAUSE)
+        time.sleep(pause)
+        return pause

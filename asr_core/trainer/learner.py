@@ -1,0 +1,70 @@
+"""The model with all that training it takes."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from asr_core.data.batch import Batch
+from asr_core.errors import Refused
+from asr_core.layers import SpeechModel
+from asr_core.losses import Loss
+from asr_core.memory.allocator import MB
+from asr_core.oom import is_out_of_memory
+from asr_core.optim.build import build_optimizer, scratch_tensors
+from asr_core.optim.schedules import Schedule
+from asr_core.seeds import derive_seed
+from asr_core.trainer.gradients import Gradients
+from asr_core.trainer.precision import LossScale, check_precision
+from asr_core.trainer.rank import Rank
+
+log = logging.getLogger(__name__)
+Objective = Callable[[SpeechModel, Batch], Loss]
+
+
+@dataclass
+class Learner:
+    model: SpeechModel
+    objective: Objective
+    gradients: Gradients
+    optimizer: torch.optim.Optimizer
+    schedule: Schedule
+    scale: LossScale
+
+
+def build_learner(rank: Rank, build: Callable[[], SpeechModel], objective: Objective) -> Learner:
+    """Allocate all that lasts, under the cap, so that later only activations can fail to fit."""
+    cfg = rank.cfg
+    check_precision(cfg.precision, rank.device)
+    rank.memory.apply_cap()
+    baseline = rank.memory.used_mb()
+    try:
+        torch.manual_seed(derive_seed(cfg.seed, "weights"))
+        model = build().to(rank.device)
+        gradients, optimizer = Gradients(model), build_optimizer(model, cfg.optim)
+        largest = max(model.parameters(), key=torch.numel)
+        largest.new_empty(scratch_tensors(optimizer) * largest.numel())  # a step's temporaries
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise too_large(rank, build, baseline, copies=4 + cfg.optim.amsgrad) from error
+        raise
+    if any(isinstance(each, torch.nn.modules.batchnorm._BatchNorm) for each in model.modules()):
+        log.warning("The model has BatchNorm, so splitting a batch will change its gradient.")
+    schedule = Schedule(cfg.schedule, cfg.optim.lr)
+    return Learner(model, objective, gradients, optimizer, schedule, LossScale(cfg.precision))
+
+
+def too_large(
+    rank: Rank, build: Callable[[], SpeechModel], baseline: float, *, copies: int
+) -> Refused:
+    rank.memory.make_room_to_report()
+    with torch.device("meta"):
+        parameters = list(build().parameters())
+    count, size = sum(p.numel() for p in parameters), sum(p.nbytes for p in parameters) / MB
+    state = f", or {copies * size:.0f} MB with gradients and optimizer state" * (copies > 1)
+    return Refused(
+        f"The model cannot fit on rank {rank.group.rank}: its {count / 1e6:.1f} M parameters take "
+        f"{size:.0f} MB{state}, and {baseline:.0f} MB were in use already, of "
+        f"{rank.memory.describe_limit()}. Free or allow more memory, or choose a smaller model."
+    )

@@ -1,0 +1,145 @@
+"""Taking from a checkpoint what this start is to keep, and refusing what does not match."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import asdict
+from itertools import islice
+from typing import Any
+
+import torch
+
+from asr_core.checkpoint.format import Checkpoint
+from asr_core.checkpoint.origin import Origin
+from asr_core.checkpoint.tensors import listed, load_optimizer, load_weights, model_tensors
+from asr_core.data.prepare import TrainingData
+from asr_core.errors import Refused
+from asr_core.layers import SpeechModel
+from asr_core.tokenizer import UNKNOWN, Tokenizer
+from asr_core.trainer.config import RunConfig, differences
+from asr_core.trainer.learner import Learner
+from asr_core.trainer.rank import Rank
+from asr_core.trainer.state import Meters, Progress, RunState
+
+log = logging.getLogger(__name__)
+_PARTS = {
+    "reset_optimizer": "optimizer state",
+    "reset_lr_scheduler": "schedule",
+    "reset_dataloader": "data position",
+    "reset_meters": "meters",
+}
+_PLAN_KEYS = {"seed": "seed", "batch_seconds": "train.batch_seconds", "speeds": "data.speeds"}
+
+
+def choose_tokenizer(
+    cfg: RunConfig, checkpoint: Checkpoint | None, data: TrainingData
+) -> Tokenizer:
+    """Weights keep their tokenizer, even on another corpus, unless its settings have changed."""
+    if checkpoint is None:
+        return data.tokenizer
+    saved = checkpoint.tokenizer
+    if saved.pieces == data.tokenizer.pieces:
+        return saved
+    if not (changes := _changes(checkpoint, cfg, "tokenizer", "text")):
+        if any(UNKNOWN in saved.encode(text) for text in islice(data.train.texts(), 10_000)):
+            log.warning(f"The training text has characters that {checkpoint}'s tokenizer lacks.")
+        return saved
+    if not cfg.checkpoint.partial_weights:
+        raise Refused(
+            f"The tokenizer differs from that of {checkpoint} ({listed(changes)}). Put the "
+            "settings back, or set checkpoint.partial_weights=true to start the layers that "
+            "depend on the vocabulary fresh."
+        )
+    return data.tokenizer
+
+
+def check_compatible(cfg: RunConfig, origin: Origin, plan: dict[str, Any]) -> None:
+    if (checkpoint := origin.checkpoint) is None:
+        return
+    if (changes := _changes(checkpoint, cfg, "features")) and not cfg.checkpoint.partial_weights:
+        raise Refused(
+            f"The features differ from those of {checkpoint} ({listed(changes)}). Put the settings "
+            "back, or set checkpoint.partial_weights=true to use the weights all the same."
+        )
+    saved = checkpoint.state["plan"]
+    if origin.kind == "finetune" or "reset_dataloader" in origin.resets or saved == plan:
+        return
+    changes = [
+        f"{key}: {saved[name]} -> {plan[name]}"
+        for name, key in _PLAN_KEYS.items()
+        if saved[name] != plan[name]
+    ]
+    changed = f"The batch plan has changed since {checkpoint} ({listed(changes)})"
+    if saved["fingerprint"] != plan["fingerprint"]:
+        changed = (
+            f"The training corpus (its ids, durations or texts) has changed since {checkpoint}"
+        )
+    remedy = "set checkpoint.reset_dataloader=true to go on from the start of the new data order"
+    if cfg.checkpoint.reset_dataloader:
+        remedy = (
+            "since this run has used its checkpoint.reset_dataloader=true already, reset it "
+            f"again by adding checkpoint.restore_file={checkpoint}"
+        )
+    raise Refused(f"{changed}, so its data position is void. Undo the change, or {remedy}.")
+
+
+def restore(
+    rank: Rank,
+    origin: Origin,
+    learner: Learner,
+    state: RunState,
+    tokenizer: Tokenizer,
+    build_model: Callable[[int], SpeechModel],
+) -> list[dict[str, Any]]:
+    """Load into what this rank already holds; return the events that say what was done."""
+    if (checkpoint := origin.checkpoint) is None:
+        return []
+    cfg, saved, model = rank.cfg, checkpoint.state, learner.model
+    same_tokens = checkpoint.tokenizer.pieces == tokenizer.pieces
+    skip = [] if same_tokens else _vocabulary_tensors(model, build_model, len(tokenizer))
+    partial = cfg.checkpoint.partial_weights
+    fresh, removed = load_weights(checkpoint, model, partial=partial, skip=skip)
+    repairs = [f"weights start fresh for {listed(fresh)}"] * bool(fresh)
+    repairs += [f"weights are dropped for {listed(removed)}"] * bool(removed)
+
+    resets = list(_PARTS) if origin.kind == "finetune" else origin.resets
+    if origin.kind != "finetune":
+        state.progress = Progress(**saved["progress"])
+        state.dev = saved["dev"] if origin.kind == "resume" and not repairs else None
+    if "reset_optimizer" not in resets:
+        repairs += load_optimizer(checkpoint, model, learner.optimizer, cfg.optim.name, fresh)
+        learner.scale.load_state_dict(saved["loss_scale"])
+    if "reset_lr_scheduler" not in resets:
+        learner.schedule.load_state_dict(saved["schedule"])
+    if "reset_dataloader" in resets:
+        state.progress.epoch = state.progress.update = 0
+    if "reset_meters" in resets:
+        state.meters, state.dev = Meters(since_step=state.progress.step), None
+    else:
+        state.meters = Meters(**saved["meters"])
+
+    kept = ["weights", *(part for flag, part in _PARTS.items() if flag not in resets)]
+    reset = [_PARTS[flag] for flag in resets]
+    message = (
+        f"Going on from {checkpoint} at step {state.progress.step}. "
+        f"Kept: {', '.join(kept)}. Reset: {', '.join(reset) or 'nothing'}."
+    )
+    if origin.kind != "finetune" and (done := set(cfg.checkpoint.resets) - set(resets)):
+        message += f" Done at an earlier start, and not again: {', '.join(sorted(done))}."
+    events = [{"event": origin.kind, "message": message, "kept": kept, "reset": reset}]
+    if changes := differences(checkpoint.config, asdict(cfg)):
+        message = "The config differs from the checkpoint's:\n  " + "\n  ".join(changes)
+        events.append({"event": "config_changed", "message": message})
+    return events + [{"event": "repair", "message": f"Repaired: {each}."} for each in repairs]
+
+
+def _changes(checkpoint: Checkpoint, cfg: RunConfig, *sections: str) -> list[str]:
+    return differences(checkpoint.config, {name: asdict(getattr(cfg, name)) for name in sections})
+
+
+def _vocabulary_tensors(
+    model: SpeechModel, build_model: Callable[[int], SpeechModel], size: int
+) -> list[str]:
+    """Those whose shape follows the vocabulary's size. A new one of the same size voids them."""
+    with torch.device("meta"):
+        larger = model_tensors(build_model(size + 1))
+    return [name for name, t in model_tensors(model).items() if t.shape != larger[name].shape]

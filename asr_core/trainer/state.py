@@ -1,0 +1,44 @@
+"""How far a run has come, apart from its tensors."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from asr_core.data.plan import Position
+from asr_core.trainer.config import TrainConfig
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    epoch: int = 0
+    update: int = 0  # with `epoch`, the position in the plan
+    validation_due: bool = False
+
+    @property
+    def position(self) -> Position:
+        return Position(self.epoch, self.update)
+
+    def is_finished(self, train: TrainConfig) -> bool:
+        limits = ((self.step, train.max_steps), (self.epoch, train.max_epochs))
+        return any(limit is not None and count >= limit for count, limit in limits)
+
+
+@dataclass
+class Meters:
+    since_step: int = 0  # when they were last reset
+    audio_seconds: float = 0.0
+    wall_seconds: float = 0.0
+    best_wer: float | None = None
+    best_step: int | None = None
+
+
+@dataclass
+class RunState:
+    plan: dict[str, Any]  # what the position is a position in
+    requests: dict[str, Any]  # the restore and the resets that have been carried out
+    progress: Progress = field(default_factory=Progress)
+    meters: Meters = field(default_factory=Meters)
+    dev: dict[str, Any] | None = None  # the scores of this very step, if it has been validated
+
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self)

@@ -1,0 +1,61 @@
+"""Who is using an `exp_dir`, and how its last start ended."""
+
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from asr_core import files
+from asr_core.errors import Refused
+
+RUNNING = "running"  # also what a job that was killed outright leaves behind
+_DYING_SECONDS = 3  # a job that has just been killed may take a moment to let go
+
+
+def _lock(exp_dir: Path) -> FileLock:
+    return FileLock(exp_dir / ".lock")
+
+
+def claim(exp_dir: Path) -> FileLock:
+    """Take the lock on `exp_dir`. The system releases it when its holder dies."""
+    files.make_folder(exp_dir, "exp_dir")
+    lock = _lock(exp_dir)
+    try:
+        lock.acquire(timeout=_DYING_SECONDS)
+    except Timeout as error:
+        raise Refused(
+            f"Another job is training in {exp_dir}. Wait for it, stop it, or set another exp_dir."
+        ) from error
+    except OSError as error:
+        raise Refused(f"Cannot lock {exp_dir}: {error}. Set another exp_dir.") from error
+    return lock
+
+
+def is_claimed(exp_dir: Path) -> bool:
+    try:
+        with _lock(exp_dir).acquire(timeout=0):
+            return False
+    except OSError as error:  # any other, such as a read-only copy, means that no job is here
+        return isinstance(error, Timeout)
+
+
+def read_status(exp_dir: Path) -> dict[str, Any]:
+    status: dict[str, Any] = files.read_json_or(exp_dir / "status.json", {})
+    return status
+
+
+def write_status(exp_dir: Path, status: str, message: str, **details: Any) -> None:
+    time = datetime.now().astimezone().isoformat(timespec="seconds")
+    with suppress(OSError):  # a full disk must not hide the message
+        record = {"status": status, "message": message, "time": time, **details}
+        files.write_json(exp_dir / "status.json", record)
+
+
+def write_status_if_free(exp_dir: Path, status: str, message: str) -> None:
+    """For a process without the lock, which must not overwrite a live job's status."""
+    with suppress(OSError):
+        exp_dir.mkdir(parents=True, exist_ok=True)
+        with _lock(exp_dir).acquire(timeout=0):
+            write_status(exp_dir, status, message)
