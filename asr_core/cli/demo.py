@@ -1,0 +1,41 @@
+"""`asr demo`: a synthetic corpus, taken through the LibriSpeech recipe."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+from asr_core import files, processes
+from asr_core.cli.synthesis import PARTS, synthesise_corpus
+from asr_core.resources import RECIPES
+
+
+def run_demo(folder: Path, overrides: list[str]) -> int:
+    files.make_folder(folder, "--dir")
+    synthesise_corpus(folder / "corpus")
+    train, dev, test = PARTS
+    settings = [
+        "+exp=demo",
+        "exp_dir=exp",
+        "data.corpus_dir=corpus",
+        "data.prepared_dir=prepared",
+        f"data.train=[{train}]",
+        f"data.dev=[{dev}]",
+        f"data.test=[{test}]",
+        *overrides,
+    ]
+    command = ["bash", str(RECIPES / "librispeech" / "run.sh"), "--stage", "2", *settings]
+    recipe = subprocess.Popen(command, cwd=folder, env=os.environ | {"PYTHON": sys.executable})
+    for number in processes.STOP_SIGNALS:
+        signal.signal(number, lambda *_: recipe.terminate())
+    if code := recipe.wait():
+        return code
+    given = [each.partition("=")[2] for each in settings if each.startswith("exp_dir=")]
+    exp_dir = folder / given[-1]
+    if result := files.read_json_or(exp_dir / "decode" / test / "greedy" / "wer.json", None):
+        print(
+            f"\nThe run is in {exp_dir}.\nWER on synthetic speech, in voices not trained on: "
+            f"{result['wer']:.2f} % ({result['errors']} errors in {result['words']} words)"
+        )
+    return 0

@@ -1,0 +1,89 @@
+"""`asr inspect`: the contents, health and history of a checkpoint or a run."""
+
+import math
+from collections import deque
+from pathlib import Path
+
+from asr_core.checkpoint.format import CHECKSUMS, MODEL, OPTIMIZER, STATE, Checkpoint
+from asr_core.checkpoint.store import Store
+from asr_core.errors import Refused
+from asr_core.trainer import status
+from asr_core.trainer.records import EVENTS, METRICS, describe_incidents, read_records
+
+_RECENT_EVENTS = 15
+
+
+def inspect_path(path: Path) -> None:
+    """Print what is at `path`. Finding damage is a refusal, so that scripts can test for it."""
+    if any((path / name).exists() for name in (CHECKSUMS, STATE, MODEL)):
+        _show_checkpoint(Checkpoint(path))
+    elif any((path / name).exists() for name in ("checkpoints", "status.json", METRICS)):
+        _show_run(path)
+    else:
+        raise Refused(
+            f"{path} is neither a run nor a checkpoint. Give an exp_dir, or a folder such as "
+            "EXP_DIR/checkpoints/step-00000120."
+        )
+
+
+def _show_checkpoint(checkpoint: Checkpoint) -> None:
+    if problem := checkpoint.damage():
+        raise Refused(f"{checkpoint} is damaged: {problem}. A resume passes over it.")
+    state, config = checkpoint.state, checkpoint.config
+    progress, meters, source = state["progress"], state["meters"], state["requests"]["source"]
+    weights = checkpoint.shapes(MODEL)
+    entries = sorted({key.rpartition("/")[2] for key in checkpoint.shapes(OPTIMIZER)})
+    sizes = (f"{f.name} {f.stat().st_size / 1e6:.2f}" for f in sorted(checkpoint.folder.iterdir()))
+    rows = {
+        "checkpoint": checkpoint,
+        "health": "whole: every checksum matches",
+        "format": f"version {state['format_version']}, written by asr-core {state['written_by']}",
+        "recipe": config["recipe"],
+        "step": f"{progress['step']}, after {progress['update']} updates of epoch "
+        f"{progress['epoch']}; ranks: {len(state['memory'])}",
+        "model": f"{sum(map(math.prod, weights.values())):,} values in {len(weights)} tensors",
+        "tokenizer": f"{config['tokenizer']['kind']}, {len(checkpoint.tokenizer)} tokens",
+        "optimizer": f"{config['optim']['name']}: {', '.join(entries)}",
+        "schedule": f"{config['schedule']['name']}, at its step {state['schedule']['steps']}",
+        "plan": ", ".join(f"{key} {str(value)[:16]}" for key, value in state["plan"].items()),
+        "trained on": f"{meters['audio_seconds'] / 3600:.2f} h of audio in "
+        f"{meters['wall_seconds'] / 60:.1f} min, since step {meters['since_step']}",
+        "dev WER": _dev_wer(checkpoint),
+        "origin": f"{source['kind']} from {source['path']}" if source else "from scratch",
+        "resets done": ", ".join(state["requests"]["resets"]) or "none",
+        "files (MB)": ", ".join(sizes),
+    }
+    for name, value in rows.items():
+        print(f"{name:<12} {value}")
+
+
+def _show_run(exp_dir: Path) -> None:
+    known = status.read_status(exp_dir)
+    how = f"{known.get('status', 'unknown')}: {known.get('message', 'there is no status.json')}"
+    if known.get("status") == status.RUNNING:
+        how = "running" if status.is_claimed(exp_dir) else "killed: the same command resumes it"
+    print(f"run          {exp_dir}\nstatus       {how}")
+    for last in deque(read_records(exp_dir / METRICS), maxlen=1):
+        print(f"last update  step {last['step']}, epoch {last['epoch']}, loss {last['loss']:.4f}")
+
+    store, damaged = Store(exp_dir), []
+    print("\nCheckpoints:" if store.steps() else "\nCheckpoints: none")
+    for checkpoint in (Checkpoint(store.path(step)) for step in reversed(store.steps())):
+        if problem := checkpoint.damage():
+            damaged.append(checkpoint.folder.name)
+        health = f"DAMAGED: {problem}" if problem else f"whole, dev WER {_dev_wer(checkpoint)}"
+        print(f"  {checkpoint.folder.name}  {health}")
+    for path in sorted(store.folder.glob("*.damaged*")):
+        print(f"  {path.name}  found damaged earlier, and kept")
+
+    print(f"\n{describe_incidents(exp_dir)}\n\nLatest events:")
+    for event in deque(read_records(exp_dir / EVENTS), maxlen=_RECENT_EVENTS):
+        message = " ".join(event.get("message", "").split())
+        print(f"  step {event['step']:<7} {event['event']:<15} {message}")
+    if damaged:
+        raise Refused(f"Damaged: {', '.join(damaged)}. A resume takes the newest that is whole.")
+
+
+def _dev_wer(checkpoint: Checkpoint) -> str:
+    dev, sets = checkpoint.state["dev"], "+".join(checkpoint.config["data"]["dev"])
+    return f"{dev['wer']:.2f} % on {sets}" if dev else "not measured at this step"

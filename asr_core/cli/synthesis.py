@@ -1,0 +1,98 @@
+"""A small corpus in LibriSpeech's layout, spoken by eSpeak NG."""
+
+import ctypes
+import math
+import os
+import random
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import soundfile
+from numpy.typing import NDArray
+from scipy.signal import resample_poly
+from tqdm import tqdm
+
+from asr_core import files
+from asr_core.errors import Failed, Refused
+
+# Each part's voices, and how many utterances each speaks. No voice is in two parts.
+PARTS = {
+    "train-synthetic": (
+        "m1 m2 m3 m4 m5 m8 f1 f2 f3 Alex Andy Annie Denis Gene Lee Mario adam belinda benjamin "
+        "david edward iven john linda max michel paul quincy rob steph travis zac",
+        30,
+    ),
+    "dev-synthetic": ("m6 f4 Michael anika", 15),
+    "test-synthetic": ("m7 f5 Andrea Hugo robert victor", 20),
+}
+_WORDS = (
+    "ZERO ONE TWO THREE FOUR FIVE SIX SEVEN EIGHT NINE OPEN CLOSE START STOP LEFT RIGHT "
+    "RED GREEN BLUE YELLOW WINDOW DOOR MUSIC PLEASE AGAIN"
+)
+_RATE = 16_000
+_SYNCHRONOUS, _WORDS_PER_MINUTE, _PITCH, _UTF8 = 2, 1, 3, 1  # eSpeak's constants
+
+
+def synthesise_corpus(folder: Path) -> None:
+    with files.lock_beside(folder):
+        if folder.exists():
+            return
+        speaker = _Speaker()
+        print(f"Synthesising a corpus in {folder}", flush=True)
+        with files.whole_folder(folder) as partial:
+            voices = [(part, v, n) for part, (names, n) in PARTS.items() for v in names.split()]
+            for number, (part, voice, count) in enumerate(tqdm(voices, disable=None), 1):
+                _write_chapter(partial / part / str(number) / "1", speaker, voice, count)
+
+
+def _write_chapter(folder: Path, speaker: "_Speaker", voice: str, count: int) -> None:
+    folder.mkdir(parents=True)
+    chapter, lines = f"{folder.parent.name}-{folder.name}", []
+    draw, noise = random.Random(chapter), np.random.default_rng(int(folder.parent.name))
+    for number in range(count):
+        text = " ".join(draw.choices(_WORDS.split(), k=draw.randint(2, 6)))
+        speech = speaker.say(text.lower(), voice, draw.randint(140, 185), draw.randint(35, 65))
+        audio = np.pad(speech, _RATE // 10) * draw.uniform(0.4, 0.9) / np.abs(speech).max()
+        audio += noise.normal(0, 0.002, len(audio))  # no real room is digitally silent
+        soundfile.write(folder / f"{chapter}-{number:04d}.flac", audio, _RATE)
+        lines.append(f"{chapter}-{number:04d} {text}\n")
+    (folder / f"{chapter}.trans.txt").write_text("".join(lines))
+
+
+class _Speaker:
+    def __init__(self) -> None:
+        try:
+            import espeakng_loader
+        except ImportError as error:
+            raise Refused(
+                "The demo needs a speech synthesiser, which is an extra because it is under the "
+                "GPL. Install it with `pip install espeakng-loader`."
+            ) from error
+        self._library = ctypes.CDLL(espeakng_loader.get_library_path())
+        # eSpeak cuts long paths short, so it gets its data through an open descriptor's name.
+        self._data = os.open(espeakng_loader.get_data_path(), os.O_RDONLY)
+        path = f"/proc/self/fd/{self._data}".encode()
+        self._rate = self._library.espeak_Initialize(_SYNCHRONOUS, 0, path, 0)
+        self._chunks: list[NDArray[np.int16]] = []
+        samples = ctypes.POINTER(ctypes.c_short)
+        kind = ctypes.CFUNCTYPE(ctypes.c_int, samples, ctypes.c_int, ctypes.c_void_p)
+        self._callback = kind(self._collect)  # kept, or it would be freed under the library
+        self._library.espeak_SetSynthCallback(self._callback)
+
+    def say(self, text: str, voice: str, words_per_minute: int, pitch: int) -> NDArray[Any]:
+        library, encoded = self._library, text.encode() + b"\0"
+        if library.espeak_SetVoiceByName(f"en-us+{voice}".encode()):
+            raise Failed(f"eSpeak NG has no voice {voice}. Reinstall espeakng-loader.")
+        library.espeak_SetParameter(_WORDS_PER_MINUTE, words_per_minute, 0)
+        library.espeak_SetParameter(_PITCH, pitch, 0)
+        self._chunks.clear()
+        library.espeak_Synth(encoded, ctypes.c_size_t(len(encoded)), 0, 1, 0, _UTF8, None, None)
+        common = math.gcd(_RATE, self._rate)
+        speech = np.concatenate(self._chunks) / 32768
+        return np.asarray(resample_poly(speech, _RATE // common, self._rate // common))
+
+    def _collect(self, samples: Any, count: int, events: Any) -> int:
+        if count > 0:
+            self._chunks.append(np.ctypeslib.as_array(samples, (count,)).copy())
+        return 0

@@ -1,0 +1,104 @@
+"""From Hydra's composed config to checked dataclasses."""
+
+import difflib
+import re
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import yaml
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from asr_core.errors import Refused
+from asr_core.optim.build import OPTIMIZER_KEYS
+from asr_core.optim.schedules import SCHEDULE_KEYS
+from asr_core.trainer.config import RunConfig, flatten
+
+C = TypeVar("C", bound=RunConfig)
+_ENDS = {"train.max_steps", "train.max_epochs"}
+# These describe the machine or the moment, so a later stage does not take them from the run.
+_NOT_INHERITED = ("exp_dir", "device", "precision", "distributed", "memory", "decode")
+
+
+def to_config(composed: DictConfig, schema: type[C], given: set[str]) -> C:
+    """`given` holds the keys that the command line has set."""
+    for key in flatten(_plain(composed, resolve=False)).keys() - known_keys(schema):
+        raise unknown_key(key, schema)
+    if len(given & _ENDS) == 1:  # asking for one end must not leave the preset's other in force
+        (asked,), (other,) = given & _ENDS, _ENDS - given
+        if OmegaConf.select(composed, asked) is not None:
+            OmegaConf.update(composed, other, None)
+    settings = _plain(composed, resolve=True)
+    # Merged anew, since Hydra lets a `+` override or a deleted key slip past the types.
+    cfg = cast(C, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(schema), settings)))
+    for key, value in flatten(asdict(cfg)).items():
+        if isinstance(value, list) and any(isinstance(each, list | dict) for each in value):
+            raise Refused(f"{key}={value} is not allowed: it must be a flat list.")
+    _refuse_unused("optim", cfg.optim.name, OPTIMIZER_KEYS, given)
+    _refuse_unused("schedule", cfg.schedule.name, SCHEDULE_KEYS, given)
+    cfg.data.corpus_dir = str(Path(cfg.data.corpus_dir).expanduser().absolute())
+    cfg.data.prepared_dir = str(Path(cfg.data.prepared_dir).expanduser().absolute())
+    cfg.exp_dir = str(Path(cfg.exp_dir).expanduser())
+    return cfg
+
+
+def inherit_run(composed: DictConfig, schema: type[C], given: set[str]) -> DictConfig:
+    """The config that the run in `exp_dir` was trained with, under this command's overrides."""
+    path = Path(composed.exp_dir).expanduser() / "config.yaml"
+    try:
+        saved = yaml.safe_load(path.read_bytes())
+        inherited = {key: value for key, value in saved.items() if key not in _NOT_INHERITED}
+    except (OSError, yaml.YAMLError, AttributeError) as error:
+        raise Refused(
+            f"There is no run in {path.parent}: cannot read its config.yaml. Set exp_dir to the "
+            "folder that train.py has written to."
+        ) from error
+    if unknown := sorted(flatten(inherited).keys() - known_keys(schema)):
+        raise Refused(
+            f"{path} has settings that this recipe lacks ({', '.join(unknown)}). Use the recipe "
+            f"that trained it, {saved.get('recipe')}."
+        )
+    for key, value in flatten(inherited).items():
+        if not any(key == name or key.startswith(f"{name}.") for name in given):
+            OmegaConf.update(composed, key, value, merge=False)
+    return composed
+
+
+def known_keys(schema: type[RunConfig]) -> set[str]:
+    return set(flatten(_plain(OmegaConf.structured(schema), resolve=False)))
+
+
+def unknown_key(key: str, schema: type[RunConfig]) -> Refused:
+    close = difflib.get_close_matches(key, known_keys(schema), n=1, cutoff=0.7)
+    hint = f"Did you mean {close[0]}? " if close else ""
+    return Refused(f"There is no setting {key}. {hint}`--cfg job` lists them all.")
+
+
+def explain(error: Exception, schema: type[RunConfig]) -> Refused:
+    """Hydra's or OmegaConf's complaint, without its advice to add unknown keys with `+`."""
+    text, cause = str(error).strip(), error.__cause__ or error
+    if match := re.match(r"Could not override '(.+?)'\.", text):
+        if match[1] == "exp":
+            return Refused("An experiment is chosen with a plus sign, as in +exp=tiny.")
+        return unknown_key(match[1], schema)
+    if isinstance(cause, OmegaConfBaseException):
+        key, reason = getattr(cause, "full_key", None), str(cause).partition("\n")[0]
+        if key and re.match("Key .* not in", reason):
+            return unknown_key(str(key), schema)
+        subject = text.partition("\n")[0] if cause is not error else f"Bad value for {key}"
+        return Refused(f"{subject}: {reason.rstrip('.')}. `--cfg job` shows each setting's form.")
+    return Refused(text.partition("Config search path:")[0].strip())
+
+
+def _refuse_unused(group: str, name: str, keys: dict[str, Any], given: set[str]) -> None:
+    for key in {key for each in keys.values() for key in each} - set(keys[name]):
+        if f"{group}.{key}" in given:
+            users = " or ".join(f"{group}={each}" for each in keys if key in keys[each])
+            raise Refused(
+                f"{group}.{key} has no effect with {group}={name}. Drop it, or choose {users}."
+            )
+
+
+def _plain(config: DictConfig, *, resolve: bool) -> dict[str, Any]:
+    return cast(dict[str, Any], OmegaConf.to_container(config, resolve=resolve))

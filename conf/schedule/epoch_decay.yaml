@@ -1,0 +1,3 @@
+name: epoch_decay
+decay_per_epoch: 0.75
+first_decay_epoch: 3

@@ -1,0 +1,70 @@
+"""AN4: spelled names, numbers and commands. Every tenth training speaker is held out as dev."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from asr_core import data
+from asr_core.errors import Refused, require_choice
+from asr_core.tokenizer import TextConfig, TokenizerConfig
+
+_LINE = re.compile(r"(?:<s>)?(?P<words>.*?)(?:</s>)?\s*\((?P<id>[^()\s]+)\)")
+
+
+@dataclass
+class DataConfig(data.DataConfig):
+    corpus_dir: str = "data/an4"
+    download_url: str = "https://github.com/cmusphinx/an4/archive/HEAD.tar.gz"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("train", "dev", "test"):
+            for part in getattr(self, name):
+                require_choice(f"data.{name}", part, ("train", "dev", "test"))
+
+
+def read_list(corpus: Path, name: str, text: TextConfig) -> list[data.Utterance]:
+    """etc/ has a list of files, `<set>/<speaker>/<id>`, and one of lines `words (id)`."""
+    fileids, transcripts = (
+        corpus / f"etc/an4_{name}.{end}" for end in ("fileids", "transcription")
+    )
+    for path in (fileids, transcripts):
+        if not path.is_file():
+            raise data.missing_corpus(path, "AN4's etc/ and wav/")
+    stems = {Path(line).name: corpus / "wav" / line for _, line in data.read_lines(fileids)}
+    utterances = []
+    for where, line in data.read_lines(transcripts):
+        if not (match := _LINE.fullmatch(line)) or match["id"] not in stems:
+            raise Refused(f"{where} must end in an (id) that {fileids.name} lists. Correct it.")
+        stem = stems[match["id"]]
+        audio = flac if (flac := Path(f"{stem}.flac")).exists() else Path(f"{stem}.wav")
+        words = text.normalize(match["words"])
+        utterances.append(data.Utterance(match["id"], audio, words, stem.parent.name))
+    if missing := sorted(stems.keys() - {utterance.id for utterance in utterances}):
+        raise Refused(f"{transcripts} has no line for {missing[0]}, which {fileids.name} lists.")
+    return sorted(utterances, key=lambda utterance: utterance.id)
+
+
+def read_parts(cfg: DataConfig, parts: list[str], text: TextConfig) -> list[data.Utterance]:
+    corpus, utterances = Path(cfg.corpus_dir), []
+    for part in parts:
+        if part == "test":
+            utterances += read_list(corpus, "test", text)
+        else:
+            both = read_list(corpus, "train", text)
+            held_out = sorted({str(utterance.speaker) for utterance in both})[5::10]
+            utterances += [each for each in both if (each.speaker in held_out) == (part == "dev")]
+    return utterances
+
+
+def training_data(
+    cfg: DataConfig, text: TextConfig, tokenizer: TokenizerConfig
+) -> data.TrainingData:
+    train, dev = read_parts(cfg, cfg.train, text), read_parts(cfg, cfg.dev, text)
+    augmentation = data.Augmentation(cfg.speeds, features=cfg.spec_augment.apply)
+    return data.prepare_training(cfg, tokenizer, train=train, dev=dev, augmentation=augmentation)
+
+
+def scored_sets(cfg: DataConfig, text: TextConfig) -> dict[str, data.Manifest]:
+    parts = dict.fromkeys(cfg.dev + cfg.test)
+    return {part: data.prepare_set(cfg, part, read_parts(cfg, [part], text)) for part in parts}

@@ -1,0 +1,4 @@
+# This recipe's defaults, chosen on the dev speakers.
+defaults:
+  - /exp/tiny@_global_
+  - _self_

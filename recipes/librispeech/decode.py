@@ -1,0 +1,23 @@
+"""Decode and score the dev and test sets with the run in exp_dir."""
+
+from functools import partial
+
+from asr_core.launcher import launch
+from asr_core.trainer import decode_sets
+
+from data import scored_sets
+from model import Conformer
+from train import Config
+
+
+def decode(cfg: Config) -> float:
+    wers = decode_sets(
+        cfg,
+        prepare_sets=partial(scored_sets, cfg.data, cfg.text),
+        build_model=partial(Conformer, cfg.model, cfg.features.num_bins),
+    )
+    return wers[cfg.data.dev[0]]  # a sweeper must never see a test figure
+
+
+if __name__ == "__main__":
+    launch(decode, Config, stage="decode")

@@ -1,0 +1,39 @@
+#!/usr/bin/env bash
+# Usage: run.sh [--stage N] [--stop-stage M] [overrides]
+# Stages: 0 download, 1 prepare, 2 train, 3 decode and score. Each skips what is done already.
+set -euo pipefail
+
+recipe=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
+python=${PYTHON:-python3}
+if [[ -z ${PYTHON:-}${VIRTUAL_ENV:-} && -x $recipe/../../.venv/bin/python ]]; then
+  python=$recipe/../../.venv/bin/python
+fi
+
+first=0 last=3 overrides=()
+while (($#)); do
+  case $1 in
+    --stage | --stop-stage)
+      [[ ${2:-} =~ ^[0-9]$ ]] || { echo "Refused: $1 takes a stage from 0 to 3." >&2; exit 2; }
+      if [[ $1 == --stage ]]; then first=$2; else last=$2; fi
+      shift 2 ;;
+    -h | --help) sed -n '2,3s/^# //p' "$0"; exit ;;
+    *) overrides+=("$1"); shift ;;
+  esac
+done
+
+# The script runs in the background so that a stop signal to this shell can be passed on to it.
+stage() {
+  ((first <= $1 && $1 <= last)) || return 0
+  echo "Stage $1: $2" >&2
+  "$python" "$recipe/$2" "${overrides[@]}" &
+  local job=$! stopped=
+  trap 'stopped=1; kill -TERM $job 2>/dev/null || true' TERM INT USR1
+  while kill -0 $job 2>/dev/null; do wait $job || true; done
+  wait $job
+  [[ -z $stopped ]] || exit 75
+}
+
+stage 0 download.py
+stage 1 prepare.py
+stage 2 train.py
+stage 3 decode.py
