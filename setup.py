@@ -52,6 +52,7 @@ setup(
             "pytest",
             "pytest-xdist",
             "ruff==0.17.8",
+            "setuptools>=77",
         ],
     },
     entry_points={"console_scripts": ["asr = asr_core.cli.__main__:main"]},

@@ -4,6 +4,7 @@ set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 tools/setup.sh
 source .venv/bin/activate
+unset PYTHONDONTWRITEBYTECODE  # the tests start Python some hundred times
 
 ruff check .
 ruff format --check .

@@ -23,6 +23,9 @@ from asr_core.tokenizer import Tokenizer, TokenizerConfig
 log = logging.getLogger(__name__)
 _READERS = 8
 _CHUNK = 1024
+# libsndfile reads a truncated WAV file as a shorter one, and mentions that only in its log.
+_WAV_SIZES = re.compile(r"^data\s*: (\d+) \(should be (\d+)\)", re.MULTILINE)
+_STREAMED_WAV_BYTES = 0x7F00_0000  # from here up, the size is a placeholder written to a pipe
 
 
 @dataclass(frozen=True, slots=True)
@@ -163,12 +166,15 @@ def _read_header(utterance: Utterance) -> MonoCut | str:
     try:
         with path.open("rb") as file, soundfile.SoundFile(file) as audio:
             frames, rate, channels = audio.frames, audio.samplerate, list(range(audio.channels))
+            sizes = _WAV_SIZES.search(audio.extra_info)
     except OSError as error:
         return f"{path}: {error.strerror}"
     except soundfile.LibsndfileError as error:
         return f"{path}: {error.error_string}"
     if not 0 < frames < 1 << 40:  # a stream that was cut short has no length
         return f"{path}: no samples"
+    if sizes and int(sizes[2]) + 1 < int(sizes[1]) < _STREAMED_WAV_BYTES:
+        return f"{path}: cut short, at {sizes[2]} of {sizes[1]} bytes of audio"
     seconds = frames / rate
     recording = Recording(name, [AudioSource("file", channels, str(path))], rate, frames, seconds)
     text = SupervisionSegment(name, name, 0, seconds, 0, utterance.text, speaker=utterance.speaker)

@@ -1,5 +1,6 @@
 """Running a recipe's function under Hydra: once, or for each job of a sweep."""
 
+import gc
 import hashlib
 import inspect
 import logging
@@ -45,6 +46,7 @@ def launch(task: Callable[[C], Any], schema: type[C], *, stage: str = "train") -
         raise ValueError(f"stage must be prepare, train or decode, not {stage!r}.")
     logs.log_to_screen(current_rank())
     stop_on_signals()
+    gc.freeze()  # torch's objects last for ever; passing over them makes each collection quick
     if rendezvous.is_rank() and "TORCHELASTIC_RUN_ID" in os.environ:
         processes.die_with_parent(os.getppid())
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that errors reach this function

@@ -1,5 +1,6 @@
 """Starting the ranks of one machine, and ending them together."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -96,6 +97,7 @@ def _rank_main(
     os.environ[rendezvous.STORE_FILE] = os.path.join(folder, "store")
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     logs.log_to_screen(rank)
+    gc.freeze()
     report: tuple[str, Any]
     try:
         stop_on_signals()

@@ -14,7 +14,7 @@ from asr_core.checkpoint.store import Store
 from asr_core.data.batch import Batch
 from asr_core.data.prepare import TrainingData
 from asr_core.distributed.group import PeerLost
-from asr_core.errors import Ended, Failed, Stopped
+from asr_core.errors import Ended, Failed, Refused, Stopped
 from asr_core.layers import SpeechModel
 from asr_core.losses import Loss
 from asr_core.oom import is_out_of_memory
@@ -45,7 +45,12 @@ def start_training(
     micro-batch; it may be called again for the same utterances, so it must keep no state.
     """
     exp_dir, records, state = Path(cfg.exp_dir), Records(Path(cfg.exp_dir)), None
-    with Rank(cfg) as rank:
+    try:
+        rank = Rank(cfg)
+    except Refused as refusal:
+        status.write_status_if_free(exp_dir, refusal.status, str(refusal))
+        raise
+    with rank:
         rank.group.from_main(lambda: _claim(rank, exp_dir))
         rank.callback(records.close)
         rank.enter_context(logs.also_to_file(exp_dir / "train.log"))
@@ -104,8 +109,11 @@ def _record_ending(rank: Rank, records: Records, state: RunState | None, error: 
         how, message = "failed", f"Rank {rank.group.rank}: {type(error).__name__}: {error}"
         log.error("".join(traceback.format_exception(error)), extra={"on_screen": False})
     known = status.read_status(exp_dir)
-    if isinstance(error, PeerLost) and known.get("status", status.RUNNING) != status.RUNNING:
-        how, message = known["status"], known["message"]  # the lost rank knew more
+    if known.get("status", status.RUNNING) != status.RUNNING:
+        if not rank.group.is_main:
+            return
+        if isinstance(error, PeerLost):  # the lost rank knew more
+            how, message = known["status"], known["message"]
     for incident in rank.take_incidents():
         records.event(step + 1, **incident)
     records.event(step, event=how, message=message)

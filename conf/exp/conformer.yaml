@@ -14,6 +14,7 @@ model:
   subsampling_channels: 512
   conv_norm: false
   attention_locality: 0.0
+  shallow_start: false
   decoder_layers: 6
   dropout: 0.1
 loss:

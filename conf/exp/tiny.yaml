@@ -10,10 +10,11 @@ model:
   heads: 4
   hidden_dim: 384
   layers: 4
-  kernel_size: 15
+  kernel_size: 7
   subsampling_channels: 32
   conv_norm: true
   attention_locality: 4.0
+  shallow_start: true
   decoder_layers: 0
   dropout: 0.1
 loss:

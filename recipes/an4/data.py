@@ -32,14 +32,13 @@ def read_list(corpus: Path, name: str, text: TextConfig) -> list[data.Utterance]
         if not path.is_file():
             raise data.missing_corpus(path, "AN4's etc/ and wav/")
     stems = {Path(line).name: corpus / "wav" / line for _, line in data.read_lines(fileids)}
+    suffix = ".flac" if any(corpus.glob("wav/*/*/*.flac")) else ".wav"
     utterances = []
     for where, line in data.read_lines(transcripts):
         if not (match := _LINE.fullmatch(line)) or match["id"] not in stems:
             raise Refused(f"{where} must end in an (id) that {fileids.name} lists. Correct it.")
-        stem = stems[match["id"]]
-        audio = flac if (flac := Path(f"{stem}.flac")).exists() else Path(f"{stem}.wav")
-        words = text.normalize(match["words"])
-        utterances.append(data.Utterance(match["id"], audio, words, stem.parent.name))
+        audio, words = Path(f"{stems[match['id']]}{suffix}"), text.normalize(match["words"])
+        utterances.append(data.Utterance(match["id"], audio, words, audio.parent.name))
     if missing := sorted(stems.keys() - {utterance.id for utterance in utterances}):
         raise Refused(f"{transcripts} has no line for {missing[0]}, which {fileids.name} lists.")
     return sorted(utterances, key=lambda utterance: utterance.id)

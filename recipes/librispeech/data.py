@@ -19,7 +19,7 @@ _FROM_SUBSET = "<subset>"
 @dataclass
 class DataConfig(data.DataConfig):
     corpus_dir: str = "data/LibriSpeech"
-    subset: str = "960h"  # gives the parts for whichever of train, dev and test is not set
+    subset: str | None = None  # gives the parts for whichever of train, dev and test is not set
     train: list[str] = field(default_factory=lambda: [_FROM_SUBSET])
     dev: list[str] = field(default_factory=lambda: [_FROM_SUBSET])
     test: list[str] = field(default_factory=lambda: [_FROM_SUBSET])
@@ -30,10 +30,11 @@ class DataConfig(data.DataConfig):
     musan_probability: float = 0.5
 
     def __post_init__(self) -> None:
-        require_choice("data.subset", self.subset, SUBSETS)
-        for name, parts in SUBSETS[self.subset].items():
-            if getattr(self, name) == [_FROM_SUBSET]:
-                setattr(self, name, list(parts))
+        if self.subset is not None:
+            require_choice("data.subset", self.subset, SUBSETS)
+            for name, parts in SUBSETS[self.subset].items():
+                if getattr(self, name) == [_FROM_SUBSET]:
+                    setattr(self, name, list(parts))
         chance = self.musan_probability
         require(0 <= chance <= 1, "data.musan_probability", chance, "from 0 to 1")
         super().__post_init__()

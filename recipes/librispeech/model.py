@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from asr_core import layers
 from asr_core.errors import require, require_not_negative, require_positive
+from asr_core.tokenizer import BLANK
 
 
 @dataclass
@@ -19,6 +20,7 @@ class ModelConfig:
     subsampling_channels: int = 512
     conv_norm: bool = False
     attention_locality: float = 0.0
+    shallow_start: bool = False
     decoder_layers: int = 6
     dropout: float = 0.1
 
@@ -71,6 +73,22 @@ class Conformer(layers.SpeechModel):
                 layers=cfg.decoder_layers,
                 dropout=cfg.dropout,
             )
+        if cfg.shallow_start:
+            self._start_shallow()
+
+    @torch.no_grad()
+    def _start_shallow(self) -> None:
+        """Initial weights that let the audio through to the output, and that favour the blank.
+
+        On a small corpus, CTC then finds its alignments in hundreds of updates, not thousands.
+        """
+        # The biases stay: without them masked frames would reach LayerNorm as zero vectors.
+        for layer in self.subsampling.children():
+            nn.init.kaiming_normal_(layer.get_parameter("weight"))
+        for name, parameter in self.blocks.named_parameters():
+            if ".project." in name:  # the last layer of each residual branch
+                parameter.mul_(0.1)
+        self.ctc_output.bias[BLANK] = 3.0
 
     def output_lengths(self, lengths: Tensor) -> Tensor:
         return self.subsampling.output_lengths(lengths)

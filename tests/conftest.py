@@ -1,0 +1,46 @@
+import shutil
+
+import pytest
+import torch
+from hypothesis import settings
+
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support import Run, kill_job, write_corpus  # noqa: E402
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _end_leftover_processes():
+    yield
+    for process in Run.started:
+        if process.poll() is None:
+            kill_job(process)
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    return write_corpus(tmp_path_factory.mktemp("corpus"))
+
+
+@pytest.fixture
+def own_corpus(corpus, tmp_path):
+    """A copy that a test may damage."""
+    return shutil.copytree(corpus, tmp_path / "corpus")
+
+
+@pytest.fixture(scope="session")
+def unbroken(tmp_path_factory, corpus):
+    """Eight updates with dropout and augmentation, and a checkpoint of each."""
+    folder = tmp_path_factory.mktemp("unbroken")
+    return Run(folder, corpus, checkpoint__every_steps=1, checkpoint__keep_last=20).train()
+
+
+@pytest.fixture(scope="session")
+def without_dropout(tmp_path_factory, corpus):
+    folder = tmp_path_factory.mktemp("without_dropout")
+    saves = {"checkpoint__every_steps": 1, "checkpoint__keep_last": 20}
+    return Run(folder, corpus, model__dropout=0, **saves).train()

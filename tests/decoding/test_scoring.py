@@ -1,0 +1,32 @@
+import jiwer
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from asr_core.decoding.greedy import greedy_search
+from asr_core.decoding.scoring import Transcript, alignments, score
+from asr_core.layers import Encoding
+
+WORDS = st.sampled_from(["A", "B", "C", "***"])
+
+
+@given(st.lists(WORDS, min_size=1, max_size=10), st.lists(WORDS, max_size=10))
+def test_errors_agree_with_an_independent_library(said, heard):
+    ours = score([Transcript("id", " ".join(said), " ".join(heard))])
+    theirs = jiwer.process_words(" ".join(said), " ".join(heard))
+    assert ours.errors == theirs.substitutions + theirs.deletions + theirs.insertions
+    assert ours.words == len(said)
+
+
+def test_an_undecoded_utterance_counts_as_errors_and_is_named():
+    transcripts = [Transcript("a", "X Y", "", "no file"), Transcript("b", "X Y", "X Y")]
+    total = score([*transcripts, Transcript("c", "", "")])
+    assert (total.wer, total.undecoded) == (50, 1)
+    assert list(alignments(transcripts)) == [
+        "a (not decoded: no file)\n  ref: X   Y\n  hyp: *** ***\n"
+    ]
+
+
+def test_greedy_search_merges_repeats_drops_blanks_and_ignores_padding():
+    log_probs = torch.eye(5)[torch.tensor([[3, 3, 0, 3, 4], [0, 4, 4, 3, 3]])]
+    assert greedy_search(Encoding(log_probs, torch.tensor([5, 3]), log_probs)) == [[3, 3, 4], [4]]

@@ -1,0 +1,121 @@
+"""The LibriSpeech recipe with faults patched in from outside. The product has no hooks for them.
+
+FAULTS is a JSON list. A fault has `at` (a place below) and `do` (an action), and may be limited
+by `rank`, `step`, `utterance`, `above` (a batch size), `times`, and `once` (a marker file, for
+once over all starts).
+"""
+
+import ctypes
+import json
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "recipes" / "librispeech"))
+
+from asr_core.checkpoint import format as layout
+from asr_core.data.reader import Reader
+from asr_core.launcher import launch
+from asr_core.optim import Madam
+from asr_core.trainer.probes import LATE_STEP
+
+import train as recipe
+
+FAULTS = json.loads(os.environ["FAULTS"])
+ERRORS = {
+    "oom": lambda: torch.empty(1 << 60, dtype=torch.uint8),  # the allocator's own error
+    "memory_error": lambda: bytearray(1 << 60),
+    "cuda_oom": lambda: _raise(torch.OutOfMemoryError("CUDA out of memory.")),
+    "onednn": lambda: _raise(RuntimeError("could not create a primitive")),
+    "bug": lambda: _raise(RuntimeError("a bug in the model")),
+    "segfault": lambda: ctypes.string_at(0),
+    "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
+    "term": lambda: os.kill(os.getpid(), signal.SIGTERM),
+    "hang": lambda: time.sleep(1000),
+    "slow": lambda: time.sleep(0.05),
+}
+current = {"step": 0}
+
+
+def _raise(error):
+    raise error
+
+
+def strike(at, ids=()):
+    """Carry out the faults that are due; return the actions that are the caller's to do."""
+    due = []
+    for fault in FAULTS:
+        rank = int(os.environ.get("RANK", 0))
+        if (
+            fault["at"] == at
+            and fault.get("rank", rank) == rank
+            and fault.get("step", current["step"]) == current["step"]
+            and ("utterance" not in fault or fault["utterance"] in ids)
+            and len(ids) > fault.get("above", -1)
+            and fault.get("times", 1) > 0
+            and not ("once" in fault and Path(fault["once"]).exists())
+        ):
+            if "times" in fault:
+                fault["times"] -= 1
+            if "once" in fault:
+                Path(fault["once"]).touch()
+            due.append(fault["do"])
+            ERRORS.get(fault["do"], int)()
+    return due
+
+
+def patch(owner, name, before):
+    original = getattr(owner, name)
+
+    def patched(*args, **kwargs):
+        before(*args)
+        return original(*args, **kwargs)
+
+    setattr(owner, name, patched)
+
+
+def compute_loss(cfg, model, batch, original=recipe.compute_loss):
+    if batch.step == LATE_STEP:
+        strike("probe", batch.ids)
+        return original(cfg, model, batch)
+    current["step"] = batch.step
+    if not model.training:
+        strike("validation", batch.ids)
+        return original(cfg, model, batch)
+
+    def in_backward(gradient):
+        due = strike("backward", batch.ids)
+        return gradient * float("nan") if "nan" in due else gradient * (1e3 if "big" in due else 1)
+
+    def watch(module, inputs, output):
+        if output.requires_grad:
+            output.register_hook(in_backward)
+
+    due = strike("forward", batch.ids)
+    model.blocks[0].requires_grad_("freeze" not in due)
+    # On the first block's output, so the later blocks have added their gradients by then.
+    with model.blocks[0].register_forward_hook(watch):
+        loss = original(cfg, model, batch)
+    if "nan" in strike("loss", batch.ids):
+        loss.total = loss.total * float("nan")
+    if "average" in due:  # a recipe's mistake: a mean where a sum belongs
+        loss.total = loss.total / len(batch.ids)
+    return loss
+
+
+def in_madam(optimizer, param, *rest):
+    if param is optimizer.param_groups[0]["params"][5] and "nan" in strike("optimizer"):
+        param.fill_(float("nan"))
+
+
+recipe.compute_loss = compute_loss
+patch(Reader, "_features", lambda self, _, item: strike("loading", [self.manifest.id(item.row)]))
+patch(Madam, "_update", in_madam)
+patch(layout, "save_file", lambda _, path: path.name == layout.OPTIMIZER and strike("save"))
+
+if __name__ == "__main__":
+    launch(recipe.train, recipe.Config)

@@ -1,0 +1,102 @@
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import RECIPE, Run, load_recipe, wait_until
+
+recipe = load_recipe("librispeech")
+
+
+@pytest.fixture
+def launch_here(tmp_path, corpus, monkeypatch, capsys):
+    """Launch the recipe in this process; return its exit status and what it has printed."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("asr_core.logs.log_to_screen", lambda rank: None)
+    monkeypatch.setenv("HYDRA_FULL_ERROR", "1")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    handlers = {n: signal.getsignal(n) for n in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)}
+
+    def launch(*extra, stage="train"):
+        monkeypatch.setattr("sys.argv", ["train.py", *Run(tmp_path, corpus).arguments(), *extra])
+        with pytest.raises(SystemExit) as caught:
+            recipe.launch(recipe.train, recipe.Config, stage=stage)
+        return caught.value.code, capsys.readouterr().err
+
+    yield launch
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
+
+
+@pytest.mark.parametrize(
+    ("override", "words"),
+    [
+        ("model.dmi=3", "Did you mean model.dim?"),
+        ("+model.dmi=3", "Did you mean model.dim?"),
+        ("++train.max_step=3", "Did you mean train.max_steps?"),
+        ("+nonsense.key=3", "no setting nonsense.key"),
+        ("model.dim=wide", "model.dim"),
+        ("model.dim=15", "multiple of model.heads=2"),
+        ("model.dropout=1.5", "model.dropout=1.5"),
+        ("train.batch_seconds=nan", "train.batch_seconds=nan"),
+        ("train.max_steps=-1", "train.max_steps=-1"),
+        ("optim=sgd", "madam"),
+        ("optim.lr=-1", "optim.lr=-1"),
+        ("optim.l2=false", "no effect with optim=adam"),
+        ("precision=fp8", "fp32, bf16, fp16"),
+        ("data.train=[]", "data.train=[]"),
+        ("data.train=train", "data.train"),
+        ("data.train=[[train]]", "data.train"),
+        ("data.train=[train", "[train"),
+        ("data.corpus_dir=nowhere", "tools/demo.sh"),
+        ("data.prepared_dir=${nothing}", "nothing"),
+        ("data.min_seconds=20", "train set is empty"),
+        ("memory.limit_mb=lots", "memory.limit_mb=lots"),
+        ("memory.limit_mb=[900,900]", "an entry for each rank"),
+        ("checkpoint.keep_last=0", "checkpoint.keep_last=0"),
+    ],
+)
+def test_bad_input_is_refused_with_its_cause(launch_here, tmp_path, override, words):
+    code, output = launch_here(override)
+    assert code == 2 and words in output and "Traceback" not in output
+    assert json.loads((tmp_path / "exp/status.json").read_text())["status"] == "refused"
+
+
+def test_decoding_without_a_run_is_refused(launch_here):
+    code, output = launch_here(stage="decode")
+    assert code == 2 and "There is no run" in output
+
+
+def test_a_sweep_with_two_ranks_has_stable_folders_and_returns_the_dev_wer(tmp_path, corpus):
+    (tmp_path / "spy.py").write_text(
+        "from hydra.experimental.callback import Callback\n"
+        "class Spy(Callback):\n"
+        "    def on_job_end(self, config, job_return, **_):\n"
+        "        print('returned', job_return.return_value, flush=True)\n"
+    )
+    run = Run(tmp_path, corpus, optim="adam,madam", distributed__nproc=2, train__max_steps=2)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(tmp_path))
+        run.train("-m", "+hydra.callbacks.spy._target_=spy.Spy")
+    folders = [run.exp_dir / name for name in ("optim-adam", "optim-madam")]
+    wers = [json.loads((folder / "status.json").read_text())["best_wer"] for folder in folders]
+    assert [line for line in run.output.splitlines() if "returned" in line] == [
+        f"returned {w}" for w in wers
+    ]
+    run.train("-m", optim="madam,adam", train__max_steps=3, distributed__nproc=1)
+    assert sorted(path for path in run.exp_dir.iterdir() if path.is_dir()) == folders
+    assert run.output.count("at step 2. Kept") == 2
+
+
+def test_run_sh_passes_a_stop_signal_on(tmp_path, corpus, monkeypatch):
+    run = Run(tmp_path, corpus, train__max_steps=10_000)
+    monkeypatch.setenv("PYTHON", sys.executable)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    command = [RECIPE / "run.sh", "--stage", "2", *run.arguments()]
+    process = subprocess.Popen(command, cwd=tmp_path, start_new_session=True)
+    Run.started.append(process)
+    wait_until(lambda: run.metrics)
+    process.terminate()
+    assert process.wait(60) == 75 and run.steps == [len(run.metrics)]

@@ -1,0 +1,55 @@
+"""Each layer that takes a short cut, against the plain way to write it."""
+
+import math
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+from asr_core import layers
+
+
+@pytest.mark.parametrize("time", [1, 2, 7])
+@pytest.mark.parametrize("locality", [0.0, 0.5])
+def test_attention_matches_its_formula(time, locality):
+    torch.manual_seed(0)
+    attention = layers.RelativeAttention(8, 2, locality=locality).double()
+    x = torch.randn(1, time, 8, dtype=torch.float64)
+    query, key, value = attention.query_key_value(x[0]).view(time, 3, 2, 4).unbind(1)
+    scores = torch.zeros(2, time, time, dtype=torch.float64)
+    for i in range(time):
+        for j in range(time):
+            angles = [(i - j) / 10_000 ** (n / 8) for n in range(0, 8, 2)]
+            code = x.new_tensor([f(angle) for angle in angles for f in (math.sin, math.cos)])
+            content = ((query[i] + attention.content_bias) * key[j]).sum(-1)
+            position = (query[i] + attention.position_bias) * attention.position(code).view(2, 4)
+            penalty = locality * abs(i - j) * x.new_tensor([1, 0.5])
+            scores[:, i, j] = (content + position.sum(-1)) / 2 - penalty
+    expected = attention.project(
+        (scores.softmax(-1) @ value.transpose(0, 1)).transpose(0, 1).flatten(1)
+    )
+    padding = torch.zeros(1, time, dtype=torch.bool)
+    torch.testing.assert_close(attention(x, layers.relative_positions(x), padding)[0], expected)
+
+
+def test_the_convolution_module_matches_conv1d():
+    module, x = layers.ConvolutionModule(6, 5, norm=True), torch.randn(2, 9, 6)
+    convolved = module.depthwise(F.glu(module.expand(x)).transpose(1, 2)).transpose(1, 2)
+    expected = module.project(F.silu(module.norm(convolved)))
+    torch.testing.assert_close(module(x, torch.zeros(2, 9, dtype=torch.bool)), expected)
+
+
+@pytest.mark.parametrize("time", range(7, 20))
+def test_subsampling_gives_the_lengths_that_it_states(time):
+    frames = layers.ConvSubsampling(80, 2, 4)(torch.randn(1, time, 80)).size(1)
+    assert frames == layers.ConvSubsampling.output_lengths(torch.tensor(time))
+
+
+@pytest.mark.parametrize("rate", [0.1, 0.5, 0.9])
+def test_dropout_drops_its_share_in_every_lane_and_keeps_the_mean(rate):
+    torch.manual_seed(0)
+    dropout, x = layers.Dropout(rate), torch.ones(200_000, 4)
+    y = dropout(x)
+    assert (y == 0).double().mean(0).tolist() == pytest.approx([rate] * 4, abs=0.004)
+    assert y.unique().tolist() == pytest.approx([0, 1 / (1 - rate)], rel=1e-3)
+    assert dropout.eval()(x).equal(x)

@@ -1,0 +1,222 @@
+"""Corpora, and real training processes, for the tests."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import pytest
+import soundfile
+from safetensors.torch import load_file
+
+ROOT = Path(__file__).resolve().parent.parent
+RECIPE = ROOT / "recipes" / "librispeech"
+FIXTURES = ROOT / "tests" / "fixtures"
+SPEECH = Path(os.environ.get("ASR_TEST_DATA", ROOT.parent / "shared" / "data"))
+needs_speech = pytest.mark.skipif(
+    not (SPEECH / "an4").is_dir(), reason="needs real speech: set ASR_TEST_DATA"
+)
+ENVIRONMENT = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+MICRO = {
+    "+exp": "tiny",
+    "device": "cpu",
+    "data.train": "[train]",
+    "data.dev": "[dev]",
+    "data.test": "[dev]",
+    "model.dim": 16,
+    "model.heads": 2,
+    "model.hidden_dim": 32,
+    "model.layers": 2,
+    "model.kernel_size": 5,
+    "model.subsampling_channels": 4,
+    "model.decoder_layers": 1,
+    "train.batch_seconds": 8,
+    "train.max_steps": 8,
+    "train.log_utterances": "true",
+}
+
+
+def write_part(folder, durations, speaker=1):
+    """A part in LibriSpeech's layout, in which each word is a tone; return its ids."""
+    chapter = folder / str(speaker) / "1"
+    chapter.mkdir(parents=True)
+    lines = []
+    for number, seconds in enumerate(durations):
+        name, random = f"{speaker}-1-{number:04d}", np.random.RandomState(1000 * speaker + number)
+        words = random.randint(4, size=max(1, int(seconds * 2)))
+        times = np.arange(int(seconds * 16000))
+        pitch = 300.0 * (1 + words[times * len(words) // len(times)])
+        audio = 0.3 * np.sin(2 * np.pi * pitch * times / 16000) + random.normal(0, 0.02, len(times))
+        soundfile.write(chapter / f"{name}.flac", audio, 16000)
+        lines.append(f"{name} {' '.join(['DO', 'RE', 'MI', 'FA'][word] for word in words)}\n")
+    (chapter / f"{speaker}-1.trans.txt").write_text("".join(lines))
+    return [line.split()[0] for line in lines]
+
+
+def write_corpus(folder):
+    write_part(folder / "train", [1 + 0.05 * n for n in range(24)])
+    write_part(folder / "dev", [1.0, 1.3, 1.6, 1.9, 2.2], speaker=2)
+    return folder
+
+
+def audio_of(corpus, name):
+    (path,) = corpus.glob(f"*/*/*/{name}.flac")
+    return path
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.005)
+    return result
+
+
+def read_lines(path):
+    lines = path.read_text().splitlines(keepends=True) if path.exists() else []
+    return [json.loads(line) for line in lines if line.endswith("\n")]
+
+
+class Run:
+    """An exp_dir and its command. Keyword `a__b=1` is the override `a.b=1`."""
+
+    started = []  # noqa: RUF012 (shared on purpose: conftest ends what a failed test leaves)
+
+    def __init__(self, folder, corpus, **overrides):
+        folder.mkdir(parents=True, exist_ok=True)
+        self.folder, self.exp_dir = folder, folder / "exp"
+        self.overrides = MICRO | {"exp_dir": self.exp_dir, "data.corpus_dir": corpus}
+        self.overrides |= _dotted(overrides)
+        self.output = ""
+
+    def arguments(self, **overrides):
+        merged = self.overrides | _dotted(overrides)
+        return [f"{key}={value}" for key, value in merged.items() if value is not None]
+
+    def start(self, *extra, script=None, faults=(), runner=(), **overrides):
+        """`faults` are described in `tests/faulty_train.py`."""
+        script = script or (ROOT / "tests" / "faulty_train.py" if faults else RECIPE / "train.py")
+        environment = os.environ | ENVIRONMENT | {"FAULTS": json.dumps(faults)}
+        self._log = self.folder / f"output-{len(Run.started)}.txt"
+        with self._log.open("w") as log:
+            process = subprocess.Popen(
+                [sys.executable, *runner, script, *extra, *self.arguments(**overrides)],
+                cwd=self.folder,
+                env=environment,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        Run.started.append(process)
+        return process
+
+    def finish(self, process, expect=0, traceback=False):
+        code = process.wait(timeout=300)
+        self.output = self._log.read_text()
+        assert expect is None or code == expect, self.output
+        assert traceback or "Traceback" not in self.output, self.output
+        return code
+
+    def train(self, *extra, expect=0, traceback=False, **options):
+        self.finish(self.start(*extra, **options), expect, traceback)
+        return self
+
+    def decode(self, expect=0, **overrides):
+        return self.train(script=RECIPE / "decode.py", expect=expect, **overrides)
+
+    def wait_for_step(self, step, process):
+        wait_until(lambda: len(self.metrics) >= step or process.poll() is not None)
+        assert process.poll() is None, self._log.read_text()
+
+    def copy(self, folder):
+        other = Run(folder, self.overrides["data.corpus_dir"])
+        other.overrides = self.overrides | {"exp_dir": other.exp_dir}
+        shutil.copytree(self.exp_dir, other.exp_dir)
+        return other
+
+    @property
+    def metrics(self):
+        return read_lines(self.exp_dir / "metrics.jsonl")
+
+    def column(self, key):
+        return [line[key] for line in self.metrics]
+
+    def events(self, name):
+        return [each for each in read_lines(self.exp_dir / "events.jsonl") if each["event"] == name]
+
+    @property
+    def status(self):
+        return json.loads((self.exp_dir / "status.json").read_text())
+
+    @property
+    def steps(self):
+        return sorted(int(p.name[5:]) for p in self.exp_dir.glob("checkpoints/step-" + "?" * 8))
+
+    def checkpoint(self, step=None):
+        return self.exp_dir / "checkpoints" / f"step-{step or self.steps[-1]:08d}"
+
+    def state(self, step=None):
+        return json.loads((self.checkpoint(step) / "state.json").read_text())
+
+    def tensors(self, name="model", step=None):
+        return load_file(self.checkpoint(step) / f"{name}.safetensors")
+
+
+def kill_job(process):
+    """kill -9 for a process that a test started, and for all in its session."""
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+
+
+def assert_identical(run, reference):
+    for name in ("model", "optimizer"):
+        ours, theirs = run.tensors(name), reference.tensors(name)
+        assert ours.keys() == theirs.keys()
+        assert [key for key in ours if not ours[key].equal(theirs[key])] == []
+    for key in ("step", "epoch", "utterances", "loss", "lr", "grad_norm"):
+        assert run.column(key) == reference.column(key)
+
+
+def assert_same_objective(run, reference):
+    """Without dropout: the same utterances, losses and reduced gradients in every update."""
+    assert run.column("utterances") == reference.column("utterances")
+    for key in ("loss", "grad_norm"):
+        assert run.column(key) == pytest.approx(reference.column(key), rel=1e-4)
+    assert gradient_gap(run, reference) < 1e-4
+
+
+def gradient_gap(run, reference, step=None):
+    """Adam's first moment is a weighted sum of the reduced gradients, with nothing else in it."""
+    ours, theirs = run.tensors("optimizer", step), reference.tensors("optimizer", step)
+    keys = [key for key in theirs if key.endswith("/exp_avg")]
+    gap = sum((ours[key].double() - theirs[key]).square().sum() for key in keys)
+    return float((gap / sum(theirs[key].double().square().sum() for key in keys)).sqrt())
+
+
+def load_recipe(name):
+    """A recipe's `train` module. Its siblings have bare names, so they are unloaded again."""
+    sys.path.insert(0, str(ROOT / "recipes" / name))
+    try:
+        return __import__("train")
+    finally:
+        sys.path.pop(0)
+        for module in ("train", "data", "model"):
+            sys.modules.pop(module, None)
+
+
+def _dotted(overrides):
+    return {key.replace("__", "."): value for key, value in overrides.items()}

@@ -1,0 +1,27 @@
+import pytest
+
+from asr_core.errors import Refused
+from asr_core.tokenizer import FIRST_PIECE, UNKNOWN, TextConfig, Tokenizer, TokenizerConfig
+
+TEXTS = ["THE CAT SAT", "ON THE MAT", "ÉTÉ 日本 IT'S"]
+
+
+@pytest.mark.parametrize("kind", ["unigram", "bpe", "char"])
+def test_too_little_text_gives_a_smaller_vocabulary_that_round_trips(kind):
+    tokenizer = Tokenizer.train(TEXTS, TokenizerConfig(kind, 5000))
+    assert len(tokenizer) < 100
+    assert tokenizer.pieces[:FIRST_PIECE] == ["<blk>", "<sos/eos>", "<unk>"]
+    assert [tokenizer.decode(tokenizer.encode(text)) for text in TEXTS] == TEXTS
+    assert UNKNOWN in tokenizer.encode("Q")
+    assert tokenizer.model == Tokenizer.train(TEXTS, TokenizerConfig(kind, 5000)).model
+
+
+@pytest.mark.parametrize(("texts", "size"), [(TEXTS, 5), (["", ""], 100)])
+def test_an_impossible_vocabulary_is_refused(texts, size):
+    with pytest.raises(Refused, match=r"tokenizer\.vocab_size"):
+        Tokenizer.train(texts, TokenizerConfig("unigram", size))
+
+
+def test_text_is_composed_cased_and_spaced():
+    assert TextConfig("upper").normalize(" e\u0301te\u0301\t\u00a0x ") == "ÉTÉ X"
+    assert TextConfig("keep").normalize("aB  c") == "aB c"

@@ -1,0 +1,142 @@
+import pathlib
+import re
+import resource
+import time
+
+import psutil
+import pytest
+
+from tests.support import Run, assert_identical, assert_same_objective, write_part
+
+# Large enough for activations to dwarf the noise in a process's size.
+WIDE = {"model__subsampling_channels": 96, "model__dropout": 0, "train__batch_seconds": 80}
+WIDE |= {"train__max_steps": 3, "train__micro_batch_seconds": 1000}
+
+
+@pytest.fixture(scope="module")
+def longer_corpus(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("longer")
+    write_part(folder / "train", [4 + 0.1 * n for n in range(30)])
+    write_part(folder / "dev", [2.0, 3.0], speaker=2)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def roomy(tmp_path_factory, longer_corpus):
+    """A run that never runs out, and what its process takes before the first batch."""
+    run = Run(tmp_path_factory.mktemp("roomy"), longer_corpus, **WIDE).train()
+    floor = Run(tmp_path_factory.mktemp("floor"), longer_corpus, distributed__nproc=2, **WIDE)
+    floor.train(memory__limit_mb="[null,50]", expect=2)
+    assert floor.status["status"] == "refused" and "cannot fit" in floor.output
+    return run, int(re.search(r"alone take (\d+) MB", floor.output)[1])
+
+
+def test_a_real_cap_on_one_rank_costs_no_utterance(tmp_path, longer_corpus, roomy):
+    reference, floor = roomy
+    run = Run(tmp_path, longer_corpus, distributed__nproc=2, memory__preflight=False, **WIDE)
+    run.train(memory__limit_mb=f"[null,{floor + 70}]")
+    assert {event["rank"] for event in run.events("oom")} == {1}
+    assert sum(run.column("oom_retries")) == run.status["incidents"]["oom"]
+    assert_same_objective(run, reference)
+
+
+def test_the_preflight_finds_the_limit_and_a_resume_keeps_it(tmp_path, longer_corpus, roomy):
+    reference, floor = roomy
+    run = Run(tmp_path, longer_corpus, memory__limit_mb=floor + 70, **WIDE)
+    run.train(train__max_steps=1).train()
+    assert "Preflight" not in run.output
+    assert run.column("oom_retries") == [0] * 3 and max(run.column("micro_batches")) > 1
+    assert max(run.column("peak_memory_mb")) <= floor + 70
+    assert_same_objective(run, reference)
+
+
+def test_a_model_that_cannot_fit_is_refused_with_figures(tmp_path, corpus, roomy):
+    run = Run(tmp_path, corpus, memory__limit_mb=roomy[1] + 50, model__hidden_dim=100_000)
+    run.train(expect=2)
+    assert re.search(r"cannot fit.* 16\.5 M parameters take 63 MB, or 252 MB", run.output)
+
+
+@pytest.mark.parametrize("preflight", [False, True])
+def test_a_160_second_utterance_is_named_and_training_goes_on(
+    tmp_path, own_corpus, roomy, preflight
+):
+    (giant,) = write_part(own_corpus / "train", [160], speaker=7)
+    (dev_giant,) = write_part(own_corpus / "dev", [160], speaker=8)
+    run = Run(tmp_path, own_corpus, data__max_seconds="null", memory__preflight=preflight)
+    run.train(memory__limit_mb=roomy[1] + 100, train__max_steps=None, train__max_epochs=2)
+    assert [(e["utterance"], e["cause"]) for e in run.events("set_aside")] == [
+        (giant, "out_of_memory")
+    ] * 2
+    assert sum(map(len, run.column("utterances"))) == 2 * 24
+    assert f"set aside 2x: {giant}" in run.output
+    assert [event["utterance"] for event in run.events("not_decoded")] == [dev_giant]
+    assert run.events("validation")[0]["words"] == 14 + 320
+
+
+def test_a_cap_that_tightens_and_lifts_again_loses_no_utterance(tmp_path, longer_corpus):
+    options = WIDE | {"train__batch_seconds": 20, "train__max_steps": 12}
+    reference = Run(tmp_path / "reference", longer_corpus, **options).train()
+    run = Run(tmp_path, longer_corpus, memory__limit_mb=4000, **options)
+    process = run.start()
+    run.wait_for_step(2, process)
+    rank, least, until = psutil.Process(process.pid), [], len(run.metrics) + 2
+    while len(run.metrics) < until:
+        status = (pathlib.Path("/proc") / str(rank.pid) / "status").read_text()
+        least.append(int(re.search(r"VmData:\s+(\d+)", status)[1]) << 10)
+    before = rank.rlimit(resource.RLIMIT_DATA)
+    rank.rlimit(resource.RLIMIT_DATA, (min(least) + (4 << 20), before[1]))
+    time.sleep(5)
+    rank.rlimit(resource.RLIMIT_DATA, before)
+    run.finish(process)
+    assert run.events("memory_wait") and not run.events("set_aside")
+    assert_same_objective(run, reference)
+
+
+def test_faults_in_every_phase_on_every_rank_change_nothing(tmp_path, corpus, without_dropout):
+    faults = [
+        {"at": "loading", "do": "memory_error", "step": 0},
+        {"at": "forward", "do": "oom", "step": 1},
+        {"at": "loss", "do": "cuda_oom", "step": 2, "rank": 0},
+        {"at": "backward", "do": "oom", "step": 3},
+        {"at": "backward", "do": "onednn", "step": 5, "rank": 1},
+        {"at": "validation", "do": "oom"},
+    ]
+    run = Run(tmp_path, corpus, model__dropout=0, distributed__nproc=2)
+    run.train(faults=[fault | {"times": 1} for fault in faults])
+    assert run.column("oom_retries") == [4, 1, 2, 0, 1, 0, 0, 0]
+    assert {e["phase"] for e in run.events("oom")} == {
+        "loading",
+        "forward",
+        "backward",
+        "validation",
+    }
+    assert_same_objective(run, without_dropout)
+    assert run.state()["dev"] == pytest.approx(without_dropout.state()["dev"], rel=1e-4)
+
+
+def test_a_shortage_that_lasts_saves_and_exits_75(tmp_path, corpus, unbroken):
+    run = Run(tmp_path, corpus, memory__wait_seconds=0.5)
+    run.train(faults=[{"at": "backward", "do": "oom", "step": 4}], expect=75)
+    assert run.steps == [3] and not run.events("set_aside")
+    assert [event["recompute"] for event in run.events("oom")][-1]
+    assert run.train().column("utterances") == unbroken.column("utterances")
+
+
+def test_a_half_made_optimizer_step_is_never_saved(tmp_path, corpus):
+    reference = Run(tmp_path / "reference", corpus, optim="madam").train()
+    run = Run(tmp_path, corpus, optim="madam", checkpoint__every_steps=2)
+    run.train(faults=[{"at": "optimizer", "do": "oom", "step": 6}], expect=75)
+    assert run.steps == [2, 4] and run.events("oom")[0]["phase"] == "optimizer"
+    assert_identical(run.train(), reference)
+
+
+def test_the_preflight_and_validation_disturb_nothing(tmp_path, corpus, unbroken):
+    run = Run(tmp_path, corpus, memory__preflight=False, train__validate_every_steps=2).train()
+    assert_identical(run, unbroken)
+
+
+def test_an_error_that_is_not_about_memory_is_never_swallowed(tmp_path, corpus):
+    run = Run(tmp_path, corpus, data__num_workers=1)
+    run.train(faults=[{"at": "loading", "do": "bug"}], expect=1, traceback=True)
+    assert "a bug in the model" in run.output and run.status["status"] == "failed"
+    assert not run.events("set_aside")

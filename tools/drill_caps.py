@@ -1,0 +1,61 @@
+"""Train under a series of real caps on one of two ranks, and compare with an uncapped run."""
+
+import subprocess
+import sys
+
+from jobs import Job, kill, make_parser
+
+SETTINGS = (
+    "distributed.nproc=2",
+    "model.dropout=0",
+    "memory.preflight=false",
+    "memory.wait_seconds=2",
+    "train.micro_batch_seconds=10000",
+)
+_HANG_SECONDS = 600
+
+
+def gradient_gap(job: Job, reference: Job) -> float:
+    """Adam's first moment is a weighted sum of the reduced gradients."""
+    ours, theirs = job.tensors("optimizer"), reference.tensors("optimizer")
+    keys = [key for key in theirs if key.endswith("/exp_avg")]
+    gap = sum(float((ours[key] - theirs[key]).square().sum()) for key in keys)
+    return float((gap / sum(float(theirs[key].square().sum()) for key in keys)) ** 0.5)
+
+
+def judge(job: Job, reference: Job, cap: int) -> tuple[bool, str]:
+    process = job.start(f"memory.limit_mb=[null,{cap}]")
+    try:
+        code = process.wait(_HANG_SECONDS)
+    except subprocess.TimeoutExpired:
+        kill(process)
+        return False, "HANG"
+    if "Traceback" in job.output.read_text() or code not in (0, 2):
+        return False, f"EXIT {code}: see {job.output}"
+    if code == 2:
+        return True, f"refused: {job.message}"
+    retries, lost = sum(job.column("oom_retries")), job.events("set_aside")
+    if lost:
+        return True, f"reported deviation: {len(lost)} set aside, {retries} retries"
+    losses = zip(job.column("loss"), reference.column("loss"), strict=True)
+    loss_gap, gap = max(abs(a / b - 1) for a, b in losses), gradient_gap(job, reference)
+    same = job.column("utterances") == reference.column("utterances") and max(loss_gap, gap) < 1e-5
+    figures = f"{retries} retries, losses within {loss_gap:.0e}, gradients within {gap:.0e}"
+    return same, f"{'the same run' if same else 'DIFFERENT'}: {figures}"
+
+
+def main() -> None:
+    parser = make_parser(__doc__)
+    parser.add_argument("--caps", required=True, help="in MB, with commas between them")
+    arguments = parser.parse_args()
+    reference, passed = Job(arguments, "uncapped", *SETTINGS).run(), True
+    print(f"uncapped: a peak of {max(reference.column('peak_memory_mb')):.0f} MB")
+    for cap in map(int, arguments.caps.split(",")):
+        good, verdict = judge(Job(arguments, f"cap-{cap}", *SETTINGS), reference, cap)
+        print(f"{cap} MB: {verdict}", flush=True)
+        passed &= good
+    sys.exit(0 if passed else 1)
+
+
+if __name__ == "__main__":
+    main()
