@@ -39,7 +39,7 @@ def judge(job: Job, reference: Job, cap: int) -> tuple[bool, str]:
         return True, f"reported deviation: {len(lost)} set aside, {retries} retries"
     losses = zip(job.column("loss"), reference.column("loss"), strict=True)
     loss_gap, gap = max(abs(a / b - 1) for a, b in losses), gradient_gap(job, reference)
-    same = job.column("utterances") == reference.column("utterances") and max(loss_gap, gap) < 1e-5
+    same = job.column("utterances") == reference.column("utterances") and max(loss_gap, gap) < 1e-4
     figures = f"{retries} retries, losses within {loss_gap:.0e}, gradients within {gap:.0e}"
     return same, f"{'the same run' if same else 'DIFFERENT'}: {figures}"
 

@@ -31,9 +31,8 @@ def over_time(job: Job) -> None:
     for tenth in range(10):
         first, end = last * tenth // 10, last * (tenth + 1) // 10
         if sizes := [size for step, size in samples if first < step < end]:
-            print(
-                f"updates {first}-{end}: {statistics.median(sizes):.0f} MB, at most {max(sizes):.0f}"
-            )
+            median = statistics.median(sizes)
+            print(f"updates {first}-{end}: a median of {median:.0f} MB, at most {max(sizes):.0f}")
     retried = sum(retries > 0 for retries in job.column("oom_retries")[20:])
     print(f"exit {process.returncode}; {retried} of the {last - 20} updates after the 20th retried")
 

@@ -21,7 +21,7 @@ PARTS = {
     "train-synthetic": (
         "m1 m2 m3 m4 m5 m8 f1 f2 f3 Alex Andy Annie Denis Gene Lee Mario adam belinda benjamin "
         "david edward iven john linda max michel paul quincy rob steph travis zac",
-        30,
+        40,
     ),
     "dev-synthetic": ("m6 f4 Michael anika", 15),
     "test-synthetic": ("m7 f5 Andrea Hugo robert victor", 20),
@@ -31,7 +31,7 @@ _WORDS = (
     "RED GREEN BLUE YELLOW WINDOW DOOR MUSIC PLEASE AGAIN"
 )
 _RATE = 16_000
-_SYNCHRONOUS, _WORDS_PER_MINUTE, _PITCH, _UTF8 = 2, 1, 3, 1  # eSpeak's constants
+_SYNCHRONOUS, _WORDS_PER_MINUTE, _PITCH, _WORD_GAP, _UTF8 = 2, 1, 3, 7, 1  # eSpeak's constants
 
 
 def synthesise_corpus(folder: Path) -> None:
@@ -86,6 +86,7 @@ class _Speaker:
             raise Failed(f"eSpeak NG has no voice {voice}. Reinstall espeakng-loader.")
         library.espeak_SetParameter(_WORDS_PER_MINUTE, words_per_minute, 0)
         library.espeak_SetParameter(_PITCH, pitch, 0)
+        library.espeak_SetParameter(_WORD_GAP, 2, 0)  # in hundredths of a second
         self._chunks.clear()
         library.espeak_Synth(encoded, ctypes.c_size_t(len(encoded)), 0, 1, 0, _UTF8, None, None)
         common = math.gcd(_RATE, self._rate)

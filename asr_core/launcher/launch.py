@@ -82,12 +82,11 @@ class _Jobs:
                 result = spawn_ranks(self._task, cfg, writes_status=self._stage == "train")
             else:
                 result = self._task(cfg)
-        except Stopped as ending:
-            _exit(ending)  # the whole sweep, whereas Hydra goes on after a job that has failed
         except Ended as ending:
-            if HydraConfig.get().mode == RunMode.MULTIRUN:
-                log.warning(f"The job in {cfg.exp_dir} has ended: {ending}")
-            raise
+            if isinstance(ending, Stopped) or HydraConfig.get().mode != RunMode.MULTIRUN:
+                _exit(ending)
+            log.warning(f"The job in {cfg.exp_dir} has ended: {ending}")
+            raise  # Hydra runs the sweep's other jobs first
         self.is_running = False
         return result
 
@@ -106,9 +105,11 @@ class _Jobs:
             if self._stage == "decode":
                 composed = settings.inherit_run(composed, self._schema, given)
             return settings.to_config(composed, self._schema, given)
-        except Refused as refusal:
-            self.note_refusal(composed.get("exp_dir"), refusal)
-            raise
+        except (Refused, OmegaConfBaseException) as error:
+            refusal = error if isinstance(error, Refused) else settings.explain(error, self._schema)
+            exp_dir = OmegaConf.select(composed, "exp_dir", throw_on_resolution_failure=False)
+            self.note_refusal(exp_dir, refusal)
+            _exit(refusal)
 
 
 def _register(schema: type[C], recipe: Path) -> None:

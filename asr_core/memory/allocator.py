@@ -12,11 +12,13 @@ from typing import Any
 
 import torch
 import torch.utils.checkpoint
+from torch import Tensor
 
 from asr_core import processes
 from asr_core.errors import Refused, require, require_not_negative
 
 MB = 1 << 20
+_MARGIN, _LEAST_MARGIN_MB = 0.02, 16
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 
 
@@ -41,10 +43,14 @@ class MemoryConfig:
         return limit
 
 
-def limit_cuda_fragmentation() -> None:
-    """Call this before CUDA is first used. The user's own settings win."""
+def set_library_defaults() -> None:
+    """Call this before any tensor work. The user's own settings win."""
     if not {"PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"} & set(os.environ):
-        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"  # less fragmentation
+    # oneDNN keeps a kernel for each shape, a thousand by default. Speech hardly ever repeats a
+    # shape from one batch to the next, so that would be a leak of hundreds of megabytes.
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "16")
 
 
 class Memory:
@@ -106,6 +112,11 @@ class Memory:
         status = Path("/proc/self/status").read_bytes()
         return int(status.partition(b"VmData:")[2].split(maxsplit=1)[0]) / 1024
 
+    def margin(self) -> Tensor:
+        """Memory to hold during a trial, so that what passes it has room to spare from then on."""
+        size_mb = max(_LEAST_MARGIN_MB, _MARGIN * self.capacity_mb) if self.capacity_mb else 0
+        return torch.empty(int(size_mb * MB), dtype=torch.uint8, device=self.device)
+
     def sample(self) -> None:
         if self.device.type == "cpu":
             self._sampled_mb = max(self._sampled_mb, self.used_mb())
@@ -132,7 +143,7 @@ def _tune_malloc(*, capped: bool) -> None:
     mallopt = ctypes.CDLL(None).mallopt
     if capped:  # return large blocks at once: what fits must not depend on holes in the heap
         mallopt(_M_MMAP_MAX, 1 << 16)
-        mallopt(_M_MMAP_THRESHOLD, MB // 4)
+        mallopt(_M_MMAP_THRESHOLD, MB // 32)
         mallopt(_M_TRIM_THRESHOLD, 8 * MB)
     else:  # keep them: faulting fresh pages in for every activation is slow
         mallopt(_M_MMAP_MAX, 0)

@@ -97,7 +97,7 @@ class Ladder:
         """Whether made-up utterances of these sizes fit now."""
         self._rank.guard.note(cost(items))
         with recomputing(recompute):
-            return self._survives(lambda: self._probe(items)) is None
+            return self._survives(items, lambda: self._probe(items)) is None
 
     def cannot_fit(self) -> Refused:
         memory = self._rank.memory
@@ -110,14 +110,14 @@ class Ladder:
 
     def _attempt(self, share: Share, work: Work, batch: list[Item], recompute: bool) -> bool:
         def load_and_run() -> None:
-            work.phase = "loading"
             if examples := share.examples(batch):
                 work.run(examples)
 
+        work.phase = "loading"
         suspect = share.manifest.id(batch[0].row) if share.careful else None
         self._rank.guard.note(cost(batch), suspect)
         with recomputing(recompute):
-            error = self._survives(load_and_run)
+            error = self._survives(batch, load_and_run)
         if error is None:
             if ran := [item for item in batch if item not in share.set_aside]:
                 self.budget.fitted(ran)
@@ -136,11 +136,19 @@ class Ladder:
         )
         return False
 
-    def _survives(self, action: Callable[[], None]) -> str | None:
+    def _survives(self, items: Sequence[Item], action: Callable[[], None]) -> str | None:
         """Run `action`; return the error's text if it ran out of memory."""
         self._rank.tick()
-        try:
+
+        def with_margin() -> None:
+            # An utterance that has once fitted is never set aside, so it must not fit by luck.
+            is_new = not all(map(self.budget.has_fitted, items))
+            held = self._rank.memory.margin() if is_new else None
             action()
+            del held
+
+        try:
+            with_margin()
             return None
         except Ended:
             raise

@@ -14,7 +14,7 @@ from asr_core import files, processes
 from asr_core.distributed.group import Group, PeerLost
 from asr_core.distributed.watchdog import Watchdog
 from asr_core.errors import Failed, Stopped
-from asr_core.memory.allocator import Memory, limit_cuda_fragmentation
+from asr_core.memory.allocator import Memory, set_library_defaults
 from asr_core.trainer.config import RunConfig
 from asr_core.trainer.crashes import CrashGuard
 
@@ -27,7 +27,7 @@ class Rank(ExitStack):
 
     def __init__(self, cfg: RunConfig) -> None:
         super().__init__()
-        limit_cuda_fragmentation()
+        set_library_defaults()
         self.cfg = cfg
         self.group = Group(cfg.distributed, cfg.device)
         self.device = self.group.device

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from asr_core.data.plan import Item
-from asr_core.memory.allocator import limit_cuda_fragmentation
+from asr_core.memory.allocator import set_library_defaults
 from asr_core.memory.budget import Budget
 from asr_core.memory.cost import cost, costliest_first, first_micro_batch, share_out
 
@@ -59,9 +59,9 @@ def test_the_limit_settles_with_few_failures_and_grows_back():
 def test_the_users_own_allocator_settings_win(monkeypatch):
     environment = {}
     monkeypatch.setattr("os.environ", environment)
-    limit_cuda_fragmentation()
-    assert environment == {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+    set_library_defaults()
+    assert environment["PYTORCH_CUDA_ALLOC_CONF"] == "expandable_segments:True"
     environment.clear()
     environment["PYTORCH_ALLOC_CONF"] = "max_split_size_mb:64"
-    limit_cuda_fragmentation()
-    assert environment == {"PYTORCH_ALLOC_CONF": "max_split_size_mb:64"}
+    set_library_defaults()
+    assert "PYTORCH_CUDA_ALLOC_CONF" not in environment
