@@ -1,2 +1,2 @@
 name: adamw
-weight_decay: 0.01
+weight_decay: 0.1
