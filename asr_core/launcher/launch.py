@@ -24,7 +24,7 @@ from omegaconf.errors import OmegaConfBaseException
 from asr_core import logs, processes
 from asr_core.distributed import rendezvous
 from asr_core.distributed.group import PeerLost, current_rank
-from asr_core.errors import Ended, Failed, Refused, Stopped
+from asr_core.errors import BY_STATUS, Ended, Failed, Refused, Stopped
 from asr_core.launcher import settings
 from asr_core.launcher.settings import C
 from asr_core.launcher.spawn import spawn_ranks, stop_on_signals
@@ -47,7 +47,7 @@ def launch(task: Callable[[C], Any], schema: type[C], *, stage: str = "train") -
     logs.log_to_screen(current_rank())
     stop_on_signals()
     gc.freeze()  # torch's objects last for ever; passing over them makes each collection quick
-    if rendezvous.is_rank() and "TORCHELASTIC_RUN_ID" in os.environ:
+    if {"TORCHELASTIC_RUN_ID", "ASR_RUN_SH"} & set(os.environ):
         processes.die_with_parent(os.getppid())
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that errors reach this function
     jobs = _Jobs(task, schema, stage)
@@ -76,6 +76,7 @@ class _Jobs:
 
     def run(self, composed: DictConfig) -> Any:
         cfg = self._configure(composed)
+        gc.collect()  # the model of the sweep's previous job
         self.is_running = True
         try:
             if cfg.distributed.nproc > 1 and self._stage != "prepare" and not rendezvous.is_rank():
@@ -86,9 +87,12 @@ class _Jobs:
             if isinstance(ending, Stopped) or HydraConfig.get().mode != RunMode.MULTIRUN:
                 _exit(ending)
             log.warning(f"The job in {cfg.exp_dir} has ended: {ending}")
-            raise  # Hydra runs the sweep's other jobs first
-        self.is_running = False
-        return result
+            # Hydra keeps the error while it runs the other jobs, so it must not hold the model.
+            failure = BY_STATUS[ending.status](str(ending))
+        else:
+            self.is_running = False
+            return result
+        raise failure
 
     def note_refusal(self, exp_dir: str | None, refusal: Refused) -> None:
         """Scripts around torchrun learn of a bad config from `status.json` alone."""

@@ -2,7 +2,6 @@
 
 import difflib
 import re
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -30,11 +29,11 @@ def to_config(composed: DictConfig, schema: type[C], given: set[str]) -> C:
         if OmegaConf.select(composed, asked) is not None:
             OmegaConf.update(composed, other, None)
     settings = _plain(composed, resolve=True)
-    # Merged anew, since Hydra lets a `+` override or a deleted key slip past the types.
-    cfg = cast(C, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(schema), settings)))
-    for key, value in flatten(asdict(cfg)).items():
+    for key, value in flatten(settings).items():
         if isinstance(value, list) and any(isinstance(each, list | dict) for each in value):
             raise Refused(f"{key}={value} is not allowed: it must be a flat list.")
+    # Merged anew, since Hydra lets a `+` override or a deleted key slip past the types.
+    cfg = cast(C, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(schema), settings)))
     _refuse_unused("optim", cfg.optim.name, OPTIMIZER_KEYS, given)
     _refuse_unused("schedule", cfg.schedule.name, SCHEDULE_KEYS, given)
     cfg.data.corpus_dir = str(Path(cfg.data.corpus_dir).expanduser().absolute())

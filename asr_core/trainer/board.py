@@ -14,13 +14,13 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 class Board:
     """Writes at once, unlike `SummaryWriter`, whose thread can lose steps or die unnoticed."""
 
-    def __init__(self, folder: Path, first_step: int) -> None:
-        folder.mkdir(exist_ok=True)
+    def __init__(self, folder: Path, first_step: int | None = None) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
         name = f"events.out.tfevents.{time.time():017.6f}.{os.getpid()}"
         self._writer = RecordWriter((folder / name).open("wb", buffering=0))
         self._write(file_version="brain.Event:2")
-        # This makes TensorBoard forget what an earlier start wrote from this step on.
-        self._write(step=first_step, session_log=SessionLog(status=SessionLog.START))
+        if first_step is not None:  # TensorBoard forgets what earlier starts wrote from here on
+            self._write(step=first_step, session_log=SessionLog(status=SessionLog.START))
 
     def scalars(self, step: int, section: str, values: dict[str, Any]) -> None:
         points = [

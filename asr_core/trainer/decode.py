@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -18,6 +19,7 @@ from asr_core.errors import Refused
 from asr_core.layers import SpeechModel
 from asr_core.oom import is_out_of_memory
 from asr_core.trainer.assemble import RANKS_FOLDER, make_reader
+from asr_core.trainer.board import Board
 from asr_core.trainer.config import RunConfig, differences
 from asr_core.trainer.evaluation import Evaluator
 from asr_core.trainer.learner import too_large
@@ -111,9 +113,8 @@ def _write(
         if problem:
             message = f"{utterance} counts as errors: {problem}"
             incidents.append({"event": "not_decoded", "utterance": utterance, "message": message})
-    for incident in incidents:
-        log.warning(f"{name}: {incident['message']}")
-        append_event(Path(cfg.exp_dir), inputs["step"], set=name, **incident)
+    if incidents:
+        _record_incidents(Path(cfg.exp_dir), name, inputs["step"], incidents)
     total, folder = score(transcripts), Path(cfg.exp_dir, "decode", name, cfg.decode.method)
     heading = f"{name}, {cfg.decode.method}, step {inputs['step']}: {total}"
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -123,6 +124,14 @@ def _write(
         report = "\n".join([heading + "\n", *alignments(transcripts)])
         files.write_text(partial_folder / "report.txt", report)
         files.write_json(partial_folder / "wer.json", {**total.as_dict(), "set": name, **inputs})
+
+
+def _record_incidents(exp_dir: Path, name: str, step: int, incidents: list[dict[str, Any]]) -> None:
+    with closing(Board(exp_dir / "tensorboard" / "decode")) as board:
+        for incident in incidents:
+            log.warning(f"{name}: {incident['message']}")
+            append_event(exp_dir, step, set=name, **incident)
+            board.text(step, f"incidents/{name}", incident["message"])
 
 
 def _announce(folder: Path) -> float:

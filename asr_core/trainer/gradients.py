@@ -18,7 +18,7 @@ class Gradients:
             raise Refused("The model's parameters must share one dtype. Use the key `precision`.")
         sizes = [_round_up(param.numel(), _ALIGNMENT) for param in self._params]
         self.flat = self._params[0].new_zeros(_round_up(sum(sizes), _ROW))
-        self.touched = 0  # bit i: parameter i has had a gradient since `zero`
+        self._touched: set[int] = set()
         starts = accumulate(sizes[:-1], initial=0)
         self._views = []
         for number, (param, start) in enumerate(zip(self._params, starts, strict=True)):
@@ -26,12 +26,18 @@ class Gradients:
             self._views.append(param.grad)
             trainable = param.requires_grad  # a frozen one needs the hook for when it thaws
             param.requires_grad_(True)
-            param.register_post_accumulate_grad_hook(partial(self._touch, number))
+            # Not a method: the collector cannot see through hooks, and would never free the model.
+            param.register_post_accumulate_grad_hook(partial(_touch, self._touched, number))
             param.requires_grad_(trainable)
+
+    @property
+    def touched(self) -> int:
+        """Bit i is set if parameter i has had a gradient since `zero`."""
+        return sum(1 << number for number in self._touched)
 
     def zero(self) -> None:
         self.flat.zero_()
-        self.touched = 0
+        self._touched.clear()
         for param, view in zip(self._params, self._views, strict=True):
             if param.grad is not view:
                 param.grad = view
@@ -48,8 +54,9 @@ class Gradients:
             if not touched >> number & 1:
                 param.grad = None
 
-    def _touch(self, number: int, param: Tensor) -> None:
-        self.touched |= 1 << number
+
+def _touch(touched: set[int], number: int, param: Tensor) -> None:
+    touched.add(number)
 
 
 def _round_up(count: int, multiple: int) -> int:

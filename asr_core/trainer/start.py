@@ -23,7 +23,14 @@ from asr_core.trainer.assemble import RANKS_FOLDER, assemble
 from asr_core.trainer.config import RunConfig
 from asr_core.trainer.learner import Objective
 from asr_core.trainer.rank import Rank
-from asr_core.trainer.records import Records, count_incidents, describe_incidents
+from asr_core.trainer.records import (
+    METRICS,
+    Records,
+    append_event,
+    count_incidents,
+    describe_incidents,
+    read_records,
+)
 from asr_core.trainer.state import RunState
 from asr_core.trainer.trainer import Trainer
 
@@ -55,7 +62,7 @@ def start_training(
         rank.callback(records.close)
         rank.enter_context(logs.also_to_file(exp_dir / "train.log"))
         try:
-            rank.watch(exp_dir / RANKS_FOLDER, partial(status.write_status, exp_dir, "failed"))
+            rank.watch(exp_dir / RANKS_FOLDER, partial(_record_freeze, exp_dir))
             data = rank.group.together(rank.unhurried(prepare_data))
             rank.defer_signals()
             trainer, state = assemble(
@@ -63,6 +70,7 @@ def start_training(
             )
             was_finished = state.progress.is_finished(cfg.train)
             yield trainer
+            trainer._finish()
         except Exception as error:
             rank.memory.make_room_to_report()
             rank.guard.close()
@@ -80,6 +88,14 @@ def start_training(
 def _claim(rank: Rank, exp_dir: Path) -> None:
     rank.callback(status.claim(exp_dir).release)
     status.write_status(exp_dir, status.RUNNING, "Running, unless it has been killed.")
+
+
+def _record_freeze(exp_dir: Path, message: str) -> None:
+    """Called by the watchdog's thread, on any rank, just before it ends the process."""
+    status.write_status(exp_dir, "failed", message)
+    with suppress(OSError):
+        step = max((line["step"] for line in read_records(exp_dir / METRICS)), default=0)
+        append_event(exp_dir, step, event="frozen", message=message)
 
 
 def _as_ending(rank: Rank, error: Exception) -> Ended | None:

@@ -13,7 +13,7 @@ from asr_core.data.reader import Reader
 from asr_core.data.workers import Workers
 from asr_core.decoding.scoring import score
 from asr_core.distributed.group import PeerLost
-from asr_core.errors import Ended, Stopped
+from asr_core.errors import Ended, Refused, Stopped
 from asr_core.layers import SpeechModel
 from asr_core.trainer import evaluation
 from asr_core.trainer.display import Display
@@ -82,7 +82,7 @@ class Trainer:
         return math.inf if best is None else best
 
     def updates(self) -> Iterator[Update]:
-        """The updates still to be made. After the last, the model is validated and saved."""
+        """The updates still to be made. Pass each to `step`."""
         progress, train = self._progress, self._cfg.train
         if self.validation_due:  # the last start was stopped before it could
             self.validate()
@@ -101,11 +101,6 @@ class Trainer:
             yield update
             if progress.position == update.position:
                 raise RuntimeError("Each update must be passed to `step` before the next is drawn.")
-        if self._display:
-            self._display.close()
-        if self._state.dev is None:
-            self.validate()
-        self._save(wait=True, last=True)
 
     def step(self, update: Update) -> None:
         """Make the update, however many attempts and micro-batches it takes."""
@@ -163,6 +158,16 @@ class Trainer:
         """Save a checkpoint, in the background where memory allows."""
         last = self._progress.is_finished(self._cfg.train)
         self._save(wait=last, last=last)
+
+    def _finish(self) -> None:
+        """Validate and save the last step, also if the recipe has left its loop early."""
+        if self._display:
+            self._display.close()
+        if not self._progress.step:
+            raise Refused("No update was made. See events.jsonl for utterances set aside.")
+        if self._state.dev is None:
+            self.validate()
+        self._save(wait=True, last=True)
 
     def _save(self, *, wait: bool, last: bool = False) -> None:
         self._records.sync()

@@ -22,10 +22,11 @@ while (($#)); do
 done
 
 # The script runs in the background so that a stop signal to this shell can be passed on to it.
+# ASR_RUN_SH tells it to die with this shell, should that be killed outright.
 stage() {
   ((first <= $1 && $1 <= last)) || return 0
   echo "Stage $1: $2" >&2
-  "$python" "$recipe/$2" "${overrides[@]}" &
+  ASR_RUN_SH=1 "$python" "$recipe/$2" "${overrides[@]}" &
   local job=$! stopped=
   trap 'stopped=1; kill -TERM $job 2>/dev/null || true' TERM INT USR1
   while kill -0 $job 2>/dev/null; do wait $job || true; done

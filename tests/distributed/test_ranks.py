@@ -107,7 +107,7 @@ def test_a_rank_that_is_stopped_dead_ends_the_job_by_name(tmp_path, corpus):
     ranks = sorted(ranks_of(process), key=lambda rank: rank.pid)
     ranks[0].suspend()
     run.finish(process, expect=1)
-    assert "Rank 0 is dead or frozen" in run.status["message"]
+    assert "Rank 0 is dead or frozen" in run.status["message"] and run.events("frozen")
     assert not any(rank.is_running() for rank in ranks)
 
 

@@ -1,10 +1,13 @@
+import itertools
 import json
 import signal
 import subprocess
 import sys
+import weakref
 
 import pytest
 
+from asr_core.trainer import Trainer
 from tests.support import RECIPE, Run, load_recipe, wait_until
 
 recipe = load_recipe("librispeech")
@@ -21,9 +24,11 @@ def launch_here(tmp_path, corpus, monkeypatch, capsys):
 
     def launch(*extra, stage="train"):
         monkeypatch.setattr("sys.argv", ["train.py", *Run(tmp_path, corpus).arguments(), *extra])
-        with pytest.raises(SystemExit) as caught:
+        try:
             recipe.launch(recipe.train, recipe.Config, stage=stage)
-        return caught.value.code, capsys.readouterr().err
+        except SystemExit as ending:
+            return ending.code, capsys.readouterr().err
+        return 0, capsys.readouterr().err
 
     yield launch
     for number, handler in handlers.items():
@@ -100,3 +105,26 @@ def test_run_sh_passes_a_stop_signal_on(tmp_path, corpus, monkeypatch):
     wait_until(lambda: run.metrics)
     process.terminate()
     assert process.wait(60) == 75 and run.steps == [len(run.metrics)]
+
+
+def test_a_sweep_goes_on_after_a_failed_job_and_frees_each_model(
+    launch_here, tmp_path, monkeypatch
+):
+    weights, alive = [], []
+
+    def remember(*arguments, build=recipe.Conformer):
+        alive.append(sum(each() is not None for each in weights))
+        model = build(*arguments)
+        weights.append(weakref.ref(model.norm.weight))
+        return model
+
+    monkeypatch.setattr(recipe, "Conformer", remember)
+    code, output = launch_here("schedule=constant", "optim.lr=1e20,1e-3,2e-3", "-m")
+    assert code == 1 and "diverged" in output and alive == [0, 0, 0]
+    assert (tmp_path / "exp/optim.lr-0.002/checkpoints/step-00000008").exists()
+
+
+def test_a_loop_that_is_left_early_still_validates_and_saves(launch_here, tmp_path, monkeypatch):
+    updates = Trainer.updates
+    monkeypatch.setattr(Trainer, "updates", lambda self: itertools.islice(updates(self), 3))
+    assert launch_here()[0] == 0 and Run(tmp_path, None).state(3)["dev"]
