@@ -19,7 +19,6 @@ from asr_core.trainer.rank import Rank
 from asr_core.trainer.share import Share
 
 PLACE = "validation"
-_MICRO_BATCH_SECONDS = 600.0  # a share is a whole set; this much fills any GPU
 
 
 @dataclass
@@ -38,7 +37,7 @@ class Evaluator:
         self._activity = "validation" if objective else "decoding"
         self.manifest = reader.manifest
         probe = make_probe(model, reader, lambda examples: self._compute(examples, LATE_STEP))
-        self.ladder = Ladder(rank, probe, shortest_item(self.manifest), _MICRO_BATCH_SECONDS)
+        self.ladder = Ladder(rank, probe, shortest_item(self.manifest), whole_sets=True)
         self.phase = "loading"
         self._step, self._loss, self._frames = 0, 0.0, 0
         self._transcripts: list[Transcript] = []

@@ -35,7 +35,6 @@ class Ladder:
     """Smaller micro-batches; then recomputation; then setting an utterance aside, or waiting.
 
     `probe` runs made-up utterances of the given sizes. `smallest` is the least that must fit.
-    `gpu_seconds` bounds a micro-batch on a GPU, unless `train.micro_batch_seconds` does.
     """
 
     def __init__(
@@ -43,13 +42,17 @@ class Ladder:
         rank: Rank,
         probe: Callable[[Sequence[Item]], None],
         smallest: Item,
-        gpu_seconds: float = math.inf,
+        *,
+        whole_sets: bool = False,
     ) -> None:
         self._rank, self._probe, self.smallest = rank, probe, smallest
         self.budget = Budget()
         self.retries = 0
         self._was_cramped = False
-        default = _CPU_MICRO_BATCH_SECONDS if rank.device.type == "cpu" else gpu_seconds
+        # An evaluation's share is a whole set, and it should take no more memory than an update.
+        default = rank.cfg.train.batch_seconds if whole_sets else math.inf
+        if rank.device.type == "cpu":
+            default = min(default, _CPU_MICRO_BATCH_SECONDS)
         self._max_seconds = rank.cfg.train.micro_batch_seconds or default
 
     @property
