@@ -1,6 +1,7 @@
 """`asr`, and `python -m asr_core.cli`. Each command imports what it needs, so help is instant."""
 
 import argparse
+import signal
 import sys
 from pathlib import Path
 
@@ -40,6 +41,7 @@ def main() -> None:
         else:
             from asr_core.cli.inspection import inspect_path
 
+            signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # end quietly under `| head`
             inspect_path(arguments.path)
     except Ended as ending:
         print(f"{ending.status.capitalize()}: {ending}", file=sys.stderr)
