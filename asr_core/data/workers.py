@@ -146,7 +146,9 @@ class _Worker:
             for item in share:
                 self._row.value = item.row
                 tick()
-                loaded[item] = self._reader.read(item, tick)
+                loaded[item] = result = self._reader.read(item, tick)
+                if isinstance(result, Unreadable) and result.storage_gone:
+                    break  # or each further file would be retried for as long
         except Exception as error:
             return {} if is_out_of_memory(error) else traceback.format_exc()
         finally:

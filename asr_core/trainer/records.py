@@ -70,7 +70,7 @@ class Records:
         self._board = Board(self._exp_dir / "tensorboard", step + 1)
         if lost and not step:
             message = (
-                f"Starting from scratch: {lost} updates were made here, but there is no "
+                f"Starting over from step 0: {lost} updates were made here, but there is no "
                 f"checkpoint of them. Their metrics are in {METRICS}.old."
             )
             self.event(0, event="from_scratch", message=message)

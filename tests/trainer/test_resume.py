@@ -91,7 +91,7 @@ def test_a_run_never_starts_from_scratch_in_silence(tmp_path, unbroken):
         (run.checkpoint(step) / "model.safetensors").write_bytes(b"")
     assert "Every checkpoint is damaged" in run.train(expect=2).output and len(run.metrics) == 8
     shutil.rmtree(run.exp_dir / "checkpoints")
-    assert "Starting from scratch" in run.train(train__max_steps=1).output
+    assert "Starting over from step 0" in run.train(train__max_steps=1).output
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path, unbroken):
