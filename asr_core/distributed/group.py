@@ -1,6 +1,5 @@
 """The ranks of a job, and the few collectives that they use."""
 
-import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,7 +14,6 @@ from asr_core.distributed import rendezvous
 from asr_core.errors import BY_STATUS, Ended, Failed, Refused, require_positive
 from asr_core.oom import is_out_of_memory
 
-log = logging.getLogger(__name__)
 T = TypeVar("T")
 _REDUCE_ELEMENTS = 1 << 24
 

@@ -18,7 +18,7 @@ from asr_core.oom import is_onednn_failure, is_out_of_memory
 from asr_core.trainer.rank import Rank
 from asr_core.trainer.share import Share
 
-_CPU_MICRO_BATCH_SECONDS = 100.0  # more is no faster there, and invites the kernel's OOM killer
+_CPU_MICRO_BATCH_SECONDS = 100.0  # more invites the kernel's OOM killer
 _LONGEST_PAUSE = 4.0
 
 
