@@ -28,12 +28,13 @@ setup(
         "torch>=2.6",
         "filelock>=3.12",
         "hydra-core>=1.3,<1.4",
-        "kaldialign>=0.9",
         "lhotse>=1.33,<2",
+        "matplotlib>=3.7",
         "numpy>=1.24",
         "omegaconf>=2.3,<2.4",
         "psutil>=5.9",
         "pyyaml>=6",
+        "rapidfuzz>=3",
         "safetensors>=0.8",
         "scipy>=1.10",  # lhotse resamples with it
         "sentencepiece>=0.2",
@@ -47,7 +48,7 @@ setup(
         "dev": [
             "build",
             "hypothesis",
-            "jiwer",
+            "kaldialign",
             "mypy==2.5.0",
             "pytest",
             "pytest-xdist",

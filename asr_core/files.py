@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -68,6 +68,11 @@ def make_folder(folder: Path, key: str) -> None:
         ) from error
 
 
+def require_unused(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise Refused(f"{folder} is in use. Name a new or an empty folder.")
+
+
 def lock_beside(path: Path) -> FileLock:
     """A lock for making `path`. The system releases it when its holder dies."""
     return FileLock(path.with_name(f".{path.name}.lock"))
@@ -96,3 +101,12 @@ def whole_folder(folder: Path) -> Iterator[Path]:
         shutil.rmtree(replaced, ignore_errors=True)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def make_once(folder: Path, name: str, write: Callable[[Path], object]) -> Path:
+    """The file `name` in `folder`. If it is not there, one of the processes that ask writes it."""
+    with lock_beside(folder):
+        if not (folder / name).exists():
+            with whole_folder(folder) as partial:
+                write(partial / name)
+    return folder / name

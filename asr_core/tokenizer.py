@@ -13,6 +13,7 @@ BLANK = 0
 SOS_EOS = 1
 UNKNOWN = 2
 FIRST_PIECE = 3
+WORD_START = "\u2581"  # how SentencePiece writes a space
 
 
 @dataclass
@@ -87,6 +88,12 @@ class Tokenizer:
     @property
     def pieces(self) -> list[str]:
         return [self._processor.id_to_piece(token) for token in range(len(self))]
+
+    @property
+    def surfaces(self) -> list[str]:
+        """The pieces, but empty for those that stand for no text, such as the blank."""
+        is_control = self._processor.is_control
+        return ["" if is_control(token) else piece for token, piece in enumerate(self.pieces)]
 
     def encode(self, text: str) -> list[int]:
         return list(self._processor.encode(text))

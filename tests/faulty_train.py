@@ -11,6 +11,7 @@ import os
 import signal
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -78,7 +79,8 @@ def patch(owner, name, before):
     setattr(owner, name, patched)
 
 
-def compute_loss(cfg, model, batch, original=recipe.compute_loss):
+def compute_loss(cfg, model, batch, unpatched=recipe.compute_loss, **options):
+    original = partial(unpatched, **options)
     if batch.step == LATE_STEP:
         strike("probe", batch.ids)
         return original(cfg, model, batch)

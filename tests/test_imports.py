@@ -3,10 +3,21 @@ import ast
 from tests.support import ROOT
 
 LEVELS = [
-    {"errors", "files", "logs", "oom", "processes", "resources", "seeds", "__init__"},
+    {
+        "errors",
+        "files",
+        "lines",
+        "logs",
+        "oom",
+        "processes",
+        "resources",
+        "seeds",
+        "tables",
+        "__init__",
+    },
     {"layers", "tokenizer", "distributed"},
-    {"checkpoint", "memory", "optim", "losses", "data", "decoding"},
-    {"trainer"},
+    {"checkpoint", "memory", "optim", "losses", "data", "decoding", "lattices"},
+    {"trainer", "inference"},
     {"cli", "launcher"},
 ]
 LEVEL = {name: number for number, names in enumerate(LEVELS) for name in names}

@@ -1,6 +1,7 @@
 """One checkpoint on disk: a self-describing folder without pickles."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -20,7 +21,9 @@ from asr_core.tokenizer import Tokenizer
 FORMAT_VERSION = 1
 MODEL, OPTIMIZER = "model.safetensors", "optimizer.safetensors"
 STATE, CONFIG, TOKENIZER, SOURCE = "state.json", "config.yaml", "tokenizer.model", "model.py"
+MODULES = "modules.zip"  # the neighbours that SOURCE imports, if any
 CHECKSUMS = "checksums.sha256"
+_FILE_NAME = re.compile(r"\w[\w.-]*")
 _REQUIRED = (MODEL, OPTIMIZER, STATE, CONFIG, TOKENIZER)
 
 
@@ -40,7 +43,7 @@ class Contents:
 def write_checkpoint(folder: Path, contents: Contents) -> None:
     with files.whole_folder(folder) as partial:
         versions = {"format_version": FORMAT_VERSION, "written_by": __version__}
-        files.write_json(partial / STATE, versions | contents.state)
+        files.write_json(partial / STATE, contents.state | versions)
         for name, tensors in ((MODEL, contents.model), (OPTIMIZER, contents.optimizer)):
             try:
                 save_file({key: t.contiguous() for key, t in tensors.items()}, partial / name)
@@ -75,7 +78,7 @@ class Checkpoint:
         try:
             lines = (self.folder / CHECKSUMS).read_bytes().decode("ascii", "replace").splitlines()
             sums = {name: digest for digest, _, name in (line.partition("  ") for line in lines)}
-            if not set(_REQUIRED) <= set(sums) or not all(map(str.isprintable, sums)):
+            if not set(_REQUIRED) <= set(sums) or not all(map(_FILE_NAME.fullmatch, sums)):
                 return f"{CHECKSUMS} is incomplete"
             for name, digest in sums.items():
                 if files.sha256(self.folder / name) != digest:
@@ -108,6 +111,19 @@ class Checkpoint:
     @property
     def tokenizer(self) -> Tokenizer:
         return Tokenizer((self.folder / TOKENIZER).read_bytes())
+
+    @property
+    def attachments(self) -> dict[str, bytes]:
+        names = [
+            line.partition("  ")[2] for line in (self.folder / CHECKSUMS).read_text().splitlines()
+        ]
+        return {
+            n: (self.folder / n).read_bytes() for n in names if n not in (MODEL, OPTIMIZER, STATE)
+        }
+
+    def read(self, name: str, key: str) -> Tensor:
+        with self._open(name) as file:
+            return file.get_tensor(key)
 
     def shapes(self, name: str) -> dict[str, tuple[int, ...]]:
         with self._open(name) as file:

@@ -1,9 +1,11 @@
 """`asr`, and `python -m asr_core.cli`. Each command imports what it needs, so help is instant."""
 
 import argparse
+import pkgutil
 import signal
 import sys
 from pathlib import Path
+from typing import Any
 
 from asr_core import __version__
 from asr_core.errors import Ended
@@ -12,37 +14,80 @@ from asr_core.errors import Ended
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="asr", description="Speech-recognition recipes.")
     parser.add_argument("--version", action="version", version=f"asr-core {__version__}")
-    commands = parser.add_subparsers(dest="command", required=True)
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
 
-    demo = commands.add_parser("demo", help="train and score a small model on synthetic speech")
-    demo.add_argument("--dir", type=Path, default=Path("demo"), help="where to write (./demo)")
-    demo.add_argument("overrides", nargs="*", help="settings, such as train.max_steps=100")
+    def command(name: str, function: str, summary: str) -> Any:
+        """`function` gets the arguments by name, and may return an exit status."""
+        subparser = commands.add_parser(name, help=summary, description=summary)
+        subparser.set_defaults(function=f"asr_core.cli.{function}")
+        return subparser
 
-    new = commands.add_parser("new", help="copy a recipe, to edit and run it")
-    new.add_argument("recipe", help="the recipe to copy, such as librispeech")
-    new.add_argument("folder", type=Path, help="a new or empty folder")
+    add = command(
+        "demo", "demo:run_demo", "train and score a model on synthetic speech"
+    ).add_argument
+    add("--dir", dest="folder", type=Path, default=Path("demo"), help="where to write (./demo)")
+    add("overrides", nargs="*", help="settings, such as train.max_steps=100")
 
-    inspect = commands.add_parser("inspect", help="show a checkpoint's or a run's state")
-    inspect.add_argument("path", type=Path, help="an exp_dir, or one checkpoint's folder")
+    add = command("new", "new:copy_recipe", "copy a recipe, to edit and run it").add_argument
+    add("name", metavar="recipe", help="the recipe to copy, such as librispeech")
+    add("folder", type=Path, help="a new or empty folder")
+
+    add = command(
+        "doctor", "doctor:run_doctor", "show versions, devices and free space"
+    ).add_argument
+    add("folder", type=Path, nargs="?", default=Path(), help="whose disk to look at (.)")
+
+    add = command("inspect", "inspection:inspect_path", "show a run's state").add_argument
+    add("path", type=Path, help="an exp_dir, or one checkpoint's folder")
+
+    add = command("report", "report:report_runs", "compare runs: a table, a picture").add_argument
+    add("paths", metavar="exp_dir", type=Path, nargs="+", help="runs, or folders of runs")
+    add("-o", "--picture", type=Path, default=Path("report.png"), help="(./report.png)")
+
+    _add_average(command("average", "average:average_checkpoints", "average checkpoints"))
+    _add_score(command("score", "score:score_files", "score one system, or compare two"))
+    _add_transcribe(command("transcribe", "transcribe:transcribe_files", "turn audio into text"))
     return parser
 
 
+def _add_average(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("paths", type=Path, nargs="+", help="an exp_dir, or its checkpoints")
+    choice = parser.add_mutually_exclusive_group()
+    choice.add_argument("--last", type=int, metavar="N", help="take the newest N")
+    choice.add_argument("--best", type=int, metavar="N", help="take the N best by dev WER")
+    parser.add_argument("-o", "--output", type=Path, help="(a folder in EXP_DIR/averages)")
+
+
+def _add_score(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("reference", metavar="REF", type=Path, help="lines of an id and its words")
+    add("systems", metavar="HYP", type=Path, nargs="+", help="the same; two are compared")
+    add("--speakers", type=Path, help="lines of an id and its speaker (utt2spk beside REF)")
+    add("--case", choices=("keep", "upper", "lower"), default="keep", help="to put all words in")
+    add("--json", dest="as_json", action="store_true", help="print the figures as JSON")
+
+
+def _add_transcribe(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", type=Path, help="a checkpoint, an average, or an exp_dir")
+    add("audio", type=Path, nargs="+", help="WAV, FLAC, MP3 or OGG files")
+    add("--times", action="store_true", help="a line for each window, with its start and end")
+    add("--trust-code", action="store_true", help="run the model's code, if it has been edited")
+    add("--device", help="auto, cpu or cuda")
+    add("--window-seconds", type=float, help="longer audio is cut at pauses (20)")
+    add("--method", help="greedy, prefix_beam, attention_rescoring or hlg")
+    add("--lm", help="an ARPA model; makes prefix_beam the default method")
+    add("--lexicon", help="a file of the allowed words, or `lm` for those of the model")
+    add("--beam", type=int, help="as decode.beam")
+    for name in ("lm-weight", "word-bonus", "attention-weight"):
+        add(f"--{name}", type=float, help=f"as decode.{name.replace('-', '_')}")
+
+
 def main() -> None:
-    arguments = _parser().parse_args()
+    arguments = vars(_parser().parse_args())
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # end quietly under `| head`
     try:
-        if arguments.command == "demo":
-            from asr_core.cli.demo import run_demo
-
-            sys.exit(run_demo(arguments.dir, arguments.overrides))
-        elif arguments.command == "new":
-            from asr_core.cli.new import copy_recipe
-
-            copy_recipe(arguments.recipe, arguments.folder)
-        else:
-            from asr_core.cli.inspection import inspect_path
-
-            signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # end quietly under `| head`
-            inspect_path(arguments.path)
+        sys.exit(pkgutil.resolve_name(arguments.pop("function"))(**arguments))
     except Ended as ending:
         print(f"{ending.status.capitalize()}: {ending}", file=sys.stderr)
         sys.exit(ending.exit_code)

@@ -53,15 +53,17 @@ def _show_checkpoint(checkpoint: Checkpoint) -> None:
         "resets done": ", ".join(state["requests"]["resets"]) or "none",
         "files (MB)": ", ".join(sizes),
     }
+    if inputs := state.get("averaged"):
+        rows["optimizer"] = "none: an average has weights alone"
+        rows["average of"] = "steps " + ", ".join(str(each["step"]) for each in inputs)
     for name, value in rows.items():
         print(f"{name:<12} {value}")
 
 
 def _show_run(exp_dir: Path) -> None:
-    known = status.read_status(exp_dir)
-    how = f"{known.get('status', 'unknown')}: {known.get('message', 'there is no status.json')}"
-    if known.get("status") == status.RUNNING:
-        how = "running" if status.is_claimed(exp_dir) else "killed: the same command resumes it"
+    how, message = status.describe(exp_dir), status.read_status(exp_dir).get("message")
+    if how != status.RUNNING:
+        how += ": the same command resumes it" if how == "killed" else f": {message or 'no status'}"
     print(f"run          {exp_dir}\nstatus       {how}")
     for last in deque(read_records(exp_dir / METRICS), maxlen=1):
         print(f"last update  step {last['step']}, epoch {last['epoch']}, loss {last['loss']:.4f}")

@@ -12,8 +12,7 @@ def copy_recipe(name: str, folder: Path) -> None:
     names = sorted(path.parent.name for path in RECIPES.glob("*/train.py"))
     if name not in names:
         raise Refused(f"There is no recipe {name}. Choose one of {', '.join(names)}.")
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise Refused(f"{folder} is in use. Name a new or an empty folder.")
+    files.require_unused(folder)
     files.make_folder(folder, "the folder")
     for path in (RECIPES / name).iterdir():
         if path.suffix in (".py", ".sh", ".yaml", ".md"):

@@ -6,7 +6,7 @@ from asr_core.data.config import DataConfig
 from asr_core.data.download import download_folder, missing_corpus
 from asr_core.data.manifest import Manifest
 from asr_core.data.prepare import TrainingData, Utterance, prepare_set, prepare_training
-from asr_core.data.transcripts import read_lines
+from asr_core.lines import read_lines
 
 __all__ = [
     "Augmentation",

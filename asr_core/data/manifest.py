@@ -48,6 +48,9 @@ class Manifest:
     def text(self, index: int) -> str:
         return str(self._entry(index)["supervisions"][0]["text"])
 
+    def speaker(self, index: int) -> str | None:
+        return self._entry(index)["supervisions"][0].get("speaker")
+
     def audio_path(self, index: int) -> Path:
         return Path(self._entry(index)["recording"]["sources"][0]["source"])
 

@@ -8,12 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-import soundfile
 from lhotse import AudioSource, MonoCut, Recording, SupervisionSegment
 from tqdm import tqdm
 
 from asr_core import files
 from asr_core.data import manifest
+from asr_core.data.audio import read_header
 from asr_core.data.augment import Augmentation
 from asr_core.data.config import DataConfig
 from asr_core.data.manifest import Manifest
@@ -23,9 +23,6 @@ from asr_core.tokenizer import Tokenizer, TokenizerConfig
 log = logging.getLogger(__name__)
 _READERS = 8
 _CHUNK = 1024
-# libsndfile reads a truncated WAV file as a shorter one, and mentions that only in its log.
-_WAV_SIZES = re.compile(r"^data\s*: (\d+) \(should be (\d+)\)", re.MULTILINE)
-_STREAMED_WAV_BYTES = 0x7F00_0000  # from here up, the size is a placeholder written to a pipe
 
 
 @dataclass(frozen=True, slots=True)
@@ -163,18 +160,9 @@ def _read_headers(utterances: Sequence[Utterance]) -> Iterator[MonoCut | str]:
 def _read_header(utterance: Utterance) -> MonoCut | str:
     """The utterance's cut, on its first channel; or why there is none."""
     path, name = utterance.audio.absolute(), utterance.id
-    try:
-        with path.open("rb") as file, soundfile.SoundFile(file) as audio:
-            frames, rate, channels = audio.frames, audio.samplerate, list(range(audio.channels))
-            sizes = _WAV_SIZES.search(audio.extra_info)
-    except OSError as error:
-        return f"{path}: {error.strerror}"
-    except soundfile.LibsndfileError as error:
-        return f"{path}: {error.error_string}"
-    if not 0 < frames < 1 << 40:  # a stream that was cut short has no length
-        return f"{path}: no samples"
-    if sizes and int(sizes[2]) + 1 < int(sizes[1]) < _STREAMED_WAV_BYTES:
-        return f"{path}: cut short, at {sizes[2]} of {sizes[1]} bytes of audio"
+    if isinstance(header := read_header(path), str):
+        return header
+    frames, rate, channels = header.frames, header.rate, list(range(header.channels))
     seconds = frames / rate
     recording = Recording(name, [AudioSource("file", channels, str(path))], rate, frames, seconds)
     text = SupervisionSegment(name, name, 0, seconds, 0, utterance.text, speaker=utterance.speaker)
@@ -184,12 +172,11 @@ def _read_header(utterance: Utterance) -> MonoCut | str:
 def _prepare_tokenizer(folder: Path, train: Manifest, config: TokenizerConfig) -> Tokenizer:
     kind = config.kind if config.kind == "char" else f"{config.kind}{config.vocab_size}"
     folder /= f"tokenizer-{kind}-{train.fingerprint[:16]}"
-    with files.lock_beside(folder):
-        if not (folder / "tokenizer.model").exists():
-            model = Tokenizer.train(train.texts(), config).model
-            with files.whole_folder(folder) as partial:
-                (partial / "tokenizer.model").write_bytes(model)
-    tokenizer = Tokenizer((folder / "tokenizer.model").read_bytes())
+
+    def write(path: Path) -> None:
+        path.write_bytes(Tokenizer.train(train.texts(), config).model)
+
+    tokenizer = Tokenizer(files.make_once(folder, "tokenizer.model", write).read_bytes())
     if config.kind != "char" and len(tokenizer) < config.vocab_size:
         log.warning(
             f"The training text gives only {len(tokenizer)} pieces, not the "

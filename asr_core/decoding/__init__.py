@@ -1,1 +1,1 @@
-"""From log-probabilities to words, and from words to error rates."""
+"""Searches, language models and error rates."""

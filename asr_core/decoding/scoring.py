@@ -1,12 +1,14 @@
-"""Word error rates."""
+"""Alignments and word error rates."""
 
+import unicodedata
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
+from itertools import zip_longest
 from typing import NamedTuple
 
-import kaldialign
+from rapidfuzz.distance import Levenshtein
 
-_GAP = " "  # no word can be this
+Alignment = list[tuple[str, str]]  # (said, heard); one of them is "" where a word is missing
 
 
 class Transcript(NamedTuple):
@@ -14,6 +16,7 @@ class Transcript(NamedTuple):
     reference: str
     hypothesis: str
     problem: str | None = None  # why it could not be decoded; its words then count as deleted
+    speaker: str | None = None
 
 
 @dataclass
@@ -24,6 +27,15 @@ class Score:
     deletions: int = 0
     insertions: int = 0
     undecoded: int = 0
+
+    def add(self, transcript: Transcript, alignment: Alignment) -> None:
+        self.utterances += 1
+        self.undecoded += transcript.problem is not None
+        for said, heard in alignment:
+            self.words += bool(said)
+            self.insertions += not said
+            self.deletions += not heard
+            self.substitutions += bool(said and heard and said != heard)
 
     @property
     def errors(self) -> int:
@@ -37,7 +49,7 @@ class Score:
         return {"wer": self.wer, "errors": self.errors, **asdict(self)}
 
     def __str__(self) -> str:
-        undecoded = f"; {self.undecoded} utterances could not be decoded" * bool(self.undecoded)
+        undecoded = f"; {self.undecoded} utterances have no hypothesis" * bool(self.undecoded)
         return (
             f"WER {self.wer:.2f} % ({self.errors} errors in {self.words} words: "
             f"{self.substitutions} substituted, {self.deletions} deleted, "
@@ -48,14 +60,23 @@ class Score:
 def score(transcripts: Iterable[Transcript]) -> Score:
     total = Score()
     for transcript in transcripts:
-        total.utterances += 1
-        total.undecoded += transcript.problem is not None
-        for said, heard in _align(transcript):
-            total.words += said != _GAP
-            total.insertions += said == _GAP
-            total.deletions += heard == _GAP
-            total.substitutions += said != heard and _GAP not in (said, heard)
+        total.add(transcript, align(transcript.reference, transcript.hypothesis))
     return total
+
+
+def word_errors(reference: str, hypothesis: str) -> int:
+    return sum(said != heard for said, heard in align(reference, hypothesis))
+
+
+def align(reference: str, hypothesis: str) -> Alignment:
+    """One with the fewest errors, found in memory that grows with the words, not their square."""
+    said, heard, ids = reference.split(), hypothesis.split(), dict[str, int]()
+    numbered = ([ids.setdefault(word, len(ids)) for word in words] for words in (said, heard))
+    alignment: Alignment = []
+    for span in Levenshtein.opcodes(*numbered):
+        sides = said[span.src_start : span.src_end], heard[span.dest_start : span.dest_end]
+        alignment += zip_longest(*sides, fillvalue="")
+    return alignment
 
 
 def alignments(transcripts: Iterable[Transcript]) -> Iterator[str]:
@@ -63,15 +84,17 @@ def alignments(transcripts: Iterable[Transcript]) -> Iterator[str]:
     for transcript in transcripts:
         if transcript.reference == transcript.hypothesis and not transcript.problem:
             continue
-        columns = [
-            [("***" if word == _GAP else word).ljust(max(3, *map(len, pair))) for word in pair]
-            for pair in _align(transcript)
-        ]
+        columns = []
+        for pair in align(transcript.reference, transcript.hypothesis):
+            words = [word or "***" for word in pair]
+            width = max(3, *map(_width, words))
+            columns.append([word + " " * (width - _width(word)) for word in words])
         said, heard = (" ".join(column[row] for column in columns).rstrip() for row in (0, 1))
         problem = f" (not decoded: {transcript.problem})" if transcript.problem else ""
         yield f"{transcript.id}{problem}\n  ref: {said}\n  hyp: {heard}\n"
 
 
-def _align(transcript: Transcript) -> list[tuple[str, str]]:
-    said, heard = transcript.reference.split(), transcript.hypothesis.split()
-    return list(kaldialign.align(said, heard, _GAP)) if said or heard else []
+def _width(word: str) -> int:
+    """In a terminal's columns."""
+    spacing = [each for each in word if unicodedata.category(each) != "Mn"]
+    return len(spacing) + sum(unicodedata.east_asian_width(each) in "WF" for each in spacing)

@@ -108,7 +108,9 @@ class _Jobs:
         try:
             if self._stage == "decode":
                 composed = settings.inherit_run(composed, self._schema, given)
-            return settings.to_config(composed, self._schema, given)
+            cfg = settings.to_config(composed, self._schema, given)
+            cfg.check_installed(self._stage)
+            return cfg
         except (Refused, OmegaConfBaseException) as error:
             refusal = error if isinstance(error, Refused) else settings.explain(error, self._schema)
             exp_dir = OmegaConf.select(composed, "exp_dir", throw_on_resolution_failure=False)

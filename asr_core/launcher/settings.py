@@ -17,7 +17,7 @@ from asr_core.trainer.config import RunConfig, flatten
 C = TypeVar("C", bound=RunConfig)
 _ENDS = {"train.max_steps", "train.max_epochs"}
 # These describe the machine or the moment, so a later stage does not take them from the run.
-_NOT_INHERITED = ("exp_dir", "device", "precision", "distributed", "memory", "decode")
+_NOT_INHERITED = ("exp_dir", "device", "precision", "distributed", "memory", "decode.stop_after")
 
 
 def to_config(composed: DictConfig, schema: type[C], given: set[str]) -> C:
@@ -47,25 +47,26 @@ def inherit_run(composed: DictConfig, schema: type[C], given: set[str]) -> DictC
     path = Path(composed.exp_dir).expanduser() / "config.yaml"
     try:
         saved = yaml.safe_load(path.read_bytes())
-        inherited = {key: value for key, value in saved.items() if key not in _NOT_INHERITED}
+        inherited = flatten(saved)
     except (OSError, yaml.YAMLError, AttributeError) as error:
         raise Refused(
             f"There is no run in {path.parent}: cannot read its config.yaml. Set exp_dir to the "
             "folder that train.py has written to."
         ) from error
-    if unknown := sorted(flatten(inherited).keys() - known_keys(schema)):
+    if unknown := sorted(inherited.keys() - known_keys(schema)):
         raise Refused(
             f"{path} has settings that this recipe lacks ({', '.join(unknown)}). Use the recipe "
             f"that trained it, {saved.get('recipe')}."
         )
-    for key, value in flatten(inherited).items():
-        if not any(key == name or key.startswith(f"{name}.") for name in given):
+    # A setting that is younger than the run has the default that keeps the old behaviour.
+    for key, value in (_defaults(schema) | inherited).items():
+        if not any(key == name or key.startswith(f"{name}.") for name in (*given, *_NOT_INHERITED)):
             OmegaConf.update(composed, key, value, merge=False)
     return composed
 
 
 def known_keys(schema: type[RunConfig]) -> set[str]:
-    return set(flatten(_plain(OmegaConf.structured(schema), resolve=False)))
+    return set(_defaults(schema))
 
 
 def unknown_key(key: str, schema: type[RunConfig]) -> Refused:
@@ -97,6 +98,10 @@ def _refuse_unused(group: str, name: str, keys: dict[str, Any], given: set[str])
             raise Refused(
                 f"{group}.{key} has no effect with {group}={name}. Drop it, or choose {users}."
             )
+
+
+def _defaults(schema: type[RunConfig]) -> dict[str, Any]:
+    return flatten(_plain(OmegaConf.structured(schema), resolve=False))
 
 
 def _plain(config: DictConfig, *, resolve: bool) -> dict[str, Any]:

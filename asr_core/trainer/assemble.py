@@ -1,9 +1,9 @@
 """Putting a trainer together, from a checkpoint or from scratch."""
 
-import inspect
 import logging
+import uuid
 from collections.abc import Callable
-from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ import torch
 from asr_core import files
 from asr_core.checkpoint import format as layout
 from asr_core.checkpoint.origin import Origin, find_origin
+from asr_core.checkpoint.source import source_files
 from asr_core.checkpoint.store import Store
 from asr_core.checkpoint.writer import Writer
 from asr_core.data.augment import Augmentation
@@ -57,7 +58,7 @@ def assemble(
     records: Records,
     data: TrainingData,
     build_model: Callable[[int], SpeechModel],
-    objective: Objective,
+    build_objective: Callable[[TrainingData], Objective],
 ) -> tuple[Trainer, RunState]:
     """The run's records and checkpoints are left as they are until every check has passed."""
     cfg, group, store = rank.cfg, rank.group, Store(Path(rank.cfg.exp_dir))
@@ -69,6 +70,10 @@ def assemble(
     tokenizer = restore.choose_tokenizer(cfg, origin.checkpoint, data)
     restore.check_compatible(cfg, origin, plan.identity)
 
+    objective = group.together(
+        rank.unhurried(lambda: build_objective(replace(data, tokenizer=tokenizer)))
+    )
+
     # Workers and threads come before the cap and the model.
     reader = make_reader(cfg, data.train, tokenizer, data.augmentation)
     workers = Workers(reader, cfg.data.num_workers, cfg.distributed.timeout_seconds)
@@ -77,7 +82,7 @@ def assemble(
     rank.callback(writer.close)
     build = partial(build_model, len(tokenizer))
     learner = group.together(rank.unhurried(lambda: build_learner(rank, build, objective)))
-    state = RunState(plan.identity, origin.requests)
+    state = RunState(plan.identity, origin.requests, _run_id(origin, store))
     load = partial(restore.restore, rank, origin, learner, state, tokenizer, build_model)
     events = group.together(rank.unhurried(load))
     compare_weights(rank, learner, "at the start")
@@ -98,8 +103,7 @@ def assemble(
         group.together(lambda: limits.preflight(data))
 
     attachments = {layout.CONFIG: to_yaml(cfg).encode(), layout.TOKENIZER: tokenizer.model}
-    with suppress(OSError, TypeError):  # a model typed in at a prompt has no source file
-        attachments[layout.SOURCE] = Path(inspect.getfile(type(learner.model))).read_bytes()
+    attachments |= source_files(learner.model, build_model)
     saver = Saver(rank, learner, state, writer, attachments, limits.state_dict)
     if origin.kind == "resume":
         saver.mark_saved()
@@ -123,6 +127,14 @@ def _agree_on_origin(rank: Rank, store: Store) -> Origin:
             "file system that all of them share."
         )
     return origin
+
+
+def _run_id(origin: Origin, store: Store) -> str | None:
+    """A start from another run's checkpoint is a new run, not to be averaged with that one."""
+    checkpoint = origin.checkpoint
+    if checkpoint and checkpoint.folder.parent.resolve() == store.folder.resolve():
+        return checkpoint.state.get("run")
+    return uuid.uuid4().hex
 
 
 def _introduce(rank: Rank, learner: Learner, tokenizer: Tokenizer) -> None:

@@ -8,8 +8,10 @@ import yaml
 from asr_core.checkpoint.config import CheckpointConfig
 from asr_core.data.config import DataConfig
 from asr_core.data.features import FeatureConfig
+from asr_core.decoding.config import DecodeConfig
 from asr_core.distributed.group import DistributedConfig
 from asr_core.errors import require, require_choice, require_not_negative, require_positive
+from asr_core.lattices.install import require_k2
 from asr_core.memory.allocator import MemoryConfig
 from asr_core.optim.build import OptimConfig
 from asr_core.optim.schedules import ScheduleConfig
@@ -41,15 +43,6 @@ class TrainConfig:
 
 
 @dataclass
-class DecodeConfig:
-    method: str = "greedy"
-    checkpoint: str = "last"  # or "best", or a path
-
-    def __post_init__(self) -> None:
-        require_choice("decode.method", self.method, ("greedy",))
-
-
-@dataclass
 class RunConfig:
     recipe: str = "recipe"  # the launcher sets the folder's name; default paths are made from it
     exp_dir: str = "exp/${recipe}/default"
@@ -72,6 +65,17 @@ class RunConfig:
         require(bool(self.exp_dir), "exp_dir", "''", "a folder")
         require_choice("device", self.device, ("auto", "cpu", "cuda"))
         require_choice("precision", self.precision, ("fp32", "bf16", "fp16"))
+        if self.decode.checkpoint in ("last", "best"):  # retention keeps what averaging needs
+            key = f"keep_{self.decode.checkpoint}"
+            if self.decode.average > 1:
+                setattr(
+                    self.checkpoint, key, max(getattr(self.checkpoint, key), self.decode.average)
+                )
+
+    def check_installed(self, stage: str) -> None:
+        """Refuse now what would fail later for want of a package. The launcher calls this."""
+        if self.decode.method == "hlg":
+            require_k2("decode.method=hlg", self.device)
 
 
 def to_yaml(cfg: RunConfig) -> str:

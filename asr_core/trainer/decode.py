@@ -1,31 +1,31 @@
 """Decoding and scoring sets with a run's checkpoint."""
 
 import logging
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from asr_core import files
+from asr_core.checkpoint import average
 from asr_core.checkpoint.format import Checkpoint
-from asr_core.checkpoint.store import Store, open_checkpoint
+from asr_core.checkpoint.store import open_checkpoint
 from asr_core.checkpoint.tensors import listed, load_weights
 from asr_core.data.augment import Augmentation
 from asr_core.data.manifest import Manifest
-from asr_core.decoding.scoring import Transcript, alignments, score
+from asr_core.decoding.candidates import Weights, best_text, choose_weights, weight_grid
+from asr_core.decoding.language import Language
+from asr_core.decoding.scoring import word_errors
+from asr_core.decoding.search import build_search
 from asr_core.errors import Refused
 from asr_core.layers import SpeechModel
-from asr_core.oom import is_out_of_memory
+from asr_core.trainer import results
 from asr_core.trainer.assemble import RANKS_FOLDER, make_reader
-from asr_core.trainer.board import Board
 from asr_core.trainer.config import RunConfig, differences
-from asr_core.trainer.evaluation import Evaluator
-from asr_core.trainer.learner import too_large
-from asr_core.trainer.precision import check_precision
+from asr_core.trainer.evaluation import Evaluation, Evaluator, not_decoded
+from asr_core.trainer.learner import under_the_cap
 from asr_core.trainer.rank import Rank
-from asr_core.trainer.records import append_event
 
 log = logging.getLogger(__name__)
 
@@ -35,106 +35,143 @@ def decode_sets(
     *,
     prepare_sets: Callable[[], dict[str, Manifest]],
     build_model: Callable[[int], SpeechModel],
+    prepare_train: Callable[[], Manifest] | None = None,
+    dev_sets: Sequence[str] | None = None,
 ) -> dict[str, float]:
-    """Write `decode/<set>/<method>/` for each set, unless it is current; return the WERs."""
-    root = Path(cfg.exp_dir) / "decode"
+    """Write `decode/<set>/<method>/` for each set, unless it is current; return the WERs.
+
+    `prepare_train` gives the text for decode.lm=train. Weights are chosen on the sets that
+    `dev_sets` names, which are those of data.dev by default.
+    """
     with Rank(cfg) as rank:
         group = rank.group
         checkpoint = Checkpoint(group.from_main(lambda: _choose(cfg).folder))
+        folder = Path(cfg.data.prepared_dir)
+        language = Language(cfg.decode, checkpoint.tokenizer, cfg.text, folder, prepare_train)
+        group.together(lambda: language.prepare(cfg.decode.stop_after))
+        if cfg.decode.stop_after:
+            return {}
         sets = group.together(prepare_sets)
-        rank.watch(root / RANKS_FOLDER)
+        rank.watch(Path(cfg.exp_dir, "decode", RANKS_FOLDER))
         rank.defer_signals()
+        dev = {name: sets[name] for name in dev_sets or cfg.data.dev if name in sets}
         build = partial(build_model, len(checkpoint.tokenizer))
-        model = group.together(rank.unhurried(lambda: _load(rank, checkpoint, build)))
-        wers = {}
-        for name, manifest in sets.items():
-            folder = root / name / cfg.decode.method
-            inputs = {
-                "step": checkpoint.step,
-                "checkpoint_digest": checkpoint.digest,
-                "data_fingerprint": manifest.fingerprint,
-                "settings": {"precision": cfg.precision, "model": asdict(cfg).get("model")},
-            }
-            if not group.from_main(partial(_is_current, folder, inputs)):
-                reader = make_reader(cfg, manifest, checkpoint.tokenizer, Augmentation())
-                transcripts = Evaluator(rank, model, reader).evaluate(checkpoint.step).transcripts
-                incidents = [each for some in group.gather(rank.take_incidents()) for each in some]
-                group.from_main(partial(_write, cfg, name, transcripts, incidents, inputs))
-            wers[name] = group.from_main(partial(_announce, folder))
-        return wers
+        job = group.together(rank.unhurried(lambda: _Job(rank, checkpoint, build, language, dev)))
+        return {name: job.score(name, manifest) for name, manifest in sets.items()}
+
+
+class _Job:
+    def __init__(
+        self,
+        rank: Rank,
+        checkpoint: Checkpoint,
+        build: Callable[[], SpeechModel],
+        language: Language,
+        dev: dict[str, Manifest],
+    ) -> None:
+        self._rank, self._cfg, self._checkpoint = rank, rank.cfg, checkpoint
+        self._language, self._dev = language, dev
+        if rank.cfg.decode.free_weights and not dev:
+            keys = " and ".join(f"decode.{name}" for name in rank.cfg.decode.free_weights)
+            raise Refused(f"There is no dev set here on which to choose {keys}. Set them.")
+        with under_the_cap(rank, build, copies=1):
+            self._model = build().to(rank.device)
+            load_weights(checkpoint, self._model)
+            self._search = build_search(self._model, language)
+
+    def score(self, name: str, manifest: Manifest) -> float:
+        """The greedy result costs nothing more, so it is written beside that of any method."""
+        group, method = self._rank.group, self._cfg.decode.method
+        folders = {m: Path(self._cfg.exp_dir, "decode", name, m) for m in ("greedy", method)}
+        inputs = {m: self._inputs(m, manifest) for m in folders}
+        if not group.from_main(
+            lambda: all(results.is_current(folders[m], inputs[m]) for m in folders)
+        ):
+            weights = self._weights
+            evaluation = self._evaluate(name, manifest, [weights])
+            self._record(name, not_decoded(evaluation.transcripts))
+            searched = [
+                each._replace(hypothesis=best_text(evaluation.candidates.get(each.id, []), weights))
+                for each in evaluation.transcripts
+            ]
+            outputs = {method: searched, "greedy": evaluation.transcripts}
+            if method != "greedy":
+                inputs[method]["weights"] = weights._asdict()
+            for each, folder in folders.items():
+                group.from_main(partial(results.write, folder, outputs[each], inputs[each]))
+        return group.from_main(lambda: [results.announce(each) for each in folders.values()][-1])
+
+    @cached_property
+    def _weights(self) -> Weights:
+        """Chosen by ranking one search's candidates anew under each choice."""
+        config = self._cfg.decode
+        if not config.free_weights:
+            return config.weights
+        grid, utterances = weight_grid(config.weights, config.free_weights), []
+        for name, manifest in self._dev.items():
+            evaluation = self._evaluate(name, manifest, grid)
+            for each in evaluation.transcripts:
+                found = evaluation.candidates.get(each.id, [])
+                utterances.append((found, [word_errors(each.reference, c.text) for c in found]))
+        weights = choose_weights(utterances, grid)
+        chosen = " ".join(f"decode.{key}={getattr(weights, key):g}" for key in config.free_weights)
+        log.info(f"Chosen on {'+'.join(self._dev)}: {chosen}")
+        return weights
+
+    def _evaluate(self, name: str, manifest: Manifest, weights: list[Weights]) -> Evaluation:
+        rank = self._rank
+        reader = make_reader(self._cfg, manifest, self._checkpoint.tokenizer, Augmentation())
+        evaluator = Evaluator(rank, self._model, reader, search=lambda x: self._search(x, weights))
+        evaluation = evaluator.evaluate(self._checkpoint.step)
+        self._record(name, [x for some in rank.group.gather(rank.take_incidents()) for x in some])
+        return evaluation
+
+    def _record(self, name: str, incidents: list[dict[str, Any]]) -> None:
+        if incidents and self._rank.group.is_main:
+            results.record_incidents(
+                Path(self._cfg.exp_dir), name, self._checkpoint.step, incidents
+            )
+
+    def _inputs(self, method: str, manifest: Manifest) -> dict[str, Any]:
+        cfg, checkpoint = self._cfg, self._checkpoint
+        settings = {"precision": cfg.precision, "model": asdict(cfg).get("model")}
+        if method != "greedy":
+            settings["decode"], settings["language"] = asdict(cfg.decode), self._language.digest
+            settings["dev"] = [each.fingerprint for each in self._dev.values()]
+        return {
+            "step": checkpoint.step,
+            "averaged_steps": [each["step"] for each in checkpoint.state.get("averaged", [])],
+            "checkpoint_digest": checkpoint.digest,
+            "data_fingerprint": manifest.fingerprint,
+            "settings": settings,
+        }
 
 
 def _choose(cfg: RunConfig) -> Checkpoint:
-    choice, exp_dir = cfg.decode.checkpoint, Path(cfg.exp_dir)
+    choice, count, exp_dir = cfg.decode.checkpoint, cfg.decode.average, Path(cfg.exp_dir)
     if choice in ("last", "best"):
-        checkpoint, damaged = open_checkpoint(exp_dir, "exp_dir")
+        chosen, damaged = average.select(exp_dir, choice, count)
     else:
         checkpoint, damaged = open_checkpoint(Path(choice), "decode.checkpoint")
+        chosen, count = [checkpoint], 1
     for path, problem in damaged.items():
         log.warning(f"{path} is damaged ({problem}), and is passed over.")
-    if choice == "best":
-        store = Store(exp_dir)
-        if not (scores := store.scores(checkpoint.state["meters"]["since_step"])):
-            raise Refused(f"No checkpoint in {exp_dir} is validated. Use decode.checkpoint=last.")
-        checkpoint, _ = open_checkpoint(store.path(scores[0].step), "decode.checkpoint")
-    if changes := differences(checkpoint.config, {"features": asdict(cfg.features)}):
-        raise Refused(f"{checkpoint} was trained on other features ({listed(changes)}).")
-    return checkpoint
-
-
-def _load(rank: Rank, checkpoint: Checkpoint, build: Callable[[], SpeechModel]) -> SpeechModel:
-    check_precision(rank.cfg.precision, rank.device)
-    rank.memory.apply_cap()
-    baseline = rank.memory.used_mb()
-    try:
-        model = build().to(rank.device)
-        load_weights(checkpoint, model)
-    except Exception as error:
-        if is_out_of_memory(error):
-            raise too_large(rank, build, baseline, copies=1) from error
-        raise
-    return model
-
-
-def _is_current(folder: Path, inputs: dict[str, Any]) -> bool:
-    done = files.read_json_or(folder / "wer.json", {})
-    whole = all((folder / name).exists() for name in ("hyp.txt", "report.txt"))
-    return whole and done.get("undecoded") == 0 and all(done.get(k) == inputs[k] for k in inputs)
-
-
-def _write(
-    cfg: RunConfig,
-    name: str,
-    transcripts: list[Transcript],
-    incidents: list[dict[str, Any]],
-    inputs: dict[str, Any],
-) -> None:
-    for utterance, _, _, problem in transcripts:
-        if problem:
-            message = f"{utterance} counts as errors: {problem}"
-            incidents.append({"event": "not_decoded", "utterance": utterance, "message": message})
-    if incidents:
-        _record_incidents(Path(cfg.exp_dir), name, inputs["step"], incidents)
-    total, folder = score(transcripts), Path(cfg.exp_dir, "decode", name, cfg.decode.method)
-    heading = f"{name}, {cfg.decode.method}, step {inputs['step']}: {total}"
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with files.lock_beside(folder), files.whole_folder(folder) as partial_folder:
-        lines = (f"{each.id} {each.hypothesis}".rstrip() + "\n" for each in transcripts)
-        files.write_text(partial_folder / "hyp.txt", "".join(lines))
-        report = "\n".join([heading + "\n", *alignments(transcripts)])
-        files.write_text(partial_folder / "report.txt", report)
-        files.write_json(partial_folder / "wer.json", {**total.as_dict(), "set": name, **inputs})
-
-
-def _record_incidents(exp_dir: Path, name: str, step: int, incidents: list[dict[str, Any]]) -> None:
-    with closing(Board(exp_dir / "tensorboard" / "decode")) as board:
-        for incident in incidents:
-            log.warning(f"{name}: {incident['message']}")
-            append_event(exp_dir, step, set=name, **incident)
-            board.text(step, f"incidents/{name}", incident["message"])
-
-
-def _announce(folder: Path) -> float:
-    with (folder / "report.txt").open(encoding="utf-8") as report:
-        log.info(f"{report.readline().strip()}; see {folder}")
-    return float(files.read_json(folder / "wer.json")["wer"])
+    if changes := differences(chosen[-1].config, {"features": asdict(cfg.features)}):
+        raise Refused(f"{chosen[-1]} was trained on other features ({listed(changes)}).")
+    if len(chosen) < count:
+        if (
+            getattr(cfg.checkpoint, f"keep_{choice}")
+            > chosen[-1].config["checkpoint"][f"keep_{choice}"]
+        ):
+            raise average.too_few(exp_dir, choice, count, len(chosen))
+        log.warning(f"The run has saved too few to average {count}. Taking {len(chosen)}.")
+    if len(chosen) == 1:
+        return chosen[0]
+    folder = exp_dir / "averages" / f"{choice}-{count}"
+    files.make_folder(folder.parent, "exp_dir")
+    with files.lock_beside(folder):
+        known = Checkpoint(folder)
+        if known.damage() or known.state["averaged"] != average.inputs_of(chosen):
+            log.info(f"Averaging steps {', '.join(str(each.step) for each in chosen)} in {folder}")
+            return average.write_average(chosen, folder)
+    return known

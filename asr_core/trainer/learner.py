@@ -1,7 +1,8 @@
 """The model with all that training it takes."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -36,26 +37,33 @@ class Learner:
 def build_learner(rank: Rank, build: Callable[[], SpeechModel], objective: Objective) -> Learner:
     """Allocate all that lasts, under the cap, so that later only activations can fail to fit."""
     cfg = rank.cfg
-    check_precision(cfg.precision, rank.device)
-    rank.memory.apply_cap()
-    baseline = rank.memory.used_mb()
-    try:
+    with under_the_cap(rank, build, copies=4 + cfg.optim.amsgrad):
         torch.manual_seed(derive_seed(cfg.seed, "weights"))
         model = build().to(rank.device)
         gradients, optimizer = Gradients(model), build_optimizer(model, cfg.optim)
         largest = max(model.parameters(), key=torch.numel)
         largest.new_empty(scratch_tensors(optimizer) * largest.numel())  # a step's temporaries
-    except Exception as error:
-        if is_out_of_memory(error):
-            raise too_large(rank, build, baseline, copies=4 + cfg.optim.amsgrad) from error
-        raise
     if any(isinstance(each, torch.nn.modules.batchnorm._BatchNorm) for each in model.modules()):
         log.warning("The model has BatchNorm, so splitting a batch will change its gradient.")
     schedule = Schedule(cfg.schedule, cfg.optim.lr)
     return Learner(model, objective, gradients, optimizer, schedule, LossScale(cfg.precision))
 
 
-def too_large(
+@contextmanager
+def under_the_cap(rank: Rank, build: Callable[[], SpeechModel], *, copies: int) -> Iterator[None]:
+    """Around building a model and `copies` - 1 tensors like it: refuse one that does not fit."""
+    check_precision(rank.cfg.precision, rank.device)
+    rank.memory.apply_cap()
+    baseline = rank.memory.used_mb()
+    try:
+        yield
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise _too_large(rank, build, baseline, copies=copies) from error
+        raise
+
+
+def _too_large(
     rank: Rank, build: Callable[[], SpeechModel], baseline: float, *, copies: int
 ) -> Refused:
     rank.memory.make_room_to_report()

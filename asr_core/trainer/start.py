@@ -44,13 +44,21 @@ def start_training(
     *,
     prepare_data: Callable[[], TrainingData],
     build_model: Callable[[int], M],
-    compute_loss: Callable[[M, Batch], Loss],
+    compute_loss: Callable[[M, Batch], Loss] | None = None,
+    build_loss: Callable[[TrainingData], Callable[[M, Batch], Loss]] | None = None,
 ) -> Iterator[Trainer]:
     """Start or resume the run in `cfg.exp_dir`, as one of the job's ranks.
 
     `build_model` is given the size of the vocabulary. `compute_loss` is given the model and a
-    micro-batch; it may be called again for the same utterances, so it must keep no state.
+    micro-batch; it may be called again for the same utterances, so it must keep no state. A
+    loss that depends on the training data is given as `build_loss` instead, which returns it.
     """
+    if (compute_loss is None) == (build_loss is None):
+        raise TypeError("start_training takes either compute_loss or build_loss.")
+
+    def objective(data: TrainingData) -> Objective:
+        return cast(Objective, build_loss(data) if build_loss else compute_loss)
+
     exp_dir, records, state = Path(cfg.exp_dir), Records(Path(cfg.exp_dir)), None
     try:
         rank = Rank(cfg)
@@ -65,9 +73,7 @@ def start_training(
             rank.watch(exp_dir / RANKS_FOLDER, partial(_record_freeze, exp_dir))
             data = rank.group.together(rank.unhurried(prepare_data))
             rank.defer_signals()
-            trainer, state = assemble(
-                rank, records, data, build_model, cast(Objective, compute_loss)
-            )
+            trainer, state = assemble(rank, records, data, build_model, objective)
             was_finished = state.progress.is_finished(cfg.train)
             yield trainer
             trainer._finish()

@@ -36,6 +36,7 @@ class Meters:
 class RunState:
     plan: dict[str, Any]  # what the position is a position in
     requests: dict[str, Any]  # the restore and the resets that have been carried out
+    run: str | None  # shared by the checkpoints of one run, wherever they are moved
     progress: Progress = field(default_factory=Progress)
     meters: Meters = field(default_factory=Meters)
     dev: dict[str, Any] | None = None  # the scores of this very step, if it has been validated

@@ -46,6 +46,12 @@ def read_status(exp_dir: Path) -> dict[str, Any]:
     return status
 
 
+def describe(exp_dir: Path) -> str:
+    """In a word. Only the lock tells a running job from one that was killed outright."""
+    status = read_status(exp_dir).get("status", "unknown")
+    return "killed" if status == RUNNING and not is_claimed(exp_dir) else str(status)
+
+
 def write_status(exp_dir: Path, status: str, message: str, **details: Any) -> None:
     time = datetime.now().astimezone().isoformat(timespec="seconds")
     with suppress(OSError):  # a full disk must not hide the message

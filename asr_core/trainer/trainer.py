@@ -133,15 +133,12 @@ class Trainer:
         self._passed(evaluation.PLACE)
         self._flush_incidents(step)
         total = score(result.transcripts)
-        loss = result.loss if result.loss is not None and math.isfinite(result.loss) else None
+        loss = result.loss / result.frames if result.frames and math.isfinite(result.loss) else None
         self._state.dev = {"loss": loss, **total.as_dict()}
         self._progress.validation_due = False
         if total.wer < self.best_wer:
             meters.best_wer, meters.best_step = total.wer, step
-        for name, _, _, problem in result.transcripts:
-            if problem:
-                message = f"{name} counts as errors: {problem}"
-                self._records.event(step, event="not_decoded", message=message, utterance=name)
+        self._record_incidents([evaluation.not_decoded(result.transcripts)], step)
         samples = result.transcripts[:: -(-len(result.transcripts) // _SAMPLES)]
         self._records.validation(
             step,

@@ -5,18 +5,19 @@ from functools import partial
 from asr_core.launcher import launch
 from asr_core.trainer import decode_sets
 
-from data import scored_sets
+from data import scored_sets, training_data
 from model import Conformer
 from train import Config
 
 
-def decode(cfg: Config) -> float:
+def decode(cfg: Config) -> float | None:
     wers = decode_sets(
         cfg,
         prepare_sets=partial(scored_sets, cfg.data, cfg.text),
         build_model=partial(Conformer, cfg.model, cfg.features.num_bins),
+        prepare_train=lambda: training_data(cfg.data, cfg.text, cfg.tokenizer).train,
     )
-    return wers[cfg.data.dev[0]]  # a sweeper must never see a test figure
+    return wers.get(cfg.data.dev[0])  # a sweeper must never see a test figure
 
 
 if __name__ == "__main__":

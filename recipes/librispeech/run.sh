@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Usage: run.sh [--stage N] [--stop-stage M] [overrides]
 # Stages: 0 download, 1 prepare, 2 train, 3 decode and score. Each skips what is done already.
+# Stage 3 first makes what its method needs of the stages lm, lexicon and graph, in that order.
 set -euo pipefail
 
 recipe=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
@@ -9,14 +10,18 @@ if [[ -z ${PYTHON:-}${VIRTUAL_ENV:-} && -x $recipe/../../.venv/bin/python ]]; th
   python=$recipe/../../.venv/bin/python
 fi
 
-first=0 last=3 overrides=()
+first=0 last=3 overrides=() part=()
 while (($#)); do
   case $1 in
     --stage | --stop-stage)
-      [[ ${2:-} =~ ^[0-9]$ ]] || { echo "Refused: $1 takes a stage from 0 to 3." >&2; exit 2; }
-      if [[ $1 == --stage ]]; then first=$2; else last=$2; fi
+      case ${2:-} in
+        [0-9]) number=$2 ;;
+        lm | lexicon | graph) number=3; [[ $1 == --stage ]] || part=("decode.stop_after=$2") ;;
+        *) echo "Refused: $1 takes a stage from 0 to 3, or lm, lexicon or graph." >&2; exit 2 ;;
+      esac
+      if [[ $1 == --stage ]]; then first=$number; else last=$number; fi
       shift 2 ;;
-    -h | --help) sed -n '2,3s/^# //p' "$0"; exit ;;
+    -h | --help) sed -n '2,4s/^# //p' "$0"; exit ;;
     *) overrides+=("$1"); shift ;;
   esac
 done
@@ -26,7 +31,7 @@ done
 stage() {
   ((first <= $1 && $1 <= last)) || return 0
   echo "Stage $1: $2" >&2
-  ASR_RUN_SH=1 "$python" "$recipe/$2" "${overrides[@]}" &
+  ASR_RUN_SH=1 "$python" "$recipe/$2" "${overrides[@]}" "${@:3}" &
   local job=$! stopped=
   trap 'stopped=1; kill -TERM $job 2>/dev/null || true' TERM INT USR1
   while kill -0 $job 2>/dev/null; do wait $job || true; done
@@ -37,4 +42,4 @@ stage() {
 stage 0 download.py
 stage 1 prepare.py
 stage 2 train.py
-stage 3 decode.py
+stage 3 decode.py "${part[@]}"

@@ -1,12 +1,13 @@
 """Train a conformer. The same command again resumes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
-from asr_core.data import Batch
-from asr_core.errors import require
+from asr_core.data import Batch, TrainingData
+from asr_core.errors import require, require_choice, require_positive
 from asr_core.launcher import launch
-from asr_core.losses import Loss, attention_loss, ctc_loss
+from asr_core.losses import Loss, MmiLoss, attention_loss, ctc_loss, require_k2
 from asr_core.trainer import RunConfig, start_training
 
 from data import DataConfig, training_data
@@ -15,11 +16,17 @@ from model import Conformer, ModelConfig
 
 @dataclass
 class LossConfig:
-    attention_weight: float = 0.7  # CTC has the rest, or all if the model has no decoder
+    kind: str = "ctc"  # or "mmi", which needs k2
+    attention_weight: float = 0.7  # `kind` has the rest, or all if the model has no decoder
     label_smoothing: float = 0.1
+    lattice_beam: float = 8.0  # of MMI's denominator
+    den_scale: float = 1.0
 
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
+        require_choice("loss.kind", self.kind, ("ctc", "mmi"))
+        require_positive("loss", self, "lattice_beam", "den_scale")
+        for name in ("attention_weight", "label_smoothing"):
+            value = getattr(self, name)
             require(0 <= value < 1, f"loss.{name}", value, "from 0 to below 1")
 
 
@@ -29,19 +36,33 @@ class Config(RunConfig):
     model: ModelConfig = field(default_factory=ModelConfig)
     loss: LossConfig = field(default_factory=LossConfig)
 
+    def check_installed(self, stage: str) -> None:
+        if self.loss.kind == "mmi" and stage != "decode":
+            require_k2("loss.kind=mmi", self.device)
+        super().check_installed(stage)
 
-def compute_loss(cfg: LossConfig, model: Conformer, batch: Batch) -> Loss:
+
+def compute_loss(
+    cfg: LossConfig, model: Conformer, batch: Batch, mmi: MmiLoss | None = None
+) -> Loss:
     encoding = model(batch.features, batch.feature_lengths)
     frames = int(encoding.lengths.sum())
-    ctc = ctc_loss(encoding, batch.tokens, batch.token_lengths)
+    aligned = (mmi or ctc_loss)(encoding, batch.tokens, batch.token_lengths)
     if model.decoder is None or cfg.attention_weight == 0:
-        return Loss(ctc, frames)
+        return Loss(aligned, frames)
     logits = model.decoder(batch.tokens, encoding)
     attention = attention_loss(
         logits, batch.tokens, batch.token_lengths, smoothing=cfg.label_smoothing
     )
-    total = (1 - cfg.attention_weight) * ctc + cfg.attention_weight * attention
-    return Loss(total, frames, {"ctc": ctc, "attention": attention})
+    total = (1 - cfg.attention_weight) * aligned + cfg.attention_weight * attention
+    return Loss(total, frames, {cfg.kind: aligned, "attention": attention})
+
+
+def build_loss(cfg: LossConfig, data: TrainingData) -> Callable[[Conformer, Batch], Loss]:
+    if cfg.kind == "ctc":
+        return partial(compute_loss, cfg)
+    mmi = MmiLoss(data, beam=cfg.lattice_beam, den_scale=cfg.den_scale)
+    return partial(compute_loss, cfg, mmi=mmi)
 
 
 def train(cfg: Config) -> float:
@@ -49,7 +70,7 @@ def train(cfg: Config) -> float:
         cfg,
         prepare_data=partial(training_data, cfg.data, cfg.text, cfg.tokenizer),
         build_model=partial(Conformer, cfg.model, cfg.features.num_bins),
-        compute_loss=partial(compute_loss, cfg.loss),
+        build_loss=partial(build_loss, cfg.loss),
     ) as trainer:
         for update in trainer.updates():
             trainer.step(update)

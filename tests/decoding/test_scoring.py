@@ -1,4 +1,4 @@
-import jiwer
+import kaldialign
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -13,8 +13,8 @@ WORDS = st.sampled_from(["A", "B", "C", "***"])
 @given(st.lists(WORDS, min_size=1, max_size=10), st.lists(WORDS, max_size=10))
 def test_errors_agree_with_an_independent_library(said, heard):
     ours = score([Transcript("id", " ".join(said), " ".join(heard))])
-    theirs = jiwer.process_words(" ".join(said), " ".join(heard))
-    assert ours.errors == theirs.substitutions + theirs.deletions + theirs.insertions
+    assert ours.errors == kaldialign.edit_distance(said, heard)["total"]
+    assert ours.insertions - ours.deletions == len(heard) - len(said)
     assert ours.words == len(said)
 
 

@@ -1,0 +1,80 @@
+"""Averaging a run's checkpoints into a model: a checkpoint without optimizer state."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from asr_core.checkpoint.format import MODEL, Checkpoint, Contents, write_checkpoint
+from asr_core.checkpoint.store import Store
+from asr_core.errors import Refused
+
+
+def select(exp_dir: Path, by: str, count: int) -> tuple[list[Checkpoint], dict[Path, str]]:
+    """Up to `count` whole checkpoints, the "last" or the "best"; and any that were passed over."""
+    store, chosen, damaged = Store(exp_dir), list[Checkpoint](), {}
+    steps = store.steps()
+    if by == "best" and (newest := store.newest_whole()[0]):
+        steps = [each.step for each in store.scores(newest.state["meters"]["since_step"])]
+        if not steps:
+            raise Refused(f"No checkpoint in {exp_dir} is validated. Take the last instead.")
+    for checkpoint in (Checkpoint(store.path(step)) for step in steps):
+        if len(chosen) == count:
+            break
+        if problem := checkpoint.damage():
+            damaged[checkpoint.folder] = problem
+        else:
+            chosen.append(checkpoint)
+    if not chosen:
+        store.newest_whole()  # which says so if all are damaged
+        raise Refused(f"There is no checkpoint in {exp_dir}. Name a run that has saved one.")
+    return sorted(chosen, key=lambda checkpoint: checkpoint.step), damaged
+
+
+def too_few(exp_dir: Path, by: str, count: int, found: int) -> Refused:
+    return Refused(
+        f"{exp_dir} has only {found} checkpoints to take the {by} {count} from. Average fewer, or "
+        f"train with decode.average={count} decode.checkpoint={by}, which keeps enough."
+    )
+
+
+def inputs_of(checkpoints: list[Checkpoint]) -> list[dict[str, Any]]:
+    return [{"step": each.step, "digest": each.digest} for each in checkpoints]
+
+
+def write_average(checkpoints: list[Checkpoint], folder: Path) -> Checkpoint:
+    """This holds the result, and one tensor's sum. All but the weights is the newest's."""
+    *_, newest = checkpoints = sorted(checkpoints, key=lambda checkpoint: checkpoint.step)
+    _check_one_run(checkpoints)
+    weights = {}
+    for name in newest.shapes(MODEL):
+        weights[name] = newest.read(MODEL, name)
+        if weights[name].is_floating_point():
+            total = torch.zeros_like(weights[name], dtype=torch.float64)
+            for checkpoint in checkpoints:
+                total += checkpoint.read(MODEL, name)
+            weights[name].copy_(total / len(checkpoints))
+    state = newest.state | {"dev": None, "averaged": inputs_of(checkpoints)}
+    write_checkpoint(folder, Contents(weights, {}, state, newest.attachments))
+    return Checkpoint(folder)
+
+
+def _check_one_run(checkpoints: list[Checkpoint]) -> None:
+    def run_of(checkpoint: Checkpoint) -> object:
+        return checkpoint.state.get("run") or checkpoint.folder.resolve().parent
+
+    newest, steps = checkpoints[-1], [each.step for each in checkpoints]
+    for each in checkpoints:
+        problem = None
+        if "averaged" in each.state:
+            problem = "is an average itself"
+        elif run_of(each) != run_of(newest):
+            problem = f"is from another run than {newest}"
+        elif each.shapes(MODEL) != newest.shapes(MODEL):
+            problem = f"has another shape than {newest}"
+        elif each.tokenizer.pieces != newest.tokenizer.pieces:
+            problem = f"has another tokenizer than {newest}"
+        elif steps.count(each.step) > 1:
+            problem = f"is one of two at step {each.step}"
+        if problem:
+            raise Refused(f"{each} {problem}. Average different checkpoints of one run and model.")

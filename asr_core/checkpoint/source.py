@@ -1,0 +1,119 @@
+"""The model's source code in a checkpoint: storing it, and building a model from it."""
+
+import functools
+import inspect
+import io
+import modulefinder
+import sys
+import typing
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from asr_core import files
+from asr_core.checkpoint.format import MODULES, SOURCE, Checkpoint
+from asr_core.checkpoint.tensors import load_weights
+from asr_core.errors import Refused
+from asr_core.layers import SpeechModel
+from asr_core.resources import RECIPES
+
+# The recipes' model.py in each release, which is the project's own code and needs no trust.
+_RELEASED_SOURCES = {
+    "05f2a4966a7377b2fddb14e8be18970db9fdb1745f84da43dd2e29efbad4d6a0",
+    "1dead60928ee63bb5a512cdbf82cd2e8823bec3c1359c11ded583b73deaffb33",
+}
+
+
+def source_files(model: SpeechModel, build: Callable[..., SpeechModel]) -> dict[str, bytes]:
+    """The file that defines the model, and an archive of the neighbours that it imports."""
+    while isinstance(build, functools.partial):
+        build = build.func
+    is_the_librarys = type(model).__module__.startswith("asr_core.")
+    try:
+        path = Path(inspect.getfile(build if is_the_librarys else type(model)))
+        sources = {SOURCE: path.read_bytes()}
+    except (OSError, TypeError):  # a model typed in at a prompt has no file
+        return {}
+    finder = modulefinder.ModuleFinder([str(path.parent)], excludes=["asr_core"])
+    finder.run_script(str(path))
+    found = {getattr(module, "__file__", None) for module in finder.modules.values()}
+    if neighbours := sorted({Path(name) for name in found if name} - {path}):
+        archive = io.BytesIO()
+        with zipfile.ZipFile(archive, "w") as zipped:
+            for each in neighbours:  # ZipInfo has a fixed date, so the bytes repeat
+                name = zipfile.ZipInfo(str(each.relative_to(path.parent)))
+                zipped.writestr(name, each.read_bytes())
+        sources[MODULES] = archive.getvalue()
+    return sources
+
+
+def load_model(checkpoint: Checkpoint, *, trust_code: bool) -> SpeechModel:
+    _check_trust(checkpoint, trust_code)
+    with _imported(checkpoint.folder / SOURCE, checkpoint.folder / MODULES) as module:
+        classes = [
+            each
+            for each in vars(module).values()
+            if inspect.isclass(each) and issubclass(each, SpeechModel) and each is not SpeechModel
+        ]
+        build = getattr(module, "build_model", classes[0] if len(classes) == 1 else None)
+        if build is None or not hasattr(module, "ModelConfig"):
+            raise Refused(
+                f"{checkpoint.folder / SOURCE} must define ModelConfig, and either "
+                "build_model(config, num_bins, vocab_size) or one SpeechModel that takes those."
+            )
+        config = _from_settings(module.ModelConfig, checkpoint.config["model"])
+        model = build(config, checkpoint.config["features"]["num_bins"], len(checkpoint.tokenizer))
+    load_weights(checkpoint, model)
+    return model
+
+
+def _check_trust(checkpoint: Checkpoint, trust_code: bool) -> None:
+    stored = checkpoint.folder / SOURCE
+    if not stored.is_file():
+        raise Refused(f"{checkpoint} has no {SOURCE}. Decode it with the recipe that trained it.")
+    known = {*map(files.sha256, RECIPES.glob(f"*/{SOURCE}")), *_RELEASED_SOURCES}
+    is_ours = files.sha256(stored) in known and not (checkpoint.folder / MODULES).exists()
+    if not (is_ours or trust_code):
+        raise Refused(
+            f"{checkpoint} is from an edited recipe, so loading it runs the code in {stored}. "
+            "If you trust that, add --trust-code, or trust_code=True in Python."
+        )
+
+
+@contextmanager
+def _imported(path: Path, neighbours: Path) -> Iterator[ModuleType]:
+    """The neighbours have bare names, which the program or another model may use too."""
+    names: set[str] = set()
+    if neighbours.exists():
+        with zipfile.ZipFile(neighbours) as archive:
+            names = {Path(name).parts[0].removesuffix(".py") for name in archive.namelist()}
+
+    def take_out() -> dict[str, ModuleType]:
+        return {
+            key: sys.modules.pop(key) for key in list(sys.modules) if key.split(".")[0] in names
+        }
+
+    name = f"saved_model_{files.sha256(path)[:16]}"
+    module = sys.modules[name] = ModuleType(name)
+    module.__file__ = str(path)
+    displaced = take_out()
+    sys.path.insert(0, str(neighbours))
+    try:
+        exec(compile(path.read_bytes(), path, "exec"), vars(module))  # `import` would write a .pyc
+        yield module
+    except ImportError as error:
+        raise Refused(f"{path} needs what is not installed here: {error}.") from error
+    finally:
+        sys.path.remove(str(neighbours))
+        take_out()
+        sys.modules.update(displaced)
+
+
+def _from_settings(kind: Any, settings: Any) -> Any:
+    if not (hasattr(kind, "__dataclass_fields__") and isinstance(settings, dict)):
+        return settings
+    types = typing.get_type_hints(kind)
+    return kind(**{key: _from_settings(types[key], each) for key, each in settings.items()})

@@ -1,0 +1,39 @@
+"""`asr average`: one model from several checkpoints of a run."""
+
+import sys
+from pathlib import Path
+
+from asr_core import files
+from asr_core.checkpoint import average
+from asr_core.checkpoint.format import STATE
+from asr_core.checkpoint.store import open_checkpoint
+from asr_core.errors import Refused, require
+
+
+def average_checkpoints(
+    paths: list[Path], *, last: int | None, best: int | None, output: Path | None
+) -> None:
+    by, count = ("last", last) if best is None else ("best", best)
+    if count is None and len(paths) > 1:
+        chosen = [open_checkpoint(path, "asr average")[0] for path in paths]
+        steps = "-".join(str(step) for step in sorted(each.step for each in chosen))
+        output = output or chosen[0].folder.absolute().parent.with_name("averages") / steps
+    elif count is not None and len(paths) == 1:
+        require(count > 0, f"--{by}", count, "above 0")
+        chosen, damaged = average.select(paths[0], by, count)
+        for path, problem in damaged.items():
+            print(f"Warning: {path} is damaged ({problem}), and is passed over.", file=sys.stderr)
+        if len(chosen) < count:
+            raise average.too_few(paths[0], by, count, len(chosen))
+        output = output or paths[0] / "averages" / f"{by}-{count}"
+    else:
+        raise Refused(
+            "Give one exp_dir with --last N or --best N, or else several checkpoints of one run."
+        )
+    output = output.resolve()
+    if "averaged" not in files.read_json_or(output / STATE, {}):  # an earlier one may be replaced
+        files.require_unused(output)
+    files.make_folder(output.parent, "--output")
+    with files.lock_beside(output):
+        average.write_average(chosen, output)
+    print(f"Averaged steps {', '.join(str(each.step) for each in chosen)} in {output}")

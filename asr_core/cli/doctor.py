@@ -1,0 +1,72 @@
+"""`asr doctor`: what this machine and this environment offer."""
+
+import importlib
+import os
+import platform
+import shutil
+import sys
+from importlib import metadata
+from pathlib import Path
+
+import psutil
+import soundfile
+import torch
+
+from asr_core import __version__
+from asr_core.lattices.install import install_advice, k2_problem
+
+_PACKAGES = ("lhotse", "hydra-core", "sentencepiece", "safetensors", "numpy", "transformers")
+_GB = 1e9
+
+
+def run_doctor(folder: Path) -> None:
+    memory, distributed = psutil.virtual_memory(), torch.distributed
+    backends = [x for x in ("gloo", "nccl") if getattr(distributed, f"is_{x}_available", bool)()]
+    rows = {
+        "asr-core": __version__,
+        "Python": f"{platform.python_version()} at {sys.executable}, on {platform.platform()}",
+        "torch": f"{torch.__version__}, built for CUDA {torch.version.cuda or 'none'}",
+        **{name: _version(name) for name in _PACKAGES},
+        "libsndfile": soundfile.__libsndfile_version__,
+        "CPU": f"{len(os.sched_getaffinity(0))} cores; {memory.available / _GB:.1f} of "
+        f"{memory.total / _GB:.1f} GB of memory free",
+        "GPUs": "\n".join(map(_gpu, range(torch.cuda.device_count()))) or "none that torch sees",
+        "distributed": ", ".join(backends) or "not built into this torch",
+        "free disk": _free(folder),
+        "shared memory": _free(Path("/dev/shm")),
+        "k2": _k2(),
+    }
+    for name, value in rows.items():
+        print(f"{name:<14} " + value.replace("\n", "\n" + " " * 15))
+
+
+def _version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _gpu(number: int) -> str:
+    try:
+        free, total = torch.cuda.mem_get_info(number)
+        name = torch.cuda.get_device_name(number)
+    except RuntimeError as error:  # a full or broken card is just what should be shown
+        return f"{number}: {str(error).splitlines()[0]}"
+    return f"{number}: {name}, {free / _GB:.1f} of {total / _GB:.1f} GB free"
+
+
+def _free(folder: Path) -> str:
+    try:
+        usage = shutil.disk_usage(folder)
+    except OSError as error:
+        return f"{folder}: {error.strerror}"
+    return f"{usage.free / _GB:.1f} of {usage.total / _GB:.1f} GB free in {folder.absolute()}"
+
+
+def _k2() -> str:
+    if problem := k2_problem():
+        return f"{problem}. Only LF-MMI and decode.method=hlg need it.\n{install_advice()}"
+    k2 = importlib.import_module("k2")
+    version = importlib.import_module("_k2").version.__version__
+    return f"{version}, {'with' if k2.with_cuda else 'without'} CUDA"

@@ -1,0 +1,64 @@
+"""Hypotheses with the parts of their scores, and choosing the weights of those parts."""
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Weights(NamedTuple):
+    """Each is relative to the acoustic score, and named as its `decode` setting."""
+
+    lm_weight: float = 0.5
+    word_bonus: float = 0.0
+    attention_weight: float = 1.0
+
+
+class Candidate(NamedTuple):
+    text: str
+    acoustic: float
+    lm: float = 0.0
+    words: int = 0
+    attention: float = 0.0
+    tokens: tuple[int, ...] = ()
+
+    @property
+    def parts(self) -> tuple[float, float, float, float]:
+        return self.acoustic, self.lm, self.words, self.attention
+
+    def total(self, weights: Weights) -> float:
+        return sum(w * part for w, part in zip((1, *weights), self.parts, strict=True))
+
+
+_GRID = {
+    "lm_weight": (0.1, 0.2, 0.35, 0.5, 0.7, 1.0, 1.4, 2.0, 2.8),
+    "word_bonus": (-2.0, -1.0, 0.0, 1.0, 2.0, 3.0, 4.5),
+    "attention_weight": (0.0, 0.1, 0.25, 0.5, 1.0, 2.0, 4.0),
+}
+
+
+def best_text(candidates: Sequence[Candidate], weights: Weights) -> str:
+    return max(candidates, key=lambda each: each.total(weights)).text if candidates else ""
+
+
+def weight_grid(start: Weights, free: Iterable[str]) -> list[Weights]:
+    """All choices for the `free` weights, the nearest to `start` first."""
+    axes = {name: [value] for name, value in start._asdict().items()}
+    axes |= {name: list(_GRID[name]) for name in free}
+    grid = itertools.starmap(Weights, itertools.product(*axes.values()))
+    return sorted(grid, key=lambda weights: math.dist(weights, start))
+
+
+def choose_weights(
+    utterances: Iterable[tuple[Sequence[Candidate], Sequence[int]]], grid: Sequence[Weights]
+) -> Weights:
+    """The first of `grid` with the fewest errors, given each utterance's candidates and theirs."""
+    matrix = np.array([(1, *weights) for weights in grid]).T
+    totals = np.zeros(len(grid), np.int64)
+    for candidates, errors in utterances:
+        if candidates:
+            scores = np.array([each.parts for each in candidates]) @ matrix
+            totals += np.array(errors)[scores.argmax(axis=0)]
+    return grid[int(totals.argmin())]

@@ -1,0 +1,63 @@
+"""The `decode` settings."""
+
+import math
+from dataclasses import dataclass
+
+from asr_core.decoding.candidates import Weights
+from asr_core.errors import require, require_choice, require_not_negative, require_positive
+
+METHODS = ("greedy", "prefix_beam", "attention_rescoring", "hlg")
+STAGES = ("lm", "lexicon", "graph")
+
+
+@dataclass
+class DecodeConfig:
+    method: str = "greedy"
+    checkpoint: str = "last"  # or "best", or a path
+    average: int = 1
+    lm: str | None = None  # "train", or an ARPA file
+    lm_order: int = 3
+    lexicon: str | None = None  # "lm", or a file of words
+    beam: int = 20
+    search_beam: float = 20.0
+    lattice_beam: float = 8.0
+    max_active_states: int = 10_000
+    lm_weight: float | None = None  # None: chosen on the dev sets
+    word_bonus: float | None = None
+    attention_weight: float | None = None
+    stop_after: str | None = None
+
+    def __post_init__(self) -> None:
+        require_choice("decode.method", self.method, METHODS)
+        require_positive("decode", self, "average", "beam", "search_beam", "lattice_beam")
+        require_positive("decode", self, "max_active_states")
+        require_not_negative("decode", self, "lm_weight", "attention_weight")
+        require(1 <= self.lm_order <= 9, "decode.lm_order", self.lm_order, "from 1 to 9")
+        require(math.isfinite(self.word_bonus or 0), "decode.word_bonus", self.word_bonus, "finite")
+        if self.stop_after is not None:
+            require_choice("decode.stop_after", self.stop_after, STAGES)
+
+    @property
+    def lm_source(self) -> str | None:
+        """The language model that the method uses. A graph cannot do without one."""
+        return None if self.method == "greedy" else self.lm or self._for_a_graph("train")
+
+    @property
+    def lexicon_source(self) -> str | None:
+        return None if self.method == "greedy" else self.lexicon or self._for_a_graph("lm")
+
+    @property
+    def weights(self) -> Weights:
+        """Those that are set, and for the others where the choice starts from."""
+        given = {name: getattr(self, name) for name in Weights._fields}
+        return Weights(**{name: value for name, value in given.items() if value is not None})
+
+    @property
+    def free_weights(self) -> list[str]:
+        """Those that matter to the method, and are not set."""
+        used = ["lm_weight", "word_bonus"] * bool(self.lm_source)
+        used += ["attention_weight"] * (self.method == "attention_rescoring")
+        return [name for name in used if getattr(self, name) is None]
+
+    def _for_a_graph(self, source: str) -> str | None:
+        return source if self.method == "hlg" else None

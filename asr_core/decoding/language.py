@@ -1,0 +1,130 @@
+"""The stages before a search: the n-gram model, the lexicon and the graph."""
+
+import hashlib
+import logging
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import load, save
+
+from asr_core import files
+from asr_core.data.manifest import Manifest
+from asr_core.decoding.arpa import read_arpa, write_arpa
+from asr_core.decoding.config import DecodeConfig
+from asr_core.decoding.kneser_ney import estimate
+from asr_core.decoding.ngram import NGram
+from asr_core.decoding.words import WordModel, read_word_list, spell, word_ids
+from asr_core.errors import Refused
+from asr_core.tokenizer import TextConfig, Tokenizer
+
+log = logging.getLogger(__name__)
+_VERSION = 1
+
+
+class Language:
+    """Each part is made when it is first needed. With a `folder`, it is kept there for later."""
+
+    def __init__(
+        self,
+        config: DecodeConfig,
+        tokenizer: Tokenizer,
+        text: TextConfig,
+        folder: Path | None = None,
+        prepare_train: Callable[[], Manifest] | None = None,
+    ) -> None:
+        self.config, self.tokenizer, self._text = config, tokenizer, text
+        self._folder, self._prepare_train = folder, prepare_train
+
+    @cached_property
+    def arpa(self) -> Path | None:
+        source, order = self.config.lm_source, self.config.lm_order
+        if source != "train":
+            return _existing("decode.lm", source, "train, or an ARPA file") if source else None
+        if self._prepare_train is None:
+            raise Refused("There is no training text here to estimate from. Name an ARPA model.")
+        train = self._prepare_train()
+
+        def write(path: Path) -> None:
+            write_arpa(estimate(map(str.split, train.texts()), order), path)
+
+        return self._kept(f"lm{order}-{train.fingerprint[:16]}", "lm.arpa", write)
+
+    @cached_property
+    def ngram(self) -> NGram | None:
+        return read_arpa(self.arpa) if self.arpa else None
+
+    @cached_property
+    def digest(self) -> str:
+        """Identifies all that the lexicon and the graph are made from."""
+        inputs = [files.sha256(path) if path else None for path in (self.arpa, self._word_list)]
+        described = f"{_VERSION} {inputs} {bool(self.config.lexicon_source)} {self._text}"
+        return hashlib.sha256(described.encode() + self.tokenizer.model).hexdigest()[:16]
+
+    @cached_property
+    def lexicon(self) -> dict[str, list[int]] | None:
+        """The words that may be recognised, with their tokens."""
+        if not self.config.lexicon_source:
+            return None
+        if self._word_list:
+            words = read_word_list(self._word_list, self._text)
+        elif self.ngram:
+            words = set(word_ids(self.ngram, self._text))
+        else:
+            raise Refused("decode.lexicon=lm takes the words of decode.lm. Set that as well.")
+        spellings = spell(words, self.tokenizer, str(self._word_list or self.arpa))
+        if lost := sorted(words - spellings.keys()):
+            log.warning(f"The tokenizer cannot spell {len(lost)} words, such as {lost[-1]}.")
+        if self._folder:
+            pieces = self.tokenizer.pieces
+            rows = (" ".join([w, *(pieces[n] for n in ids)]) + "\n" for w, ids in spellings.items())
+            name = f"lexicon-{self.digest}"
+            self._kept(name, "lexicon.txt", lambda path: files.write_text(path, "".join(rows)))
+        return spellings
+
+    @cached_property
+    def words(self) -> WordModel:
+        return WordModel(self.ngram, self.lexicon, self._text)
+
+    @cached_property
+    def graph(self) -> dict[str, np.ndarray] | None:
+        if self.config.method != "hlg":
+            return None
+        from asr_core.lattices.graph import compile_graph
+
+        def build() -> dict[str, np.ndarray]:
+            return compile_graph(self.words, self.lexicon or {}, self.tokenizer)
+
+        if not self._folder:
+            return build()
+        name = f"graph-{self.digest}"
+        kept = self._kept(name, "hlg.safetensors", lambda path: path.write_bytes(save(build())))
+        return load(kept.read_bytes())
+
+    def prepare(self, last_stage: str | None) -> None:
+        """Make the parts in turn, up to `last_stage`."""
+        for stage, part in (("lm", "ngram"), ("lexicon", "lexicon"), ("graph", "graph")):
+            getattr(self, part)
+            if stage == last_stage:
+                return
+
+    @property
+    def _word_list(self) -> Path | None:
+        source = self.config.lexicon_source
+        if source is None or source == "lm":
+            return None
+        return _existing("decode.lexicon", source, "lm, or a file with a word on each line")
+
+    def _kept(self, key: str, name: str, write: Callable[[Path], object]) -> Path:
+        assert self._folder is not None
+        files.make_folder(self._folder, "data.prepared_dir")
+        path = files.make_once(self._folder / key, name, write)
+        log.info(f"Using {path}")
+        return path
+
+
+def _existing(key: str, given: str, expected: str) -> Path:
+    if not (path := Path(given).expanduser()).is_file():
+        raise Refused(f"{key}={given} names no file. It must be null, {expected}.")
+    return path

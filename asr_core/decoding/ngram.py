@@ -1,0 +1,71 @@
+"""A back-off n-gram model, in sorted arrays of 16 bytes an n-gram."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+START, END, UNSEEN = 0, 1, 2
+SPECIAL_WORDS = ("<s>", "</s>", "<unk>")
+Ids = NDArray[np.int64]
+
+
+class Level(NamedTuple):
+    """The n-grams of one order. Probabilities and weights are natural logarithms."""
+
+    keys: Ids  # ascending: the index of the first n - 1 words * the vocabulary + the last word
+    log_probs: NDArray[np.float32]
+    backoffs: NDArray[np.float32]
+
+
+class NGram:
+    """`words` begins with `SPECIAL_WORDS`, and a word's id is its index in the first level."""
+
+    def __init__(self, words: Sequence[str], levels: list[Level]) -> None:
+        self.words, self.levels = words, levels
+        self.log_prob = lru_cache(1 << 16)(self._log_prob)
+
+    @property
+    def order(self) -> int:
+        return len(self.levels)
+
+    def advance(self, history: tuple[int, ...], word: int) -> tuple[int, ...]:
+        """The history after `word`, cut to what the model can use."""
+        return (*history, word)[1 - self.order :] if self.order > 1 else ()
+
+    def ngrams(self, order: int) -> Ids:
+        """(count, order): the words of one level."""
+        indices, columns = np.arange(len(self.levels[order - 1].keys)), []
+        for level in reversed(self.levels[:order]):
+            indices, words = np.divmod(level.keys[indices], len(self.words))
+            columns.append(words)
+        return np.column_stack(columns[::-1])
+
+    def locate(self, ngrams: Ids) -> Ids:
+        """The index of each of (count, order) in its level, or -1."""
+        indices = np.zeros(len(ngrams), np.int64)
+        for level, words in zip(self.levels, ngrams.T, strict=False):
+            if not len(level.keys):
+                return np.full(len(ngrams), -1)
+            keys = indices * len(self.words) + words  # negative from the first miss on
+            found = level.keys.searchsorted(keys).clip(max=len(level.keys) - 1)
+            indices = np.where(level.keys[found] == keys, found, -1)
+        return indices
+
+    def _log_prob(self, history: tuple[int, ...], word: int) -> float:
+        if (index := self._find((*history, word))) is not None:
+            return float(self.levels[len(history)].log_probs[index])
+        index = self._find(history)
+        backoff = 0.0 if index is None else float(self.levels[len(history) - 1].backoffs[index])
+        return backoff + self.log_prob(history[1:], word)
+
+    def _find(self, ngram: tuple[int, ...]) -> int | None:
+        index = ngram[0]
+        for level, word in zip(self.levels[1:], ngram[1:], strict=False):
+            key = index * len(self.words) + word
+            index = int(level.keys.searchsorted(key))
+            if index == len(level.keys) or level.keys[index] != key:
+                return None
+        return index

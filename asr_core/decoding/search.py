@@ -1,0 +1,48 @@
+"""The decoding methods behind one interface."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from asr_core.decoding.candidates import Candidate, Weights
+from asr_core.decoding.greedy import greedy_search
+from asr_core.decoding.language import Language
+from asr_core.decoding.prefix_beam import PrefixBeamSearch
+from asr_core.decoding.rescoring import add_attention_scores
+from asr_core.errors import Refused
+from asr_core.layers import Encoding, SpeechModel
+
+# Gives each utterance's candidates. The first weights guide it; the others may be tried on them.
+Search: TypeAlias = Callable[[Encoding, Sequence[Weights]], list[list[Candidate]]]
+
+
+def build_search(model: SpeechModel, language: Language) -> Search:
+    config, tokenizer = language.config, language.tokenizer
+    if config.method == "greedy":
+        return lambda encoding, weights: [
+            [Candidate(tokenizer.decode(path), 0.0)] for path in greedy_search(encoding)
+        ]
+    if language.graph is not None:
+        from asr_core.lattices.hlg import GraphSearch
+
+        device = next(model.parameters()).device
+        return GraphSearch(language.graph, list(language.lexicon or ()), config, device)
+
+    rescores, decoder = config.method == "attention_rescoring", getattr(model, "decoder", None)
+    if rescores and decoder is None:
+        raise Refused(
+            "decode.method=attention_rescoring needs an attention decoder, and this model has "
+            "none. Use prefix_beam, or train with model.decoder_layers above 0."
+        )
+    beam_search = PrefixBeamSearch(tokenizer, language.words, config.beam)
+
+    def search(encoding: Encoding, weights: Sequence[Weights]) -> list[list[Candidate]]:
+        results = []
+        for row, frames in enumerate(encoding.lengths.tolist()):
+            log_probs, hidden = encoding.log_probs[row, :frames], encoding.hidden[row, :frames]
+            candidates = [] if log_probs.isnan().any() else beam_search(log_probs, weights[0])
+            if rescores and decoder is not None:
+                candidates = add_attention_scores(decoder, log_probs, hidden, candidates)
+            results.append(candidates)
+        return results
+
+    return search

@@ -1,0 +1,1 @@
+"""All that touches k2. These modules also import beside the old torch of the k2 on PyPI."""

@@ -1,0 +1,93 @@
+import itertools
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional as F
+
+pytest.importorskip("k2")
+
+from asr_core.lattices import mmi
+from tests.exhaustive import alignments_by_transcript, random_log_probs
+
+BIGRAM = mmi.token_bigram([[1, 2, 2], [2, 1], [1, 2], []], 4)
+LENGTHS, TRANSCRIPTS = [3, 5, 4, 1], [[1, 2], [2, 2, 3], [], [3]]  # 3 is never in the bigram's text
+
+
+def brute_force(log_probs, transcript, den_scale):
+    totals = {
+        tokens: scores.logsumexp(0) + sum(BIGRAM[p] for p in itertools.pairwise([0, *tokens, 0]))
+        for tokens, scores in alignments_by_transcript(log_probs, range(4)).items()
+    }
+    return den_scale * torch.stack(list(totals.values())).logsumexp(0) - totals[tuple(transcript)]
+
+
+def with_gradient(loss, log_probs):
+    return loss.detach().float(), torch.autograd.grad(3 * loss, log_probs)[0]
+
+
+def test_the_bigram_is_a_distribution_with_room_for_unseen_pairs():
+    assert np.isfinite(BIGRAM).all() and BIGRAM[1, 2] > BIGRAM[1, 1] and BIGRAM[0, 1] > BIGRAM[0, 2]
+    assert np.exp(BIGRAM).sum(1) == pytest.approx(1, abs=1e-6)
+
+
+@pytest.mark.parametrize(("seed", "den_scale"), [(0, 1.0), (1, 1.0), (2, 0.6)])
+def test_value_and_gradient_match_a_sum_over_all_paths(seed, den_scale):
+    log_probs = random_log_probs(seed, 4, 5, 4).requires_grad_()
+    ours = mmi.Mmi(BIGRAM, beam=100, den_scale=den_scale)(log_probs, LENGTHS, TRANSCRIPTS)
+    rows = zip(log_probs, LENGTHS, TRANSCRIPTS, strict=True)
+    exact = sum(brute_force(row[:length], tokens, den_scale) for row, length, tokens in rows)
+    torch.testing.assert_close(
+        with_gradient(ours, log_probs), with_gradient(exact, log_probs), atol=2e-5, rtol=1e-5
+    )
+
+
+def test_k2s_ctc_matches_torchs():
+    logits, lengths = random_log_probs(0, 3, 40, 9).requires_grad_(), [40, 31, 6]
+    transcripts = [[3, 3, 8, 1, 5, 5, 5], [], [2, 7, 7]]
+    ours = -mmi.ctc_scores(logits.log_softmax(-1), lengths, transcripts).sum()
+    flat, counts = torch.tensor(list(itertools.chain(*transcripts))), list(map(len, transcripts))
+    theirs = F.ctc_loss(logits.log_softmax(-1).transpose(0, 1), flat, lengths, counts, 0, "sum")
+    torch.testing.assert_close(
+        with_gradient(ours, logits), with_gradient(theirs, logits), atol=2e-4, rtol=1e-5
+    )
+
+
+@pytest.mark.parametrize("most_states", [15_000_000, 600])
+def test_a_pruned_loss_is_the_same_alone_and_in_a_batch(monkeypatch, most_states):
+    monkeypatch.setattr(mmi, "_MOST_STATES", most_states)
+    loss, lengths = mmi.Mmi(BIGRAM, beam=3, den_scale=1), [20, 30, 25, 9]
+    log_probs = random_log_probs(0, 4, 30, 4).requires_grad_()
+    rows = zip(log_probs, lengths, TRANSCRIPTS, strict=True)
+    alone = sum(loss(row[None, :length], [length], [tokens]) for row, length, tokens in rows)
+    together = loss(log_probs, lengths, TRANSCRIPTS)
+    torch.testing.assert_close(with_gradient(together, log_probs), with_gradient(alone, log_probs))
+    with torch.no_grad():
+        assert loss(log_probs, lengths, TRANSCRIPTS) == together
+
+
+def test_a_nan_and_a_transcript_that_is_too_long_are_not_hidden():
+    loss, log_probs = mmi.Mmi(BIGRAM, beam=8, den_scale=1), random_log_probs(0, 1, 2, 4)
+    assert not loss(log_probs, [2], [[1, 1]]).isfinite()
+    log_probs[0, 1, 2] = float("nan")
+    assert loss(log_probs, [2], [[1]]).isnan()
+
+
+def test_k2s_own_refusal_to_allocate_is_a_memory_error_from_which_it_recovers():
+    program = """
+import torch
+from asr_core.lattices.mmi import Mmi, token_bigram
+loss = Mmi(token_bigram([[1]], 20), beam=8, den_scale=1)
+try:
+    loss(torch.zeros(1, 2000, 20), [2000], [[1]])
+except MemoryError:
+    print("recovered", loss(torch.zeros(1, 5, 20), [5], [[1]]).isfinite().item())
+"""
+    environment = os.environ | {"K2_MAX_CPU_MEM_ALLOCATE": "1000000"}
+    command, root = [sys.executable, "-c", program], Path(__file__).parents[2]
+    done = subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True)
+    assert "recovered True" in done.stdout, done.stderr
