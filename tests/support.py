@@ -1,20 +1,26 @@
 """Corpora, and real training processes, for the tests."""
 
+import io
 import json
+import logging
 import os
+import runpy
 import shutil
 import signal
 import socket
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import contextmanager, redirect_stderr, suppress
 from pathlib import Path
 
 import numpy as np
 import pytest
 import soundfile
 from safetensors.torch import load_file
+
+from asr_core.cli.__main__ import main
+from asr_core.processes import STOP_SIGNALS
 
 ROOT = Path(__file__).resolve().parent.parent
 RECIPE = ROOT / "recipes" / "librispeech"
@@ -137,6 +143,34 @@ class Run:
     def decode(self, expect=0, **overrides):
         return self.train(script=RECIPE / "decode.py", expect=expect, **overrides)
 
+    def here(self, script="train.py", expect=0, recipe=RECIPE, **overrides):
+        """Run a recipe's script in this process, which saves the seconds of importing torch."""
+        output, root = io.StringIO(), logging.getLogger()
+        handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+        with pytest.MonkeyPatch.context() as patch, _bare_names(recipe), redirect_stderr(output):
+            patch.chdir(self.folder)
+            patch.setattr(root, "handlers", [])
+            patch.setattr(sys, "argv", [script, *self.arguments(**overrides)])
+            for name, value in (ENVIRONMENT | {"HYDRA_FULL_ERROR": "1"}).items():
+                patch.setenv(name, value)
+            try:
+                code = runpy.run_path(str(recipe / script), run_name="__main__") and 0
+            except SystemExit as ending:
+                code = ending.code
+            finally:
+                for number, handler in handlers.items():
+                    signal.signal(number, handler)
+        self.output = output.getvalue()
+        assert code == expect, self.output
+        return self
+
+    def result(self, method, name="dev"):
+        return json.loads((self.exp_dir / "decode" / name / method / "wer.json").read_text())
+
+    def hypotheses(self, method, name="dev"):
+        lines = (self.exp_dir / "decode" / name / method / "hyp.txt").read_text().splitlines()
+        return dict(line.partition(" ")[::2] for line in lines)
+
     def wait_for_step(self, step, process):
         wait_until(lambda: len(self.metrics) >= step or process.poll() is not None)
         assert process.poll() is None, self._log.read_text()
@@ -208,14 +242,34 @@ def gradient_gap(run, reference, step=None):
 
 
 def load_recipe(name):
-    """A recipe's `train` module. Its siblings have bare names, so they are unloaded again."""
-    sys.path.insert(0, str(ROOT / "recipes" / name))
-    try:
+    """A recipe's `train` module."""
+    with _bare_names(ROOT / "recipes" / name):
         return __import__("train")
+
+
+def asr(*arguments, expect=0):
+    """Run the `asr` command in this process; return all that it prints."""
+    output, handler = io.StringIO(), signal.getsignal(signal.SIGPIPE)
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as ending:
+        patch.setattr(sys, "argv", ["asr", *map(str, arguments)])
+        patch.setattr(sys, "stdout", output)
+        patch.setattr(sys, "stderr", output)
+        main()
+    signal.signal(signal.SIGPIPE, handler)
+    assert (ending.value.code or 0) == expect, output.getvalue()
+    return output.getvalue()
+
+
+@contextmanager
+def _bare_names(recipe):
+    """A recipe's modules have bare names, so they are unloaded again."""
+    sys.path.insert(0, str(recipe))
+    try:
+        yield
     finally:
-        sys.path.pop(0)
-        for module in ("train", "data", "model"):
-            sys.modules.pop(module, None)
+        sys.path.remove(str(recipe))
+        for path in recipe.glob("*.py"):
+            sys.modules.pop(path.stem, None)
 
 
 def _dotted(overrides):

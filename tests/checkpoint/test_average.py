@@ -1,0 +1,60 @@
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.support import Run, asr
+
+
+def steps_in(folder):
+    return [each["step"] for each in json.loads((folder / "state.json").read_text())["averaged"]]
+
+
+def test_the_average_is_the_mean_and_records_its_inputs(tmp_path, unbroken, corpus):
+    run = unbroken.copy(tmp_path)
+    (run.checkpoint(7) / "model.safetensors").write_bytes(b"torn")
+    assert "step-00000007 is damaged" in asr("average", run.exp_dir, "--last", 3)
+    folder = run.exp_dir / "averages/last-3"
+    inputs = [run.tensors(step=step) for step in (5, 6, 8)]
+    expected = {key: torch.stack([x[key] for x in inputs]).mean(0) for key in inputs[0]}
+    torch.testing.assert_close(load_file(folder / "model.safetensors"), expected)
+    assert steps_in(folder) == [5, 6, 8] and "steps 5, 6, 8" in asr("inspect", folder)
+    Run(tmp_path / "next", corpus, checkpoint__finetune_from_model=folder).here()
+
+
+def test_the_best_are_those_with_the_lowest_dev_wer_and_are_kept(tmp_path, trained):
+    run = trained.copy(tmp_path)
+    shutil.rmtree(run.exp_dir)
+    options = {"decode__checkpoint": "best", "decode__average": 3, "checkpoint__keep_last": 1}
+    run.here(train__max_steps=70, checkpoint__every_steps=None, **options)
+    best = sorted((each["wer"], each["step"]) for each in run.events("validation"))[:3]
+    asr("average", run.exp_dir, "--best", 3, "--output", tmp_path / "best")
+    assert steps_in(tmp_path / "best") == sorted(step for _, step in best)
+
+
+def test_runs_are_told_apart_even_if_one_is_a_branch_of_the_other(tmp_path, unbroken, corpus):
+    moved = unbroken.copy(tmp_path / "moved").here(train__max_steps=9)
+    asr("average", unbroken.checkpoint(8), moved.checkpoint(9), "-o", tmp_path / "same")
+    branch = Run(tmp_path, corpus, checkpoint__restore_file=unbroken.checkpoint(7)).here()
+    pair = unbroken.checkpoint(7), branch.checkpoint(8)
+    assert "another run" in asr("average", *pair, "-o", tmp_path / "mixed", expect=2)
+    assert not (tmp_path / "mixed").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["exp", "--last", 9], "only 8 checkpoints"),
+        (["exp", "--last", 0], "above 0"),
+        (["exp"], "--last N"),
+        (["nowhere", "--last", 1], "no checkpoint"),
+        (["exp", "exp"], "one of two at step 8"),
+        (["exp", "--last", 2, "-o", "exp/checkpoints/step-00000001"], "in use"),
+    ],
+)
+def test_a_bad_request_is_refused(tmp_path, unbroken, monkeypatch, arguments, words):
+    unbroken.copy(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    assert words in asr("average", *arguments, expect=2)

@@ -1,0 +1,107 @@
+import shutil
+import subprocess
+import sys
+import tracemalloc
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.signal import resample_poly
+
+from asr_core import files
+from asr_core.checkpoint.source import _RELEASED_SOURCES
+from asr_core.errors import Refused
+from asr_core.inference import Recognizer
+from asr_core.inference.windows import windows
+from tests.support import FIXTURES, RECIPE, ROOT, Run, asr, audio_of
+
+
+@pytest.fixture(scope="module")
+def speech(corpus):
+    return soundfile.read(audio_of(corpus, "2-1-0004"), dtype="float32")[0]
+
+
+def test_an_average_alone_gives_the_words_that_decoding_gave(tmp_path, trained, corpus):
+    run = trained.copy(tmp_path).here("decode.py", decode__average=2)
+    expected = run.hypotheses("greedy")
+    model = shutil.move(run.exp_dir / "averages/last-2", tmp_path / "model")
+    shutil.rmtree(run.exp_dir)
+    shutil.rmtree(tmp_path / "data")
+    audio = [audio_of(corpus, name) for name in expected]
+    printed = asr("transcribe", model, audio[0], tmp_path / "lost.wav", *audio[1:], expect=2)
+    assert dict(x.split("\t") for x in printed.splitlines() if "\t" in x) == expected
+    assert all(expected.values()) and "lost.wav: No such file" in printed
+
+
+@pytest.mark.parametrize(("suffix", "rate"), [("wav", 48_000), ("mp3", 44_100), ("ogg", 22_050)])
+def test_any_rate_and_speech_in_either_channel_give_the_same_words(
+    tmp_path, trained, speech, suffix, rate
+):
+    recognizer, right = Recognizer(trained.exp_dir), resample_poly(speech, rate, 16_000)
+    soundfile.write(tmp_path / f"a é.{suffix}", np.stack([0 * right, right], 1), rate)
+    expected = recognizer.transcribe(speech, 16_000)
+    assert recognizer.transcribe(tmp_path / f"a é.{suffix}") == expected != ""
+    assert recognizer.transcribe((speech * 32768).astype(np.int16), 16_000) == expected
+
+
+@given(st.integers(0, 3000), st.integers(1, 700), st.floats(0.01, 9))
+def test_windows_hold_each_sample_once_and_keep_to_their_length(count, block, seconds):
+    samples = np.random.default_rng(count).normal(size=count).astype(np.float32)
+    pieces = list(windows((samples[n : n + block] for n in range(0, count, block)), 100, seconds))
+    assert np.array_equal(np.concatenate([[], *pieces]), samples)
+    assert all(0 < len(piece) <= max(2, round(100 * seconds)) for piece in pieces)
+
+
+def test_a_long_file_is_cut_in_its_pauses_and_never_held_whole(tmp_path, trained, speech):
+    recognizer, sentence = Recognizer(trained.exp_dir), np.pad(speech, (0, 8000))
+    soundfile.write(tmp_path / "long.wav", np.tile(sentence, 200), 16_000)
+    tracemalloc.start()
+    segments = list(recognizer.segments(tmp_path / "long.wav"))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 200 * sentence.nbytes / 3 and segments[-1].end == 540
+    assert all(each.text and each.end % 2.7 > 2.2 for each in segments[:-1])
+
+
+def test_a_window_that_does_not_fit_is_cut_again(trained, speech):
+    recognizer = Recognizer(trained.exp_dir)
+    recognizer._model.register_forward_pre_hook(
+        lambda _, x: [None, torch.empty(1 << 60 if x[1] > 400 else 0, dtype=torch.uint8)][0]
+    )
+    segments = list(recognizer.segments(np.tile(speech, 5), 16_000))
+    assert segments[-1].end == 11 and all(x.end - x.start <= 4.01 for x in segments)
+
+
+def test_odd_audio_gives_no_words_or_a_clear_refusal(trained, speech):
+    recognizer = Recognizer(trained.exp_dir, method="attention_rescoring")
+    assert [recognizer.transcribe(x, 8000) for x in ([], [0.1, 0.2], np.zeros(9000))] == [""] * 3
+    for audio, rate in ((speech, None), (speech[None], 16_000), (speech * np.nan, 16_000)):
+        with pytest.raises(Refused, match="amples"):
+            recognizer.transcribe(audio, rate)
+
+
+def test_an_edited_recipe_travels_with_its_model_and_runs_only_on_trust(tmp_path, corpus):
+    fork, marker = shutil.copytree(RECIPE, tmp_path / "fork"), tmp_path / "ran"
+    (fork / "gain.py").write_text(f"open({str(marker)!r}, 'w').close()\nFAVOURITE = 5\n")
+    source = (fork / "model.py").read_text().replace("import torch\n", "import gain, torch\n")
+    source = source.replace(
+        "        log_probs = l", "        logits[..., gain.FAVOURITE] += 30\n        log_probs = l"
+    )
+    (fork / "model.py").write_text(source)
+    run = Run(tmp_path, corpus, train__max_steps=1).here(recipe=fork).here("decode.py", recipe=fork)
+    shutil.rmtree(fork)
+    marker.unlink()
+    arguments = ["transcribe", run.checkpoint(), audio_of(corpus, "2-1-0004")]
+    assert "--trust-code" in asr(*arguments, expect=2) and not marker.exists()
+    command = [sys.executable, "-m", "asr_core.cli", *arguments, "--trust-code"]
+    printed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert printed.stdout.split() == ["2-1-0004", run.hypotheses("greedy")["2-1-0004"]]
+
+
+def test_the_models_of_every_release_need_no_trust(speech):
+    assert list(Recognizer(FIXTURES / "version-1/step-00000004").segments(speech, 16_000))
+    # When a recipe's model.py changes, add its new checksum, and keep those that were released.
+    assert set(map(files.sha256, ROOT.glob("recipes/*/model.py"))) <= _RELEASED_SOURCES
