@@ -29,6 +29,7 @@ setup(
         "filelock>=3.12",
         "hydra-core>=1.3,<1.4",
         "lhotse>=1.33,<2",
+        "lilcom>=1.8",  # lhotse's stored features
         "matplotlib>=3.7",
         "numpy>=1.24",
         "omegaconf>=2.3,<2.4",
@@ -45,6 +46,7 @@ setup(
     ],
     extras_require={
         "demo": ["espeakng-loader>=0.2.4"],  # GPL
+        "wav2vec2": ["transformers>=5,<6"],
         "dev": [
             "build",
             "hypothesis",

@@ -1,9 +1,11 @@
 """Text normalisation, and tokens: SentencePiece pieces or characters."""
 
 import io
+import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import sentencepiece
 
@@ -16,18 +18,48 @@ FIRST_PIECE = 3
 WORD_START = "\u2581"  # how SentencePiece writes a space
 
 
+class _Punctuation(dict[int, str]):
+    """A table for `str.translate`, filled as characters are met."""
+
+    def __missing__(self, code: int) -> str:
+        self[code] = " " if unicodedata.category(chr(code)).startswith("P") else chr(code)
+        return self[code]
+
+
+# An apostrophe inside a word stays. Soft hyphens and stray byte-order marks leave no gap.
+_WITHOUT_PUNCTUATION = _Punctuation({0x27: "'", 0x2019: "'", 0xAD: "", 0xFEFF: "", 0x200B: " "})
+_LOOSE_APOSTROPHE = re.compile(r"(?<![^\s'])'|'(?![^\s'])")
+
+
 @dataclass
 class TextConfig:
     case: str = "upper"
+    unicode: str = "NFC"
+    remove: str | None = None  # a regular expression, such as one for [noise]
+    punctuation: str = "keep"
 
     def __post_init__(self) -> None:
         require_choice("text.case", self.case, ("upper", "lower", "keep"))
+        require_choice("text.unicode", self.unicode, ("NFC", "NFKC"))
+        require_choice("text.punctuation", self.punctuation, ("keep", "remove"))
+        try:
+            re.compile(self.remove or "")
+        except re.error as error:
+            require(False, "text.remove", self.remove, f"a regular expression ({error})")
 
     def normalize(self, text: str) -> str:
         """Composed Unicode in the chosen case, with single spaces between words."""
-        if self.case != "keep":
-            text = text.upper() if self.case == "upper" else text.lower()
-        return " ".join(unicodedata.normalize("NFC", text).split())
+        text = unicodedata.normalize("NFKC" if self.unicode == "NFKC" else "NFC", text)
+        if self.remove:
+            text = re.sub(self.remove, " ", text)
+        if self.punctuation == "remove":
+            text = _LOOSE_APOSTROPHE.sub(" ", text.translate(_WITHOUT_PUNCTUATION))
+        return " ".join(unicodedata.normalize("NFC", self.in_case(text)).split())
+
+    def in_case(self, text: str) -> str:
+        if self.case == "keep":
+            return text
+        return text.upper() if self.case == "upper" else text.lower()
 
 
 @dataclass
@@ -82,6 +114,21 @@ class Tokenizer:
             ) from error
         return cls(model.getvalue())
 
+    @classmethod
+    def of_symbols(cls, symbols: Sequence[str]) -> "Tokenizer":
+        """One with exactly these pieces after the special ones. A space is a piece of its own."""
+        from sentencepiece.sentencepiece_model_pb2 import ModelProto
+
+        model, kinds = ModelProto(), ModelProto.SentencePiece
+        special = {"<blk>": kinds.CONTROL, "<sos/eos>": kinds.CONTROL, "<unk>": kinds.UNKNOWN}
+        for piece, kind in special.items():
+            model.pieces.add(piece=piece, type=kind)
+        for piece in symbols:  # equal scores: the fewest pieces win
+            kind = kinds.CONTROL if piece == "</s>" else kinds.NORMAL
+            model.pieces.add(piece=piece, score=-1.0, type=kind)
+        model.trainer_spec.unk_surface, model.normalizer_spec.add_dummy_prefix = "<unk>", False
+        return cls(model.SerializeToString())
+
     def __len__(self) -> int:
         return int(self._processor.get_piece_size())
 
@@ -100,3 +147,8 @@ class Tokenizer:
 
     def decode(self, tokens: Sequence[int]) -> str:
         return " ".join(self._processor.decode(list(tokens)).split())
+
+
+def frames_needed(tokens: Sequence[int]) -> int:
+    """For CTC: a frame for each token, and a blank between equal neighbours; one at least."""
+    return max(1, len(tokens) + sum(left == right for left, right in pairwise(tokens)))

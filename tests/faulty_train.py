@@ -21,8 +21,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "recipes" / "lib
 from asr_core.checkpoint import format as layout
 from asr_core.data.reader import Reader
 from asr_core.launcher import launch
+from asr_core.layers.speech_model import LATE_STEP
 from asr_core.optim import Madam
-from asr_core.trainer.probes import LATE_STEP
 
 import train as recipe
 

@@ -17,6 +17,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import soundfile
+import torch
 from safetensors.torch import load_file
 
 from asr_core.cli.__main__ import main
@@ -178,6 +179,7 @@ class Run:
     def copy(self, folder):
         other = Run(folder, self.overrides["data.corpus_dir"])
         other.overrides = self.overrides | {"exp_dir": other.exp_dir}
+        other.overrides["data.prepared_dir"] = folder / "data/prepared/librispeech"
         shutil.copytree(self.exp_dir, other.exp_dir)
         return other
 
@@ -200,7 +202,7 @@ class Run:
         return sorted(int(p.name[5:]) for p in self.exp_dir.glob("checkpoints/step-" + "?" * 8))
 
     def checkpoint(self, step=None):
-        return self.exp_dir / "checkpoints" / f"step-{step or self.steps[-1]:08d}"
+        return self.exp_dir / "checkpoints" / f"step-{self.steps[-1] if step is None else step:08d}"
 
     def state(self, step=None):
         return json.loads((self.checkpoint(step) / "state.json").read_text())
@@ -245,6 +247,24 @@ def load_recipe(name):
     """A recipe's `train` module."""
     with _bare_names(ROOT / "recipes" / name):
         return __import__("train")
+
+
+def write_wav2vec2(folder, kind="Wav2Vec2ForCTC", norm="group", **sizes):
+    """A small random model, with a vocabulary in the order of facebook/wav2vec2-base-960h's."""
+    import transformers
+
+    symbols = ["<pad>", "<s>", "</s>", "<unk>", *"|EOARDMIF"]
+    config = {"hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2}
+    config |= {"intermediate_size": 24, "conv_dim": [8] * 7, "vocab_size": len(symbols)}
+    config |= {"num_conv_pos_embeddings": 8, "num_conv_pos_embedding_groups": 2}
+    config |= {"feat_extract_norm": norm, "do_stable_layer_norm": norm == "layer"}
+    config |= {"initializer_range": 0.3, **sizes}
+    torch.manual_seed(0)
+    getattr(transformers, kind)(transformers.Wav2Vec2Config(**config)).save_pretrained(folder)
+    transformers.Wav2Vec2FeatureExtractor().save_pretrained(folder)
+    (folder / "vocab.json").write_text(json.dumps({x: n for n, x in enumerate(symbols)}))
+    transformers.Wav2Vec2CTCTokenizer(folder / "vocab.json").save_pretrained(folder)
+    return folder
 
 
 def asr(*arguments, expect=0):

@@ -16,7 +16,7 @@ LEVELS = [
         "__init__",
     },
     {"layers", "tokenizer", "distributed"},
-    {"checkpoint", "memory", "optim", "losses", "data", "decoding", "lattices"},
+    {"checkpoint", "memory", "optim", "losses", "data", "decoding", "corpora", "lattices"},
     {"trainer", "inference"},
     {"cli", "launcher"},
 ]
@@ -45,7 +45,17 @@ def test_imports_go_one_way_and_only_the_launcher_knows_hydra():
 
 
 def test_recipes_use_the_public_modules_alone():
-    public = {"data", "errors", "launcher", "layers", "losses", "optim", "tokenizer", "trainer"}
+    public = {
+        "corpora",
+        "data",
+        "errors",
+        "launcher",
+        "layers",
+        "losses",
+        "optim",
+        "tokenizer",
+        "trainer",
+    }
     for path in (ROOT / "recipes").glob("*/*.py"):
         for top, *rest in imports(path):
             assert top != "asr_core" or (rest[0] in public and len(rest) <= 2), path

@@ -25,3 +25,28 @@ def test_an_impossible_vocabulary_is_refused(texts, size):
 def test_text_is_composed_cased_and_spaced():
     assert TextConfig("upper").normalize(" e\u0301te\u0301\t\u00a0x ") == "ÉTÉ X"
     assert TextConfig("keep").normalize("aB  c") == "aB c"
+
+
+@pytest.mark.parametrize(
+    ("options", "text", "expected"),
+    [
+        (
+            {"punctuation": "remove"},
+            "\u201cDon\u2019t,\u201d 'she' said\u2014twice?",
+            "DON'T SHE SAID TWICE",
+        ),
+        ({"punctuation": "remove", "case": "lower"}, "Stra\xadße: «E\u0301té»", "straße été"),
+        ({"punctuation": "remove"}, "नमस्ते। 你好\u3002", "नमस्ते 你好"),
+        ({"remove": r"\[.*?\]", "punctuation": "remove"}, "a [door slams]b", "A B"),
+        ({"unicode": "NFKC", "case": "keep"}, "\ufb01ne \uff21\xa01", "fine A 1"),
+    ],
+)
+def test_normalisation_follows_its_settings(options, text, expected):
+    config = TextConfig(**options)
+    assert config.normalize(text) == expected == config.normalize(expected)
+
+
+def test_a_tokenizer_of_given_symbols_keeps_their_order_and_has_no_leading_space():
+    tokenizer = Tokenizer.of_symbols(["</s>", "\u2581", "B", "A", "CH"])
+    assert tokenizer.encode("AB CHA?") == [6, 5, 4, 7, 6, 2]
+    assert tokenizer.decode([4, 6, 3, 4, 4, 7, 4]) == "A CH"

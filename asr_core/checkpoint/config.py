@@ -17,6 +17,7 @@ class CheckpointConfig:
     restore_file: str | None = None
     finetune_from_model: str | None = None
     partial_weights: bool = False
+    new_vocabulary: bool = False
     reset_optimizer: bool = False
     reset_lr_scheduler: bool = False
     reset_dataloader: bool = False
@@ -29,6 +30,11 @@ class CheckpointConfig:
             raise Refused(
                 "checkpoint.restore_file and checkpoint.finetune_from_model are both set. Keep the "
                 "first to go on with a run, or the second to start a new one from its weights."
+            )
+
+        if self.new_vocabulary and not self.finetune_from_model:
+            raise Refused(
+                "checkpoint.new_vocabulary has no effect without checkpoint.finetune_from_model."
             )
 
     @property

@@ -6,7 +6,7 @@ from typing import Any
 
 from asr_core import files
 from asr_core.checkpoint.config import CheckpointConfig
-from asr_core.checkpoint.format import CHECKSUMS, Checkpoint
+from asr_core.checkpoint.format import CHECKSUMS, MODEL, OPTIMIZER, STATE, Checkpoint
 from asr_core.checkpoint.store import Store, open_checkpoint
 from asr_core.errors import Refused
 
@@ -19,6 +19,7 @@ class Origin:
     requests: dict[str, Any]  # kept in each checkpoint, to tell later starts what has been done
     damaged: dict[Path, str] = field(default_factory=dict)  # in this run, and passed over
     damaged_source: dict[Path, str] = field(default_factory=dict)  # in the run restored from
+    foreign: Path | None = None  # a file of weights to fine-tune from, in place of a checkpoint
 
 
 def find_origin(store: Store, config: CheckpointConfig) -> Origin:
@@ -32,19 +33,35 @@ def find_origin(store: Store, config: CheckpointConfig) -> Origin:
         return Origin("resume" if own else "scratch", own, resets, requests, damaged)
 
     key = "checkpoint.restore_file" if kind == "restore" else "checkpoint.finetune_from_model"
-    source, damaged_source = open_checkpoint(Path(given), key)
-    step = source.step if kind == "restore" else 0
+    path, source, damaged_source = Path(given).expanduser(), None, dict[Path, str]()
+    if not _is_foreign(path):
+        source, damaged_source = open_checkpoint(path, key)
+    elif kind == "restore":
+        raise Refused(
+            f"{key}={given} is not one of our checkpoints, so only its weights can be "
+            "used. Set checkpoint.finetune_from_model to it instead."
+        )
+    step = source.step if source and kind == "restore" else 0
+    digest = source.digest if source else files.sha256(path)
     if own and step < own.step:
         raise Refused(
             f"{key}={given} would go on from step {step}, but {store.folder.parent} is at step "
             f"{own.step}, and a run's step never goes back. Set another exp_dir, or drop {key} "
             "to resume this run."
         )
-    if own and step == own.step and source.digest != own.digest:
+    if own and step == own.step and digest != own.digest:
         raise Refused(f"{key}={given} would replace {own}. Set another exp_dir.")
-    taken = {"kind": kind, "path": given, "digest": source.digest}
+    taken = {"kind": kind, "path": given, "digest": digest}
     requests = {"source": taken, "resets": config.resets}
-    return Origin(kind, source, config.resets, requests, damaged, damaged_source)
+    foreign = None if source else path
+    return Origin(kind, source, config.resets, requests, damaged, damaged_source, foreign)
+
+
+def _is_foreign(path: Path) -> bool:
+    is_ours = (
+        path.name in (MODEL, OPTIMIZER, STATE, CHECKSUMS) and (path.parent / CHECKSUMS).exists()
+    )
+    return path.is_file() and not is_ours
 
 
 def _was_taken(taken: dict[str, str] | None, kind: str, path: Path) -> bool:
@@ -53,5 +70,10 @@ def _was_taken(taken: dict[str, str] | None, kind: str, path: Path) -> bool:
         return False
     if Path(taken["path"]) == path:
         return True
-    listings = [path / CHECKSUMS, path.parent / CHECKSUMS, *path.glob(f"checkpoints/*/{CHECKSUMS}")]
+    listings = [
+        path,
+        path / CHECKSUMS,
+        path.parent / CHECKSUMS,
+        *path.glob(f"checkpoints/*/{CHECKSUMS}"),
+    ]
     return any(each.is_file() and files.sha256(each) == taken["digest"] for each in listings)

@@ -18,12 +18,14 @@ from asr_core.checkpoint.format import MODULES, SOURCE, Checkpoint
 from asr_core.checkpoint.tensors import load_weights
 from asr_core.errors import Refused
 from asr_core.layers import SpeechModel
+from asr_core.layers.speech_model import building_for
 from asr_core.resources import RECIPES
 
 # The recipes' model.py in each release, which is the project's own code and needs no trust.
 _RELEASED_SOURCES = {
     "05f2a4966a7377b2fddb14e8be18970db9fdb1745f84da43dd2e29efbad4d6a0",
     "1dead60928ee63bb5a512cdbf82cd2e8823bec3c1359c11ded583b73deaffb33",
+    "2c056d1c10eeed03e9b327dca350cc37e43cafcccfc46c28a34744e71850f229",
 }
 
 
@@ -65,7 +67,10 @@ def load_model(checkpoint: Checkpoint, *, trust_code: bool) -> SpeechModel:
                 "build_model(config, num_bins, vocab_size) or one SpeechModel that takes those."
             )
         config = _from_settings(module.ModelConfig, checkpoint.config["model"])
-        model = build(config, checkpoint.config["features"]["num_bins"], len(checkpoint.tokenizer))
+        with building_for(checkpoint.folder):
+            model = build(
+                config, checkpoint.config["features"]["num_bins"], len(checkpoint.tokenizer)
+            )
     load_weights(checkpoint, model)
     return model
 

@@ -48,7 +48,7 @@ def load_weights(
 ) -> tuple[list[str], list[str]]:
     """Load the model; return the names left fresh, and those that only the checkpoint has.
 
-    Unless `partial`, any such name is refused. Names in `skip` stay fresh.
+    Names in `skip` stay fresh. Unless `partial`, any other such name is refused.
     """
     saved, targets = checkpoint.shapes(MODEL), model_tensors(model)
     fresh = [name for name, t in targets.items() if saved.get(name) != t.shape or name in skip]
@@ -58,7 +58,7 @@ def load_weights(
             f"The model's shape has changed, and not one tensor of {checkpoint} fits it. Put the "
             "model settings back, or train from scratch in another exp_dir."
         )
-    if (fresh or removed) and not partial:
+    if (set(fresh) - set(skip) or removed) and not partial:
         changes = [
             f"{name} (saved {saved.get(name)}, now {tuple(targets[name].shape)})" for name in fresh
         ] + [f"{name} (removed)" for name in removed]

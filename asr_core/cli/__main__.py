@@ -44,6 +44,11 @@ def _parser() -> argparse.ArgumentParser:
     add("paths", metavar="exp_dir", type=Path, nargs="+", help="runs, or folders of runs")
     add("-o", "--picture", type=Path, default=Path("report.png"), help="(./report.png)")
 
+    add = command("export", "export:export_model", "save wav2vec 2.0 for transformers").add_argument
+    add("model", type=Path, help="a checkpoint, an average, or an exp_dir")
+    add("folder", type=Path, help="a new or empty folder")
+    add("--trust-code", action="store_true", help="run the model's code, if it has been edited")
+
     _add_average(command("average", "average:average_checkpoints", "average checkpoints"))
     _add_score(command("score", "score:score_files", "score one system, or compare two"))
     _add_transcribe(command("transcribe", "transcribe:transcribe_files", "turn audio into text"))

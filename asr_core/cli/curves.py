@@ -39,7 +39,9 @@ def draw_curves(runs: dict[str, Path], picture: Path) -> None:
                 )
                 if at and len(steps) and key in ("loss", "peak_memory_mb"):
                     heights = np.interp(at, steps, values)
-                    panels[key].scatter(at, heights, 70, style["color"], marker, ec="k", zorder=3)
+                    panels[key].scatter(
+                        at, heights, 70, style["color"], marker=marker, ec="k", zorder=3
+                    )
     for key, panel in panels.items():
         panel.set_title(_PANELS[key])
         panel.grid(alpha=0.3)

@@ -87,5 +87,5 @@ def _show_run(exp_dir: Path) -> None:
 
 
 def _dev_wer(checkpoint: Checkpoint) -> str:
-    dev, sets = checkpoint.state["dev"], "+".join(checkpoint.config["data"]["dev"])
+    dev, sets = checkpoint.state["dev"], "+".join(checkpoint.config["data"]["dev"]) or "dev"
     return f"{dev['wer']:.2f} % on {sets}" if dev else "not measured at this step"

@@ -12,7 +12,7 @@ def transcribe_files(model: Path, audio: list[Path], *, times: bool, **options: 
     """Print `name<tab>words` for each file. One that cannot be read does not stop the others."""
     recognizer = Recognizer(model, **{k: v for k, v in options.items() if v is not None})
     # Bare names are ids that `asr score` can match, but they must tell the files apart.
-    stems = [path.stem for path in audio]
+    stems = ["_".join(path.stem.split()) for path in audio]
     names = stems if len(set(stems)) == len(stems) else list(map(str, audio))
     failures = 0
     for name, path in zip(names, audio, strict=True):

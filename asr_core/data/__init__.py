@@ -5,13 +5,21 @@ from asr_core.data.batch import Batch
 from asr_core.data.config import DataConfig
 from asr_core.data.download import download_folder, missing_corpus
 from asr_core.data.manifest import Manifest
-from asr_core.data.prepare import TrainingData, Utterance, prepare_set, prepare_training
+from asr_core.data.prepare import (
+    TrainingData,
+    prepare_set,
+    prepare_training,
+    warn_of_characters,
+    warn_of_overlap,
+)
+from asr_core.data.utterance import Listing, Utterance
 from asr_core.lines import read_lines
 
 __all__ = [
     "Augmentation",
     "Batch",
     "DataConfig",
+    "Listing",
     "Manifest",
     "NoiseMixer",
     "SpecAugmentConfig",
@@ -22,4 +30,6 @@ __all__ = [
     "prepare_set",
     "prepare_training",
     "read_lines",
+    "warn_of_characters",
+    "warn_of_overlap",
 ]

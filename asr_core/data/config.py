@@ -1,6 +1,7 @@
 """The `data` settings that all recipes share. A recipe's subclass adds those of its corpus."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from asr_core.data.augment import SpecAugmentConfig
 from asr_core.errors import require, require_not_negative, require_positive
@@ -27,9 +28,19 @@ class DataConfig:
         for name in ("train", "dev", "test"):
             parts = getattr(self, name)
             require(len(set(parts)) == len(parts), f"data.{name}", parts, "free of repeats")
-            require(bool(parts) or name == "test", f"data.{name}", parts, "a list of one or more")
+        self.check_parts()
         sane = 0 < len(self.speeds) < 100 and all(0.5 <= speed <= 2 for speed in self.speeds)
         require(sane, "data.speeds", self.speeds, "a list of factors from 0.5 to 2")
+
+    def check_parts(self) -> None:
+        """A recipe that can do without a dev set overrides this."""
+        for name in ("train", "dev"):
+            parts = getattr(self, name)
+            require(bool(parts), f"data.{name}", parts, "a list of one or more")
+
+    @property
+    def dev_name(self) -> str:
+        return "+".join(Path(part).name for part in self.dev) or "dev"
 
     def keeps(self, seconds: float) -> bool:
         """Whether a training utterance of this duration passes the filters."""

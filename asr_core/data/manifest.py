@@ -10,11 +10,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from lhotse import MonoCut
+from lhotse.cut.data import DataCut
+from lhotse.cut.set import deserialize_cut
 
 from asr_core import files
+from asr_core.data.utterance import Cut, file_of
 
 VERSION = 1
+LEFT_OUT = "left_out.tsv"
 
 
 class Manifest:
@@ -25,7 +28,7 @@ class Manifest:
         info = files.read_json(folder / "info.json")
         self.fingerprint: str = info["fingerprint"]  # of ids, durations and texts; not of paths
         self.filtered: int = info["filtered"]
-        self.unreadable: dict[str, dict[str, str]] = info["unreadable"]
+        self.unreadable: dict[str, dict[str, Any]] = info["unreadable"]
         self.milliseconds = np.load(folder / "milliseconds.npy", mmap_mode="r")
         self.characters = np.load(folder / "characters.npy", mmap_mode="r")
         self._offsets = np.load(folder / "offsets.npy", mmap_mode="r")
@@ -39,41 +42,49 @@ class Manifest:
     def hours(self) -> float:
         return float(self.milliseconds.sum(dtype=np.int64)) / 3.6e6
 
-    def cut(self, index: int) -> MonoCut:
-        return MonoCut.from_dict(self._entry(index))
+    def cut(self, index: int) -> DataCut:
+        return deserialize_cut(self.entry(index))
 
     def id(self, index: int) -> str:
-        return str(self._entry(index)["id"])
+        return str(self.entry(index)["id"])
 
     def text(self, index: int) -> str:
-        return str(self._entry(index)["supervisions"][0]["text"])
+        return str(self.entry(index)["supervisions"][0]["text"])
 
     def speaker(self, index: int) -> str | None:
-        return self._entry(index)["supervisions"][0].get("speaker")
+        return self.entry(index)["supervisions"][0].get("speaker")
 
     def audio_path(self, index: int) -> Path:
-        return Path(self._entry(index)["recording"]["sources"][0]["source"])
+        return file_of(self.entry(index))
 
     def texts(self) -> Iterator[str]:
         return map(self.text, range(len(self)))
 
-    def _entry(self, index: int) -> dict[str, Any]:
+    def left_out(self) -> Iterator[tuple[str, str]]:
+        """The id and the reason of each utterance that was listed, and is not here."""
+        if not (self.folder / LEFT_OUT).exists():  # an older folder names the unreadable alone
+            yield from ((name, each["reason"]) for name, each in self.unreadable.items())
+            return
+        with (self.folder / LEFT_OUT).open(encoding="utf-8") as lines:
+            yield from (line.rstrip("\n").partition("\t")[::2] for line in lines)
+
+    def entry(self, index: int) -> Cut:
         start, end = map(int, self._offsets[index : index + 2])
-        entry: dict[str, Any] = json.loads(os.pread(self._file, end - start, start))
+        entry: Cut = json.loads(os.pread(self._file, end - start, start))
         return entry
 
 
-def write_manifest(folder: Path, cuts: Iterable[MonoCut]) -> str:
+def write_manifest(folder: Path, cuts: Iterable[Cut]) -> str:
     """Stream `cuts` and their index into `folder`, and return their fingerprint."""
     offsets, milliseconds, characters = array("q", [0]), array("i"), array("i")
     fingerprint = hashlib.sha256()
     with (folder / "cuts.jsonl").open("wb") as file:
         for cut in cuts:
-            text = cut.supervisions[0].text
-            offsets.append(offsets[-1] + file.write(json.dumps(cut.to_dict()).encode() + b"\n"))
-            milliseconds.append(max(1, round(cut.duration * 1000)))
+            text = cut["supervisions"][0]["text"]
+            offsets.append(offsets[-1] + file.write(json.dumps(cut).encode() + b"\n"))
+            milliseconds.append(max(1, round(cut["duration"] * 1000)))
             characters.append(len(text))
-            fingerprint.update(f"{cut.id}\t{milliseconds[-1]}\t{text}\n".encode())
+            fingerprint.update(f"{cut['id']}\t{milliseconds[-1]}\t{text}\n".encode())
     np.save(folder / "offsets.npy", np.asarray(offsets))
     np.save(folder / "milliseconds.npy", np.asarray(milliseconds))
     np.save(folder / "characters.npy", np.asarray(characters))

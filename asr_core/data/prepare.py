@@ -2,37 +2,27 @@
 
 import hashlib
 import logging
+import os
 import re
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
-from lhotse import AudioSource, MonoCut, Recording, SupervisionSegment
-from tqdm import tqdm
+import numpy as np
 
 from asr_core import files
-from asr_core.data import manifest
-from asr_core.data.audio import read_header
+from asr_core.data import indexing, manifest
 from asr_core.data.augment import Augmentation
 from asr_core.data.config import DataConfig
 from asr_core.data.manifest import Manifest
+from asr_core.data.utterance import Cut, CutMaker, Listing, Utterance, file_of
 from asr_core.errors import Refused
-from asr_core.tokenizer import Tokenizer, TokenizerConfig
+from asr_core.tokenizer import UNKNOWN, Tokenizer, TokenizerConfig
 
 log = logging.getLogger(__name__)
-_READERS = 8
-_CHUNK = 1024
-
-
-@dataclass(frozen=True, slots=True)
-class Utterance:
-    """One audio file with its normalised transcript."""
-
-    id: str
-    audio: Path
-    text: str
-    speaker: str | None = None
+_MOST_LISTED = 100
+_CHECKED_TEXTS, _CHECKED_FOR_OVERLAP = 20_000, 300_000
 
 
 @dataclass(frozen=True)
@@ -47,49 +37,103 @@ def prepare_training(
     data: DataConfig,
     tokenizer: TokenizerConfig,
     *,
-    train: Sequence[Utterance],
-    dev: Sequence[Utterance],
+    train: Sequence[Utterance] | Listing,
+    dev: Sequence[Utterance] | Listing,
     augmentation: Augmentation,
+    frame_rate: float | None = None,
 ) -> TrainingData:
-    """Prepare all that training needs, or find it prepared. The filters apply to `train` alone."""
-    limits = (data.min_seconds, data.max_seconds)
-    train_set = _prepare(data, "train", train, data.keeps, limits)
+    """Prepare all that training needs, or find it prepared. The filters apply to `train` alone.
+
+    Given the encoder's `frame_rate`, transcripts that are too long for their audio are left out
+    here. Otherwise the trainer sets them aside in each epoch.
+    """
+    train_set = _prepare(data, "train", train, data.keeps, (data.min_seconds, data.max_seconds))
+    pieces = _prepare_tokenizer(Path(data.prepared_dir), train_set, tokenizer)
+    if frame_rate:
+        train_set = _alignable(train_set, pieces, frame_rate)
     return TrainingData(
-        train=train_set,
+        train=_announce("train", train_set),
         dev=prepare_set(data, "dev", dev),
-        tokenizer=_prepare_tokenizer(Path(data.prepared_dir), train_set, tokenizer),
+        tokenizer=pieces,
         augmentation=augmentation if data.augment else Augmentation(),
     )
 
 
-def prepare_set(data: DataConfig, name: str, utterances: Sequence[Utterance]) -> Manifest:
+def prepare_set(data: DataConfig, name: str, utterances: Sequence[Utterance] | Listing) -> Manifest:
     """Prepare a dev or test set, unfiltered. Unreadable files will count as errors."""
-    return _prepare(data, name, utterances, lambda seconds: True, None)
+    return _announce(name, _prepare(data, name, utterances, lambda seconds: True, None))
+
+
+def warn_of_characters(name: str, prepared: Manifest, tokenizer: Tokenizer) -> None:
+    """Name those in the set's text that the tokenizer lacks. A large set is sampled."""
+    rows = range(0, len(prepared), -(-len(prepared) // _CHECKED_TEXTS))
+    characters = {character for row in rows for character in prepared.text(row)}
+    if lacking := sorted(each for each in characters if UNKNOWN in tokenizer.encode(each)):
+        log.warning(
+            f"{name}: the tokenizer lacks {len(lacking)} characters, so words with them cannot be "
+            f"recognised: {' '.join(lacking[:_MOST_LISTED])}"
+        )
+
+
+def warn_of_overlap(name: str, prepared: Manifest, train: Manifest) -> None:
+    """Name the set's utterances that training has too: the same audio, or a copy of it.
+
+    Only those of the same length can match, and of very many such a sample is looked at.
+    """
+    cuts = map(prepared.entry, range(len(prepared)))
+    known = {mark: cut["id"] for cut in cuts for mark in _marks(cut)}
+    rows = np.flatnonzero(np.isin(train.milliseconds, prepared.milliseconds))
+    suspects = map(train.entry, rows[:: 1 + len(rows) // _CHECKED_FOR_OVERLAP].tolist())
+    shared = sorted({known[mark] for cut in suspects for mark in _marks(cut) if mark in known})
+    if shared:
+        log.warning(
+            f"{name}: {len(shared)} of its {len(prepared)} utterances are also in the training "
+            f"set, so its WER will be too good: {', '.join(shared[:10])}"
+            + ", ..."
+            * bool(shared[10:])
+        )
+
+
+def _marks(cut: Cut) -> list[tuple[object, ...]]:
+    span, text = (round(cut["start"], 2), round(cut["duration"], 2)), cut["supervisions"][0]["text"]
+    return [
+        (os.path.normpath(file_of(cut)), cut.get("features", {}).get("storage_key"), span),
+        (cut["id"], text, span),
+    ]
 
 
 def _prepare(
     data: DataConfig,
     name: str,
-    utterances: Sequence[Utterance],
+    utterances: Sequence[Utterance] | Listing,
     keeps: Callable[[float], bool],
     settings: object,
 ) -> Manifest:
-    _check_ids(name, utterances, data)
     key = hashlib.sha256(f"{manifest.VERSION} {settings}".encode())
-    for each in utterances:
-        key.update(f"{each.id}\t{each.audio.absolute()}\t{each.text}\t{each.speaker}\n".encode())
-    files.make_folder(Path(data.prepared_dir), "data.prepared_dir")
-    label = re.sub(r"[^\w.-]", "_", name)
-    folder = Path(data.prepared_dir) / f"{label}-{key.hexdigest()[:16]}"
+    if isinstance(utterances, Listing):
+        key.update(utterances.key.encode())
+    else:
+        _check_ids(name, utterances, data)
+        for each in utterances:
+            extras = (each.start, each.duration, each.channel, each.command, each.features)
+            line = f"{each.id}\t{each.audio.absolute()}\t{each.text}\t{each.speaker}\n"
+            key.update((line + str(extras) * any(x is not None for x in extras)).encode())
+    files.make_folder(root := Path(data.prepared_dir), "data.prepared_dir")
+    label, make_cut = re.sub(r"[^\w.-]", "_", name), CutMaker(root / "commands")
+    folder = root / f"{label}-{key.hexdigest()[:16]}"
     with files.lock_beside(folder):
-        if not _is_current(folder):
+        if not indexing.is_current(folder, make_cut):
             with files.whole_folder(folder) as partial:
-                _write(partial, name, utterances, keeps)
-        prepared = Manifest(folder)
-    filtered = f", {prepared.filtered} filtered by duration" if prepared.filtered else ""
-    log.info(f"{name}: {len(prepared)} utterances, {prepared.hours:.2f} h{filtered}")
-    for utterance, details in prepared.unreadable.items():
-        log.warning(f"{name}: cannot read {utterance}: {details['reason']}")
+                indexing.write_set(partial, name, utterances, keeps, make_cut)
+        return Manifest(folder)
+
+
+def _announce(name: str, prepared: Manifest) -> Manifest:
+    count = sum(1 for _ in prepared.left_out())
+    listed = f"; {count} left out, listed in {prepared.folder / manifest.LEFT_OUT}" * bool(count)
+    log.info(f"{name}: {len(prepared)} utterances, {prepared.hours:.2f} h{listed}")
+    for utterance, reason in islice(prepared.left_out(), _MOST_LISTED):
+        log.warning(f"{name}: left out {utterance}: {reason}")
     return prepared
 
 
@@ -109,64 +153,23 @@ def _check_ids(name: str, utterances: Sequence[Utterance], data: DataConfig) -> 
         seen.add(utterance.id)
 
 
-def _is_current(folder: Path) -> bool:
-    """Whether `folder` is whole, and none of the files that it left out has been repaired."""
-    try:
-        unreadable = Manifest(folder).unreadable
-    except (OSError, ValueError, KeyError, EOFError):
-        return False
-    return all(
-        isinstance(_read_header(Utterance(name, Path(details["audio"]), "")), str)
-        for name, details in unreadable.items()
-    )
+def _alignable(train: Manifest, tokenizer: Tokenizer, frame_rate: float) -> Manifest:
+    key = hashlib.sha256(f"{train.fingerprint} {frame_rate}".encode() + tokenizer.model)
+    folder = train.folder.with_name(f"{train.folder.name}-{key.hexdigest()[:8]}")
 
+    def write(path: Path) -> None:
+        reasons = indexing.too_wordy(train, tokenizer, frame_rate)
+        if len(reasons) == len(train):
+            raise Refused(
+                f"The train set is empty: all its utterances are left out, such as {train.id(0)}: "
+                f"{reasons[0]}. Check the transcripts, or take longer tokens (tokenizer.kind=bpe)."
+            )
+        if reasons:
+            indexing.write_without(path.parent, train, reasons)
+        files.write_json(path, len(reasons))
 
-def _write(
-    folder: Path, name: str, utterances: Sequence[Utterance], keeps: Callable[[float], bool]
-) -> None:
-    unreadable: dict[str, dict[str, str]] = {}
-    filtered = 0
-
-    def kept_cuts() -> Iterator[MonoCut]:
-        nonlocal filtered
-        cuts = tqdm(_read_headers(utterances), name, len(utterances), leave=False, disable=None)
-        for utterance, cut in zip(utterances, cuts, strict=True):
-            if isinstance(cut, str):
-                audio = str(utterance.audio.absolute())
-                unreadable[utterance.id] = {"audio": audio, "text": utterance.text, "reason": cut}
-            elif keeps(cut.duration):
-                yield cut
-            else:
-                filtered += 1
-
-    fingerprint = manifest.write_manifest(folder, kept_cuts())
-    if filtered + len(unreadable) == len(utterances):
-        example = next((f" ({each['reason']})" for each in unreadable.values()), "")
-        raise Refused(
-            f"The {name} set is empty: of {len(utterances)} utterances {filtered} are outside "
-            f"data.min_seconds and data.max_seconds, and {len(unreadable)} are unreadable"
-            f"{example}. Widen the limits, or restore the audio."
-        )
-    info = {"fingerprint": fingerprint, "filtered": filtered, "unreadable": unreadable}
-    files.write_json(folder / "info.json", {"version": manifest.VERSION, **info})
-
-
-def _read_headers(utterances: Sequence[Utterance]) -> Iterator[MonoCut | str]:
-    with ThreadPoolExecutor(_READERS) as pool:
-        for start in range(0, len(utterances), _CHUNK):
-            yield from pool.map(_read_header, utterances[start : start + _CHUNK])
-
-
-def _read_header(utterance: Utterance) -> MonoCut | str:
-    """The utterance's cut, on its first channel; or why there is none."""
-    path, name = utterance.audio.absolute(), utterance.id
-    if isinstance(header := read_header(path), str):
-        return header
-    frames, rate, channels = header.frames, header.rate, list(range(header.channels))
-    seconds = frames / rate
-    recording = Recording(name, [AudioSource("file", channels, str(path))], rate, frames, seconds)
-    text = SupervisionSegment(name, name, 0, seconds, 0, utterance.text, speaker=utterance.speaker)
-    return MonoCut(name, 0, seconds, 0, [text], recording=recording)
+    count = files.read_json(files.make_once(folder, "too_long.json", write))
+    return Manifest(folder) if count else train
 
 
 def _prepare_tokenizer(folder: Path, train: Manifest, config: TokenizerConfig) -> Tokenizer:

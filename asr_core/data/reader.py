@@ -13,7 +13,11 @@ import soundfile
 import torch
 from lhotse.audio import AudioLoadingError, DurationMismatchError
 from lhotse.augmentation import Speed
+from lhotse.cut.data import DataCut
+from torch import Tensor
+from torch.nn import functional as F
 
+from asr_core.data import audio
 from asr_core.data.augment import Augmentation, Samples
 from asr_core.data.batch import Example
 from asr_core.data.features import FeatureExtractor
@@ -50,17 +54,16 @@ class Reader:
     def read(self, item: Item, tick: Callable[[], None]) -> Example | Unreadable:
         """The same result in any process at any time. `tick` is a sign of life while waiting."""
         cut = self.manifest.cut(item.row)
-        path = Path(cut.recording.sources[0].source)
         deadline = time.monotonic() + (0 if item.row in self._given_up else self.retry_seconds)
         problem, pause, decoded_twice = None, 0.1, False
         while True:
             with _repeatable(derive_seed(self.seed, str(item.epoch), cut.id)):
-                samples = self._load(cut, item)
-                if not isinstance(samples, str):
+                features = self._load(cut, item) if cut.has_recording else self._stored(cut, item)
+                if not isinstance(features, str):
                     tokens = self.tokenizer.encode(cut.supervisions[0].text)
-                    return Example(cut.id, self._features(samples, item), tokens, problem)
-            io_error = _io_error(path)
-            problem = f"{path}: {io_error or samples}"
+                    return Example(cut.id, self._features(features, item), tokens, problem)
+            io_error = _io_error(path := self.manifest.audio_path(item.row))
+            problem = f"{path}: {io_error or features}"
             if io_error is None:  # the bytes are there: the error has passed, or they are damaged
                 if decoded_twice:
                     return Unreadable(problem)
@@ -73,35 +76,53 @@ class Reader:
                 self._given_up.add(item.row)
                 return Unreadable(problem, self._storage_is_gone())
 
-    def _load(self, cut: lhotse.MonoCut, item: Item) -> Samples | str:
-        """The augmented waveform, or the decoder's complaint."""
+    def _load(self, cut: DataCut, item: Item) -> Tensor | str:
+        """The features of the augmented waveform, or the decoder's complaint."""
         rate = self.extractor.config.sampling_rate
-        try:
-            audio = (cut if cut.sampling_rate == rate else cut.resample(rate)).load_audio()
-            audio = audio.astype(np.float32, copy=False)
-        except Exception as error:  # decoders raise all kinds
-            if is_out_of_memory(error):
-                raise
-            return str(error).partition("\n")[0] or type(error).__name__
-        samples: Samples = (audio if item.speed == 1 else Speed(item.speed)(audio, rate))[0]
+        if isinstance(loaded := _decoded(cut.load_audio), str):
+            return loaded
+        samples = audio.resample(audio.mono(loaded), cut.sampling_rate, rate)
+        if item.speed != 1:
+            samples = Speed(item.speed)(samples[None], rate)[0]
         if item.epoch is not None and self.augmentation.waveform:
             try:
-                return self.augmentation.waveform(samples, rate)
+                samples = self.augmentation.waveform(samples, rate)
             except _FILE_ERRORS as error:
                 if is_out_of_memory(error):
                     raise
                 return "its noise cannot be read: " + str(error).partition("\n")[0]
-        return samples
+        return self.extractor(samples)
 
-    def _features(self, samples: Samples, item: Item) -> Samples:
-        features = self.extractor(samples)
-        if item.epoch is not None and self.augmentation.features:
+    def _stored(self, cut: DataCut, item: Item) -> Tensor | str:
+        """Without the audio, a speed can only stretch the features in time."""
+        if isinstance(
+            loaded := self.extractor.unlike(cut.features) or _decoded(cut.load_features), str
+        ):
+            return loaded
+        features = torch.tensor(loaded, dtype=torch.float32)
+        if item.speed != 1:
+            frames = max(1, round(len(features) / item.speed))
+            features = F.interpolate(features.T[None], frames, mode="linear")[0].T
+        return self.extractor.normalized(features)
+
+    def _features(self, features: Tensor, item: Item) -> Samples:
+        is_spectral = self.extractor.config.kind == "fbank"
+        if item.epoch is not None and self.augmentation.features and is_spectral:
             features = self.augmentation.features(features)
         return features.contiguous().numpy()
 
     def _storage_is_gone(self) -> bool:
         rows = set(np.linspace(0, len(self.manifest) - 1, _SAMPLED_FILES, dtype=int).tolist())
         return 2 * sum(bool(_io_error(self.manifest.audio_path(row))) for row in rows) > len(rows)
+
+
+def _decoded(load: Callable[[], np.ndarray]) -> np.ndarray | str:
+    try:
+        return load()
+    except Exception as error:  # decoders raise all kinds
+        if is_out_of_memory(error):
+            raise
+        return str(error).partition("\n")[0] or type(error).__name__
 
 
 def _io_error(path: Path) -> str | None:

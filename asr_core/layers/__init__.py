@@ -6,9 +6,11 @@ from asr_core.layers.decoder import AttentionDecoder
 from asr_core.layers.dropout import Dropout
 from asr_core.layers.feed_forward import FeedForward
 from asr_core.layers.positions import padding_mask, relative_positions
+from asr_core.layers.pretrained import pretrained_tokenizer, require_transformers
 from asr_core.layers.recompute import Recomputable
 from asr_core.layers.speech_model import Encoding, SpeechModel
 from asr_core.layers.subsampling import ConvSubsampling
+from asr_core.layers.wav2vec2 import Wav2Vec2
 
 __all__ = [
     "AttentionDecoder",
@@ -20,6 +22,9 @@ __all__ = [
     "Recomputable",
     "RelativeAttention",
     "SpeechModel",
+    "Wav2Vec2",
     "padding_mask",
+    "pretrained_tokenizer",
     "relative_positions",
+    "require_transformers",
 ]

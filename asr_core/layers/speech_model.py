@@ -1,8 +1,15 @@
 """What the trainer and the decoder ask of a recipe's model."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from pathlib import Path
 from typing import NamedTuple
 
 from torch import Tensor, nn
+
+LATE_STEP = 1 << 40  # the step of memory probes: after any at which layers are unfrozen
+_checkpoint = ContextVar[Path | None]("checkpoint", default=None)
 
 
 class Encoding(NamedTuple):
@@ -12,6 +19,10 @@ class Encoding(NamedTuple):
 
 
 class SpeechModel(nn.Module):
+    current_step = LATE_STEP  # the trainer sets this before each forward pass
+    freeze_updates = 0  # for so many, some layers are not trained, and less memory is needed
+    sampling_rate: int | None = None  # if the weights depend on it
+
     def forward(self, features: Tensor, lengths: Tensor) -> Encoding:
         """Encode padded `features` (batch, time, bins) of the given `lengths` (batch,)."""
         raise NotImplementedError
@@ -19,3 +30,22 @@ class SpeechModel(nn.Module):
     def output_lengths(self, lengths: Tensor) -> Tensor:
         """The number of encoder frames that each number of feature frames gives."""
         raise NotImplementedError
+
+    def attachments(self) -> dict[str, bytes]:
+        """Files for each checkpoint, which `saved_file` gives back when the model is rebuilt."""
+        return {}
+
+
+@contextmanager
+def building_for(checkpoint: Path | None) -> Iterator[None]:
+    """Around building a model whose weights will come from that folder."""
+    token = _checkpoint.set(checkpoint)
+    try:
+        yield
+    finally:
+        _checkpoint.reset(token)
+
+
+def saved_file(name: str) -> bytes | None:
+    folder = _checkpoint.get()
+    return (folder / name).read_bytes() if folder and (folder / name).exists() else None

@@ -1,8 +1,5 @@
 """Connectionist temporal classification."""
 
-from collections.abc import Sequence
-from itertools import pairwise
-
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -20,8 +17,3 @@ def ctc_loss(encoding: Encoding, tokens: Tensor, token_lengths: Tensor) -> Tenso
     return F.ctc_loss(
         log_probs.transpose(0, 1), tokens, encoding.lengths, token_lengths, BLANK, reduction="sum"
     )
-
-
-def frames_needed(tokens: Sequence[int]) -> int:
-    """A frame for each token, and a blank between equal neighbours; one frame at least."""
-    return max(1, len(tokens) + sum(left == right for left, right in pairwise(tokens)))

@@ -18,7 +18,7 @@ class MmiLoss:
     `beam` prunes the denominator's lattices, and `den_scale` weights their score.
     """
 
-    def __init__(self, data: TrainingData, *, beam: float = 8.0, den_scale: float = 1.0) -> None:
+    def __init__(self, data: TrainingData, *, beam: float = 8.0, den_scale: float = 0.9) -> None:
         require_k2("LF-MMI")
         from asr_core.lattices.mmi import Mmi, token_bigram
 

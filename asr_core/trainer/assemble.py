@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -25,6 +25,7 @@ from asr_core.data.reader import Reader
 from asr_core.data.workers import Workers
 from asr_core.errors import Refused
 from asr_core.layers import SpeechModel
+from asr_core.layers.speech_model import LATE_STEP, building_for
 from asr_core.tokenizer import Tokenizer
 from asr_core.trainer import crashes, restore
 from asr_core.trainer.backward import Backward
@@ -33,7 +34,7 @@ from asr_core.trainer.evaluation import Evaluator
 from asr_core.trainer.ladder import Ladder
 from asr_core.trainer.learner import Learner, Objective, build_learner
 from asr_core.trainer.limits import Limits
-from asr_core.trainer.probes import LATE_STEP, make_probe, shortest_item
+from asr_core.trainer.probes import make_probe, shortest_item
 from asr_core.trainer.rank import Rank
 from asr_core.trainer.records import Records
 from asr_core.trainer.saver import Saver, compare_weights
@@ -44,6 +45,12 @@ from asr_core.trainer.trainer import Feed, Trainer
 
 log = logging.getLogger(__name__)
 RANKS_FOLDER = ".ranks"
+
+
+class Recipe(NamedTuple):
+    build_model: Callable[[int], SpeechModel]
+    build_objective: Callable[[TrainingData], Objective]
+    build_tokenizer: Callable[[], Tokenizer | None]
 
 
 def make_reader(
@@ -57,8 +64,7 @@ def assemble(
     rank: Rank,
     records: Records,
     data: TrainingData,
-    build_model: Callable[[int], SpeechModel],
-    build_objective: Callable[[TrainingData], Objective],
+    recipe: Recipe,
 ) -> tuple[Trainer, RunState]:
     """The run's records and checkpoints are left as they are until every check has passed."""
     cfg, group, store = rank.cfg, rank.group, Store(Path(rank.cfg.exp_dir))
@@ -67,11 +73,13 @@ def assemble(
     origin = _agree_on_origin(rank, store)
     speeds = data.augmentation.speeds
     plan = Plan(data.train, seed=cfg.seed, batch_seconds=cfg.train.batch_seconds, speeds=speeds)
-    tokenizer = restore.choose_tokenizer(cfg, origin.checkpoint, data)
+    tokenizer = group.together(
+        rank.unhurried(lambda: restore.choose_tokenizer(cfg, origin, data, recipe.build_tokenizer))
+    )
     restore.check_compatible(cfg, origin, plan.identity)
 
     objective = group.together(
-        rank.unhurried(lambda: build_objective(replace(data, tokenizer=tokenizer)))
+        rank.unhurried(lambda: recipe.build_objective(replace(data, tokenizer=tokenizer)))
     )
 
     # Workers and threads come before the cap and the model.
@@ -80,6 +88,9 @@ def assemble(
     rank.callback(workers.close)
     writer = Writer(store, cfg.checkpoint)
     rank.callback(writer.close)
+    build_model = building_for(origin.checkpoint.folder if origin.checkpoint else None)(
+        recipe.build_model
+    )
     build = partial(build_model, len(tokenizer))
     learner = group.together(rank.unhurried(lambda: build_learner(rank, build, objective)))
     state = RunState(plan.identity, origin.requests, _run_id(origin, store))
@@ -103,7 +114,7 @@ def assemble(
         group.together(lambda: limits.preflight(data))
 
     attachments = {layout.CONFIG: to_yaml(cfg).encode(), layout.TOKENIZER: tokenizer.model}
-    attachments |= source_files(learner.model, build_model)
+    attachments |= source_files(learner.model, recipe.build_model) | learner.model.attachments()
     saver = Saver(rank, learner, state, writer, attachments, limits.state_dict)
     if origin.kind == "resume":
         saver.mark_saved()

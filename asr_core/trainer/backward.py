@@ -9,8 +9,8 @@ from asr_core.data.batch import Example, collate
 from asr_core.data.plan import Item
 from asr_core.layers import SpeechModel
 from asr_core.losses import Loss
-from asr_core.losses.ctc import frames_needed
 from asr_core.seeds import derive_seed
+from asr_core.tokenizer import frames_needed
 from asr_core.trainer.learner import Learner
 from asr_core.trainer.precision import autocast
 from asr_core.trainer.rank import Rank
@@ -39,6 +39,7 @@ class Backward:
     def __init__(self, rank: Rank, learner: Learner, step: int, share: Share | None) -> None:
         self._rank, self._learner, self._step, self._share = rank, learner, step, share
         self.phase = "loading"
+        self.is_full_size = step > learner.model.freeze_updates
         self.roll_back()
 
     def roll_back(self) -> bool:
@@ -67,6 +68,7 @@ class Backward:
             torch.cuda.manual_seed(seed)
         if not learner.model.training:
             learner.model.train()
+        learner.model.current_step = self._step
         self.phase = "forward"
         with autocast(rank.cfg.precision, rank.device):
             loss = learner.objective(learner.model, batch)

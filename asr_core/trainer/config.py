@@ -34,11 +34,11 @@ class TrainConfig:
 
     def __post_init__(self) -> None:
         require_positive("train", self, "batch_seconds", "micro_batch_seconds", "clip_norm")
-        require_positive("train", self, "max_steps", "max_epochs", "max_minutes", "log_every_steps")
+        require_positive("train", self, "max_epochs", "max_minutes", "log_every_steps")
         require_positive("train", self, "validate_every_steps", "validate_every_epochs")
-        require_not_negative("train", self, "max_set_aside")
+        require_not_negative("train", self, "max_steps", "max_set_aside")
         require(self.max_set_aside < 1, "train.max_set_aside", self.max_set_aside, "below 1")
-        ends = bool(self.max_steps or self.max_epochs)
+        ends = self.max_steps is not None or self.max_epochs is not None
         require(ends, "train.max_steps", "null", "set when train.max_epochs is not")
 
 

@@ -20,6 +20,7 @@ from asr_core.decoding.scoring import word_errors
 from asr_core.decoding.search import build_search
 from asr_core.errors import Refused
 from asr_core.layers import SpeechModel
+from asr_core.layers.speech_model import building_for
 from asr_core.trainer import results
 from asr_core.trainer.assemble import RANKS_FOLDER, make_reader
 from asr_core.trainer.config import RunConfig, differences
@@ -74,7 +75,7 @@ class _Job:
         if rank.cfg.decode.free_weights and not dev:
             keys = " and ".join(f"decode.{name}" for name in rank.cfg.decode.free_weights)
             raise Refused(f"There is no dev set here on which to choose {keys}. Set them.")
-        with under_the_cap(rank, build, copies=1):
+        with building_for(checkpoint.folder), under_the_cap(rank, build, copies=1):
             self._model = build().to(rank.device)
             load_weights(checkpoint, self._model)
             self._search = build_search(self._model, language)

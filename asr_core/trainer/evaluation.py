@@ -1,23 +1,25 @@
 """Validation and decoding. Every utterance is scored: one that cannot be decoded as errors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from asr_core.data.batch import Example, collate
+from asr_core.data.batch import Batch, Example, collate
 from asr_core.data.plan import Item, item_at
 from asr_core.data.reader import Reader
 from asr_core.decoding.candidates import Candidate
 from asr_core.decoding.greedy import greedy_search
 from asr_core.decoding.scoring import Transcript
 from asr_core.layers import Encoding, SpeechModel
+from asr_core.layers.speech_model import LATE_STEP
 from asr_core.trainer.backward import unalignable
 from asr_core.trainer.ladder import Ladder
 from asr_core.trainer.learner import Objective
 from asr_core.trainer.precision import autocast
-from asr_core.trainer.probes import LATE_STEP, make_probe, shortest_item
+from asr_core.trainer.probes import make_probe, shortest_item
 from asr_core.trainer.rank import Rank
 from asr_core.trainer.share import Share
 
@@ -64,7 +66,7 @@ class Evaluator:
         self.manifest = reader.manifest
         probe = make_probe(model, reader, lambda examples: self._compute(examples, LATE_STEP))
         self.ladder = Ladder(rank, probe, shortest_item(self.manifest), whole_sets=True)
-        self.phase = "loading"
+        self.phase, self.is_full_size = "loading", True
         self._step, self._mine = 0, Evaluation()
 
     def evaluate(self, step: int) -> Evaluation:
@@ -106,14 +108,31 @@ class Evaluator:
         model, device, result = self._model, self._rank.device, Evaluation()
         if model.training:
             model.eval()
+        model.current_step = step
         with autocast(self._rank.cfg.precision, device):
-            batch = collate(examples, device, step)
-            encoding = model(batch.features, batch.feature_lengths)
-            hypotheses = [self._reader.tokenizer.decode(path) for path in greedy_search(encoding)]
+            batch, encoding = collate(examples, device, step), None
+            if self._objective and (scorable := [x for x in examples if not unalignable(model, x)]):
+                scored = (
+                    batch if len(scorable) == len(examples) else collate(scorable, device, step)
+                )
+                with _encodings_of(model, batch) as made:
+                    loss = self._objective(model, scored)
+                result.loss, result.frames = float(loss.total), loss.frames
+                encoding = made[0] if made else None
+            encoding = encoding or model(batch.features, batch.feature_lengths)
             if self._search:
                 result.candidates = dict(zip(batch.ids, self._search(encoding), strict=True))
-            del encoding
-            if self._objective and (scorable := [x for x in examples if not unalignable(model, x)]):
-                loss = self._objective(model, collate(scorable, device, step))
-                result.loss, result.frames = float(loss.total), loss.frames
-        return hypotheses, result
+        return [self._reader.tokenizer.decode(path) for path in greedy_search(encoding)], result
+
+
+@contextmanager
+def _encodings_of(model: SpeechModel, batch: Batch) -> Iterator[list[Encoding]]:
+    """Collect those that the block makes of `batch`, so that it need not be encoded again."""
+    made: list[Encoding] = []
+
+    def keep(_: SpeechModel, inputs: tuple[Any, ...], encoding: Encoding) -> None:
+        if len(inputs) == 2 and inputs[0] is batch.features:
+            made.append(encoding)
+
+    with model.register_forward_hook(keep):
+        yield made

@@ -24,6 +24,7 @@ _LONGEST_PAUSE = 4.0
 
 class Work(Protocol):
     phase: str  # what it was doing last
+    is_full_size: bool  # if not, more layers will be trained later, and what fits now may not then
 
     def run(self, examples: dict[Item, Example]) -> None: ...
 
@@ -122,7 +123,8 @@ class Ladder:
         with recomputing(recompute):
             error = self._survives(batch, load_and_run)
         if error is None:
-            if ran := [item for item in batch if item not in share.set_aside]:
+            ran = [item for item in batch if item not in share.set_aside]
+            if ran and work.is_full_size:
                 self.budget.fitted(ran)
             return True
         self.retries += 1

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from asr_core.data.batch import Batch
-from asr_core.errors import Refused
+from asr_core.errors import Refused, require
 from asr_core.layers import SpeechModel
 from asr_core.losses import Loss
 from asr_core.memory.allocator import MB
@@ -43,6 +43,9 @@ def build_learner(rank: Rank, build: Callable[[], SpeechModel], objective: Objec
         gradients, optimizer = Gradients(model), build_optimizer(model, cfg.optim)
         largest = max(model.parameters(), key=torch.numel)
         largest.new_empty(scratch_tensors(optimizer) * largest.numel())  # a step's temporaries
+    rate = cfg.features.sampling_rate
+    expected = f"{model.sampling_rate}, the rate that the model was trained on"
+    require(model.sampling_rate in (None, rate), "features.sampling_rate", rate, expected)
     if any(isinstance(each, torch.nn.modules.batchnorm._BatchNorm) for each in model.modules()):
         log.warning("The model has BatchNorm, so splitting a batch will change its gradient.")
     schedule = Schedule(cfg.schedule, cfg.optim.lr)

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 
 from asr_core.data.batch import Example
-from asr_core.data.features import FRAMES_PER_SECOND
 from asr_core.data.manifest import Manifest
 from asr_core.data.plan import Item, item_at
 from asr_core.data.reader import Reader
@@ -21,7 +20,6 @@ from asr_core.tokenizer import FIRST_PIECE, UNKNOWN
 from asr_core.trainer.ladder import Ladder
 from asr_core.trainer.rank import Rank
 
-LATE_STEP = 1 << 40
 _MARGIN_BYTES = 8 * MB
 _SHORTEST_SECONDS = 1.0
 
@@ -38,10 +36,9 @@ def make_probe(
     tokens_per_character = len(reader.tokenizer.encode(text)) / max(1, len(text))
 
     def example(item: Item) -> Example:
-        time = max(1, round(item.seconds * FRAMES_PER_SECOND))
-        frames = int(model.output_lengths(torch.tensor([time])))
+        shape = reader.extractor.config.shape(item.seconds)
+        frames = int(model.output_lengths(torch.tensor(shape[:1])))
         count = min(frames, math.ceil(item.characters * tokens_per_character))
-        shape = (time, reader.extractor.config.num_bins)
         noise = np.random.default_rng(0).standard_normal(shape, dtype=np.float32)
         return Example("probe", noise, [(UNKNOWN, FIRST_PIECE)[n % 2] for n in range(count)])
 
@@ -62,9 +59,9 @@ def preflight(
     """Find the longest utterance that fits, and then the largest micro-batch."""
     share_seconds = rank.cfg.train.batch_seconds / rank.group.size
     # Held meanwhile, since what only just fits here would fail beside a share's real features.
-    loaded_bytes = share_seconds * FRAMES_PER_SECOND * rank.cfg.features.num_bins * 4
+    loaded_bytes = 4 * math.prod(rank.cfg.features.shape(share_seconds))
     try:
-        size = _MARGIN_BYTES + int(loaded_bytes) * (rank.device.type == "cpu")
+        size = _MARGIN_BYTES + loaded_bytes * (rank.device.type == "cpu")
         margin = torch.empty(size, dtype=torch.uint8, device=rank.device)
     except Exception as error:
         if is_out_of_memory(error):

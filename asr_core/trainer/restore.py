@@ -1,26 +1,24 @@
 """Taking from a checkpoint what this start is to keep, and refusing what does not match."""
 
-import logging
 from collections.abc import Callable
 from dataclasses import asdict
-from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from asr_core.checkpoint.format import Checkpoint
+from asr_core.checkpoint.foreign import load_foreign
 from asr_core.checkpoint.origin import Origin
 from asr_core.checkpoint.tensors import listed, load_optimizer, load_weights, model_tensors
-from asr_core.data.prepare import TrainingData
+from asr_core.data.prepare import TrainingData, warn_of_characters
 from asr_core.errors import Refused
 from asr_core.layers import SpeechModel
-from asr_core.tokenizer import UNKNOWN, Tokenizer
+from asr_core.tokenizer import Tokenizer
 from asr_core.trainer.config import RunConfig, differences
 from asr_core.trainer.learner import Learner
 from asr_core.trainer.rank import Rank
 from asr_core.trainer.state import Meters, Progress, RunState
 
-log = logging.getLogger(__name__)
 _PARTS = {
     "reset_optimizer": "optimizer state",
     "reset_lr_scheduler": "schedule",
@@ -31,31 +29,36 @@ _PLAN_KEYS = {"seed": "seed", "batch_seconds": "train.batch_seconds", "speeds": 
 
 
 def choose_tokenizer(
-    cfg: RunConfig, checkpoint: Checkpoint | None, data: TrainingData
+    cfg: RunConfig, origin: Origin, data: TrainingData, own: Callable[[], Tokenizer | None]
 ) -> Tokenizer:
     """Weights keep their tokenizer, even on another corpus, unless its settings have changed."""
-    if checkpoint is None:
-        return data.tokenizer
-    saved = checkpoint.tokenizer
-    if saved.pieces == data.tokenizer.pieces:
-        return saved
-    if not (changes := _changes(checkpoint, cfg, "tokenizer", "text")):
-        if any(UNKNOWN in saved.encode(text) for text in islice(data.train.texts(), 10_000)):
-            log.warning(f"The training text has characters that {checkpoint}'s tokenizer lacks.")
-        return saved
-    if not cfg.checkpoint.partial_weights:
-        raise Refused(
-            f"The tokenizer differs from that of {checkpoint} ({listed(changes)}). Put the "
-            "settings back, or set checkpoint.partial_weights=true to start the layers that "
-            "depend on the vocabulary fresh."
-        )
-    return data.tokenizer
+    if (checkpoint := origin.checkpoint) is None:
+        tokenizer = own() or data.tokenizer
+    elif _wants_new_vocabulary(cfg, origin):
+        tokenizer = data.tokenizer
+    else:
+        tokenizer = checkpoint.tokenizer
+        settings = {"tokenizer": asdict(cfg.tokenizer), "text": {"case": cfg.text.case}}
+        changes = differences(checkpoint.config, settings)
+        if changes and tokenizer.pieces != data.tokenizer.pieces:
+            if not cfg.checkpoint.partial_weights:
+                flag = "new_vocabulary" if origin.kind == "finetune" else "partial_weights"
+                raise Refused(
+                    f"The tokenizer differs from that of {checkpoint} ({listed(changes)}). Put the "
+                    f"settings back, or set checkpoint.{flag}=true to start the layers that "
+                    "depend on the vocabulary fresh."
+                )
+            tokenizer = data.tokenizer
+    if tokenizer.pieces != data.tokenizer.pieces:
+        warn_of_characters("train", data.train, tokenizer)
+    return tokenizer
 
 
 def check_compatible(cfg: RunConfig, origin: Origin, plan: dict[str, Any]) -> None:
     if (checkpoint := origin.checkpoint) is None:
         return
-    if (changes := _changes(checkpoint, cfg, "features")) and not cfg.checkpoint.partial_weights:
+    changes = differences(checkpoint.config, {"features": asdict(cfg.features)})
+    if changes and not cfg.checkpoint.partial_weights:
         raise Refused(
             f"The features differ from those of {checkpoint} ({listed(changes)}). Put the settings "
             "back, or set checkpoint.partial_weights=true to use the weights all the same."
@@ -91,12 +94,14 @@ def restore(
     build_model: Callable[[int], SpeechModel],
 ) -> list[dict[str, Any]]:
     """Load into what this rank already holds; return the events that say what was done."""
-    if (checkpoint := origin.checkpoint) is None:
-        return []
-    cfg, saved, model = rank.cfg, checkpoint.state, learner.model
-    same_tokens = checkpoint.tokenizer.pieces == tokenizer.pieces
-    skip = [] if same_tokens else _vocabulary_tensors(model, build_model, len(tokenizer))
-    partial = cfg.checkpoint.partial_weights
+    cfg, checkpoint, model = rank.cfg, origin.checkpoint, learner.model
+    other_tokens = checkpoint is not None and checkpoint.tokenizer.pieces != tokenizer.pieces
+    skip = []
+    if other_tokens or _wants_new_vocabulary(cfg, origin):
+        skip = _vocabulary_tensors(model, build_model, len(tokenizer))
+    if checkpoint is None:
+        return [_take_foreign(origin.foreign, model, skip)] if origin.foreign else []
+    saved, partial = checkpoint.state, cfg.checkpoint.partial_weights
     fresh, removed = load_weights(checkpoint, model, partial=partial, skip=skip)
     repairs = [f"weights start fresh for {listed(fresh)}"] * bool(fresh)
     repairs += [f"weights are dropped for {listed(removed)}"] * bool(removed)
@@ -132,8 +137,17 @@ def restore(
     return events + [{"event": "repair", "message": f"Repaired: {each}."} for each in repairs]
 
 
-def _changes(checkpoint: Checkpoint, cfg: RunConfig, *sections: str) -> list[str]:
-    return differences(checkpoint.config, {name: asdict(getattr(cfg, name)) for name in sections})
+def _wants_new_vocabulary(cfg: RunConfig, origin: Origin) -> bool:
+    return cfg.checkpoint.new_vocabulary and origin.kind == "finetune"
+
+
+def _take_foreign(path: Path, model: SpeechModel, skip: list[str]) -> dict[str, Any]:
+    report = load_foreign(path, model, skip)._asdict()
+    counts = [f"{how}: {len(x)}" + f" ({listed(x)})" * bool(x) for how, x in report.items()]
+    message = f"Starting from the tensors of {path}; events.jsonl names all.\n  " + "\n  ".join(
+        counts
+    )
+    return {"event": "finetune", "message": message, **report}
 
 
 def _vocabulary_tensors(

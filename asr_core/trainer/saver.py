@@ -69,7 +69,9 @@ class Saver:
     def save(self, *, wait: bool, last: bool) -> None:
         """A failure is only an incident, unless it keeps happening or this is the `last` save."""
         group, step = self._rank.group, self._state.progress.step
-        if group.from_main(lambda: self.collect(wait=True)) == self._version or not step:
+        if group.from_main(lambda: self.collect(wait=True)) == self._version:
+            return
+        if not step and self._rank.cfg.train.max_steps != 0:  # which asks for the untrained model
             return
         started = time.perf_counter()
         compare_weights(self._rank, self._learner, f"at step {step}")

@@ -18,8 +18,9 @@ from asr_core.errors import Ended, Failed, Refused, Stopped
 from asr_core.layers import SpeechModel
 from asr_core.losses import Loss
 from asr_core.oom import is_out_of_memory
+from asr_core.tokenizer import Tokenizer
 from asr_core.trainer import status
-from asr_core.trainer.assemble import RANKS_FOLDER, assemble
+from asr_core.trainer.assemble import RANKS_FOLDER, Recipe, assemble
 from asr_core.trainer.config import RunConfig
 from asr_core.trainer.learner import Objective
 from asr_core.trainer.rank import Rank
@@ -46,12 +47,14 @@ def start_training(
     build_model: Callable[[int], M],
     compute_loss: Callable[[M, Batch], Loss] | None = None,
     build_loss: Callable[[TrainingData], Callable[[M, Batch], Loss]] | None = None,
+    build_tokenizer: Callable[[], Tokenizer | None] = lambda: None,
 ) -> Iterator[Trainer]:
     """Start or resume the run in `cfg.exp_dir`, as one of the job's ranks.
 
     `build_model` is given the size of the vocabulary. `compute_loss` is given the model and a
     micro-batch; it may be called again for the same utterances, so it must keep no state. A
     loss that depends on the training data is given as `build_loss` instead, which returns it.
+    `build_tokenizer` may give a pretrained model's own, to start with in place of the data's.
     """
     if (compute_loss is None) == (build_loss is None):
         raise TypeError("start_training takes either compute_loss or build_loss.")
@@ -73,8 +76,10 @@ def start_training(
             rank.watch(exp_dir / RANKS_FOLDER, partial(_record_freeze, exp_dir))
             data = rank.group.together(rank.unhurried(prepare_data))
             rank.defer_signals()
-            trainer, state = assemble(rank, records, data, build_model, objective)
-            was_finished = state.progress.is_finished(cfg.train)
+            trainer, state = assemble(
+                rank, records, data, Recipe(build_model, objective, build_tokenizer)
+            )
+            was_finished = state.progress.is_finished(cfg.train) and state.dev is not None
             yield trainer
             trainer._finish()
         except Exception as error:
@@ -155,7 +160,7 @@ def _record_finish(cfg: RunConfig, state: RunState, was_finished: bool) -> None:
             "Raise train.max_steps or train.max_epochs to extend it."
         )
     if meters.best_wer is not None:
-        sets = "+".join(cfg.data.dev)
+        sets = cfg.data.dev_name
         message += f" Best WER on {sets}: {meters.best_wer:.2f} % at step {meters.best_step}."
     log.info(f"{message}\n{describe_incidents(exp_dir)}")
     details = {"step": step, "best_wer": meters.best_wer, "incidents": count_incidents(exp_dir)}

@@ -143,7 +143,7 @@ class Trainer:
         self._records.validation(
             step,
             self._state.dev,
-            f"step {step}  {'+'.join(self._cfg.data.dev)}: loss {loss or math.nan:.4f}, {total}",
+            f"step {step}  {self._cfg.data.dev_name}: loss {loss or math.nan:.4f}, {total}",
             "\n".join(f"{t.id}\n  ref: {t.reference}\n  hyp: {t.hypothesis}" for t in samples),
         )
         self._checkpoint_due |= self._rank.group.from_main(
@@ -160,7 +160,7 @@ class Trainer:
         """Validate and save the last step, also if the recipe has left its loop early."""
         if self._display:
             self._display.close()
-        if not self._progress.step:
+        if not self._progress.step and self._cfg.train.max_steps != 0:
             raise Refused("No update was made. See events.jsonl for utterances set aside.")
         if self._state.dev is None:
             self.validate()

@@ -6,7 +6,7 @@ from asr_core.launcher import launch
 from asr_core.trainer import decode_sets
 
 from data import scored_sets, training_data
-from model import Conformer
+from model import build_model
 from train import Config
 
 
@@ -14,7 +14,7 @@ def decode(cfg: Config) -> float | None:
     wers = decode_sets(
         cfg,
         prepare_sets=partial(scored_sets, cfg.data, cfg.text),
-        build_model=partial(Conformer, cfg.model, cfg.features.num_bins),
+        build_model=partial(build_model, cfg.model, cfg.features.num_bins),
         prepare_train=lambda: training_data(cfg.data, cfg.text, cfg.tokenizer).train,
     )
     return wers.get(cfg.data.dev[0])  # a sweeper must never see a test figure

@@ -1,17 +1,18 @@
-"""Train a conformer. The same command again resumes."""
+"""Train a model. The same command again resumes."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
 from asr_core.data import Batch, TrainingData
-from asr_core.errors import require, require_choice, require_positive
+from asr_core.errors import Refused, require, require_choice, require_positive
 from asr_core.launcher import launch
+from asr_core.layers import SpeechModel, require_transformers
 from asr_core.losses import Loss, MmiLoss, attention_loss, ctc_loss, require_k2
 from asr_core.trainer import RunConfig, start_training
 
 from data import DataConfig, training_data
-from model import Conformer, ModelConfig
+from model import ModelConfig, build_model, build_tokenizer
 
 
 @dataclass
@@ -20,7 +21,7 @@ class LossConfig:
     attention_weight: float = 0.7  # `kind` has the rest, or all if the model has no decoder
     label_smoothing: float = 0.1
     lattice_beam: float = 8.0  # of MMI's denominator
-    den_scale: float = 1.0
+    den_scale: float = 0.9  # the rest is CTC, without which greedy decoding and validation fail
 
     def __post_init__(self) -> None:
         require_choice("loss.kind", self.kind, ("ctc", "mmi"))
@@ -36,21 +37,30 @@ class Config(RunConfig):
     model: ModelConfig = field(default_factory=ModelConfig)
     loss: LossConfig = field(default_factory=LossConfig)
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if bool(self.model.pretrained) != (self.features.kind == "waveform"):
+            raise Refused(
+                "model.pretrained and features.kind=waveform go together: add +exp=wav2vec2."
+            )
+
     def check_installed(self, stage: str) -> None:
+        if self.model.pretrained:
+            require_transformers()
         if self.loss.kind == "mmi" and stage != "decode":
             require_k2("loss.kind=mmi", self.device)
         super().check_installed(stage)
 
 
 def compute_loss(
-    cfg: LossConfig, model: Conformer, batch: Batch, mmi: MmiLoss | None = None
+    cfg: LossConfig, model: SpeechModel, batch: Batch, mmi: MmiLoss | None = None
 ) -> Loss:
     encoding = model(batch.features, batch.feature_lengths)
     frames = int(encoding.lengths.sum())
     aligned = (mmi or ctc_loss)(encoding, batch.tokens, batch.token_lengths)
-    if model.decoder is None or cfg.attention_weight == 0:
+    if (decoder := getattr(model, "decoder", None)) is None or cfg.attention_weight == 0:
         return Loss(aligned, frames)
-    logits = model.decoder(batch.tokens, encoding)
+    logits = decoder(batch.tokens, encoding)
     attention = attention_loss(
         logits, batch.tokens, batch.token_lengths, smoothing=cfg.label_smoothing
     )
@@ -58,7 +68,7 @@ def compute_loss(
     return Loss(total, frames, {cfg.kind: aligned, "attention": attention})
 
 
-def build_loss(cfg: LossConfig, data: TrainingData) -> Callable[[Conformer, Batch], Loss]:
+def build_loss(cfg: LossConfig, data: TrainingData) -> Callable[[SpeechModel, Batch], Loss]:
     if cfg.kind == "ctc":
         return partial(compute_loss, cfg)
     mmi = MmiLoss(data, beam=cfg.lattice_beam, den_scale=cfg.den_scale)
@@ -69,8 +79,9 @@ def train(cfg: Config) -> float:
     with start_training(
         cfg,
         prepare_data=partial(training_data, cfg.data, cfg.text, cfg.tokenizer),
-        build_model=partial(Conformer, cfg.model, cfg.features.num_bins),
+        build_model=partial(build_model, cfg.model, cfg.features.num_bins),
         build_loss=partial(build_loss, cfg.loss),
+        build_tokenizer=partial(build_tokenizer, cfg.model, cfg.text),
     ) as trainer:
         for update in trainer.updates():
             trainer.step(update)

@@ -53,7 +53,7 @@ def test_no_voice_of_the_demo_is_in_two_parts():
 
 
 def test_new_refuses_an_unknown_recipe_and_a_folder_in_use(tmp_path):
-    with pytest.raises(Refused, match="an4, librispeech"):
+    with pytest.raises(Refused, match="an4, custom, librispeech"):
         copy_recipe("timit", tmp_path)
     (tmp_path / "train.py").write_text("mine")
     with pytest.raises(Refused, match="in use"):

@@ -8,6 +8,7 @@ import soundfile
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.signal import resample_poly
 
 from asr_core.data import (
     Augmentation,
@@ -62,9 +63,15 @@ def test_spec_augment_takes_any_length_and_keeps_to_its_fraction(frames, masks, 
     assert (config.apply(features) != features).any(dim=1).sum() <= frames * fraction
 
 
-def test_other_rates_and_stereo_are_read(own_corpus):
-    soundfile.write(audio_of(own_corpus, "1-1-0000"), np.full((44_100, 2), 0.1), 44_100)
-    assert read(make_reader(own_corpus)).features.shape == (100, 80)
+@pytest.mark.parametrize(("kind", "rate"), [("wav", 48_000), ("mp3", 44_100), ("ogg", 22_050)])
+def test_any_format_rate_and_channels_give_the_features_of_the_mean(own_corpus, kind, rate):
+    expected, path = read(make_reader(own_corpus), 20).features, audio_of(own_corpus, "1-1-0020")
+    right = resample_poly(soundfile.read(path)[0], rate, 16_000)
+    soundfile.write(path, np.stack([0 * right, 2 * right], 1), rate, format=kind)
+    shutil.rmtree(own_corpus.parent / "prepared")
+    features, is_tone = read(make_reader(own_corpus), 20).features, expected > 2
+    assert features.shape == expected.shape and is_tone.sum() > 200
+    assert np.abs(features - expected)[is_tone].mean() < 0.1
 
 
 def test_half_a_flac_file_is_unreadable(own_corpus):

@@ -115,13 +115,13 @@ def test_a_sweep_goes_on_after_a_failed_job_and_frees_each_model(
 ):
     weights, alive = [], []
 
-    def remember(*arguments, build=recipe.Conformer):
+    def remember(*arguments, build=recipe.build_model):
         alive.append(sum(each() is not None for each in weights))
         model = build(*arguments)
         weights.append(weakref.ref(model.norm.weight))
         return model
 
-    monkeypatch.setattr(recipe, "Conformer", remember)
+    monkeypatch.setattr(recipe, "build_model", remember)
     code, output = launch_here("schedule=constant", "optim.lr=1e20,1e-3,2e-3", "-m")
     assert code == 1 and "diverged" in output and alive == [0, 0, 0]
     assert (tmp_path / "exp/optim.lr-0.002/checkpoints/step-00000008").exists()

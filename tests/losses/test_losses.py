@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 from asr_core.layers import Encoding
 from asr_core.losses import attention_loss, ctc_loss
-from asr_core.losses.ctc import frames_needed
+from asr_core.tokenizer import frames_needed
 
 
 @given(st.lists(st.integers(1, 3), min_size=2, max_size=8))

@@ -18,7 +18,7 @@ def small_model(recipe, **options):
     torch.manual_seed(0)
     sizes = {"dim": 16, "heads": 2, "hidden_dim": 24, "layers": 2, "subsampling_channels": 3}
     config = recipe.ModelConfig(**sizes, decoder_layers=2, **options)
-    return recipe.Conformer(config, 20, 9).double()
+    return recipe.build_model(config, 20, 9).double()
 
 
 def examples():

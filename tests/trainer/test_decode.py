@@ -40,7 +40,7 @@ def test_a_given_model_lexicon_and_weights_are_obeyed(tmp_path, trained):
     options = {"decode__method": "prefix_beam", "decode__lm": arpa, "decode__word_bonus": 0}
     for banned in ("DO", "MI"):
         rows = [
-            f"{-40 if w == banned else -1} {w}" for w in ["<s>", "</s>", "DO", "RE", "MI", "FA"]
+            f"{-40 if w == banned else -0.1} {w}" for w in ["<s>", "</s>", "DO", "RE", "MI", "FA"]
         ]
         arpa.write_text("\n".join(["\\data\\", "ngram 1=6", "\\1-grams:", *rows, "\\end\\"]))
         run.here("decode.py", decode__lm_weight=1, decode__lexicon="lm", **options)

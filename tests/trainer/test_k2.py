@@ -71,13 +71,12 @@ def test_k2_running_out_of_memory_costs_no_utterance(tmp_path, monkeypatch):
 
 
 @needs_k2
-def test_the_graph_decodes_as_well_as_the_beam_also_when_k2_is_short_of_memory(
+def test_the_graph_decodes_as_well_as_greedy_also_when_k2_is_short_of_memory(
     tmp_path, trained, corpus, monkeypatch
 ):
-    run, words = trained.copy(tmp_path), {"decode__lm": "train", "decode__lexicon": "lm"}
-    run.here("decode.py", decode__method="prefix_beam", **words)
+    run = trained.copy(tmp_path)
     expected = run.here("decode.py", decode__method="hlg").hypotheses("hlg")
-    assert run.result("hlg")["errors"] <= run.result("prefix_beam")["errors"] + 1
+    assert run.result("hlg")["errors"] <= run.result("greedy")["errors"]
     (arpa,) = tmp_path.glob("data/prepared/*/lm3-*/lm.arpa")
     weights = [f"--{k.replace('_', '-')}={v}" for k, v in run.result("hlg")["weights"].items()]
     audio = audio_of(corpus, "2-1-0004")

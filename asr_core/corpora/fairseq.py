@@ -1,0 +1,46 @@
+"""fairseq's manifests: a `.tsv` of a root folder and files, with a `.wrd` of their words."""
+
+import re
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+from asr_core.corpora.entry import Entry
+from asr_core.errors import Refused
+from asr_core.lines import numbered_lines, read_lines
+
+_ROW = re.compile(r"([^\t]+)\t+ *\d+")  # a file and its samples, which are taken from the audio
+
+
+def is_fairseq(path: Path) -> bool:
+    lines = [line for _, line in islice(read_lines(path), 2)]
+    return len(lines) == 2 and "\t" not in lines[0] and bool(_ROW.fullmatch(lines[1]))
+
+
+def read_fairseq(path: Path) -> Iterator[Entry]:
+    rows = read_lines(path)
+    _, root = next(rows)
+    texts = _transcripts(path, sum(1 for _ in read_lines(path)) - 1)
+    for (where, line), text in zip(rows, texts, strict=False):
+        if not (match := _ROW.fullmatch(line)):
+            raise Refused(f"{where} must hold a file, a tab and a number of samples.")
+        yield Entry(where, str(Path(root, match[1].strip())), text)
+
+
+def _transcripts(path: Path, count: int) -> Iterator[str]:
+    """Lines are matched by position. So a blank one is non-speech if the numbers agree that way."""
+    words = path.with_suffix(".wrd")
+    if not words.is_file():
+        raise Refused(f"{path} is a fairseq manifest, and its transcripts, {words}, are missing.")
+    lines = filled = last_filled = 0
+    for lines, line in numbered_lines(words):
+        if line.strip():
+            filled, last_filled = filled + 1, lines
+    if filled == count:
+        return (line for _, line in read_lines(words))
+    if last_filled <= count <= lines:
+        return (line for _, line in numbered_lines(words))
+    raise Refused(
+        f"{words}:{min(lines, count) + 1}: {path.name} lists {count} files, but here are {lines} "
+        f"lines, {filled} of them with words. Give each file one line, a blank one for non-speech."
+    )

@@ -1,0 +1,79 @@
+"""Kaldi's data directories: `wav.scp` and `text`, and perhaps `segments` and `utt2spk`."""
+
+import sqlite3
+import unicodedata
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+
+from asr_core.corpora.entry import Entry, length, seconds
+from asr_core.errors import Refused
+from asr_core.lines import read_lines
+
+FILES = ("wav.scp", "text", "segments", "utt2spk")
+
+
+def read_kaldi(folder: Path) -> Iterator[Entry]:
+    """The files are joined in a database on the disk, so their order and size do not matter."""
+    for name in FILES[:2]:
+        if not (folder / name).is_file():
+            raise Refused(
+                f"{folder} has no file {name}, so it is not a Kaldi directory. For a folder of "
+                "recordings, list them in a CSV file with the columns path and text, and name that."
+            )
+    with closing(sqlite3.connect("")) as database:
+        for table, name in zip(("audio", "texts", "segments", "speakers"), FILES, strict=True):
+            _load(database, table, folder / name)
+        spans = "segments" if (folder / "segments").exists() else "audio"
+        untold = f"SELECT id, place FROM {spans} WHERE id NOT IN (SELECT id FROM texts)"
+        for name, where in database.execute(untold):
+            raise Refused(
+                f"{where}: {name} has no line in {folder / 'text'}. Add one, with the id alone if "
+                "there is no speech."
+            )
+        for name, text, where in database.execute("SELECT id, value, place FROM texts"):
+            entry = Entry(where, "", text, name, _look_up(database, "speakers", name)[0])
+            _add_audio(database, entry, name, is_segment=spans == "segments")
+            yield entry
+
+
+def _load(database: sqlite3.Connection, table: str, path: Path) -> None:
+    def rows() -> Iterator[tuple[str, str, str]]:
+        for where, line in read_lines(path) if path.exists() else ():
+            name, *rest = line.split(maxsplit=1)
+            yield unicodedata.normalize("NFC", name), "".join(rest), where
+
+    database.execute(f"CREATE TABLE {table} (id TEXT, value TEXT, place TEXT)")
+    database.executemany(f"INSERT INTO {table} VALUES (?, ?, ?)", rows())
+    database.execute(f"CREATE INDEX by_{table} ON {table} (id)")
+
+
+def _look_up(database: sqlite3.Connection, table: str, name: str) -> tuple[str | None, str]:
+    """The first line's value and place. A repeated line of `text` is left out later on."""
+    query = f"SELECT value, place FROM {table} WHERE id = ? ORDER BY rowid"
+    return database.execute(query, (name,)).fetchone() or (None, "")
+
+
+def _add_audio(database: sqlite3.Connection, entry: Entry, name: str, *, is_segment: bool) -> None:
+    if is_segment:
+        segment, where = _look_up(database, "segments", name)
+        if segment is None:
+            entry.unusable = f"{entry.where} has no line in segments"
+            return
+        if len(fields := segment.split()) not in (3, 4) or not "".join(fields[3:] or "0").isdigit():
+            raise Refused(f"{where} must hold an id, a recording, a start and an end.")
+        name, entry.start = (
+            unicodedata.normalize("NFC", fields[0]),
+            seconds(fields[1], "start", where),
+        )
+        to_the_end = fields[2] in ("-1", "-1.0", "-1.00")
+        end = None if to_the_end else seconds(fields[2], "end", where)
+        entry.duration = length(entry.start, end, where)
+        entry.channel = int(fields[3]) if fields[3:] else None
+    audio, where = _look_up(database, "audio", name)
+    if not audio:
+        entry.unusable = f"{name} has no audio in wav.scp"
+    elif audio.endswith("|"):
+        entry.audio, entry.is_command, entry.where = audio[:-1].strip(), True, where
+    else:
+        entry.audio = audio[1:-1] if audio[0] == audio[-1] in "\"'" else audio

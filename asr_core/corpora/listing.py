@@ -1,0 +1,136 @@
+"""From manifests in any format to utterances with unique ids, found files and normalised text."""
+
+import hashlib
+import sqlite3
+import unicodedata
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from functools import lru_cache, partial
+from itertools import islice
+from pathlib import Path
+
+from asr_core import files
+from asr_core.corpora import fairseq, json_lines, kaldi, table
+from asr_core.corpora.entry import Entry, ReadOptions
+from asr_core.corpora.paths import choose_base, locate
+from asr_core.data.utterance import LeftOut, Listing, Utterance, features_file
+from asr_core.errors import Refused
+from asr_core.lines import read_lines
+from asr_core.tokenizer import TextConfig
+
+_VERSION = 1  # of the readers: prepared sets are made again when it changes
+_SAMPLED_ENTRIES = 50
+
+
+def read_corpus(paths: Sequence[str | Path], text: TextConfig, options: ReadOptions) -> Listing:
+    """Each path is a Kaldi directory, JSON Lines of NeMo or lhotse, a fairseq .tsv, or a table."""
+    manifests = [_checked(Path(path).expanduser().absolute()) for path in paths]
+    contents = [files.sha256(each) for path in manifests for each in _files_of(path)]
+    bases = [_bases(path, options) for path in manifests]
+    described = f"{_VERSION} {manifests} {contents} {bases} {text} {options}"
+
+    def read() -> Iterator[Utterance | LeftOut]:
+        with closing(sqlite3.connect("")) as database:  # on the disk, as there may be millions
+            database.execute("CREATE TABLE seen (id TEXT PRIMARY KEY, place TEXT, span TEXT)")
+            for path, folders in zip(manifests, bases, strict=True):
+                audio, stored = [lru_cache(1024)(partial(locate, folder)) for folder in folders]
+                for entry in _entries(path, options):
+                    yield _utterance(entry, audio, stored, text, options, database)
+
+    return Listing(hashlib.sha256(described.encode(errors="replace")).hexdigest(), read)
+
+
+def _checked(path: Path) -> Path:
+    if not path.exists():
+        raise Refused(f"{path} does not exist. Check data.train, data.dev and data.test.")
+    if not (path.is_dir() or path.is_file()):
+        raise Refused(f"{path} is a pipe or a device, and must be read twice. Save it as a file.")
+    is_kaldis = path.name in kaldi.FILES and path.with_name("wav.scp").is_file()
+    return path.parent if is_kaldis else path
+
+
+def _files_of(path: Path) -> list[Path]:
+    parts = [path / x for x in kaldi.FILES] if path.is_dir() else [path, path.with_suffix(".wrd")]
+    return [each for each in parts if each.is_file()]
+
+
+def _entries(path: Path, options: ReadOptions) -> Iterator[Entry]:
+    if path.is_dir():
+        return kaldi.read_kaldi(path)
+    _, first = next(read_lines(path), ("", ""))
+    if first.startswith("{") or {".json", ".jsonl"} & set(path.suffixes[-2:]):
+        return json_lines.read_json_lines(path, options)
+    if not table.has_header(path, options) and fairseq.is_fairseq(path):
+        return fairseq.read_fairseq(path)
+    return table.read_table(path, options)
+
+
+def _bases(path: Path, options: ReadOptions) -> tuple[Path, Path]:
+    """Where relative paths start: those of audio, and those of stored features."""
+    sample = list(islice(_entries(path, options), _SAMPLED_ENTRIES))
+    audio = [x for e in sample for x in (_arguments(e.audio) if e.is_command else [e.audio]) if x]
+    stored = [str(features_file(each.features)) for each in sample if each.features]
+    return choose_base(path, options.audio_dir, audio), choose_base(path, options.audio_dir, stored)
+
+
+def _arguments(command: str) -> list[str]:
+    return [word.strip("\"'") for word in command.split()]
+
+
+def _utterance(
+    entry: Entry,
+    find_audio: Callable[[str], Path],
+    find_features: Callable[[str], Path],
+    text: TextConfig,
+    options: ReadOptions,
+    database: sqlite3.Connection,
+) -> Utterance | LeftOut:
+    if entry.text is None and not entry.unusable:
+        raise Refused(f"{entry.where} has no transcript. Add it, or an empty one for non-speech.")
+    if entry.is_command and not options.allow_commands:
+        raise Refused(
+            f"{entry.where} gets its audio from a command: {entry.audio[:200]}\n"
+            "If you trust the commands in that file, set data.allow_commands=true."
+        )
+    audio = find_audio("" if entry.is_command else entry.audio)
+    name, first_place = _claim_id(database, entry, audio)
+    if first_place:
+        return LeftOut(name, f"{entry.where} repeats the id of {first_place}")
+    words = text.normalize(entry.text or "")
+    if entry.unusable:
+        return LeftOut(name, entry.unusable, None if entry.text is None else words)
+    speaker = entry.speaker and unicodedata.normalize("NFC", entry.speaker)
+    command, features = entry.audio if entry.is_command else None, None
+    if entry.features and not (command or audio.is_file()):
+        storage = str(find_features(entry.features["storage_path"]))
+        audio = features_file(features := entry.features | {"storage_path": storage})
+    span = entry.start, entry.duration, entry.channel
+    return Utterance(name, audio, words, speaker, *span, command, features)
+
+
+def _claim_id(database: sqlite3.Connection, entry: Entry, audio: Path) -> tuple[str, str | None]:
+    """The entry's id, and where the same utterance has been before, if it has.
+
+    An id that is made from a file's name takes in folders, if other audio has that name.
+    """
+    span = f"{audio} {entry.start or 0}"
+    for name in [entry.id] if entry.id else _made_ids(audio, entry.start):
+        name = "_".join(unicodedata.normalize("NFC", name).split())
+        try:
+            database.execute("INSERT INTO seen VALUES (?, ?, ?)", (name, entry.where, span))
+            return name, None
+        except sqlite3.IntegrityError:
+            query = "SELECT place, span FROM seen WHERE id = ?"
+            place, other_span = database.execute(query, (name,)).fetchone()
+            if other_span == span:
+                break
+        except UnicodeEncodeError:
+            raise Refused(f"{entry.where} has a name that is not valid Unicode.") from None
+    return name, place
+
+
+def _made_ids(audio: Path, start: float | None) -> Iterator[str]:
+    offset = f"-{round(1000 * start):08d}" if start else ""
+    yield audio.stem + offset
+    for count in range(2, len(audio.parts)):
+        yield "-".join([*audio.parts[-count:-1], audio.stem]) + offset

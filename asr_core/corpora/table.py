@@ -1,0 +1,119 @@
+"""CSV and TSV tables with an audio column and a text column."""
+
+import re
+import unicodedata
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from asr_core.corpora.cells import Cell, Lines, split_cells, split_rows
+from asr_core.corpora.entry import Entry, ReadOptions, length, seconds
+from asr_core.errors import Refused
+from asr_core.lines import numbered_lines
+
+# Without case, spaces or punctuation.
+_NAMES = {
+    "audio": "path audio audiopath audiofile audiofilepath audiofilename file filename filepath "
+    "wav wavfile wavpath wavfilename",
+    "text": "text sentence transcript transcription words wrd",
+    "id": "id uttid utteranceid",
+    "speaker": "speaker speakerid spk spkid clientid",
+    "start": "start starttime offset",
+    "end": "end endtime stop",
+    "duration": "duration",
+}
+_DELIMITERS = "\t;,|"
+_MOST_TITLE_LINES = 100
+_AUDIO_NAME = re.compile(r".+\.(wav|flac|mp3|ogg|oga|opus|aiff?|sph|m4a)", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class _Header:
+    delimiter: str
+    names: list[str]
+    columns: dict[str, int]
+
+    def is_row(self, cells: list[Cell]) -> bool:
+        """Whether a line begins a row, which it does if a file's name is in place."""
+        column = self.columns["audio"]
+        if len(cells) <= max(column, self.columns["text"]):
+            return False
+        broken = cells[0].inside is None and cells[0].raw.count('"') % 2  # the end of a long cell
+        is_named = bool(_AUDIO_NAME.fullmatch(cells[column].value))
+        return is_named and not (broken and column and not cells[0].raw.startswith('"'))
+
+
+def has_header(path: Path, options: ReadOptions) -> bool:
+    return _find_header(path, numbered_lines(path), options) is not None
+
+
+def read_table(path: Path, options: ReadOptions) -> Iterator[Entry]:
+    lines = numbered_lines(path)
+    if (header := _find_header(path, lines, options)) is None:
+        raise _no_header(path, options)
+    for number, cells in split_rows(lines, header.delimiter, header.is_row):
+        values = _values(cells, header)
+        # A header comes again where files have been joined.
+        if any(values) and list(map(_plain, values)) != header.names:
+            yield _entry(f"{path}:{number}", values, header)
+
+
+def _find_header(path: Path, lines: Lines, options: ReadOptions) -> _Header | None:
+    wanted = {role: names.split() for role, names in _NAMES.items()}
+    for role in ("audio", "text"):
+        if name := getattr(options, f"{role}_column"):
+            wanted[role] = [_plain(name)]
+    for number, line in islice(lines, _MOST_TITLE_LINES):
+        for delimiter in _DELIMITERS:
+            names = [_plain(cell.value) for cell in split_cells(line, delimiter)]
+            found = {role: [n for n, x in enumerate(names) if x in wanted[role]] for role in wanted}
+            if found["audio"] and found["text"]:
+                for role in ("audio", "text"):
+                    if found[role][1:]:
+                        rivals = " and ".join(names[n] for n in found[role])
+                        raise Refused(
+                            f"{path}:{number}: the columns {rivals} could each hold the {role}. "
+                            f"Give one a name of its own, and set data.{role}_column to it."
+                        )
+                return _Header(delimiter, names, {role: at[0] for role, at in found.items() if at})
+    return None
+
+
+def _no_header(path: Path, options: ReadOptions) -> Refused:
+    number, line = next((each for each in numbered_lines(path) if each[1].strip()), (1, ""))
+    audio, text = options.audio_column or "path", options.text_column or "text"
+    return Refused(
+        f"{path}:{number} ({line[:60]!r}) is no header with the columns {audio} and {text}, and "
+        "none follows. Add one, or name your columns with data.audio_column and data.text_column."
+    )
+
+
+def _values(cells: list[Cell], header: _Header) -> list[str]:
+    """With tabs, quotes around a cell that needs none are its own, unless the path has some too."""
+    column = header.columns["audio"]
+    if header.delimiter != "\t" or (column < len(cells) and cells[column].inside is not None):
+        return [cell.value for cell in cells]
+    return [x.value if re.search('["\t\n]', x.inside or "") else x.raw.strip() for x in cells]
+
+
+def _entry(where: str, values: list[str], header: _Header) -> Entry:
+    named = max(n for n, name in enumerate(header.names, 1) if name)
+    if any(values[named:]):
+        raise Refused(
+            f"{where} has {len(values)} cells, and the header names {named}. Put quotes around "
+            f"a cell that holds {header.delimiter!r}."
+        )
+    row = {role: values[n] for role, n in header.columns.items() if n < len(values)}
+    if not row.get("audio"):
+        raise Refused(f"{where} names no audio file. Fill that cell in, or delete the row.")
+    start, duration = seconds(row.get("start"), "start", where), None
+    if start is not None:  # by itself a duration is a mere note, and often not in seconds
+        duration = length(start, seconds(row.get("end"), "end", where), where)
+        duration = seconds(row.get("duration"), "duration", where) if duration is None else duration
+    name, speaker = row.get("id") or None, row.get("speaker") or None
+    return Entry(where, row["audio"], row.get("text"), name, speaker, start, duration)
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold())

@@ -1,0 +1,8 @@
+# This recipe's defaults: the tiny model, which trains on a CPU. Most corpora want +exp=wav2vec2.
+defaults:
+  - /exp/tiny@_global_
+  - _self_
+
+exp_dir: exp/${recipe}/default
+text:
+  punctuation: remove

@@ -1,0 +1,146 @@
+"""The conformer, with a CTC head and an optional attention decoder; or a pretrained model."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from asr_core import layers
+from asr_core.errors import require, require_choice, require_not_negative, require_positive
+from asr_core.tokenizer import BLANK, TextConfig, Tokenizer
+
+
+@dataclass
+class ModelConfig:
+    dim: int = 512
+    heads: int = 8
+    hidden_dim: int = 2048
+    layers: int = 12
+    kernel_size: int = 31
+    subsampling_channels: int = 512
+    conv_norm: bool = False
+    attention_locality: float = 0.0
+    shallow_start: bool = False
+    decoder_layers: int = 6
+    dropout: float = 0.1
+    # A wav2vec 2.0 model's name or folder, to fine-tune. Of the above, only `dropout` then counts.
+    pretrained: str | None = None
+    head: str = "new"  # or "own", with the model's own vocabulary
+    freeze_updates: int = 0
+    freeze_feature_extractor: bool = True
+    layer_drop: float = 0.1
+    mask_time: float = 0.3
+    mask_channels: float = 0.25
+
+    def __post_init__(self) -> None:
+        sizes = ("dim", "heads", "hidden_dim", "layers", "kernel_size", "subsampling_channels")
+        require_positive("model", self, *sizes)
+        require_not_negative(
+            "model", self, "attention_locality", "decoder_layers", "freeze_updates"
+        )
+        multiple = f"a multiple of model.heads={self.heads}"
+        require(self.dim % self.heads == 0, "model.dim", self.dim, multiple)
+        require(self.kernel_size % 2 == 1, "model.kernel_size", self.kernel_size, "odd")
+        require_choice("model.head", self.head, ("new", "own"))
+        for name in ("dropout", "layer_drop", "mask_time", "mask_channels"):
+            value = getattr(self, name)
+            require(0 <= value < 1, f"model.{name}", value, "from 0 to below 1")
+
+    @property
+    def frame_rate(self) -> float:
+        """The encoder's frames in a second."""
+        return 50 if self.pretrained else 25
+
+
+class ConformerBlock(layers.Recomputable):
+    """A pre-norm macaron block: attention and convolution between two half feed-forwards."""
+
+    def __init__(self, cfg: ModelConfig) -> None:
+        super().__init__()
+        dim = cfg.dim
+        self.first_half = layers.FeedForward(dim, cfg.hidden_dim, cfg.dropout)
+        self.attention = layers.RelativeAttention(dim, cfg.heads, locality=cfg.attention_locality)
+        self.convolution = layers.ConvolutionModule(dim, cfg.kernel_size, norm=cfg.conv_norm)
+        self.second_half = layers.FeedForward(dim, cfg.hidden_dim, cfg.dropout)
+        self.norms = nn.ModuleList(nn.LayerNorm(dim) for _ in range(5))
+        self.dropout = layers.Dropout(cfg.dropout)
+
+    def forward(self, x: Tensor, positions: Tensor, padding: Tensor) -> Tensor:
+        x = x + 0.5 * self.dropout(self.first_half(self.norms[0](x)))
+        x = x + self.dropout(self.attention(self.norms[1](x), positions, padding))
+        x = x + self.dropout(self.convolution(self.norms[2](x), padding))
+        x = x + 0.5 * self.dropout(self.second_half(self.norms[3](x)))
+        return self.norms[4](x)
+
+
+class Conformer(layers.SpeechModel):
+    def __init__(self, cfg: ModelConfig, num_bins: int, vocab_size: int) -> None:
+        super().__init__()
+        self.subsampling = layers.ConvSubsampling(num_bins, cfg.subsampling_channels, cfg.dim)
+        self.blocks = nn.ModuleList(ConformerBlock(cfg) for _ in range(cfg.layers))
+        self.norm = nn.LayerNorm(cfg.dim)
+        self.dropout = layers.Dropout(cfg.dropout)
+        self.ctc_output = nn.Linear(cfg.dim, vocab_size)
+        self.decoder: layers.AttentionDecoder | None = None
+        if cfg.decoder_layers:
+            self.decoder = layers.AttentionDecoder(
+                vocab_size,
+                cfg.dim,
+                heads=cfg.heads,
+                hidden_dim=cfg.hidden_dim,
+                layers=cfg.decoder_layers,
+                dropout=cfg.dropout,
+            )
+        if cfg.shallow_start:
+            self._start_shallow()
+
+    @torch.no_grad()
+    def _start_shallow(self) -> None:
+        """Initial weights that let the audio through to the output, and that favour the blank.
+
+        On a small corpus, CTC then finds its alignments in hundreds of updates, not thousands.
+        """
+        # The biases stay: without them masked frames would reach LayerNorm as zero vectors.
+        for layer in self.subsampling.children():
+            nn.init.kaiming_normal_(layer.get_parameter("weight"))
+        for name, parameter in self.blocks.named_parameters():
+            if ".project." in name:  # the last layer of each residual branch
+                parameter.mul_(0.1)
+        self.ctc_output.bias[BLANK] = 3.0
+
+    def output_lengths(self, lengths: Tensor) -> Tensor:
+        return self.subsampling.output_lengths(lengths)
+
+    def forward(self, features: Tensor, lengths: Tensor) -> layers.Encoding:
+        x = self.dropout(self.subsampling(features))
+        lengths = self.output_lengths(lengths)
+        positions, padding = layers.relative_positions(x), layers.padding_mask(lengths, x)
+        for block in self.blocks:
+            x = block(x, positions, padding)
+        hidden = self.norm(x)
+        logits = self.ctc_output(self.dropout(hidden))
+        log_probs = logits.log_softmax(-1, dtype=torch.promote_types(logits.dtype, torch.float32))
+        return layers.Encoding(log_probs, lengths, hidden)
+
+
+def build_model(cfg: ModelConfig, num_bins: int, vocab_size: int) -> layers.SpeechModel:
+    if cfg.pretrained is None:
+        return Conformer(cfg, num_bins, vocab_size)
+    return layers.Wav2Vec2(
+        cfg.pretrained,
+        vocab_size,
+        own_head=cfg.head == "own",
+        freeze_updates=cfg.freeze_updates,
+        freeze_feature_extractor=cfg.freeze_feature_extractor,
+        dropout=cfg.dropout,
+        layer_drop=cfg.layer_drop,
+        mask_time=cfg.mask_time,
+        mask_channels=cfg.mask_channels,
+    )
+
+
+def build_tokenizer(cfg: ModelConfig, text: TextConfig) -> Tokenizer | None:
+    """None, for the one that is learnt from the training text."""
+    if cfg.pretrained and cfg.head == "own":
+        return layers.pretrained_tokenizer(cfg.pretrained, text)
+    return None

@@ -1,0 +1,92 @@
+import argparse
+import os
+import pathlib
+
+import numpy as np
+import pytest
+import torch
+
+from asr_core.checkpoint.foreign import load_foreign
+from asr_core.errors import Refused
+from tests.support import Run, write_part
+
+
+class Payload:
+    def __init__(self, function, argument):
+        self.call = function, (argument,)
+
+    def __reduce__(self):
+        return self.call
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_weights_load_beside_the_settings_that_trainers_keep(tmp_path, zipped):
+    theirs, ours = torch.nn.Linear(3, 2), torch.nn.Linear(3, 2)
+    saved = {"model": {f"module.{k}": v.half() for k, v in theirs.state_dict().items()}}
+    saved |= {"args": argparse.Namespace(dir=pathlib.Path("x")), "best": np.float64(1)}
+    torch.save(saved, tmp_path / "a.pt", _use_new_zipfile_serialization=zipped)
+    assert load_foreign(tmp_path / "a.pt", ours) == (["weight", "bias"], [], [])
+    assert ours.weight.equal(theirs.weight.half().float())
+
+
+@pytest.mark.parametrize(
+    ("function", "code"), [(os.system, "touch ran"), (exec, "open('ran', 'w')")]
+)
+def test_a_files_code_is_never_run(tmp_path, monkeypatch, function, code):
+    monkeypatch.chdir(tmp_path)
+    torch.save({"bias": torch.zeros(2), "extra": Payload(function, code)}, "a.pt")
+    with pytest.raises(Refused, match="holds code"):
+        load_foreign(tmp_path / "a.pt", torch.nn.Linear(3, 2))
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("saved", "words"),
+    [
+        ({"weight": torch.zeros(5), "other": torch.zeros(2)}, "Not one tensor"),
+        ({"epoch": 3}, "has no tensors"),
+        ({"bias": torch.full((2,), torch.nan)}, "not finite"),
+        (b"half a file", "cannot be read"),
+        (
+            {
+                "model": {
+                    "w2v_encoder.w2v_model.feature_extractor.conv_layers.0.0.weight": torch.ones(1)
+                }
+            },
+            "model.pretrained=facebook/wav2vec2-base",
+        ),
+    ],
+)
+def test_a_file_that_gives_nothing_is_refused(tmp_path, saved, words):
+    path = tmp_path / "a.pt"
+    path.write_bytes(saved) if isinstance(saved, bytes) else torch.save(saved, path)
+    with pytest.raises(Refused, match=words):
+        load_foreign(path, torch.nn.Linear(3, 2))
+
+
+def test_a_run_starts_from_a_state_dict_once_and_reports_each_tensor(tmp_path, corpus, unbroken):
+    weights = unbroken.tensors() | {"extra": torch.ones(1), "norm.bias": torch.ones(1)}
+    torch.save(weights, tmp_path / "a.pt")
+    run = Run(tmp_path, corpus, checkpoint__finetune_from_model="a.pt").here(train__max_steps=0)
+    (event,) = run.events("finetune")
+    assert (sorted(event["skipped"]), event["fresh"]) == (["extra", "norm.bias"], ["norm.bias"])
+    assert all(run.tensors()[name].equal(weights[name]) for name in event["loaded"])
+    (tmp_path / "a.pt").unlink()
+    assert len(run.here().events("finetune")) == 1 and run.steps[-1] == 8
+
+
+@pytest.mark.parametrize("foreign", [False, True])
+def test_a_new_vocabulary_replaces_the_output_layers_on_request(
+    tmp_path, corpus, unbroken, foreign
+):
+    for name, speaker in (("train", 1), ("dev", 2)):
+        write_part(tmp_path / "corpus" / name, [1.0 + n / 9 for n in range(9)], speaker)
+    for path in tmp_path.glob("corpus/*/*/*/*.txt"):
+        path.write_text(path.read_text().replace("O", "Ö"))  # as many tokens, but other ones
+    torch.save(unbroken.tensors(), tmp_path / "a.pt")
+    source = {"checkpoint__finetune_from_model": "a.pt" if foreign else unbroken.exp_dir}
+    run = Run(tmp_path, tmp_path / "corpus", checkpoint__new_vocabulary=True, **source)
+    ours, theirs = run.here(train__max_steps=0).tensors(), unbroken.tensors()
+    changed = {name.rpartition(".")[0] for name in ours if not ours[name].equal(theirs[name])}
+    assert changed == {"ctc_output", "decoder.embedding", "decoder.output"}
+    assert "Ö".encode() in (run.checkpoint() / "tokenizer.model").read_bytes()

@@ -1,0 +1,107 @@
+import pytest
+import torch
+import transformers
+
+from asr_core import layers
+from asr_core.errors import Refused
+from asr_core.layers.recompute import recomputing
+from asr_core.layers.wav2vec2 import _spans
+from asr_core.tokenizer import TextConfig
+from tests.support import write_wav2vec2
+
+LENGTHS = torch.tensor([9001, 4000, 399, 6543])
+
+
+@pytest.fixture(scope="module", params=["group", "layer"])
+def folder(request, tmp_path_factory):
+    return str(write_wav2vec2(tmp_path_factory.mktemp("wav2vec2"), norm=request.param))
+
+
+def batch():
+    """Its padding is noise, which would show if it leaked."""
+    return torch.randn(4, 9001, 1, generator=torch.Generator().manual_seed(0)) + 0.5
+
+
+def gradients(model, features, lengths):
+    log_probs, frames, _ = model(features, lengths)
+    sum(row[:count, 3].sum() for row, count in zip(log_probs, frames, strict=True)).backward()
+    return {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
+
+
+def test_a_padded_batch_gives_what_transformers_gives_for_each_utterance_alone(folder):
+    theirs = transformers.Wav2Vec2ForCTC.from_pretrained(folder).eval()
+    processor = transformers.Wav2Vec2Processor.from_pretrained(folder)
+    pieces = layers.pretrained_tokenizer(folder, TextConfig("lower")).pieces
+    assert pieces[3:7] == ["</s>", "▁", "e", "o"]
+    encoding = layers.Wav2Vec2(folder, len(pieces), own_head=True).eval()(batch(), LENGTHS)
+    assert encoding.lengths.tolist() == [27, 12, 0, 20]
+    for row in (0, 1, 3):
+        audio = processor(
+            batch()[row, : LENGTHS[row], 0].numpy(), sampling_rate=16_000, return_tensors="pt"
+        )
+        expected = (
+            theirs(audio.input_values).logits[0].log_softmax(-1)[:, [0, 1, 3, 2, *range(4, 13)]]
+        )
+        torch.testing.assert_close(
+            encoding.log_probs[row, : len(expected)], expected, atol=1e-4, rtol=0
+        )
+
+
+def test_splitting_a_batch_changes_no_gradient(folder):
+    options = {"dropout": 0, "layer_drop": 0.5, "mask_time": 0.5, "freeze_feature_extractor": False}
+    model = layers.Wav2Vec2(folder, 7, **options).double()
+    model.current_step = 1
+    together = gradients(model, batch().double(), LENGTHS)
+    model.zero_grad()
+    for row, length in zip(batch().double(), LENGTHS, strict=True):
+        alone = gradients(model, row[None, :length], length[None])
+    torch.testing.assert_close(alone, together, atol=1e-8, rtol=1e-8)
+
+
+def test_recomputation_keeps_less_and_changes_nothing(folder):
+    model, results, kept = layers.Wav2Vec2(folder, 7, mask_time=0.5, mask_channels=0.5), [], []
+    for enabled in (False, True):
+        torch.manual_seed(0)
+        model.zero_grad()
+        kept.append([])
+        hooks = torch.autograd.graph.saved_tensors_hooks(
+            lambda x: kept[-1].append(x.numel()) or x, lambda x: x
+        )
+        with recomputing(enabled), hooks:
+            results.append(gradients(model, batch(), LENGTHS))
+    torch.testing.assert_close(*results, atol=0, rtol=0)
+    assert sum(kept[1]) < sum(kept[0]) / 2 and "wav2vec2.masked_spec_embed" in results[0]
+
+
+def test_masks_cover_about_their_share_in_whole_spans():
+    torch.manual_seed(0)
+    spans = _spans((50, 2000), 0.3, 10, torch.device("cpu"))
+    assert spans.float().mean().item() == pytest.approx(1 - 0.97**10, abs=0.015)
+    starts = (spans[:, 1:-9] & ~spans[:, :-10]).nonzero()
+    assert spans[starts[:, 0], starts[:, 1] + 10].all()
+
+
+def test_a_model_without_a_head_takes_a_new_one_alone(tmp_path):
+    folder = str(write_wav2vec2(tmp_path, "Wav2Vec2ForPreTraining"))
+    saved = transformers.Wav2Vec2Model.from_pretrained(folder).state_dict()
+    torch.testing.assert_close(layers.Wav2Vec2(folder, 7).wav2vec2.state_dict(), saved)
+    with pytest.raises(Refused, match=r"model\.head=new"):
+        layers.Wav2Vec2(folder, 13, own_head=True)
+
+
+def test_what_is_no_whole_wav2vec2_model_is_refused(tmp_path):
+    folder = write_wav2vec2(tmp_path / "model")
+    config = (folder / "config.json").read_text()
+    for old, new, words in [
+        ('"num_hidden_layers": 3', '"num_hidden_layers": 4', "lacks 16 of its weights"),
+        ('"model_type": "wav2vec2"', '"model_type": "bert"', "It is: bert"),
+    ]:
+        (folder / "config.json").write_text(config.replace(old, new))
+        with pytest.raises(Refused, match=words):
+            layers.Wav2Vec2(str(folder), 7)
+    for path, words in [
+        (tmp_path / "nowhere", "Cannot load"),
+        (folder / "vocab.json", "is a file"),
+    ]:
+        with pytest.raises(Refused, match=words):
+            layers.Wav2Vec2(str(path), 7)

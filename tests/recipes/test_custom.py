@@ -1,0 +1,83 @@
+import shutil
+
+import numpy as np
+import pytest
+import soundfile
+import yaml
+
+from tests.support import ROOT, Run, asr
+
+CUSTOM = ROOT / "recipes" / "custom"
+
+
+@pytest.fixture
+def run(tmp_path, corpus):
+    """A folder of recordings with a table, and the command that trains on it."""
+    folder, rows = shutil.copytree(corpus / "train/1/1", tmp_path / "my recordings"), ["File;Text"]
+    for line in (folder / "1-1.trans.txt").read_text().splitlines():
+        rows.append("{}.flac;{}.".format(*line.lower().split(" ", 1)))
+    (folder / "all.csv").write_text("\n".join(rows) + "\n")
+    lists = {"data__train": "['my recordings/all.csv']", "data__dev": None, "data__test": None}
+    return Run(tmp_path, None, train__max_steps=2, **lists)
+
+
+def test_a_table_alone_trains_and_is_decoded_from_any_directory(run, tmp_path):
+    run.here(recipe=CUSTOM)
+    assert "train: 22 utterances" in run.output and "dev: 2 utterances" in run.output
+    assert (
+        yaml.safe_load((run.checkpoint() / "config.yaml").read_text())["text"]["punctuation"]
+        == "remove"
+    )
+    (tmp_path / "elsewhere").mkdir()
+    run.folder, run.overrides = tmp_path / "elsewhere", {"exp_dir": run.exp_dir}
+    run.here("decode.py", recipe=CUSTOM, decode__method="prefix_beam", decode__lm="train")
+    assert run.result("prefix_beam")["utterances"] == 2
+    assert "." not in (run.exp_dir / "decode/dev/greedy/ref.txt").read_text()
+    assert asr("transcribe", run.exp_dir, tmp_path / "my recordings/1-1-0003.flac").startswith(
+        "1-1-0003\t"
+    )
+
+
+def test_preparation_names_what_it_leaves_out_and_warns_of_leaks(run, tmp_path):
+    folder = tmp_path / "my recordings"
+    (folder / "1-1-0001.flac").unlink()
+    (folder / "1-1-0002.flac").write_bytes(b"not audio")
+    soundfile.write(folder / "short.wav", np.zeros(3200), 16_000)
+    soundfile.write(folder / "long.wav", np.zeros(41 * 8000), 8000)
+    with (folder / "all.csv").open("a") as table:
+        table.write("1-1-0003.flac;do\nshort.wav;do re mi fa do re\nlong.wav;do\n")
+    (folder / "a.csv").write_text("id,path,text\nother,1-1-0005.flac,zoë\n")
+    (folder / "b.csv").write_text("path,text\nlong.wav,do\n")
+    sets = {"data__dev": "['my recordings/b.csv']", "data__test": "['my recordings/a.csv']"}
+    for words in (
+        "train: 22 utterances, 0.01 h; 5 left out",
+        "1-1-0001.flac: No such file",
+        "1-1-0002.flac: Format not recognised",
+        "all.csv:26 repeats the id of",
+        "left out short: its text is too long",
+        "left out long: its 41.00 s are outside",
+        "test: 1 of its 1 utterances are also in the training set, so its WER will be too good: other",
+        "test: the tokenizer lacks 2 characters, so words with them cannot be recognised: Z Ë",
+    ):
+        assert words in run.here("prepare.py", recipe=CUSTOM, **sets).output
+    assert not run.here(recipe=CUSTOM, train__max_steps=6, **sets).events("set_aside")[2:]
+
+
+def test_preparation_is_redone_when_the_table_or_a_setting_changes(run, tmp_path):
+    def prepare(**options):
+        run.here("prepare.py", recipe=CUSTOM, **options)
+        return {
+            x: x.stat().st_mtime_ns for x in tmp_path.glob("data/prepared/*/train-*/cuts.jsonl")
+        }
+
+    assert prepare() == prepare() and len(prepare(text__case="lower")) == 2
+    table = tmp_path / "my recordings/all.csv"
+    table.write_text(table.read_text().replace("do", "sol"))
+    assert len(prepare()) == 3 and len(prepare(data__dev_fraction=0.3)) == 4
+
+
+def test_without_data_the_message_says_what_to_give(run):
+    assert "data.train=[" in run.here(recipe=CUSTOM, expect=2, data__train=None).output
+    assert (
+        "in a CSV file" in run.here(recipe=CUSTOM, expect=2, data__train="['my recordings']").output
+    )

@@ -1,0 +1,99 @@
+import re
+import shutil
+import sys
+
+import pytest
+import soundfile
+import transformers
+
+from tests.support import (
+    Run,
+    asr,
+    assert_identical,
+    assert_same_objective,
+    audio_of,
+    write_part,
+    write_wav2vec2,
+)
+
+
+@pytest.fixture(scope="module")
+def pretrained(tmp_path_factory):
+    return write_wav2vec2(tmp_path_factory.mktemp("wav2vec2"))
+
+
+def fine_tune(folder, corpus, pretrained, **overrides):
+    options = {"+exp": "wav2vec2", "model__pretrained": pretrained, "model__freeze_updates": 4}
+    options |= {"optim__lr": 1e-3, "schedule__warmup_steps": 1}
+    return Run(folder, corpus, **options | overrides)
+
+
+def test_a_resume_across_the_unfreezing_is_exact_and_needs_no_pretrained_files(
+    tmp_path, corpus, pretrained
+):
+    own = shutil.copytree(pretrained, tmp_path / "pretrained")
+    options = {"model__head": "own", "model__layer_drop": 0.4, "optim": "adamw"}
+    reference = fine_tune(tmp_path / "reference", corpus, own, **options).here()
+    run = fine_tune(tmp_path, corpus, own, checkpoint__keep_last=9, **options).here(
+        train__max_steps=0
+    )
+    shutil.rmtree(own)
+    assert_identical(run.here(train__max_steps=4).here(train__max_steps=6).here(), reference)
+
+    def changed(step):
+        start, later = run.tensors(step=0), run.tensors(step=step)
+        return {name for name in start if not start[name].equal(later[name])}
+
+    assert changed(4) == {"ctc_output.weight", "ctc_output.bias"}  # nothing else has even decayed
+    assert any("encoder.layers" in name for name in changed(8))
+    assert not any("feature_extractor" in name for name in changed(8))
+    assert run.here("decode.py").result("greedy")["utterances"] == 5
+
+
+def test_layers_that_ranks_drop_in_turn_hang_nobody_and_are_not_stepped(
+    tmp_path, corpus, pretrained
+):
+    run = fine_tune(tmp_path, corpus, pretrained, model__layer_drop=0.7, model__freeze_updates=1)
+    state = run.train(distributed__nproc=2).tensors("optimizer")
+    steps = [state[f"wav2vec2.encoder.layers.{n}.layer_norm.bias/step"] for n in range(3)]
+    assert state["wav2vec2.encoder.layer_norm.bias/step"] == 7 and 0 < sum(steps) < 21
+
+
+def test_the_memory_jump_at_unfreezing_is_survived(tmp_path):
+    write_part(tmp_path / "corpus/train", [4 + 0.1 * n for n in range(12)] + [45.0])
+    write_part(tmp_path / "corpus/dev", [2.0], speaker=2)
+    wide = write_wav2vec2(tmp_path / "wide", intermediate_size=768, num_hidden_layers=12)
+    options = {"model__dropout": 0, "model__freeze_updates": 1, "train__max_steps": 2}
+    options |= {"train__batch_seconds": 200, "train__micro_batch_seconds": 60}
+    options |= {"memory__preflight": False, "data__max_seconds": 50, "memory__wait_seconds": 1}
+    reference = fine_tune(tmp_path / "reference", tmp_path / "corpus", wide, **options).train()
+    frozen, thawed = reference.column("peak_memory_mb")
+    assert thawed > frozen + 100
+    run = fine_tune(tmp_path, tmp_path / "corpus", wide, memory__limit_mb=frozen + 40, **options)
+    assert [min(1, retries) for retries in run.train().column("oom_retries")] == [0, 1]
+    assert_same_objective(run, reference)
+
+
+@pytest.mark.parametrize("head", ["new", "own"])
+def test_transformers_reads_the_exported_model_and_hears_the_same(
+    tmp_path, corpus, pretrained, head
+):
+    run = fine_tune(tmp_path, corpus, pretrained, model__head=head, model__freeze_updates=0)
+    run.here(train__max_steps=2)
+    asr("export", run.exp_dir, tmp_path / "exported")
+    model = transformers.AutoModelForCTC.from_pretrained(tmp_path / "exported").eval()
+    processor = transformers.AutoProcessor.from_pretrained(tmp_path / "exported")
+    path = audio_of(corpus, "2-1-0004")
+    audio = processor(soundfile.read(path)[0], sampling_rate=16_000, return_tensors="pt")
+    heard = processor.decode(model(audio.input_values).logits[0].argmax(-1))
+    expected = re.sub("</?s>", "", heard).split()
+    assert asr("transcribe", run.exp_dir, path).split()[1:] == expected != []
+    assert "in use" in asr("export", run.exp_dir, tmp_path / "exported", expect=2)
+
+
+def test_settings_that_do_not_suit_the_model_are_refused(tmp_path, corpus, pretrained, monkeypatch):
+    run = fine_tune(tmp_path, corpus, pretrained)
+    assert "must be 16000" in run.here(expect=2, features__sampling_rate=8000).output
+    assert "add +exp=wav2vec2" in run.here(expect=2, **{"+exp": "tiny"}).output
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert "pip install '.[wav2vec2]'" in run.here(expect=2).output
