@@ -47,14 +47,19 @@ def without_dropout(tmp_path_factory, corpus):
 
 
 @pytest.fixture(scope="session")
-def trained(tmp_path_factory, corpus):
-    """A model that has learnt the tones well enough to give words."""
+def beeps(tmp_path_factory):
+    return write_corpus(tmp_path_factory.mktemp("beeps"), beeps=True)
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory, beeps):
+    """A model that has learnt its corpus."""
     options = {
-        "train__max_steps": 200,
+        "train__max_steps": 220,
         "optim__lr": 1e-2,
         "model__dropout": 0,
         "schedule__warmup_steps": 10,
     }
     options |= {"tokenizer__kind": "bpe", "tokenizer__vocab_size": 20, "data__augment": False}
     options |= {"train__validate_every_steps": 10, "checkpoint__every_steps": 10}
-    return Run(tmp_path_factory.mktemp("trained"), corpus, **options).here()
+    return Run(tmp_path_factory.mktemp("trained"), beeps, **options).here()

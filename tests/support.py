@@ -50,8 +50,11 @@ MICRO = {
 }
 
 
-def write_part(folder, durations, speaker=1):
-    """A part in LibriSpeech's layout, in which each word is a tone; return its ids."""
+def write_part(folder, durations, speaker=1, beeps=False):
+    """A part in LibriSpeech's layout, in which each word is a tone; return its ids.
+
+    With `beeps`, the tones are short. A model learns those in seconds.
+    """
     chapter = folder / str(speaker) / "1"
     chapter.mkdir(parents=True)
     lines = []
@@ -60,16 +63,19 @@ def write_part(folder, durations, speaker=1):
         words = random.randint(4, size=max(1, int(seconds * 2)))
         times = np.arange(int(seconds * 16000))
         pitch = 300.0 * (1 + words[times * len(words) // len(times)])
-        audio = 0.3 * np.sin(2 * np.pi * pitch * times / 16000) + random.normal(0, 0.02, len(times))
+        level = 0.3 * (abs(times * len(words) / len(times) % 1 - 0.5) < 0.08) if beeps else 0.3
+        audio = level * np.sin(2 * np.pi * pitch * times / 16000) + random.normal(
+            0, 0.02, len(times)
+        )
         soundfile.write(chapter / f"{name}.flac", audio, 16000)
         lines.append(f"{name} {' '.join(['DO', 'RE', 'MI', 'FA'][word] for word in words)}\n")
     (chapter / f"{speaker}-1.trans.txt").write_text("".join(lines))
     return [line.split()[0] for line in lines]
 
 
-def write_corpus(folder):
-    write_part(folder / "train", [1 + 0.05 * n for n in range(24)])
-    write_part(folder / "dev", [1.0, 1.3, 1.6, 1.9, 2.2], speaker=2)
+def write_corpus(folder, beeps=False):
+    write_part(folder / "train", [1 + 0.05 * n for n in range(24)], beeps=beeps)
+    write_part(folder / "dev", [1.0, 1.3, 1.6, 1.9, 2.2], speaker=2, beeps=beeps)
     return folder
 
 

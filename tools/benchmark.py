@@ -106,6 +106,7 @@ def main() -> None:
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--batch-seconds", type=float, default=100)
+    parser.add_argument("--micro-batch-seconds", type=float, help="for ours; ESPnet has none")
     parser.add_argument("--warm-up", type=int, default=1, help="updates that are not timed")
     parser.add_argument("--updates", type=int, default=6, help="those that are")
     parser.add_argument("--loops", nargs="+", choices=LOOPS, default=list(LOOPS))
@@ -120,7 +121,9 @@ def main() -> None:
     torch.set_num_threads(given.threads)
     with tempfile.TemporaryDirectory() as folder:
         options = given.part, given.device, given.threads, given.batch_seconds
-        setup = loops.Setup(given.corpus_dir.absolute(), *options, Path(folder))
+        setup = loops.Setup(
+            given.corpus_dir.absolute(), *options, given.micro_batch_seconds, Path(folder)
+        )
         try:
             setup.data()
         except Ended as ending:

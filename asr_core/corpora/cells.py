@@ -8,7 +8,7 @@ import re
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import cache
-from itertools import islice, takewhile
+from itertools import islice
 from typing import NamedTuple
 
 _MOST_LINES_IN_A_ROW = 100
@@ -40,15 +40,16 @@ def split_cells(text: str, delimiter: str) -> list[Cell]:
 def split_rows(
     lines: Lines, delimiter: str, is_row: Callable[[list[Cell]], bool]
 ) -> Iterator[tuple[int, list[Cell]]]:
-    """A quoted cell may run over several lines, unless one of those `is_row` in its own right."""
+    """A quoted cell may run over several lines, but not from one that `is_row` into another."""
     ahead: deque[tuple[int, str]] = deque()
     while line := (ahead.popleft() if ahead else next(lines, None)):
         number, text = line
         cells = split_cells(text, delimiter)
         if any(cell.inside is None and _OPENED.fullmatch(cell.raw) for cell in cells):
             ahead.extend(islice(lines, _MOST_LINES_IN_A_ROW - len(ahead)))
-            following = takewhile(lambda x: not is_row(split_cells(x[1], delimiter)), ahead)
-            for count, (_, more) in enumerate(list(following), 1):
+            for count, (_, more) in enumerate(ahead, 1):
+                if is_row(cells) and is_row(split_cells(more, delimiter)):
+                    break
                 text += "\n" + more
                 if '"' in more and _is_closed(joined := split_cells(text, delimiter)):
                     cells = joined

@@ -35,13 +35,10 @@ class _Header:
     columns: dict[str, int]
 
     def is_row(self, cells: list[Cell]) -> bool:
-        """Whether a line begins a row, which it does if a file's name is in place."""
-        column = self.columns["audio"]
-        if len(cells) <= max(column, self.columns["text"]):
+        """Whether a line can stand alone, with a file's name in place."""
+        if len(cells) <= max(self.columns["audio"], self.columns["text"]):
             return False
-        broken = cells[0].inside is None and cells[0].raw.count('"') % 2  # the end of a long cell
-        is_named = bool(_AUDIO_NAME.fullmatch(cells[column].value))
-        return is_named and not (broken and column and not cells[0].raw.startswith('"'))
+        return bool(_AUDIO_NAME.fullmatch(cells[self.columns["audio"]].value))
 
 
 def has_header(path: Path, options: ReadOptions) -> bool:

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from asr_core.layers.blocked_attention import BLOCK, BlockedAttention
+
 
 class RelativeAttention(nn.Module):
     """Query i scores key j as ((q + u) . k + (q + v) . p[i - j]) / sqrt(head size).
@@ -30,24 +32,47 @@ class RelativeAttention(nn.Module):
         """`x` (batch, time, dim), its `relative_positions` and `padding` (batch, time) -> as x."""
         packed = self.query_key_value(x).unflatten(-1, (3, self.heads, -1))
         query, key, value = packed.permute(2, 0, 3, 1, 4)  # each (batch, heads, time, head size)
-        bias = self._position_scores(query, positions)
-        # Finite, so that an utterance without frames gives no NaN, and far from overflowing.
-        bias = bias.masked_fill(padding[:, None, None], torch.finfo(bias.dtype).min / 2)
-        query = query + self.content_bias[:, None].to(query.dtype)
-        attended = F.scaled_dot_product_attention(query, key, value, attn_mask=bias)
+        codes = self.position(positions).unflatten(-1, (self.heads, -1)).transpose(0, 1)
+        content_query = query + self.content_bias[:, None].to(query.dtype)
+        position_query = (query + self.position_bias[:, None]) * query.size(-1) ** -0.5
+        inputs = content_query, position_query, key, value, codes, self._penalties(codes)
+        # Blocks save work on long audio, but they take Python's time, and cannot mix precisions.
+        suits = (
+            x.size(1) > BLOCK and x.device.type == "cpu" and not torch.is_autocast_enabled("cpu")
+        )
+        if suits and not (padding[:, :-1] > padding[:, 1:]).any():  # all padding is at the end
+            attended = BlockedAttention.apply(*inputs, (~padding).sum(dim=1).tolist())
+        else:
+            attended = _attend(*inputs, padding)
         return self.project(attended.transpose(1, 2).flatten(2))
 
-    def _position_scores(self, query: Tensor, positions: Tensor) -> Tensor:
-        """(batch, heads, time, time): the part of the scores that depends on distance."""
-        batch, heads, time, size = query.shape
-        codes = self.position(positions).unflatten(-1, (heads, size)).permute(1, 2, 0)
-        by_distance = ((query + self.position_bias[:, None]) * size**-0.5) @ codes
-        if self.locality:
-            distances = torch.arange(1 - time, time, device=query.device).abs()
-            slopes = self.locality * 0.5 ** torch.arange(heads, device=query.device)
-            by_distance -= (slopes[:, None, None] * distances).to(by_distance.dtype)
-        if time == 1:
-            return by_distance
+    def _penalties(self, codes: Tensor) -> Tensor | None:
+        """(heads, 1, 2 * time - 1), by distance."""
+        if not self.locality:
+            return None
+        reach = codes.size(1) // 2
+        distances = torch.arange(-reach, reach + 1, device=codes.device).abs()
+        slopes = self.locality * 0.5 ** torch.arange(self.heads, device=codes.device)
+        return (slopes[:, None, None] * distances).to(codes.dtype)
+
+
+def _attend(
+    content_query: Tensor,
+    position_query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    codes: Tensor,
+    penalties: Tensor | None,
+    padding: Tensor,
+) -> Tensor:
+    """With torch's fused kernel, to which the scores that depend on distance are a bias."""
+    batch, heads, time, _ = key.shape
+    bias = position_query @ codes.mT
+    if penalties is not None:
+        bias -= penalties
+    if time > 1:
         # Row i needs the columns from time - 1 - i on. Rows read one shorter slide that way.
-        flat = by_distance.flatten(2)[:, :, time - 1 : -1]
-        return flat.view(batch, heads, time, 2 * time - 2)[..., :time]
+        bias = bias.flatten(2)[:, :, time - 1 : -1].view(batch, heads, time, -1)[..., :time]
+    # Finite, so that an utterance without frames gives no NaN, and far from overflowing.
+    bias = bias.masked_fill(padding[:, None, None], torch.finfo(bias.dtype).min / 2)
+    return F.scaled_dot_product_attention(content_query, key, value, attn_mask=bias)

@@ -1,7 +1,12 @@
 """The conformer's convolution module, without BatchNorm."""
 
+from typing import Any
+
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+
+_LONG_KERNEL = 15
 
 
 class ConvolutionModule(nn.Module):
@@ -23,8 +28,32 @@ class ConvolutionModule(nn.Module):
         conv = self.depthwise
         if x.device.type != "cpu":
             return conv(x.transpose(1, 2)).transpose(1, 2)
-        # Seen as an image one pixel high, x is already channels-last: the CPU's fast layout.
-        image = x[:, None].permute(0, 3, 1, 2)
-        padding = (0, conv.kernel_size[0] // 2)
-        image = F.conv2d(image, conv.weight[:, :, None], conv.bias, 1, padding, 1, conv.groups)
-        return image[:, :, 0].transpose(1, 2)
+        if conv.kernel_size[0] < _LONG_KERNEL or torch.is_autocast_enabled("cpu"):
+            return _depthwise(x, conv.weight, conv.bias)
+        return _LongDepthwise.apply(x, conv.weight, conv.bias)
+
+
+def _depthwise(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    # Seen as an image one pixel high, x is already channels-last: the CPU's fast layout.
+    image, padding = x[:, None].permute(0, 3, 1, 2), (0, weight.size(-1) // 2)
+    image = F.conv2d(image, weight[:, :, None], bias, padding=padding, groups=len(weight))
+    return image[:, :, 0].transpose(1, 2)
+
+
+class _LongDepthwise(torch.autograd.Function):
+    """Both gradients as forward convolutions, which a CPU does several times as fast."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return _depthwise(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        x, weight = ctx.saved_tensors
+        reach = weight.size(-1) // 2
+        # Each channel of the whole batch is one image, and its gradient a kernel of that size.
+        image = F.pad(x, (0, 0, reach, reach))[None].permute(0, 3, 1, 2)
+        d_weight = F.conv2d(image, gradient.permute(2, 0, 1)[:, None], groups=len(weight))
+        d_x = _depthwise(gradient.contiguous(), weight.flip(-1), None)
+        return d_x, d_weight[0], gradient.sum((0, 1))

@@ -1,5 +1,7 @@
 """Dropout with a cheaper mask on the CPU."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -21,4 +23,23 @@ class Dropout(nn.Dropout):
         # Arithmetic, as comparisons and boolean masks are not vectorised: 0 if dropped, else 1.
         last_dropped = dropped - _LEVELS // 2 - 1
         keep = levels.clamp_(last_dropped, last_dropped + 1).sub_(last_dropped)
-        return x * keep.to(x.dtype).mul_(_LEVELS / (_LEVELS - dropped))
+        return _Masking.apply(x, keep.to(torch.uint8), _LEVELS / (_LEVELS - dropped))
+
+
+class _Masking(torch.autograd.Function):
+    """`x * keep * scale`, holding on to a byte for each element where autograd would hold four."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, keep: Tensor, scale: float) -> Tensor:
+        ctx.save_for_backward(keep)
+        ctx.scale = scale
+        return _masked(x, keep, scale)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _masked(gradient, ctx.saved_tensors[0], ctx.scale), None, None
+
+
+def _masked(x: Tensor, keep: Tensor, scale: float) -> Tensor:
+    result = keep.to(x.dtype)
+    return torch.addcmul(x.new_zeros(()), x, result, value=scale, out=result)

@@ -1,11 +1,17 @@
 """Convolutional subsampling by four."""
 
+from typing import Any
+
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 from asr_core.layers.recompute import Recomputable
 
 _RECEPTIVE_FIELD = 7
+_LEAST_CHANNELS = 128  # with fewer, the convolution kernels are the faster
+_CHUNK_ELEMENTS = 1 << 21
 
 
 class ConvSubsampling(Recomputable):
@@ -25,5 +31,34 @@ class ConvSubsampling(Recomputable):
         """(batch, time, bins) -> (batch, about time / 4, dim)."""
         if features.size(1) < _RECEPTIVE_FIELD:
             features = F.pad(features, (0, 0, 0, _RECEPTIVE_FIELD - features.size(1)))
+        if features.device.type == "cpu" and self.first.out_channels >= _LEAST_CHANNELS:
+            return self._as_products(features)
         x = self.second(self.first(features[:, None]).relu_()).relu_()
         return self.project(x.transpose(1, 2).flatten(2))
+
+    def _as_products(self, features: Tensor) -> Tensor:
+        """The same as matrix products, a few frames at a time, so that all stays in the cache.
+
+        The first layer's output is by far the largest, and the cheapest. So it is computed for
+        each window of the second by itself, and once more in the backward pass.
+        """
+        fields = features.unfold(1, _RECEPTIVE_FIELD, 4).unfold(2, _RECEPTIVE_FIELD, 4)
+        batch, frames, bands = fields.shape[:3]
+        # (positions of the second layer, its 9 taps, the 9 taps of the first)
+        patches = fields.unfold(3, 3, 2).unfold(4, 3, 2).reshape(-1, 9, 9)
+        patches = F.pad(patches, (0, 1), value=1.0)  # for the bias
+        first = torch.cat(
+            [self.first.weight.flatten(1), self.first.get_parameter("bias")[:, None]], 1
+        )
+        second = self.second.weight.permute(0, 2, 3, 1).flatten(1)
+        weights = first, second, self.second.bias
+        options: Any = {"use_reentrant": False, "preserve_rng_state": False}
+        chunks = patches.split(max(1, _CHUNK_ELEMENTS // second.size(1)))
+        x = torch.cat([checkpoint(_convolve, chunk, *weights, **options) for chunk in chunks])
+        by_band = self.project.weight.unflatten(1, (-1, bands)).transpose(1, 2).flatten(1)
+        return F.linear(x.relu_().view(batch, frames, -1), by_band, self.project.bias)
+
+
+def _convolve(patches: Tensor, first: Tensor, second: Tensor, bias: Tensor) -> Tensor:
+    hidden = (patches.flatten(0, 1) @ first.T).relu_()
+    return F.linear(hidden.view(len(patches), -1), second, bias)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from asr_core.optim.shrinkage import shrinkage
+from asr_core.optim.shrinkage import shrink_
 
 _FATAL_NON_FINITE_STEPS = 20
 _EMPTY = -1.0  # a slot of the history without a squared norm
@@ -129,10 +129,10 @@ class Madam(torch.optim.Optimizer):
         noise = grad - mean if shrinks else None
         mean.lerp_(grad, 1 - beta1)
         variance.mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
-        denominator = variance.sqrt().div_(math.sqrt(1 - beta2**step)).add_(group["eps"])
+        denominator = variance.sqrt().mul_((1 - beta2**step) ** -0.5).add_(group["eps"])
         if noise is not None:
             gain = rate * period * (1 + beta1) / 4 / state["target_rms"].double() ** 2
-            x.sub_(shrinkage(x, noise.div_(denominator), gain, rate, group["eps"]))
+            shrink_(x, noise.div_(denominator), gain, rate, group["eps"])
         x.addcdiv_(mean, denominator, value=-rate)
         if x.dtype != param.dtype:
             param.copy_(x)

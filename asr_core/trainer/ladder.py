@@ -18,7 +18,7 @@ from asr_core.oom import is_onednn_failure, is_out_of_memory
 from asr_core.trainer.rank import Rank
 from asr_core.trainer.share import Share
 
-_CPU_MICRO_BATCH_SECONDS = 100.0  # more invites the kernel's OOM killer
+CPU_MICRO_BATCH_SECONDS = 50.0  # more is no faster on a CPU, and only takes memory
 _LONGEST_PAUSE = 4.0
 
 
@@ -49,11 +49,11 @@ class Ladder:
         self._rank, self._probe, self.smallest = rank, probe, smallest
         self.budget = Budget()
         self.retries = 0
-        self._was_cramped = False
+        self._was_cramped, self._last_error = False, ""
         # An evaluation's share is a whole set, and it should take no more memory than an update.
         default = rank.cfg.train.batch_seconds if whole_sets else math.inf
         if rank.device.type == "cpu":
-            default = min(default, _CPU_MICRO_BATCH_SECONDS)
+            default = min(default, CPU_MICRO_BATCH_SECONDS)
         self._max_seconds = rank.cfg.train.micro_batch_seconds or default
 
     @property
@@ -109,7 +109,7 @@ class Ladder:
             f"The model cannot fit on rank {self._rank.group.rank}: with its gradients and "
             f"optimizer state {memory.used_mb():.0f} MB are in use, of {memory.describe_limit()}, "
             f"and the rest does not hold one utterance of {self.smallest.seconds:.1f} s. "
-            "Free or allow more memory, or choose a smaller model."
+            "Free or allow more memory, or choose a smaller model." + self._last_error
         )
 
     def _attempt(self, share: Share, work: Work, batch: list[Item], recompute: bool) -> bool:
@@ -164,6 +164,7 @@ class Ladder:
                 torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
             text = f"{type(error).__name__}: {error}"[:200]
         self._rank.memory.release()
+        self._last_error = f" The last error was {text}"
         return text
 
     def _is_too_large(self, item: Item) -> bool:

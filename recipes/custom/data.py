@@ -26,8 +26,7 @@ class DataConfig(data.DataConfig, corpora.ReadOptions):
             self.audio_dir = str(self.path(self.audio_dir))
 
     def check_parts(self) -> None:
-        if not self.train:
-            raise Refused("Say where your transcripts are, as in 'data.train=[my/train.csv]'.")
+        """Any may be empty here. `train` is checked when it is read."""
 
     def path(self, given: str) -> Path:
         return Path(self.corpus_dir, Path(given).expanduser()).expanduser().absolute()
@@ -47,6 +46,8 @@ def read(cfg: DataConfig, paths: list[str], text: TextConfig) -> data.Listing:
 
 
 def train_and_dev(cfg: DataConfig, text: TextConfig) -> tuple[data.Listing, data.Listing]:
+    if not cfg.train:
+        raise Refused("Say where your transcripts are, as in 'data.train=[my/train.csv]'.")
     train = read(cfg, cfg.train, text)
     if cfg.dev:
         return train, read(cfg, cfg.dev, text)

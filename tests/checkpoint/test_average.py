@@ -28,7 +28,7 @@ def test_the_best_are_those_with_the_lowest_dev_wer_and_are_kept(tmp_path, train
     run = trained.copy(tmp_path)
     shutil.rmtree(run.exp_dir)
     options = {"decode__checkpoint": "best", "decode__average": 3, "checkpoint__keep_last": 1}
-    run.here(train__max_steps=70, checkpoint__every_steps=None, **options)
+    run.here(train__max_steps=170, checkpoint__every_steps=None, **options)
     best = sorted((each["wer"], each["step"]) for each in run.events("validation"))[:3]
     asr("average", run.exp_dir, "--best", 3, "--output", tmp_path / "best")
     assert steps_in(tmp_path / "best") == sorted(step for _, step in best)

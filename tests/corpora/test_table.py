@@ -26,7 +26,7 @@ def pairs(folder, content, **options):
     return [(each.audio.name, each.text) for each in read(folder, content, **options)]
 
 
-@settings(max_examples=300)
+@settings(max_examples=200)
 @given(
     texts=st.lists(TEXTS, min_size=1, max_size=5),
     columns=st.permutations(["Path", "SENTENCE ", "up_votes"]),

@@ -20,17 +20,17 @@ from tests.support import FIXTURES, RECIPE, ROOT, Run, asr, audio_of
 
 
 @pytest.fixture(scope="module")
-def speech(corpus):
-    return soundfile.read(audio_of(corpus, "2-1-0004"), dtype="float32")[0]
+def speech(beeps):
+    return soundfile.read(audio_of(beeps, "2-1-0004"), dtype="float32")[0]
 
 
-def test_an_average_alone_gives_the_words_that_decoding_gave(tmp_path, trained, corpus):
+def test_an_average_alone_gives_the_words_that_decoding_gave(tmp_path, trained, beeps):
     run = trained.copy(tmp_path).here("decode.py", decode__average=2)
     expected = run.hypotheses("greedy")
     model = shutil.move(run.exp_dir / "averages/last-2", tmp_path / "model")
     shutil.rmtree(run.exp_dir)
     shutil.rmtree(tmp_path / "data")
-    audio = [audio_of(corpus, name) for name in expected]
+    audio = [audio_of(beeps, name) for name in expected]
     printed = asr("transcribe", model, audio[0], tmp_path / "lost.wav", *audio[1:], expect=2)
     assert dict(x.split("\t") for x in printed.splitlines() if "\t" in x) == expected
     assert all(expected.values()) and "lost.wav: No such file" in printed

@@ -53,3 +53,73 @@ def test_dropout_drops_its_share_in_every_lane_and_keeps_the_mean(rate):
     assert (y == 0).double().mean(0).tolist() == pytest.approx([rate] * 4, abs=0.004)
     assert y.unique().tolist() == pytest.approx([0, 1 / (1 - rate)], rel=1e-3)
     assert dropout.eval()(x).equal(x)
+
+
+def with_gradients(module, function, x):
+    y = function(x.requires_grad_())
+    weights = torch.linspace(-1, 1, y.numel(), dtype=y.dtype).view(y.shape)
+    return y, torch.autograd.grad((y * weights).sum(), [x, *module.parameters()])
+
+
+@pytest.mark.parametrize("locality", [0.0, 0.5])
+@pytest.mark.parametrize("lengths", [[300], [129, 128, 1, 0, 77]])
+def test_attention_in_blocks_matches_attention_at_once(monkeypatch, lengths, locality):
+    torch.manual_seed(0)
+    attention = layers.RelativeAttention(8, 2, locality=locality).double()
+    x = torch.randn(len(lengths), lengths[0], 8, dtype=torch.float64)
+    padding = layers.padding_mask(torch.tensor(lengths), x)
+
+    def attend(x):
+        return attention(x, layers.relative_positions(x), padding)[~padding]
+
+    with monkeypatch.context() as patch:
+        patch.delattr(F, "scaled_dot_product_attention")
+        ours = with_gradients(attention, attend, x)
+    monkeypatch.setattr("asr_core.layers.attention.BLOCK", 1000)
+    torch.testing.assert_close(ours, with_gradients(attention, attend, x), atol=1e-10, rtol=0)
+
+
+@pytest.mark.parametrize("time", [1, 9, 40])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_long_depthwise_kernel_has_the_gradients_of_conv1d(time, dtype):
+    module, x = layers.ConvolutionModule(6, 31).to(dtype), torch.randn(3, time, 6, dtype=dtype)
+    torch.testing.assert_close(
+        with_gradients(module.depthwise, module._convolve, x),
+        with_gradients(module.depthwise, lambda x: module.depthwise(x.mT).mT, x),
+    )
+
+
+@pytest.mark.parametrize(("time", "bins"), [(7, 7), (30, 80), (333, 43)])
+def test_subsampling_as_products_matches_the_convolutions(time, bins):
+    module = layers.ConvSubsampling(bins, 128, 4).double()
+    x = torch.randn(3, time, bins, dtype=torch.float64)
+
+    def plain(x):
+        hidden = module.second(module.first(x[:, None]).relu()).relu()
+        return module.project(hidden.transpose(1, 2).flatten(2))
+
+    ours = with_gradients(module, module, x)
+    torch.testing.assert_close(ours, with_gradients(module, plain, x), atol=1e-10, rtol=0)
+
+
+def test_dropout_passes_the_gradient_through_its_own_mask():
+    x = torch.randn(1000, requires_grad=True)
+    y = layers.Dropout(0.3)(x)
+    y.backward(2 * x.detach())
+    torch.testing.assert_close(x.grad, 2 * y.detach())
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_short_cuts_work_in_mixed_precision(dtype):
+    torch.manual_seed(0)
+    subsampling, attention = layers.ConvSubsampling(8, 128, 8), layers.RelativeAttention(8, 2)
+    convolution, features = layers.ConvolutionModule(8, 31), torch.randn(1, 600, 8)
+
+    def encode(features):
+        x = subsampling(features)
+        padding = torch.zeros(x.shape[:2], dtype=torch.bool)
+        return convolution(x + attention(x, layers.relative_positions(x), padding), padding).float()
+
+    narrow = with_gradients(subsampling, torch.autocast("cpu", dtype)(encode), features)
+    torch.testing.assert_close(narrow[0], encode(features), atol=0.02, rtol=0)
+    assert all(gradient.isfinite().all() for gradient in narrow[1])

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from asr_core.optim import Madam
+from asr_core.optim.shrinkage import _along_each_axis
 from tests.support import FIXTURES
 
 CASES = json.loads((FIXTURES / "madam_vectors.json").read_text())["cases"]
@@ -110,3 +111,13 @@ def test_sparse_gradients_are_an_error():
     param.grad = torch.ones(2, 2).to_sparse()
     with pytest.raises(RuntimeError, match="sparse"):
         Madam([param]).step()
+
+
+@pytest.mark.parametrize("shape", [(600, 515), (257, 300), (260, 30, 9)])
+def test_large_tensors_are_multiplied_by_the_plain_gram_matrices(shape):
+    x, z = (torch.randn(shape, dtype=torch.float64) for _ in range(2))
+    expected = x
+    for axis in range(x.dim()):
+        unfolded = z.movedim(axis, 0).flatten(1)
+        expected = (expected.movedim(axis, -1) @ (unfolded @ unfolded.T)).movedim(-1, axis)
+    torch.testing.assert_close(_along_each_axis(x, z), expected)

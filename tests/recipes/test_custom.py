@@ -56,7 +56,7 @@ def test_preparation_names_what_it_leaves_out_and_warns_of_leaks(run, tmp_path):
         "all.csv:26 repeats the id of",
         "left out short: its text is too long",
         "left out long: its 41.00 s are outside",
-        "test: 1 of its 1 utterances are also in the training set, so its WER will be too good: other",
+        "test: 1 of its 1 utterances are also in the training set, so its WER will be too good",
         "test: the tokenizer lacks 2 characters, so words with them cannot be recognised: Z Ë",
     ):
         assert words in run.here("prepare.py", recipe=CUSTOM, **sets).output

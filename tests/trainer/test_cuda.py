@@ -1,6 +1,9 @@
+import warnings
+
 import pytest
 import torch
 
+from asr_core.trainer import Trainer
 from tests.support import Run, assert_same_objective, write_part
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -41,3 +44,24 @@ def test_two_gpus_reduce_the_same_gradient_as_one(tmp_path, corpus):
         for n in (1, 2)
     )
     assert_same_objective(two, one)
+
+
+@pytest.mark.parametrize("optim", ["adam", "madam"])
+def test_the_host_waits_no_more_often_for_a_deeper_model_or_more_utterances(
+    tmp_path, corpus, monkeypatch, optim
+):
+    step, waits = Trainer.step, []
+
+    def counting(self, update):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            step(self, update)
+            torch.cuda.set_sync_debug_mode("default")
+        waits.append(sum("synchroniz" in str(each.message) for each in caught))
+
+    monkeypatch.setattr(Trainer, "step", counting)
+    for layers, seconds in ((1, 4), (6, 16)):
+        sizes = {"model__layers": layers, "train__batch_seconds": seconds}
+        Run(tmp_path / str(layers), corpus, device="cuda", optim=optim, **sizes).here()
+    assert 0 < waits[7] == waits[15] <= 12

@@ -14,11 +14,16 @@ from tests.support import RECIPE, Run, audio_of, write_part
 WITH_WORDS = {"decode__lm": "train", "decode__lexicon": "lm"}
 
 
+@pytest.fixture
+def own_corpus(beeps, tmp_path):
+    return shutil.copytree(beeps, tmp_path / "corpus")
+
+
 @pytest.mark.parametrize("method", ["prefix_beam", "attention_rescoring"])
 def test_a_search_scores_each_set_with_weights_from_dev_alone(
     tmp_path, trained, own_corpus, method
 ):
-    write_part(own_corpus / "test", [1.5, 2.0], speaker=3)
+    write_part(own_corpus / "test", [1.5, 2.0], speaker=3, beeps=True)
     run = trained.copy(tmp_path)
     options = {"data__corpus_dir": own_corpus, "data__test": "[test]", "decode__method": method}
     run.here("decode.py", **options, **WITH_WORDS)

@@ -72,17 +72,17 @@ def test_k2_running_out_of_memory_costs_no_utterance(tmp_path, monkeypatch):
 
 @needs_k2
 def test_the_graph_decodes_as_well_as_greedy_also_when_k2_is_short_of_memory(
-    tmp_path, trained, corpus, monkeypatch
+    tmp_path, trained, beeps, monkeypatch
 ):
     run = trained.copy(tmp_path)
     expected = run.here("decode.py", decode__method="hlg").hypotheses("hlg")
     assert run.result("hlg")["errors"] <= run.result("greedy")["errors"]
     (arpa,) = tmp_path.glob("data/prepared/*/lm3-*/lm.arpa")
     weights = [f"--{k.replace('_', '-')}={v}" for k, v in run.result("hlg")["weights"].items()]
-    audio = audio_of(corpus, "2-1-0004")
+    audio = audio_of(beeps, "2-1-0004")
     printed = asr("transcribe", run.exp_dir, audio, "--method=hlg", "--lm", arpa, *weights)
     assert printed == f"2-1-0004\t{expected['2-1-0004']}\n"
 
-    monkeypatch.setenv("K2_MAX_CPU_MEM_ALLOCATE", "60000")
+    monkeypatch.setenv("K2_MAX_CPU_MEM_ALLOCATE", "600000")
     run.decode(decode__method="hlg", decode__lattice_beam=8.001)
     assert run.events("oom") and run.hypotheses("hlg") == expected

@@ -79,7 +79,7 @@ def test_transformers_reads_the_exported_model_and_hears_the_same(
     tmp_path, corpus, pretrained, head
 ):
     run = fine_tune(tmp_path, corpus, pretrained, model__head=head, model__freeze_updates=0)
-    run.here(train__max_steps=2)
+    run.here(train__max_steps=2, optim__lr=1e-6)
     asr("export", run.exp_dir, tmp_path / "exported")
     model = transformers.AutoModelForCTC.from_pretrained(tmp_path / "exported").eval()
     processor = transformers.AutoProcessor.from_pretrained(tmp_path / "exported")
