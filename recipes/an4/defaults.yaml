@@ -7,6 +7,7 @@ defaults:
 exp_dir: exp/${recipe}/default
 model:
   attention_locality: 1.0
+  decoder_layers: 2
 tokenizer:
   kind: bpe
   vocab_size: 64
@@ -24,3 +25,7 @@ train:
   max_steps: 11000
   log_every_steps: 250
   validate_every_steps: 500
+decode:
+  method: prefix_beam
+  lm: train
+  lexicon: lm
