@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from safetensors.torch import load_file
 from torch import Tensor
 
@@ -66,9 +67,11 @@ class Job:
         return load_file(max(self.exp_dir.glob("checkpoints/step-*")) / f"{name}.safetensors")
 
 
-def wait_for(condition: Callable[[], object], process: subprocess.Popen[bytes]) -> None:
+def wait_for(
+    condition: Callable[[], object], process: subprocess.Popen[bytes], pause: float = 0.003
+) -> None:
     while process.poll() is None and not condition():
-        time.sleep(0.003)
+        time.sleep(pause)
 
 
 def kill(process: subprocess.Popen[bytes]) -> None:
@@ -76,3 +79,10 @@ def kill(process: subprocess.Popen[bytes]) -> None:
     with suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
     process.wait()
+
+
+def realistic_seconds(count: int) -> np.ndarray:
+    """Durations like LibriSpeech's: most near 14.5 s, and the rest spread from 2 s up."""
+    random = np.random.default_rng(0)
+    common, spread = random.normal(14.5, 1.2, count), random.uniform(2, 13, count)
+    return np.where(random.random(count) < 0.7, common, spread).clip(2, 20)
