@@ -1,6 +1,7 @@
 """`asr`, and `python -m asr_core.cli`. Each command imports what it needs, so help is instant."""
 
 import argparse
+import io
 import pkgutil
 import signal
 import sys
@@ -91,6 +92,8 @@ def _add_transcribe(parser: argparse.ArgumentParser) -> None:
 def main() -> None:
     arguments = vars(_parser().parse_args())
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # end quietly under `| head`
+    if isinstance(sys.stdout, io.TextIOWrapper):  # transcripts are UTF-8 in any locale
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     try:
         sys.exit(pkgutil.resolve_name(arguments.pop("function"))(**arguments))
     except Ended as ending:

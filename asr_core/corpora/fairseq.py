@@ -9,22 +9,27 @@ from asr_core.corpora.entry import Entry
 from asr_core.errors import Refused
 from asr_core.lines import numbered_lines, read_lines
 
-_ROW = re.compile(r"([^\t]+)\t+ *\d+")  # a file and its samples, which are taken from the audio
+# A file and its samples. Those are taken from the audio, so a spreadsheet may have restyled them.
+_ROW = re.compile(r'("?)([^\t]+)\1 *\t+ *"?\d[\d\s.,Ee+]*"?')
 
 
 def is_fairseq(path: Path) -> bool:
+    if path.suffix == ".tsv" and path.with_suffix(".wrd").is_file():
+        return True
     lines = [line for _, line in islice(read_lines(path), 2)]
     return len(lines) == 2 and "\t" not in lines[0] and bool(_ROW.fullmatch(lines[1]))
 
 
 def read_fairseq(path: Path) -> Iterator[Entry]:
     rows = read_lines(path)
-    _, root = next(rows)
+    where, root = next(rows, (f"{path}:1", ""))
+    if not root or _ROW.fullmatch(root):
+        raise Refused(f"{where} must be the folder of the audio, as in any fairseq manifest.")
     texts = _transcripts(path, sum(1 for _ in read_lines(path)) - 1)
     for (where, line), text in zip(rows, texts, strict=False):
         if not (match := _ROW.fullmatch(line)):
             raise Refused(f"{where} must hold a file, a tab and a number of samples.")
-        yield Entry(where, str(Path(root, match[1].strip())), text)
+        yield Entry(where, str(Path(root.strip('"\t'), match[2].strip())), text)
 
 
 def _transcripts(path: Path, count: int) -> Iterator[str]:

@@ -98,6 +98,8 @@ def _add_source(entry: Entry, cut: Record) -> None:
 def _text(value: object, where: str) -> str | None:
     if isinstance(value, list | dict | bool):
         raise Refused(f"{where}: the transcript must be a string.")
+    if "\0" in str(value):
+        raise Refused(f"{where}: the transcript holds a NUL character. Remove it.")
     return None if value is None else str(value)
 
 

@@ -108,6 +108,8 @@ def _entry(where: str, values: list[str], header: _Header) -> Entry:
     if start is not None:  # by itself a duration is a mere note, and often not in seconds
         duration = length(start, seconds(row.get("end"), "end", where), where)
         duration = seconds(row.get("duration"), "duration", where) if duration is None else duration
+    elif row.get("end"):
+        raise Refused(f"{where} has an end, and no start. Give both, or neither.")
     name, speaker = row.get("id") or None, row.get("speaker") or None
     return Entry(where, row["audio"], row.get("text"), name, speaker, start, duration)
 

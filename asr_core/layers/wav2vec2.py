@@ -59,7 +59,7 @@ class Wav2Vec2(SpeechModel):
         extractor.requires_grad_(not freeze_feature_extractor)
         module: Any
         for module in (extractor, *self.wav2vec2.encoder.layers):
-            module.__class__ = _recomputable(type(module))
+            module.__class__ = _recomputable(module.__class__)
         self.train()
 
     def attachments(self) -> dict[str, bytes]:

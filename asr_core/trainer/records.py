@@ -78,7 +78,11 @@ class Records:
     def update(self, metrics: dict[str, Any]) -> None:
         if self._board:
             _append(self._exp_dir / METRICS, metrics)
-            self._board.scalars(metrics["step"], "train", metrics)
+            speed = {
+                "audio_seconds_per_second": metrics["audio_seconds"] / metrics["wall_seconds"],
+                "data_wait_share": metrics["data_wait_seconds"] / metrics["wall_seconds"],
+            }
+            self._board.scalars(metrics["step"], "train", metrics | speed)
 
     def validation(self, step: int, scores: dict[str, Any], message: str, samples: str) -> None:
         if self._board:

@@ -1,5 +1,8 @@
 import json
+import os
 import random
+import subprocess
+import sys
 import tracemalloc
 
 import kaldialign
@@ -107,3 +110,10 @@ def test_hours_of_words_on_one_line_are_aligned():
     said = np.random.default_rng(0).integers(1000, size=60_000).astype(str)
     alignment = align(" ".join(said), " ".join(np.delete(said, np.s_[::10])))
     assert sum(a != b for a, b in alignment) == 6000
+
+
+def test_the_output_is_utf_8_in_any_locale(tmp_path):
+    paths = [write(tmp_path / name, {"a": text}) for name, text in (("r", "CAFÉ"), ("h", "TÉ"))]
+    ascii_only = os.environ | {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+    command = [sys.executable, "-m", "asr_core.cli", "score", *paths]
+    assert "CAFÉ" in subprocess.check_output(command, env=ascii_only).decode()

@@ -121,6 +121,15 @@ def test_every_format_is_read_alike_however_it_was_saved(tmp_path, clips, save, 
         assert prepared(tmp_path / name).fingerprint == expected.fingerprint, name
 
 
+def test_a_fairseq_manifest_is_read_after_a_spreadsheet_has_saved_it(tmp_path, clips):
+    path = write_formats(tmp_path, clips) / "fairseq.tsv"
+    expected = prepared(path).fingerprint
+    root, *rows = (line.split("\t") for line in path.read_text().splitlines())
+    rows = [f'"{name}"\t"{int(samples):.2E}"' for name, samples in rows]
+    path.write_text("\n".join([f'"{root[0]}"\t', *rows]))
+    assert prepared(path).fingerprint == expected
+
+
 def test_segments_and_channels_give_just_their_samples(tmp_path):
     audio = np.random.default_rng(0).normal(0, 0.1, (48_000, 2)).astype(np.float32)
     soundfile.write(tmp_path / "a.wav", audio, 16_000, "FLOAT")
@@ -184,6 +193,8 @@ def test_augmented_copies_among_cuts_are_left_out(tmp_path, clips):
         ("kaldi", "kaldi/segments", "u1 0", "u1", r"segments:2 must hold"),
         ("nemo.json", "nemo.json", ', "text": ""', "", r"nemo.json:2 has no transcript"),
         ("nemo.json", "nemo.json", '""}', '""', r"nemo.json:2 is not JSON"),
+        ("nemo.json", "nemo.json", '""}', r'"\u0000"}', r"nemo.json:2: .* NUL"),
+        ("fairseq.tsv", "fairseq.tsv", "\t", ",", r"fairseq.tsv:2 must hold a file, a tab"),
         ("cuts.jsonl", "cuts.jsonl", '"text": "", ', "", r"cuts.jsonl:2 has no transcript"),
         ("cuts.jsonl", "cuts.jsonl", '"sources"', '"x"', r"cuts.jsonl:1 is not a whole lhotse cut"),
         ("fairseq.tsv", "fairseq.wrd", "\n\n", "\n", r"fairseq.wrd:3: fairseq.tsv lists 3 files"),

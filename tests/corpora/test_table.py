@@ -102,11 +102,12 @@ def test_times_and_columns_of_other_names_are_read(tmp_path):
         ("", r"is no header"),
         ("path,text,start\na.wav,x,soon", r"list.csv:2: the start 'soon'"),
         ("path,text,start,end\na.wav,x,3,2", r"list.csv:2: the end, 2 s, is before"),
+        ("path,text,start,end\na.wav,x,,2", r"list.csv:2 has an end, and no start"),
         ("path,text\na.wav,café".encode("cp1252"), r"list.csv:2 is not valid Unicode"),
         (b"path,text\n" + b"a" * 3_000_000, r"list.csv:2 is longer than the limit"),
         (b"PK\x03\x04\x14\x00\x06\x00", r"list.csv:1 holds NUL bytes"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_an_ambiguous_table_is_refused_with_file_line_and_cause(tmp_path, content, message):
     with pytest.raises(Refused, match=message):

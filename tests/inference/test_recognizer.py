@@ -56,7 +56,8 @@ def test_windows_hold_each_sample_once_and_keep_to_their_length(count, block, se
 
 
 def test_a_long_file_is_cut_in_its_pauses_and_never_held_whole(tmp_path, trained, speech):
-    recognizer, sentence = Recognizer(trained.exp_dir), np.pad(speech, (0, 8000))
+    pause = np.random.default_rng(0).normal(0, 0.015, 8000).astype(np.float32)
+    recognizer, sentence = Recognizer(trained.exp_dir), np.concatenate([speech, pause])
     soundfile.write(tmp_path / "long.wav", np.tile(sentence, 200), 16_000)
     tracemalloc.start()
     segments = list(recognizer.segments(tmp_path / "long.wav"))

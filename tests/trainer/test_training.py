@@ -28,6 +28,13 @@ def test_a_run_leaves_the_documented_files(unbroken):
     assert [each.value for each in board.Scalars("train/loss")] == pytest.approx(
         unbroken.column("loss")
     )
+    last = unbroken.metrics[-1]
+    for tag, expected in {
+        "audio_seconds_per_second": last["audio_seconds"] / last["wall_seconds"],
+        "data_wait_share": last["data_wait_seconds"] / last["wall_seconds"],
+        "padding": last["padding"],
+    }.items():
+        assert board.Scalars(f"train/{tag}")[-1].value == pytest.approx(expected)
     assert board.Scalars("dev/wer")[0].step == 8 and board.Tensors("dev/samples")
 
 
