@@ -111,7 +111,7 @@ def assemble(
     if origin.kind == "resume" and origin.checkpoint:
         limits.load_state_dict(origin.checkpoint.state["memory"])
     if cfg.memory.preflight and not state.progress.is_finished(cfg.train):
-        group.together(lambda: limits.preflight(data))
+        group.together(lambda: limits.preflight(reader, dev_reader))
 
     attachments = {layout.CONFIG: to_yaml(cfg).encode(), layout.TOKENIZER: tokenizer.model}
     attachments |= source_files(learner.model, recipe.build_model) | learner.model.attachments()

@@ -10,6 +10,7 @@ import torch
 
 from asr_core.data.batch import Example
 from asr_core.data.plan import Item
+from asr_core.data.reader import Reader
 from asr_core.errors import Ended, Refused, Stopped
 from asr_core.layers.recompute import recomputing
 from asr_core.memory.budget import Budget
@@ -103,6 +104,10 @@ class Ladder:
         with recomputing(recompute):
             return self._survives(items, lambda: self._probe(items)) is None
 
+    def loads(self, item: Item, reader: Reader) -> bool:
+        """Whether there is memory to read that utterance now."""
+        return self._survives([item], lambda: reader.read(item, self._rank.tick)) is None
+
     def cannot_fit(self) -> Refused:
         memory = self._rank.memory
         return Refused(
@@ -141,7 +146,7 @@ class Ladder:
         )
         return False
 
-    def _survives(self, items: Sequence[Item], action: Callable[[], None]) -> str | None:
+    def _survives(self, items: Sequence[Item], action: Callable[[], object]) -> str | None:
         """Run `action`; return the error's text if it ran out of memory."""
         self._rank.tick()
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from asr_core.data.prepare import TrainingData
+from asr_core.data.reader import Reader
 from asr_core.trainer.evaluation import Evaluator
 from asr_core.trainer.ladder import Ladder
 from asr_core.trainer.learner import Learner
@@ -41,7 +41,7 @@ class Limits:
             for name, ladder in self._ladders.items():
                 ladder.budget.load_state_dict(state[name])
 
-    def preflight(self, data: TrainingData) -> None:
+    def preflight(self, train_reader: Reader, dev_reader: Reader) -> None:
         """Probe the worst cases, unless a resume has brought the limits along."""
         rank, train, started = self._rank, self._ladders["train"], time.monotonic()
         if train.budget.largest_fitted:
@@ -50,8 +50,9 @@ class Limits:
             rank.report("preflight", "Earlier starts have died in the preflight, so it is skipped.")
             return
         rank.guard.enter(_PLACE, rank.tick)
-        preflight(rank, train, data.train, slowest=min(data.augmentation.speeds), training=True)
-        preflight(rank, self._ladders["dev"], data.dev, training=False)
+        slowest = min(train_reader.augmentation.speeds)
+        preflight(rank, train, train_reader, slowest=slowest, training=True)
+        preflight(rank, self._ladders["dev"], dev_reader, training=False)
         rank.guard.leave()
         rank.guard.passed(_PLACE)
         split = f"; micro-batches of up to about {train.limit:.0f} s" * math.isfinite(train.limit)

@@ -3,6 +3,7 @@
 import bisect
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -54,9 +55,10 @@ def make_probe(
 
 
 def preflight(
-    rank: Rank, ladder: Ladder, manifest: Manifest, *, slowest: float = 1.0, training: bool
+    rank: Rank, ladder: Ladder, reader: Reader, *, slowest: float = 1.0, training: bool
 ) -> None:
     """Find the longest utterance that fits, and then the largest micro-batch."""
+    manifest, reader = reader.manifest, replace(reader, retry_seconds=0)
     share_seconds = rank.cfg.train.batch_seconds / rank.group.size
     # Held meanwhile, since what only just fits here would fail beside a share's real features.
     loaded_bytes = 4 * math.prod(rank.cfg.features.shape(share_seconds))
@@ -70,10 +72,10 @@ def preflight(
 
     longest = item_at(manifest, int(manifest.milliseconds.argmax()), slowest)
     worst = longest._replace(characters=int(manifest.characters.max()))
-    if _fits_alone(ladder, worst):
+    if _fits_alone(ladder, reader, worst):
         ladder.budget.fitted([worst])
     else:
-        worst = _longest_that_fits(rank, ladder, manifest, slowest, training)
+        worst = _longest_that_fits(rank, ladder, reader, slowest, training)
     if rank.memory.capacity_mb is not None:  # without a cap, too large a batch would be fatal
         short = ladder.smallest._replace(seconds=max(ladder.smallest.seconds, _SHORTEST_SECONDS))
         for item in (worst, short):
@@ -85,7 +87,9 @@ def preflight(
     del margin
 
 
-def _fits_alone(ladder: Ladder, item: Item) -> bool:
+def _fits_alone(ladder: Ladder, reader: Reader, item: Item) -> bool:
+    if not ladder.loads(item, reader):  # which can take more memory than a small model does
+        return False
     if cost([item]) <= ladder.limit:
         if ladder.fits([item], recompute=False):
             return True
@@ -94,14 +98,18 @@ def _fits_alone(ladder: Ladder, item: Item) -> bool:
 
 
 def _longest_that_fits(
-    rank: Rank, ladder: Ladder, manifest: Manifest, slowest: float, training: bool
+    rank: Rank, ladder: Ladder, reader: Reader, slowest: float, training: bool
 ) -> Item:
+    manifest = reader.manifest
     rows = np.argsort(manifest.milliseconds, kind="stable")
 
     def item(place: int) -> Item:
         return item_at(manifest, int(rows[place]), slowest)
 
-    count = bisect.bisect(range(len(rows)), False, key=lambda n: not _fits_alone(ladder, item(n)))
+    def is_too_long(place: int) -> bool:
+        return not _fits_alone(ladder, reader, item(place))
+
+    count = bisect.bisect(range(len(rows)), False, key=is_too_long)
     if not count:
         raise ladder.cannot_fit()
     fitting, too_long = item(count - 1), len(rows) - count

@@ -179,13 +179,13 @@ def test_optimizer_state_beyond_repair_is_refused_at_load(tmp_path, unbroken, va
 
 
 def test_state_follows_names_when_parameters_are_reordered(tmp_path, unbroken, monkeypatch):
-    class Reordered(recipe.Conformer):
-        def __init__(self, *arguments):
-            super().__init__(*arguments)
-            for block in self.blocks:
-                block._modules = dict(reversed(block._modules.items()))
+    def reordered(*arguments, build=recipe.build_model):
+        model = build(*arguments)
+        for block in model.blocks:
+            block._modules = dict(reversed(block._modules.items()))
+        return model
 
-    monkeypatch.setattr(recipe, "Conformer", Reordered)
+    monkeypatch.setattr(recipe, "build_model", reordered)
     run = LocalRun(tmp_path, unbroken, checkpoint__restore_file=unbroken.checkpoint(7)).train()
     torch.testing.assert_close(run.tensors("optimizer"), unbroken.tensors("optimizer"))
 
