@@ -111,9 +111,8 @@ def _print_text(
     print("\n\n".join(f"{path}: {card}" for path, card in zip(systems, cards, strict=True)))
     if comparison:
         difference, (low, high), p_value = comparison
-        better = (
-            f"{systems[difference < 0]} is better." if p_value < 0.05 else "That may be chance."
-        )
+        is_clear = p_value < 0.05 and not cards[0].is_small
+        better = f"{systems[difference < 0]} is better." if is_clear else "That may be chance."
         print(
             f"\nSecond less first: {difference:+.2f} points of WER (95 % confidence interval: "
             f"{low:+.2f} to {high:+.2f}; p = {p_value:.4f}). {better}"

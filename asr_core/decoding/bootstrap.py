@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Tally = Counter[tuple[int, int]]  # utterances by (words, errors)
+FEWEST_UTTERANCES = 20  # with fewer, intervals are far too narrow
 _RESAMPLES = 10_000
 
 

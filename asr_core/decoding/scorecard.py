@@ -49,6 +49,10 @@ class Scorecard:
         }
 
     @property
+    def is_small(self) -> bool:
+        return self._tally.total() < bootstrap.FEWEST_UTTERANCES
+
+    @property
     def speakers(self) -> dict[str, dict[str, float]]:
         return {name: score.as_dict() for name, score in sorted(self._speakers.items())}
 
@@ -60,8 +64,9 @@ class Scorecard:
     def __str__(self) -> str:
         figures = self.as_dict()
         low, high = figures["interval"]
+        doubt = " (too few utterances to trust it)" * self.is_small
         sections = [
-            f"{self.total}\n95 % confidence interval: {low:.2f} to {high:.2f} %\n"
+            f"{self.total}\n95 % confidence interval: {low:.2f} to {high:.2f} %{doubt}\n"
             f"CER {figures['cer']:.2f} % ({self._character_errors} errors in {self._characters} "
             "characters, with spaces)"
         ]

@@ -117,3 +117,9 @@ def test_the_output_is_utf_8_in_any_locale(tmp_path):
     ascii_only = os.environ | {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
     command = [sys.executable, "-m", "asr_core.cli", "score", *paths]
     assert "CAFÉ" in subprocess.check_output(command, env=ascii_only).decode()
+
+
+def test_one_long_utterance_shows_no_system_to_be_better(tmp_path):
+    texts = {"ref": "A B C D", "first": "A B C", "second": "A B"}
+    printed = asr("score", *(write(tmp_path / name, {"a": x}) for name, x in texts.items()))
+    assert "too few utterances" in printed and "may be chance" in printed
