@@ -11,12 +11,14 @@ import os
 import resource
 import sys
 import tempfile
+import threading
 import time
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from tqdm import tqdm
 
 from asr_core.errors import Ended
 from asr_core.tables import format_table
@@ -34,6 +36,7 @@ class Timing(NamedTuple):
 
 def serve(name: str, setup: loops.Setup, connection: Connection) -> None:
     torch.set_num_threads(setup.threads)
+    tqdm.set_lock(threading.RLock())  # its own is a semaphore, which `os._exit` would leak
     loop = getattr(loops, name)(setup)
     while connection.recv():
         started = time.perf_counter()

@@ -26,6 +26,7 @@ from asr_core.distributed import rendezvous
 from asr_core.distributed.group import PeerLost, current_rank
 from asr_core.errors import BY_STATUS, Ended, Failed, Refused, Stopped
 from asr_core.launcher import settings
+from asr_core.launcher.quoting import with_quotes
 from asr_core.launcher.settings import C
 from asr_core.launcher.spawn import spawn_ranks, stop_on_signals
 from asr_core.resources import CONF
@@ -50,7 +51,8 @@ def launch(task: Callable[[C], Any], schema: type[C], *, stage: str = "train") -
     if {"TORCHELASTIC_RUN_ID", "ASR_RUN_SH"} & set(os.environ):
         processes.die_with_parent(os.getppid())
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that errors reach this function
-    jobs = _Jobs(task, schema, stage)
+    typed, jobs = sys.argv, _Jobs(task, schema, stage)
+    sys.argv = [typed[0], *map(with_quotes, typed[1:])]
 
     def run_job(composed: DictConfig) -> Any:
         return jobs.run(composed)
@@ -64,7 +66,7 @@ def launch(task: Callable[[C], Any], schema: type[C], *, stage: str = "train") -
         if jobs.is_running:
             raise
         refusal = settings.explain(error, schema)
-        named = [each.partition("=")[2] for each in sys.argv if each.startswith("exp_dir=")]
+        named = [each.partition("=")[2] for each in typed if each.startswith("exp_dir=")]
         jobs.note_refusal(named[-1] if named else None, refusal)
         _exit(refusal)
 

@@ -90,7 +90,8 @@ def loading(name: str) -> Iterator[None]:
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
-    getLogger("httpx").setLevel("WARNING")  # a line for each request
+    for client in ("httpx", "httpx2"):  # these log a line for each request
+        getLogger(client).setLevel("WARNING")
     try:
         yield
     except (OSError, ValueError, SafetensorError) as error:

@@ -1,0 +1,30 @@
+import pytest
+from hydra.core.override_parser.overrides_parser import OverridesParser
+
+from asr_core.launcher.quoting import with_quotes
+from tests.support import Run
+
+
+@pytest.mark.parametrize(
+    ("typed", "value"),
+    [
+        ("a=~/x", "~/x"),
+        ("+a.b=/données/Anna's (2)", "/données/Anna's (2)"),
+        ("a=[~/my list.csv, 録音.tsv,'x,y']", ["~/my list.csv", "録音.tsv", "x,y"]),
+        ("a=[1,null]", [1, None]),
+        ("a=${b}/é", "${b}/é"),
+    ],
+)
+def test_a_value_reaches_hydra_as_it_was_typed(typed, value):
+    assert OverridesParser.create().parse_override(with_quotes(typed)).value() == value
+
+
+@pytest.mark.parametrize("typed", ["-m", "--cfg=job", "~a", "a=1,2", "a=range(1,3)", "a=[b"])
+def test_all_else_is_left_to_hydra(typed):
+    assert with_quotes(typed) == typed
+
+
+def test_a_run_can_live_under_such_a_path(tmp_path, corpus, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    Run(tmp_path, corpus, exp_dir="~/été (1)").here(train__max_steps=1).here("decode.py")
+    assert (tmp_path / "été (1)/decode/dev/greedy/wer.json").exists()
