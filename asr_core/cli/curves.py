@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import MaxNLocator, ScalarFormatter
+from matplotlib.ticker import LogLocator, MaxNLocator
 
 from asr_core.errors import Refused
 from asr_core.trainer.records import EVENTS, METRICS, read_records
@@ -49,7 +49,10 @@ def draw_curves(runs: dict[str, Path], picture: Path) -> None:
         low, high = panel.dataLim.intervaly
         if key in ("loss", "wer") and 0 < 10 * low < high:
             panel.set_yscale("log")
-            panel.yaxis.set_major_formatter(ScalarFormatter())
+            panel.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+            panel.yaxis.set_major_formatter("{x:g}")
+        elif high > 0:
+            panel.set_ylim(min(0, low), 1.05 * high)
     figure.supxlabel("step")
     legend += [Line2D([], [], c="k", mfc="w", ls="", marker=m, label=x) for x, m in _MARKS.values()]
     figure.legend(handles=legend, loc="outside upper center", ncols=min(4, len(legend)))
