@@ -47,9 +47,8 @@ class ConvSubsampling(Recomputable):
         # (positions of the second layer, its 9 taps, the 9 taps of the first)
         patches = fields.unfold(3, 3, 2).unfold(4, 3, 2).reshape(-1, 9, 9)
         patches = F.pad(patches, (0, 1), value=1.0)  # for the bias
-        first = torch.cat(
-            [self.first.weight.flatten(1), self.first.get_parameter("bias")[:, None]], 1
-        )
+        # By tap, not by channel: its gradient is then a wide product, and five times as fast.
+        first = torch.cat([self.first.weight.flatten(1).T, self.first.get_parameter("bias")[None]])
         second = self.second.weight.permute(0, 2, 3, 1).flatten(1)
         weights = first, second, self.second.bias
         options: Any = {"use_reentrant": False, "preserve_rng_state": False}
@@ -60,5 +59,5 @@ class ConvSubsampling(Recomputable):
 
 
 def _convolve(patches: Tensor, first: Tensor, second: Tensor, bias: Tensor) -> Tensor:
-    hidden = (patches.flatten(0, 1) @ first.T).relu_()
+    hidden = (patches.flatten(0, 1) @ first).relu_()
     return F.linear(hidden.view(len(patches), -1), second, bias)
