@@ -12,4 +12,4 @@ mypy asr_core tools setup.py
 for recipe in recipes/*/; do  # one at a time, as their modules have the same names
   mypy "$recipe"*.py
 done
-pytest --numprocesses 2 "$@"
+pytest --numprocesses 2 --dist worksteal "$@"

@@ -101,7 +101,8 @@ def test_faults_in_every_phase_on_every_rank_change_nothing(tmp_path, corpus, wi
         {"at": "backward", "do": "onednn", "step": 5, "rank": 1},
         {"at": "validation", "do": "oom"},
     ]
-    run = Run(tmp_path, corpus, model__dropout=0, distributed__nproc=2)
+    # Without the preflight, which would use up the fault in loading.
+    run = Run(tmp_path, corpus, model__dropout=0, distributed__nproc=2, memory__preflight=False)
     run.train(faults=[fault | {"times": 1} for fault in faults])
     assert run.column("oom_retries") == [4, 1, 2, 0, 1, 0, 0, 0]
     assert {e["phase"] for e in run.events("oom")} == {
