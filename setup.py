@@ -52,7 +52,7 @@ setup(
             "hypothesis",
             "kaldialign",
             "mypy==2.5.0",
-            "pytest",
+            "pytest>=9",
             "pytest-xdist",
             "ruff==0.17.8",
             "setuptools>=77",

@@ -28,7 +28,12 @@ class ConvolutionModule(nn.Module):
         conv = self.depthwise
         if x.device.type != "cpu":
             return conv(x.transpose(1, 2)).transpose(1, 2)
-        if conv.kernel_size[0] < _LONG_KERNEL or torch.is_autocast_enabled("cpu"):
+        if x.element_size() < 4:
+            # In bf16, oneDNN's code generator never returns from a narrow layer with a long kernel.
+            with torch.autocast("cpu", enabled=False):
+                bias = conv.get_parameter("bias")
+                return _depthwise(x.float(), conv.weight.float(), bias.float()).to(x.dtype)
+        if conv.kernel_size[0] < _LONG_KERNEL:
             return _depthwise(x, conv.weight, conv.bias)
         return _LongDepthwise.apply(x, conv.weight, conv.bias)
 

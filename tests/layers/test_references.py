@@ -123,3 +123,27 @@ def test_the_short_cuts_work_in_mixed_precision(dtype):
     narrow = with_gradients(subsampling, torch.autocast("cpu", dtype)(encode), features)
     torch.testing.assert_close(narrow[0], encode(features), atol=0.02, rtol=0)
     assert all(gradient.isfinite().all() for gradient in narrow[1])
+
+
+@pytest.mark.parametrize("dim", [8, 16, 32])
+@pytest.mark.parametrize("autocast", [True, False])
+def test_a_cpu_never_convolves_depthwise_in_bf16(monkeypatch, dim, autocast):
+    """On a CPU with AVX-512 BF16 that would not end. This fails on any other as well."""
+    conv2d, seen = F.conv2d, []
+
+    def watched(image, *arguments, **options):
+        assert image.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+        seen.append(image.shape)
+        return conv2d(image, *arguments, **options)
+
+    torch.manual_seed(0)
+    module, x = layers.ConvolutionModule(dim, 31), torch.randn(1, 149, dim)
+    padding = torch.zeros(1, 149, dtype=torch.bool)
+    expected = module(x, padding)
+    monkeypatch.setattr(F, "conv2d", watched)
+    if not autocast:
+        module, x = module.bfloat16(), x.bfloat16()
+    with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+        y, _ = with_gradients(module, lambda x: module(x, padding), x)
+    assert seen and y.dtype == torch.bfloat16
+    torch.testing.assert_close(y.float(), expected, atol=0.02, rtol=0)
