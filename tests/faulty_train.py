@@ -109,8 +109,9 @@ def compute_loss(cfg, model, batch, unpatched=recipe.compute_loss, **options):
     return loss
 
 
-def in_madam(optimizer, param, *rest):
-    if param is optimizer.param_groups[0]["params"][5] and "nan" in strike("optimizer"):
+def in_madam(optimizer, stack, *rest):
+    param = optimizer.param_groups[0]["params"][5]  # by its turn the step is half made
+    if any(each is param for each in stack.params) and "nan" in strike("optimizer"):
         param.fill_(float("nan"))
 
 

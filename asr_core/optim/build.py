@@ -44,12 +44,10 @@ def build_optimizer(model: nn.Module, config: OptimConfig) -> torch.optim.Optimi
     parameters = list(model.parameters())
     options = {key: getattr(config, key) for key in ("lr", "eps", *OPTIMIZER_KEYS[config.name])}
     options["betas"] = tuple(config.betas)
-    optimizer: torch.optim.Optimizer
     if config.name == "madam":
-        optimizer = madam.Madam(parameters, **options)
-        for param in parameters:
-            optimizer.state[param] = madam.new_state(param, optimizer.param_groups[0])
-        return optimizer
+        stacked = madam.Madam(parameters, **options)
+        madam.allocate(stacked)
+        return stacked
     # The fused kernels work in place, so the step has nothing to allocate.
     kind = torch.optim.AdamW if config.name == "adamw" else torch.optim.Adam
     optimizer = kind(parameters, fused=True, **options)
@@ -58,8 +56,3 @@ def build_optimizer(model: nn.Module, config: OptimConfig) -> torch.optim.Optimi
         step = torch.zeros((), dtype=torch.float32, device=param.device)
         optimizer.state[param] = {"step": step} | {key: torch.zeros_like(param) for key in moments}
     return optimizer
-
-
-def scratch_tensors(optimizer: torch.optim.Optimizer) -> int:
-    """How many temporaries the size of one parameter a step can hold at once."""
-    return 6 if isinstance(optimizer, madam.Madam) else 1

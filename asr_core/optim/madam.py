@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Callable
+from itertools import groupby
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from asr_core.optim.shrinkage import shrink_
+from asr_core.optim.stacks import EMPTY, Stack, Stacks
 
 _FATAL_NON_FINITE_STEPS = 20
-_EMPTY = -1.0  # a slot of the history without a squared norm
 
 
 class Madam(torch.optim.Optimizer):
@@ -51,6 +53,11 @@ class Madam(torch.optim.Optimizer):
             "l2_period": l2_period,
         }
         super().__init__(params, defaults)
+        self._stacks = Stacks()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._stacks = Stacks()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         check_options({**self.defaults, **param_group})
@@ -62,9 +69,9 @@ class Madam(torch.optim.Optimizer):
         for saved, group in zip(state_dict["param_groups"], self.param_groups, strict=True):
             for key, param in zip(saved["params"], group["params"], strict=True):
                 if key in state_dict["state"]:
-                    self.state[param] = new_state(param, group)
-                    for name, value in self.state[param].items():
-                        value.copy_(state_dict["state"][key][name])
+                    self.state[param] = dict(state_dict["state"][key])
+            stateful = [param for param in group["params"] if self.state.get(param)]
+            self._stacks.add(self.state, stateful, group["grad_norm_buffer_size"])
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -74,81 +81,89 @@ class Madam(torch.optim.Optimizer):
             active = [param for param in group["params"] if param.grad is not None]
             if any(param.grad.is_sparse for param in active):
                 raise RuntimeError("Madam does not support sparse gradients.")
-            for param in active:
-                if not self.state[param]:
-                    self.state[param] = new_state(param, group)
-            if active and (scale := self._gradient_scale(active, group)) is not None:
-                for param in active:
-                    self._update(param, scale, group)
+            self._stacks.add(self.state, active, group["grad_norm_buffer_size"])
+            stacks = list(self._stacks.of(active))
+            if stacks and (scale := _gradient_scale(stacks, group)) is not None:
+                for stack in stacks:
+                    self._update(stack, scale, group)
         return loss
 
-    def _gradient_scale(self, active: list[Any], group: dict[str, Any]) -> float | None:
-        """The limiter's factor for the group's gradients, or None to skip the step."""
-        states = [self.state[param] for param in active]
-        norms = [torch.linalg.vector_norm(param.grad, dtype=_wide(param)) for param in active]
-        # The step's one wait for the device.
-        squares = torch.stack([n.to(norms[0].device) for n in norms]).cpu().double() ** 2
-        total = float(squares.sum())
-        if not math.isfinite(total):
-            for state in states:
-                state["non_finite_steps"] += 1
-            if max(int(state["non_finite_steps"]) for state in states) >= _FATAL_NON_FINITE_STEPS:
-                raise FloatingPointError(
-                    f"Madam has met {_FATAL_NON_FINITE_STEPS} non-finite gradients: "
-                    "the model has diverged. Lower the learning rate."
-                )
-        if math.isinf(group["limit_grad_factor"]):
-            return 1.0 if math.isfinite(total) else None
-
-        history = torch.stack([state["grad_norm_history"] for state in states])
-        filled = (history != _EMPTY).sum(dim=1)
-        means = torch.where(filled > 0, history.clamp(min=0).sum(dim=1) / filled, squares)
-        allowed = group["limit_grad_factor"] ** 2 * float(means.sum())
-        # A history of zeros allows nothing, and scaling by it would stop learning for good.
-        shrink = allowed / total if 0 < allowed < total else 1.0
-        for state, square in zip(states, squares.tolist(), strict=True):
-            slot = int(state["step"]) % history.size(1)
-            state["grad_norm_history"][slot] = shrink * square if math.isfinite(total) else _EMPTY
-        return math.sqrt(shrink) if math.isfinite(total) else 0.0
-
-    def _update(self, param: Any, scale: float, group: dict[str, Any]) -> None:
-        state = self.state[param]
-        mean, variance = state["exp_avg"], state["exp_avg_sq"]
-        x, grad = param.to(mean.dtype), param.grad.to(mean.dtype)
-        if scale != 1:
-            grad = grad * scale if scale else torch.zeros_like(grad)
-        state["step"] += 1
-        step = int(state["step"])
+    def _update(self, stack: Stack, scale: float, group: dict[str, Any]) -> None:
+        mean, variance, scratch = stack.exp_avg, stack.exp_avg_sq, self._stacks.scratch(stack)
+        x, grad, denominator = (buffer.view_as(mean) for buffer in scratch[:3])
+        torch.stack(stack.params, out=x)
+        if scale:
+            torch.stack(_gradients(stack), out=grad)
+            if scale != 1:
+                grad.mul_(scale)
+        else:
+            grad.zero_()
+        steps = stack.step.numpy()
+        steps += 1
+        step, size = int(steps[0]), stack.params[0].numel()
         if step == 1:
-            rms = torch.linalg.vector_norm(x) / math.sqrt(max(1, x.numel()))
-            state["target_rms"].copy_(rms.clamp(min=group["min_target_rms"]))
+            norms = torch.linalg.vector_norm(x.view(len(x), size), dim=1)
+            least = group["min_target_rms"]
+            torch.clamp(norms / math.sqrt(max(1, size)), min=least, out=stack.target_rms)
 
-        beta1, beta2 = group["betas"]
-        rate, period = group["lr"] / (1 - beta1**step), group["l2_period"]
-        shrinks = group["l2"] and x.dim() >= 2 and step % period == 0 and rate > 0
-        noise = grad - mean if shrinks else None
-        mean.lerp_(grad, 1 - beta1)
+        (beta1, beta2), eps, period = group["betas"], group["eps"], group["l2_period"]
+        rate = float(group["lr"]) / (1 - beta1**step)
         variance.mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
-        denominator = variance.sqrt().mul_((1 - beta2**step) ** -0.5).add_(group["eps"])
-        if noise is not None:
-            gain = rate * period * (1 + beta1) / 4 / state["target_rms"].double() ** 2
-            shrink_(x, noise.div_(denominator), gain, rate, group["eps"])
+        torch.sqrt(variance, out=denominator).mul_((1 - beta2**step) ** -0.5).add_(eps)
+        noise = grad.sub_(mean)
+        mean.add_(noise, alpha=1 - beta1)
+        if group["l2"] and x.dim() > 2 and size and step % period == 0 and rate > 0:
+            gain = rate**2 * period * (1 + beta1) / 4
+            shrink_(x, noise.div_(denominator), stack.target_rms, scratch[3:], gain, eps)
         x.addcdiv_(mean, denominator, value=-rate)
-        if x.dtype != param.dtype:
-            param.copy_(x)
+        torch._foreach_copy_(stack.params, x.unbind())
 
 
-def new_state(param: Tensor, group: dict[str, Any]) -> dict[str, Tensor]:
-    """A tensor's state before its first step, which is when `target_rms` gets its value."""
-    slots = group["grad_norm_buffer_size"]
-    return {
-        "step": torch.zeros((), dtype=torch.int64),
-        "non_finite_steps": torch.zeros((), dtype=torch.int64),
-        "grad_norm_history": torch.full((slots,), _EMPTY, dtype=torch.float64),
-        "target_rms": torch.zeros((), dtype=_wide(param), device=param.device),
-        "exp_avg": torch.zeros_like(param, dtype=_wide(param)),
-        "exp_avg_sq": torch.zeros_like(param, dtype=_wide(param)),
-    }
+def allocate(optimizer: Madam) -> None:
+    """Take now all the memory that steps will need, also for parameters that are frozen."""
+    for group in optimizer.param_groups:
+        optimizer._stacks.add(optimizer.state, group["params"], group["grad_norm_buffer_size"])
+
+
+def _gradients(stack: Stack) -> list[Any]:
+    return [param.grad for param in stack.params]
+
+
+def _gradient_scale(stacks: list[Stack], group: dict[str, Any]) -> float | None:
+    """The limiter's factor for the group's gradients, or None to skip the step."""
+    squares = _squared_norms(stacks)
+    total = float(squares.sum())
+    if not math.isfinite(total):
+        counts = [stack.non_finite_steps.add_(1) for stack in stacks]
+        if torch.cat(counts).max() >= _FATAL_NON_FINITE_STEPS:
+            raise FloatingPointError(
+                f"Madam has met {_FATAL_NON_FINITE_STEPS} non-finite gradients: "
+                "the model has diverged. Lower the learning rate."
+            )
+    if math.isinf(group["limit_grad_factor"]):
+        return 1.0 if math.isfinite(total) else None
+
+    histories = [stack.grad_norm_history.numpy() for stack in stacks]
+    history = np.concatenate(histories)
+    filled = (history != EMPTY).sum(axis=1)
+    means = np.where(filled, history.clip(min=0).sum(axis=1) / filled.clip(min=1), squares)
+    allowed = group["limit_grad_factor"] ** 2 * float(means.sum())
+    # A history of zeros allows nothing, and scaling by it would stop learning for good.
+    shrink = allowed / total if 0 < allowed < total else 1.0
+    kept = shrink * squares if math.isfinite(total) else np.full_like(squares, EMPTY)
+    for stack, rows in zip(stacks, histories, strict=True):
+        slot = stack.step.numpy()[0] % rows.shape[1]
+        rows[:, slot], kept = kept[: len(rows)], kept[len(rows) :]
+    return math.sqrt(shrink) if math.isfinite(total) else 0.0
+
+
+def _squared_norms(stacks: list[Stack]) -> np.ndarray:
+    """Of each gradient, on the host. This is the step's one wait for the device."""
+    norms: list[Tensor] = []
+    for (_, dtype), alike in groupby(stacks, lambda x: (x.exp_avg.device, x.exp_avg.dtype)):
+        gradients = [gradient for stack in alike for gradient in _gradients(stack)]
+        norms.append(torch.stack(torch._foreach_norm(gradients, 2, dtype=dtype)))
+    return np.concatenate([each.cpu().numpy() for each in norms], dtype=np.float64) ** 2
 
 
 def check_options(options: dict[str, Any]) -> None:
@@ -164,7 +179,3 @@ def check_options(options: dict[str, Any]) -> None:
     for name, (holds, expected) in rules.items():
         if not holds(options[name]):
             raise ValueError(f"{name}={options[name]} is not allowed: it must be {expected}.")
-
-
-def _wide(param: Tensor) -> torch.dtype:
-    return torch.promote_types(param.dtype, torch.float32)

@@ -13,7 +13,7 @@ from asr_core.layers import SpeechModel
 from asr_core.losses import Loss
 from asr_core.memory.allocator import MB
 from asr_core.oom import is_out_of_memory
-from asr_core.optim.build import build_optimizer, scratch_tensors
+from asr_core.optim.build import build_optimizer
 from asr_core.optim.schedules import Schedule
 from asr_core.seeds import derive_seed
 from asr_core.trainer.gradients import Gradients
@@ -41,8 +41,6 @@ def build_learner(rank: Rank, build: Callable[[], SpeechModel], objective: Objec
         torch.manual_seed(derive_seed(cfg.seed, "weights"))
         model = build().to(rank.device)
         gradients, optimizer = Gradients(model), build_optimizer(model, cfg.optim)
-        largest = max(model.parameters(), key=torch.numel)
-        largest.new_empty(scratch_tensors(optimizer) * largest.numel())  # a step's temporaries
     rate = cfg.features.sampling_rate
     expected = f"{model.sampling_rate}, the rate that the model was trained on"
     require(model.sampling_rate in (None, rate), "features.sampling_rate", rate, expected)

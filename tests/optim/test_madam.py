@@ -2,13 +2,18 @@ import copy
 import json
 import math
 import random
+from collections import defaultdict
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from asr_core.optim import Madam
-from asr_core.optim.shrinkage import _along_each_axis
-from tests.support import FIXTURES
+from asr_core.optim.build import OptimConfig, build_optimizer
+from asr_core.optim.shrinkage import _along_each_axis, spare_sizes
+from tests.operations import Operations
+from tests.support import FIXTURES, load_recipe
 
 CASES = json.loads((FIXTURES / "madam_vectors.json").read_text())["cases"]
 
@@ -113,11 +118,82 @@ def test_sparse_gradients_are_an_error():
         Madam([param]).step()
 
 
-@pytest.mark.parametrize("shape", [(600, 515), (257, 300), (260, 30, 9)])
+@pytest.mark.parametrize(
+    "shape", [(600, 515), (257, 300), (260, 30, 9), (3, 40, 2, 3), (300, 2, 3), (5,)]
+)
 def test_large_tensors_are_multiplied_by_the_plain_gram_matrices(shape):
-    x, z = (torch.randn(shape, dtype=torch.float64) for _ in range(2))
-    expected = x
-    for axis in range(x.dim()):
-        unfolded = z.movedim(axis, 0).flatten(1)
-        expected = (expected.movedim(axis, -1) @ (unfolded @ unfolded.T)).movedim(-1, axis)
-    torch.testing.assert_close(_along_each_axis(x, z), expected)
+    x, z = (torch.randn(2, *shape, dtype=torch.float64) for _ in range(2))
+    expected = x.clone()
+    for row in range(2):
+        for axis in range(len(shape)):
+            unfolded = z[row].movedim(axis, 0).reshape(shape[axis], -1)
+            product = expected[row].movedim(axis, -1) @ (unfolded @ unfolded.T)
+            expected[row] = product.movedim(-1, axis)
+    spares = [x.new_empty(2 * size) for size in spare_sizes(shape)]
+    torch.testing.assert_close(_along_each_axis(x, z, spares), expected)
+
+
+SHAPES = [(), (3,), (0, 2), (1, 1), (4, 3), (3, 4), (1, 5), (4, 1, 3), (2, 3, 2, 2)]
+
+
+@given(st.lists(st.sampled_from(SHAPES), min_size=1, max_size=4), st.integers(1, 3), st.integers())
+def test_a_tensor_moves_in_a_stack_as_it_does_alone(shapes, period, seed):
+    """Also where others of its stack have no gradient, or have made fewer steps."""
+    draw, options = random.Random(seed), {"l2_period": period, "limit_grad_factor": math.inf}
+    torch.manual_seed(draw.getrandbits(32))
+    params = [torch.randn(shape, dtype=torch.float64) for shape in shapes * 4]
+    twins = [param.clone() for param in params]
+    together, alone = Madam(params, 0.1, **options), [Madam([x], 0.1, **options) for x in twins]
+    for _ in range(6):
+        for param, twin in zip(params, twins, strict=True):
+            param.grad = twin.grad = torch.randn_like(param) if draw.random() < 0.7 else None
+        for optimizer in (together, *alone):
+            optimizer.step()
+    torch.testing.assert_close(params, twins, rtol=0, atol=1e-11)
+    for param, twin, optimizer in zip(params, twins, alone, strict=True):
+        torch.testing.assert_close(together.state.get(param), optimizer.state.get(twin))
+
+
+def replace_entries(optimizer):
+    for state in optimizer.state.values():
+        state.update({name: entry.clone() for name, entry in state.items()})
+    return optimizer
+
+
+@pytest.mark.parametrize("edit", [replace_entries, copy.deepcopy])
+def test_state_that_is_replaced_or_copied_goes_on(edit):
+    results = []
+    for change in (edit, lambda optimizer: optimizer):
+        torch.manual_seed(0)
+        optimizer = Madam([torch.randn(3, 2) for _ in range(3)], lr=0.1)
+        for _ in range(3):
+            for param in optimizer.param_groups[0]["params"]:
+                param.grad = torch.randn_like(param)
+            optimizer.step()
+            optimizer = change(optimizer)
+        results.append((optimizer.param_groups[0]["params"], optimizer.state_dict()["state"]))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+def test_state_that_is_thrown_away_starts_afresh():
+    param = torch.ones(2, 2)
+    optimizer = Madam([param])
+    step(optimizer, param, 1.0)
+    optimizer.state = defaultdict(dict)
+    step(optimizer, param, 1.0)
+    assert optimizer.state[param]["step"] == 1
+
+
+def test_a_step_on_the_full_conformer_is_few_operations_in_memory_that_it_has():
+    recipe = load_recipe("librispeech")
+    model = recipe.build_model(recipe.ModelConfig(), 80, 5000)
+    optimizer = build_optimizer(model, OptimConfig("madam", limit_grad_factor=2))
+    for param in model.parameters():
+        param.grad = param.detach()
+    with Operations(skipped=[torch.ops.aten.bmm.out]) as operations:
+        optimizer.step()
+    assert 100 < operations.counts.total() <= 1000
+    assert 0 < operations.largest_allocation < 10_000
+    assert "aten._local_scalar_dense.default" not in operations.counts
+    (scratch,) = optimizer._stacks._scratch.values()
+    assert scratch.numel() <= sum(map(torch.numel, model.parameters())) / 3
