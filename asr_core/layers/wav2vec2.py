@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.nn.utils.rnn import pad_sequence
 
 from asr_core.errors import Refused
 from asr_core.layers import pretrained
@@ -15,6 +14,7 @@ from asr_core.layers.dropout import Dropout
 from asr_core.layers.positions import padding_mask
 from asr_core.layers.recompute import Recomputable
 from asr_core.layers.speech_model import LATE_STEP, Encoding, SpeechModel
+from asr_core.layers.waveform_encoder import PaddedEncoder, encode_singly, encode_together
 
 _TIME_SPAN, _CHANNEL_SPAN = 10, 64
 _NEVER = -1e4  # the logit of a token of ours that the model's own head lacks
@@ -57,9 +57,9 @@ class Wav2Vec2(SpeechModel):
         extractor = self.wav2vec2.feature_extractor
         self.wav2vec2.freeze_feature_encoder()  # which also spares the audio's gradient
         extractor.requires_grad_(not freeze_feature_extractor)
-        module: Any
-        for module in (extractor, *self.wav2vec2.encoder.layers):
-            module.__class__ = _recomputable(module.__class__)
+        extractor.__class__ = _with_bases(extractor.__class__, Recomputable, PaddedEncoder)
+        for layer in self.wav2vec2.encoder.layers:
+            layer.__class__ = _with_bases(layer.__class__, Recomputable)
         self.train()
 
     def attachments(self) -> dict[str, bytes]:
@@ -76,9 +76,10 @@ class Wav2Vec2(SpeechModel):
         # A memory probe must meet the worst case, in which no layer is dropped.
         self.wav2vec2.config.layerdrop = self._layer_drop * (self.current_step != LATE_STEP)
         with torch.set_grad_enabled(torch.is_grad_enabled() and not is_frozen):
-            rows = zip(features[:, :, 0], lengths.tolist(), frames.tolist(), strict=True)
-            extracted = [self._extract(samples[:length], count) for samples, length, count in rows]
-            x, _ = self.wav2vec2.feature_projection(pad_sequence(extracted, batch_first=True))
+            encode = encode_singly if features.is_cpu else encode_together
+            encoder, normalize = self.wav2vec2.feature_extractor, self.description["normalize"]
+            x = encode(encoder, features[:, :, 0], lengths, normalize)
+            x, _ = self.wav2vec2.feature_projection(x)
             if self.training:
                 x = self._masked(x)
             valid = ~padding_mask(frames.clamp(min=1), x)
@@ -86,14 +87,6 @@ class Wav2Vec2(SpeechModel):
         logits = self.ctc_output(self.dropout(hidden))
         log_probs = logits.log_softmax(-1, dtype=torch.promote_types(logits.dtype, torch.float32))
         return Encoding(log_probs, frames, hidden)
-
-    def _extract(self, samples: Tensor, frames: int) -> Tensor:
-        """One utterance by itself, since the base models normalise over time, padding included."""
-        if not frames:
-            return samples.new_zeros(1, self.wav2vec2.config.conv_dim[-1])
-        if self.description["normalize"]:
-            samples = F.layer_norm(samples, samples.shape, eps=1e-7)
-        return self.wav2vec2.feature_extractor(samples[None])[0].T
 
     def _masked(self, x: Tensor) -> Tensor:
         """transformers' own masks would draw from NumPy, which the trainer does not seed."""
@@ -154,8 +147,8 @@ def _config(saved: dict[str, Any], dropout: float) -> Any:
 
 
 @cache
-def _recomputable(kind: type[nn.Module]) -> type[nn.Module]:
-    return type(kind.__name__, (Recomputable, kind), {})
+def _with_bases(kind: type[nn.Module], *bases: type[nn.Module]) -> type[nn.Module]:
+    return type(kind.__name__, (*bases, kind), {})
 
 
 def _spans(shape: tuple[int, int], share: float, width: int, device: torch.device) -> Tensor:

@@ -6,7 +6,9 @@ from asr_core import layers
 from asr_core.errors import Refused
 from asr_core.layers.recompute import recomputing
 from asr_core.layers.wav2vec2 import _spans
+from asr_core.layers.waveform_encoder import encode_singly, encode_together
 from asr_core.tokenizer import TextConfig
+from tests.operations import Operations
 from tests.support import write_wav2vec2
 
 LENGTHS = torch.tensor([9001, 4000, 399, 6543])
@@ -15,6 +17,13 @@ LENGTHS = torch.tensor([9001, 4000, 399, 6543])
 @pytest.fixture(scope="module", params=["group", "layer"])
 def folder(request, tmp_path_factory):
     return str(write_wav2vec2(tmp_path_factory.mktemp("wav2vec2"), norm=request.param))
+
+
+@pytest.fixture(params=["singly", "together"])
+def either_way(request, monkeypatch):
+    """A GPU encodes the waveforms together."""
+    if request.param == "together":
+        monkeypatch.setattr("asr_core.layers.wav2vec2.encode_singly", encode_together)
 
 
 def batch():
@@ -28,7 +37,7 @@ def gradients(model, features, lengths):
     return {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
 
 
-def test_a_padded_batch_gives_what_transformers_gives_for_each_utterance_alone(folder):
+def test_a_padded_batch_gives_what_transformers_gives_for_each_utterance_alone(folder, either_way):
     theirs = transformers.Wav2Vec2ForCTC.from_pretrained(folder).eval()
     processor = transformers.Wav2Vec2Processor.from_pretrained(folder)
     pieces = layers.pretrained_tokenizer(folder, TextConfig("lower")).pieces
@@ -47,7 +56,7 @@ def test_a_padded_batch_gives_what_transformers_gives_for_each_utterance_alone(f
         )
 
 
-def test_splitting_a_batch_changes_no_gradient(folder):
+def test_splitting_a_batch_changes_no_gradient(folder, either_way):
     options = {"dropout": 0, "layer_drop": 0.5, "mask_time": 0.5, "freeze_feature_extractor": False}
     model = layers.Wav2Vec2(folder, 7, **options).double()
     model.current_step = 1
@@ -58,7 +67,7 @@ def test_splitting_a_batch_changes_no_gradient(folder):
     torch.testing.assert_close(alone, together, atol=1e-8, rtol=1e-8)
 
 
-def test_recomputation_keeps_less_and_changes_nothing(folder):
+def test_recomputation_keeps_less_and_changes_nothing(folder, either_way):
     model, results, kept = layers.Wav2Vec2(folder, 7, mask_time=0.5, mask_channels=0.5), [], []
     for enabled in (False, True):
         torch.manual_seed(0)
@@ -71,6 +80,21 @@ def test_recomputation_keeps_less_and_changes_nothing(folder):
             results.append(gradients(model, batch(), LENGTHS))
     torch.testing.assert_close(*results, atol=0, rtol=0)
     assert sum(kept[1]) < sum(kept[0]) / 2 and "wav2vec2.masked_spec_embed" in results[0]
+
+
+@pytest.mark.parametrize("normalize", [True, False])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_waveforms_encoded_together_are_as_alone_in_as_few_operations(folder, normalize, dtype):
+    encoder, counts = layers.Wav2Vec2(folder, 7).wav2vec2.feature_extractor, []
+    expected = encode_singly(encoder, batch()[:, :, 0], LENGTHS, normalize)
+    for rows in (2, 4):
+        with Operations() as operations, torch.autocast("cpu", dtype, dtype != torch.float32):
+            together = encode_together(encoder, batch()[:rows, :, 0], LENGTHS[:rows], normalize)
+        counts.append(operations.counts)
+    assert counts[0] == counts[1] and together.shape == expected.shape
+    valid = ~layers.padding_mask(torch.tensor([27, 12, 0, 20]), expected)
+    gap = (together - expected)[valid].norm() / expected[valid].norm()
+    assert gap < (1e-5 if dtype == torch.float32 else 0.05) and together.isfinite().all()
 
 
 def test_masks_cover_about_their_share_in_whole_spans():
