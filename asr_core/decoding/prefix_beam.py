@@ -14,6 +14,7 @@ from asr_core.tokenizer import BLANK, WORD_START, Tokenizer
 
 _NEVER = -math.inf
 _TOKEN_BEAM = 14.0  # tokens that are so much less likely than a frame's best are not tried
+_Frame = tuple[float, list[tuple[int, float]]]  # the blank's score; likely tokens, with theirs
 
 
 @dataclass(eq=False, slots=True)
@@ -43,11 +44,26 @@ class PrefixBeamSearch:
         self._tokenizer, self._words, self._beam = tokenizer, words, beam
         self._surfaces = tokenizer.surfaces
 
-    def __call__(self, log_probs: Tensor, weights: Weights) -> list[Candidate]:
-        """One utterance's (frames, vocabulary) -> up to `beam` candidates, best first."""
+    def __call__(
+        self, log_probs: Tensor, lengths: list[int], weights: Weights
+    ) -> Iterator[list[Candidate]]:
+        """(batch, frames, vocabulary) -> up to `beam` candidates for each utterance, best first.
+
+        Only each frame's likeliest tokens leave the device, and for the whole batch at once.
+        """
+        best = log_probs.topk(min(self._beam + 1, log_probs.size(-1)))
+        tables = [each.cpu() for each in (log_probs[..., BLANK], best.values, best.indices)]
+        for row, length in enumerate(lengths):
+            blanks, values, tokens = (table[row, :length] for table in tables)
+            if values.isnan().any():  # to `topk` a NaN is the largest value
+                yield []
+            else:
+                yield self._search(self._likely_tokens(blanks, values, tokens), weights)
+
+    def _search(self, frames: Iterator[_Frame], weights: Weights) -> list[Candidate]:
         # For each prefix, its alignments that end in a blank, and those that end in its token.
         beam = {_Prefix(None, BLANK, "", self._words.start): [0.0, _NEVER]}
-        for blank, tokens in self._likely_tokens(log_probs):
+        for blank, tokens in frames:
             grown: dict[_Prefix, list[float]] = defaultdict(lambda: [_NEVER, _NEVER])
             for prefix, (in_blank, in_token) in beam.items():
                 either = _add(in_blank, in_token)
@@ -69,10 +85,9 @@ class PrefixBeamSearch:
             allowed = [self._end(_last_whole(p), _add(*scores)) for p, scores in beam.items()]
         return sorted(allowed, key=lambda each: each.total(weights), reverse=True)
 
-    def _likely_tokens(self, log_probs: Tensor) -> Iterator[tuple[float, list[tuple[int, float]]]]:
-        values, tokens = log_probs.topk(min(self._beam + 1, log_probs.size(1)))
+    def _likely_tokens(self, blanks: Tensor, values: Tensor, tokens: Tensor) -> Iterator[_Frame]:
         for blank, best, names in zip(
-            log_probs[:, BLANK].tolist(), values.tolist(), tokens.tolist(), strict=True
+            blanks.tolist(), values.tolist(), tokens.tolist(), strict=True
         ):
             pairs, least = zip(names, best, strict=True), best[0] - _TOKEN_BEAM
             yield blank, [(n, value) for n, value in pairs if value >= least and self._surfaces[n]]

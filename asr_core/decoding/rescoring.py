@@ -1,5 +1,7 @@
 """Scoring a search's candidates with the attention decoder."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -11,19 +13,40 @@ from asr_core.tokenizer import SOS_EOS
 
 
 def add_attention_scores(
+    decoder: nn.Module, encoding: Encoding, found: Iterable[list[Candidate]]
+) -> list[list[Candidate]]:
+    """`found` gives the candidates of each utterance of `encoding`.
+
+    The scores are read once, at the end. So if `found` is a search that goes on as it is asked,
+    a GPU scores one utterance while the host searches the next.
+    """
+    results, pending = [], []
+    for row, (frames, candidates) in enumerate(zip(encoding.lengths.tolist(), found, strict=True)):
+        results.append(candidates)
+        if (
+            len(candidates) > 1
+        ):  # else there is nothing to choose, and perhaps no frame to attend to
+            log_probs, hidden = encoding.log_probs[row, :frames], encoding.hidden[row, :frames]
+            pending.append(_log_likelihoods(decoder, log_probs, hidden, candidates))
+    scores = iter(torch.cat(pending).tolist() if pending else [])
+    return [
+        [each._replace(attention=next(scores)) for each in some] if len(some) > 1 else some
+        for some in results
+    ]
+
+
+def _log_likelihoods(
     decoder: nn.Module, log_probs: Tensor, hidden: Tensor, candidates: list[Candidate]
-) -> list[Candidate]:
+) -> Tensor:
     """`log_probs` and `hidden` are one utterance's, each (frames, ...)."""
-    if len(candidates) < 2:  # nothing to choose, and perhaps no frame to attend to
-        return candidates
     count = len(candidates)
     rows = [torch.tensor(each.tokens, dtype=torch.int64) for each in candidates]
-    tokens = pad_sequence(rows, batch_first=True, padding_value=SOS_EOS).to(hidden.device)
+    tokens = pad_sequence(rows, batch_first=True, padding_value=SOS_EOS)
+    tokens = tokens.to(hidden.device, non_blocking=True)
     lengths = torch.full((count,), len(hidden))
     encoding = Encoding(log_probs.expand(count, -1, -1), lengths, hidden.expand(count, -1, -1))
     logits = decoder(tokens, encoding).float()
     targets = F.pad(tokens, (0, 1), value=SOS_EOS)
     losses = F.cross_entropy(logits.transpose(1, 2), targets, reduction="none")
     past_the_end = padding_mask(torch.tensor([len(row) + 1 for row in rows]), losses)
-    scores = (-losses.masked_fill(past_the_end, 0.0).sum(dim=1)).tolist()
-    return [each._replace(attention=score) for each, score in zip(candidates, scores, strict=True)]
+    return -losses.masked_fill(past_the_end, 0.0).sum(dim=1)

@@ -36,13 +36,9 @@ def build_search(model: SpeechModel, language: Language) -> Search:
     beam_search = PrefixBeamSearch(tokenizer, language.words, config.beam)
 
     def search(encoding: Encoding, weights: Sequence[Weights]) -> list[list[Candidate]]:
-        results = []
-        for row, frames in enumerate(encoding.lengths.tolist()):
-            log_probs, hidden = encoding.log_probs[row, :frames], encoding.hidden[row, :frames]
-            candidates = [] if log_probs.isnan().any() else beam_search(log_probs, weights[0])
-            if rescores and decoder is not None:
-                candidates = add_attention_scores(decoder, log_probs, hidden, candidates)
-            results.append(candidates)
-        return results
+        found = beam_search(encoding.log_probs, encoding.lengths.tolist(), weights[0])
+        if rescores and decoder is not None:
+            return add_attention_scores(decoder, encoding, found)
+        return list(found)
 
     return search

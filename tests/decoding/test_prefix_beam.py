@@ -1,3 +1,4 @@
+import itertools
 import math
 
 import pytest
@@ -6,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from asr_core.decoding.candidates import Candidate, Weights, choose_weights, weight_grid
+from asr_core.decoding.greedy import greedy_search
 from asr_core.decoding.kneser_ney import estimate
 from asr_core.decoding.prefix_beam import PrefixBeamSearch
 from asr_core.decoding.rescoring import add_attention_scores
@@ -22,6 +24,11 @@ from tests.exhaustive import (
 )
 
 TOKENIZERS = [small_tokenizer("char"), small_tokenizer("bpe")]
+
+
+def alone(search, log_probs, weights):
+    (found,) = search(log_probs[None], [len(log_probs)], weights)
+    return found
 
 
 @given(
@@ -46,7 +53,7 @@ def test_a_wide_beam_equals_exhaustive_search(seed, frames, tokenizer, order, le
             total = scores.logsumexp(0).item() + weights.lm_weight * lm
             expected[tokens] = total + weights.word_bonus * len(words)
     search = PrefixBeamSearch(tokenizer, WordModel(ngram, lexicon, TextConfig()), 10_000)
-    found = search(log_probs, weights)
+    found = alone(search, log_probs, weights)
     assert {each.tokens: each.total(weights) for each in found} == pytest.approx(expected)
     assert found[0].total(weights) == pytest.approx(max(expected.values()))
 
@@ -58,9 +65,8 @@ def spoken(tokenizer, text):
 
 def test_the_sum_over_alignments_beats_the_best_one():
     log_probs = torch.tensor([[0.6, 0, 0, 0, 0.4, 0]] * 2).log()
-    found = PrefixBeamSearch(TOKENIZERS[0], WordModel(None, None, TextConfig()), 2)(
-        log_probs, Weights()
-    )
+    search = PrefixBeamSearch(TOKENIZERS[0], WordModel(None, None, TextConfig()), 2)
+    found = alone(search, log_probs, Weights())
     assert [(each.tokens, round(math.exp(each.acoustic), 4)) for each in found] == [
         ((4,), 0.64),
         ((), 0.36),
@@ -69,8 +75,8 @@ def test_the_sum_over_alignments_beats_the_best_one():
 
 def test_audio_that_stops_inside_a_word_keeps_the_words_before_it():
     search = PrefixBeamSearch(TOKENIZERS[0], WordModel(None, ["B", "ABBA"], TextConfig()), 1)
-    assert search(spoken(TOKENIZERS[0], "B ABBA AB"), Weights())[0].text == "B ABBA"
-    assert search(torch.zeros(0, 6), Weights())[0].text == ""
+    assert alone(search, spoken(TOKENIZERS[0], "B ABBA AB"), Weights())[0].text == "B ABBA"
+    assert alone(search, torch.zeros(0, 6), Weights())[0].text == ""
 
 
 def test_a_model_and_a_dictionary_in_another_case_are_understood(tmp_path):
@@ -84,16 +90,35 @@ def test_a_model_and_a_dictionary_in_another_case_are_understood(tmp_path):
 def test_attention_scores_are_the_decoders_log_likelihoods():
     torch.manual_seed(0)
     decoder = AttentionDecoder(7, 8, heads=2, hidden_dim=8, layers=1, dropout=0).eval()
-    hidden, rows = torch.randn(5, 8), [(3, 4, 4, 6), (), (5,)]
+    hidden, lengths = torch.randn(3, 5, 8), torch.tensor([5, 0, 3])
+    searched = [[(3, 4, 4, 6), (), (5,)], [()], [(6,), (4, 3)]]
+    candidates = [[Candidate("", 0, tokens=row) for row in rows] for rows in searched]
     with torch.no_grad():
-        found = add_attention_scores(
-            decoder, hidden, hidden, [Candidate("", 0, tokens=t) for t in rows]
-        )
-    for row, candidate in zip(rows, found, strict=True):
-        tokens = torch.tensor([row], dtype=torch.int64)
-        logits = decoder(tokens, Encoding(hidden[None], torch.tensor([5]), hidden[None]))
-        loss = attention_loss(logits, tokens, torch.tensor([len(row)]), smoothing=0)
-        assert candidate.attention == pytest.approx(-loss.item(), abs=1e-5)
+        found = add_attention_scores(decoder, Encoding(hidden, lengths, hidden), candidates)
+    assert [[each.tokens for each in some] for some in found] == searched
+    assert found[1] == candidates[1]
+    for number in (0, 2):
+        own = hidden[None, number, : lengths[number]]
+        for candidate in found[number]:
+            tokens = torch.tensor([candidate.tokens], dtype=torch.int64)
+            logits = decoder(tokens, Encoding(own, lengths[None, number], own))
+            loss = attention_loss(logits, tokens, torch.tensor([tokens.size(1)]), smoothing=0)
+            assert candidate.attention == pytest.approx(-loss.item(), abs=1e-5)
+
+
+def test_a_batch_gives_each_utterance_its_own_candidates_and_a_nan_none():
+    search = PrefixBeamSearch(TOKENIZERS[0], WordModel(None, None, TextConfig()), 3)
+    log_probs, lengths = torch.stack([random_log_probs(n, 6, 6) for n in range(3)]), [6, 4, 5]
+    log_probs[1, 5] = log_probs[2, 1, 4] = math.nan  # in the padding, and in a frame
+    expected = [alone(search, log_probs[n, : lengths[n]], Weights()) for n in (0, 1)]
+    assert all(expected) and list(search(log_probs, lengths, Weights())) == [*expected, []]
+
+
+@given(st.lists(st.lists(st.integers(0, 3), max_size=8), min_size=1, max_size=4))
+def test_greedy_search_merges_repeats_and_drops_blanks(paths):
+    log_probs = torch.eye(4)[torch.tensor([path + [3] * (8 - len(path)) for path in paths])]
+    found = greedy_search(Encoding(log_probs, torch.tensor(list(map(len, paths))), log_probs))
+    assert found == [[token for token, _ in itertools.groupby(path) if token] for path in paths]
 
 
 def test_the_weights_move_only_as_far_as_the_errors_ask():

@@ -61,13 +61,13 @@ def test_running_out_of_memory_in_a_search_changes_no_word(tmp_path, trained, mo
     run, options = trained.copy(tmp_path), {"decode__method": "attention_rescoring", **WITH_WORDS}
     expected = run.here("decode.py", **options).hypotheses("attention_rescoring")
     shutil.rmtree(run.exp_dir / "decode")
-    search, calls = PrefixBeamSearch.__call__, iter(range(1000))
+    search, calls = PrefixBeamSearch._search, iter(range(1000))
 
     def short_of_memory(*arguments):
         torch.empty(1 << 60 if next(calls) in (2, 11) else 0, dtype=torch.uint8)
         return search(*arguments)
 
-    monkeypatch.setattr(PrefixBeamSearch, "__call__", short_of_memory)
+    monkeypatch.setattr(PrefixBeamSearch, "_search", short_of_memory)
     assert run.here("decode.py", **options).hypotheses("attention_rescoring") == expected
     assert [each["phase"] for each in run.events("oom")] == ["decoding"] * 2
 
