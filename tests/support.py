@@ -37,6 +37,7 @@ MICRO = {
     "data.train": "[train]",
     "data.dev": "[dev]",
     "data.test": "[dev]",
+    "data.num_workers": 0,
     "model.dim": 16,
     "model.heads": 2,
     "model.hidden_dim": 32,

@@ -4,6 +4,7 @@ from tests.support import ROOT
 
 LEVELS = [
     {
+        "cgroups",
         "errors",
         "files",
         "lines",

@@ -5,19 +5,12 @@ from collections.abc import Callable
 from concurrent import futures
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
-import psutil
-
+from asr_core import cgroups
 from asr_core.checkpoint.config import CheckpointConfig
 from asr_core.checkpoint.format import Contents, write_checkpoint
 from asr_core.checkpoint.store import Store
 from asr_core.oom import is_out_of_memory
-
-_CGROUP_FILES = (
-    ("memory.max", "memory.current", "memory.stat", ""),
-    ("memory.limit_in_bytes", "memory.usage_in_bytes", "memory.stat", "memory"),
-)
 
 
 class Writer:
@@ -78,7 +71,7 @@ class Writer:
 
 def _snapshot(contents: Contents) -> Contents | None:
     """A copy in host memory, which training cannot change; None if there is no room to spare."""
-    if _available_bytes() < 3 * contents.size:
+    if cgroups.available_bytes() < 3 * contents.size:
         return None
     try:
         model, optimizer = (
@@ -90,19 +83,3 @@ def _snapshot(contents: Contents) -> Contents | None:
             return None
         raise
     return replace(contents, model=model, optimizer=optimizer)
-
-
-def _available_bytes() -> int:
-    """The least of what the machine and each control group above this process have left."""
-    available = [int(psutil.virtual_memory().available)]
-    with suppress(OSError):
-        groups = [line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines()]
-        for limit, usage, stat, controller in _CGROUP_FILES:
-            for own in [Path(path) for _, name, path in groups if name == controller]:
-                for level in (own, *own.parents):
-                    folder = Path("/sys/fs/cgroup", controller, *level.parts[1:])
-                    with suppress(OSError, ValueError, KeyError):  # no such group, or no limit
-                        figures = dict(map(str.split, (folder / stat).read_text().splitlines()))
-                        used = int((folder / usage).read_text()) - int(figures["inactive_file"])
-                        available.append(int((folder / limit).read_text()) - used)
-    return min(available)

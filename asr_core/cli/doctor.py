@@ -1,7 +1,6 @@
 """`asr doctor`: what this machine and this environment offer."""
 
 import importlib
-import os
 import platform
 import shutil
 import sys
@@ -12,7 +11,7 @@ import psutil
 import soundfile
 import torch
 
-from asr_core import __version__
+from asr_core import __version__, cgroups
 from asr_core.lattices.install import install_advice, k2_problem
 
 _PACKAGES = ("lhotse", "hydra-core", "sentencepiece", "safetensors", "numpy", "transformers")
@@ -28,7 +27,7 @@ def run_doctor(folder: Path) -> None:
         "torch": f"{torch.__version__}, built for CUDA {torch.version.cuda or 'none'}",
         **{name: _version(name) for name in _PACKAGES},
         "libsndfile": soundfile.__libsndfile_version__,
-        "CPU": f"{len(os.sched_getaffinity(0))} cores; {memory.available / _GB:.1f} of "
+        "CPU": f"{cgroups.usable_cores()} cores; {memory.available / _GB:.1f} of "
         f"{memory.total / _GB:.1f} GB of memory free",
         "GPUs": "\n".join(map(_gpu, range(torch.cuda.device_count()))) or "none that torch sees",
         "distributed": ", ".join(backends) or "not built into this torch",

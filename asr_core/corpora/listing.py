@@ -27,7 +27,10 @@ def read_corpus(paths: Sequence[str | Path], text: TextConfig, options: ReadOpti
     manifests = [_checked(Path(path).expanduser().absolute()) for path in paths]
     contents = [files.sha256(each) for path in manifests for each in _files_of(path)]
     bases = [_bases(path, options) for path in manifests]
-    described = f"{_VERSION} {manifests} {contents} {bases} {text} {options}"
+    # `options` may be a whole data config. Sets that were prepared when 0 was its default for the
+    # loader workers must keep their key.
+    settings = str(options).replace("num_workers=None", "num_workers=0")
+    described = f"{_VERSION} {manifests} {contents} {bases} {text} {settings}"
 
     def read() -> Iterator[Utterance | LeftOut]:
         with closing(sqlite3.connect("")) as database:  # on the disk, as there may be millions

@@ -1,13 +1,14 @@
 """Loaded utterances, and padded batches of them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
+
+from asr_core.tokenizer import frames_needed
 
 
 @dataclass(frozen=True)
@@ -30,14 +31,83 @@ class Batch:
     step: int  # the update's number. Memory probes pass a huge one, so that all is unfrozen.
 
 
-def collate(examples: Sequence[Example], device: torch.device, step: int) -> Batch:
-    features = [torch.from_numpy(example.features) for example in examples]
-    tokens = [torch.tensor(example.tokens, dtype=torch.int64) for example in examples]
-    return Batch(
-        ids=[example.id for example in examples],
-        features=pad_sequence(features, batch_first=True).to(device, non_blocking=True),
-        feature_lengths=torch.tensor([len(each) for each in features]),
-        tokens=pad_sequence(tokens, batch_first=True).to(device, non_blocking=True),
-        token_lengths=torch.tensor([len(each) for each in tokens]),
-        step=step,
+@dataclass(frozen=True)
+class Ragged:
+    """Sequences end to end in one tensor. A row of zeros follows each, and serves as padding."""
+
+    rows: Tensor  # on any device
+    starts: NDArray[np.int64]
+    lengths: NDArray[np.int64]
+
+    @classmethod
+    def of(cls, sequences: Sequence[np.ndarray], *, pinned: bool) -> "Ragged":
+        lengths = np.array([len(each) for each in sequences], np.int64)
+        gap = np.zeros((1, *sequences[0].shape[1:]), sequences[0].dtype)
+        shape = int(lengths.sum()) + len(lengths), *gap.shape[1:]
+        rows = torch.empty(shape, dtype=torch.from_numpy(gap).dtype, pin_memory=pinned)
+        np.concatenate([part for each in sequences for part in (each, gap)], out=rows.numpy())
+        return cls(rows, np.cumsum(lengths + 1) - lengths - 1, lengths)
+
+    def select(self, places: Sequence[int]) -> "Ragged":
+        return Ragged(self.rows, self.starts[places], self.lengths[places])
+
+    def padded(self, device: torch.device) -> Tensor:
+        """A new (sequences, longest, ...), in a few operations however many sequences there are."""
+        bounds = np.array([self.starts, self.starts + self.lengths])[:, :, None]
+        first, last, longest = int(bounds.min()), int(bounds.max()), int(self.lengths.max())
+        rows = self.rows[first : last + 1].to(device, non_blocking=True)
+        starts, gaps = torch.from_numpy(bounds - first).to(device, non_blocking=True).unbind()
+        index = (starts + torch.arange(longest, device=device)).clamp_(max=gaps)
+        return rows.index_select(0, index.flatten()).view(*index.shape, *rows.shape[1:])
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Collated examples, from which any micro-batch can be cut without visiting each."""
+
+    ids: list[str]
+    features: Ragged
+    tokens: Ragged
+    frames_needed: NDArray[np.int64]  # to align each one's tokens
+
+    def select(self, places: Sequence[int]) -> "Examples":
+        return Examples(
+            [self.ids[place] for place in places],
+            self.features.select(places),
+            self.tokens.select(places),
+            self.frames_needed[places],
+        )
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [self.features.rows, self.tokens.rows]
+
+    def with_tensors(self, tensors: Sequence[Tensor]) -> "Examples":
+        """The same, with copies of `tensors` that are somewhere else."""
+        features, tokens = tensors
+        return replace(
+            self,
+            features=replace(self.features, rows=features),
+            tokens=replace(self.tokens, rows=tokens),
+        )
+
+    def batch(self, device: torch.device, step: int) -> Batch:
+        """All of it is new, so a model that writes to its input does not spoil a retry."""
+        return Batch(
+            ids=list(self.ids),
+            features=self.features.padded(device),
+            feature_lengths=torch.from_numpy(self.features.lengths.copy()),
+            tokens=self.tokens.padded(device),
+            token_lengths=torch.from_numpy(self.tokens.lengths.copy()),
+            step=step,
+        )
+
+
+def pack(examples: Sequence[Example], *, pinned: bool = False) -> Examples:
+    """A GPU can copy from `pinned` memory while the host goes on."""
+    return Examples(
+        [each.id for each in examples],
+        Ragged.of([each.features for each in examples], pinned=pinned),
+        Ragged.of([np.array(each.tokens, np.int64) for each in examples], pinned=pinned),
+        np.array([frames_needed(each.tokens) for each in examples], np.int64),
     )

@@ -19,7 +19,7 @@ class DataConfig:
     augment: bool = True
     speeds: list[float] = field(default_factory=lambda: [0.9, 1.0, 1.1])
     spec_augment: SpecAugmentConfig = field(default_factory=SpecAugmentConfig)
-    num_workers: int = 2
+    num_workers: int | None = None  # None: as many as the job's cores allow
     io_retry_seconds: float = 15.0
 
     def __post_init__(self) -> None:

@@ -6,6 +6,7 @@ gets a new version number, and this one stays runnable.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -77,9 +78,9 @@ class Plan:
         epoch, number = position
         rows, speeds, spans = self._epoch(epoch)
         start, end = spans[number]
+        chosen = rows[start:end]
         items = tuple(
-            item_at(self._manifest, row, self._speeds[speeds[row]], epoch)
-            for row in rows[start:end].tolist()
+            items_at(self._manifest, chosen, np.take(self._speeds, speeds[chosen]), epoch)
         )
         last = number + 1 == len(spans)
         return Update(position, Position(epoch + 1) if last else Position(epoch, number + 1), items)
@@ -116,8 +117,14 @@ class Plan:
 
 
 def item_at(manifest: Manifest, row: int, speed: float = 1.0, epoch: int | None = None) -> Item:
-    seconds = int(manifest.milliseconds[row]) / 1000 / speed
-    return Item(row, seconds, int(manifest.characters[row]), speed, epoch)
+    return items_at(manifest, np.array([row]), np.array([speed]), epoch)[0]
+
+
+def items_at(
+    manifest: Manifest, rows: np.ndarray, speeds: np.ndarray, epoch: int | None = None
+) -> list[Item]:
+    columns = rows, manifest.milliseconds[rows] / 1000 / speeds, manifest.characters[rows], speeds
+    return list(map(Item, *(each.tolist() for each in columns), repeat(epoch)))
 
 
 def _cut(ends: NDArray[np.int64], limit: int) -> NDArray[np.int64]:

@@ -1,4 +1,4 @@
-"""Loader workers: forked processes that read items ahead of the trainer.
+"""Loader workers: forked processes that read and collate shares ahead of the trainer.
 
 torch's DataLoader is not used. It raises from a signal handler when a worker dies, which can
 strike in the middle of an optimizer step; it cannot name the file at fault; and it needs shared
@@ -8,149 +8,211 @@ memory, which containers are short of.
 import multiprocessing
 import os
 import signal
+import socket
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from concurrent import futures
 from contextlib import suppress
-from multiprocessing.connection import Connection
 
 import torch
 
 from asr_core import processes
-from asr_core.data.batch import Example
+from asr_core.data import transport
+from asr_core.data.loading import Loaded, StorageGone, load
 from asr_core.data.plan import Item
-from asr_core.data.reader import Reader, Unreadable
+from asr_core.data.reader import Reader
 from asr_core.errors import Failed
 from asr_core.oom import is_out_of_memory
 
-Loaded = dict[Item, Example | Unreadable]
 _POLL_SECONDS = 0.25
 _IDLE = -1
+_MOST_FOR_A_GPU, _MOST_FOR_A_CPU = 12, 2
 
 
 class WorkerLost(Failed):
     """A loader worker died or froze."""
 
 
+def default_count(device: torch.device, cores: int, threads: int) -> int:
+    """As many as a rank with so many `cores` and `threads` has cores to spare for."""
+    if multiprocessing.current_process().daemon:  # such as a pool's, which may have no children
+        return 0
+    if device.type == "cpu":
+        return max(0, min(cores - threads, _MOST_FOR_A_CPU))
+    return max(1, min(cores - 1, _MOST_FOR_A_GPU))  # one core keeps the GPU supplied with work
+
+
 class Workers:
     """Reads the shares that it is told to follow, one in each worker.
+
+    A thread receives the next share, and puts it on `device`, while the rank works on this one.
+    Without `receives_ahead` it waits until the share is asked for, and so takes no memory before.
 
     This is only ever a head start: whatever `take` does not return, its caller reads itself.
     Start it before the model is built, or each worker holds on to a stale copy of the weights.
     """
 
-    def __init__(self, reader: Reader, count: int, timeout_seconds: float) -> None:
-        self._timeout_seconds = timeout_seconds
-        self._idle = deque(_Worker(number, reader) for number in range(count))
+    def __init__(
+        self,
+        readers: Sequence[Reader],
+        count: int,
+        timeout_seconds: float,
+        device: torch.device,
+        *,
+        receives_ahead: bool = True,
+    ) -> None:
+        self.count = count
+        self._readers, self._timeout_seconds = readers, timeout_seconds
+        self._receives_ahead = receives_ahead
+        self._idle = deque(_Worker(number, readers) for number in range(count))
         self._busy: deque[_Worker] = deque()
+        self._source = 0
         self._shares: Iterator[Sequence[Item]] = iter(())
+        self._arrival: futures.Future[Loaded | str | None] | None = None
+        self._uploader = transport.Uploader(device) if device.type == "cuda" else None
+        self._thread = futures.ThreadPoolExecutor(1, "receiver")
+        if count:  # start it now: later there may be no room for a stack
+            self._thread.submit(int).result()
+        if self._uploader:  # a thread begins on the first GPU, and would take memory there
+            self._thread.submit(torch.cuda.set_device, device).result()
 
-    def follow(self, shares: Iterator[Sequence[Item]]) -> None:
-        while self._busy:
-            self._busy[0].restart()
-            self._idle.append(self._busy.popleft())
+    def follow(self, reader: Reader, shares: Iterator[Sequence[Item]]) -> None:
+        """Go on with `shares`, from one of the readers, in place of those that are under way."""
+        for worker in self._busy:
+            worker.is_wanted.value = False
+        self._source = [each is reader for each in self._readers].index(True)
         self._shares = shares
         self._request()
 
-    def take(self, tick: Callable[[], None]) -> Loaded:
+    def take(self, tick: Callable[[], None]) -> Loaded | None:
         """The next share. `tick` is called while waiting, and may raise to give up."""
-        if not self._busy:
-            return {}
-        loaded = self._busy[0].receive(self._timeout_seconds, tick)
-        self._idle.append(self._busy.popleft())
-        self._request()
-        return loaded
+        while self._busy:
+            worker = self._busy[0]
+            is_wanted = worker.is_wanted.value
+            try:
+                reply = self._wait_for(worker, tick)
+            except WorkerLost:
+                if is_wanted:
+                    raise
+                self._restart(worker)
+                reply = None
+            self._arrival = None
+            self._idle.append(self._busy.popleft())
+            self._request()
+            if is_wanted and isinstance(reply, str):
+                raise RuntimeError(f"Loader worker {worker.number} raised an error:\n{reply}")
+            if is_wanted and not isinstance(reply, str):
+                return reply
+        return None
 
     def close(self) -> None:
         for worker in (*self._idle, *self._busy):
             worker.stop()
+        self._thread.shutdown()
 
     def _request(self) -> None:
         while self._idle and (share := next(self._shares, None)) is not None:
             self._busy.append(self._idle.popleft())
-            self._busy[-1].send(share)
+            self._busy[-1].ask(self._source, share)
+        if self._busy and self._receives_ahead and not self._arrival:
+            self._arrival = self._thread.submit(self._receive, self._busy[0])
+
+    def _receive(self, worker: "_Worker") -> Loaded | str | None:
+        reply = transport.receive(worker.connection, pinned=self._uploader is not None)
+        if self._uploader and isinstance(reply, Loaded) and (examples := reply.examples):
+            reply.examples = examples.with_tensors(self._uploader.upload(examples.tensors))
+        return reply
+
+    def _wait_for(self, worker: "_Worker", tick: Callable[[], None]) -> Loaded | str | None:
+        self._arrival = self._arrival or self._thread.submit(self._receive, worker)
+        ticks, silence = worker.ticks.value, 0.0
+        while not futures.wait([self._arrival], _POLL_SECONDS).done:
+            tick()
+            silence = silence + _POLL_SECONDS if worker.ticks.value == ticks else 0.0
+            ticks = worker.ticks.value
+            if silence >= self._timeout_seconds:
+                raise worker.lost(f"has been frozen for {self._timeout_seconds:g} s")
+        error = self._arrival.exception()
+        if error and is_out_of_memory(error):
+            self._restart(worker)  # half a message is left in the socket
+            return None
+        if isinstance(error, EOFError | OSError):
+            raise worker.lost(worker.describe_exit()) from error
+        return self._arrival.result()
+
+    def _restart(self, worker: "_Worker") -> None:
+        worker.stop()
+        self._thread.submit(int).result()  # by then the thread has let go of the old socket
+        worker.start()
 
 
 class _Worker:
-    def __init__(self, number: int, reader: Reader) -> None:
-        self._number = number
-        self._reader = reader
+    def __init__(self, number: int, readers: Sequence[Reader]) -> None:
+        self.number, self._readers, self._source = number, readers, 0
         self._context = multiprocessing.get_context("fork")
         self._row = self._context.RawValue("q", _IDLE)  # what the worker is reading
-        self._ticks = self._context.RawValue("q", 0)
-        self._start()
+        self.ticks = self._context.RawValue("q", 0)
+        self.is_wanted = self._context.RawValue("b", False)
+        self.start()
 
-    def restart(self) -> None:
-        self.stop()
-        self._start()
-
-    def stop(self) -> None:
-        self._process.kill()
-        self._process.join(timeout=5)
-        self._connection.close()
-
-    def send(self, share: Sequence[Item]) -> None:
-        with suppress(ConnectionError):  # `receive` reports a dead worker
-            self._connection.send(share)
-
-    def receive(self, timeout_seconds: float, tick: Callable[[], None]) -> Loaded:
-        ticks, silence = self._ticks.value, 0.0
-        while not self._connection.poll(_POLL_SECONDS):
-            tick()
-            silence = silence + _POLL_SECONDS if self._ticks.value == ticks else 0.0
-            ticks = self._ticks.value
-            if silence >= timeout_seconds:
-                raise self._lost(f"has been frozen for {timeout_seconds:g} s")
-        try:
-            reply: Loaded | str = self._connection.recv()
-        except (EOFError, OSError) as error:
-            self._process.join(timeout=5)
-            raise self._lost(processes.describe_exit(self._process.exitcode)) from error
-        except MemoryError:
-            self.restart()  # half a message may be left in the pipe
-            return {}
-        if isinstance(reply, str):
-            raise RuntimeError(f"Loader worker {self._number} raised an error:\n{reply}")
-        return reply
-
-    def _lost(self, how: str) -> WorkerLost:
-        row = self._row.value
-        where = "" if row == _IDLE else f" while reading {self._reader.manifest.audio_path(row)}"
-        return WorkerLost(f"loader worker {self._number} (pid {self._process.pid}) {how}{where}")
-
-    def _start(self) -> None:
-        self._connection, theirs = self._context.Pipe()
+    def start(self) -> None:
+        self.connection, theirs = socket.socketpair()
+        for end in (self.connection, theirs):
+            end.setblocking(True)  # whatever default a library has set
         self._process = self._context.Process(
             target=self._serve, args=(theirs, os.getpid()), daemon=True
         )
         self._process.start()
         theirs.close()
 
-    def _serve(self, connection: Connection, parent: int) -> None:
+    def stop(self) -> None:
+        self._process.kill()
+        with suppress(OSError):  # this wakes the thread, even if dead storage delays the kill
+            self.connection.shutdown(socket.SHUT_RDWR)
+        self._process.join(timeout=5)
+        self.connection.close()
+
+    def ask(self, source: int, share: Sequence[Item]) -> None:
+        self._source, self.is_wanted.value = source, True
+        with suppress(ConnectionError):  # the wait for its reply reports a dead worker
+            transport.send(self.connection, (source, share))
+
+    def describe_exit(self) -> str:
+        self._process.join(timeout=5)
+        return processes.describe_exit(self._process.exitcode)
+
+    def lost(self, how: str) -> WorkerLost:
+        row, manifest = self._row.value, self._readers[self._source].manifest
+        where = "" if row == _IDLE else f" while reading {manifest.audio_path(row)}"
+        return WorkerLost(f"loader worker {self.number} (pid {self._process.pid}) {how}{where}")
+
+    def _serve(self, connection: socket.socket, parent: int) -> None:
         processes.lift_memory_cap()
         processes.die_with_parent(parent)
         for number in processes.STOP_SIGNALS:  # often sent to the whole job; the rank decides
             signal.signal(number, signal.SIG_IGN)
         torch.set_num_threads(1)
-        self._connection.close()
+        self.connection.close()
         with suppress(EOFError, ConnectionError):
             while True:
-                connection.send(self._read(connection.recv()))
+                transport.send(connection, self._read(*transport.receive(connection)))
 
-    def _read(self, share: Sequence[Item]) -> Loaded | str:
+    def _read(self, source: int, share: Sequence[Item]) -> Loaded | str | None:
         def tick() -> None:
-            self._ticks.value += 1
+            self.ticks.value += 1
 
-        loaded: Loaded = {}
-        try:
+        def while_wanted() -> Iterator[Item]:
             for item in share:
-                self._row.value = item.row
-                tick()
-                loaded[item] = result = self._reader.read(item, tick)
-                if isinstance(result, Unreadable) and result.storage_gone:
-                    break  # or each further file would be retried for as long
+                if self.is_wanted.value:
+                    self._row.value = item.row
+                    yield item
+
+        try:
+            return load(self._readers[source], while_wanted(), tick)
+        except StorageGone:  # it may be back by the time that the rank looks for itself
+            return None
         except Exception as error:
-            return {} if is_out_of_memory(error) else traceback.format_exc()
+            return None if is_out_of_memory(error) else traceback.format_exc()
         finally:
             self._row.value = _IDLE
-        return loaded

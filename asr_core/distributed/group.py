@@ -1,6 +1,7 @@
 """The ranks of a job, and the few collectives that they use."""
 
 import os
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,12 +11,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from asr_core import cgroups
 from asr_core.distributed import rendezvous
 from asr_core.errors import BY_STATUS, Ended, Failed, Refused, require_positive
 from asr_core.oom import is_out_of_memory
 
 T = TypeVar("T")
 _REDUCE_ELEMENTS = 1 << 24
+_MOST_THREADS = 16
 
 
 @dataclass
@@ -58,12 +61,13 @@ class Group:
         self.rank = current_rank()
         self.size = int(environment.get("WORLD_SIZE", 1))
         self.local_size = int(environment.get("LOCAL_WORLD_SIZE", 1))
-        self.device = select_device(device, int(environment.get("LOCAL_RANK", 0)), self.local_size)
+        self._local_rank = int(environment.get("LOCAL_RANK", 0))
+        self.device = select_device(device, self._local_rank, self.local_size)
         self.is_waiting = False
+        self.collective_seconds = 0.0  # so far
+        self.cores = 1  # this rank's part of its machine's, once it is connected
+        self._threads = config.threads
         self._control: Any = None
-        if config.threads or "OMP_NUM_THREADS" not in os.environ:
-            cores = len(os.sched_getaffinity(0))
-            torch.set_num_threads(config.threads or max(1, min(16, cores // self.local_size)))
 
     @property
     def is_main(self) -> bool:
@@ -72,8 +76,11 @@ class Group:
     def connect(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
-        if self.size == 1:
-            return
+        if self.size > 1:
+            self._join()
+        self._share_cores()
+
+    def _join(self) -> None:
         backend = "nccl" if self.device.type == "cuda" else "gloo"
         # Patient on purpose: a slow rank is no fault, and the watchdog finds a frozen one.
         timeout = rendezvous.PATIENCE
@@ -86,7 +93,15 @@ class Group:
                 self._control = dist.new_group(backend="gloo", timeout=timeout)
         # The communicators allocate on first use, and that must come before memory is probed.
         self.sum_(torch.zeros(1 << 18, device=self.device))
-        self.gather(None)
+
+    def _share_cores(self) -> None:
+        machine = self.rank - self._local_rank  # the ranks of a machine are numbered in a row
+        everyone = self.gather((machine, os.sched_getaffinity(0)))
+        self.cores = cgroups.usable_cores([cores for at, cores in everyone if at == machine])
+        if self._threads or "OMP_NUM_THREADS" not in os.environ:
+            # Beside a GPU more threads would gain nothing, and fight the loader workers for cores.
+            default = min(_MOST_THREADS, self.cores) if self.device.type == "cpu" else 1
+            torch.set_num_threads(self._threads or default)
 
     def close(self) -> None:
         if dist.is_initialized():
@@ -106,6 +121,10 @@ class Group:
             with self._collective():
                 for piece in flat.split(_REDUCE_ELEMENTS):
                     dist.all_reduce(piece)
+                if (
+                    flat.is_cuda
+                ):  # NCCL has only queued it, and the wait for the others belongs here
+                    torch.cuda.current_stream(flat.device).synchronize()
 
     def gather_from(self, work: Callable[[], T]) -> list[T]:
         """Every rank's result of local `work`. If it ends the run on any rank, it does on all."""
@@ -132,7 +151,7 @@ class Group:
 
     @contextmanager
     def _collective(self) -> Iterator[None]:
-        self.is_waiting = True
+        self.is_waiting, started = True, time.perf_counter()
         try:
             yield
         except RuntimeError as error:
@@ -142,3 +161,4 @@ class Group:
             raise PeerLost(f"Rank {self.rank} has lost contact with another: {cause}") from error
         finally:
             self.is_waiting = False
+            self.collective_seconds += time.perf_counter() - started

@@ -7,7 +7,6 @@ import os
 import platform
 import resource
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -74,6 +73,11 @@ class Memory:
         soft = self._previous_limits[0]
         return self.limit_mb or (None if soft == resource.RLIM_INFINITY else soft / MB)
 
+    @property
+    def host_is_free(self) -> bool:
+        """If not, the host's memory is capped, and a spare copy would take what a batch needs."""
+        return self.device.type != "cpu" or self.capacity_mb is None
+
     def describe_limit(self) -> str:
         if self.limit_mb is not None:
             return f"memory.limit_mb={self.limit_mb:g}"
@@ -109,13 +113,30 @@ class Memory:
     def used_mb(self) -> float:
         if self.device.type == "cuda":
             return torch.cuda.memory_reserved(self.device) / MB
-        status = Path("/proc/self/status").read_bytes()
+        with open("/proc/self/status", "rb", buffering=0) as file:
+            status = file.read(1 << 14)
         return int(status.partition(b"VmData:")[2].split(maxsplit=1)[0]) / 1024
 
     def margin(self) -> Tensor:
         """Memory to hold during a trial, so that what passes it has room to spare from then on."""
-        size_mb = max(_LEAST_MARGIN_MB, _MARGIN * self.capacity_mb) if self.capacity_mb else 0
-        return torch.empty(int(size_mb * MB), dtype=torch.uint8, device=self.device)
+        return torch.empty(self._margin_bytes, dtype=torch.uint8, device=self.device)
+
+    def had_margin(self, utterances: int) -> bool:
+        """On a GPU: whether one of the `utterances` that have just run would leave the margin.
+
+        Reading the allocator's counters costs nothing, whereas really taking gigabytes and giving
+        them back makes it map and unmap memory, which waits for the GPU.
+        """
+        allocated = torch.cuda.memory_allocated(self.device)
+        activations = torch.cuda.max_memory_allocated(self.device) - allocated
+        within_reach = torch.cuda.mem_get_info(self.device)[0] + self.used_mb() * MB
+        room = min(within_reach, (self.capacity_mb or math.inf) * MB) - allocated
+        return room - activations / utterances >= self._margin_bytes
+
+    @property
+    def _margin_bytes(self) -> int:
+        capacity = self.capacity_mb
+        return int(max(_LEAST_MARGIN_MB, _MARGIN * capacity) * MB) if capacity else 0
 
     def sample(self) -> None:
         if self.device.type == "cpu":

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from asr_core.data.plan import Item
-from asr_core.memory.cost import cost
+from asr_core.memory.cost import cost, cost_alone
 
 _SHRINK = 0.7
 _GROW = 1.2
@@ -30,10 +30,11 @@ class Budget:
 
     def fitted(self, items: Sequence[Item]) -> None:
         known = [self.largest_fitted] if self.largest_fitted else []
-        self.largest_fitted = max([*known, *items], key=lambda item: cost([item]))
+        self.largest_fitted = max([*known, *items], key=cost_alone)
 
     def has_fitted(self, item: Item) -> bool:
-        return self.largest_fitted is not None and cost([item]) <= cost([self.largest_fitted])
+        known = self.largest_fitted
+        return known is not None and cost_alone(item) <= cost_alone(known)
 
     def failed(self, items: Sequence[Item]) -> None:
         self.limit = min(self.limit, _SHRINK * cost(items))

@@ -18,19 +18,26 @@ def cost(items: Sequence[Item]) -> float:
     return len(items) * _padded_cost(seconds, max(item.characters for item in items))
 
 
+def cost_alone(item: Item) -> float:
+    return _padded_cost(item.seconds, item.characters)
+
+
 def share_out(items: Sequence[Item], ranks: int) -> list[list[Item]]:
-    """Shares of about equal cost: the costliest item left goes to the least loaded rank."""
+    """Shares of about equal cost, each with its costliest item first.
+
+    The costliest item left goes to the least loaded rank.
+    """
     shares: list[list[Item]] = [[] for _ in range(ranks)]
     loads = [(0.0, rank) for rank in range(ranks)]
     for item in costliest_first(items):
         load, rank = loads[0]
         shares[rank].append(item)
-        heapq.heapreplace(loads, (load + cost([item]), rank))
+        heapq.heapreplace(loads, (load + cost_alone(item), rank))
     return shares
 
 
 def costliest_first(items: Iterable[Item]) -> list[Item]:
-    return sorted(items, key=lambda item: (-cost([item]), item.row))
+    return sorted(items, key=lambda item: (-cost_alone(item), item.row))
 
 
 def first_micro_batch(items: Sequence[Item], max_cost: float, max_seconds: float) -> list[Item]:

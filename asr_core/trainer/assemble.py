@@ -22,12 +22,11 @@ from asr_core.data.manifest import Manifest
 from asr_core.data.plan import Plan
 from asr_core.data.prepare import TrainingData
 from asr_core.data.reader import Reader
-from asr_core.data.workers import Workers
 from asr_core.errors import Refused
 from asr_core.layers import SpeechModel
 from asr_core.layers.speech_model import LATE_STEP, building_for
 from asr_core.tokenizer import Tokenizer
-from asr_core.trainer import crashes, restore
+from asr_core.trainer import crashes, precision, restore
 from asr_core.trainer.backward import Backward
 from asr_core.trainer.config import RunConfig, to_yaml
 from asr_core.trainer.evaluation import Evaluator
@@ -38,7 +37,7 @@ from asr_core.trainer.probes import make_probe, shortest_item
 from asr_core.trainer.rank import Rank
 from asr_core.trainer.records import Records
 from asr_core.trainer.saver import Saver, compare_weights
-from asr_core.trainer.share import SetAside
+from asr_core.trainer.share import SetAside, start_workers
 from asr_core.trainer.state import RunState
 from asr_core.trainer.tolerance import check_share
 from asr_core.trainer.trainer import Feed, Trainer
@@ -71,6 +70,9 @@ def assemble(
     left_out = [SetAside(k, "unreadable", v["reason"]) for k, v in data.train.unreadable.items()]
     check_share(left_out, len(data.train) + len(left_out), cfg.train.max_set_aside)
     origin = _agree_on_origin(rank, store)
+    goes_on = origin.checkpoint if origin.kind != "finetune" else None
+    so_far = goes_on.config["precision"] if goes_on else None
+    cfg.precision = precision.for_training(cfg.precision, so_far, group)
     speeds = data.augmentation.speeds
     plan = Plan(data.train, seed=cfg.seed, batch_seconds=cfg.train.batch_seconds, speeds=speeds)
     tokenizer = group.together(
@@ -84,8 +86,8 @@ def assemble(
 
     # Workers and threads come before the cap and the model.
     reader = make_reader(cfg, data.train, tokenizer, data.augmentation)
-    workers = Workers(reader, cfg.data.num_workers, cfg.distributed.timeout_seconds)
-    rank.callback(workers.close)
+    dev_reader = make_reader(cfg, data.dev, tokenizer, Augmentation())
+    workers = start_workers(rank, [reader, dev_reader])
     writer = Writer(store, cfg.checkpoint)
     rank.callback(writer.close)
     build_model = building_for(origin.checkpoint.folder if origin.checkpoint else None)(
@@ -97,7 +99,7 @@ def assemble(
     load = partial(restore.restore, rank, origin, learner, state, tokenizer, build_model)
     events = group.together(rank.unhurried(load))
     compare_weights(rank, learner, "at the start")
-    _introduce(rank, learner, tokenizer)
+    _introduce(rank, learner, tokenizer, workers.count)
     _open_records(rank, records, store, origin, state.progress.step, events)
     if origin.kind != "resume":
         for each in left_out:
@@ -105,8 +107,7 @@ def assemble(
 
     probe = make_probe(learner.model, reader, Backward(rank, learner, LATE_STEP, None).compute)
     ladder = Ladder(rank, probe, shortest_item(data.train))
-    dev_reader = make_reader(cfg, data.dev, tokenizer, Augmentation())
-    evaluator = Evaluator(rank, learner.model, dev_reader, objective)
+    evaluator = Evaluator(rank, learner.model, dev_reader, workers, objective)
     limits = Limits(rank, learner, ladder, evaluator)
     if origin.kind == "resume" and origin.checkpoint:
         limits.load_state_dict(origin.checkpoint.state["memory"])
@@ -148,13 +149,13 @@ def _run_id(origin: Origin, store: Store) -> str | None:
     return uuid.uuid4().hex
 
 
-def _introduce(rank: Rank, learner: Learner, tokenizer: Tokenizer) -> None:
+def _introduce(rank: Rank, learner: Learner, tokenizer: Tokenizer, workers: int) -> None:
     cfg, count = rank.cfg, sum(param.numel() for param in learner.model.parameters())
     log.info(
         f"{count / 1e6:.2f} M parameters, {len(tokenizer)} tokens, {cfg.optim.name} with "
         f"{cfg.schedule.name}, {cfg.train.batch_seconds:g} s an update; {cfg.precision} on "
-        f"{rank.group.size} x {rank.device.type}, {torch.get_num_threads()} threads each; "
-        f"writing to {cfg.exp_dir}"
+        f"{rank.group.size} x {rank.device.type}, {torch.get_num_threads()} threads and "
+        f"{workers} loader workers each; writing to {cfg.exp_dir}"
     )
 
 

@@ -5,12 +5,11 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from asr_core.data.batch import Example, collate
+from asr_core.data.batch import Examples
 from asr_core.data.plan import Item
 from asr_core.layers import SpeechModel
 from asr_core.losses import Loss
 from asr_core.seeds import derive_seed
-from asr_core.tokenizer import frames_needed
 from asr_core.trainer.learner import Learner
 from asr_core.trainer.precision import autocast
 from asr_core.trainer.rank import Rank
@@ -48,20 +47,19 @@ class Backward:
         self.tally = Tally()
         return True
 
-    def run(self, examples: dict[Item, Example]) -> None:
-        kept = {}
-        for item, example in examples.items():
-            if self._share and (problem := unalignable(self._learner.model, example)):
-                self._share.drop(item, "too_long", problem)
-            else:
-                kept[item] = example
-        if kept:
-            self.compute(list(kept.values()))
-            self.tally.padded_seconds += len(kept) * max(item.seconds for item in kept)
+    def run(self, items: list[Item], examples: Examples) -> None:
+        if self._share and (problems := unalignable(self._learner.model, examples)):
+            for place, problem in problems.items():
+                self._share.drop(items[place], "too_long", problem)
+            kept = [place for place in range(len(items)) if place not in problems]
+            items, examples = [items[place] for place in kept], examples.select(kept)
+        if items:
+            self.compute(examples)
+            self.tally.padded_seconds += len(items) * max(item.seconds for item in items)
 
-    def compute(self, examples: list[Example]) -> None:
+    def compute(self, examples: Examples) -> None:
         rank, learner = self._rank, self._learner
-        batch = collate(examples, rank.device, self._step)
+        batch = examples.batch(rank.device, self._step)
         seed = derive_seed(rank.cfg.seed, self._step, rank.group.rank, self.tally.micro_batches)
         torch.default_generator.manual_seed(seed)
         if rank.device.type == "cuda":
@@ -70,12 +68,12 @@ class Backward:
             learner.model.train()
         learner.model.current_step = self._step
         self.phase = "forward"
-        with autocast(rank.cfg.precision, rank.device):
+        with learner.clock.running(), autocast(rank.cfg.precision, rank.device):
             loss = learner.objective(learner.model, batch)
-        rank.memory.sample()
+        rank.memory.sample()  # the activations are at their most
         self.phase = "backward"
-        (loss.total * learner.scale.factor).backward()
-        rank.memory.sample()
+        with learner.clock.running():
+            (loss.total * learner.scale.factor).backward()
         self.tally.add(loss)
 
 
@@ -86,11 +84,11 @@ class Trace(Backward):
         super().roll_back()
         return False
 
-    def run(self, examples: dict[Item, Example]) -> None:
-        (item,) = examples
+    def run(self, items: list[Item], examples: Examples) -> None:
+        (item,) = items
         self._learner.gradients.zero()
         self.tally.losses.clear()
-        super().run(examples)
+        super().run(items, examples)
         if self._share is None or not self.tally.losses:
             return
         if not self.tally.losses["loss"].isfinite():
@@ -100,8 +98,9 @@ class Trace(Backward):
             self._share.drop(item, "non_finite", "its gradient is not finite")
 
 
-def unalignable(model: SpeechModel, example: Example) -> str | None:
-    frames = int(model.output_lengths(torch.tensor([len(example.features)])))
-    if (needed := frames_needed(example.tokens)) > frames:
-        return f"its transcript is too long: it needs {needed} frames, and the audio gives {frames}"
-    return None
+def unalignable(model: SpeechModel, examples: Examples) -> dict[int, str]:
+    """The places of those with too few frames for their tokens, and the reason."""
+    frames = model.output_lengths(torch.tensor(examples.features.lengths)).cpu().numpy()
+    needed = examples.frames_needed
+    reason = "its transcript is too long: it needs {} frames, and the audio gives {:.0f}"
+    return {n: reason.format(needed[n], frames[n]) for n in (needed > frames).nonzero()[0].tolist()}

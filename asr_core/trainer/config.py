@@ -48,7 +48,7 @@ class RunConfig:
     exp_dir: str = "exp/${recipe}/default"
     seed: int = 42
     device: str = "auto"
-    precision: str = "fp32"
+    precision: str = "auto"  # a start replaces this with what it has chosen
     data: DataConfig = field(default_factory=DataConfig)
     text: TextConfig = field(default_factory=TextConfig)
     tokenizer: TokenizerConfig = field(default_factory=TokenizerConfig)
@@ -64,7 +64,7 @@ class RunConfig:
     def __post_init__(self) -> None:
         require(bool(self.exp_dir), "exp_dir", "''", "a folder")
         require_choice("device", self.device, ("auto", "cpu", "cuda"))
-        require_choice("precision", self.precision, ("fp32", "bf16", "fp16"))
+        require_choice("precision", self.precision, ("auto", "fp32", "bf16", "fp16"))
         if self.decode.checkpoint in ("last", "best"):  # retention keeps what averaging needs
             key = f"keep_{self.decode.checkpoint}"
             if self.decode.average > 1:

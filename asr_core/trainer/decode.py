@@ -21,12 +21,13 @@ from asr_core.decoding.search import build_search
 from asr_core.errors import Refused
 from asr_core.layers import SpeechModel
 from asr_core.layers.speech_model import building_for
-from asr_core.trainer import results
+from asr_core.trainer import precision, results
 from asr_core.trainer.assemble import RANKS_FOLDER, make_reader
 from asr_core.trainer.config import RunConfig, differences
 from asr_core.trainer.evaluation import Evaluation, Evaluator, not_decoded
 from asr_core.trainer.learner import under_the_cap
 from asr_core.trainer.rank import Rank
+from asr_core.trainer.share import start_workers
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +48,7 @@ def decode_sets(
     with Rank(cfg) as rank:
         group = rank.group
         checkpoint = Checkpoint(group.from_main(lambda: _choose(cfg).folder))
+        cfg.precision = precision.for_decoding(cfg.precision, checkpoint.config["precision"], group)
         folder = Path(cfg.data.prepared_dir)
         language = Language(cfg.decode, checkpoint.tokenizer, cfg.text, folder, prepare_train)
         group.together(lambda: language.prepare(cfg.decode.stop_after))
@@ -57,7 +59,8 @@ def decode_sets(
         rank.defer_signals()
         dev = {name: sets[name] for name in dev_sets or cfg.data.dev if name in sets}
         build = partial(build_model, len(checkpoint.tokenizer))
-        job = group.together(rank.unhurried(lambda: _Job(rank, checkpoint, build, language, dev)))
+        start = partial(_Job, rank, checkpoint, build, language, sets, dev)
+        job = group.together(rank.unhurried(start))
         return {name: job.score(name, manifest) for name, manifest in sets.items()}
 
 
@@ -68,6 +71,7 @@ class _Job:
         checkpoint: Checkpoint,
         build: Callable[[], SpeechModel],
         language: Language,
+        sets: dict[str, Manifest],
         dev: dict[str, Manifest],
     ) -> None:
         self._rank, self._cfg, self._checkpoint = rank, rank.cfg, checkpoint
@@ -75,6 +79,11 @@ class _Job:
         if rank.cfg.decode.free_weights and not dev:
             keys = " and ".join(f"decode.{name}" for name in rank.cfg.decode.free_weights)
             raise Refused(f"There is no dev set here on which to choose {keys}. Set them.")
+        self._readers = {
+            name: make_reader(rank.cfg, manifest, checkpoint.tokenizer, Augmentation())
+            for name, manifest in sets.items()
+        }
+        self._workers = start_workers(rank, list(self._readers.values()))
         with building_for(checkpoint.folder), under_the_cap(rank, build, copies=1):
             self._model = build().to(rank.device)
             load_weights(checkpoint, self._model)
@@ -89,7 +98,7 @@ class _Job:
             lambda: all(results.is_current(folders[m], inputs[m]) for m in folders)
         ):
             weights = self._weights
-            evaluation = self._evaluate(name, manifest, [weights])
+            evaluation = self._evaluate(name, [weights])
             self._record(name, not_decoded(evaluation.transcripts))
             searched = [
                 each._replace(hypothesis=best_text(evaluation.candidates.get(each.id, []), weights))
@@ -109,8 +118,8 @@ class _Job:
         if not config.free_weights:
             return config.weights
         grid, utterances = weight_grid(config.weights, config.free_weights), []
-        for name, manifest in self._dev.items():
-            evaluation = self._evaluate(name, manifest, grid)
+        for name in self._dev:
+            evaluation = self._evaluate(name, grid)
             for each in evaluation.transcripts:
                 found = evaluation.candidates.get(each.id, [])
                 utterances.append((found, [word_errors(each.reference, c.text) for c in found]))
@@ -119,10 +128,11 @@ class _Job:
         log.info(f"Chosen on {'+'.join(self._dev)}: {chosen}")
         return weights
 
-    def _evaluate(self, name: str, manifest: Manifest, weights: list[Weights]) -> Evaluation:
-        rank = self._rank
-        reader = make_reader(self._cfg, manifest, self._checkpoint.tokenizer, Augmentation())
-        evaluator = Evaluator(rank, self._model, reader, search=lambda x: self._search(x, weights))
+    def _evaluate(self, name: str, weights: list[Weights]) -> Evaluation:
+        rank, reader = self._rank, self._readers[name]
+        evaluator = Evaluator(
+            rank, self._model, reader, self._workers, search=lambda x: self._search(x, weights)
+        )
         evaluation = evaluator.evaluate(self._checkpoint.step)
         self._record(name, [x for some in rank.group.gather(rank.take_incidents()) for x in some])
         return evaluation

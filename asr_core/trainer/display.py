@@ -51,5 +51,6 @@ class Display:
             f"{total('audio_seconds') / wall:.1f} audio s/s  "
             f"padding {total('padding') / count:.0%}  "
             f"data wait {total('data_wait_seconds') / wall:.0%}  "
+            f"device {total('device_seconds') / wall:.0%}  "
             f"{last['peak_memory_mb']:.0f} MB  {tqdm.format_interval(seconds_left)} left"
         )

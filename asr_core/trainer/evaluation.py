@@ -1,15 +1,18 @@
 """Validation and decoding. Every utterance is scored: one that cannot be decoded as errors."""
 
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 
-from asr_core.data.batch import Batch, Example, collate
-from asr_core.data.plan import Item, item_at
+from asr_core.data.batch import Batch, Examples
+from asr_core.data.plan import Item, items_at
 from asr_core.data.reader import Reader
+from asr_core.data.workers import Workers
 from asr_core.decoding.candidates import Candidate
 from asr_core.decoding.greedy import greedy_search
 from asr_core.decoding.scoring import Transcript
@@ -56,11 +59,12 @@ class Evaluator:
         rank: Rank,
         model: SpeechModel,
         reader: Reader,
+        workers: Workers,
         objective: Objective | None = None,
         *,
         search: Callable[[Encoding], list[list[Candidate]]] | None = None,
     ) -> None:
-        self._rank, self._model, self._reader = rank, model, reader
+        self._rank, self._model, self._reader, self._workers = rank, model, reader, workers
         self._objective, self._search = objective, search
         self._activity = "validation" if objective else "decoding"
         self.manifest = reader.manifest
@@ -79,20 +83,25 @@ class Evaluator:
         whole.transcripts.sort(key=lambda transcript: transcript.id)
         return whole
 
-    def run(self, examples: dict[Item, Example]) -> None:
+    def run(self, items: list[Item], examples: Examples) -> None:
         self.phase = self._activity
-        hypotheses, result = self._compute(list(examples.values()), self._step)
-        result.transcripts = list(map(self._transcript, examples, hypotheses))
+        hypotheses, result = self._compute(examples, self._step)
+        result.transcripts = list(map(self._transcript, items, hypotheses))
         self._mine.add(result)
 
     def roll_back(self) -> bool:
         return False  # `run` keeps nothing until it has succeeded
 
     def _run_share(self) -> Evaluation:
-        items = [item_at(self.manifest, row) for row in range(len(self.manifest))]
+        count = len(self.manifest)
+        items = items_at(self.manifest, np.arange(count), np.ones(count))
         share = Share(self._rank, self._reader, items, PLACE)
         self._rank.guard.enter(PLACE, self._rank.tick)
-        self.ladder.run(share, self)
+        parts = deque(map(share.part, self.ladder.micro_batches(share.items)))
+        self._workers.follow(self._reader, iter([part.for_workers for part in parts]))
+        while parts:  # each is dropped, with its features, once it is done
+            parts[0].take_from(self._workers)
+            self.ladder.run(parts.popleft(), self)
         self.ladder.end_round()
         self._rank.guard.note()
         for item, (_, _, reason) in share.set_aside.items():
@@ -100,21 +109,22 @@ class Evaluator:
         return self._mine
 
     def _transcript(self, item: Item, hypothesis: str, problem: str | None = None) -> Transcript:
-        name, text = self.manifest.id(item.row), self.manifest.text(item.row)
-        return Transcript(name, text, hypothesis, problem, self.manifest.speaker(item.row))
+        entry = self.manifest.entry(item.row)
+        said = entry["supervisions"][0]
+        return Transcript(entry["id"], said["text"], hypothesis, problem, said.get("speaker"))
 
     @torch.no_grad()
-    def _compute(self, examples: list[Example], step: int) -> tuple[list[str], Evaluation]:
+    def _compute(self, examples: Examples, step: int) -> tuple[list[str], Evaluation]:
         model, device, result = self._model, self._rank.device, Evaluation()
         if model.training:
             model.eval()
         model.current_step = step
         with autocast(self._rank.cfg.precision, device):
-            batch, encoding = collate(examples, device, step), None
-            if self._objective and (scorable := [x for x in examples if not unalignable(model, x)]):
-                scored = (
-                    batch if len(scorable) == len(examples) else collate(scorable, device, step)
-                )
+            batch, encoding = examples.batch(device, step), None
+            too_long = unalignable(model, examples)
+            scorable = [place for place in range(len(batch.ids)) if place not in too_long]
+            if self._objective and scorable:
+                scored = examples.select(scorable).batch(device, step) if too_long else batch
                 with _encodings_of(model, batch) as made:
                     loss = self._objective(model, scored)
                 result.loss, result.frames = float(loss.total), loss.frames

@@ -1,6 +1,5 @@
 """All gradients in one buffer, allocated once and reduced in place."""
 
-from functools import partial
 from itertools import accumulate
 
 import torch
@@ -18,26 +17,24 @@ class Gradients:
             raise Refused("The model's parameters must share one dtype. Use the key `precision`.")
         sizes = [_round_up(param.numel(), _ALIGNMENT) for param in self._params]
         self.flat = self._params[0].new_zeros(_round_up(sum(sizes), _ROW))
-        self._touched: set[int] = set()
         starts = accumulate(sizes[:-1], initial=0)
-        self._views = []
-        for number, (param, start) in enumerate(zip(self._params, starts, strict=True)):
-            param.grad = self.flat[start : start + param.numel()].view_as(param)
-            self._views.append(param.grad)
-            trainable = param.requires_grad  # a frozen one needs the hook for when it thaws
-            param.requires_grad_(True)
-            # Not a method: the collector cannot see through hooks, and would never free the model.
-            param.register_post_accumulate_grad_hook(partial(_touch, self._touched, number))
-            param.requires_grad_(trainable)
+        # Through `data`, each view has a version counter of its own, which autograd advances when
+        # it adds a gradient. Unlike a hook for each parameter, that runs no Python in a pass.
+        self._views = [
+            self.flat[start : start + param.numel()].view_as(param).data
+            for param, start in zip(self._params, starts, strict=True)
+        ]
+        self.zero()
 
     @property
     def touched(self) -> int:
         """Bit i is set if parameter i has had a gradient since `zero`."""
-        return sum(1 << number for number in self._touched)
+        pairs = zip(self._views, self._versions, strict=True)
+        return sum(1 << n for n, (view, version) in enumerate(pairs) if view._version != version)
 
     def zero(self) -> None:
         self.flat.zero_()
-        self._touched.clear()
+        self._versions = [view._version for view in self._views]
         for param, view in zip(self._params, self._views, strict=True):
             if param.grad is not view:
                 param.grad = view
@@ -53,10 +50,6 @@ class Gradients:
         for number, param in enumerate(self._params):
             if not touched >> number & 1:
                 param.grad = None
-
-
-def _touch(touched: set[int], number: int, param: Tensor) -> None:
-    touched.add(number)
 
 
 def _round_up(count: int, multiple: int) -> int:

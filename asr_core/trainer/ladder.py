@@ -3,12 +3,13 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Protocol
 
 import torch
 
-from asr_core.data.batch import Example
+from asr_core.data.batch import Examples
 from asr_core.data.plan import Item
 from asr_core.data.reader import Reader
 from asr_core.errors import Ended, Refused, Stopped
@@ -27,7 +28,7 @@ class Work(Protocol):
     phase: str  # what it was doing last
     is_full_size: bool  # if not, more layers will be trained later, and what fits now may not then
 
-    def run(self, examples: dict[Item, Example]) -> None: ...
+    def run(self, items: list[Item], examples: Examples) -> None: ...
 
     def roll_back(self) -> bool:
         """Undo a failed `run`. True if that has undone the earlier ones as well."""
@@ -64,6 +65,11 @@ class Ladder:
     def first_micro_batch(self, items: Sequence[Item]) -> list[Item]:
         return first_micro_batch(items, self.limit, self._max_seconds)
 
+    def micro_batches(self, items: list[Item]) -> Iterator[list[Item]]:
+        while batch := self.first_micro_batch(items):
+            yield batch
+            items = items[len(batch) :]
+
     def run(self, share: Share, work: Work, *, singly: bool = False) -> None:
         """Put each of the share's utterances through `work`, or set it aside."""
         pending, strikes, waited = share.items, Counter[Item](), 0.0
@@ -71,15 +77,14 @@ class Ladder:
             batch = pending[:1] if singly or share.careful else self.first_micro_batch(pending)
             recompute = share.careful or cost(batch) > self.limit
             if self._attempt(share, work, batch, recompute):
-                wanted = first_micro_batch(pending, self._rank.guard.ceiling, self._max_seconds)
-                self._was_cramped |= cost(wanted) > self.budget.limit
+                self._was_cramped = self._was_cramped or self._cramps(pending)
                 pending = pending[len(batch) :]
                 continue
             item = batch[0]
             if len(batch) > 1 or not recompute:
                 self.budget.failed(batch)
             elif share.loaded:
-                share.loaded = {}  # read again, a micro-batch at a time
+                share.loaded = None  # read again, a micro-batch at a time
             elif self._is_too_large(item):
                 # Twice, in case a shortage ended between the failure and the probe.
                 strikes[item] += 1
@@ -102,11 +107,12 @@ class Ladder:
         """Whether made-up utterances of these sizes fit now."""
         self._rank.guard.note(cost(items))
         with recomputing(recompute):
-            return self._survives(items, lambda: self._probe(items)) is None
+            return not self._failure(lambda: self._probe(items), with_margin=self._is_new(items))
 
     def loads(self, item: Item, reader: Reader) -> bool:
         """Whether there is memory to read that utterance now."""
-        return self._survives([item], lambda: reader.read(item, self._rank.tick)) is None
+        read = partial(reader.read, item, self._rank.tick)
+        return not self._failure(read, with_margin=self._is_new([item]))
 
     def cannot_fit(self) -> Refused:
         memory = self._rank.memory
@@ -117,19 +123,27 @@ class Ladder:
             "Free or allow more memory, or choose a smaller model." + self._last_error
         )
 
+    def _cramps(self, items: Sequence[Item]) -> bool:
+        if math.isinf(self.budget.limit):
+            return False
+        wanted = first_micro_batch(items, self._rank.guard.ceiling, self._max_seconds)
+        return cost(wanted) > self.budget.limit
+
     def _attempt(self, share: Share, work: Work, batch: list[Item], recompute: bool) -> bool:
         def load_and_run() -> None:
-            if examples := share.examples(batch):
-                work.run(examples)
+            if usable := share.examples(batch):
+                work.run(*usable)
 
         work.phase = "loading"
         suspect = share.manifest.id(batch[0].row) if share.careful else None
         self._rank.guard.note(cost(batch), suspect)
+        is_gpu = self._rank.device.type == "cuda"
         with recomputing(recompute):
-            error = self._survives(batch, load_and_run)
+            error = self._failure(load_and_run, with_margin=not is_gpu and self._is_new(batch))
         if error is None:
             ran = [item for item in batch if item not in share.set_aside]
-            if ran and work.is_full_size:
+            is_news = work.is_full_size and self._is_new(ran)
+            if is_news and (not is_gpu or self._rank.memory.had_margin(len(ran))):
                 self.budget.fitted(ran)
             return True
         self.retries += 1
@@ -146,19 +160,24 @@ class Ladder:
         )
         return False
 
-    def _survives(self, items: Sequence[Item], action: Callable[[], object]) -> str | None:
+    def _is_new(self, items: Sequence[Item]) -> bool:
+        """An utterance that has once fitted is never set aside, so a new one needs a margin.
+
+        `items` come costliest first.
+        """
+        return bool(items) and not self.budget.has_fitted(items[0])
+
+    def _failure(self, action: Callable[[], object], *, with_margin: bool) -> str | None:
         """Run `action`; return the error's text if it ran out of memory."""
         self._rank.tick()
 
-        def with_margin() -> None:
-            # An utterance that has once fitted is never set aside, so it must not fit by luck.
-            is_new = not all(map(self.budget.has_fitted, items))
-            held = self._rank.memory.margin() if is_new else None
+        def holding_margin() -> None:
+            held = self._rank.memory.margin() if with_margin else None
             action()
             del held
 
         try:
-            with_margin()
+            holding_margin()
             return None
         except Ended:
             raise

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -17,8 +17,9 @@ from asr_core.optim.build import build_optimizer
 from asr_core.optim.schedules import Schedule
 from asr_core.seeds import derive_seed
 from asr_core.trainer.gradients import Gradients
-from asr_core.trainer.precision import LossScale, check_precision
+from asr_core.trainer.precision import LossScale
 from asr_core.trainer.rank import Rank
+from asr_core.trainer.timing import DeviceClock
 
 log = logging.getLogger(__name__)
 Objective = Callable[[SpeechModel, Batch], Loss]
@@ -32,6 +33,7 @@ class Learner:
     optimizer: torch.optim.Optimizer
     schedule: Schedule
     scale: LossScale
+    clock: DeviceClock
 
 
 def build_learner(rank: Rank, build: Callable[[], SpeechModel], objective: Objective) -> Learner:
@@ -47,13 +49,15 @@ def build_learner(rank: Rank, build: Callable[[], SpeechModel], objective: Objec
     if any(isinstance(each, torch.nn.modules.batchnorm._BatchNorm) for each in model.modules()):
         log.warning("The model has BatchNorm, so splitting a batch will change its gradient.")
     schedule = Schedule(cfg.schedule, cfg.optim.lr)
-    return Learner(model, objective, gradients, optimizer, schedule, LossScale(cfg.precision))
+    clock = rank.enter_context(closing(DeviceClock.of(rank.device)))
+    return Learner(
+        model, objective, gradients, optimizer, schedule, LossScale(cfg.precision), clock
+    )
 
 
 @contextmanager
 def under_the_cap(rank: Rank, build: Callable[[], SpeechModel], *, copies: int) -> Iterator[None]:
     """Around building a model and `copies` - 1 tensors like it: refuse one that does not fit."""
-    check_precision(rank.cfg.precision, rank.device)
     rank.memory.apply_cap()
     baseline = rank.memory.used_mb()
     try:

@@ -1,10 +1,12 @@
 """Mixed precision, and the loss scale that fp16 needs."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 
+from asr_core.distributed.group import Group
 from asr_core.errors import Refused
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -17,9 +19,44 @@ def autocast(precision: str, device: torch.device) -> AbstractContextManager[Any
     return torch.autocast(device.type, _DTYPES[precision], enabled=precision != "fp32")
 
 
-def check_precision(precision: str, device: torch.device) -> None:
-    if precision == "bf16" and device.type == "cuda" and not torch.cuda.is_bf16_supported():
-        raise Refused("precision=bf16 is not supported by this GPU. Use fp16 or fp32.")
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """In half precision torch may choose cuDNN's attention, which builds a plan for each shape.
+
+    That takes far longer than the attention itself, and speech never repeats a shape. The switch
+    is the process's, so it holds for any model, and for recomputation in the backward pass.
+    """
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
+
+
+def for_training(setting: str, so_far: str | None, group: Group) -> str:
+    """What `precision=setting` means for a run that has been trained in `so_far`, if at all."""
+    native = _all_have_bf16(group)
+    precision = setting
+    if setting == "auto":
+        precision = so_far or ("bf16" if native else "fp32")
+    if precision == "bf16" and group.device.type == "cuda" and not native:
+        whose = "" if setting == "bf16" else ", which the run has had so far,"
+        raise Refused(
+            f"precision=bf16{whose} needs GPUs with hardware for it: Ampere or later. "
+            "Set precision=fp16 or precision=fp32."
+        )
+    return precision
+
+
+def for_decoding(setting: str, trained_in: str, group: Group) -> str:
+    """A model that has never met bf16 is not decoded in it unasked."""
+    return for_training(setting, None if trained_in == "bf16" else "fp32", group)
+
+
+def _all_have_bf16(group: Group) -> bool:
+    is_gpu = group.device.type == "cuda"
+    return all(group.gather(is_gpu and torch.cuda.is_bf16_supported(including_emulation=False)))
 
 
 class LossScale:

@@ -4,11 +4,12 @@ import bisect
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import torch
 
-from asr_core.data.batch import Example
+from asr_core.data.batch import Example, Examples, pack
 from asr_core.data.manifest import Manifest
 from asr_core.data.plan import Item, item_at
 from asr_core.data.reader import Reader
@@ -30,7 +31,7 @@ def shortest_item(manifest: Manifest) -> Item:
 
 
 def make_probe(
-    model: SpeechModel, reader: Reader, run: Callable[[list[Example]], object]
+    model: SpeechModel, reader: Reader, run: Callable[[Examples], object]
 ) -> Callable[[Sequence[Item]], None]:
     """A function that puts noise of the given sizes through `run`, and leaves no trace."""
     text = reader.manifest.text(int(reader.manifest.characters.argmax()))
@@ -46,7 +47,7 @@ def make_probe(
     def probe(items: Sequence[Item]) -> None:
         buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
         try:
-            run([example(item) for item in items])
+            run(pack(list(map(cache(example), items))))
         finally:
             for buffer, before in buffers:
                 buffer.copy_(before)
@@ -60,10 +61,11 @@ def preflight(
     """Find the longest utterance that fits, and then the largest micro-batch."""
     manifest, reader = reader.manifest, replace(reader, retry_seconds=0)
     share_seconds = rank.cfg.train.batch_seconds / rank.group.size
-    # Held meanwhile, since what only just fits here would fail beside a share's real features.
+    # Held meanwhile, since what only just fits here would fail beside a share's real features,
+    # and on a GPU beside those of the next share.
     loaded_bytes = 4 * math.prod(rank.cfg.features.shape(share_seconds))
     try:
-        size = _MARGIN_BYTES + loaded_bytes * (rank.device.type == "cpu")
+        size = _MARGIN_BYTES + loaded_bytes * (1 if rank.device.type == "cpu" else 2)
         margin = torch.empty(size, dtype=torch.uint8, device=rank.device)
     except Exception as error:
         if is_out_of_memory(error):

@@ -17,6 +17,7 @@ from asr_core.errors import Failed, Stopped
 from asr_core.memory.allocator import Memory, set_library_defaults
 from asr_core.trainer.config import RunConfig
 from asr_core.trainer.crashes import CrashGuard
+from asr_core.trainer.precision import without_cudnn_attention
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -43,6 +44,7 @@ class Rank(ExitStack):
         self.callback(self.group.close)
         self.callback(self.memory.close)
         self.callback(self.guard.close)
+        self.enter_context(without_cudnn_attention())
         return self
 
     def watch(self, folder: Path, last_words: Callable[[str], None] = lambda message: None) -> None:

@@ -14,6 +14,7 @@ from typing import Any
 from asr_core import files
 from asr_core.trainer.board import Board
 from asr_core.trainer.share import SetAside
+from asr_core.trainer.timing import PARTS
 
 log = logging.getLogger(__name__)
 METRICS, EVENTS = "metrics.jsonl", "events.jsonl"
@@ -82,7 +83,10 @@ class Records:
                 "audio_seconds_per_second": metrics["audio_seconds"] / metrics["wall_seconds"],
                 "data_wait_share": metrics["data_wait_seconds"] / metrics["wall_seconds"],
             }
-            self._board.scalars(metrics["step"], "train", metrics | speed)
+            scalars = metrics | speed
+            parts = {part: scalars.pop(f"{part}_seconds") for part in PARTS}
+            self._board.scalars(metrics["step"], "train", scalars)
+            self._board.scalars(metrics["step"], "seconds", parts)
 
     def validation(self, step: int, scores: dict[str, Any], message: str, samples: str) -> None:
         if self._board:

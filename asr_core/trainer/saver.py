@@ -114,9 +114,7 @@ class Saver:
         )
         if name := tensors.first_non_finite(contents.model | contents.optimizer):
             raise Diverged(step, f"{name} is not finite, so it has not been saved")
-        # Under a cap on host memory a copy would take what the next batch needs.
-        memory_is_free = self._rank.device.type != "cpu" or self._rank.memory.capacity_mb is None
         self.mark_saved()
-        if self._writer.start(step, contents, may_copy=memory_is_free and not wait):
+        if self._writer.start(step, contents, may_copy=self._rank.memory.host_is_free and not wait):
             return "Saving"
         return "Saved" if self.collect(wait=True, last=last) else None

@@ -8,14 +8,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from asr_core.data.plan import Item, Plan, Update
+from asr_core.data.plan import Plan, Update
 from asr_core.data.reader import Reader
 from asr_core.data.workers import Workers
 from asr_core.decoding.scoring import score
 from asr_core.distributed.group import PeerLost
 from asr_core.errors import Ended, Refused, Stopped
 from asr_core.layers import SpeechModel
-from asr_core.trainer import evaluation
+from asr_core.trainer import evaluation, timing
 from asr_core.trainer.display import Display
 from asr_core.trainer.ladder import Ladder
 from asr_core.trainer.learner import Learner
@@ -62,6 +62,8 @@ class Trainer:
         self._tolerance = Tolerance(rank.cfg.train.max_set_aside)
         self._checkpoint_due = self._out_of_time = False
         self._display: Display | None = None
+        group = rank.group
+        self._adviser = timing.Adviser(rank.device, feed.workers.count, group.cores, group.size)
 
     @property
     def model(self) -> SpeechModel:
@@ -86,11 +88,12 @@ class Trainer:
         progress, train = self._progress, self._cfg.train
         if self.validation_due:  # the last start was stopped before it could
             self.validate()
+        else:
+            self._read_ahead()
         if not progress.is_finished(train):
             shown = self._rank.group.is_main
             self._display = Display(progress.step, self._last_step(), train.log_every_steps, shown)
             self._rank.callback(self._display.close)
-            self._feed.workers.follow(self._shares_ahead())
         while not progress.is_finished(train):
             if self._out_of_time:
                 with self._saving_if_ended():
@@ -114,7 +117,7 @@ class Trainer:
         # An update that has lost all its utterances is passed over, and is no step.
         metrics = work.commit(outcomes) if any(outcome.frames for outcome in outcomes) else None
         self._passed(place_of(update))
-        reports = rank.group.gather_from(self._report)
+        reports = rank.group.gather_from(lambda: self._report(work))
         self._record_incidents([report["incidents"] for report in reports], number)
         for each in set_aside:
             self._records.set_aside(number, each)
@@ -131,6 +134,7 @@ class Trainer:
         with self._saving_if_ended():
             result = self._evaluator.evaluate(step)
         self._passed(evaluation.PLACE)
+        self._read_ahead()
         self._flush_incidents(step)
         total = score(result.transcripts)
         loss = result.loss / result.frames if result.frames and math.isfinite(result.loss) else None
@@ -186,10 +190,15 @@ class Trainer:
             self._save(wait=True, last=True)
             raise
 
-    def _shares_ahead(self) -> Iterator[list[Item]]:
-        for update in self._feed.plan.updates_from(self._progress.position):
-            share = Share(self._rank, self._feed.reader, update.items, place_of(update))
-            yield [] if share.careful else share.items
+    def _read_ahead(self) -> None:
+        """Have the workers read the updates to come. A validation takes them off that."""
+        feed = self._feed
+        if not self._progress.is_finished(self._cfg.train):
+            shares = (
+                Share(self._rank, feed.reader, update.items, place_of(update)).for_workers
+                for update in feed.plan.updates_from(self._progress.position)
+            )
+            feed.workers.follow(feed.reader, shares)
 
     def _last_step(self) -> int:
         """Estimated, if epochs end the run: their numbers of updates differ a little."""
@@ -206,10 +215,11 @@ class Trainer:
             message = f"Got past {place} one utterance at a time. Micro-batches stay smaller."
             self._rank.report("micro_batches_shrunk", message, ceiling=guard.ceiling)
 
-    def _report(self) -> dict[str, Any]:
+    def _report(self, work: Transaction) -> dict[str, Any]:
         self._saver.collect(wait=False)
         minutes = self._cfg.train.max_minutes or math.inf
         return {
+            "seconds": work.take_seconds(),
             "retries": self._ladder.end_round(),
             "peak_mb": self._rank.memory.take_peak_mb(),
             "overdue": self._saver.is_overdue,
@@ -251,10 +261,12 @@ class Trainer:
     ) -> None:
         used = sorted(item for outcome in outcomes for item in outcome.used)
         audio_seconds = sum(item.seconds for item in used)
+        seconds = [report["seconds"] for report in reports]
         line |= {
             "audio_seconds": round(audio_seconds, 3),
             "wall_seconds": round(wall_seconds, 6),
-            "data_wait_seconds": round(max(each.waited_seconds for each in outcomes), 6),
+            "data_wait_seconds": round(max(parts["loading"] for parts in seconds), 6),
+            **timing.split(wall_seconds, seconds),
             "padding": round(abs(1 - audio_seconds / sum(e.padded_seconds for e in outcomes)), 4),
             "micro_batches": sum(outcome.micro_batches for outcome in outcomes),
             "oom_retries": sum(report["retries"] for report in reports),
@@ -267,3 +279,5 @@ class Trainer:
         self._records.update(line)
         if self._display:
             self._display.update(line)
+        if advice := self._adviser.advice(line):
+            log.warning(advice)

@@ -13,7 +13,7 @@ import torch
 from asr_core.checkpoint.tensors import first_non_finite, model_tensors
 from asr_core.data.plan import Item, Update
 from asr_core.data.reader import Reader
-from asr_core.data.workers import WorkerLost, Workers
+from asr_core.data.workers import Workers
 from asr_core.errors import Failed, Stopped
 from asr_core.oom import is_out_of_memory
 from asr_core.trainer.backward import Backward, Trace
@@ -47,7 +47,6 @@ class Outcome:
     padded_seconds: float
     used: list[Item]
     set_aside: list[SetAside]
-    waited_seconds: float
 
     @property
     def loss_is_finite(self) -> bool:
@@ -75,8 +74,9 @@ class Transaction:
         self._rank, self._learner, self._ladder, self._step = rank, learner, ladder, step
         self._place = place_of(update)
         self._share = Share(rank, reader, update.items, self._place)
-        self._waited_seconds = 0.0
         self._singly = False
+        self._optimizer_seconds, self._collective_seconds = 0.0, rank.group.collective_seconds
+        learner.clock.take_seconds()  # those of any probes
 
     def prepare(self, workers: Workers) -> list[Outcome]:
         """Compute finite gradients on every rank. Whatever this raises, the model is untouched."""
@@ -90,7 +90,7 @@ class Transaction:
             scale.load_state_dict(before)
             raise
         finally:
-            self._share.loaded = {}
+            self._share.loaded = None
         return outcomes
 
     def commit(self, outcomes: list[Outcome]) -> dict[str, Any]:
@@ -105,10 +105,10 @@ class Transaction:
         if not math.isfinite(norm):
             raise Diverged(self._step, "the ranks' gradients overflow when they are added")
         clip_norm = self._rank.cfg.train.clip_norm or math.inf
-        learner.gradients.flat.mul_((clip_norm / norm if norm > clip_norm else 1) / normaliser)
+        factor = (clip_norm / norm if norm > clip_norm else 1) / normaliser
         learner.gradients.keep_only(reduce(operator.or_, (each.touched for each in outcomes)))
         rate = learner.schedule.next_rate
-        self._rank.group.together(lambda: self._step_optimizer(rate))
+        self._rank.group.together(lambda: self._step_optimizer(factor, rate))
         names = dict.fromkeys(name for outcome in outcomes for name in outcome.losses)
         metrics = {n: sum(each.losses.get(n, 0.0) for each in outcomes) / frames for n in names}
         metrics |= {"lr": rate, "grad_norm": norm}
@@ -118,23 +118,27 @@ class Transaction:
         learner.scale.committed()
         return metrics
 
+    def take_seconds(self) -> dict[str, float]:
+        """What this rank has spent on each part of the update but the host's."""
+        return {
+            "loading": self._share.loading_seconds,
+            "device": self._learner.clock.take_seconds(),
+            "reduction": self._rank.group.collective_seconds - self._collective_seconds,
+            "optimizer": self._optimizer_seconds,
+        }
+
     def _first_attempt(self, workers: Workers) -> Outcome:
         self._rank.tick()
         self._rank.guard.enter(self._place, self._rank.tick)
-        started = time.perf_counter()
-        try:
-            self._share.loaded = workers.take(self._rank.tick)
-        except WorkerLost as error:
-            self._rank.guard.close(as_death=True)
-            raise Failed(f"On rank {self._rank.group.rank}, {error}.") from error
-        self._waited_seconds = time.perf_counter() - started
+        self._share.take_from(workers)
         return self._attempt()
 
     def _attempt(self) -> Outcome:
         work = Backward(self._rank, self._learner, self._step, self._share)
         self._ladder.run(self._share, work, singly=self._singly)
         tally, gradients = work.tally, self._learner.gradients
-        norm, *losses = torch.stack([gradients.norm(), *tally.losses.values()]).tolist()
+        with self._learner.clock.running():
+            norm, *losses = torch.stack([gradients.norm(), *tally.losses.values()]).tolist()
         self._rank.guard.note()
         return Outcome(
             losses=dict(zip(tally.losses, losses, strict=True)),
@@ -145,7 +149,6 @@ class Transaction:
             padded_seconds=tally.padded_seconds,
             used=self._share.items,
             set_aside=list(self._share.set_aside.values()),
-            waited_seconds=self._waited_seconds + self._share.reading_seconds,
         )
 
     def _recover(self, outcomes: list[Outcome], scale_before: dict[str, Any]) -> list[Outcome]:
@@ -189,8 +192,9 @@ class Transaction:
 
         return trace
 
-    def _step_optimizer(self, rate: float) -> None:
-        optimizer = self._learner.optimizer
+    def _step_optimizer(self, gradient_factor: float, rate: float) -> None:
+        optimizer, started = self._learner.optimizer, time.perf_counter()
+        self._learner.gradients.flat.mul_(gradient_factor)
         for group in optimizer.param_groups:
             group["lr"] = rate
         try:
@@ -201,3 +205,4 @@ class Transaction:
             message = f"Rank {self._rank.group.rank} ran out of memory in the optimizer's step."
             self._rank.report("oom", message, phase="optimizer")
             raise Stopped(f"{message} The half-made update is discarded, unsaved.") from error
+        self._optimizer_seconds = time.perf_counter() - started

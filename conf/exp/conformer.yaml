@@ -26,7 +26,6 @@ tokenizer:
 features:
   normalize: none
 data:
-  num_workers: 2
   speeds: [0.9, 1.0, 1.1]
   spec_augment:
     probability: 0.5

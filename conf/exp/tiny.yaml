@@ -24,7 +24,6 @@ tokenizer:
 features:
   normalize: utterance
 data:
-  num_workers: 0
   speeds: [0.9, 1.0, 1.1]
   spec_augment:
     probability: 0.5

@@ -11,8 +11,6 @@ model:
   freeze_updates: 0
   mask_time: 0.1
   mask_channels: 0.0
-data:
-  num_workers: 0
 optim:
   lr: 5.0e-5
 schedule:

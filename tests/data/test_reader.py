@@ -1,6 +1,5 @@
 import shutil
 import threading
-from contextlib import closing
 
 import numpy as np
 import pytest
@@ -21,7 +20,6 @@ from asr_core.data import (
 from asr_core.data.features import FeatureConfig, FeatureExtractor
 from asr_core.data.plan import item_at
 from asr_core.data.reader import Reader, Unreadable
-from asr_core.data.workers import Workers
 from asr_core.tokenizer import Tokenizer, TokenizerConfig
 from tests.support import audio_of
 
@@ -95,11 +93,3 @@ def test_vanished_storage_is_told_from_one_missing_file(own_corpus):
     assert not read(reader).storage_gone
     shutil.rmtree(own_corpus)
     assert read(reader).storage_gone
-
-
-def test_a_worker_gives_its_share_up_at_once_when_the_storage_has_gone(own_corpus):
-    reader = make_reader(own_corpus)
-    shutil.rmtree(own_corpus)
-    with closing(Workers(reader, 1, timeout_seconds=30)) as workers:
-        workers.follow(iter([[item_at(reader.manifest, row) for row in range(5)]]))
-        assert [result.storage_gone for result in workers.take(lambda: None).values()] == [True]

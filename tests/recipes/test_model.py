@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from asr_core.data.batch import Example, collate
+from asr_core.data.batch import Example, pack
 from asr_core.layers.recompute import recomputing
 from tests.support import load_recipe
 
@@ -42,10 +42,10 @@ def loss_and_gradient(recipe, model, batches):
 @pytest.mark.parametrize("options", [{}, {"conv_norm": True, "attention_locality": 1.0}])
 def test_loss_and_gradient_are_the_same_alone_and_in_a_padded_batch(recipe, options):
     model = small_model(recipe, dropout=0, **options)
-    together = collate(examples(), CPU, 1)
+    together = pack(examples()).batch(CPU, 1)
     for row, length in enumerate(together.feature_lengths):
         together.features[row, length:] = 50.0  # padding that would show if it leaked
-    alone = [collate([example], CPU, 1) for example in examples()]
+    alone = [pack([example]).batch(CPU, 1) for example in examples()]
     torch.testing.assert_close(
         loss_and_gradient(recipe, model, [together]),
         loss_and_gradient(recipe, model, alone),
@@ -65,7 +65,7 @@ def test_recomputation_keeps_less_and_changes_nothing_even_with_dropout(recipe):
             return tensor
 
         with recomputing(enabled), torch.autograd.graph.saved_tensors_hooks(count, lambda x: x):
-            results.append(loss_and_gradient(recipe, model, [collate(examples(), CPU, 1)]))
+            results.append(loss_and_gradient(recipe, model, [pack(examples()).batch(CPU, 1)]))
         kept.append(sum(sizes))
     torch.testing.assert_close(*results, rtol=0, atol=0)
     assert kept[1] < kept[0] / 3

@@ -1,12 +1,29 @@
+"""These need a GPU. With ASR_TEST_DEVICE=cpu those that can run on a CPU do so, to try them out."""
+
+import os
+import time
 import warnings
+from contextlib import closing
 
 import pytest
 import torch
 
+from asr_core.data.loading import load
+from asr_core.data.plan import item_at
+from asr_core.data.transport import Uploader
+from asr_core.data.workers import Workers
+from asr_core.optim import Madam
 from asr_core.trainer import Trainer
-from tests.support import Run, assert_same_objective, write_part
+from asr_core.trainer.timing import DeviceClock
+from tests.data.test_reader import make_reader
+from tests.support import Run, assert_same_objective, write_part, write_wav2vec2
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+KIND = os.environ.get("ASR_TEST_DEVICE", "cuda")
+DEVICE = torch.device("cuda", 0) if KIND == "cuda" else torch.device("cpu")
+pytestmark = pytest.mark.skipif(
+    KIND == "cuda" and not torch.cuda.is_available(), reason="needs a GPU"
+)
+only_cuda = pytest.mark.skipif(KIND != "cuda", reason="needs a GPU")
 
 
 @pytest.fixture(autouse=True)
@@ -14,19 +31,99 @@ def _full_float32(monkeypatch):
     monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
 
 
+def has_bf16():
+    return KIND == "cuda" and torch.cuda.get_device_capability()[0] >= 8
+
+
 @pytest.mark.parametrize("optim", ["adam", "madam"])
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize("precision", ["fp32", "auto", "fp16"])
 def test_a_gpu_trains_resumes_and_decodes(tmp_path, corpus, without_dropout, precision, optim):
-    run = Run(tmp_path, corpus, device="cuda", precision=precision, optim=optim, model__dropout=0)
-    run.train(train__max_steps=4).train().decode()
+    run = Run(tmp_path, corpus, device=KIND, precision=precision, optim=optim, model__dropout=0)
+    run.here(train__max_steps=4, data__num_workers=2).here()
+    chosen = {"auto": "bf16" if has_bf16() else "fp32"}.get(precision, precision)
+    assert f"{chosen} on 1 x {KIND}" in run.output
     assert run.column("utterances") == without_dropout.column("utterances")
     assert run.column("loss") == pytest.approx(without_dropout.column("loss"), rel=0.05)
+    run.here("decode.py", data__num_workers=1, decode__method="attention_rescoring")
+    assert run.result("attention_rescoring")["undecoded"] == 0
 
 
+def test_wav2vec2_trains_as_on_a_cpu(tmp_path, corpus):
+    pytest.importorskip("transformers")
+    options = {"model__pretrained": write_wav2vec2(tmp_path / "model"), "model__dropout": 0}
+    options |= {"features__kind": "waveform", "features__normalize": "none", "precision": "fp32"}
+    options |= {"model__freeze_feature_extractor": False, "train__max_steps": 2}
+    reference = Run(tmp_path / "reference", corpus, **options).here()
+    run = Run(tmp_path / "run", corpus, device=KIND, data__num_workers=1, **options).here()
+    for key in ("loss", "grad_norm"):
+        assert run.column(key) == pytest.approx(reference.column(key), rel=1e-3)
+
+
+def test_madam_steps_as_on_a_cpu():
+    results, shapes = [], [(), (7,), (300, 270), (20, 30), (8, 1, 31), (16, 8, 3, 3)] * 2
+    for device in (torch.device("cpu"), DEVICE):
+        torch.manual_seed(0)
+        params = [torch.randn(shape).to(device) / 10 for shape in shapes]
+        optimizer = Madam(params, lr=0.01)
+        for step in range(4):
+            for param in params[step % 2 :]:
+                param.grad = torch.randn(param.shape).to(device) * (1 + 9 * (step == 2))
+            optimizer.step()
+            optimizer.zero_grad()
+        results.append(params)
+    torch.testing.assert_close(*results, rtol=0, atol=1e-5, check_device=False)
+
+
+def test_shares_arrive_on_the_device_whole_while_it_is_busy(own_corpus):
+    reader, busy = make_reader(own_corpus), torch.eye(4096 if KIND == "cuda" else 8, device=DEVICE)
+    shares = [[item_at(reader.manifest, (n + row) % 24) for row in range(8)] for n in range(12)]
+    batches = []
+    with closing(Workers([reader], 3, 60, DEVICE)) as workers:
+        workers.follow(reader, iter(shares))
+        for _ in shares:
+            examples = workers.take(lambda: None).examples
+            assert {each.device for each in examples.tensors} == {DEVICE}
+            for _ in range(20):  # so that later shares arrive before this one has been read
+                busy = busy @ busy
+            batches.append(examples.batch(DEVICE, 0))
+    for share, batch in zip(shares, batches, strict=True):
+        expected = load(reader, share, lambda: None).examples.batch(torch.device("cpu"), 0)
+        assert batch.features.cpu().equal(expected.features)
+        assert batch.tokens.cpu().equal(expected.tokens)
+
+
+@only_cuda
+def test_a_share_stays_in_pinned_memory_if_the_gpu_is_full():
+    tensors = [torch.ones(1 << 26, pin_memory=True)]
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(1e-6)
+    try:
+        assert Uploader(DEVICE).upload(tensors)[0].is_pinned()
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+@only_cuda
+def test_the_clock_tells_a_busy_gpu_from_an_idle_one():
+    x = torch.eye(8192, device=DEVICE)
+    float((x @ x)[0, 0])
+    with closing(DeviceClock.of(DEVICE)) as clock:
+        with clock.running():
+            time.sleep(0.5)
+        assert clock.take_seconds() < 0.1
+        with clock.running():
+            until = time.monotonic() + 0.5
+            while time.monotonic() < until:
+                float((x @ x @ x)[0, 0])
+        assert clock.take_seconds() > 0.35
+
+
+@only_cuda
 def test_a_real_cuda_oom_costs_no_utterance(tmp_path):
     write_part(tmp_path / "train", [8 + 0.05 * n for n in range(60)])
     write_part(tmp_path / "dev", [2.0], speaker=2)
-    options = {"device": "cuda", "model__dropout": 0, "model__subsampling_channels": 256}
+    options = {"device": "cuda", "precision": "fp32", "data__num_workers": 2}
+    options |= {"model__dropout": 0, "model__subsampling_channels": 256}
     options |= {"train__batch_seconds": 600, "train__max_steps": 3, "memory__preflight": False}
     reference = Run(tmp_path / "reference", tmp_path, **options).train()
     cap = max(reference.column("peak_memory_mb")) / 4
@@ -37,15 +134,12 @@ def test_a_real_cuda_oom_costs_no_utterance(tmp_path):
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_two_gpus_reduce_the_same_gradient_as_one(tmp_path, corpus):
-    one, two = (
-        Run(
-            tmp_path / str(n), corpus, device="cuda", model__dropout=0, distributed__nproc=n
-        ).train()
-        for n in (1, 2)
-    )
-    assert_same_objective(two, one)
+    options = {"device": KIND, "precision": "fp32", "model__dropout": 0}
+    one, two = (Run(tmp_path / str(n), corpus, **options) for n in (1, 2))
+    assert_same_objective(two.train(distributed__nproc=2), one.here())
 
 
+@only_cuda
 @pytest.mark.parametrize("optim", ["adam", "madam"])
 def test_the_host_waits_no_more_often_for_a_deeper_model_or_more_utterances(
     tmp_path, corpus, monkeypatch, optim

@@ -1,0 +1,150 @@
+import shutil
+import time
+from contextlib import ExitStack, closing
+
+import numpy as np
+import psutil
+import pytest
+import torch
+
+from asr_core.data import Augmentation, transport
+from asr_core.data.loading import load
+from asr_core.data.plan import item_at
+from asr_core.data.workers import WorkerLost, Workers, default_count
+from tests.data.test_reader import make_reader
+from tests.support import audio_of, wait_until
+
+CPU = torch.device("cpu")
+
+
+def no_tick():
+    pass
+
+
+@pytest.fixture
+def start():
+    with ExitStack() as stack:
+
+        def start(readers, count=1, timeout=30, **options):
+            return stack.enter_context(closing(Workers(readers, count, timeout, CPU, **options)))
+
+        yield start
+
+
+def items(reader, *rows, epoch=None):
+    return [item_at(reader.manifest, row, epoch=epoch) for row in rows]
+
+
+def assert_as_read_here(loaded, reader, share):
+    expected = load(reader, share, no_tick)
+    assert (loaded.places, loaded.unusable) == (expected.places, expected.unusable)
+    ours, theirs = (vars(each.examples.batch(CPU, 0)) for each in (loaded, expected))
+    assert ours.pop("ids") == theirs.pop("ids")
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("ahead", [True, False])
+def test_shares_come_collated_and_in_order(own_corpus, start, ahead):
+    reader = make_reader(own_corpus)
+    audio_of(own_corpus, "1-1-0003").write_bytes(b"")
+    shares = [items(reader, *rows) for rows in (range(5, 24), [2, 3, 4], [], [3], [0])]
+    workers = start([reader], 2, receives_ahead=ahead)
+    workers.follow(reader, iter(shares))
+    taken = [workers.take(no_tick) for _ in range(6)]
+    for number in (0, 1, 4):
+        assert_as_read_here(taken[number], reader, shares[number])
+    assert taken[2].examples is taken[3].examples is taken[5] is None
+    assert [cause for cause, _ in taken[3].unusable.values()] == ["unreadable"]
+
+
+@pytest.mark.parametrize("ahead", [True, False])
+def test_the_next_share_arrives_before_it_is_asked_for_unless_memory_is_capped(
+    own_corpus, start, monkeypatch, ahead
+):
+    reader, arrived, receive = make_reader(own_corpus), [], transport.receive
+    workers = start([reader], receives_ahead=ahead)
+    monkeypatch.setattr(transport, "receive", lambda *x, **k: arrived.append(receive(*x, **k)))
+    workers.follow(reader, iter([items(reader, 0)]))
+    if ahead:
+        wait_until(lambda: arrived, seconds=20)
+    else:
+        time.sleep(0.5)
+        assert not arrived
+
+
+def test_following_another_reader_drops_what_is_under_way_and_its_faults(own_corpus, start):
+    def stuck_or_fatal(samples, rate):
+        if len(samples) == 16_000:  # the first utterance
+            psutil.Process().kill()
+        time.sleep(0.2)
+        return samples
+
+    slow, plain = (
+        make_reader(own_corpus, Augmentation(waveform=stuck_or_fatal)),
+        make_reader(own_corpus),
+    )
+    workers = start([slow, plain], 2)
+    workers.follow(slow, iter([items(slow, 0, epoch=0), items(slow, *[1] * 300, epoch=0)]))
+    time.sleep(0.3)
+    shares, started = [items(plain, 5, 6), items(plain, 7), items(plain, 8)], time.monotonic()
+    workers.follow(plain, iter(shares))
+    for share in shares:
+        assert_as_read_here(workers.take(no_tick), plain, share)
+    assert time.monotonic() - started < 30  # the slow share would take a minute
+
+
+def test_a_worker_that_freezes_in_the_middle_of_its_reply_is_named(own_corpus, start):
+    reader = make_reader(own_corpus)
+    workers = start([reader], timeout=1, receives_ahead=False)
+    workers.follow(reader, iter([items(reader, *range(24)) * 4]))  # more than a socket holds
+    (worker,) = workers._busy
+    assert worker.connection.recv(1, 2)  # MSG_PEEK: the reply has begun
+    psutil.Process(worker._process.pid).suspend()
+    with pytest.raises(WorkerLost, match="frozen for 1 s"):
+        workers.take(no_tick)
+
+
+def test_a_share_that_there_is_no_memory_to_receive_is_left_to_the_rank(
+    own_corpus, start, monkeypatch
+):
+    reader, empty = make_reader(own_corpus), torch.empty
+    workers, shares = start([reader], receives_ahead=False), [items(reader, 0), items(reader, 1)]
+    workers.follow(reader, iter(shares))
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "empty", lambda *_, **k: patch.undo() or empty(1 << 60))
+        assert workers.take(no_tick) is None
+    assert_as_read_here(workers.take(no_tick), reader, shares[1])
+
+
+def test_features_that_are_not_finite_are_found_in_the_worker(own_corpus, start):
+    reader = make_reader(own_corpus, Augmentation(waveform=lambda x, _: x * np.float32("nan")))
+    workers, share = start([reader]), [*items(reader, 0, epoch=0), *items(reader, 1)]
+    workers.follow(reader, iter([share]))
+    loaded = workers.take(no_tick)
+    assert loaded.unusable[share[0]][0] == "non_finite" and loaded.places == {share[1]: 0}
+
+
+def test_a_worker_gives_its_share_up_at_once_when_the_storage_has_gone(own_corpus, start):
+    reader = make_reader(own_corpus, retry_seconds=0.5)
+    shutil.rmtree(own_corpus)
+    workers = start([reader])
+    workers.follow(reader, iter([items(reader, *range(24))]))
+    (worker,) = workers._busy
+    assert workers.take(no_tick) is None and worker.ticks.value < 12
+
+
+@pytest.mark.parametrize(
+    ("device", "cores", "threads", "count"),
+    [
+        ("cuda", 1, 1, 1),
+        ("cuda", 8, 1, 7),
+        ("cuda", 8, 8, 7),
+        ("cuda", 64, 1, 12),
+        ("cpu", 8, 8, 0),
+        ("cpu", 2, 4, 0),
+        ("cpu", 2, 1, 1),
+        ("cpu", 64, 16, 2),
+    ],
+)
+def test_workers_get_the_cores_that_the_rank_can_spare(device, cores, threads, count):
+    assert default_count(torch.device(device), cores, threads) == count
