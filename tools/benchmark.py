@@ -1,11 +1,13 @@
-"""Training speed and memory, against ESPnet's conformer and against a bare loop.
+"""Training speed and memory through the real trainer, from files, and where its time goes.
 
-It needs `pip install --no-deps espnet typeguard`. The loops take turns, an update at a time.
+Beside it run a bare loop, and ESPnet's conformer after `pip install --no-deps espnet typeguard`.
+On a CPU the loops take turns, an update at a time. On a GPU each runs alone, without a pause.
 """
 
 import argparse
 import importlib.util
 import json
+import math
 import multiprocessing
 import os
 import resource
@@ -13,19 +15,30 @@ import sys
 import tempfile
 import threading
 import time
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from tqdm import tqdm
 
+from asr_core import processes
+from asr_core.distributed import rendezvous
+from asr_core.distributed.group import DistributedConfig, Group
 from asr_core.errors import Ended
 from asr_core.tables import format_table
+from asr_core.trainer import precision
+from asr_core.trainer.records import METRICS, read_records
+from asr_core.trainer.timing import PARTS
 
 import benchmark_loops as loops
+import made_up
 
 LOOPS = ("ours", "bare", "espnet", "espnet_with_our_allocator")
+# For the full model on one H100 or H200: audio s/s by the seconds in an update, and memory.
+TARGET_SPEEDS, TARGET_MB = {1400: 4500, 175: 900}, 36e9 / 2**20
+_MADE_UP_UPDATES, _MADE_UP_RECORDINGS = 60, 300
 
 
 class Timing(NamedTuple):
@@ -34,114 +47,221 @@ class Timing(NamedTuple):
     durations: list[float]  # of the update's utterances
 
 
-def serve(name: str, setup: loops.Setup, connection: Connection) -> None:
+def serve(name: str, setup: loops.Setup, ranks: dict[str, str], connection: Connection) -> None:
+    processes.die_with_parent(os.getppid())
+    os.environ.update(ranks)
     torch.set_num_threads(setup.threads)
-    tqdm.set_lock(threading.RLock())  # its own is a semaphore, which `os._exit` would leak
+    tqdm.set_lock(threading.RLock())  # its own is a semaphore, which being killed would leak
     loop = getattr(loops, name)(setup)
     while connection.recv():
-        started = time.perf_counter()
         update = next(loop)
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
         if setup.device == "cuda":
-            torch.cuda.synchronize()
             peak = torch.cuda.max_memory_reserved() / 2**20
-        seconds = time.perf_counter() - started
-        connection.send(Timing(seconds, peak, [item.seconds for item in update.items]))
-    os._exit(0)  # without the trainer's last validation and checkpoint
+        connection.send((peak, [item.seconds for item in update.items]))
 
 
-def take_turns(setup: loops.Setup, names: list[str], updates: int) -> dict[str, list[Timing]]:
-    context, pipes, workers = multiprocessing.get_context("spawn"), {}, []
-    for name in names:
-        pipes[name], theirs = context.Pipe()
-        workers.append(context.Process(target=serve, args=(name, setup, theirs), daemon=True))
-        workers[-1].start()
-        theirs.close()
-    timings: dict[str, list[Timing]] = {name: [] for name in names}
-    for number in range(updates):
-        for name in names[:: -1 if number % 2 else 1]:
-            pipes[name].send(True)
-            try:
-                timings[name].append(pipes[name].recv())
-            except (EOFError, ConnectionError):
-                sys.exit(f"The loop `{name}` has died.")
-        print(number + 1, *(f"{x}: {timings[x][-1].seconds:.2f} s" for x in names), file=sys.stderr)
-    for pipe, worker in zip(pipes.values(), workers, strict=True):
-        pipe.send(False)
-        worker.join()
+class Contestant:
+    """A loop's processes, which make an update when they are asked to."""
+
+    def __init__(self, name: str, setup: loops.Setup, ranks: int) -> None:
+        self.name, self._pipes, self._processes = name, [], []
+        context, size = multiprocessing.get_context("spawn"), str(ranks)
+        for rank in range(ranks):
+            place = {"RANK": str(rank), "LOCAL_RANK": str(rank), "GLOO_SOCKET_IFNAME": "lo"}
+            place |= {"WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
+            place[rendezvous.STORE_FILE] = f"{setup.exp_dir}.store"
+            ours, theirs = context.Pipe()
+            arguments = name, setup, place if ranks > 1 else {}, theirs
+            self._pipes.append(ours)
+            self._processes.append(context.Process(target=serve, args=arguments))
+            self._processes[-1].start()
+            theirs.close()
+
+    def update(self) -> Timing:
+        started = time.perf_counter()
+        try:
+            for pipe in self._pipes:
+                pipe.send(True)
+            peaks, durations = zip(*(pipe.recv() for pipe in self._pipes), strict=True)
+        except (EOFError, ConnectionError):
+            sys.exit(f"The loop `{self.name}` has died.")
+        return Timing(time.perf_counter() - started, max(peaks), durations[0])
+
+    def close(self) -> None:
+        for process in self._processes:  # without the trainer's last validation and checkpoint
+            process.kill()
+            process.join()
+
+
+def take_turns(
+    contestants: list[Contestant], updates: int, most_seconds: float
+) -> dict[str, list[Timing]]:
+    timings: dict[str, list[Timing]] = {each.name: [] for each in contestants}
+    deadline = time.monotonic() + most_seconds
+    for number in tqdm(range(updates), ", ".join(timings), leave=False, disable=None):
+        for each in contestants[:: -1 if number % 2 else 1]:
+            timings[each.name].append(each.update())
+        if time.monotonic() > deadline:
+            break
     return timings
 
 
-def matmul_peak(device: str) -> float:
-    """The most floating-point operations a second that a large product reaches."""
-    size, best = 8192 if device == "cuda" else 1536, 0.0
-    x, result = (torch.randn(size, size, device=device) for _ in range(2))
+def race(setup: loops.Setup, names: list[str], given: argparse.Namespace) -> list[dict[str, Any]]:
+    contestants = [Contestant(name, setup, given.ranks) for name in names]
+    try:
+        first = take_turns(contestants, 1, math.inf)  # with all of the start
+        warm_up = take_turns(contestants, given.warm_up - 1, given.most_seconds / 2)
+        timed = take_turns(contestants, given.updates, given.most_seconds)
+    finally:
+        for each in contestants:
+            each.close()
+    return [summarise(name, setup, first[name] + warm_up[name], timed[name]) for name in names]
+
+
+def summarise(
+    name: str, setup: loops.Setup, warm_up: list[Timing], timed: list[Timing]
+) -> dict[str, Any]:
+    seconds, sizes = sum(each.seconds for each in timed), setup.config()
+    durations = [duration for each in timed for duration in each.durations]
+    result = {
+        "loop": name,
+        "batch_seconds": setup.batch_seconds,
+        "updates": len(timed),
+        "audio_seconds_per_second": sum(durations) / seconds,
+        "peak_memory_mb": max(each.peak_memory_mb for each in warm_up + timed),
+        "encoder_gflops": sum(operations(sizes, each) for each in durations) / seconds / 1e9,
+    }
+    if name == "ours":
+        lines = list(read_records(setup.exp_dir / METRICS))
+        if setup.device == "cuda":  # the trainer resets the allocator's peak at each update
+            result["peak_memory_mb"] = max(line["peak_memory_mb"] for line in lines)
+        sums = {part: sum(x[f"{part}_seconds"] for x in lines[len(warm_up) :]) for part in PARTS}
+        sums["host"] += seconds - sum(sums.values())  # what happens between two updates
+        result["milliseconds"] = {part: 1000 * sums[part] / len(timed) for part in PARTS}
+    return result
+
+
+def operations(cfg: Any, seconds: float) -> float:
+    """Those that the products of one utterance's encoder need, forward and back, unpadded."""
+    model, frames = cfg.model, 25 * seconds
+    dim, channels = model.dim, model.subsampling_channels
+    subsampling = channels * (2 * 39 * 9 + 19 * (9 * channels + dim))
+    block = dim * (4 * model.hidden_dim + 7 * dim + model.kernel_size + 3 * frames)
+    return 6 * frames * (subsampling + model.layers * block + dim * cfg.tokenizer.vocab_size)
+
+
+def matmul_peak(setup: loops.Setup) -> float:
+    """The most GFLOP/s that a large product reaches."""
+    group = Group(DistributedConfig(), setup.device)
+    dtype = torch.float32
+    if precision.for_training(setup.precision, None, group) == "bf16":
+        dtype = torch.bfloat16
+    size, best = 8192 if setup.device == "cuda" else 1536, 0.0
+    x, result = (torch.randn(size, size, device=setup.device, dtype=dtype) for _ in range(2))
     for _ in range(20):
         started = time.perf_counter()
         float(torch.mm(x, x, out=result)[0, 0])
         best = max(best, 2 * size**3 / (time.perf_counter() - started))
-    return best
+    return best / 1e9
 
 
-def operations(seconds: float) -> float:
-    """Those that one utterance's products need, forward and back, without any padding."""
-    dim, hidden, channels = (loops.MODEL[x] for x in ("dim", "hidden_dim", "subsampling_channels"))
-    frames = 25 * seconds
-    subsampling = channels * (2 * 39 * 9 + 19 * (9 * channels + dim))
-    block = dim * (4 * hidden + 7 * dim + loops.MODEL["kernel_size"] + 3 * frames)
-    return 6 * frames * (subsampling + loops.MODEL["layers"] * block + dim * loops.CLASSES)
+def misses(result: dict[str, Any]) -> list[str]:
+    """How a result of the full model on one H100 or H200 falls short of the targets."""
+    speed, found = TARGET_SPEEDS.get(result["batch_seconds"]), []
+    if speed and result["audio_seconds_per_second"] < speed:
+        found.append(f"{speed} audio s/s at {result['batch_seconds']:g} s an update")
+    if speed and result["peak_memory_mb"] > TARGET_MB:
+        found.append(f"36 GB at {result['batch_seconds']:g} s an update")
+    return found
 
 
-def summarise(timings: list[Timing], warm_up: int, peak: float) -> dict[str, float]:
-    seconds = sum(each.seconds for each in timings[warm_up:])
-    durations = [duration for each in timings[warm_up:] for duration in each.durations]
-    return {
-        "audio_seconds_per_second": sum(durations) / seconds,
-        "peak_memory_mb": max(each.peak_memory_mb for each in timings),
-        "share_of_matmul_peak": sum(map(operations, durations)) / seconds / peak,
-    }
+def table(results: list[dict[str, Any]], peak: float) -> str:
+    def row(result: dict[str, Any]) -> list[str]:
+        parts = result.get("milliseconds")
+        return [
+            result["loop"],
+            f"{result['batch_seconds']:g}",
+            f"{result['audio_seconds_per_second']:.1f}",
+            f"{result['peak_memory_mb']:.0f}",
+            f"{result['share_of_matmul_peak']:.0%}",
+            *(f"{parts[part]:.1f}" if parts else "" for part in PARTS),
+        ]
+
+    header = "loop", "s an update", "audio s/s", "peak MB", f"of {peak:.0f} GFLOP/s"
+    return format_table([*header, *(f"{part} ms" for part in PARTS)], map(row, results))
+
+
+def parse_arguments() -> tuple[argparse.ArgumentParser, argparse.Namespace]:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--corpus-dir", type=Path, default=Path("data/LibriSpeech"))
+    add("--part", default="train-clean-5")
+    add("--made-up", action="store_true", help="in place of a corpus, FLAC files of tones")
+    add("--model", choices=loops.MODELS, default="small", help="full is +exp=conformer")
+    add("--device", choices=("cpu", "cuda"), default="cpu")
+    add("--precision", choices=("auto", "fp32", "bf16"), default="auto")
+    add("--ranks", type=int, default=1, help="more than 1 is for ours alone")
+    add("--threads", type=int, default=1)
+    add("--workers", type=int, help="as data.num_workers")
+    add("--batch-seconds", type=float, nargs="+", help="100; for the full model on a GPU 1400 175")
+    add("--micro-batch-seconds", type=float, help="for ours; ESPnet has none")
+    add("--warm-up", type=int, help="updates that are not timed: 1 on a CPU, 15 on a GPU")
+    add("--updates", type=int, help="those that are: 6 on a CPU, 40 on a GPU")
+    add("--most-seconds", type=float, default=math.inf, help="time fewer if they take longer")
+    add("--loops", nargs="+", choices=LOOPS, help="by default all that can run")
+    add("--json", type=Path, help="write the figures there too")
+    parser.set_defaults(batch_seconds=[100], warm_up=1, updates=6)
+    if (first := parser.parse_args()).device == "cuda":
+        parser.set_defaults(warm_up=15, updates=40)  # that outlasts the workers' head start
+        if first.model == "full":
+            parser.set_defaults(batch_seconds=list(TARGET_SPEEDS))
+    given = parser.parse_args()
+    has_espnet = importlib.util.find_spec("espnet2") is not None
+    given.loops = given.loops or LOOPS[: 1 if given.ranks > 1 else 4 if has_espnet else 2]
+    if min(given.warm_up, given.updates, given.ranks) < 1:
+        parser.error("--warm-up, --updates and --ranks must be 1 or more.")
+    if given.ranks > 1 and list(given.loops) != ["ours"]:
+        parser.error("Only --loops ours can run on several ranks.")
+    if "espnet" in "".join(given.loops) and not has_espnet:
+        parser.error("ESPnet is missing: pip install --no-deps espnet typeguard")
+    if given.device == "cuda" and torch.cuda.device_count() < given.ranks:
+        parser.error(f"torch sees {torch.cuda.device_count()} GPUs, and needs {given.ranks}.")
+    return parser, given
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--corpus-dir", type=Path, default=Path("data/LibriSpeech"))
-    parser.add_argument("--part", default="train-clean-5")
-    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
-    parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--batch-seconds", type=float, default=100)
-    parser.add_argument("--micro-batch-seconds", type=float, help="for ours; ESPnet has none")
-    parser.add_argument("--warm-up", type=int, default=1, help="updates that are not timed")
-    parser.add_argument("--updates", type=int, default=6, help="those that are")
-    parser.add_argument("--loops", nargs="+", choices=LOOPS, default=list(LOOPS))
-    parser.add_argument("--json", type=Path, help="write the figures there too")
-    given = parser.parse_args()
-    if given.warm_up < 1 or given.updates < 1:
-        parser.error("--warm-up and --updates must be 1 or more.")
-    if "espnet" in "".join(given.loops) and not importlib.util.find_spec("espnet2"):
-        parser.error("ESPnet is missing: pip install --no-deps espnet typeguard")
-    if given.device == "cuda" and not torch.cuda.is_available():
-        parser.error("torch sees no GPU.")
-    torch.set_num_threads(given.threads)
-    with tempfile.TemporaryDirectory() as folder:
-        options = given.part, given.device, given.threads, given.batch_seconds
-        setup = loops.Setup(
-            given.corpus_dir.absolute(), *options, given.micro_batch_seconds, Path(folder)
-        )
+    parser, given = parse_arguments()
+    with tempfile.TemporaryDirectory() as name:
+        folder, corpus_dir, results = Path(name), given.corpus_dir.absolute(), []
+        if given.made_up:
+            count = math.ceil(_MADE_UP_UPDATES * max(given.batch_seconds) / 12)
+            corpus_dir, recordings = folder, min(_MADE_UP_RECORDINGS, count // 4)
+            made_up.write_part(folder / given.part, made_up.realistic_seconds(count), recordings)
+        options = given.part, given.device, given.precision, given.threads, given.workers
+        setup = loops.Setup(given.model, corpus_dir, *options, 1, given.micro_batch_seconds, folder)
         try:
             setup.data()
         except Ended as ending:
             parser.error(str(ending).replace("data.corpus_dir", "--corpus-dir"))
-        timings = take_turns(setup, given.loops, given.warm_up + given.updates)
-    peak = matmul_peak(given.device)
-    results = {name: summarise(each, given.warm_up, peak) for name, each in timings.items()}
-    rows = [
-        (name, f"{speed:.2f}", f"{memory:.0f}", f"{share:.0%}")
-        for name, (speed, memory, share) in ((k, v.values()) for k, v in results.items())
-    ]
-    header = "loop", "audio s/s", "peak MB", f"share of {peak / 1e9:.0f} GFLOP/s"
-    print(format_table(header, rows))
+        heats = [given.loops] if given.device == "cpu" else [[each] for each in given.loops]
+        for seconds in dict.fromkeys(given.batch_seconds):
+            for names in heats:
+                results += race(replace(setup, batch_seconds=seconds), list(names), given)
+    torch.set_num_threads(given.threads)
+    peak = matmul_peak(setup)
+    for each in results:
+        each["share_of_matmul_peak"] = each["encoder_gflops"] / given.ranks / peak
+    print(table(results, peak))
+    device = torch.cuda.get_device_name() if given.device == "cuda" else "cpu"
+    figures: dict[str, Any] = {"device": device, "model": given.model, "results": results}
+    figures |= {each["loop"]: each for each in reversed(results)}  # at the first size, by name
+    figures["matmul_peak_gflops"] = peak
+    if given.model == "full" and given.ranks == 1 and any(x in device for x in ("H100", "H200")):
+        figures["missed"] = [x for each in results if each["loop"] == "ours" for x in misses(each)]
+        print(f"Targets missed: {'; '.join(figures['missed']) or 'none'}.")
     if given.json:
-        given.json.write_text(json.dumps(results | {"matmul_peak_gflops": peak / 1e9}, indent=2))
+        given.json.write_text(json.dumps(figures, indent=2))
 
 
 if __name__ == "__main__":

@@ -2,24 +2,30 @@
 
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from omegaconf import OmegaConf
 from torch import Tensor, nn
+from torch.nn import functional as F
 
+from asr_core import cgroups
 from asr_core.data import TrainingData
-from asr_core.data.batch import collate
+from asr_core.data.loading import load
 from asr_core.data.plan import Plan, Position, Update
+from asr_core.data.workers import Workers, default_count
+from asr_core.distributed.group import DistributedConfig, Group
 from asr_core.layers import Encoding
-from asr_core.losses import ctc_loss
 from asr_core.memory.allocator import Memory, set_library_defaults
 from asr_core.memory.cost import costliest_first, first_micro_batch
-from asr_core.resources import RECIPES
-from asr_core.trainer import start_training
+from asr_core.optim.build import build_optimizer
+from asr_core.resources import CONF, RECIPES
+from asr_core.tokenizer import SOS_EOS
+from asr_core.trainer import precision, start_training
 from asr_core.trainer.assemble import make_reader
 from asr_core.trainer.ladder import CPU_MICRO_BATCH_SECONDS
 
@@ -29,25 +35,50 @@ recipe: Any = __import__("train")
 CLASSES = 500
 MODEL = {"dim": 256, "heads": 4, "hidden_dim": 1024, "layers": 12, "kernel_size": 31}
 MODEL |= {"subsampling_channels": 256, "conv_norm": True, "decoder_layers": 0}
+_MADAM = {"optim": {"name": "madam"}, "schedule": {"name": "gloam"}}
+_SMALL = {"model": MODEL, "tokenizer": {"kind": "bpe", "vocab_size": CLASSES}}
+_SMALL |= {"data": {"augment": False, "num_workers": 0}}
+_TINY = {"model": {"dim": 32, "heads": 2, "hidden_dim": 64, "layers": 1, "decoder_layers": 1}}
+_TINY["model"] |= {"subsampling_channels": 8}
+# The experiment that each starts from, if any, and what goes over that.
+MODELS: dict[str, tuple[str | None, dict[str, Any]]] = {
+    "small": (None, _SMALL),
+    "full": ("conformer", _MADAM),
+    "tiny": ("conformer", _MADAM | _TINY | {"tokenizer": {"kind": "bpe", "vocab_size": 100}}),
+}
 Loop = Iterator[Update]  # each `next` makes an update, and returns it
 
 
 @dataclass
 class Setup:
+    model: str
     corpus_dir: Path
     part: str
     device: str
+    precision: str
     threads: int
+    workers: int | None
     batch_seconds: float
     micro_batch_seconds: float | None
     folder: Path
 
+    @property
+    def exp_dir(self) -> Path:
+        return self.folder / f"exp-{self.batch_seconds:g}"
+
     def config(self) -> Any:
-        parts = {"train": [self.part], "dev": [self.part], "augment": False, "num_workers": 0}
-        data = recipe.DataConfig(str(self.corpus_dir), str(self.folder / "prepared"), **parts)
-        cfg = recipe.Config(data=data, model=recipe.ModelConfig(**MODEL), device=self.device)
-        cfg.exp_dir, cfg.distributed.threads = str(self.folder / "exp"), self.threads
-        cfg.tokenizer.kind, cfg.tokenizer.vocab_size = "bpe", CLASSES
+        name, changes = MODELS[self.model]
+        experiment: Any = OmegaConf.load(CONF / "exp" / f"{name}.yaml") if name else {}
+        experiment.pop("defaults", None)
+        schema = OmegaConf.structured(recipe.Config)
+        cfg: Any = OmegaConf.to_object(OmegaConf.merge(schema, experiment, changes))
+        cfg.exp_dir, cfg.device, cfg.precision = str(self.exp_dir), self.device, self.precision
+        cfg.data.corpus_dir, cfg.data.prepared_dir = str(self.corpus_dir), str(self.folder)
+        cfg.data.train = cfg.data.dev = [self.part]
+        if self.workers is not None:
+            cfg.data.num_workers = self.workers
+        cfg.distributed.threads = self.threads
+        cfg.distributed.timeout_seconds = 3600  # it has to wait while the other loops have a turn
         cfg.train.batch_seconds, cfg.train.max_epochs = self.batch_seconds, 10_000
         cfg.train.micro_batch_seconds = self.micro_batch_seconds
         return cfg
@@ -57,16 +88,17 @@ class Setup:
         return recipe.training_data(cfg.data, cfg.text, cfg.tokenizer)
 
 
-def our_model(vocab_size: int = CLASSES) -> Any:
-    return recipe.build_model(recipe.ModelConfig(**MODEL), 80, max(vocab_size, CLASSES))
+def our_model(cfg: Any, vocab_size: int = 0) -> Any:
+    """With all its classes, even if the text is too little to give as many pieces."""
+    return recipe.build_model(cfg.model, 80, max(vocab_size, cfg.tokenizer.vocab_size))
 
 
 def ours(setup: Setup) -> Loop:
     """The real trainer, with all its guards."""
     cfg = setup.config()
-    loss = partial(recipe.compute_loss, cfg.loss)
+    build, loss = partial(our_model, cfg), partial(recipe.compute_loss, cfg.loss)
     with start_training(
-        cfg, prepare_data=setup.data, build_model=our_model, compute_loss=loss
+        cfg, prepare_data=setup.data, build_model=build, compute_loss=loss
     ) as trainer:
         for update in trainer.updates():
             trainer.step(update)
@@ -75,18 +107,13 @@ def ours(setup: Setup) -> Loop:
 
 def bare(setup: Setup) -> Loop:
     """Our model and optimizer in a plain loop, in the micro-batches that the trainer takes."""
-    default = CPU_MICRO_BATCH_SECONDS if setup.device == "cpu" else math.inf
     _take_our_allocator_settings(setup)
-    return _plain_loop(
-        setup,
-        our_model(),
-        partial(torch.optim.Adam, fused=True),
-        setup.micro_batch_seconds or default,
-    )
+    with precision.without_cudnn_attention():
+        yield from _plain_loop(setup, is_ours=True)
 
 
 def espnet(setup: Setup) -> Loop:
-    return _plain_loop(setup, _Espnet(), torch.optim.Adam, math.inf)
+    return _plain_loop(setup, is_ours=False)
 
 
 def espnet_with_our_allocator(setup: Setup) -> Loop:
@@ -95,28 +122,41 @@ def espnet_with_our_allocator(setup: Setup) -> Loop:
 
 
 class _Espnet(nn.Module):
-    def __init__(self) -> None:
+    """Its conformer and its decoder, in our sizes, as the recipe's loss calls them."""
+
+    def __init__(self, cfg: Any) -> None:
         super().__init__()
         from espnet2.asr.encoder.conformer_encoder import ConformerEncoder
 
+        model, classes = cfg.model, cfg.tokenizer.vocab_size
+        shared = {"attention_heads": model.heads, "linear_units": model.hidden_dim}
+        shared |= {"dropout_rate": model.dropout, "positional_dropout_rate": model.dropout}
         self.encoder = ConformerEncoder(
             80,
-            output_size=MODEL["dim"],
-            attention_heads=MODEL["heads"],
-            linear_units=MODEL["hidden_dim"],
-            num_blocks=MODEL["layers"],
-            cnn_module_kernel=MODEL["kernel_size"],
-            dropout_rate=0.1,
-            positional_dropout_rate=0.1,
+            output_size=model.dim,
+            num_blocks=model.layers,
+            cnn_module_kernel=model.kernel_size,
             attention_dropout_rate=0.0,
             macaron_style=True,
             rel_pos_type="latest",
+            **shared,
         )
-        self.output = nn.Sequential(nn.Dropout(0.1), nn.Linear(MODEL["dim"], CLASSES))
+        self.output = nn.Sequential(nn.Dropout(model.dropout), nn.Linear(model.dim, classes))
+        if model.decoder_layers:
+            from espnet2.asr.decoder.transformer_decoder import TransformerDecoder
+
+            layers = model.decoder_layers
+            self.transformer = TransformerDecoder(classes, model.dim, num_blocks=layers, **shared)
+            self.decoder = self._decode
 
     def forward(self, features: Tensor, lengths: Tensor) -> Encoding:
         hidden, frames, _ = self.encoder(features, lengths.to(features.device))
         return Encoding(self.output(hidden).log_softmax(-1), frames.cpu(), hidden)
+
+    def _decode(self, tokens: Tensor, encoding: Encoding) -> Tensor:
+        inputs = F.pad(tokens, (1, 0), value=SOS_EOS)
+        lengths = torch.full((len(inputs),), inputs.size(1))
+        return self.transformer(encoding.hidden, encoding.lengths, inputs, lengths)[0]
 
 
 def _take_our_allocator_settings(setup: Setup) -> None:
@@ -124,23 +164,39 @@ def _take_our_allocator_settings(setup: Setup) -> None:
     Memory(torch.device(setup.device, 0), None).apply_cap()
 
 
-def _plain_loop(
-    setup: Setup, model: nn.Module, make_optimizer: Callable[..., Any], micro_batch_seconds: float
-) -> Loop:
-    """On the batches that the trainer draws, read in the same way."""
-    cfg, data, device = setup.config(), setup.data(), torch.device(setup.device)
-    optimizer = make_optimizer(model.to(device).parameters(), lr=1e-6)
-    plan = Plan(data.train, seed=cfg.seed, batch_seconds=setup.batch_seconds, speeds=[1.0])
+def _plain_loop(setup: Setup, *, is_ours: bool) -> Loop:
+    """On the batches that the trainer draws, loaded in the same way."""
+    cfg, data, group = setup.config(), setup.data(), Group(DistributedConfig(), setup.device)
+    device, speeds = group.device, data.augmentation.speeds
+    chosen = precision.for_training(cfg.precision, None, group)
+    plan = Plan(data.train, seed=cfg.seed, batch_seconds=setup.batch_seconds, speeds=speeds)
     reader = make_reader(cfg, data.train, data.tokenizer, data.augmentation)
+    if (count := cfg.data.num_workers) is None:
+        count = default_count(device, cgroups.usable_cores(), setup.threads)
+    workers = Workers([reader], count, cfg.distributed.timeout_seconds, device)
+    workers.follow(reader, (costliest_first(x.items) for x in plan.updates_from(Position())))
+
+    model = (our_model(cfg) if is_ours else _Espnet(cfg)).to(device)
+    cfg.optim.lr, most_seconds = 1e-6, math.inf
+    if is_ours:
+        default = CPU_MICRO_BATCH_SECONDS if setup.device == "cpu" else math.inf
+        most_seconds = setup.micro_batch_seconds or default
+        optimizer = build_optimizer(model, cfg.optim)
+    else:
+        optimizer = torch.optim.Adam(model.parameters(), cfg.optim.lr)
 
     for update in plan.updates_from(Position()):
         pending, frames = costliest_first(update.items), 25 * sum(x.seconds for x in update.items)
+        loaded = workers.take(lambda: None) or load(reader, pending, lambda: None)
+        if loaded.unusable or not loaded.examples:
+            sys.exit(f"The corpus has bad audio: {next(iter(loaded.unusable.values()))[1]}")
         optimizer.zero_grad()
-        while items := first_micro_batch(pending, math.inf, micro_batch_seconds):
-            examples: Any = [reader.read(item, lambda: None) for item in items]
-            batch, pending = collate(examples, device, 0), pending[len(items) :]
-            encoding = model(batch.features, batch.feature_lengths)
-            (ctc_loss(encoding, batch.tokens, batch.token_lengths) / frames).backward()
+        while items := first_micro_batch(pending, math.inf, most_seconds):
+            batch = loaded.examples.select([loaded.places[x] for x in items]).batch(device, 0)
+            with precision.autocast(chosen, device):
+                loss = recipe.compute_loss(cfg.loss, model, batch)
+            (loss.total / frames).backward()
+            pending = pending[len(items) :]
         nn.utils.clip_grad_norm_(model.parameters(), cfg.train.clip_norm)
         optimizer.step()
         yield update

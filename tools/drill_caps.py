@@ -15,14 +15,6 @@ SETTINGS = (
 _HANG_SECONDS = 600
 
 
-def gradient_gap(job: Job, reference: Job) -> float:
-    """Adam's first moment is a weighted sum of the reduced gradients."""
-    ours, theirs = job.tensors("optimizer"), reference.tensors("optimizer")
-    keys = [key for key in theirs if key.endswith("/exp_avg")]
-    gap = sum(float((ours[key] - theirs[key]).square().sum()) for key in keys)
-    return float((gap / sum(float(theirs[key].square().sum()) for key in keys)) ** 0.5)
-
-
 def judge(job: Job, reference: Job, cap: int) -> tuple[bool, str]:
     process = job.start(f"memory.limit_mb=[null,{cap}]")
     try:
@@ -37,11 +29,7 @@ def judge(job: Job, reference: Job, cap: int) -> tuple[bool, str]:
     retries, lost = sum(job.column("oom_retries")), job.events("set_aside")
     if lost:
         return True, f"reported deviation: {len(lost)} set aside, {retries} retries"
-    losses = zip(job.column("loss"), reference.column("loss"), strict=True)
-    loss_gap, gap = max(abs(a / b - 1) for a, b in losses), gradient_gap(job, reference)
-    same = job.column("utterances") == reference.column("utterances") and max(loss_gap, gap) < 1e-4
-    figures = f"{retries} retries, losses within {loss_gap:.0e}, gradients within {gap:.0e}"
-    return same, f"{'the same run' if same else 'DIFFERENT'}: {figures}"
+    return job.compare(reference)
 
 
 def main() -> None:

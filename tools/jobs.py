@@ -1,23 +1,26 @@
 """A training command, and what it leaves behind. The drills share this."""
 
 import argparse
-import json
 import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from safetensors.torch import load_file
 from torch import Tensor
 
 from asr_core.resources import RECIPES
 from asr_core.trainer.records import read_records
+from asr_core.trainer.status import read_status
+
+_started: list[subprocess.Popen[bytes]] = []
+_starting, _ended = threading.Lock(), threading.Event()
 
 
 def make_parser(description: str | None) -> argparse.ArgumentParser:
@@ -26,6 +29,25 @@ def make_parser(description: str | None) -> argparse.ArgumentParser:
     parser.add_argument("--recipe", default="librispeech")
     parser.add_argument("overrides", nargs="*", help="the corpus and the model, as for train.py")
     return parser
+
+
+def start(command: list[str], output: Path, **options: Any) -> subprocess.Popen[bytes]:
+    """In a session of its own, so that `kill` reaches all that it starts."""
+    with _starting, output.open("ab") as file:
+        if _ended.is_set():
+            sys.exit("It is too late to start a job.")
+        options.setdefault("stdout", file)
+        _started.append(subprocess.Popen(command, stderr=file, start_new_session=True, **options))
+        return _started[-1]
+
+
+def kill_all() -> None:
+    """End what has been started here, and let no thread start anything more."""
+    with _starting:
+        _ended.set()
+    for process in _started:
+        if process.poll() is None:
+            kill(process)
 
 
 class Job:
@@ -44,9 +66,7 @@ class Job:
         ]
 
     def start(self, *overrides: str) -> subprocess.Popen[bytes]:
-        with self.output.open("ab") as output:
-            command = [*self._command, *overrides]
-            return subprocess.Popen(command, stdout=output, stderr=output, start_new_session=True)
+        return start([*self._command, *overrides], self.output)
 
     def run(self, *overrides: str) -> "Job":
         if self.start(*overrides).wait():
@@ -61,10 +81,35 @@ class Job:
 
     @property
     def message(self) -> str:
-        return str(json.loads((self.exp_dir / "status.json").read_text())["message"])
+        return str(read_status(self.exp_dir)["message"])
+
+    @property
+    def has_finished(self) -> bool:
+        return read_status(self.exp_dir).get("status") == "finished"
 
     def tensors(self, name: str) -> dict[str, Tensor]:
         return load_file(max(self.exp_dir.glob("checkpoints/step-*")) / f"{name}.safetensors")
+
+    def loss_gap(self, reference: "Job") -> float:
+        """The largest relative one, over the updates that this job has made."""
+        losses = zip(self.column("loss"), reference.column("loss"), strict=False)
+        return float(max(abs(ours / theirs - 1) for ours, theirs in losses))
+
+    def gradient_gap(self, reference: "Job") -> float:
+        """Adam's first moment is a weighted sum of the reduced gradients."""
+        ours, theirs = self.tensors("optimizer"), reference.tensors("optimizer")
+        keys = [key for key in theirs if key.endswith("/exp_avg")]
+        gap = sum(float((ours[key] - theirs[key]).square().sum()) for key in keys)
+        return float((gap / sum(float(theirs[key].square().sum()) for key in keys)) ** 0.5)
+
+    def compare(self, reference: "Job") -> tuple[bool, str]:
+        """Without dropout: whether this is the same run, however it was split, with the figures."""
+        loss_gap, gap = self.loss_gap(reference), self.gradient_gap(reference)
+        same = self.column("utterances") == reference.column("utterances")
+        same = same and max(loss_gap, gap) < 1e-4
+        retries = sum(self.column("oom_retries"))
+        figures = f"{retries} retries, losses within {loss_gap:.0e}, gradients within {gap:.0e}"
+        return same, f"{'the same run' if same else 'DIFFERENT'}: {figures}"
 
 
 def wait_for(
@@ -79,10 +124,3 @@ def kill(process: subprocess.Popen[bytes]) -> None:
     with suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
     process.wait()
-
-
-def realistic_seconds(count: int) -> np.ndarray:
-    """Durations like LibriSpeech's: most near 14.5 s, and the rest spread from 2 s up."""
-    random = np.random.default_rng(0)
-    common, spread = random.normal(14.5, 1.2, count), random.uniform(2, 13, count)
-    return np.where(random.random(count) < 0.7, common, spread).clip(2, 20)

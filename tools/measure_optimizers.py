@@ -10,13 +10,13 @@ from asr_core.memory.allocator import Memory
 from asr_core.optim import Madam
 from asr_core.tables import format_table
 
-from benchmark_loops import our_model
+from benchmark_loops import CLASSES, MODEL, recipe
 
 
 def main() -> None:
     torch.set_num_threads(1)
     Memory(torch.device("cpu"), None).apply_cap()  # the trainer's allocator settings
-    params = list(our_model().parameters())
+    params = list(recipe.build_model(recipe.ModelConfig(**MODEL), 80, CLASSES).parameters())
     optimizers = {
         "Adam": torch.optim.Adam(params),
         "Adam, fused": torch.optim.Adam(params, fused=True),

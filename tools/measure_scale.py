@@ -23,7 +23,8 @@ from asr_core.data.plan import Plan
 from asr_core.resources import RECIPES
 from asr_core.tables import format_table
 
-from jobs import Job, kill, realistic_seconds, wait_for
+from jobs import Job, kill, wait_for
+from made_up import realistic_seconds
 
 _BATCH_SECONDS = 100
 _COLUMNS = ["utterances", "indexing (s)", "its peak (MB)", "first update (s)", "resume at 1 % (s)"]

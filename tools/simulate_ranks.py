@@ -11,7 +11,7 @@ from asr_core.data.plan import Item, Plan, Position
 from asr_core.memory.cost import cost, costliest_first, first_micro_batch, share_out
 from asr_core.tables import format_table
 
-from jobs import realistic_seconds
+from made_up import realistic_seconds
 
 _CASES = ((1, 100), (1, 1400), (8, 1400), (64, 1400), (64, 11_200))  # ranks, seconds an update
 

@@ -1,0 +1,60 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import psutil
+import pytest
+import torch
+
+from asr_core.trainer.timing import PARTS
+from tests.support import ENVIRONMENT, RECIPE, ROOT
+
+# A warm-up that counts updates for itself, and so begins again after a resume.
+PLANTED = """
+steps_seen = set()
+
+
+def compute_loss(cfg, model, batch, sound=compute_loss):
+    steps_seen.add(batch.step)
+    loss = sound(cfg, model, batch)
+    loss.total = loss.total * (1 - 0.1 / len(steps_seen))
+    return loss
+
+
+def build_loss("""
+
+
+def gpu_check(folder, *arguments):
+    environment = os.environ | ENVIRONMENT | {"PYTHON": sys.executable, "TMPDIR": str(folder)}
+    command = [ROOT / "tools" / "gpu_check.sh", *arguments]
+    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+
+
+def test_every_part_runs_on_a_cpu_and_a_planted_fault_fails_its_own(tmp_path):
+    train = shutil.copytree(RECIPE, tmp_path / "my recipe") / "train.py"
+    train.write_text(train.read_text().replace("\ndef build_loss(", PLANTED))
+    options = "--device", "cpu", "--ranks", "1", "--minutes", "6"
+    ended = gpu_check(tmp_path, *options, "--recipe", "my recipe")
+    assert ended.returncode == 1 and "1 of 6 FAILED" in ended.stdout, ended.stdout + ended.stderr
+    report = json.loads((tmp_path / "gpu_check.json").read_text())
+    checks = {check["part"]: check for check in report["checks"]}
+    assert [part for part, check in checks.items() if not check["held"]] == ["kill"]
+    assert checks["kill"]["figures"]["redone_gap"] > 0.01
+    (speed,) = checks["benchmark"]["figures"]["results"]
+    assert tuple(speed["milliseconds"]) == PARTS and min(speed["milliseconds"].values()) >= 0
+    assert "bf16 on 1" in ended.stdout and "optimizer ms" in ended.stdout
+
+
+def test_what_has_not_ended_in_time_fails_and_is_killed(tmp_path):
+    ended = gpu_check(tmp_path, "--device", "cpu", "--parts", "curves", "--minutes", "0.03")
+    assert ended.returncode == 1 and "had not ended after --minutes 0.03" in ended.stdout
+    commands = (each.info["cmdline"] for each in psutil.process_iter(["cmdline"]))
+    assert not [command for command in commands if str(tmp_path) in str(command)]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_without_a_gpu_it_says_so_and_does_not_pass(tmp_path):
+    ended = gpu_check(tmp_path)
+    assert ended.returncode == 2 and "sees no GPU" in ended.stderr
