@@ -8,7 +8,7 @@ import numpy as np
 import soundfile
 
 RATE = 16_000
-_LETTERS_PER_SECOND, _WORDS = 14.5, 20_000
+_LETTERS_PER_SECOND, _WORDS = 14.5, 8000
 _ALPHABET = " " + string.ascii_uppercase
 
 

@@ -23,9 +23,7 @@ def add_attention_scores(
     results, pending = [], []
     for row, (frames, candidates) in enumerate(zip(encoding.lengths.tolist(), found, strict=True)):
         results.append(candidates)
-        if (
-            len(candidates) > 1
-        ):  # else there is nothing to choose, and perhaps no frame to attend to
+        if len(candidates) > 1:  # else there is no choice, and perhaps no frame to attend to
             log_probs, hidden = encoding.log_probs[row, :frames], encoding.hidden[row, :frames]
             pending.append(_log_likelihoods(decoder, log_probs, hidden, candidates))
     scores = iter(torch.cat(pending).tolist() if pending else [])

@@ -121,9 +121,7 @@ class Group:
             with self._collective():
                 for piece in flat.split(_REDUCE_ELEMENTS):
                     dist.all_reduce(piece)
-                if (
-                    flat.is_cuda
-                ):  # NCCL has only queued it, and the wait for the others belongs here
+                if flat.is_cuda:  # NCCL has only queued it, and the wait belongs here
                     torch.cuda.current_stream(flat.device).synchronize()
 
     def gather_from(self, work: Callable[[], T]) -> list[T]:

@@ -17,15 +17,7 @@ from asr_core.trainer.config import RunConfig, flatten
 C = TypeVar("C", bound=RunConfig)
 _ENDS = {"train.max_steps", "train.max_epochs"}
 # These describe the machine or the moment, so a later stage does not take them from the run.
-_NOT_INHERITED = (
-    "exp_dir",
-    "device",
-    "precision",
-    "distributed",
-    "memory",
-    "data.num_workers",
-    "decode.stop_after",
-)
+_NOT_INHERITED = ("exp_dir", "device", "precision", "distributed", "memory", "decode.stop_after")
 
 
 def to_config(composed: DictConfig, schema: type[C], given: set[str]) -> C:

@@ -114,7 +114,7 @@ class Memory:
         if self.device.type == "cuda":
             return torch.cuda.memory_reserved(self.device) / MB
         with open("/proc/self/status", "rb", buffering=0) as file:
-            status = file.read(1 << 14)
+            status = file.read()
         return int(status.partition(b"VmData:")[2].split(maxsplit=1)[0]) / 1024
 
     def margin(self) -> Tensor:

@@ -81,3 +81,10 @@ def test_without_data_the_message_says_what_to_give(run):
     assert (
         "in a CSV file" in run.here(recipe=CUSTOM, expect=2, data__train="['my recordings']").output
     )
+
+
+def test_sets_prepared_when_no_workers_were_the_default_are_found_again(run):
+    run.here("prepare.py", recipe=CUSTOM, data__num_workers=0)
+    prepared = sorted(run.folder.glob("data/prepared/custom/*"))
+    run.here("prepare.py", recipe=CUSTOM, data__num_workers=None)
+    assert prepared and sorted(run.folder.glob("data/prepared/custom/*")) == prepared
