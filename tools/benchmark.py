@@ -128,6 +128,7 @@ def summarise(
         "loop": name,
         "batch_seconds": setup.batch_seconds,
         "updates": len(timed),
+        "seconds_by_update": [round(each.seconds, 4) for each in timed],
         "audio_seconds_per_second": sum(durations) / seconds,
         "peak_memory_mb": max(each.peak_memory_mb for each in warm_up + timed),
         "encoder_gflops": sum(operations(sizes, each) for each in durations) / seconds / 1e9,
