@@ -21,7 +21,7 @@ from asr_core.data.workers import Workers, default_count
 from asr_core.distributed.group import DistributedConfig, Group
 from asr_core.layers import Encoding
 from asr_core.memory.allocator import Memory, set_library_defaults
-from asr_core.memory.cost import costliest_first, first_micro_batch
+from asr_core.memory.cost import costliest_first, micro_batches
 from asr_core.optim.build import build_optimizer
 from asr_core.resources import CONF, RECIPES
 from asr_core.tokenizer import SOS_EOS
@@ -186,17 +186,16 @@ def _plain_loop(setup: Setup, *, is_ours: bool) -> Loop:
         optimizer = torch.optim.Adam(model.parameters(), cfg.optim.lr)
 
     for update in plan.updates_from(Position()):
-        pending, frames = costliest_first(update.items), 25 * sum(x.seconds for x in update.items)
-        loaded = workers.take(lambda: None) or load(reader, pending, lambda: None)
+        share, frames = costliest_first(update.items), 25 * sum(x.seconds for x in update.items)
+        loaded = workers.take(lambda: None) or load(reader, share, lambda: None)
         if loaded.unusable or not loaded.examples:
             sys.exit(f"The corpus has bad audio: {next(iter(loaded.unusable.values()))[1]}")
         optimizer.zero_grad()
-        while items := first_micro_batch(pending, math.inf, most_seconds):
+        for items in micro_batches(share, math.inf, most_seconds):
             batch = loaded.examples.select([loaded.places[x] for x in items]).batch(device, 0)
             with precision.autocast(chosen, device):
                 loss = recipe.compute_loss(cfg.loss, model, batch)
             (loss.total / frames).backward()
-            pending = pending[len(items) :]
         nn.utils.clip_grad_norm_(model.parameters(), cfg.train.clip_norm)
         optimizer.step()
         yield update

@@ -7,21 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from asr_core.data.plan import Item, Plan, Position
-from asr_core.memory.cost import cost, costliest_first, first_micro_batch, share_out
+from asr_core.data.plan import Plan, Position
+from asr_core.memory.cost import cost, micro_batches, share_out
 from asr_core.tables import format_table
 
 from made_up import realistic_seconds
 
 _CASES = ((1, 100), (1, 1400), (8, 1400), (64, 1400), (64, 11_200))  # ranks, seconds an update
-
-
-def micro_batches(share: list[Item], most_seconds: float) -> list[list[Item]]:
-    pending, batches = costliest_first(share), []
-    while batch := first_micro_batch(pending, math.inf, most_seconds):
-        batches.append(batch)
-        pending = pending[len(batch) :]
-    return batches
 
 
 def simulate(seconds: np.ndarray, ranks: int, batch_seconds: float, most: float) -> list[str]:
@@ -31,7 +23,7 @@ def simulate(seconds: np.ndarray, ranks: int, batch_seconds: float, most: float)
     audio = padded = slowest = mean = 0.0
     for number in range(plan.updates_in(0)):
         items = plan.update(Position(0, number)).items
-        shares = [micro_batches(share, most) for share in share_out(items, ranks)]
+        shares = [list(micro_batches(share, math.inf, most)) for share in share_out(items, ranks)]
         loads = [sum(map(cost, share)) for share in shares]
         audio += sum(item.seconds for item in items)
         padded += sum(len(x) * max(item.seconds for item in x) for share in shares for x in share)

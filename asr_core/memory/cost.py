@@ -4,7 +4,7 @@ The unit is about one second of short audio. Only ratios matter, since limits ar
 """
 
 import heapq
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from asr_core.data.plan import Item
 
@@ -38,6 +38,14 @@ def share_out(items: Sequence[Item], ranks: int) -> list[list[Item]]:
 
 def costliest_first(items: Iterable[Item]) -> list[Item]:
     return sorted(items, key=lambda item: (-cost_alone(item), item.row))
+
+
+def micro_batches(
+    items: Sequence[Item], max_cost: float, max_seconds: float
+) -> Iterator[list[Item]]:
+    while batch := first_micro_batch(items, max_cost, max_seconds):
+        yield batch
+        items = items[len(batch) :]
 
 
 def first_micro_batch(items: Sequence[Item], max_cost: float, max_seconds: float) -> list[Item]:

@@ -15,7 +15,7 @@ from asr_core.data.reader import Reader
 from asr_core.errors import Ended, Refused, Stopped
 from asr_core.layers.recompute import recomputing
 from asr_core.memory.budget import Budget
-from asr_core.memory.cost import cost, first_micro_batch
+from asr_core.memory.cost import cost, first_micro_batch, micro_batches
 from asr_core.oom import is_onednn_failure, is_out_of_memory
 from asr_core.trainer.rank import Rank
 from asr_core.trainer.share import Share
@@ -66,9 +66,7 @@ class Ladder:
         return first_micro_batch(items, self.limit, self._max_seconds)
 
     def micro_batches(self, items: list[Item]) -> Iterator[list[Item]]:
-        while batch := self.first_micro_batch(items):
-            yield batch
-            items = items[len(batch) :]
+        return micro_batches(items, self.limit, self._max_seconds)
 
     def run(self, share: Share, work: Work, *, singly: bool = False) -> None:
         """Put each of the share's utterances through `work`, or set it aside."""
