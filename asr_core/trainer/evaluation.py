@@ -109,7 +109,7 @@ class Evaluator:
         return self._mine
 
     def _transcript(self, item: Item, hypothesis: str, problem: str | None = None) -> Transcript:
-        entry = self.manifest.entry(item.row)
+        entry = self.manifest.entry(item.row)  # once: `id`, `text` and `speaker` would each read it
         said = entry["supervisions"][0]
         return Transcript(entry["id"], said["text"], hypothesis, problem, said.get("speaker"))
 
@@ -121,7 +121,7 @@ class Evaluator:
         model.current_step = step
         with autocast(self._rank.cfg.precision, device):
             batch, encoding = examples.batch(device, step), None
-            too_long = unalignable(model, examples)
+            too_long = unalignable(model, examples) if self._objective else {}
             scorable = [place for place in range(len(batch.ids)) if place not in too_long]
             if self._objective and scorable:
                 scored = examples.select(scorable).batch(device, step) if too_long else batch
