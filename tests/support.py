@@ -22,6 +22,7 @@ from safetensors.torch import load_file
 
 from asr_core.cli.__main__ import main
 from asr_core.processes import STOP_SIGNALS
+from tests.warm import Warm
 
 ROOT = Path(__file__).resolve().parent.parent
 RECIPE = ROOT / "recipes" / "librispeech"
@@ -120,20 +121,19 @@ class Run:
         merged = self.overrides | _dotted(overrides)
         return [f"{key}={value}" for key, value in merged.items() if value is not None]
 
-    def start(self, *extra, script=None, faults=(), runner=(), **overrides):
-        """`faults` are described in `tests/faulty_train.py`."""
+    def start(self, *extra, script=None, faults=(), runner=(), cold=False, **overrides):
+        """`faults` are described in `tests/faulty_train.py`, and `cold` in `tests/warm.py`."""
         script = script or (ROOT / "tests" / "faulty_train.py" if faults else RECIPE / "train.py")
+        arguments = [*runner, script, *extra, *self.arguments(**overrides)]
         environment = os.environ | ENVIRONMENT | {"FAULTS": json.dumps(faults)}
+        place = {"cwd": self.folder, "env": environment}
         self._log = self.folder / f"output-{len(Run.started)}.txt"
         with self._log.open("w") as log:
-            process = subprocess.Popen(
-                [sys.executable, *runner, script, *extra, *self.arguments(**overrides)],
-                cwd=self.folder,
-                env=environment,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            )
+            if cold:
+                streams = {"stdout": log, "stderr": log, "start_new_session": True}
+                process = subprocess.Popen([sys.executable, *arguments], **place, **streams)
+            else:
+                process = Warm(arguments, **place, log=self._log)
         Run.started.append(process)
         return process
 
@@ -220,6 +220,8 @@ class Run:
 
 def kill_job(process):
     """kill -9 for a process that a test started, and for all in its session."""
+    with suppress(ProcessLookupError):
+        process.send_signal(signal.SIGKILL)  # a new one may not have its session yet
     with suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
     process.wait()

@@ -17,11 +17,8 @@ TORCHRUN = ["-m", "torch.distributed.run", "--local-addr=127.0.0.1", "--max-rest
 
 
 def ranks_of(process):
-    return [
-        child
-        for child in psutil.Process(process.pid).children()
-        if "spawn_main" in str(child.cmdline())
-    ]
+    children = psutil.Process(process.pid).children()
+    return [child for child in children if "resource_tracker" not in str(child.cmdline())]
 
 
 @pytest.mark.parametrize("ranks", [2, 3])
@@ -29,7 +26,7 @@ def test_ranks_see_the_same_utterances_and_reduce_the_same_gradient(
     tmp_path, corpus, without_dropout, ranks
 ):
     run = Run(tmp_path, corpus, model__dropout=0, distributed__nproc=ranks)
-    run.train(checkpoint__every_steps=1, checkpoint__keep_last=20)
+    run.train(checkpoint__every_steps=1, checkpoint__keep_last=20, cold=ranks == 2)
     assert_same_objective(run, without_dropout)
     assert gradient_gap(run, without_dropout, step=1) < 1e-5
     assert max(run.column("micro_batches")) == ranks
