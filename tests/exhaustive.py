@@ -5,7 +5,7 @@ from collections import defaultdict
 
 import torch
 
-from asr_core.decoding.ngram import END, START
+from asr_core.lm.ngram import END, START
 from asr_core.tokenizer import Tokenizer, TokenizerConfig
 
 SENTENCES = ["A AB B", "AB AB", "B BB A", "A A B", "BA"]

@@ -16,9 +16,9 @@ LEVELS = [
         "tables",
         "__init__",
     },
-    {"layers", "tokenizer", "distributed"},
-    {"checkpoint", "memory", "optim", "losses", "data", "decoding", "corpora", "lattices"},
-    {"trainer", "inference"},
+    {"layers", "tokenizer", "distributed", "audio", "lm", "scoring", "corpora", "lattices"},
+    {"checkpoint", "optim", "losses", "data", "decoding"},
+    {"trainer", "inference", "run", "batching", "records", "evaluation", "config"},
     {"cli", "launcher"},
 ]
 LEVEL = {name: number for number, names in enumerate(LEVELS) for name in names}

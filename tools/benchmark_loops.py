@@ -14,20 +14,21 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from asr_core import cgroups
+from asr_core.batching.batcher import CPU_MICRO_BATCH_SECONDS
+from asr_core.batching.cost import costliest_first, micro_batches
 from asr_core.data import TrainingData
 from asr_core.data.loading import load
 from asr_core.data.plan import Plan, Position, Update
 from asr_core.data.workers import Workers, default_count
 from asr_core.distributed.group import DistributedConfig, Group
 from asr_core.layers import Encoding
-from asr_core.memory.allocator import Memory, set_library_defaults
-from asr_core.memory.cost import costliest_first, micro_batches
+from asr_core.optim import precision
 from asr_core.optim.build import build_optimizer
 from asr_core.resources import CONF, RECIPES
+from asr_core.run.memory import Memory, set_library_defaults
 from asr_core.tokenizer import SOS_EOS
-from asr_core.trainer import precision, start_training
+from asr_core.trainer import start_training
 from asr_core.trainer.assemble import make_reader
-from asr_core.trainer.ladder import CPU_MICRO_BATCH_SECONDS
 
 sys.path.insert(0, str(RECIPES / "librispeech"))
 recipe: Any = __import__("train")

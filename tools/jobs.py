@@ -15,9 +15,9 @@ from typing import Any
 from safetensors.torch import load_file
 from torch import Tensor
 
+from asr_core.records.journal import read_records
+from asr_core.records.status import read_status
 from asr_core.resources import RECIPES
-from asr_core.trainer.records import read_records
-from asr_core.trainer.status import read_status
 
 _started: list[subprocess.Popen[bytes]] = []
 _starting, _ended = threading.Lock(), threading.Event()

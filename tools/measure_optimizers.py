@@ -6,8 +6,8 @@ import time
 
 import torch
 
-from asr_core.memory.allocator import Memory
 from asr_core.optim import Madam
+from asr_core.run.memory import Memory
 from asr_core.tables import format_table
 
 from benchmark_loops import CLASSES, MODEL, recipe

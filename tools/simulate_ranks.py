@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from asr_core.batching.cost import cost, micro_batches, share_out
 from asr_core.data.plan import Plan, Position
-from asr_core.memory.cost import cost, micro_batches, share_out
 from asr_core.tables import format_table
 
 from made_up import realistic_seconds

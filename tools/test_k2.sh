@@ -20,4 +20,4 @@ if [[ $(cat .venv-k2/installed 2>/dev/null) != "$wanted" ]]; then
 fi
 
 $python -c 'import k2'  # or the tests would all skip
-$python -m pytest --noconftest tests/lattices "$@"
+$python -m pytest --noconftest tests/lattices tests/decoding/test_hlg.py "$@"

@@ -10,7 +10,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator, MaxNLocator
 
 from asr_core.errors import Refused
-from asr_core.trainer.records import EVENTS, METRICS, read_records
+from asr_core.records.journal import EVENTS, METRICS, read_records
 
 _PANELS = {
     "loss": "training loss per frame",

@@ -7,8 +7,8 @@ from pathlib import Path
 from asr_core.checkpoint.format import CHECKSUMS, MODEL, OPTIMIZER, STATE, Checkpoint
 from asr_core.checkpoint.store import Store
 from asr_core.errors import Refused
-from asr_core.trainer import status
-from asr_core.trainer.records import EVENTS, METRICS, describe_incidents, read_records
+from asr_core.records import status
+from asr_core.records.journal import EVENTS, METRICS, describe_incidents, read_records
 
 _RECENT_EVENTS = 15
 

@@ -8,11 +8,11 @@ import yaml
 
 from asr_core import files
 from asr_core.cli.curves import draw_curves
+from asr_core.config import flatten
 from asr_core.errors import Refused
+from asr_core.records import status
+from asr_core.records.journal import EVENTS, count_incidents, read_records
 from asr_core.tables import format_table
-from asr_core.trainer import status
-from asr_core.trainer.config import flatten
-from asr_core.trainer.records import EVENTS, count_incidents, read_records
 
 _MOST_COLUMNS = 4  # with more settings that differ, they share one
 

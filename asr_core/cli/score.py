@@ -10,11 +10,11 @@ from contextlib import closing
 from pathlib import Path
 from shutil import copyfileobj
 
-from asr_core.decoding import bootstrap
-from asr_core.decoding.scorecard import Scorecard
-from asr_core.decoding.scoring import Transcript, alignments
 from asr_core.errors import Refused
 from asr_core.lines import read_lines
+from asr_core.scoring import bootstrap
+from asr_core.scoring.alignment import Transcript, alignments
+from asr_core.scoring.scorecard import Scorecard
 from asr_core.tokenizer import TextConfig
 
 _MISSING = "no line in the hypotheses"

@@ -13,7 +13,7 @@ from asr_core import files
 from asr_core.corpora import fairseq, json_lines, kaldi, table
 from asr_core.corpora.entry import Entry, ReadOptions
 from asr_core.corpora.paths import choose_base, locate
-from asr_core.data.utterance import LeftOut, Listing, Utterance, features_file
+from asr_core.corpora.utterance import LeftOut, Listing, Utterance, features_file
 from asr_core.errors import Refused
 from asr_core.lines import read_lines
 from asr_core.tokenizer import TextConfig

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from functools import cache, partial
 
-from asr_core.data.utterance import LeftOut, Listing, Utterance
+from asr_core.corpora.utterance import LeftOut, Listing, Utterance
 from asr_core.errors import Refused
 from asr_core.seeds import derive_seed
 

@@ -1,5 +1,6 @@
 """From a corpus to batches: manifests, the plan, features and loading."""
 
+from asr_core.corpora.utterance import Listing, Utterance
 from asr_core.data.augment import Augmentation, NoiseMixer, SpecAugmentConfig
 from asr_core.data.batch import Batch
 from asr_core.data.config import DataConfig
@@ -12,7 +13,6 @@ from asr_core.data.prepare import (
     warn_of_characters,
     warn_of_overlap,
 )
-from asr_core.data.utterance import Listing, Utterance
 from asr_core.lines import read_lines
 
 __all__ = [

@@ -9,12 +9,10 @@ import numpy as np
 import soundfile
 from lhotse import Recording
 from lhotse.dataset import SpecAugment
-from numpy.typing import NDArray
 from torch import Tensor
 
+from asr_core.audio import Samples
 from asr_core.errors import Refused, require, require_not_negative, require_positive
-
-Samples = NDArray[np.float32]
 
 
 @dataclass(frozen=True)

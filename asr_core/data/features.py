@@ -7,7 +7,7 @@ from lhotse import Fbank, FbankConfig, Features
 from torch import Tensor
 from torch.nn import functional as F
 
-from asr_core.data.augment import Samples
+from asr_core.audio import Samples
 from asr_core.errors import require, require_choice
 
 FRAMES_PER_SECOND = 100

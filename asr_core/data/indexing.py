@@ -12,9 +12,10 @@ from typing import Any
 from tqdm import tqdm
 
 from asr_core import files
+from asr_core.corpora.utterance import LeftOut, Utterance
 from asr_core.data import manifest
+from asr_core.data.cuts import Cut, CutMaker
 from asr_core.data.manifest import LEFT_OUT, Manifest
-from asr_core.data.utterance import Cut, CutMaker, LeftOut, Utterance
 from asr_core.errors import Refused
 from asr_core.tokenizer import Tokenizer, frames_needed
 

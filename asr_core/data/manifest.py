@@ -14,7 +14,7 @@ from lhotse.cut.data import DataCut
 from lhotse.cut.set import deserialize_cut
 
 from asr_core import files
-from asr_core.data.utterance import Cut, file_of
+from asr_core.data.cuts import Cut, file_of
 
 VERSION = 1
 LEFT_OUT = "left_out.tsv"

@@ -12,11 +12,12 @@ from pathlib import Path
 import numpy as np
 
 from asr_core import files
+from asr_core.corpora.utterance import Listing, Utterance
 from asr_core.data import indexing, manifest
 from asr_core.data.augment import Augmentation
 from asr_core.data.config import DataConfig
+from asr_core.data.cuts import Cut, CutMaker, file_of
 from asr_core.data.manifest import Manifest
-from asr_core.data.utterance import Cut, CutMaker, Listing, Utterance, file_of
 from asr_core.errors import Refused
 from asr_core.tokenizer import UNKNOWN, Tokenizer, TokenizerConfig
 

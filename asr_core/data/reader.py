@@ -17,8 +17,9 @@ from lhotse.cut.data import DataCut
 from torch import Tensor
 from torch.nn import functional as F
 
-from asr_core.data import audio
-from asr_core.data.augment import Augmentation, Samples
+from asr_core import audio
+from asr_core.audio import Samples
+from asr_core.data.augment import Augmentation
 from asr_core.data.batch import Example
 from asr_core.data.features import FeatureExtractor
 from asr_core.data.manifest import Manifest

@@ -1,1 +1,1 @@
-"""Searches, language models and error rates."""
+"""Searches: from a model's output to text."""

@@ -11,12 +11,12 @@ from safetensors.numpy import load, save
 
 from asr_core import files
 from asr_core.data.manifest import Manifest
-from asr_core.decoding.arpa import read_arpa, write_arpa
 from asr_core.decoding.config import DecodeConfig
-from asr_core.decoding.kneser_ney import estimate
-from asr_core.decoding.ngram import NGram
-from asr_core.decoding.words import WordModel, read_word_list, spell, word_ids
 from asr_core.errors import Refused
+from asr_core.lm.arpa import read_arpa, write_arpa
+from asr_core.lm.kneser_ney import estimate
+from asr_core.lm.ngram import NGram
+from asr_core.lm.words import WordModel, read_word_list, spell, word_ids
 from asr_core.tokenizer import TextConfig, Tokenizer
 
 log = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from asr_core.decoding.candidates import Candidate, Weights
-from asr_core.decoding.words import History, WordModel
+from asr_core.lm.words import History, WordModel
 from asr_core.tokenizer import BLANK, WORD_START, Tokenizer
 
 _NEVER = -math.inf

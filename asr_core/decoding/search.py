@@ -22,7 +22,7 @@ def build_search(model: SpeechModel, language: Language) -> Search:
             [Candidate(tokenizer.decode(path), 0.0)] for path in greedy_search(encoding)
         ]
     if language.graph is not None:
-        from asr_core.lattices.hlg import GraphSearch
+        from asr_core.decoding.hlg import GraphSearch
 
         device = next(model.parameters()).device
         return GraphSearch(language.graph, list(language.lexicon or ()), config, device)

@@ -12,10 +12,10 @@ import soundfile
 import torch
 from numpy.typing import ArrayLike
 
+from asr_core import audio as audio_files
+from asr_core.audio import Samples
 from asr_core.checkpoint.source import load_model
 from asr_core.checkpoint.store import open_checkpoint
-from asr_core.data import audio as audio_files
-from asr_core.data.augment import Samples
 from asr_core.data.features import FeatureConfig, FeatureExtractor
 from asr_core.decoding.candidates import best_text
 from asr_core.decoding.config import DecodeConfig
@@ -25,8 +25,8 @@ from asr_core.distributed.group import select_device
 from asr_core.errors import Refused, require, require_choice
 from asr_core.inference.windows import windows
 from asr_core.lattices.install import require_k2
-from asr_core.memory.allocator import set_library_defaults
 from asr_core.oom import is_out_of_memory
+from asr_core.run.memory import set_library_defaults
 from asr_core.tokenizer import TextConfig
 
 log = logging.getLogger(__name__)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from asr_core.data.augment import Samples
+from asr_core.audio import Samples
 
 _PAUSE_SECONDS = 0.3
 

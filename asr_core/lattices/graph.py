@@ -6,9 +6,9 @@ import k2
 import numpy as np
 from numpy.typing import ArrayLike
 
-from asr_core.decoding.ngram import END, START, UNSEEN, Ids, NGram
-from asr_core.decoding.words import WordModel
 from asr_core.lattices.fsa import FINAL, make_fsa
+from asr_core.lm.ngram import END, START, UNSEEN, Ids, NGram
+from asr_core.lm.words import WordModel
 from asr_core.tokenizer import WORD_START, Tokenizer
 
 _ROOT = 0  # the grammar's state without a history

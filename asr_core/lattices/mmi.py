@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from asr_core.decoding.kneser_ney import estimate
-from asr_core.decoding.ngram import END, SPECIAL_WORDS, START
 from asr_core.lattices.fsa import FINAL, dense_scores, failed_checks_as_memory_errors, make_fsa
+from asr_core.lm.kneser_ney import estimate
+from asr_core.lm.ngram import END, SPECIAL_WORDS, START
 
 # Past these k2 narrows the beam of the whole batch, and one utterance would affect another.
 _MOST_STATES, _MOST_ARCS = 15_000_000, 1 << 30

@@ -29,8 +29,8 @@ from asr_core.launcher import settings
 from asr_core.launcher.quoting import with_quotes
 from asr_core.launcher.settings import C
 from asr_core.launcher.spawn import spawn_ranks, stop_on_signals
+from asr_core.records import status
 from asr_core.resources import CONF
-from asr_core.trainer import status
 
 log = logging.getLogger(__name__)
 _LONGEST_NAME = 120

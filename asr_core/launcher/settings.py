@@ -9,10 +9,10 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from asr_core.config import RunConfig, flatten
 from asr_core.errors import Refused
 from asr_core.optim.build import OPTIMIZER_KEYS
 from asr_core.optim.schedules import SCHEDULE_KEYS
-from asr_core.trainer.config import RunConfig, flatten
 
 C = TypeVar("C", bound=RunConfig)
 _ENDS = {"train.max_steps", "train.max_epochs"}

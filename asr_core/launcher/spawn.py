@@ -23,7 +23,7 @@ from asr_core.distributed import rendezvous
 from asr_core.distributed.group import PeerLost
 from asr_core.errors import BY_STATUS, Ended, Failed, Stopped
 from asr_core.launcher.settings import C
-from asr_core.trainer import status
+from asr_core.records import status
 
 _GRACE_SECONDS = 10  # for the other ranks to notice that one has gone, and to record it
 

@@ -11,11 +11,17 @@ from typing import Any, NamedTuple
 import torch
 
 from asr_core import files
+from asr_core.batching.batcher import Ladder
+from asr_core.batching.limits import Limits
+from asr_core.batching.probes import make_probe, shortest_item
+from asr_core.batching.share import SetAside, start_workers
+from asr_core.batching.tolerance import check_share
 from asr_core.checkpoint import format as layout
 from asr_core.checkpoint.origin import Origin, find_origin
 from asr_core.checkpoint.source import source_files
 from asr_core.checkpoint.store import Store
 from asr_core.checkpoint.writer import Writer
+from asr_core.config import RunConfig, to_yaml
 from asr_core.data.augment import Augmentation
 from asr_core.data.features import FeatureExtractor
 from asr_core.data.manifest import Manifest
@@ -23,23 +29,19 @@ from asr_core.data.plan import Plan
 from asr_core.data.prepare import TrainingData
 from asr_core.data.reader import Reader
 from asr_core.errors import Refused
+from asr_core.evaluation.evaluator import Evaluator
 from asr_core.layers import SpeechModel
 from asr_core.layers.speech_model import LATE_STEP, building_for
+from asr_core.optim import precision
+from asr_core.records.journal import Records
+from asr_core.run import crashes
+from asr_core.run.rank import Rank
 from asr_core.tokenizer import Tokenizer
-from asr_core.trainer import crashes, precision, restore
+from asr_core.trainer import restore
 from asr_core.trainer.backward import Backward
-from asr_core.trainer.config import RunConfig, to_yaml
-from asr_core.trainer.evaluation import Evaluator
-from asr_core.trainer.ladder import Ladder
 from asr_core.trainer.learner import Learner, Objective, build_learner
-from asr_core.trainer.limits import Limits
-from asr_core.trainer.probes import make_probe, shortest_item
-from asr_core.trainer.rank import Rank
-from asr_core.trainer.records import Records
 from asr_core.trainer.saver import Saver, compare_weights
-from asr_core.trainer.share import SetAside, start_workers
 from asr_core.trainer.state import RunState
-from asr_core.trainer.tolerance import check_share
 from asr_core.trainer.trainer import Feed, Trainer
 
 log = logging.getLogger(__name__)

@@ -5,15 +5,15 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from asr_core.batching.share import Share
 from asr_core.data.batch import Examples
 from asr_core.data.plan import Item
 from asr_core.layers import SpeechModel
 from asr_core.losses import Loss
+from asr_core.optim.precision import autocast
+from asr_core.run.rank import Rank
 from asr_core.seeds import derive_seed
 from asr_core.trainer.learner import Learner
-from asr_core.trainer.precision import autocast
-from asr_core.trainer.rank import Rank
-from asr_core.trainer.share import Share
 
 
 @dataclass

@@ -11,15 +11,15 @@ from asr_core.data.batch import Batch
 from asr_core.errors import Refused, require
 from asr_core.layers import SpeechModel
 from asr_core.losses import Loss
-from asr_core.memory.allocator import MB
 from asr_core.oom import is_out_of_memory
 from asr_core.optim.build import build_optimizer
+from asr_core.optim.gradients import Gradients
+from asr_core.optim.precision import LossScale
 from asr_core.optim.schedules import Schedule
+from asr_core.records.timing import DeviceClock
+from asr_core.run.memory import MB
+from asr_core.run.rank import Rank
 from asr_core.seeds import derive_seed
-from asr_core.trainer.gradients import Gradients
-from asr_core.trainer.precision import LossScale
-from asr_core.trainer.rank import Rank
-from asr_core.trainer.timing import DeviceClock
 
 log = logging.getLogger(__name__)
 Objective = Callable[[SpeechModel, Batch], Loss]

@@ -10,13 +10,13 @@ import torch
 from asr_core.checkpoint.foreign import load_foreign
 from asr_core.checkpoint.origin import Origin
 from asr_core.checkpoint.tensors import listed, load_optimizer, load_weights, model_tensors
+from asr_core.config import RunConfig, differences
 from asr_core.data.prepare import TrainingData, warn_of_characters
 from asr_core.errors import Refused
 from asr_core.layers import SpeechModel
+from asr_core.run.rank import Rank
 from asr_core.tokenizer import Tokenizer
-from asr_core.trainer.config import RunConfig, differences
 from asr_core.trainer.learner import Learner
-from asr_core.trainer.rank import Rank
 from asr_core.trainer.state import Meters, Progress, RunState
 
 _PARTS = {

@@ -11,8 +11,8 @@ from asr_core.checkpoint import tensors
 from asr_core.checkpoint.store import Store
 from asr_core.checkpoint.writer import Writer
 from asr_core.errors import Failed
+from asr_core.run.rank import Rank
 from asr_core.trainer.learner import Learner
-from asr_core.trainer.rank import Rank
 from asr_core.trainer.state import RunState
 from asr_core.trainer.transaction import Diverged
 

@@ -11,6 +11,7 @@ from typing import TypeVar, cast
 
 from asr_core import logs
 from asr_core.checkpoint.store import Store
+from asr_core.config import RunConfig
 from asr_core.data.batch import Batch
 from asr_core.data.prepare import TrainingData
 from asr_core.distributed.group import PeerLost
@@ -18,13 +19,8 @@ from asr_core.errors import Ended, Failed, Refused, Stopped
 from asr_core.layers import SpeechModel
 from asr_core.losses import Loss
 from asr_core.oom import is_out_of_memory
-from asr_core.tokenizer import Tokenizer
-from asr_core.trainer import status
-from asr_core.trainer.assemble import RANKS_FOLDER, Recipe, assemble
-from asr_core.trainer.config import RunConfig
-from asr_core.trainer.learner import Objective
-from asr_core.trainer.rank import Rank
-from asr_core.trainer.records import (
+from asr_core.records import status
+from asr_core.records.journal import (
     METRICS,
     Records,
     append_event,
@@ -32,6 +28,10 @@ from asr_core.trainer.records import (
     describe_incidents,
     read_records,
 )
+from asr_core.run.rank import Rank
+from asr_core.tokenizer import Tokenizer
+from asr_core.trainer.assemble import RANKS_FOLDER, Recipe, assemble
+from asr_core.trainer.learner import Objective
 from asr_core.trainer.state import RunState
 from asr_core.trainer.trainer import Trainer
 

@@ -3,8 +3,8 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from asr_core.config import TrainConfig
 from asr_core.data.plan import Position
-from asr_core.trainer.config import TrainConfig
 
 
 @dataclass

@@ -8,23 +8,24 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from asr_core.batching.batcher import Ladder
+from asr_core.batching.share import Share
+from asr_core.batching.tolerance import Tolerance
 from asr_core.data.plan import Plan, Update
 from asr_core.data.reader import Reader
 from asr_core.data.workers import Workers
-from asr_core.decoding.scoring import score
 from asr_core.distributed.group import PeerLost
 from asr_core.errors import Ended, Refused, Stopped
+from asr_core.evaluation import evaluator as evaluation
 from asr_core.layers import SpeechModel
-from asr_core.trainer import evaluation, timing
-from asr_core.trainer.display import Display
-from asr_core.trainer.ladder import Ladder
+from asr_core.records import timing
+from asr_core.records.display import Display
+from asr_core.records.journal import Records
+from asr_core.run.rank import Rank
+from asr_core.scoring.alignment import score
 from asr_core.trainer.learner import Learner
-from asr_core.trainer.rank import Rank
-from asr_core.trainer.records import Records
 from asr_core.trainer.saver import Saver
-from asr_core.trainer.share import Share
 from asr_core.trainer.state import RunState
-from asr_core.trainer.tolerance import Tolerance
 from asr_core.trainer.transaction import Diverged, Outcome, Transaction, place_of
 
 log = logging.getLogger(__name__)

@@ -10,17 +10,17 @@ from typing import Any
 
 import torch
 
+from asr_core.batching.batcher import Ladder
+from asr_core.batching.share import SetAside, Share
 from asr_core.checkpoint.tensors import first_non_finite, model_tensors
 from asr_core.data.plan import Item, Update
 from asr_core.data.reader import Reader
 from asr_core.data.workers import Workers
 from asr_core.errors import Failed, Stopped
 from asr_core.oom import is_out_of_memory
+from asr_core.run.rank import Rank
 from asr_core.trainer.backward import Backward, Trace
-from asr_core.trainer.ladder import Ladder
 from asr_core.trainer.learner import Learner
-from asr_core.trainer.rank import Rank
-from asr_core.trainer.share import SetAside, Share
 
 _MOST_TRACES = 3
 

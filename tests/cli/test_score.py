@@ -9,7 +9,7 @@ import kaldialign
 import numpy as np
 import pytest
 
-from asr_core.decoding.scoring import align
+from asr_core.scoring.alignment import align
 from tests.support import asr
 
 

@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 
 from asr_core.decoding.candidates import Candidate, Weights, choose_weights, weight_grid
 from asr_core.decoding.greedy import greedy_search
-from asr_core.decoding.kneser_ney import estimate
 from asr_core.decoding.prefix_beam import PrefixBeamSearch
 from asr_core.decoding.rescoring import add_attention_scores
-from asr_core.decoding.words import WordModel, read_word_list
 from asr_core.layers import AttentionDecoder, Encoding
+from asr_core.lm.kneser_ney import estimate
+from asr_core.lm.words import WordModel, read_word_list
 from asr_core.losses import attention_loss
 from asr_core.tokenizer import TextConfig
 from tests.exhaustive import (

@@ -8,7 +8,7 @@ import psutil
 import pytest
 import torch
 
-from asr_core.trainer.timing import PARTS
+from asr_core.records.timing import PARTS
 from tests.support import ENVIRONMENT, RECIPE, ROOT
 
 # A warm-up that counts updates for itself, and so begins again after a resume.

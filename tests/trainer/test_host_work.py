@@ -9,9 +9,9 @@ import torch
 
 from asr_core.data.batch import Example, pack
 from asr_core.data.reader import Reader
-from asr_core.memory.allocator import MB, Memory
+from asr_core.optim.gradients import Gradients
+from asr_core.run.memory import MB, Memory
 from asr_core.trainer import Trainer
-from asr_core.trainer.gradients import Gradients
 from tests.operations import Operations
 from tests.support import Run, assert_identical, load_recipe, write_part
 

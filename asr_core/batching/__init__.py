@@ -1,0 +1,1 @@
+"""Cutting a rank's share into micro-batches that fit: cost, budget, preflight and recovery."""

@@ -1,0 +1,216 @@
+"""Recovery from running out of memory. It is all local, so no other rank can hang on it."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Protocol
+
+import torch
+
+from asr_core.batching.budget import Budget
+from asr_core.batching.cost import cost, first_micro_batch, micro_batches
+from asr_core.batching.share import Share
+from asr_core.data.batch import Examples
+from asr_core.data.plan import Item
+from asr_core.data.reader import Reader
+from asr_core.errors import Ended, Refused, Stopped
+from asr_core.layers.recompute import recomputing
+from asr_core.oom import is_onednn_failure, is_out_of_memory
+from asr_core.run.rank import Rank
+
+CPU_MICRO_BATCH_SECONDS = 50.0  # more is no faster on a CPU, and only takes memory
+_LONGEST_PAUSE = 4.0
+
+
+class Work(Protocol):
+    phase: str  # what it was doing last
+    is_full_size: bool  # if not, more layers will be trained later, and what fits now may not then
+
+    def run(self, items: list[Item], examples: Examples) -> None: ...
+
+    def roll_back(self) -> bool:
+        """Undo a failed `run`. True if that has undone the earlier ones as well."""
+
+
+class Ladder:
+    """Smaller micro-batches; then recomputation; then setting an utterance aside, or waiting.
+
+    `probe` runs made-up utterances of the given sizes. `smallest` is the least that must fit.
+    """
+
+    def __init__(
+        self,
+        rank: Rank,
+        probe: Callable[[Sequence[Item]], None],
+        smallest: Item,
+        *,
+        whole_sets: bool = False,
+    ) -> None:
+        self._rank, self._probe, self.smallest = rank, probe, smallest
+        self.budget = Budget()
+        self.retries = 0
+        self._was_cramped, self._last_error = False, ""
+        # An evaluation's share is a whole set, and it should take no more memory than an update.
+        default = rank.cfg.train.batch_seconds if whole_sets else math.inf
+        if rank.device.type == "cpu":
+            default = min(default, CPU_MICRO_BATCH_SECONDS)
+        self._max_seconds = rank.cfg.train.micro_batch_seconds or default
+
+    @property
+    def limit(self) -> float:
+        return min(self.budget.limit, self._rank.guard.ceiling)
+
+    def first_micro_batch(self, items: Sequence[Item]) -> list[Item]:
+        return first_micro_batch(items, self.limit, self._max_seconds)
+
+    def micro_batches(self, items: list[Item]) -> Iterator[list[Item]]:
+        return micro_batches(items, self.limit, self._max_seconds)
+
+    def run(self, share: Share, work: Work, *, singly: bool = False) -> None:
+        """Put each of the share's utterances through `work`, or set it aside."""
+        pending, strikes, waited = share.items, Counter[Item](), 0.0
+        while pending:
+            batch = pending[:1] if singly or share.careful else self.first_micro_batch(pending)
+            recompute = share.careful or cost(batch) > self.limit
+            if self._attempt(share, work, batch, recompute):
+                self._was_cramped = self._was_cramped or self._cramps(pending)
+                pending = pending[len(batch) :]
+                continue
+            item = batch[0]
+            if len(batch) > 1 or not recompute:
+                self.budget.failed(batch)
+            elif share.loaded:
+                share.loaded = None  # read again, a micro-batch at a time
+            elif self._is_too_large(item):
+                # Twice, in case a shortage ended between the failure and the probe.
+                strikes[item] += 1
+                if strikes[item] == 2:
+                    share.drop(item, "out_of_memory", f"its {item.seconds:.1f} s do not fit alone")
+                    pending = pending[1:]
+            else:
+                waited += self._wait(waited, share, item)
+            if work.roll_back():
+                pending = share.items
+
+    def end_round(self) -> int:
+        """Close an update or evaluation; return its number of retries."""
+        if self._was_cramped and not self.retries:
+            self.budget.cramped()
+        retries, self.retries, self._was_cramped = self.retries, 0, False
+        return retries
+
+    def fits(self, items: Sequence[Item], *, recompute: bool) -> bool:
+        """Whether made-up utterances of these sizes fit now."""
+        self._rank.guard.note(cost(items))
+        with recomputing(recompute):
+            return not self._failure(lambda: self._probe(items), with_margin=self._is_new(items))
+
+    def loads(self, item: Item, reader: Reader) -> bool:
+        """Whether there is memory to read that utterance now."""
+        read = partial(reader.read, item, self._rank.tick)
+        return not self._failure(read, with_margin=self._is_new([item]))
+
+    def cannot_fit(self) -> Refused:
+        memory = self._rank.memory
+        return Refused(
+            f"The model cannot fit on rank {self._rank.group.rank}: with its gradients and "
+            f"optimizer state {memory.used_mb():.0f} MB are in use, of {memory.describe_limit()}, "
+            f"and the rest does not hold one utterance of {self.smallest.seconds:.1f} s. "
+            "Free or allow more memory, or choose a smaller model." + self._last_error
+        )
+
+    def _cramps(self, items: Sequence[Item]) -> bool:
+        if math.isinf(self.budget.limit):
+            return False
+        wanted = first_micro_batch(items, self._rank.guard.ceiling, self._max_seconds)
+        return cost(wanted) > self.budget.limit
+
+    def _attempt(self, share: Share, work: Work, batch: list[Item], recompute: bool) -> bool:
+        def load_and_run() -> None:
+            if usable := share.examples(batch):
+                work.run(*usable)
+
+        work.phase = "loading"
+        suspect = share.manifest.id(batch[0].row) if share.careful else None
+        self._rank.guard.note(cost(batch), suspect)
+        is_gpu = self._rank.device.type == "cuda"
+        with recomputing(recompute):
+            error = self._failure(load_and_run, with_margin=not is_gpu and self._is_new(batch))
+        if error is None:
+            ran = [item for item in batch if item not in share.set_aside]
+            is_news = work.is_full_size and self._is_new(ran)
+            if is_news and (not is_gpu or self._rank.memory.had_margin(len(ran))):
+                self.budget.fitted(ran)
+            return True
+        self.retries += 1
+        seconds = sum(item.seconds for item in batch)
+        how = " with recomputation" if recompute else ""
+        self._rank.report(
+            "oom",
+            f"Out of memory in {work.phase}, on {len(batch)} utterances ({seconds:.1f} s){how}.",
+            phase=work.phase,
+            micro_batch_size=len(batch),
+            seconds=round(seconds, 3),
+            recompute=recompute,
+            error=error,
+        )
+        return False
+
+    def _is_new(self, items: Sequence[Item]) -> bool:
+        """An utterance that has once fitted is never set aside, so a new one needs a margin.
+
+        `items` come costliest first.
+        """
+        return bool(items) and not self.budget.has_fitted(items[0])
+
+    def _failure(self, action: Callable[[], object], *, with_margin: bool) -> str | None:
+        """Run `action`; return the error's text if it ran out of memory."""
+        self._rank.tick()
+
+        def holding_margin() -> None:
+            held = self._rank.memory.margin() if with_margin else None
+            action()
+            del held
+
+        try:
+            holding_margin()
+            return None
+        except Ended:
+            raise
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            if is_onednn_failure(error):
+                torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
+            text = f"{type(error).__name__}: {error}"[:200]
+        self._rank.memory.release()
+        self._last_error = f" The last error was {text}"
+        return text
+
+    def _is_too_large(self, item: Item) -> bool:
+        """True only if what has fitted before still does: otherwise memory is short just now."""
+        reference = self.budget.largest_fitted or self.smallest
+        if self.budget.has_fitted(item) or not self.fits([reference], recompute=True):
+            return False
+        self.budget.fitted([reference])
+        return not self.budget.has_fitted(item)
+
+    def _wait(self, waited: float, share: Share, item: Item) -> float:
+        patience = self._rank.cfg.memory.wait_seconds
+        name = share.manifest.id(item.row)
+        if waited >= patience:
+            if self.budget.largest_fitted is None:
+                raise self.cannot_fit()
+            raise Stopped(
+                f"Rank {self._rank.group.rank} has had no memory for {name} ({item.seconds:.1f} s) "
+                f"for memory.wait_seconds={patience:g}, and what fitted before no longer does. "
+                "Is another process using the memory?"
+            )
+        if not waited:
+            message = f"Memory is short. Waiting up to {patience:g} s to run {name}."
+            self._rank.report("memory_wait", message, utterance=name)
+        pause = min(max(waited, 0.25), _LONGEST_PAUSE)
+        time.sleep(pause)
+        return pause

@@ -1,0 +1,94 @@
+"""The lhotse cut that an utterance becomes, once its audio has been looked at."""
+
+import hashlib
+import subprocess
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from asr_core import files
+from asr_core.audio import Header, read_header
+from asr_core.corpora.utterance import Utterance, features_file
+
+SLACK_SECONDS = 0.5  # by so much a stated time may miss the end of the audio
+Cut = dict[str, Any]  # as lhotse serialises one
+
+
+class CutMaker:
+    """Looks at the audio. The output of commands is kept in `folder`."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        # Segments of one recording tend to follow each other.
+        self._open = lru_cache(1024)(self._open_uncached)
+
+    def __call__(self, utterance: Utterance) -> Cut | str:
+        """The cut, or why there is none."""
+        if utterance.features:
+            return _stored_cut(utterance, utterance.features)
+        path, header = self._open(utterance.audio, utterance.command)
+        return header if isinstance(header, str) else _audio_cut(utterance, path, header)
+
+    def _open_uncached(self, audio: Path, command: str | None) -> tuple[str, Header | str]:
+        path = audio.absolute()
+        if command:
+            try:
+                path = self._run(command, path)
+            except subprocess.CalledProcessError as error:
+                said = " ".join(error.stderr.decode(errors="replace").split())[-200:]
+                return "", f"`{command}` has failed with status {error.returncode}: {said}"
+        return str(path), read_header(path)
+
+    def _run(self, command: str, where: Path) -> Path:
+        def write(path: Path) -> None:
+            with path.open("wb") as output:
+                streams: Any = {"stdin": subprocess.DEVNULL, "stderr": subprocess.PIPE}
+                shell = ["bash", "-o", "pipefail", "-c", command]
+                subprocess.run(shell, cwd=where, stdout=output, check=True, **streams)
+
+        self._folder.mkdir(exist_ok=True)
+        name = hashlib.sha256(f"{where}\0{command}".encode()).hexdigest()[:24]
+        return files.make_once(self._folder.absolute() / name, "audio", write)
+
+
+def _audio_cut(utterance: Utterance, path: str, header: Header) -> Cut | str:
+    whole, channels = header.frames / header.rate, list(range(header.channels))
+    start, stated = utterance.start or 0.0, utterance.duration
+    if start >= whole or start + (stated or 0) > whole + SLACK_SECONDS:
+        return f"{path}: it ends at {whole:.2f} s, before {start + (stated or 0):.2f} s"
+    if utterance.channel is not None and utterance.channel not in channels:
+        return f"{path}: it has no channel {utterance.channel}"
+    first, last = round(start * header.rate), header.frames
+    if stated is not None and (utterance.start is not None or stated < whole - SLACK_SECONDS):
+        last = min(last, round((start + stated) * header.rate))
+    if last <= first:
+        return f"{path}: the segment at {start:.2f} s has no samples"
+    source = {"type": "file", "channels": channels, "source": path}
+    recording = {"id": utterance.id, "sources": [source], "sampling_rate": header.rate}
+    recording |= {"num_samples": header.frames, "duration": whole, "channel_ids": channels}
+    channel = channels if utterance.channel is None and channels[1:] else utterance.channel or 0
+    cut = _cut(utterance, first / header.rate, (last - first) / header.rate, channel)
+    return cut | {"recording": recording}
+
+
+def _stored_cut(utterance: Utterance, features: dict[str, Any]) -> Cut | str:
+    if not utterance.audio.is_file():
+        return f"{utterance.audio}: No such file or directory"
+    cut = _cut(utterance, utterance.start or 0, utterance.duration or features["duration"], 0)
+    return cut | {"features": features}
+
+
+def _cut(utterance: Utterance, start: float, seconds: float, channel: int | list[int]) -> Cut:
+    span = {"id": utterance.id, "start": start, "duration": seconds, "channel": channel}
+    supervision = span | {"recording_id": utterance.id, "start": 0, "text": utterance.text}
+    if utterance.speaker is not None:
+        supervision["speaker"] = utterance.speaker
+    kind = "MultiCut" if isinstance(channel, list) else "MonoCut"
+    return span | {"supervisions": [supervision], "type": kind}
+
+
+def file_of(cut: Cut) -> Path:
+    """The file that a cut's audio or features are in."""
+    if "recording" in cut:
+        return Path(cut["recording"]["sources"][0]["source"])
+    return features_file(cut["features"])

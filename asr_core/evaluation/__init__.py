@@ -1,0 +1,1 @@
+"""Running a model over a set: validation and decoding."""

@@ -1,0 +1,1 @@
+"""What a run writes about itself: metrics, events, status, TensorBoard and the progress bar."""

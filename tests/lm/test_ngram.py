@@ -1,0 +1,95 @@
+import gzip
+import math
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from asr_core.errors import Refused
+from asr_core.lm.arpa import read_arpa, write_arpa
+from asr_core.lm.kneser_ney import estimate
+from tests.exhaustive import sentence_log_prob
+from tests.support import SPEECH, needs_speech
+
+TEXTS = st.lists(st.lists(st.sampled_from("ABCDE"), max_size=7), min_size=1, max_size=60)
+ARPA = """A note, with \\data\\ in it.
+\\data\\
+ngram 1=4
+ngram  2 = 2
+
+\\1-grams:
+-0.5 B -0.25
+-1\t</s>
+-99\t<s>\t-0.125
+-2 A
+
+\\2-grams:
+-0.75 B A
+-0.0625 <s> B
+
+\\end\\
+"""
+
+
+@given(TEXTS, st.integers(1, 4), st.lists(st.integers(2, 7), max_size=3))
+def test_every_history_gives_a_distribution(text, order, words):
+    model = estimate(text, order, "ABCDE")
+    history = model.advance((), 0)
+    for word in words:
+        history = model.advance(history, word)
+    total = sum(math.exp(model.log_prob(history, word)) for word in range(1, 8))
+    assert total == pytest.approx(1, abs=1e-5)
+
+
+def test_a_bigram_matches_kneser_ney_worked_by_hand():
+    model = estimate([["A", "B"], ["A", "B"], ["B"]], 2)
+    a, b = model.words.index("A"), model.words.index("B")
+    # Words before A, B and </s>: 1, 2 and 1. The discounts of 0.5 and 1 free 2 of those 4.
+    unigram_a, unigram_b = 0.5 / 4 + 0.5 / 4, 1 / 4 + 0.5 / 4
+    assert math.exp(model.log_prob((), b)) == pytest.approx(unigram_b)
+    assert math.exp(model.log_prob((a,), b)) == pytest.approx(1 / 2 + unigram_b / 2)
+    assert math.exp(model.log_prob((a,), a)) == pytest.approx(unigram_a / 2)
+
+
+@given(TEXTS, st.integers(1, 4))
+def test_a_model_survives_the_arpa_format(tmp_path_factory, text, order):
+    model, path = estimate(text, order), tmp_path_factory.getbasetemp() / "lm.arpa"
+    write_arpa(model, path)
+    for words in (text[0], ["E", "X", "A", "A"]):
+        expected = sentence_log_prob(model, words)
+        assert sentence_log_prob(read_arpa(path), words) == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_an_arpa_file_backs_off_as_the_format_says(tmp_path, pack):
+    (tmp_path / "lm").write_bytes(pack(ARPA.encode()))
+    model = read_arpa(tmp_path / "lm")
+    expected = {"B A": -0.0625 - 0.75 - 1, "A B": -0.125 - 2 - 0.5 - 0.25 - 1, "X": -0.125 - 2 - 1}
+    for text, log10 in expected.items():
+        assert sentence_log_prob(model, text.split()) == pytest.approx(log10 * math.log(10))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("\\end\\", "", "cut short"),
+        ("\n\\data\\", "", "not an ARPA model"),
+        ("-0.75 B A\n", "", "has 1 2-grams, and its header says 2"),
+        ("-0.75 B A", "-0.75 B", "lm:13 must hold"),
+        ("-0.75 B A", "nan B A", "lm:13 must hold"),
+        ("-0.75 B A", "-0.75 B Z", "lm:13 has the word Z"),
+        ("-0.75 B A", "-0.75 <s> B", '"<s> B" twice'),
+        ("</s>", "C", "lacks <s> or </s>"),
+    ],
+)
+def test_a_faulty_arpa_file_is_refused(tmp_path, old, new, message):
+    (tmp_path / "lm").write_text(ARPA.replace(old, new))
+    with pytest.raises(Refused, match=message):
+        read_arpa(tmp_path / "lm")
+
+
+@needs_speech
+def test_an4s_own_model_is_read():
+    model = read_arpa(SPEECH / "an4/etc/an4.lm")
+    assert len(model.words) == 107
+    assert sentence_log_prob(model, ["YES"]) == pytest.approx(2 * -2.0253 * math.log(10))
