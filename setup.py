@@ -50,6 +50,7 @@ setup(
         "dev": [
             "build",
             "hypothesis",
+            "import-linter>=2.18",
             "kaldialign",
             "mypy==2.5.0",
             "pytest>=9",

@@ -1,6 +1,7 @@
 """Audio files: their headers, and the one way in which any becomes a model's input."""
 
 import re
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,26 +17,31 @@ _WAV_SIZES = re.compile(r"^data\s*: (\d+) \(should be (\d+)\)", re.MULTILINE)
 _STREAMED_WAV_BYTES = 0x7F00_0000  # from here up, the size is a placeholder written to a pipe
 
 
+@dataclass(frozen=True)
+class Unreadable:
+    reason: str
+    storage_gone: bool = False  # most other files are unreadable too, so this one is not to blame
+
+
 class Header(NamedTuple):
     frames: int
     rate: int
     channels: int
 
 
-def read_header(path: Path) -> Header | str:
-    """The header, or why there is none."""
+def read_header(path: Path) -> Header | Unreadable:
     try:
         with path.open("rb") as file, soundfile.SoundFile(file) as audio:
             header = Header(audio.frames, audio.samplerate, audio.channels)
             sizes = _WAV_SIZES.search(audio.extra_info)
     except OSError as error:
-        return f"{path}: {error.strerror}"
+        return Unreadable(f"{path}: {error.strerror}")
     except soundfile.LibsndfileError as error:
-        return f"{path}: {error.error_string}"
+        return Unreadable(f"{path}: {error.error_string}")
     if not 0 < header.frames < 1 << 40:  # a stream that was cut short has no length
-        return f"{path}: no samples"
+        return Unreadable(f"{path}: no samples")
     if sizes and int(sizes[2]) + 1 < int(sizes[1]) < _STREAMED_WAV_BYTES:
-        return f"{path}: cut short, at {sizes[2]} of {sizes[1]} bytes of audio"
+        return Unreadable(f"{path}: cut short, at {sizes[2]} of {sizes[1]} bytes of audio")
     return header
 
 

@@ -39,6 +39,15 @@ ERRORS = {
     "hang": lambda: time.sleep(1000),
     "slow": lambda: time.sleep(0.05),
 }
+PLACES = ("probe", "validation", "forward", "loss", "backward", "loading", "optimizer", "save")
+CALLERS = {"nan": ("backward", "loss", "optimizer"), "big": ("backward",)}
+CALLERS |= {"freeze": ("forward",), "average": ("forward",)}  # actions that a place does itself
+LIMITS = {"rank", "step", "utterance", "above", "times", "once"}
+for each in FAULTS:
+    if each["at"] not in CALLERS.get(each["do"], PLACES if each["do"] in ERRORS else ()):
+        sys.exit(f"No such fault: {each}")
+    if each.keys() - {"at", "do", *LIMITS}:
+        sys.exit(f"No such limit: {each}")
 current = {"step": 0}
 
 

@@ -140,6 +140,7 @@ class Run:
     def finish(self, process, expect=0, traceback=False):
         code = process.wait(timeout=300)
         self.output = self._log.read_text()
+        assert not self.output.startswith("No such "), self.output  # a misspelt fault
         assert expect is None or code == expect, self.output
         assert traceback or "Traceback" not in self.output, self.output
         return code

@@ -1,27 +1,11 @@
 import ast
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 from tests.support import ROOT
-
-LEVELS = [
-    {
-        "cgroups",
-        "errors",
-        "files",
-        "lines",
-        "logs",
-        "oom",
-        "processes",
-        "resources",
-        "seeds",
-        "tables",
-        "__init__",
-    },
-    {"layers", "tokenizer", "distributed", "audio", "lm", "scoring", "corpora", "lattices"},
-    {"checkpoint", "optim", "losses", "data", "decoding"},
-    {"trainer", "inference", "run", "batching", "records", "evaluation", "config"},
-    {"cli", "launcher"},
-]
-LEVEL = {name: number for number, names in enumerate(LEVELS) for name in names}
 
 
 def imports(path):
@@ -33,16 +17,16 @@ def imports(path):
             yield from ([*node.module.split("."), alias.name] for alias in node.names)
 
 
-def test_imports_go_one_way_and_only_the_launcher_knows_hydra():
-    paths = list((ROOT / "asr_core").rglob("*.py"))
-    assert len(paths) > 50
-    for path in paths:
-        package = path.relative_to(ROOT).parts[1].removesuffix(".py")
-        for top, *rest in imports(path):
-            assert top not in ("recipes", "tests", "data", "model", "train"), path
-            assert top not in ("hydra", "omegaconf") or package == "launcher", path
-            if top == "asr_core" and rest != ["__version__"]:
-                assert LEVEL[rest[0]] <= LEVEL[package], f"{path} imports {rest[0]}"
+def test_the_import_check_catches_a_cycle_within_a_layer_and_an_import_that_goes_up(tmp_path):
+    package = shutil.copytree(ROOT / "asr_core", tmp_path / "asr_core")
+    shutil.copy(ROOT / "pyproject.toml", tmp_path)
+    planted = {"lm": "asr_core.lattices.fsa", "data": "asr_core.trainer.state, hydra"}
+    for folder, names in planted.items():
+        (package / folder / "planted.py").write_text(f"import {names}")
+    command = [Path(sys.executable).with_name("lint-imports"), "--no-cache"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 1 and "1 kept, 3 broken" in done.stdout, done.stdout
+    assert re.search(r"\.lm -> \.lattices|\.lattices -> \.lm", done.stdout)
 
 
 def test_recipes_use_the_public_modules_alone():

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from asr_core import cgroups
-from asr_core.batching.batcher import CPU_MICRO_BATCH_SECONDS
-from asr_core.batching.cost import costliest_first, micro_batches
+from asr_core.batching.cost import Cost
+from asr_core.batching.sets import CPU_MICRO_BATCH_SECONDS, make_reader
 from asr_core.data import TrainingData
 from asr_core.data.loading import load
 from asr_core.data.plan import Plan, Position, Update
@@ -28,7 +28,6 @@ from asr_core.resources import CONF, RECIPES
 from asr_core.run.memory import Memory, set_library_defaults
 from asr_core.tokenizer import SOS_EOS
 from asr_core.trainer import start_training
-from asr_core.trainer.assemble import make_reader
 
 sys.path.insert(0, str(RECIPES / "librispeech"))
 recipe: Any = __import__("train")
@@ -168,14 +167,14 @@ def _take_our_allocator_settings(setup: Setup) -> None:
 def _plain_loop(setup: Setup, *, is_ours: bool) -> Loop:
     """On the batches that the trainer draws, loaded in the same way."""
     cfg, data, group = setup.config(), setup.data(), Group(DistributedConfig(), setup.device)
-    device, speeds = group.device, data.augmentation.speeds
+    device, speeds, cost = group.device, data.augmentation.speeds, Cost()
     chosen = precision.for_training(cfg.precision, None, group)
     plan = Plan(data.train, seed=cfg.seed, batch_seconds=setup.batch_seconds, speeds=speeds)
     reader = make_reader(cfg, data.train, data.tokenizer, data.augmentation)
     if (count := cfg.data.num_workers) is None:
         count = default_count(device, cgroups.usable_cores(), setup.threads)
     workers = Workers([reader], count, cfg.distributed.timeout_seconds, device)
-    workers.follow(reader, (costliest_first(x.items) for x in plan.updates_from(Position())))
+    workers.follow(reader, (cost.costliest_first(x.items) for x in plan.updates_from(Position())))
 
     model = (our_model(cfg) if is_ours else _Espnet(cfg)).to(device)
     cfg.optim.lr, most_seconds = 1e-6, math.inf
@@ -187,12 +186,15 @@ def _plain_loop(setup: Setup, *, is_ours: bool) -> Loop:
         optimizer = torch.optim.Adam(model.parameters(), cfg.optim.lr)
 
     for update in plan.updates_from(Position()):
-        share, frames = costliest_first(update.items), 25 * sum(x.seconds for x in update.items)
+        share, frames = (
+            cost.costliest_first(update.items),
+            25 * sum(x.seconds for x in update.items),
+        )
         loaded = workers.take(lambda: None) or load(reader, share, lambda: None)
         if loaded.unusable or not loaded.examples:
             sys.exit(f"The corpus has bad audio: {next(iter(loaded.unusable.values()))[1]}")
         optimizer.zero_grad()
-        for items in micro_batches(share, math.inf, most_seconds):
+        for items in cost.micro_batches(share, math.inf, most_seconds):
             batch = loaded.examples.select([loaded.places[x] for x in items]).batch(device, 0)
             with precision.autocast(chosen, device):
                 loss = recipe.compute_loss(cfg.loss, model, batch)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from asr_core.batching.cost import cost, micro_batches, share_out
+from asr_core.batching.cost import Cost
 from asr_core.data.plan import Plan, Position
 from asr_core.tables import format_table
 
@@ -20,11 +20,15 @@ def simulate(seconds: np.ndarray, ranks: int, batch_seconds: float, most: float)
     """One epoch. A rank's time is taken to be the cost of its padded micro-batches."""
     manifest: Any = _Durations(seconds)
     plan = Plan(manifest, seed=42, batch_seconds=batch_seconds, speeds=[0.9, 1.0, 1.1])
+    cost = Cost()
     audio = padded = slowest = mean = 0.0
     for number in range(plan.updates_in(0)):
         items = plan.update(Position(0, number)).items
-        shares = [list(micro_batches(share, math.inf, most)) for share in share_out(items, ranks)]
-        loads = [sum(map(cost, share)) for share in shares]
+        shares = [
+            list(cost.micro_batches(share, math.inf, most))
+            for share in cost.share_out(items, ranks)
+        ]
+        loads = [sum(map(cost.of, share)) for share in shares]
         audio += sum(item.seconds for item in items)
         padded += sum(len(x) * max(item.seconds for item in x) for share in shares for x in share)
         slowest, mean = slowest + max(loads), mean + sum(loads) / ranks

@@ -8,6 +8,7 @@ unset PYTHONDONTWRITEBYTECODE  # the tests start Python some hundred times
 
 ruff check .
 ruff format --check .
+lint-imports --no-cache
 mypy asr_core tools setup.py
 for recipe in recipes/*/; do  # one at a time, as their modules have the same names
   mypy "$recipe"*.py

@@ -4,23 +4,24 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Protocol
 
 import torch
 
 from asr_core.batching.budget import Budget
-from asr_core.batching.cost import cost, first_micro_batch, micro_batches
-from asr_core.batching.share import Share
+from asr_core.batching.share import Loader, Share
 from asr_core.data.batch import Examples
-from asr_core.data.plan import Item
-from asr_core.data.reader import Reader
+from asr_core.data.plan import Item, item_at
+from asr_core.distributed.group import current_rank
 from asr_core.errors import Ended, Refused, Stopped
 from asr_core.layers.recompute import recomputing
 from asr_core.oom import is_onednn_failure, is_out_of_memory
-from asr_core.run.rank import Rank
+from asr_core.run.crashes import CrashLog
+from asr_core.run.incidents import Report
+from asr_core.run.memory import Memory
 
-CPU_MICRO_BATCH_SECONDS = 50.0  # more is no faster on a CPU, and only takes memory
 _LONGEST_PAUSE = 4.0
 
 
@@ -34,48 +35,50 @@ class Work(Protocol):
         """Undo a failed `run`. True if that has undone the earlier ones as well."""
 
 
-class Ladder:
-    """Smaller micro-batches; then recomputation; then setting an utterance aside, or waiting.
+class Batcher:
+    """Runs a loader's shares in micro-batches that fit.
 
-    `probe` runs made-up utterances of the given sizes. `smallest` is the least that must fit.
+    After a failure it tries smaller ones; then recomputation; then it sets the utterance aside,
+    or waits. `probe` runs made-up utterances of the given sizes.
     """
 
     def __init__(
         self,
-        rank: Rank,
+        loader: Loader,
         probe: Callable[[Sequence[Item]], None],
-        smallest: Item,
         *,
-        whole_sets: bool = False,
+        max_seconds: float,
+        wait_seconds: float,
+        memory: Memory,
+        crashes: CrashLog,
+        tick: Callable[[], None],
+        report: Report,
     ) -> None:
-        self._rank, self._probe, self.smallest = rank, probe, smallest
-        self.budget = Budget()
+        self.loader, self.cost, self.budget = loader, loader.cost, Budget(loader.cost)
+        self.smallest = item_at(loader.manifest, int(loader.manifest.milliseconds.argmin()))
         self.retries = 0
-        self._was_cramped, self._last_error = False, ""
-        # An evaluation's share is a whole set, and it should take no more memory than an update.
-        default = rank.cfg.train.batch_seconds if whole_sets else math.inf
-        if rank.device.type == "cpu":
-            default = min(default, CPU_MICRO_BATCH_SECONDS)
-        self._max_seconds = rank.cfg.train.micro_batch_seconds or default
+        self._probe, self._max_seconds, self._wait_seconds = probe, max_seconds, wait_seconds
+        self._memory, self._crashes, self._tick, self._report = memory, crashes, tick, report
+        self._was_limited, self._last_error = False, ""
 
     @property
     def limit(self) -> float:
-        return min(self.budget.limit, self._rank.guard.ceiling)
+        return min(self.budget.limit, self._crashes.ceiling)
 
     def first_micro_batch(self, items: Sequence[Item]) -> list[Item]:
-        return first_micro_batch(items, self.limit, self._max_seconds)
+        return self.cost.first_micro_batch(items, self.limit, self._max_seconds)
 
     def micro_batches(self, items: list[Item]) -> Iterator[list[Item]]:
-        return micro_batches(items, self.limit, self._max_seconds)
+        return self.cost.micro_batches(items, self.limit, self._max_seconds)
 
     def run(self, share: Share, work: Work, *, singly: bool = False) -> None:
         """Put each of the share's utterances through `work`, or set it aside."""
         pending, strikes, waited = share.items, Counter[Item](), 0.0
         while pending:
-            batch = pending[:1] if singly or share.careful else self.first_micro_batch(pending)
-            recompute = share.careful or cost(batch) > self.limit
+            batch = pending[:1] if singly or share.one_by_one else self.first_micro_batch(pending)
+            recompute = share.one_by_one or self.cost.of(batch) > self.limit
             if self._attempt(share, work, batch, recompute):
-                self._was_cramped = self._was_cramped or self._cramps(pending)
+                self._was_limited = self._was_limited or self._limit_splits(pending)
                 pending = pending[len(batch) :]
                 continue
             item = batch[0]
@@ -90,42 +93,42 @@ class Ladder:
                     share.drop(item, "out_of_memory", f"its {item.seconds:.1f} s do not fit alone")
                     pending = pending[1:]
             else:
-                waited += self._wait(waited, share, item)
+                waited += self._wait(waited, item)
             if work.roll_back():
                 pending = share.items
 
     def end_round(self) -> int:
         """Close an update or evaluation; return its number of retries."""
-        if self._was_cramped and not self.retries:
-            self.budget.cramped()
-        retries, self.retries, self._was_cramped = self.retries, 0, False
+        if self._was_limited and not self.retries:
+            self.budget.limited()
+        retries, self.retries, self._was_limited = self.retries, 0, False
         return retries
 
     def fits(self, items: Sequence[Item], *, recompute: bool) -> bool:
         """Whether made-up utterances of these sizes fit now."""
-        self._rank.guard.note(cost(items))
+        self._crashes.note(self.cost.of(items))
         with recomputing(recompute):
             return not self._failure(lambda: self._probe(items), with_margin=self._is_new(items))
 
-    def loads(self, item: Item, reader: Reader) -> bool:
+    def loads(self, item: Item) -> bool:
         """Whether there is memory to read that utterance now."""
-        read = partial(reader.read, item, self._rank.tick)
+        read = partial(replace(self.loader.reader, retry_seconds=0).read, item, self._tick)
         return not self._failure(read, with_margin=self._is_new([item]))
 
     def cannot_fit(self) -> Refused:
-        memory = self._rank.memory
+        memory = self._memory
         return Refused(
-            f"The model cannot fit on rank {self._rank.group.rank}: with its gradients and "
+            f"The model cannot fit on rank {current_rank()}: with its gradients and "
             f"optimizer state {memory.used_mb():.0f} MB are in use, of {memory.describe_limit()}, "
             f"and the rest does not hold one utterance of {self.smallest.seconds:.1f} s. "
             "Free or allow more memory, or choose a smaller model." + self._last_error
         )
 
-    def _cramps(self, items: Sequence[Item]) -> bool:
+    def _limit_splits(self, items: Sequence[Item]) -> bool:
         if math.isinf(self.budget.limit):
             return False
-        wanted = first_micro_batch(items, self._rank.guard.ceiling, self._max_seconds)
-        return cost(wanted) > self.budget.limit
+        wanted = self.cost.first_micro_batch(items, self._crashes.ceiling, self._max_seconds)
+        return self.cost.of(wanted) > self.budget.limit
 
     def _attempt(self, share: Share, work: Work, batch: list[Item], recompute: bool) -> bool:
         def load_and_run() -> None:
@@ -133,21 +136,21 @@ class Ladder:
                 work.run(*usable)
 
         work.phase = "loading"
-        suspect = share.manifest.id(batch[0].row) if share.careful else None
-        self._rank.guard.note(cost(batch), suspect)
-        is_gpu = self._rank.device.type == "cuda"
+        suspect = self.loader.manifest.id(batch[0].row) if share.one_by_one else None
+        self._crashes.note(self.cost.of(batch), suspect)
+        is_gpu = self._memory.device.type == "cuda"
         with recomputing(recompute):
             error = self._failure(load_and_run, with_margin=not is_gpu and self._is_new(batch))
         if error is None:
             ran = [item for item in batch if item not in share.set_aside]
             is_news = work.is_full_size and self._is_new(ran)
-            if is_news and (not is_gpu or self._rank.memory.had_margin(len(ran))):
+            if is_news and (not is_gpu or self._memory.had_margin(len(ran))):
                 self.budget.fitted(ran)
             return True
         self.retries += 1
         seconds = sum(item.seconds for item in batch)
         how = " with recomputation" if recompute else ""
-        self._rank.report(
+        self._report(
             "oom",
             f"Out of memory in {work.phase}, on {len(batch)} utterances ({seconds:.1f} s){how}.",
             phase=work.phase,
@@ -167,10 +170,10 @@ class Ladder:
 
     def _failure(self, action: Callable[[], object], *, with_margin: bool) -> str | None:
         """Run `action`; return the error's text if it ran out of memory."""
-        self._rank.tick()
+        self._tick()
 
         def holding_margin() -> None:
-            held = self._rank.memory.margin() if with_margin else None
+            held = self._memory.margin() if with_margin else None
             action()
             del held
 
@@ -185,7 +188,7 @@ class Ladder:
             if is_onednn_failure(error):
                 torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
             text = f"{type(error).__name__}: {error}"[:200]
-        self._rank.memory.release()
+        self._memory.release()
         self._last_error = f" The last error was {text}"
         return text
 
@@ -197,20 +200,20 @@ class Ladder:
         self.budget.fitted([reference])
         return not self.budget.has_fitted(item)
 
-    def _wait(self, waited: float, share: Share, item: Item) -> float:
-        patience = self._rank.cfg.memory.wait_seconds
-        name = share.manifest.id(item.row)
+    def _wait(self, waited: float, item: Item) -> float:
+        patience = self._wait_seconds
+        name = self.loader.manifest.id(item.row)
         if waited >= patience:
             if self.budget.largest_fitted is None:
                 raise self.cannot_fit()
             raise Stopped(
-                f"Rank {self._rank.group.rank} has had no memory for {name} ({item.seconds:.1f} s) "
+                f"Rank {current_rank()} has had no memory for {name} ({item.seconds:.1f} s) "
                 f"for memory.wait_seconds={patience:g}, and what fitted before no longer does. "
                 "Is another process using the memory?"
             )
         if not waited:
             message = f"Memory is short. Waiting up to {patience:g} s to run {name}."
-            self._rank.report("memory_wait", message, utterance=name)
+            self._report("memory_wait", message, utterance=name)
         pause = min(max(waited, 0.25), _LONGEST_PAUSE)
         time.sleep(pause)
         return pause

@@ -2,21 +2,22 @@
 
 import copy
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 
-from asr_core.batching.cost import costliest_first, share_out
+from asr_core.batching.cost import Cost
 from asr_core.data.batch import Examples
 from asr_core.data.loading import Loaded, load
-from asr_core.data.manifest import Manifest
 from asr_core.data.plan import Item
 from asr_core.data.reader import Reader
 from asr_core.data.workers import WorkerLost, Workers, default_count
+from asr_core.distributed.group import Group
 from asr_core.errors import Failed
-from asr_core.run.crashes import HISTORY
-from asr_core.run.rank import Rank
+from asr_core.run.crashes import HISTORY, CrashLog
+from asr_core.run.incidents import Report
+from asr_core.run.memory import Memory
 
 
 class SetAside(NamedTuple):
@@ -25,44 +26,79 @@ class SetAside(NamedTuple):
     reason: str
 
 
-def start_workers(rank: Rank, readers: Sequence[Reader]) -> Workers:
-    """They last as long as the rank. Call this before the cap and the model."""
-    count = rank.cfg.data.num_workers
+def start_workers(
+    readers: Sequence[Reader], count: int | None, timeout: float, group: Group, memory: Memory
+) -> Workers:
+    """Call this before the cap and the model."""
     if count is None:
-        count = default_count(rank.device, rank.group.cores, torch.get_num_threads())
-    timeout = rank.cfg.distributed.timeout_seconds
-    workers = Workers(readers, count, timeout, rank.device, receives_ahead=rank.memory.host_is_free)
-    rank.callback(workers.close)
-    return workers
+        count = default_count(group.device, group.cores, torch.get_num_threads())
+    return Workers(readers, count, timeout, group.device, receives_ahead=memory.host_is_free)
+
+
+class Loader:
+    """Gives this rank its shares of one data set, and reads them."""
+
+    def __init__(
+        self,
+        reader: Reader,
+        workers: Workers,
+        cost: Cost,
+        *,
+        group: Group,
+        crashes: CrashLog,
+        tick: Callable[[], None],
+        report: Report,
+    ) -> None:
+        self.reader, self.manifest, self.cost = reader, reader.manifest, cost
+        self._workers, self._group, self._crashes = workers, group, crashes
+        self._tick, self._report = tick, report
+
+    def share(self, items: Sequence[Item], place: str) -> "Share":
+        """This rank's part of `items`. `place` is what the crash log calls the work."""
+        group, one_by_one = self._group, self._crashes.needs_one_by_one(place)
+        if one_by_one:  # so that a death can be put down to one utterance
+            mine = self.cost.costliest_first(items) if group.is_main else []
+        else:
+            mine = self.cost.share_out(items, group.size)[group.rank]
+        share = Share(self, mine, one_by_one=one_by_one)
+        if isolated := self._crashes.isolated:
+            for item in mine:
+                if self.manifest.id(item.row) in isolated:
+                    share.drop(item, "crash", f"it has killed the process (see {HISTORY})")
+        return share
+
+    def read_ahead(self, shares: Iterator["Share"]) -> None:
+        """Set the workers on these, each of which must then `take_head_start` in turn."""
+        self._workers.follow(self.reader, ([] if x.one_by_one else x.items for x in shares))
+
+    def take(self) -> Loaded | None:
+        try:
+            return self._workers.take(self._tick)
+        except WorkerLost as error:
+            self._crashes.close(as_death=True)
+            raise Failed(f"On rank {self._group.rank}, {error}.") from error
+
+    def read(self, items: Sequence[Item]) -> Loaded:
+        return load(self.reader, items, self._tick, pinned=self._group.device.type == "cuda")
+
+    def report_retry(self, item: Item, problem: str) -> None:
+        name = self.manifest.id(item.row)
+        self._report("io_retry", f"Read {name} after a retry: {problem}", utterance=name)
 
 
 class Share:
     """Examples come from the workers' head start, or else are read when they are needed."""
 
-    def __init__(self, rank: Rank, reader: Reader, items: Sequence[Item], place: str) -> None:
-        self._rank, self._reader = rank, reader
-        self.manifest: Manifest = reader.manifest
-        self.careful = rank.guard.is_careful(place)
+    def __init__(self, loader: Loader, items: list[Item], *, one_by_one: bool) -> None:
+        self._loader, self._items, self.one_by_one = loader, items, one_by_one
         self.loaded: Loaded | None = None
         self.loading_seconds = 0.0
         self.set_aside: dict[Item, SetAside] = {}
-        if self.careful:  # so that a death can be put down to one utterance
-            self._items = costliest_first(items) if rank.group.is_main else []
-        else:
-            self._items = share_out(items, rank.group.size)[rank.group.rank]
-        if isolated := rank.guard.isolated:
-            for item in self._items:
-                if self.manifest.id(item.row) in isolated:
-                    self.drop(item, "crash", f"it has killed the process (see {HISTORY})")
 
     @property
     def items(self) -> list[Item]:
         """Those still in play, costliest first."""
         return [item for item in self._items if item not in self.set_aside]
-
-    @property
-    def for_workers(self) -> list[Item]:
-        return [] if self.careful else self.items
 
     def part(self, items: list[Item]) -> "Share":
         """Some of the items, to be loaded by themselves. What it sets aside shows here too."""
@@ -71,31 +107,24 @@ class Share:
         return part
 
     def drop(self, item: Item, cause: str, reason: str) -> None:
-        self.set_aside[item] = SetAside(self.manifest.id(item.row), cause, reason)
+        self.set_aside[item] = SetAside(self._loader.manifest.id(item.row), cause, reason)
 
-    def take_from(self, workers: Workers) -> None:
-        """Wait for their next share, which should be `for_workers`."""
+    def take_head_start(self) -> None:
         started = time.perf_counter()
-        try:
-            self.loaded = workers.take(self._rank.tick)
-        except WorkerLost as error:
-            self._rank.guard.close(as_death=True)
-            raise Failed(f"On rank {self._rank.group.rank}, {error}.") from error
+        self.loaded = self._loader.take()
         self.loading_seconds += time.perf_counter() - started
 
     def examples(self, items: Sequence[Item]) -> tuple[list[Item], Examples] | None:
         """Those of `items` that are usable, if any, and their examples. The rest are set aside."""
         loaded = self.loaded
         if not loaded or not all(x in loaded.places or x in loaded.unusable for x in items):
-            started, pinned = time.perf_counter(), self._rank.device.type == "cuda"
-            loaded = load(self._reader, items, self._rank.tick, pinned=pinned)
+            started = time.perf_counter()
+            loaded = self._loader.read(items)
             self.loading_seconds += time.perf_counter() - started
         for item in filter(loaded.unusable.__contains__, items):
             self.drop(item, *loaded.unusable[item])
         for item in filter(loaded.recovered.__contains__, items):
-            name = self.manifest.id(item.row)
-            message = f"Read {name} after a retry: {loaded.recovered[item]}"
-            self._rank.report("io_retry", message, utterance=name)
+            self._loader.report_retry(item, loaded.recovered[item])
         usable = [item for item in items if item in loaded.places]
         if not usable or not loaded.examples:
             return None

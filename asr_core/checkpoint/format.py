@@ -76,8 +76,7 @@ class Checkpoint:
                 f"up to {FORMAT_VERSION}. Upgrade asr-core."
             )
         try:
-            lines = (self.folder / CHECKSUMS).read_bytes().decode("ascii", "replace").splitlines()
-            sums = {name: digest for digest, _, name in (line.partition("  ") for line in lines)}
+            sums = self._checksums()
             if not set(_REQUIRED) <= set(sums) or not all(map(_FILE_NAME.fullmatch, sums)):
                 return f"{CHECKSUMS} is incomplete"
             for name, digest in sums.items():
@@ -114,12 +113,8 @@ class Checkpoint:
 
     @property
     def attachments(self) -> dict[str, bytes]:
-        names = [
-            line.partition("  ")[2] for line in (self.folder / CHECKSUMS).read_text().splitlines()
-        ]
-        return {
-            n: (self.folder / n).read_bytes() for n in names if n not in (MODEL, OPTIMIZER, STATE)
-        }
+        names = self._checksums().keys() - {MODEL, OPTIMIZER, STATE}
+        return {name: (self.folder / name).read_bytes() for name in names}
 
     def read(self, name: str, key: str) -> Tensor:
         with self._open(name) as file:
@@ -134,6 +129,10 @@ class Checkpoint:
         with self._open(name) as file:
             for key, target in targets.items():
                 target.detach().copy_(file.get_tensor(key))
+
+    def _checksums(self) -> dict[str, str]:
+        lines = (self.folder / CHECKSUMS).read_bytes().decode("ascii", "replace").splitlines()
+        return {name: digest for digest, _, name in (line.partition("  ") for line in lines)}
 
     @contextmanager
     def _open(self, name: str) -> Iterator[Any]:

@@ -1,5 +1,6 @@
 """The `checkpoints` folder of a run: finding, pruning and tidying."""
 
+import logging
 import re
 import shutil
 from contextlib import suppress
@@ -10,6 +11,7 @@ from asr_core import files
 from asr_core.checkpoint.format import CHECKSUMS, MODEL, STATE, Checkpoint
 from asr_core.errors import Refused
 
+log = logging.getLogger(__name__)
 _NAME = re.compile(r"step-(\d{8,})")
 
 
@@ -98,3 +100,12 @@ def open_checkpoint(path: Path, key: str) -> tuple[Checkpoint, dict[Path, str]]:
             "EXP_DIR/checkpoints/step-00000120, or the exp_dir of a run that has saved one."
         )
     return checkpoint, damaged
+
+
+def passed_over(path: Path, problem: str) -> str:
+    return f"{path} is damaged ({problem}), and is passed over."
+
+
+def warn_of_damage(damaged: dict[Path, str]) -> None:
+    for path, problem in damaged.items():
+        log.warning(passed_over(path, problem))

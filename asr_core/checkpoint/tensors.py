@@ -28,12 +28,12 @@ def optimizer_tensors(model: nn.Module, optimizer: torch.optim.Optimizer) -> dic
     }
 
 
-def weights_checksum(model: nn.Module) -> int:
-    checksum = 0
-    for param in model.parameters():
-        raw = param.detach().cpu().flatten().view(torch.uint8).numpy()
-        checksum = zlib.crc32(raw.data, checksum)
-    return checksum
+def checksum(tensors: Iterable[Tensor]) -> int:
+    total = 0
+    for tensor in tensors:
+        raw = tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy()
+        total = zlib.crc32(raw.data, total)
+    return total
 
 
 def first_non_finite(tensors: dict[str, Tensor]) -> str | None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from asr_core import files
 from asr_core.checkpoint import average
 from asr_core.checkpoint.format import STATE
-from asr_core.checkpoint.store import open_checkpoint
+from asr_core.checkpoint.store import open_checkpoint, passed_over
 from asr_core.errors import Refused, require
 
 
@@ -22,7 +22,7 @@ def average_checkpoints(
         require(count > 0, f"--{by}", count, "above 0")
         chosen, damaged = average.select(paths[0], by, count)
         for path, problem in damaged.items():
-            print(f"Warning: {path} is damaged ({problem}), and is passed over.", file=sys.stderr)
+            print(f"Warning: {passed_over(path, problem)}", file=sys.stderr)
         if len(chosen) < count:
             raise average.too_few(paths[0], by, count, len(chosen))
         output = output or paths[0] / "averages" / f"{by}-{count}"

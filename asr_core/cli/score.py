@@ -11,7 +11,7 @@ from pathlib import Path
 from shutil import copyfileobj
 
 from asr_core.errors import Refused
-from asr_core.lines import read_lines
+from asr_core.keyed_lines import load_table
 from asr_core.scoring import bootstrap
 from asr_core.scoring.alignment import Transcript, alignments
 from asr_core.scoring.scorecard import Scorecard
@@ -62,10 +62,10 @@ def _joined(
     text: TextConfig,
 ) -> Iterator[list[Transcript]]:
     tables = [f"system{number}" for number in range(len(systems))]
-    _load(database, "reference", reference, text.normalize)
-    _load(database, "speakers", speakers, str)
+    _load_unique(database, "reference", reference, text.normalize)
+    _load_unique(database, "speakers", speakers, TextConfig("keep").normalize)
     for table, path in zip(tables, systems, strict=True):
-        count = _load(database, table, path, text.normalize)
+        count = _load_unique(database, table, path, text.normalize)
         unknown = (
             f"SELECT count(*), min(id) FROM {table} WHERE id NOT IN (SELECT id FROM reference)"
         )
@@ -78,7 +78,7 @@ def _joined(
     columns = ", ".join(f"{table}.value" for table in ("reference", "speakers", *tables))
     joins = " ".join(f"LEFT JOIN {table} USING (id)" for table in ("speakers", *tables))
     for name, said, speaker, *heard in database.execute(
-        f"SELECT id, {columns} FROM reference {joins}"
+        f"SELECT id, {columns} FROM reference {joins} ORDER BY id"
     ):
         if speakers:
             speaker = speaker or "(unknown)"
@@ -90,18 +90,14 @@ def _joined(
         ]
 
 
-def _load(
+def _load_unique(
     database: sqlite3.Connection, table: str, path: Path | None, clean: Callable[[str], str]
 ) -> int:
-    database.execute(f"CREATE TABLE {table} (id TEXT PRIMARY KEY, value TEXT) WITHOUT ROWID")
-    count, keep = 0, TextConfig("keep")
-    for where, line in read_lines(path) if path else ():
-        name, _, value = keep.normalize(line).partition(" ")
-        try:
-            database.execute(f"INSERT INTO {table} VALUES (?, ?)", (name, clean(value)))
-        except sqlite3.IntegrityError:
-            raise Refused(f"{where} repeats the id {name}. Each must have one line.") from None
-        count += 1
+    count = load_table(database, table, path, clean)
+    first = f"SELECT min(rowid) FROM {table} WHERE id = this.id"
+    query = f"SELECT id, place FROM {table} AS this WHERE rowid > ({first}) ORDER BY rowid"
+    for name, where in database.execute(query):
+        raise Refused(f"{where} repeats the id {name}. Each must have one line.")
     return count
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from asr_core.corpora.entry import Entry, length, seconds
 from asr_core.errors import Refused
-from asr_core.lines import read_lines
+from asr_core.keyed_lines import load_table
 
 FILES = ("wav.scp", "text", "segments", "utt2spk")
 
@@ -23,7 +23,7 @@ def read_kaldi(folder: Path) -> Iterator[Entry]:
             )
     with closing(sqlite3.connect("")) as database:
         for table, name in zip(("audio", "texts", "segments", "speakers"), FILES, strict=True):
-            _load(database, table, folder / name)
+            load_table(database, table, folder / name if (folder / name).exists() else None)
         spans = "segments" if (folder / "segments").exists() else "audio"
         untold = f"SELECT id, place FROM {spans} WHERE id NOT IN (SELECT id FROM texts)"
         for name, where in database.execute(untold):
@@ -35,17 +35,6 @@ def read_kaldi(folder: Path) -> Iterator[Entry]:
             entry = Entry(where, "", text, name, _look_up(database, "speakers", name)[0])
             _add_audio(database, entry, name, is_segment=spans == "segments")
             yield entry
-
-
-def _load(database: sqlite3.Connection, table: str, path: Path) -> None:
-    def rows() -> Iterator[tuple[str, str, str]]:
-        for where, line in read_lines(path) if path.exists() else ():
-            name, *rest = line.split(maxsplit=1)
-            yield unicodedata.normalize("NFC", name), "".join(rest), where
-
-    database.execute(f"CREATE TABLE {table} (id TEXT, value TEXT, place TEXT)")
-    database.executemany(f"INSERT INTO {table} VALUES (?, ?, ?)", rows())
-    database.execute(f"CREATE INDEX by_{table} ON {table} (id)")
 
 
 def _look_up(database: sqlite3.Connection, table: str, name: str) -> tuple[str | None, str]:

@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from asr_core.layers import SpeechModel
 from asr_core.tokenizer import frames_needed
 
 
@@ -69,6 +70,14 @@ class Examples:
     features: Ragged
     tokens: Ragged
     frames_needed: NDArray[np.int64]  # to align each one's tokens
+
+    def unalignable(self, model: SpeechModel) -> dict[int, str]:
+        """The places of those with too few frames for their tokens, and the reason."""
+        frames = model.output_lengths(torch.tensor(self.features.lengths)).cpu().numpy()
+        needed = self.frames_needed
+        reason = "its transcript is too long: it needs {} frames, and the audio gives {:.0f}"
+        places = (needed > frames).nonzero()[0].tolist()
+        return {place: reason.format(needed[place], frames[place]) for place in places}
 
     def select(self, places: Sequence[int]) -> "Examples":
         return Examples(

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from asr_core import files
-from asr_core.audio import Header, read_header
+from asr_core.audio import Header, Unreadable, read_header
 from asr_core.corpora.utterance import Utterance, features_file
 
 SLACK_SECONDS = 0.5  # by so much a stated time may miss the end of the audio
@@ -22,21 +22,21 @@ class CutMaker:
         # Segments of one recording tend to follow each other.
         self._open = lru_cache(1024)(self._open_uncached)
 
-    def __call__(self, utterance: Utterance) -> Cut | str:
-        """The cut, or why there is none."""
+    def __call__(self, utterance: Utterance) -> Cut | Unreadable:
         if utterance.features:
             return _stored_cut(utterance, utterance.features)
         path, header = self._open(utterance.audio, utterance.command)
-        return header if isinstance(header, str) else _audio_cut(utterance, path, header)
+        return header if isinstance(header, Unreadable) else _audio_cut(utterance, path, header)
 
-    def _open_uncached(self, audio: Path, command: str | None) -> tuple[str, Header | str]:
+    def _open_uncached(self, audio: Path, command: str | None) -> tuple[str, Header | Unreadable]:
         path = audio.absolute()
         if command:
             try:
                 path = self._run(command, path)
             except subprocess.CalledProcessError as error:
                 said = " ".join(error.stderr.decode(errors="replace").split())[-200:]
-                return "", f"`{command}` has failed with status {error.returncode}: {said}"
+                failure = f"`{command}` has failed with status {error.returncode}: {said}"
+                return "", Unreadable(failure)
         return str(path), read_header(path)
 
     def _run(self, command: str, where: Path) -> Path:
@@ -51,18 +51,18 @@ class CutMaker:
         return files.make_once(self._folder.absolute() / name, "audio", write)
 
 
-def _audio_cut(utterance: Utterance, path: str, header: Header) -> Cut | str:
+def _audio_cut(utterance: Utterance, path: str, header: Header) -> Cut | Unreadable:
     whole, channels = header.frames / header.rate, list(range(header.channels))
     start, stated = utterance.start or 0.0, utterance.duration
     if start >= whole or start + (stated or 0) > whole + SLACK_SECONDS:
-        return f"{path}: it ends at {whole:.2f} s, before {start + (stated or 0):.2f} s"
+        return Unreadable(f"{path}: it ends at {whole:.2f} s, before {start + (stated or 0):.2f} s")
     if utterance.channel is not None and utterance.channel not in channels:
-        return f"{path}: it has no channel {utterance.channel}"
+        return Unreadable(f"{path}: it has no channel {utterance.channel}")
     first, last = round(start * header.rate), header.frames
     if stated is not None and (utterance.start is not None or stated < whole - SLACK_SECONDS):
         last = min(last, round((start + stated) * header.rate))
     if last <= first:
-        return f"{path}: the segment at {start:.2f} s has no samples"
+        return Unreadable(f"{path}: the segment at {start:.2f} s has no samples")
     source = {"type": "file", "channels": channels, "source": path}
     recording = {"id": utterance.id, "sources": [source], "sampling_rate": header.rate}
     recording |= {"num_samples": header.frames, "duration": whole, "channel_ids": channels}
@@ -71,9 +71,9 @@ def _audio_cut(utterance: Utterance, path: str, header: Header) -> Cut | str:
     return cut | {"recording": recording}
 
 
-def _stored_cut(utterance: Utterance, features: dict[str, Any]) -> Cut | str:
+def _stored_cut(utterance: Utterance, features: dict[str, Any]) -> Cut | Unreadable:
     if not utterance.audio.is_file():
-        return f"{utterance.audio}: No such file or directory"
+        return Unreadable(f"{utterance.audio}: No such file or directory")
     cut = _cut(utterance, utterance.start or 0, utterance.duration or features["duration"], 0)
     return cut | {"features": features}
 

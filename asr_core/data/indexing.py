@@ -12,6 +12,7 @@ from typing import Any
 from tqdm import tqdm
 
 from asr_core import files
+from asr_core.audio import Unreadable
 from asr_core.corpora.utterance import LeftOut, Utterance
 from asr_core.data import manifest
 from asr_core.data.cuts import Cut, CutMaker
@@ -38,8 +39,8 @@ def write_set(
         nonlocal example
         pairs = _with_cuts(utterances, make_cut)
         for each, cut in tqdm(pairs, name, unit=" utterances", leave=False, disable=None):
-            if isinstance(cut, str):
-                reason = cut
+            if isinstance(cut, Unreadable):
+                reason = cut.reason
                 if each.text is not None:
                     unreadable[each.id] = _details(each, reason)
             elif not keeps(cut["duration"]):
@@ -71,7 +72,9 @@ def is_current(folder: Path, make_cut: CutMaker) -> bool:
     except (OSError, ValueError, KeyError, EOFError):
         return False
     return all(
-        isinstance(make_cut(Utterance(name, Path(x["audio"]), "", **x.get("where", {}))), str)
+        isinstance(
+            make_cut(Utterance(name, Path(x["audio"]), "", **x.get("where", {}))), Unreadable
+        )
         for name, x in unreadable.items()
         if "audio" in x
     )
@@ -103,9 +106,12 @@ def write_without(folder: Path, whole: Manifest, reasons: dict[int, str]) -> Non
 
 def _with_cuts(
     utterances: Iterable[Utterance | LeftOut], make_cut: CutMaker
-) -> Iterator[tuple[Utterance | LeftOut, Cut | str]]:
-    def look_at(chunk: list[Utterance | LeftOut]) -> list[Cut | str]:
-        return [each.reason if isinstance(each, LeftOut) else make_cut(each) for each in chunk]
+) -> Iterator[tuple[Utterance | LeftOut, Cut | Unreadable]]:
+    def look_at(chunk: list[Utterance | LeftOut]) -> list[Cut | Unreadable]:
+        return [
+            Unreadable(each.reason) if isinstance(each, LeftOut) else make_cut(each)
+            for each in chunk
+        ]
 
     stream = iter(utterances)
     chunks = iter(lambda: list(islice(stream, _CHUNK)), [])

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from asr_core.audio import Unreadable
 from asr_core.data.batch import Example, Examples, pack
 from asr_core.data.plan import Item
-from asr_core.data.reader import Reader, Unreadable
+from asr_core.data.reader import Reader
 from asr_core.errors import Refused
 
 

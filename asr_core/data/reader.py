@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from asr_core import audio
-from asr_core.audio import Samples
+from asr_core.audio import Samples, Unreadable
 from asr_core.data.augment import Augmentation
 from asr_core.data.batch import Example
 from asr_core.data.features import FeatureExtractor
@@ -30,12 +30,6 @@ from asr_core.tokenizer import Tokenizer
 
 _SAMPLED_FILES = 9
 _FILE_ERRORS = (OSError, soundfile.SoundFileError, AudioLoadingError, DurationMismatchError)
-
-
-@dataclass(frozen=True)
-class Unreadable:
-    reason: str
-    storage_gone: bool = False  # most other files are unreadable too, so this one is not to blame
 
 
 @dataclass
@@ -60,11 +54,11 @@ class Reader:
         while True:
             with _repeatable(derive_seed(self.seed, str(item.epoch), cut.id)):
                 features = self._load(cut, item) if cut.has_recording else self._stored(cut, item)
-                if not isinstance(features, str):
+                if not isinstance(features, Unreadable):
                     tokens = self.tokenizer.encode(cut.supervisions[0].text)
                     return Example(cut.id, self._features(features, item), tokens, problem)
             io_error = _io_error(path := self.manifest.audio_path(item.row))
-            problem = f"{path}: {io_error or features}"
+            problem = f"{path}: {io_error or features.reason}"
             if io_error is None:  # the bytes are there: the error has passed, or they are damaged
                 if decoded_twice:
                     return Unreadable(problem)
@@ -77,10 +71,10 @@ class Reader:
                 self._given_up.add(item.row)
                 return Unreadable(problem, self._storage_is_gone())
 
-    def _load(self, cut: DataCut, item: Item) -> Tensor | str:
+    def _load(self, cut: DataCut, item: Item) -> Tensor | Unreadable:
         """The features of the augmented waveform, or the decoder's complaint."""
         rate = self.extractor.config.sampling_rate
-        if isinstance(loaded := _decoded(cut.load_audio), str):
+        if isinstance(loaded := _decoded(cut.load_audio), Unreadable):
             return loaded
         samples = audio.resample(audio.mono(loaded), cut.sampling_rate, rate)
         if item.speed != 1:
@@ -91,14 +85,14 @@ class Reader:
             except _FILE_ERRORS as error:
                 if is_out_of_memory(error):
                     raise
-                return "its noise cannot be read: " + str(error).partition("\n")[0]
+                return Unreadable("its noise cannot be read: " + str(error).partition("\n")[0])
         return self.extractor(samples)
 
-    def _stored(self, cut: DataCut, item: Item) -> Tensor | str:
+    def _stored(self, cut: DataCut, item: Item) -> Tensor | Unreadable:
         """Without the audio, a speed can only stretch the features in time."""
-        if isinstance(
-            loaded := self.extractor.unlike(cut.features) or _decoded(cut.load_features), str
-        ):
+        if difference := self.extractor.unlike(cut.features):
+            return Unreadable(difference)
+        if isinstance(loaded := _decoded(cut.load_features), Unreadable):
             return loaded
         features = torch.tensor(loaded, dtype=torch.float32)
         if item.speed != 1:
@@ -117,13 +111,13 @@ class Reader:
         return 2 * sum(bool(_io_error(self.manifest.audio_path(row))) for row in rows) > len(rows)
 
 
-def _decoded(load: Callable[[], np.ndarray]) -> np.ndarray | str:
+def _decoded(load: Callable[[], np.ndarray]) -> np.ndarray | Unreadable:
     try:
         return load()
     except Exception as error:  # decoders raise all kinds
         if is_out_of_memory(error):
             raise
-        return str(error).partition("\n")[0] or type(error).__name__
+        return Unreadable(str(error).partition("\n")[0] or type(error).__name__)
 
 
 def _io_error(path: Path) -> str | None:

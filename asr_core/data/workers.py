@@ -14,6 +14,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 from contextlib import suppress
+from typing import NamedTuple
 
 import torch
 
@@ -32,6 +33,13 @@ _MOST_FOR_A_GPU, _MOST_FOR_A_CPU = 12, 2
 
 class WorkerLost(Failed):
     """A loader worker died or froze."""
+
+
+class _Bug(NamedTuple):
+    traceback: str
+
+
+_Reply = Loaded | _Bug | None  # None: the rank is to read the share itself
 
 
 def default_count(device: torch.device, cores: int, threads: int) -> int:
@@ -69,7 +77,7 @@ class Workers:
         self._busy: deque[_Worker] = deque()
         self._source = 0
         self._shares: Iterator[Sequence[Item]] = iter(())
-        self._arrival: futures.Future[Loaded | str | None] | None = None
+        self._arrival: futures.Future[_Reply] | None = None
         self._uploader = transport.Uploader(device) if device.type == "cuda" else None
         self._thread = futures.ThreadPoolExecutor(1, "receiver")
         if count:  # start it now: later there may be no room for a stack
@@ -100,9 +108,10 @@ class Workers:
             self._arrival = None
             self._idle.append(self._busy.popleft())
             self._request()
-            if is_wanted and isinstance(reply, str):
-                raise RuntimeError(f"Loader worker {worker.number} raised an error:\n{reply}")
-            if is_wanted and not isinstance(reply, str):
+            if is_wanted and isinstance(reply, _Bug):
+                message = f"Loader worker {worker.number} raised an error:\n{reply.traceback}"
+                raise RuntimeError(message)
+            if is_wanted and not isinstance(reply, _Bug):
                 return reply
         return None
 
@@ -118,13 +127,13 @@ class Workers:
         if self._busy and self._receives_ahead and not self._arrival:
             self._arrival = self._thread.submit(self._receive, self._busy[0])
 
-    def _receive(self, worker: "_Worker") -> Loaded | str | None:
+    def _receive(self, worker: "_Worker") -> _Reply:
         reply = transport.receive(worker.connection, pinned=self._uploader is not None)
         if self._uploader and isinstance(reply, Loaded) and (examples := reply.examples):
             reply.examples = examples.with_tensors(self._uploader.upload(examples.tensors))
         return reply
 
-    def _wait_for(self, worker: "_Worker", tick: Callable[[], None]) -> Loaded | str | None:
+    def _wait_for(self, worker: "_Worker", tick: Callable[[], None]) -> _Reply:
         self._arrival = self._arrival or self._thread.submit(self._receive, worker)
         ticks, silence = worker.ticks.value, 0.0
         while not futures.wait([self._arrival], _POLL_SECONDS).done:
@@ -198,7 +207,7 @@ class _Worker:
             while True:
                 transport.send(connection, self._read(*transport.receive(connection)))
 
-    def _read(self, source: int, share: Sequence[Item]) -> Loaded | str | None:
+    def _read(self, source: int, share: Sequence[Item]) -> _Reply:
         def tick() -> None:
             self.ticks.value += 1
 
@@ -213,6 +222,6 @@ class _Worker:
         except StorageGone:  # it may be back by the time that the rank looks for itself
             return None
         except Exception as error:
-            return None if is_out_of_memory(error) else traceback.format_exc()
+            return None if is_out_of_memory(error) else _Bug(traceback.format_exc())
         finally:
             self._row.value = _IDLE

@@ -143,6 +143,18 @@ class Group:
         self.gather_from(lambda: mine.append(work()))
         return mine[0]
 
+    def together_untimed(self, work: Callable[[], T]) -> T:
+        """As `together`, for start-up work that gives no signs of life and may take any time."""
+
+        def untimed() -> T:
+            self.is_waiting = True
+            try:
+                return work()
+            finally:
+                self.is_waiting = False
+
+        return self.together(untimed)
+
     def from_main(self, work: Callable[[], T]) -> T:
         """Run `work` on rank 0, and give all ranks its small result or its ending."""
         return cast(T, self.gather_from(lambda: work() if self.is_main else None)[0])

@@ -2,33 +2,39 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from contextlib import ExitStack, closing
+from dataclasses import asdict, dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from asr_core import files
+from asr_core.batching.sets import Batchers, make_reader
 from asr_core.batching.share import start_workers
-from asr_core.checkpoint import average
 from asr_core.checkpoint.format import Checkpoint
-from asr_core.checkpoint.store import open_checkpoint
-from asr_core.checkpoint.tensors import listed, load_weights
-from asr_core.config import RunConfig, differences
+from asr_core.checkpoint.tensors import load_weights
+from asr_core.config import RunConfig
 from asr_core.data.augment import Augmentation
+from asr_core.data.batch import Examples
 from asr_core.data.manifest import Manifest
 from asr_core.decoding.candidates import Weights, best_text, choose_weights, weight_grid
+from asr_core.decoding.greedy import greedy_search
 from asr_core.decoding.language import Language
-from asr_core.decoding.search import build_search
+from asr_core.decoding.search import Search, build_search
+from asr_core.distributed.group import Group
 from asr_core.errors import Refused
 from asr_core.evaluation import results
-from asr_core.evaluation.evaluator import Evaluation, Evaluator, not_decoded
+from asr_core.evaluation.choice import choose_checkpoint
+from asr_core.evaluation.runner import Prediction, evaluating, not_decoded, run_set
 from asr_core.layers import SpeechModel
 from asr_core.layers.speech_model import building_for
+from asr_core.losses.tally import Sums
 from asr_core.optim import precision
-from asr_core.run.rank import Rank
+from asr_core.run.crashes import CrashLog
+from asr_core.run.fitting import under_the_cap
+from asr_core.run.incidents import Incident, Incidents
+from asr_core.run.joining import join
+from asr_core.run.pulse import RANKS_FOLDER, Pulse
 from asr_core.scoring.alignment import word_errors
-from asr_core.trainer.assemble import RANKS_FOLDER, make_reader
-from asr_core.trainer.learner import under_the_cap
 
 log = logging.getLogger(__name__)
 
@@ -46,66 +52,85 @@ def decode_sets(
     `prepare_train` gives the text for decode.lm=train. Weights are chosen on the sets that
     `dev_sets` names, which are those of data.dev by default.
     """
-    with Rank(cfg) as rank:
-        group = rank.group
-        checkpoint = Checkpoint(group.from_main(lambda: _choose(cfg).folder))
+    with ExitStack() as stack:
+        group, memory = join(stack, cfg.distributed, cfg.device, cfg.memory)
+        checkpoint = Checkpoint(group.from_main(lambda: choose_checkpoint(cfg).folder))
         cfg.precision = precision.for_decoding(cfg.precision, checkpoint.config["precision"], group)
-        folder = Path(cfg.data.prepared_dir)
-        language = Language(cfg.decode, checkpoint.tokenizer, cfg.text, folder, prepare_train)
+        tokenizer, timeout = checkpoint.tokenizer, cfg.distributed.timeout_seconds
+        language = Language(
+            cfg.decode, tokenizer, cfg.text, Path(cfg.data.prepared_dir), prepare_train
+        )
         group.together(lambda: language.prepare(cfg.decode.stop_after))
         if cfg.decode.stop_after:
             return {}
         sets = group.together(prepare_sets)
-        rank.watch(Path(cfg.exp_dir, "decode", RANKS_FOLDER))
-        rank.defer_signals()
         dev = {name: sets[name] for name in dev_sets or cfg.data.dev if name in sets}
-        build = partial(build_model, len(checkpoint.tokenizer))
-        start = partial(_Job, rank, checkpoint, build, language, sets, dev)
-        job = group.together(rank.unhurried(start))
+        if cfg.decode.free_weights and not dev:
+            keys = " and ".join(f"decode.{name}" for name in cfg.decode.free_weights)
+            raise Refused(f"There is no dev set here on which to choose {keys}. Set them.")
+        pulse, incidents = Pulse(group), Incidents(group.rank)
+        stack.enter_context(pulse.watched(Path(cfg.exp_dir, "decode", RANKS_FOLDER), timeout))
+        stack.enter_context(pulse.deferring_signals())
+        crashes = CrashLog(pulse.tick)  # never opened: a decode keeps no history of its deaths
+        readers = {n: make_reader(cfg, each, tokenizer, Augmentation()) for n, each in sets.items()}
+        workers = start_workers([*readers.values()], cfg.data.num_workers, timeout, group, memory)
+        stack.enter_context(closing(workers))
+
+        def load() -> tuple[SpeechModel, Search]:
+            build = partial(build_model, len(tokenizer))
+            with building_for(checkpoint.folder), under_the_cap(memory, build, copies=1):
+                model = build().to(group.device)
+                load_weights(checkpoint, model)
+                return model, build_search(model, language)
+
+        model, search = group.together_untimed(load)
+        batchers = Batchers(cfg, workers, group, memory, crashes, pulse.tick, incidents.report)
+
+        def decode(name: str, weights: list[Weights]) -> list[Prediction]:
+            """Each output is the greedy text, and the search's candidates."""
+
+            def compute(examples: Examples, step: int) -> tuple[list[Any], Sums]:
+                with evaluating(model, step, cfg.precision, group.device):
+                    batch = examples.batch(group.device, step)
+                    encoding = model(batch.features, batch.feature_lengths)
+                    found = search(encoding, weights)
+                texts = map(tokenizer.decode, greedy_search(encoding))
+                return list(zip(texts, found, strict=True)), Sums()
+
+            batcher = batchers.for_evaluation(readers[name], model, compute)
+            at_step = partial(compute, step=checkpoint.step)
+            return run_set(at_step, batcher, "decoding", group=group, crashes=crashes)[0]
+
+        job = _Job(cfg, checkpoint, language.digest, dev, decode, group, incidents.take)
         return {name: job.score(name, manifest) for name, manifest in sets.items()}
 
 
+@dataclass
 class _Job:
-    def __init__(
-        self,
-        rank: Rank,
-        checkpoint: Checkpoint,
-        build: Callable[[], SpeechModel],
-        language: Language,
-        sets: dict[str, Manifest],
-        dev: dict[str, Manifest],
-    ) -> None:
-        self._rank, self._cfg, self._checkpoint = rank, rank.cfg, checkpoint
-        self._language, self._dev = language, dev
-        if rank.cfg.decode.free_weights and not dev:
-            keys = " and ".join(f"decode.{name}" for name in rank.cfg.decode.free_weights)
-            raise Refused(f"There is no dev set here on which to choose {keys}. Set them.")
-        self._readers = {
-            name: make_reader(rank.cfg, manifest, checkpoint.tokenizer, Augmentation())
-            for name, manifest in sets.items()
-        }
-        self._workers = start_workers(rank, list(self._readers.values()))
-        with building_for(checkpoint.folder), under_the_cap(rank, build, copies=1):
-            self._model = build().to(rank.device)
-            load_weights(checkpoint, self._model)
-            self._search = build_search(self._model, language)
+    cfg: RunConfig
+    checkpoint: Checkpoint
+    language_digest: str
+    dev: dict[str, Manifest]
+    decode: Callable[[str, list[Weights]], list[Prediction]]
+    group: Group
+    take_incidents: Callable[[], list[Incident]]
 
     def score(self, name: str, manifest: Manifest) -> float:
         """The greedy result costs nothing more, so it is written beside that of any method."""
-        group, method = self._rank.group, self._cfg.decode.method
-        folders = {m: Path(self._cfg.exp_dir, "decode", name, m) for m in ("greedy", method)}
+        group, method = self.group, self.cfg.decode.method
+        folders = {m: Path(self.cfg.exp_dir, "decode", name, m) for m in ("greedy", method)}
         inputs = {m: self._inputs(m, manifest) for m in folders}
         if not group.from_main(
             lambda: all(results.is_current(folders[m], inputs[m]) for m in folders)
         ):
             weights = self._weights
-            evaluation = self._evaluate(name, [weights])
-            self._record(name, not_decoded(evaluation.transcripts))
+            predictions = self._decode(name, [weights])
+            self._record(name, not_decoded(predictions))
             searched = [
-                each._replace(hypothesis=best_text(evaluation.candidates.get(each.id, []), weights))
-                for each in evaluation.transcripts
+                x.transcript(x.output and best_text(x.output[1], weights)) for x in predictions
             ]
-            outputs = {method: searched, "greedy": evaluation.transcripts}
+            greedy = [x.transcript(x.output and x.output[0]) for x in predictions]
+            outputs = {method: searched, "greedy": greedy}
             if method != "greedy":
                 inputs[method]["weights"] = weights._asdict()
             for each, folder in folders.items():
@@ -115,41 +140,34 @@ class _Job:
     @cached_property
     def _weights(self) -> Weights:
         """Chosen by ranking one search's candidates anew under each choice."""
-        config = self._cfg.decode
+        config = self.cfg.decode
         if not config.free_weights:
             return config.weights
         grid, utterances = weight_grid(config.weights, config.free_weights), []
-        for name in self._dev:
-            evaluation = self._evaluate(name, grid)
-            for each in evaluation.transcripts:
-                found = evaluation.candidates.get(each.id, [])
-                utterances.append((found, [word_errors(each.reference, c.text) for c in found]))
+        for name in self.dev:
+            for each in self._decode(name, grid):
+                found = each.output[1] if each.output else []
+                utterances.append((found, [word_errors(each.text, c.text) for c in found]))
         weights = choose_weights(utterances, grid)
         chosen = " ".join(f"decode.{key}={getattr(weights, key):g}" for key in config.free_weights)
-        log.info(f"Chosen on {'+'.join(self._dev)}: {chosen}")
+        log.info(f"Chosen on {'+'.join(self.dev)}: {chosen}")
         return weights
 
-    def _evaluate(self, name: str, weights: list[Weights]) -> Evaluation:
-        rank, reader = self._rank, self._readers[name]
-        evaluator = Evaluator(
-            rank, self._model, reader, self._workers, search=lambda x: self._search(x, weights)
-        )
-        evaluation = evaluator.evaluate(self._checkpoint.step)
-        self._record(name, [x for some in rank.group.gather(rank.take_incidents()) for x in some])
-        return evaluation
+    def _decode(self, name: str, weights: list[Weights]) -> list[Prediction]:
+        predictions = self.decode(name, weights)
+        self._record(name, [x for some in self.group.gather(self.take_incidents()) for x in some])
+        return predictions
 
-    def _record(self, name: str, incidents: list[dict[str, Any]]) -> None:
-        if incidents and self._rank.group.is_main:
-            results.record_incidents(
-                Path(self._cfg.exp_dir), name, self._checkpoint.step, incidents
-            )
+    def _record(self, name: str, incidents: list[Incident]) -> None:
+        if incidents and self.group.is_main:
+            results.record_incidents(Path(self.cfg.exp_dir), name, self.checkpoint.step, incidents)
 
     def _inputs(self, method: str, manifest: Manifest) -> dict[str, Any]:
-        cfg, checkpoint = self._cfg, self._checkpoint
+        cfg, checkpoint = self.cfg, self.checkpoint
         settings = {"precision": cfg.precision, "model": asdict(cfg).get("model")}
         if method != "greedy":
-            settings["decode"], settings["language"] = asdict(cfg.decode), self._language.digest
-            settings["dev"] = [each.fingerprint for each in self._dev.values()]
+            settings["decode"], settings["language"] = asdict(cfg.decode), self.language_digest
+            settings["dev"] = [each.fingerprint for each in self.dev.values()]
         return {
             "step": checkpoint.step,
             "averaged_steps": [each["step"] for each in checkpoint.state.get("averaged", [])],
@@ -157,33 +175,3 @@ class _Job:
             "data_fingerprint": manifest.fingerprint,
             "settings": settings,
         }
-
-
-def _choose(cfg: RunConfig) -> Checkpoint:
-    choice, count, exp_dir = cfg.decode.checkpoint, cfg.decode.average, Path(cfg.exp_dir)
-    if choice in ("last", "best"):
-        chosen, damaged = average.select(exp_dir, choice, count)
-    else:
-        checkpoint, damaged = open_checkpoint(Path(choice), "decode.checkpoint")
-        chosen, count = [checkpoint], 1
-    for path, problem in damaged.items():
-        log.warning(f"{path} is damaged ({problem}), and is passed over.")
-    if changes := differences(chosen[-1].config, {"features": asdict(cfg.features)}):
-        raise Refused(f"{chosen[-1]} was trained on other features ({listed(changes)}).")
-    if len(chosen) < count:
-        if (
-            getattr(cfg.checkpoint, f"keep_{choice}")
-            > chosen[-1].config["checkpoint"][f"keep_{choice}"]
-        ):
-            raise average.too_few(exp_dir, choice, count, len(chosen))
-        log.warning(f"The run has saved too few to average {count}. Taking {len(chosen)}.")
-    if len(chosen) == 1:
-        return chosen[0]
-    folder = exp_dir / "averages" / f"{choice}-{count}"
-    files.make_folder(folder.parent, "exp_dir")
-    with files.lock_beside(folder):
-        known = Checkpoint(folder)
-        if known.damage() or known.state["averaged"] != average.inputs_of(chosen):
-            log.info(f"Averaging steps {', '.join(str(each.step) for each in chosen)} in {folder}")
-            return average.write_average(chosen, folder)
-    return known

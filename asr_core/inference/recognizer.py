@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 from asr_core import audio as audio_files
 from asr_core.audio import Samples
 from asr_core.checkpoint.source import load_model
-from asr_core.checkpoint.store import open_checkpoint
+from asr_core.checkpoint.store import open_checkpoint, warn_of_damage
 from asr_core.data.features import FeatureConfig, FeatureExtractor
 from asr_core.decoding.candidates import best_text
 from asr_core.decoding.config import DecodeConfig
@@ -70,8 +70,7 @@ class Recognizer:
             require_k2("The method hlg", device)
         set_library_defaults()
         checkpoint, damaged = open_checkpoint(Path(model).expanduser(), "the model")
-        for path, problem in damaged.items():
-            log.warning(f"{path} is damaged ({problem}), and is passed over.")
+        warn_of_damage(damaged)
         self._device, self._window_seconds = select_device(device, 0, 1), window_seconds
         self._model = load_model(checkpoint, trust_code=trust_code).to(self._device).eval()
         self._extractor = FeatureExtractor(FeatureConfig(**checkpoint.config["features"]))
@@ -130,8 +129,8 @@ def _opened(audio: Audio, rate: int | None) -> Iterator[tuple[Iterable[Samples],
         yield [audio_files.mono(samples.T)], rate
         return
     path = Path(audio).expanduser()
-    if isinstance(problem := audio_files.read_header(path), str):
-        raise Refused(f"Cannot read {problem}")
+    if isinstance(problem := audio_files.read_header(path), audio_files.Unreadable):
+        raise Refused(f"Cannot read {problem.reason}")
     try:
         with soundfile.SoundFile(path) as file:
             reads = (file.read(_BLOCK, "float32").T for _ in count())

@@ -9,6 +9,8 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 LATE_STEP = 1 << 40  # the step of memory probes: after any at which layers are unfrozen
+_ATTENTION_SECONDS = 30.0  # at about this length attention takes as much as all the rest
+_SECONDS_PER_CHARACTER = 0.005
 _checkpoint = ContextVar[Path | None]("checkpoint", default=None)
 
 
@@ -34,6 +36,12 @@ class SpeechModel(nn.Module):
     def attachments(self) -> dict[str, bytes]:
         """Files for each checkpoint, which `saved_file` gives back when the model is rebuilt."""
         return {}
+
+
+def attention_cost(seconds: float, characters: int) -> float:
+    """In about seconds of short audio. Only ratios matter, since the limits are learned."""
+    length = seconds + _SECONDS_PER_CHARACTER * characters
+    return length * (1 + length / _ATTENTION_SECONDS)
 
 
 @contextmanager

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 from asr_core import files
-from asr_core.batching.share import SetAside
 from asr_core.records.board import Board
 from asr_core.records.timing import PARTS
 
@@ -54,21 +53,21 @@ class Records:
     """Rank 0's records. Until `open`, as on every other rank, it writes nothing."""
 
     def __init__(self, exp_dir: Path) -> None:
-        self._exp_dir = exp_dir
+        self.exp_dir = exp_dir
         self._board: Board | None = None
         self._counts: Counter[str] = Counter()
 
     def open(self, step: int) -> None:
         """Go on after `step`, dropping what was written about updates that will be redone."""
-        lost = _truncate(self._exp_dir / METRICS, step)
+        lost = _truncate(self.exp_dir / METRICS, step)
         kept = [
             record
-            for record in read_records(self._exp_dir / EVENTS)
+            for record in read_records(self.exp_dir / EVENTS)
             if record.get("event") not in _UNDONE_BY_A_RESUME or (step and record["step"] <= step)
         ]
-        files.write_text(self._exp_dir / EVENTS, "".join(map(_line, kept)))
-        self._counts = count_incidents(self._exp_dir)
-        self._board = Board(self._exp_dir / "tensorboard", step + 1)
+        files.write_text(self.exp_dir / EVENTS, "".join(map(_line, kept)))
+        self._counts = count_incidents(self.exp_dir)
+        self._board = Board(self.exp_dir / "tensorboard", step + 1)
         if lost and not step:
             message = (
                 f"Starting over from step 0: {lost} updates were made here, but there is no "
@@ -78,7 +77,7 @@ class Records:
 
     def update(self, metrics: dict[str, Any]) -> None:
         if self._board:
-            _append(self._exp_dir / METRICS, metrics)
+            _append(self.exp_dir / METRICS, metrics)
             speed = {
                 "audio_seconds_per_second": metrics["audio_seconds"] / metrics["wall_seconds"],
                 "data_wait_share": metrics["data_wait_seconds"] / metrics["wall_seconds"],
@@ -95,14 +94,14 @@ class Records:
             self._board.scalars(step, "dev", {name: scores[name] for name in ("loss", "wer")})
             self._board.text(step, "dev/samples", samples)
 
-    def set_aside(self, step: int, what: SetAside) -> None:
-        message = f"Set aside {what.utterance}: {what.reason}"
-        self.event(step, event="set_aside", message=message, **what._asdict())
+    def set_aside(self, step: int, utterance: str, cause: str, reason: str) -> None:
+        details = {"utterance": utterance, "cause": cause, "reason": reason}
+        self.event(step, event="set_aside", message=f"Set aside {utterance}: {reason}", **details)
 
     def event(self, step: int, *, event: str, message: str, **details: Any) -> None:
         if not self._board:
             return
-        append_event(self._exp_dir, step, event=event, **details, message=message)
+        append_event(self.exp_dir, step, event=event, **details, message=message)
         if event in _NOT_INCIDENTS:
             if event != "stopped":  # the launcher prints how a start has ended
                 log.info(message)
@@ -118,7 +117,7 @@ class Records:
         """A checkpoint must not reach the disk before the records of its updates."""
         if self._board:
             for name in (METRICS, EVENTS):
-                files.sync(self._exp_dir / name)
+                files.sync(self.exp_dir / name)
 
     def close(self) -> None:
         if self._board:

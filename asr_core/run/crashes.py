@@ -25,7 +25,7 @@ from asr_core import files
 
 HISTORY = "crashes.json"
 _NOTE_BYTES = 1024
-_IDLE_AFTER, _CAREFUL_AFTER = 2, 3
+_IDLE_AFTER, _ONE_BY_ONE_AFTER = 2, 3
 _IDLE_SECONDS = (2.0, 4.0)
 
 
@@ -42,7 +42,7 @@ def review(exp_dir: Path, folder: Path) -> tuple[dict[str, Any], list[dict[str, 
     place, utterance = note["place"], note["utterance"]
     record = history["places"].setdefault(place, {"deaths": 0, "cost": 0.0, "suspect": None})
     record["deaths"] += 1
-    if record["deaths"] <= _CAREFUL_AFTER:
+    if record["deaths"] <= _ONE_BY_ONE_AFTER:
         record["cost"] = note["cost"]
     message = f"The last start died in {place} (death {record['deaths']} there)."
     incidents = [{"event": "crash", "message": message}]
@@ -59,10 +59,11 @@ def review(exp_dir: Path, folder: Path) -> tuple[dict[str, Any], list[dict[str, 
     return history, incidents
 
 
-class CrashGuard:
+class CrashLog:
     """One rank's note, and the history that all ranks share. Inert until `open`."""
 
-    def __init__(self) -> None:
+    def __init__(self, tick: Callable[[], None]) -> None:
+        self._tick = tick
         self._history: dict[str, Any] = {"places": {}, "isolated": [], "ceiling": None}
         self._history_file: Path | None = None
         self._note_file: int | None = None
@@ -86,17 +87,17 @@ class CrashGuard:
     def deaths(self, place: str) -> int:
         return int(self._history["places"].get(place, {}).get("deaths", 0))
 
-    def is_careful(self, place: str) -> bool:
-        return self.deaths(place) >= _CAREFUL_AFTER
+    def needs_one_by_one(self, place: str) -> bool:
+        return self.deaths(place) >= _ONE_BY_ONE_AFTER
 
-    def enter(self, place: str, tick: Callable[[], None]) -> None:
+    def enter(self, place: str) -> None:
         self._place = place
         if self.deaths(place) >= _IDLE_AFTER:
             self.note(idle=True)
             until = time.monotonic() + random.SystemRandom().uniform(*_IDLE_SECONDS)
             while time.monotonic() < until:
                 time.sleep(0.1)
-                tick()
+                self._tick()
         self.note()
 
     def note(self, cost: float = 0.0, utterance: str | None = None, *, idle: bool = False) -> None:
@@ -109,10 +110,10 @@ class CrashGuard:
 
     def passed(self, place: str) -> bool:
         """Forget the deaths at `place`; return whether they have lowered the ceiling."""
-        careful = self.is_careful(place)
+        was_one_by_one = self.needs_one_by_one(place)
         if (record := self._history["places"].pop(place, None)) is None:
             return False
-        if lowered := careful and record["cost"] > 0:
+        if lowered := was_one_by_one and record["cost"] > 0:
             self._history["ceiling"] = min(self.ceiling, record["cost"] / 2)
         if self._history_file:
             files.write_json(self._history_file, self._history)

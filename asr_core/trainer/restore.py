@@ -14,9 +14,8 @@ from asr_core.config import RunConfig, differences
 from asr_core.data.prepare import TrainingData, warn_of_characters
 from asr_core.errors import Refused
 from asr_core.layers import SpeechModel
-from asr_core.run.rank import Rank
+from asr_core.optim.optimization import Optimization
 from asr_core.tokenizer import Tokenizer
-from asr_core.trainer.learner import Learner
 from asr_core.trainer.state import Meters, Progress, RunState
 
 _PARTS = {
@@ -86,15 +85,16 @@ def check_compatible(cfg: RunConfig, origin: Origin, plan: dict[str, Any]) -> No
 
 
 def restore(
-    rank: Rank,
+    cfg: RunConfig,
     origin: Origin,
-    learner: Learner,
+    model: SpeechModel,
+    optimization: Optimization,
     state: RunState,
     tokenizer: Tokenizer,
     build_model: Callable[[int], SpeechModel],
 ) -> list[dict[str, Any]]:
     """Load into what this rank already holds; return the events that say what was done."""
-    cfg, checkpoint, model = rank.cfg, origin.checkpoint, learner.model
+    checkpoint = origin.checkpoint
     other_tokens = checkpoint is not None and checkpoint.tokenizer.pieces != tokenizer.pieces
     skip = []
     if other_tokens or _wants_new_vocabulary(cfg, origin):
@@ -111,10 +111,10 @@ def restore(
         state.progress = Progress(**saved["progress"])
         state.dev = saved["dev"] if origin.kind == "resume" and not repairs else None
     if "reset_optimizer" not in resets:
-        repairs += load_optimizer(checkpoint, model, learner.optimizer, cfg.optim.name, fresh)
-        learner.scale.load_state_dict(saved["loss_scale"])
+        repairs += load_optimizer(checkpoint, model, optimization.optimizer, cfg.optim.name, fresh)
+        optimization.scale.load_state_dict(saved["loss_scale"])
     if "reset_lr_scheduler" not in resets:
-        learner.schedule.load_state_dict(saved["schedule"])
+        optimization.schedule.load_state_dict(saved["schedule"])
     if "reset_dataloader" in resets:
         state.progress.epoch = state.progress.update = 0
     if "reset_meters" in resets:

@@ -3,27 +3,30 @@
 import logging
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
+from asr_core.batching.limits import Limits
 from asr_core.checkpoint import format as layout
 from asr_core.checkpoint import tensors
-from asr_core.checkpoint.store import Store
-from asr_core.checkpoint.writer import Writer
+from asr_core.checkpoint.writer import SaveFailed, Writer
+from asr_core.distributed.group import Group
 from asr_core.errors import Failed
-from asr_core.run.rank import Rank
-from asr_core.trainer.learner import Learner
-from asr_core.trainer.state import RunState
+from asr_core.layers import SpeechModel
+from asr_core.optim.optimization import Optimization
+from asr_core.run.incidents import Report
+from asr_core.trainer.state import RunState, falls_on
 from asr_core.trainer.transaction import Diverged
 
 log = logging.getLogger(__name__)
 _FAILURES_IN_A_ROW = 3
 
 
-def compare_weights(rank: Rank, learner: Learner, when: str) -> None:
+def compare_weights(group: Group, weights: dict[str, Tensor], when: str) -> None:
     """Ranks never send each other weights, so they check that theirs are the same."""
-    if rank.group.size > 1:
-        sums = rank.group.gather(tensors.weights_checksum(learner.model))
+    if group.size > 1:
+        sums = group.gather(tensors.checksum(weights.values()))
         if odd := [number for number, checksum in enumerate(sums) if checksum != sums[0]]:
             raise Failed(
                 f"The weights of ranks {odd} differ from those of rank 0 {when}. Check that all "
@@ -31,28 +34,52 @@ def compare_weights(rank: Rank, learner: Learner, when: str) -> None:
             )
 
 
+def contents_of(
+    model: SpeechModel,
+    optimization: Optimization,
+    attachments: dict[str, bytes],
+    state: dict[str, Any],
+) -> layout.Contents:
+    return layout.Contents(
+        model=tensors.model_tensors(model),
+        optimizer=tensors.optimizer_tensors(model, optimization.optimizer),
+        state=state
+        | {
+            "schedule": optimization.schedule.state_dict(),
+            "loss_scale": optimization.scale.state_dict(),
+        },
+        attachments=attachments,
+    )
+
+
 class Saver:
-    """`save` is a collective; rank 0 writes. `memory_state` gives this rank's learned limits."""
+    """`save` is a collective; rank 0 writes. `contents` adds the tensors to the run's state."""
 
     def __init__(
         self,
-        rank: Rank,
-        learner: Learner,
-        state: RunState,
         writer: Writer,
-        attachments: dict[str, bytes],
-        memory_state: Callable[[], dict[str, Any]],
+        state: RunState,
+        contents: Callable[[dict[str, Any]], layout.Contents],
+        limits: Limits,
+        *,
+        compare: Callable[[str], None],
+        group: Group,
+        may_copy: bool,
+        alive: Callable[[], None],
+        report: Report,
     ) -> None:
-        self._rank, self._learner, self._state = rank, learner, state
-        self._writer, self._attachments, self._memory_state = writer, attachments, memory_state
-        self._config = rank.cfg.checkpoint
-        self._store = Store(Path(rank.cfg.exp_dir))
+        self._writer, self._state, self._contents, self._limits = writer, state, contents, limits
+        self._compare, self._group, self._may_copy = compare, group, may_copy
+        self._alive, self._report, self._config = alive, report, writer.config
         self._saved_at = time.monotonic()
         self._saved: tuple[int, bool] | None = None
         self._failures = 0
 
     def mark_saved(self) -> None:
         self._saved = self._version
+
+    def falls_on(self, step: int) -> bool:
+        return falls_on(step, self._config.every_steps)
 
     @property
     def is_overdue(self) -> bool:
@@ -63,35 +90,34 @@ class Saver:
     def is_among_best(self, wer: float) -> bool:
         """By what is on the disk, so only rank 0 should ask."""
         self.collect(wait=True)
-        best = self._store.scores(self._state.meters.since_step)[: self._config.keep_best]
+        best = self._writer.store.scores(self._state.meters.since_step)[: self._config.keep_best]
         return len(best) < self._config.keep_best or any(wer < score.wer for score in best)
 
     def save(self, *, wait: bool, last: bool) -> None:
         """A failure is only an incident, unless it keeps happening or this is the `last` save."""
-        group, step = self._rank.group, self._state.progress.step
+        group, step = self._group, self._state.progress.step
         if group.from_main(lambda: self.collect(wait=True)) == self._version:
             return
-        if not step and self._rank.cfg.train.max_steps != 0:  # which asks for the untrained model
-            return
         started = time.perf_counter()
-        compare_weights(self._rank, self._learner, f"at step {step}")
-        memory = group.gather(self._memory_state())
+        self._compare(f"at step {step}")
+        memory = group.gather(self._limits.state_dict())
         how = group.from_main(lambda: self._write(memory, wait, last))
         self._saved_at = time.monotonic()
         if how:
             stall = time.perf_counter() - started
-            log.info(f"{how} {self._store.path(step)} (training paused for {stall:.2f} s)")
+            log.info(f"{how} {self._writer.store.path(step)} (training paused for {stall:.2f} s)")
 
     def collect(self, *, wait: bool, last: bool = False) -> tuple[int, bool] | None:
         """Take in the result of the save under way; return the version that is on the disk."""
         if self._writer.has_result or (wait and self._writer.is_busy):
-            problem = self._writer.finish(self._rank.alive)
-            self._failures = self._failures + 1 if problem else 0
-            if problem:
-                self._saved = None
+            try:
+                self._writer.finish(self._alive)
+                self._failures = 0
+            except SaveFailed as failure:
+                self._failures, self._saved = self._failures + 1, None
                 if last or self._failures >= _FAILURES_IN_A_ROW:
-                    raise Failed(problem)
-                self._rank.report("save_failed", problem)
+                    raise
+                self._report("save_failed", str(failure))
         return self._saved
 
     @property
@@ -100,21 +126,11 @@ class Saver:
         return self._state.progress.step, self._state.dev is not None
 
     def _write(self, memory: list[dict[str, Any]], wait: bool, last: bool) -> str | None:
-        learner, step = self._learner, self._state.progress.step
-        contents = layout.Contents(
-            model=tensors.model_tensors(learner.model),
-            optimizer=tensors.optimizer_tensors(learner.model, learner.optimizer),
-            state=self._state.state_dict()
-            | {
-                "schedule": learner.schedule.state_dict(),
-                "loss_scale": learner.scale.state_dict(),
-                "memory": memory,
-            },
-            attachments=self._attachments,
-        )
+        step = self._state.progress.step
+        contents = self._contents(self._state.state_dict() | {"memory": memory})
         if name := tensors.first_non_finite(contents.model | contents.optimizer):
             raise Diverged(step, f"{name} is not finite, so it has not been saved")
         self.mark_saved()
-        if self._writer.start(step, contents, may_copy=self._rank.memory.host_is_free and not wait):
+        if self._writer.start(step, contents, may_copy=self._may_copy and not wait):
             return "Saving"
         return "Saved" if self.collect(wait=True, last=last) else None

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from asr_core.config import TrainConfig
-from asr_core.data.plan import Position
+from asr_core.data.plan import Position, Update
 
 
 @dataclass
@@ -41,5 +41,21 @@ class RunState:
     meters: Meters = field(default_factory=Meters)
     dev: dict[str, Any] | None = None  # the scores of this very step, if it has been validated
 
+    def advance(self, update: Update, train: TrainConfig, *, is_step: bool) -> None:
+        progress = self.progress
+        progress.epoch, progress.update = update.following
+        if is_step:
+            progress.step += 1
+            self.dev = None
+        progress.validation_due = self.dev is None and (
+            progress.is_finished(train)
+            or falls_on(progress.step, train.validate_every_steps)
+            or (update.ends_epoch and falls_on(progress.epoch, train.validate_every_epochs))
+        )
+
     def state_dict(self) -> dict[str, Any]:
         return asdict(self)
+
+
+def falls_on(count: int, every: int | None) -> bool:
+    return every is not None and count % every == 0

@@ -1,44 +1,25 @@
 """The object that a recipe's training loop drives."""
 
-import logging
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
-from asr_core.batching.batcher import Ladder
-from asr_core.batching.share import Share
+from asr_core.batching.share import Loader
 from asr_core.batching.tolerance import Tolerance
+from asr_core.config import TrainConfig
 from asr_core.data.plan import Plan, Update
-from asr_core.data.reader import Reader
-from asr_core.data.workers import Workers
-from asr_core.distributed.group import PeerLost
+from asr_core.distributed.group import Group, PeerLost
 from asr_core.errors import Ended, Refused, Stopped
-from asr_core.evaluation import evaluator as evaluation
+from asr_core.evaluation import runner
+from asr_core.evaluation.validation import Verdict
 from asr_core.layers import SpeechModel
-from asr_core.records import timing
-from asr_core.records.display import Display
-from asr_core.records.journal import Records
-from asr_core.run.rank import Rank
-from asr_core.scoring.alignment import score
-from asr_core.trainer.learner import Learner
+from asr_core.run.crashes import CrashLog
+from asr_core.trainer.reporter import Reporter
 from asr_core.trainer.saver import Saver
 from asr_core.trainer.state import RunState
-from asr_core.trainer.transaction import Diverged, Outcome, Transaction, place_of
-
-log = logging.getLogger(__name__)
-_SAMPLES = 3
-
-
-@dataclass
-class Feed:
-    """Where training data comes from."""
-
-    plan: Plan
-    reader: Reader
-    workers: Workers
+from asr_core.trainer.transaction import Diverged, Transaction, place_of
 
 
 class Trainer:
@@ -46,29 +27,34 @@ class Trainer:
 
     def __init__(
         self,
-        rank: Rank,
-        learner: Learner,
+        model: SpeechModel,
         state: RunState,
-        feed: Feed,
+        config: TrainConfig,
         *,
-        ladder: Ladder,
-        evaluator: evaluation.Evaluator,
+        plan: Plan,
+        loader: Loader,
+        begin: Callable[[Update, int], Transaction],
+        validate: Callable[[int], Verdict],
         saver: Saver,
-        records: Records,
+        reporter: Reporter,
+        group: Group,
+        crashes: CrashLog,
+        deadline: float,
     ) -> None:
-        self._rank, self._learner, self._state, self._feed = rank, learner, state, feed
-        self._ladder, self._evaluator = ladder, evaluator
-        self._saver, self._records = saver, records
-        self._cfg, self._progress = rank.cfg, state.progress
-        self._tolerance = Tolerance(rank.cfg.train.max_set_aside)
+        self._model, self._state, self._progress, self._config = (
+            model,
+            state,
+            state.progress,
+            config,
+        )
+        self._plan, self._loader, self._begin, self._validate = plan, loader, begin, validate
+        self._saver, self._reporter, self._group, self._crashes = saver, reporter, group, crashes
+        self._deadline, self._tolerance = deadline, Tolerance(config.max_set_aside)
         self._checkpoint_due = self._out_of_time = False
-        self._display: Display | None = None
-        group = rank.group
-        self._adviser = timing.Adviser(rank.device, feed.workers.count, group.cores, group.size)
 
     @property
     def model(self) -> SpeechModel:
-        return self._learner.model
+        return self._model
 
     @property
     def validation_due(self) -> bool:
@@ -86,21 +72,19 @@ class Trainer:
 
     def updates(self) -> Iterator[Update]:
         """The updates still to be made. Pass each to `step`."""
-        progress, train = self._progress, self._cfg.train
+        progress, config = self._progress, self._config
         if self.validation_due:  # the last start was stopped before it could
             self.validate()
         else:
             self._read_ahead()
-        if not progress.is_finished(train):
-            shown = self._rank.group.is_main
-            self._display = Display(progress.step, self._last_step(), train.log_every_steps, shown)
-            self._rank.callback(self._display.close)
-        while not progress.is_finished(train):
+        if not progress.is_finished(config):
+            self._reporter.show_progress(progress.step, self._last_step())
+        while not progress.is_finished(config):
             if self._out_of_time:
                 with self._saving_if_ended():
-                    raise Stopped(f"The time of train.max_minutes={train.max_minutes:g} is up.")
-            update = self._feed.plan.update(progress.position)
-            if self._rank.guard.deaths(place_of(update)):
+                    raise Stopped(f"The time of train.max_minutes={config.max_minutes:g} is up.")
+            update = self._plan.update(progress.position)
+            if self._crashes.deaths(place_of(update)):
                 self._save(wait=True)
             yield update
             if progress.position == update.position:
@@ -108,74 +92,67 @@ class Trainer:
 
     def step(self, update: Update) -> None:
         """Make the update, however many attempts and micro-batches it takes."""
-        started, number = time.perf_counter(), self._progress.step + 1
-        rank, feed = self._rank, self._feed
-        work = Transaction(rank, self._learner, self._ladder, feed.reader, update, number)
+        started, number, reporter = time.perf_counter(), self._progress.step + 1, self._reporter
+        work = self._begin(update, number)
         with self._saving_if_ended():
-            outcomes = work.prepare(feed.workers)
+            outcomes = work.prepare()
             set_aside = [each for outcome in outcomes for each in outcome.set_aside]
             self._tolerance.add(sum(len(outcome.used) for outcome in outcomes), set_aside)
-        # An update that has lost all its utterances is passed over, and is no step.
-        metrics = work.commit(outcomes) if any(outcome.frames for outcome in outcomes) else None
+        metrics = work.commit(outcomes)
         self._passed(place_of(update))
-        reports = rank.group.gather_from(lambda: self._report(work))
-        self._record_incidents([report["incidents"] for report in reports], number)
+        figures = self._group.gather_from(lambda: self._figures(work))
+        reporter.incidents(number, *(each["incidents"] for each in figures))
         for each in set_aside:
-            self._records.set_aside(number, each)
-        self._advance(update, is_step=metrics is not None)
-        self._checkpoint_due |= reports[0]["overdue"]
-        self._out_of_time = reports[0]["out_of_time"]
+            reporter.records.set_aside(number, *each)
+        self._state.advance(update, self._config, is_step=metrics is not None)
+        self._checkpoint_due |= figures[0]["overdue"]
+        self._out_of_time = figures[0]["out_of_time"]
         if metrics is not None:
-            line = {"step": number, "epoch": update.position.epoch, **metrics}
-            self._record_update(line, outcomes, reports, time.perf_counter() - started)
+            self._checkpoint_due |= self._saver.falls_on(number)
+            line, meters = (
+                {"step": number, "epoch": update.position.epoch, **metrics},
+                self._state.meters,
+            )
+            wall_seconds = time.perf_counter() - started
+            meters.audio_seconds += reporter.update(line, outcomes, figures, wall_seconds)
+            meters.wall_seconds += wall_seconds
 
     def validate(self) -> float:
         """Score the dev set with greedy decoding; return the WER in per cent."""
         step, meters = self._progress.step, self._state.meters
         with self._saving_if_ended():
-            result = self._evaluator.evaluate(step)
-        self._passed(evaluation.PLACE)
+            verdict = self._validate(step)
+        self._passed(runner.PLACE)
         self._read_ahead()
-        self._flush_incidents(step)
-        total = score(result.transcripts)
-        loss = result.loss / result.frames if result.frames and math.isfinite(result.loss) else None
-        self._state.dev = {"loss": loss, **total.as_dict()}
-        self._progress.validation_due = False
-        if total.wer < self.best_wer:
-            meters.best_wer, meters.best_step = total.wer, step
-        self._record_incidents([evaluation.not_decoded(result.transcripts)], step)
-        samples = result.transcripts[:: -(-len(result.transcripts) // _SAMPLES)]
-        self._records.validation(
-            step,
-            self._state.dev,
-            f"step {step}  {self._cfg.data.dev_name}: loss {loss or math.nan:.4f}, {total}",
-            "\n".join(f"{t.id}\n  ref: {t.reference}\n  hyp: {t.hypothesis}" for t in samples),
-        )
-        self._checkpoint_due |= self._rank.group.from_main(
-            lambda: self._saver.is_among_best(total.wer)
-        )
-        return total.wer
+        self._reporter.flush_incidents(step)
+        self._state.dev, self._progress.validation_due = verdict.scores, False
+        if (wer := verdict.scores["wer"]) < self.best_wer:
+            meters.best_wer, meters.best_step = wer, step
+        self._reporter.incidents(step, verdict.incidents)
+        self._reporter.records.validation(step, verdict.scores, verdict.summary, verdict.samples)
+        self._checkpoint_due |= self._group.from_main(lambda: self._saver.is_among_best(wer))
+        return wer
 
     def save(self) -> None:
         """Save a checkpoint, in the background where memory allows."""
-        last = self._progress.is_finished(self._cfg.train)
+        last = self._progress.is_finished(self._config)
         self._save(wait=last, last=last)
 
     def _finish(self) -> None:
         """Validate and save the last step, also if the recipe has left its loop early."""
-        if self._display:
-            self._display.close()
-        if not self._progress.step and self._cfg.train.max_steps != 0:
+        self._reporter.close()
+        if not self._progress.step and self._config.max_steps != 0:
             raise Refused("No update was made. See events.jsonl for utterances set aside.")
         if self._state.dev is None:
             self.validate()
         self._save(wait=True, last=True)
 
     def _save(self, *, wait: bool, last: bool = False) -> None:
-        self._records.sync()
-        self._saver.save(wait=wait, last=last)
+        self._reporter.records.sync()
+        if self._progress.step or self._config.max_steps == 0:  # which asks for the untrained model
+            self._saver.save(wait=wait, last=last)
         self._checkpoint_due = False
-        self._flush_incidents(self._progress.step)
+        self._reporter.flush_incidents(self._progress.step)
 
     @contextmanager
     def _saving_if_ended(self) -> Iterator[None]:
@@ -185,100 +162,34 @@ class Trainer:
         except (PeerLost, Diverged):
             raise
         except Ended:
-            self._rank.guard.leave()
-            self._rank.memory.make_room_to_report()
-            self._flush_incidents(self._progress.step + (not self.validation_due))
+            self._crashes.leave()
+            self._reporter.make_room()
+            self._reporter.flush_incidents(self._progress.step + (not self.validation_due))
             self._save(wait=True, last=True)
             raise
 
     def _read_ahead(self) -> None:
         """Have the workers read the updates to come. A validation takes them off that."""
-        feed = self._feed
-        if not self._progress.is_finished(self._cfg.train):
-            shares = (
-                Share(self._rank, feed.reader, update.items, place_of(update)).for_workers
-                for update in feed.plan.updates_from(self._progress.position)
-            )
-            feed.workers.follow(feed.reader, shares)
+        if not self._progress.is_finished(self._config):
+            updates = self._plan.updates_from(self._progress.position)
+            self._loader.read_ahead(self._loader.share(x.items, place_of(x)) for x in updates)
 
     def _last_step(self) -> int:
         """Estimated, if epochs end the run: their numbers of updates differ a little."""
-        train, (epoch, update) = self._cfg.train, self._progress.position
-        if train.max_epochs is None:
-            return train.max_steps or 0
-        left = (train.max_epochs - epoch) * self._feed.plan.updates_in(epoch) - update
-        return min(self._progress.step + left, train.max_steps or self._progress.step + left)
+        config, (epoch, update) = self._config, self._progress.position
+        if config.max_epochs is None:
+            return config.max_steps or 0
+        left = (config.max_epochs - epoch) * self._plan.updates_in(epoch) - update
+        return min(self._progress.step + left, config.max_steps or self._progress.step + left)
 
     def _passed(self, place: str) -> None:
-        guard = self._rank.guard
-        guard.leave()
-        if guard.passed(place) and self._rank.group.is_main:
+        self._crashes.leave()
+        if self._crashes.passed(place) and self._group.is_main:
             message = f"Got past {place} one utterance at a time. Micro-batches stay smaller."
-            self._rank.report("micro_batches_shrunk", message, ceiling=guard.ceiling)
+            self._reporter.report("micro_batches_shrunk", message, ceiling=self._crashes.ceiling)
 
-    def _report(self, work: Transaction) -> dict[str, Any]:
+    def _figures(self, work: Transaction) -> dict[str, Any]:
+        """What this rank tells the others after each update. Rank 0's clock decides."""
         self._saver.collect(wait=False)
-        minutes = self._cfg.train.max_minutes or math.inf
-        return {
-            "seconds": work.take_seconds(),
-            "retries": self._ladder.end_round(),
-            "peak_mb": self._rank.memory.take_peak_mb(),
-            "overdue": self._saver.is_overdue,
-            "out_of_time": self._rank.age_seconds >= 60 * minutes,
-            "incidents": self._rank.take_incidents(),
-        }
-
-    def _advance(self, update: Update, *, is_step: bool) -> None:
-        def falls_on(count: int, every: int | None) -> bool:
-            return every is not None and count % every == 0
-
-        progress, train = self._progress, self._cfg.train
-        progress.epoch, progress.update = update.following
-        self._learner.schedule.epoch += update.ends_epoch
-        if is_step:
-            progress.step += 1
-            self._state.dev = None
-            self._checkpoint_due |= falls_on(progress.step, self._cfg.checkpoint.every_steps)
-        progress.validation_due = self._state.dev is None and (
-            progress.is_finished(train)
-            or falls_on(progress.step, train.validate_every_steps)
-            or (update.ends_epoch and falls_on(progress.epoch, train.validate_every_epochs))
-        )
-
-    def _flush_incidents(self, step: int) -> None:
-        self._record_incidents(self._rank.group.gather(self._rank.take_incidents()), step)
-
-    def _record_incidents(self, by_rank: list[list[dict[str, Any]]], step: int) -> None:
-        for incidents in by_rank:
-            for incident in incidents:
-                self._records.event(step, **incident)
-
-    def _record_update(
-        self,
-        line: dict[str, Any],
-        outcomes: list[Outcome],
-        reports: list[dict[str, Any]],
-        wall_seconds: float,
-    ) -> None:
-        used = sorted(item for outcome in outcomes for item in outcome.used)
-        audio_seconds = sum(item.seconds for item in used)
-        seconds = [report["seconds"] for report in reports]
-        line |= {
-            "audio_seconds": round(audio_seconds, 3),
-            "wall_seconds": round(wall_seconds, 6),
-            "data_wait_seconds": round(max(parts["loading"] for parts in seconds), 6),
-            **timing.split(wall_seconds, seconds),
-            "padding": round(abs(1 - audio_seconds / sum(e.padded_seconds for e in outcomes)), 4),
-            "micro_batches": sum(outcome.micro_batches for outcome in outcomes),
-            "oom_retries": sum(report["retries"] for report in reports),
-            "peak_memory_mb": round(max(report["peak_mb"] for report in reports), 1),
-        }
-        if self._cfg.train.log_utterances:
-            line["utterances"] = [self._feed.reader.manifest.id(item.row) for item in used]
-        self._state.meters.audio_seconds += audio_seconds
-        self._state.meters.wall_seconds += wall_seconds
-        self._records.update(line)
-        if self._display:
-            self._display.update(line)
-        if advice := self._adviser.advice(line):
-            log.warning(advice)
+        due = {"overdue": self._saver.is_overdue, "out_of_time": time.monotonic() >= self._deadline}
+        return work.take_figures() | self._reporter.take_figures() | due

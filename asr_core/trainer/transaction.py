@@ -8,19 +8,17 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
-import torch
-
-from asr_core.batching.batcher import Ladder
-from asr_core.batching.share import SetAside, Share
+from asr_core.batching.batcher import Batcher
+from asr_core.batching.share import SetAside
 from asr_core.checkpoint.tensors import first_non_finite, model_tensors
 from asr_core.data.plan import Item, Update
-from asr_core.data.reader import Reader
-from asr_core.data.workers import Workers
+from asr_core.distributed.group import Group
 from asr_core.errors import Failed, Stopped
+from asr_core.losses.tally import Sums
 from asr_core.oom import is_out_of_memory
-from asr_core.run.rank import Rank
-from asr_core.trainer.backward import Backward, Trace
-from asr_core.trainer.learner import Learner
+from asr_core.run.crashes import CrashLog
+from asr_core.run.incidents import Report
+from asr_core.trainer.backward import Accumulation, Backward, Trace
 
 _MOST_TRACES = 3
 
@@ -39,22 +37,17 @@ class Diverged(Failed):
 class Outcome:
     """One rank's local work, as all ranks get to see it."""
 
-    losses: dict[str, float]
+    sums: Sums
     gradient_norm: float
     touched: int
-    frames: int
     micro_batches: int
     padded_seconds: float
     used: list[Item]
     set_aside: list[SetAside]
 
     @property
-    def loss_is_finite(self) -> bool:
-        return math.isfinite(self.losses.get("loss", 0.0))
-
-    @property
     def is_finite(self) -> bool:
-        return self.loss_is_finite and math.isfinite(self.gradient_norm)
+        return self.sums.is_finite and math.isfinite(self.gradient_norm)
 
 
 def place_of(update: Update) -> str:
@@ -64,26 +57,31 @@ def place_of(update: Update) -> str:
 class Transaction:
     def __init__(
         self,
-        rank: Rank,
-        learner: Learner,
-        ladder: Ladder,
-        reader: Reader,
+        passes: Backward,
+        batcher: Batcher,
         update: Update,
         step: int,
+        *,
+        clip_norm: float | None,
+        group: Group,
+        crashes: CrashLog,
+        tick: Callable[[], None],
+        report: Report,
     ) -> None:
-        self._rank, self._learner, self._ladder, self._step = rank, learner, ladder, step
-        self._place = place_of(update)
-        self._share = Share(rank, reader, update.items, self._place)
+        self._passes, self._optimization, self._batcher = passes, passes.optimization, batcher
+        self._group, self._crashes, self._tick, self._report = group, crashes, tick, report
+        self._update, self._step, self._clip_norm = update, step, clip_norm or math.inf
+        self._share = batcher.loader.share(update.items, place_of(update))
         self._singly = False
-        self._optimizer_seconds, self._collective_seconds = 0.0, rank.group.collective_seconds
-        learner.clock.take_seconds()  # those of any probes
+        self._optimizer_seconds, self._collective_seconds = 0.0, group.collective_seconds
+        passes.clock.take_seconds()  # those of any probes
 
-    def prepare(self, workers: Workers) -> list[Outcome]:
+    def prepare(self) -> list[Outcome]:
         """Compute finite gradients on every rank. Whatever this raises, the model is untouched."""
-        group, scale = self._rank.group, self._learner.scale
+        scale = self._optimization.scale
         before = scale.state_dict()
         try:
-            outcomes = group.gather_from(lambda: self._first_attempt(workers))
+            outcomes = self._group.gather_from(self._first_attempt)
             if not all(outcome.is_finite for outcome in outcomes):
                 outcomes = self._recover(outcomes, before)
         except BaseException:
@@ -93,60 +91,48 @@ class Transaction:
             self._share.loaded = None
         return outcomes
 
-    def commit(self, outcomes: list[Outcome]) -> dict[str, Any]:
-        """Reduce, and step the optimizer; return the update's metrics."""
-        learner, frames = self._learner, sum(outcome.frames for outcome in outcomes)
-        self._rank.group.sum_(learner.gradients.flat)
-        normaliser = frames * learner.scale.factor
-        alone = len(outcomes) == 1
-        norm = (
-            outcomes[0].gradient_norm if alone else float(learner.gradients.norm())
-        ) / normaliser
-        if not math.isfinite(norm):
-            raise Diverged(self._step, "the ranks' gradients overflow when they are added")
-        clip_norm = self._rank.cfg.train.clip_norm or math.inf
-        factor = (clip_norm / norm if norm > clip_norm else 1) / normaliser
-        learner.gradients.keep_only(reduce(operator.or_, (each.touched for each in outcomes)))
-        rate = learner.schedule.next_rate
-        self._rank.group.together(lambda: self._step_optimizer(factor, rate))
-        names = dict.fromkeys(name for outcome in outcomes for name in outcome.losses)
-        metrics = {n: sum(each.losses.get(n, 0.0) for each in outcomes) / frames for n in names}
-        metrics |= {"lr": rate, "grad_norm": norm}
-        if learner.scale.enabled:
-            metrics["loss_scale"] = learner.scale.value
-        learner.schedule.steps += 1
-        learner.scale.committed()
+    def commit(self, outcomes: list[Outcome]) -> dict[str, Any] | None:
+        """Reduce, and step the optimizer; return the update's metrics.
+
+        An update that has lost all its utterances is no step, and has none.
+        """
+        sums = Sums.of(outcome.sums for outcome in outcomes)
+        metrics = self._step_on(outcomes, sums) if sums.frames else None
+        self._optimization.schedule.epoch += self._update.ends_epoch
         return metrics
 
-    def take_seconds(self) -> dict[str, float]:
-        """What this rank has spent on each part of the update but the host's."""
-        return {
+    def take_figures(self) -> dict[str, Any]:
+        """This rank's retries, and what it has spent on each part of the update but the host's."""
+        seconds = {
             "loading": self._share.loading_seconds,
-            "device": self._learner.clock.take_seconds(),
-            "reduction": self._rank.group.collective_seconds - self._collective_seconds,
+            "device": self._passes.clock.take_seconds(),
+            "reduction": self._group.collective_seconds - self._collective_seconds,
             "optimizer": self._optimizer_seconds,
         }
+        return {"seconds": seconds, "retries": self._batcher.end_round()}
 
-    def _first_attempt(self, workers: Workers) -> Outcome:
-        self._rank.tick()
-        self._rank.guard.enter(self._place, self._rank.tick)
-        self._share.take_from(workers)
+    def _first_attempt(self) -> Outcome:
+        self._tick()
+        self._crashes.enter(place_of(self._update))
+        self._share.take_head_start()
         return self._attempt()
 
     def _attempt(self) -> Outcome:
-        work = Backward(self._rank, self._learner, self._step, self._share)
-        self._ladder.run(self._share, work, singly=self._singly)
-        tally, gradients = work.tally, self._learner.gradients
-        with self._learner.clock.running():
-            norm, *losses = torch.stack([gradients.norm(), *tally.losses.values()]).tolist()
-        self._rank.guard.note()
+        work, gradients = (
+            Accumulation(self._passes, self._share, self._step),
+            self._optimization.gradients,
+        )
+        self._batcher.run(self._share, work, singly=self._singly)
+        with self._passes.clock.running():
+            norm = gradients.norm()
+            sums, gradient_norm = work.tally.read(), float(norm)
+        self._crashes.note()
         return Outcome(
-            losses=dict(zip(tally.losses, losses, strict=True)),
-            gradient_norm=norm,
+            sums=sums,
+            gradient_norm=gradient_norm,
             touched=gradients.touched,
-            frames=tally.frames,
-            micro_batches=tally.micro_batches,
-            padded_seconds=tally.padded_seconds,
+            micro_batches=work.micro_batches,
+            padded_seconds=work.padded_seconds,
             used=self._share.items,
             set_aside=list(self._share.set_aside.values()),
         )
@@ -156,12 +142,12 @@ class Transaction:
 
         Every branch depends on gathered values alone, so all ranks take the same.
         """
-        group, scale = self._rank.group, self._learner.scale
-        if name := first_non_finite(model_tensors(self._learner.model)):
+        group, scale = self._group, self._optimization.scale
+        if name := first_non_finite(model_tensors(self._passes.model)):
             raise Diverged(self._step, f"the weights of {name} are not finite")
         count, blamed, traces = sum(len(outcome.used) for outcome in outcomes), 0, 0
         while not all(outcome.is_finite for outcome in outcomes):
-            if scale.can_lower and all(outcome.loss_is_finite for outcome in outcomes):
+            if scale.can_lower and all(outcome.sums.is_finite for outcome in outcomes):
                 scale.lower()
             elif (traces := traces + 1) > _MOST_TRACES:
                 raise Diverged(self._step, "the gradient is not finite, though no utterance's is")
@@ -177,32 +163,45 @@ class Transaction:
             raise Diverged(self._step, f"the fp16 loss scale has collapsed to {scale.value:g}")
         if group.is_main and scale.value < scale_before["value"]:
             message = f"fp16 overflow: redone at a loss scale of {scale.value:g}."
-            self._rank.report("overflow", message, loss_scale=scale.value)
+            self._report("overflow", message, loss_scale=scale.value)
         elif group.is_main and not blamed:
-            self._rank.report("non_finite_retry", "Not finite at first, but finite when redone.")
+            self._report("non_finite_retry", "Not finite at first, but finite when redone.")
         return outcomes
 
     def _tracer(self, mine: Outcome) -> Callable[[], int]:
         def trace() -> int:
             before = len(self._share.set_aside)
             if not mine.is_finite:
-                work = Trace(self._rank, self._learner, self._step, self._share)
-                self._ladder.run(self._share, work, singly=True)
+                work = Trace(self._passes, self._share, self._step)
+                self._batcher.run(self._share, work, singly=True)
             return len(self._share.set_aside) - before
 
         return trace
 
-    def _step_optimizer(self, gradient_factor: float, rate: float) -> None:
-        optimizer, started = self._learner.optimizer, time.perf_counter()
-        self._learner.gradients.flat.mul_(gradient_factor)
-        for group in optimizer.param_groups:
-            group["lr"] = rate
+    def _step_on(self, outcomes: list[Outcome], sums: Sums) -> dict[str, Any]:
+        gradients, normaliser = (
+            self._optimization.gradients,
+            sums.frames * self._optimization.scale.factor,
+        )
+        self._group.sum_(gradients.flat)
+        norm = outcomes[0].gradient_norm if len(outcomes) == 1 else float(gradients.norm())
+        if not math.isfinite(norm := norm / normaliser):
+            raise Diverged(self._step, "the ranks' gradients overflow when they are added")
+        factor = (self._clip_norm / norm if norm > self._clip_norm else 1) / normaliser
+        touched = reduce(operator.or_, (outcome.touched for outcome in outcomes))
+        stepped = self._group.together(lambda: self._step_optimizer(factor, touched))
+        losses = {name: loss / sums.frames for name, loss in sums.losses.items()}
+        return losses | stepped | {"grad_norm": norm}
+
+    def _step_optimizer(self, gradient_factor: float, touched: int) -> dict[str, float]:
+        started = time.perf_counter()
         try:
-            optimizer.step()
+            metrics = self._optimization.step(gradient_factor, touched)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
-            message = f"Rank {self._rank.group.rank} ran out of memory in the optimizer's step."
-            self._rank.report("oom", message, phase="optimizer")
+            message = f"Rank {self._group.rank} ran out of memory in the optimizer's step."
+            self._report("oom", message, phase="optimizer")
             raise Stopped(f"{message} The half-made update is discarded, unsaved.") from error
         self._optimizer_seconds = time.perf_counter() - started
+        return metrics

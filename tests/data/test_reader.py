@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.signal import resample_poly
 
+from asr_core.audio import Unreadable
 from asr_core.data import (
     Augmentation,
     DataConfig,
@@ -19,7 +20,7 @@ from asr_core.data import (
 )
 from asr_core.data.features import FeatureConfig, FeatureExtractor
 from asr_core.data.plan import item_at
-from asr_core.data.reader import Reader, Unreadable
+from asr_core.data.reader import Reader
 from asr_core.tokenizer import Tokenizer, TokenizerConfig
 from tests.support import audio_of
 

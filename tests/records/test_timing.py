@@ -7,7 +7,8 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from asr_core.records.timing import PARTS, Adviser, DeviceClock, split
+from asr_core.records.timing import PARTS, Adviser, split
+from asr_core.run.clock import DeviceClock
 from tests.support import Run
 
 

@@ -40,9 +40,9 @@ def test_deaths_from_large_batches_shrink_them_and_cost_no_utterance(tmp_path, c
 
 def die(folder, place, *, utterance=None, idle=False):
     """One start that reaches `place` and is killed there; return the next start's history."""
-    guard = crashes.CrashGuard()
+    guard = crashes.CrashLog(lambda: None)
     guard.open(folder, folder, 0, {"places": {}, "isolated": [], "ceiling": None})
-    guard.enter(place, lambda: None)
+    guard.enter(place)
     guard.note(1.0, utterance, idle=idle)
     guard.close(as_death=True)
     return crashes.review(folder, folder)[0]

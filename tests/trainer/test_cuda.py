@@ -13,7 +13,7 @@ from asr_core.data.plan import item_at
 from asr_core.data.transport import Uploader
 from asr_core.data.workers import Workers
 from asr_core.optim import Madam
-from asr_core.records.timing import DeviceClock
+from asr_core.run.clock import DeviceClock
 from asr_core.trainer import Trainer
 from tests.data.test_reader import make_reader
 from tests.support import Run, assert_same_objective, write_part, write_wav2vec2

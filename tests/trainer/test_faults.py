@@ -121,3 +121,11 @@ def test_a_dead_or_frozen_worker_ends_the_job_by_name(tmp_path, corpus, action, 
 def test_slow_storage_is_waited_for(tmp_path, corpus, unbroken):
     run = Run(tmp_path, corpus, data__num_workers=2, distributed__timeout_seconds=3)
     assert_identical(run.train(faults=[{"at": "loading", "do": "slow"}]), unbroken)
+
+
+@pytest.mark.parametrize(
+    "change", [{"do": "kil"}, {"at": "foward"}, {"do": "nan"}, {"stpe": 3}], ids=str
+)
+def test_a_misspelt_fault_fails_its_test(tmp_path, corpus, change):
+    with pytest.raises(AssertionError, match="No such"):
+        Run(tmp_path, corpus).train(faults=[{"at": "forward", "do": "slow"} | change], expect=None)

@@ -1,0 +1,129 @@
+"""Trying the worst cases at the start, so that a run does not meet them on its fifth day."""
+
+import bisect
+import logging
+import math
+import time
+
+import numpy as np
+import torch
+
+from asr_core.batching.batcher import Batcher
+from asr_core.data.plan import Item, item_at
+from asr_core.distributed.group import current_rank
+from asr_core.errors import Refused
+from asr_core.oom import is_out_of_memory
+from asr_core.run.crashes import CrashLog
+from asr_core.run.incidents import Report
+from asr_core.run.memory import MB, Memory
+
+log = logging.getLogger(__name__)
+_PLACE = "the preflight"
+_DEATHS_BEFORE_SKIPPING = 2
+_MARGIN_BYTES = 8 * MB
+_SHORTEST_SECONDS = 1.0
+
+
+def preflight(
+    train: Batcher,
+    dev: Batcher,
+    *,
+    share_seconds: float,
+    max_set_aside: float,
+    memory: Memory,
+    crashes: CrashLog,
+    report: Report,
+) -> None:
+    """Set the batchers' limits, unless a resume has brought them along."""
+    started = time.monotonic()
+    if train.budget.largest_fitted:
+        return
+    if crashes.deaths(_PLACE) >= _DEATHS_BEFORE_SKIPPING:
+        report("preflight", "Earlier starts have died in the preflight, so it is skipped.")
+        return
+    crashes.enter(_PLACE)
+    for batcher, purpose in ((train, "training"), (dev, "validation")):
+        margin = _room_for_features(batcher, share_seconds, memory.device)
+        longest, too_long = _longest_that_fits(batcher)
+        if too_long:
+            finding = _describe(batcher, longest, too_long, purpose, memory)
+            if batcher is train and too_long > max(1, max_set_aside * len(train.loader.manifest)):
+                raise Refused(
+                    f"{finding}: more than train.max_set_aside allows. Allow more memory, choose a "
+                    "smaller model, or leave them out with data.max_seconds."
+                )
+            report("preflight", f"{finding}, and may be set aside.")
+        if memory.capacity_mb is not None:  # without a cap, too large a batch would be fatal
+            _find_largest_micro_batch(batcher, longest, share_seconds)
+        del margin
+    crashes.leave()
+    crashes.passed(_PLACE)
+    split = f"; micro-batches of up to about {train.limit:.0f} s" if train.limit < math.inf else ""
+    log.info(
+        f"Preflight passed in {time.monotonic() - started:.1f} s, at a peak of "
+        f"{memory.take_peak_mb():.0f} MB{split}"
+    )
+
+
+def _room_for_features(batcher: Batcher, seconds: float, device: torch.device) -> torch.Tensor:
+    """What only just fits would fail beside a share's real features, and a GPU's next share."""
+    loaded_bytes = 4 * math.prod(batcher.loader.reader.extractor.config.shape(seconds))
+    try:
+        size = _MARGIN_BYTES + loaded_bytes * (1 if device.type == "cpu" else 2)
+        return torch.empty(size, dtype=torch.uint8, device=device)
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise batcher.cannot_fit() from error
+        raise
+
+
+def _longest_that_fits(batcher: Batcher) -> tuple[Item, int]:
+    """That utterance, and how many are longer."""
+    manifest = batcher.loader.manifest
+    worst = _slowed(batcher, int(manifest.milliseconds.argmax()))
+    worst, too_long = worst._replace(characters=int(manifest.characters.max())), 0
+    if not _fits_alone(batcher, worst):
+        rows = np.argsort(manifest.milliseconds, kind="stable")
+        count = bisect.bisect(
+            rows, False, key=lambda row: not _fits_alone(batcher, _slowed(batcher, int(row)))
+        )
+        if not count:
+            raise batcher.cannot_fit()
+        worst, too_long = _slowed(batcher, int(rows[count - 1])), len(rows) - count
+    batcher.budget.fitted([worst])
+    return worst, too_long
+
+
+def _slowed(batcher: Batcher, row: int) -> Item:
+    return item_at(batcher.loader.manifest, row, min(batcher.loader.reader.augmentation.speeds))
+
+
+def _fits_alone(batcher: Batcher, item: Item) -> bool:
+    if not batcher.loads(item):  # which can take more memory than a small model does
+        return False
+    if batcher.cost.alone(item) <= batcher.limit:
+        if batcher.fits([item], recompute=False):
+            return True
+        batcher.budget.failed([item])
+    return batcher.fits([item], recompute=True)
+
+
+def _find_largest_micro_batch(batcher: Batcher, longest: Item, share_seconds: float) -> None:
+    short = batcher.smallest._replace(seconds=max(batcher.smallest.seconds, _SHORTEST_SECONDS))
+    for item in (longest, short):
+        share = [item] * math.ceil(share_seconds / item.seconds)
+        while len(batch := batcher.first_micro_batch(share)) > 1:
+            if batcher.fits(batch, recompute=False):
+                break
+            batcher.budget.failed(batch)
+
+
+def _describe(batcher: Batcher, fitting: Item, too_long: int, purpose: str, memory: Memory) -> str:
+    manifest = batcher.loader.manifest
+    longest = _slowed(batcher, int(manifest.milliseconds.argmax()))
+    return (
+        f"On rank {current_rank()}, with {memory.used_mb():.0f} MB in use of "
+        f"{memory.describe_limit()}, utterances fit up to {fitting.seconds:.1f} s. "
+        f"{too_long} of the {len(manifest)} for {purpose} are longer, up to "
+        f"{longest.seconds:.1f} s ({manifest.id(longest.row)})"
+    )

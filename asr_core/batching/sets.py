@@ -1,0 +1,77 @@
+"""From a run's settings to the reader and the batcher of each of its data sets."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from asr_core.batching.batcher import Batcher
+from asr_core.batching.cost import Cost
+from asr_core.batching.probes import make_probe
+from asr_core.batching.share import Loader
+from asr_core.config import RunConfig
+from asr_core.data.augment import Augmentation
+from asr_core.data.batch import Examples
+from asr_core.data.features import FeatureExtractor
+from asr_core.data.manifest import Manifest
+from asr_core.data.reader import Reader
+from asr_core.data.workers import Workers
+from asr_core.distributed.group import Group
+from asr_core.layers import SpeechModel
+from asr_core.run.crashes import CrashLog
+from asr_core.run.incidents import Report
+from asr_core.run.memory import Memory
+from asr_core.tokenizer import Tokenizer
+
+CPU_MICRO_BATCH_SECONDS = 50.0  # more is no faster on a CPU, and only takes memory
+Run = Callable[[Examples, int], object]  # does a step's work on a micro-batch; probes call it
+
+
+def make_reader(
+    cfg: RunConfig, manifest: Manifest, tokenizer: Tokenizer, augmentation: Augmentation
+) -> Reader:
+    extractor = FeatureExtractor(cfg.features)
+    return Reader(manifest, extractor, tokenizer, augmentation, cfg.seed, cfg.data.io_retry_seconds)
+
+
+@dataclass
+class Batchers:
+    """Makes a batcher for each reader that `workers` serve."""
+
+    cfg: RunConfig
+    workers: Workers
+    group: Group
+    memory: Memory
+    crashes: CrashLog
+    tick: Callable[[], None]
+    report: Report
+
+    def for_training(self, reader: Reader, model: SpeechModel, run: Run) -> Batcher:
+        return self._make(reader, model, run, math.inf)
+
+    def for_evaluation(self, reader: Reader, model: SpeechModel, run: Run) -> Batcher:
+        """Its share is a whole set, which should take no more memory than an update."""
+        return self._make(reader, model, run, self.cfg.train.batch_seconds)
+
+    def _make(self, reader: Reader, model: SpeechModel, run: Run, most_seconds: float) -> Batcher:
+        crashes, tick, report = self.crashes, self.tick, self.report
+        if self.group.device.type == "cpu":
+            most_seconds = min(most_seconds, CPU_MICRO_BATCH_SECONDS)
+        loader = Loader(
+            reader,
+            self.workers,
+            Cost(),
+            group=self.group,
+            crashes=crashes,
+            tick=tick,
+            report=report,
+        )
+        return Batcher(
+            loader,
+            make_probe(model, reader, run),
+            max_seconds=self.cfg.train.micro_batch_seconds or most_seconds,
+            wait_seconds=self.cfg.memory.wait_seconds,
+            memory=self.memory,
+            crashes=crashes,
+            tick=tick,
+            report=report,
+        )

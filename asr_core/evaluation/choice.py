@@ -1,0 +1,44 @@
+"""The checkpoint, or the average of several, that decoding takes."""
+
+import logging
+from dataclasses import asdict
+from pathlib import Path
+
+from asr_core import files
+from asr_core.checkpoint import average
+from asr_core.checkpoint.format import Checkpoint
+from asr_core.checkpoint.store import open_checkpoint, warn_of_damage
+from asr_core.checkpoint.tensors import listed
+from asr_core.config import RunConfig, differences
+from asr_core.errors import Refused
+
+log = logging.getLogger(__name__)
+
+
+def choose_checkpoint(cfg: RunConfig) -> Checkpoint:
+    choice, count, exp_dir = cfg.decode.checkpoint, cfg.decode.average, Path(cfg.exp_dir)
+    if choice in ("last", "best"):
+        chosen, damaged = average.select(exp_dir, choice, count)
+    else:
+        checkpoint, damaged = open_checkpoint(Path(choice), "decode.checkpoint")
+        chosen, count = [checkpoint], 1
+    warn_of_damage(damaged)
+    if changes := differences(chosen[-1].config, {"features": asdict(cfg.features)}):
+        raise Refused(f"{chosen[-1]} was trained on other features ({listed(changes)}).")
+    if len(chosen) < count:
+        if (
+            getattr(cfg.checkpoint, f"keep_{choice}")
+            > chosen[-1].config["checkpoint"][f"keep_{choice}"]
+        ):
+            raise average.too_few(exp_dir, choice, count, len(chosen))
+        log.warning(f"The run has saved too few to average {count}. Taking {len(chosen)}.")
+    if len(chosen) == 1:
+        return chosen[0]
+    folder = exp_dir / "averages" / f"{choice}-{count}"
+    files.make_folder(folder.parent, "exp_dir")
+    with files.lock_beside(folder):
+        known = Checkpoint(folder)
+        if known.damage() or known.state["averaged"] != average.inputs_of(chosen):
+            log.info(f"Averaging steps {', '.join(str(each.step) for each in chosen)} in {folder}")
+            return average.write_average(chosen, folder)
+    return known
