@@ -46,6 +46,11 @@ setup(
     ],
     extras_require={
         "demo": ["espeakng-loader>=0.2.4"],  # GPL
+        "sweeps": [
+            "hydra-joblib-launcher>=1.2,<1.4",
+            "hydra-optuna-sweeper>=1.2,<1.4",
+            "hydra-submitit-launcher>=1.2,<1.4",
+        ],
         "wav2vec2": ["transformers>=5,<6"],
         "dev": [
             "build",

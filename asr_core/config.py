@@ -1,5 +1,6 @@
 """A run's whole configuration. A recipe's subclass adds its model and its loss."""
 
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -31,6 +32,8 @@ class TrainConfig:
     validate_every_epochs: int | None = 1
     log_every_steps: int = 50
     log_utterances: bool = False
+    best_by: str = "wer"
+    ema_decay: float | None = None
 
     def __post_init__(self) -> None:
         require_positive("train", self, "batch_seconds", "micro_batch_seconds", "clip_norm")
@@ -38,6 +41,8 @@ class TrainConfig:
         require_positive("train", self, "validate_every_steps", "validate_every_epochs")
         require_not_negative("train", self, "max_steps", "max_set_aside")
         require(self.max_set_aside < 1, "train.max_set_aside", self.max_set_aside, "below 1")
+        decay = self.ema_decay
+        require(decay is None or 0 < decay < 1, "train.ema_decay", decay, "above 0 and below 1")
         ends = self.max_steps is not None or self.max_epochs is not None
         require(ends, "train.max_steps", "null", "set when train.max_epochs is not")
 
@@ -82,12 +87,18 @@ def to_yaml(cfg: RunConfig) -> str:
     return yaml.safe_dump(asdict(cfg), sort_keys=False, allow_unicode=True)
 
 
-def flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested settings under their dotted keys."""
+def flatten(
+    settings: dict[str, Any],
+    prefix: str = "",
+    whole: Collection[str] = ("optim.args", "schedule.args"),
+) -> dict[str, Any]:
+    """Nested settings under their dotted keys. Those in `whole` are dicts with keys of any name."""
     flat: dict[str, Any] = {}
     for key, value in settings.items():
-        dotted = f"{prefix}{key}"
-        flat |= flatten(value, f"{dotted}.") if isinstance(value, dict) else {dotted: value}
+        is_section = isinstance(value, dict) and f"{prefix}{key}" not in whole
+        flat |= (
+            flatten(value, f"{prefix}{key}.", whole) if is_section else {f"{prefix}{key}": value}
+        )
     return flat
 
 

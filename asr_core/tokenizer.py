@@ -151,4 +151,8 @@ class Tokenizer:
 
 def frames_needed(tokens: Sequence[int]) -> int:
     """For CTC: a frame for each token, and a blank between equal neighbours; one at least."""
-    return max(1, len(tokens) + sum(left == right for left, right in pairwise(tokens)))
+    return max(1, len(tokens) + count_repeats(tokens))
+
+
+def count_repeats(tokens: Sequence[int]) -> int:
+    return sum(left == right for left, right in pairwise(tokens))

@@ -21,7 +21,6 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "recipes" / "lib
 from asr_core.checkpoint import format as layout
 from asr_core.data.reader import Reader
 from asr_core.launcher import launch
-from asr_core.layers.speech_model import LATE_STEP
 from asr_core.optim import Madam
 
 import train as recipe
@@ -90,7 +89,7 @@ def patch(owner, name, before):
 
 def compute_loss(cfg, model, batch, unpatched=recipe.compute_loss, **options):
     original = partial(unpatched, **options)
-    if batch.step == LATE_STEP:
+    if batch.is_probe:
         strike("probe", batch.ids)
         return original(cfg, model, batch)
     current["step"] = batch.step

@@ -8,5 +8,5 @@ wanted=$({ pwd; cat setup.py tools/setup.sh; } | sha256sum)
 
 [[ -x .venv/bin/python ]] || "${PYTHON:-python3}" -m venv .venv
 .venv/bin/python -m pip install --quiet torch==2.13.0
-.venv/bin/python -m pip install --quiet --editable '.[demo,dev,wav2vec2]'
+.venv/bin/python -m pip install --quiet --editable '.[demo,dev,sweeps,wav2vec2]'
 echo "$wanted" > .venv/installed

@@ -10,7 +10,7 @@ import torch
 from asr_core.data.batch import Example, Examples, pack
 from asr_core.data.plan import Item
 from asr_core.data.reader import Reader
-from asr_core.layers.speech_model import LATE_STEP, SpeechModel
+from asr_core.layers.speech_model import PROBE_STEP, SpeechModel
 from asr_core.tokenizer import FIRST_PIECE, UNKNOWN
 
 
@@ -18,20 +18,25 @@ def make_probe(
     model: SpeechModel, reader: Reader, run: Callable[[Examples, int], object]
 ) -> Callable[[Sequence[Item]], None]:
     """A function that puts noise of the given sizes through `run`, and leaves no trace."""
-    text = reader.manifest.text(int(reader.manifest.characters.argmax()))
-    tokens_per_character = len(reader.tokenizer.encode(text)) / max(1, len(text))
+    manifest, tokens_per_character = reader.manifest, 0.0
+    if reader.tokenizer:
+        text = manifest.text(int(manifest.characters.argmax()))
+        tokens_per_character = len(reader.tokenizer.encode(text)) / max(1, len(text))
 
     def example(item: Item) -> Example:
         shape = reader.extractor.config.shape(item.seconds)
-        frames = int(model.output_lengths(torch.tensor(shape[:1])))
-        count = min(frames, math.ceil(item.characters * tokens_per_character))
+        count = math.ceil(item.characters * tokens_per_character)
+        if model.has_ctc:
+            count = min(count, int(model.output_lengths(torch.tensor(shape[:1]))))
         noise = np.random.default_rng(0).standard_normal(shape, dtype=np.float32)
-        return Example("probe", noise, [(UNKNOWN, FIRST_PIECE)[n % 2] for n in range(count)])
+        tokens = [(UNKNOWN, FIRST_PIECE)[n % 2] for n in range(count)]
+        # A real utterance's speaker and columns, which a loss may look up.
+        return Example("probe", noise, tokens, None, item.seconds, manifest.about(item.row))
 
     def probe(items: Sequence[Item]) -> None:
         buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
         try:
-            run(pack(list(map(cache(example), items))), LATE_STEP)
+            run(pack(list(map(cache(example), items))), PROBE_STEP)
         finally:
             for buffer, before in buffers:
                 buffer.copy_(before)

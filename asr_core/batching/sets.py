@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from asr_core.batching.batcher import Batcher
 from asr_core.batching.cost import Cost
+from asr_core.batching.preflight import preflight
 from asr_core.batching.probes import make_probe
 from asr_core.batching.share import Loader
 from asr_core.config import RunConfig
@@ -27,7 +28,7 @@ Run = Callable[[Examples, int], object]  # does a step's work on a micro-batch; 
 
 
 def make_reader(
-    cfg: RunConfig, manifest: Manifest, tokenizer: Tokenizer, augmentation: Augmentation
+    cfg: RunConfig, manifest: Manifest, tokenizer: Tokenizer | None, augmentation: Augmentation
 ) -> Reader:
     extractor = FeatureExtractor(cfg.features)
     return Reader(manifest, extractor, tokenizer, augmentation, cfg.seed, cfg.data.io_retry_seconds)
@@ -52,6 +53,18 @@ class Batchers:
         """Its share is a whole set, which should take no more memory than an update."""
         return self._make(reader, model, run, self.cfg.train.batch_seconds)
 
+    def preflight(self, train: Batcher, dev: Batcher) -> None:
+        if self.cfg.memory.preflight:
+            preflight(
+                train,
+                dev,
+                share_seconds=self.cfg.train.batch_seconds / self.group.size,
+                max_set_aside=self.cfg.train.max_set_aside,
+                memory=self.memory,
+                crashes=self.crashes,
+                report=self.report,
+            )
+
     def _make(self, reader: Reader, model: SpeechModel, run: Run, most_seconds: float) -> Batcher:
         crashes, tick, report = self.crashes, self.tick, self.report
         if self.group.device.type == "cpu":
@@ -59,7 +72,7 @@ class Batchers:
         loader = Loader(
             reader,
             self.workers,
-            Cost(),
+            Cost(model.utterance_cost),
             group=self.group,
             crashes=crashes,
             tick=tick,

@@ -5,19 +5,28 @@ from typing import Any
 
 import torch
 
-from asr_core.checkpoint.format import MODEL, Checkpoint, Contents, write_checkpoint
+from asr_core.checkpoint.format import EMA, MODEL, Checkpoint, Contents, write_checkpoint
+from asr_core.checkpoint.ranking import Ranking
 from asr_core.checkpoint.store import Store
 from asr_core.errors import Refused
 
 
-def select(exp_dir: Path, by: str, count: int) -> tuple[list[Checkpoint], dict[Path, str]]:
-    """Up to `count` whole checkpoints, the "last" or the "best"; and any that were passed over."""
+def select(
+    exp_dir: Path, by: str, count: int, best_by: str | None = None
+) -> tuple[list[Checkpoint], dict[Path, str]]:
+    """Up to `count` whole checkpoints, the "last" or the "best"; and any that were passed over.
+
+    The best are those by the run's own train.best_by, unless `best_by` names another score.
+    """
     store, chosen, damaged = Store(exp_dir), list[Checkpoint](), {}
     steps = store.steps()
     if by == "best" and (newest := store.newest_whole()[0]):
-        steps = [each.step for each in store.scores(newest.state["meters"]["since_step"])]
+        ranking = Ranking.of(newest.state, best_by)
+        steps = [each.step for each in store.scores(newest.state["meters"]["since_step"], ranking)]
         if not steps:
-            raise Refused(f"No checkpoint in {exp_dir} is validated. Take the last instead.")
+            raise Refused(
+                f"No checkpoint in {exp_dir} is validated by {ranking.label}. Take the last one."
+            )
     for checkpoint in (Checkpoint(store.path(step)) for step in steps):
         if len(chosen) == count:
             break
@@ -46,17 +55,23 @@ def write_average(checkpoints: list[Checkpoint], folder: Path) -> Checkpoint:
     """This holds the result, and one tensor's sum. All but the weights is the newest's."""
     *_, newest = checkpoints = sorted(checkpoints, key=lambda checkpoint: checkpoint.step)
     _check_one_run(checkpoints)
-    weights = {}
-    for name in newest.shapes(MODEL):
-        weights[name] = newest.read(MODEL, name)
-        if weights[name].is_floating_point():
-            total = torch.zeros_like(weights[name], dtype=torch.float64)
-            for checkpoint in checkpoints:
-                total += checkpoint.read(MODEL, name)
-            weights[name].copy_(total / len(checkpoints))
-    state = newest.state | {"dev": None, "averaged": inputs_of(checkpoints)}
-    write_checkpoint(folder, Contents(weights, {}, state, newest.attachments))
+    more = {EMA: _mean(checkpoints, EMA)} if all(each.has(EMA) for each in checkpoints) else {}
+    state = {key: x for key, x in newest.state.items() if key not in ("optimizer", "extra")}
+    state |= {"dev": None, "averaged": inputs_of(checkpoints)}
+    contents = Contents(_mean(checkpoints, MODEL), {}, state, newest.attachments, more)
+    write_checkpoint(folder, contents)
     return Checkpoint(folder)
+
+
+def _mean(checkpoints: list[Checkpoint], file: str) -> dict[str, torch.Tensor]:
+    weights = dict(checkpoints[-1].read_each(file, checkpoints[-1].shapes(file)))
+    for name, tensor in weights.items():
+        if tensor.is_floating_point():
+            total = torch.zeros_like(tensor, dtype=torch.float64)
+            for checkpoint in checkpoints:
+                total += checkpoint.read(file, name)
+            tensor.copy_(total / len(checkpoints))
+    return weights
 
 
 def _check_one_run(checkpoints: list[Checkpoint]) -> None:
@@ -72,7 +87,7 @@ def _check_one_run(checkpoints: list[Checkpoint]) -> None:
             problem = f"is from another run than {newest}"
         elif each.shapes(MODEL) != newest.shapes(MODEL):
             problem = f"has another shape than {newest}"
-        elif each.tokenizer.pieces != newest.tokenizer.pieces:
+        elif each.pieces != newest.pieces:
             problem = f"has another tokenizer than {newest}"
         elif steps.count(each.step) > 1:
             problem = f"is one of two at step {each.step}"

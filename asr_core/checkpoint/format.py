@@ -2,9 +2,9 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,16 +15,19 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from asr_core import __version__, files
+from asr_core.checkpoint.ranking import Ranking
 from asr_core.errors import Refused
 from asr_core.tokenizer import Tokenizer
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MODEL, OPTIMIZER = "model.safetensors", "optimizer.safetensors"
+EMA, EXTRA = "ema.safetensors", "extra.safetensors"  # the moving average; a recipe's own state
 STATE, CONFIG, TOKENIZER, SOURCE = "state.json", "config.yaml", "tokenizer.model", "model.py"
 MODULES = "modules.zip"  # the neighbours that SOURCE imports, if any
 CHECKSUMS = "checksums.sha256"
 _FILE_NAME = re.compile(r"\w[\w.-]*")
-_REQUIRED = (MODEL, OPTIMIZER, STATE, CONFIG, TOKENIZER)
+_FILES_OF_VERSION_1 = (MODEL, OPTIMIZER, STATE, CONFIG, TOKENIZER)
+_TENSOR_FILES = (MODEL, OPTIMIZER, EMA, EXTRA)
 
 
 @dataclass(frozen=True)
@@ -33,18 +36,35 @@ class Contents:
     optimizer: dict[str, Tensor]  # under "<parameter>/<entry>"
     state: dict[str, Any]
     attachments: dict[str, bytes]  # the config, the tokenizer and the model's source
+    more: dict[str, dict[str, Tensor]] = field(default_factory=dict)  # EMA and EXTRA, if any
+
+    @property
+    def tensor_files(self) -> dict[str, dict[str, Tensor]]:
+        return {MODEL: self.model, OPTIMIZER: self.optimizer} | self.more
+
+    @property
+    def version(self) -> int:
+        """The lowest that can hold it."""
+        state = self.state
+        is_plain = TOKENIZER in self.attachments and not self.more and "optimizer" not in state
+        return (
+            1
+            if is_plain and state["plan"]["version"] == 1 and Ranking.of(state) == Ranking()
+            else 2
+        )
 
     @property
     def size(self) -> int:
-        tensors = [*self.model.values(), *self.optimizer.values()]
+        tensors = [tensor for file in self.tensor_files.values() for tensor in file.values()]
         return sum(t.nbytes for t in tensors) + sum(map(len, self.attachments.values()))
 
 
 def write_checkpoint(folder: Path, contents: Contents) -> None:
     with files.whole_folder(folder) as partial:
-        versions = {"format_version": FORMAT_VERSION, "written_by": __version__}
-        files.write_json(partial / STATE, contents.state | versions)
-        for name, tensors in ((MODEL, contents.model), (OPTIMIZER, contents.optimizer)):
+        versions = {"format_version": contents.version, "written_by": __version__}
+        names = sorted([STATE, *contents.tensor_files, *contents.attachments])
+        files.write_json(partial / STATE, contents.state | versions | {"files": names})
+        for name, tensors in contents.tensor_files.items():
             try:
                 save_file({key: t.contiguous() for key, t in tensors.items()}, partial / name)
             except safetensors.SafetensorError as error:
@@ -77,11 +97,13 @@ class Checkpoint:
             )
         try:
             sums = self._checksums()
-            if not set(_REQUIRED) <= set(sums) or not all(map(_FILE_NAME.fullmatch, sums)):
+            if STATE not in sums or not all(map(_FILE_NAME.fullmatch, sums)):
                 return f"{CHECKSUMS} is incomplete"
             for name, digest in sums.items():
                 if files.sha256(self.folder / name) != digest:
                     return f"{name} does not match its checksum"
+            if not sums.keys() >= set(self.state.get("files", _FILES_OF_VERSION_1)):
+                return f"{CHECKSUMS} is incomplete"
         except (FileNotFoundError, IsADirectoryError) as error:
             return f"{Path(error.filename).name} is missing"
         except OSError as error:
@@ -107,18 +129,33 @@ class Checkpoint:
         """Identifies the contents, wherever the folder is moved."""
         return files.sha256(self.folder / CHECKSUMS)
 
+    def has(self, name: str) -> bool:
+        return name in self._checksums()
+
+    @property
+    def pieces(self) -> list[str]:
+        """Those of its tokenizer, if it has one."""
+        return self.tokenizer.pieces if self.has(TOKENIZER) else []
+
     @property
     def tokenizer(self) -> Tokenizer:
+        if not self.has(TOKENIZER):
+            raise Refused(f"{self} was trained without a tokenizer, so it gives no text.")
         return Tokenizer((self.folder / TOKENIZER).read_bytes())
 
     @property
     def attachments(self) -> dict[str, bytes]:
-        names = self._checksums().keys() - {MODEL, OPTIMIZER, STATE}
+        names = self._checksums().keys() - {STATE, *_TENSOR_FILES}
         return {name: (self.folder / name).read_bytes() for name in names}
 
     def read(self, name: str, key: str) -> Tensor:
         with self._open(name) as file:
             return file.get_tensor(key)
+
+    def read_each(self, name: str, keys: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
+        with self._open(name) as file:
+            for key in keys:
+                yield key, file.get_tensor(key)
 
     def shapes(self, name: str) -> dict[str, tuple[int, ...]]:
         with self._open(name) as file:
@@ -126,9 +163,8 @@ class Checkpoint:
 
     def read_into(self, name: str, targets: dict[str, Tensor]) -> None:
         """Fill `targets` one at a time, so that loading takes the memory of one tensor."""
-        with self._open(name) as file:
-            for key, target in targets.items():
-                target.detach().copy_(file.get_tensor(key))
+        for key, tensor in self.read_each(name, targets):
+            targets[key].detach().copy_(tensor)
 
     def _checksums(self) -> dict[str, str]:
         lines = (self.folder / CHECKSUMS).read_bytes().decode("ascii", "replace").splitlines()

@@ -15,7 +15,7 @@ from typing import Any
 
 from asr_core import files
 from asr_core.checkpoint.format import MODULES, SOURCE, Checkpoint
-from asr_core.checkpoint.tensors import load_weights
+from asr_core.checkpoint.tensors import load_for_use
 from asr_core.errors import Refused
 from asr_core.layers import SpeechModel
 from asr_core.layers.speech_model import building_for
@@ -52,7 +52,9 @@ def source_files(model: SpeechModel, build: Callable[..., SpeechModel]) -> dict[
     return sources
 
 
-def load_model(checkpoint: Checkpoint, *, trust_code: bool) -> SpeechModel:
+def load_model(
+    checkpoint: Checkpoint, *, trust_code: bool, weights: str | None = None
+) -> SpeechModel:
     _check_trust(checkpoint, trust_code)
     with _imported(checkpoint.folder / SOURCE, checkpoint.folder / MODULES) as module:
         classes = [
@@ -68,10 +70,8 @@ def load_model(checkpoint: Checkpoint, *, trust_code: bool) -> SpeechModel:
             )
         config = _from_settings(module.ModelConfig, checkpoint.config["model"])
         with building_for(checkpoint.folder):
-            model = build(
-                config, checkpoint.config["features"]["num_bins"], len(checkpoint.tokenizer)
-            )
-    load_weights(checkpoint, model)
+            model = build(config, checkpoint.config["features"]["num_bins"], len(checkpoint.pieces))
+    load_for_use(checkpoint, model, weights)
     return model
 
 

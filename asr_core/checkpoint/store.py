@@ -5,10 +5,11 @@ import re
 import shutil
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from asr_core import files
 from asr_core.checkpoint.format import CHECKSUMS, MODEL, STATE, Checkpoint
+from asr_core.checkpoint.ranking import Ranking
 from asr_core.errors import Refused
 
 log = logging.getLogger(__name__)
@@ -16,7 +17,7 @@ _NAME = re.compile(r"step-(\d{8,})")
 
 
 class Scored(NamedTuple):
-    wer: float
+    badness: float
     step: int
 
 
@@ -32,14 +33,14 @@ class Store:
         matches = [_NAME.fullmatch(path.name) for path in self.folder.glob("step-*")]
         return sorted((int(match[1]) for match in matches if match), reverse=True)
 
-    def scores(self, since_step: int) -> list[Scored]:
+    def scores(self, since_step: int, ranking: Ranking) -> list[Scored]:
         """The validated checkpoints, best first, of the meters that were reset at `since_step`."""
         scores = []
         for step in self.steps():
             state = files.read_json_or(self.path(step) / STATE, None)
             with suppress(KeyError, TypeError):  # not validated, or damaged
                 if state["meters"]["since_step"] == since_step:
-                    scores.append(Scored(state["dev"]["wer"], step))
+                    scores.append(Scored(ranking.badness(float(state["dev"][ranking.by])), step))
         return sorted(scores)
 
     def newest_whole(self) -> tuple[Checkpoint | None, dict[Path, str]]:
@@ -65,9 +66,13 @@ class Store:
             kept = kept.with_name(f"{kept.name}+")
         return damaged.rename(kept)
 
-    def prune(self, keep_last: int, keep_best: int, since_step: int) -> None:
-        steps = self.steps()
-        kept = {*steps[:keep_last], *(best.step for best in self.scores(since_step)[:keep_best])}
+    def prune(self, keep_last: int, keep_best: int, newest: dict[str, Any]) -> None:
+        """`newest` is the state that has just been saved, which says what counts as best."""
+        steps, scores = (
+            self.steps(),
+            self.scores(newest["meters"]["since_step"], Ranking.of(newest)),
+        )
+        kept = {*steps[:keep_last], *(best.step for best in scores[:keep_best])}
         for path in [self.path(step) for step in steps if step not in kept]:
             # Renamed first: half a deleted checkpoint would look like a damaged one.
             shutil.rmtree(path.rename(path.with_name(f".{path.name}.pruned")), ignore_errors=True)
@@ -109,3 +114,10 @@ def passed_over(path: Path, problem: str) -> str:
 def warn_of_damage(damaged: dict[Path, str]) -> None:
     for path, problem in damaged.items():
         log.warning(passed_over(path, problem))
+
+
+def open_model(path: str | Path) -> Checkpoint:
+    """For a command that uses a finished model."""
+    checkpoint, damaged = open_checkpoint(Path(path).expanduser(), "the model")
+    warn_of_damage(damaged)
+    return checkpoint

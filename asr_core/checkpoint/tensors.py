@@ -6,10 +6,10 @@ from collections.abc import Collection, Iterable
 import torch
 from torch import Tensor, nn
 
-from asr_core.checkpoint.format import MODEL, OPTIMIZER, Checkpoint
-from asr_core.errors import Refused
+from asr_core.checkpoint.format import EMA, MODEL, OPTIMIZER, Checkpoint
+from asr_core.errors import Refused, require_choice
 
-_DROP_OPTIMIZER = "Set checkpoint.reset_optimizer=true to go on with fresh optimizer state."
+DROP_OPTIMIZER = "Set checkpoint.reset_optimizer=true to go on with fresh optimizer state."
 
 
 def model_tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -71,6 +71,24 @@ def load_weights(
     return fresh, removed
 
 
+def uses_average(checkpoint: Checkpoint, weights: str | None) -> bool:
+    """Whether decode.weights=`weights` means the checkpoint's moving average."""
+    if weights is not None:
+        require_choice("decode.weights", weights, ("ema", "raw"))
+    if weights == "ema" and not checkpoint.has(EMA):
+        raise Refused(
+            f"{checkpoint} has no moving average: it was trained without train.ema_decay."
+        )
+    return weights != "raw" and checkpoint.has(EMA)
+
+
+def load_for_use(checkpoint: Checkpoint, model: nn.Module, weights: str | None) -> None:
+    is_average = uses_average(checkpoint, weights)
+    load_weights(checkpoint, model)
+    if is_average:  # buffers are not averaged
+        checkpoint.read_into(EMA, dict(model.named_parameters()))
+
+
 def load_optimizer(
     checkpoint: Checkpoint,
     model: nn.Module,
@@ -79,12 +97,9 @@ def load_optimizer(
     fresh: Collection[str],
 ) -> list[str]:
     """Fill the optimizer's allocated state, but for `fresh` parameters; return the repairs."""
-    saved_name = checkpoint.config["optim"]["name"]
-    if (saved_name == "madam") != (name == "madam"):
-        raise Refused(
-            f"{checkpoint} holds the state of optim={saved_name}, which optim={name} cannot use. "
-            + _DROP_OPTIMIZER
-        )
+    is_madam = checkpoint.config["optim"]["name"] == "madam"
+    if "optimizer" in checkpoint.state or is_madam != (name == "madam"):
+        raise other_optimizer(checkpoint, f"optim={name}")
     saved, everything = checkpoint.shapes(OPTIMIZER), optimizer_tensors(model, optimizer)
     stateful = {_parameter(key) for key in saved} - set(fresh)
     targets = {key: t for key, t in everything.items() if _parameter(key) in stateful}
@@ -94,7 +109,7 @@ def load_optimizer(
     if broken := sorted(set(unfit) - set(maxima) - set(histories)):
         raise Refused(
             f"The optimizer state in {checkpoint} is missing or misshapen for {listed(broken)}. "
-            + _DROP_OPTIMIZER
+            + DROP_OPTIMIZER
         )
     checkpoint.read_into(OPTIMIZER, {key: targets[key] for key in targets.keys() - set(unfit)})
     for key in maxima:
@@ -112,9 +127,17 @@ def load_optimizer(
     ]
 
 
+def other_optimizer(checkpoint: Checkpoint, ours: str) -> Refused:
+    own = checkpoint.state.get("optimizer")
+    theirs = own["name"] if own else f"optim={checkpoint.config['optim']['name']}"
+    return Refused(
+        f"{checkpoint} holds the state of {theirs}, which {ours} cannot use. {DROP_OPTIMIZER}"
+    )
+
+
 def listed(names: Iterable[str], most: int = 5) -> str:
     names = list(names)
-    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
 
 
 def _parameter(key: str) -> str:

@@ -57,8 +57,7 @@ class Writer:
         path = self.store.path(step)
         try:
             write_checkpoint(path, contents)
-            since_step = contents.state["meters"]["since_step"]
-            self.store.prune(self.config.keep_last, self.config.keep_best, since_step)
+            self.store.prune(self.config.keep_last, self.config.keep_best, contents.state)
         except OSError as error:
             free = "an unknown amount"
             with suppress(OSError):
@@ -79,12 +78,14 @@ def _snapshot(contents: Contents) -> Contents | None:
     if cgroups.available_bytes() < 3 * contents.size:
         return None
     try:
-        model, optimizer = (
+        model, optimizer, *more = (
             {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
-            for tensors in (contents.model, contents.optimizer)
+            for tensors in contents.tensor_files.values()
         )
     except Exception as error:
         if is_out_of_memory(error):
             return None
         raise
-    return replace(contents, model=model, optimizer=optimizer)
+    return replace(
+        contents, model=model, optimizer=optimizer, more=dict(zip(contents.more, more, strict=True))
+    )

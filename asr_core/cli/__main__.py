@@ -48,7 +48,7 @@ def _parser() -> argparse.ArgumentParser:
     add = command("export", "export:export_model", "save wav2vec 2.0 for transformers").add_argument
     add("model", type=Path, help="a checkpoint, an average, or an exp_dir")
     add("folder", type=Path, help="a new or empty folder")
-    add("--trust-code", action="store_true", help="run the model's code, if it has been edited")
+    _add_loading(add)
 
     _add_average(command("average", "average:average_checkpoints", "average checkpoints"))
     _add_score(command("score", "score:score_files", "score one system, or compare two"))
@@ -56,11 +56,16 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _add_loading(add: Any) -> None:
+    add("--trust-code", action="store_true", help="run the model's code, if it has been edited")
+    add("--weights", choices=("ema", "raw"), help="(the moving average, if there is one)")
+
+
 def _add_average(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("paths", type=Path, nargs="+", help="an exp_dir, or its checkpoints")
     choice = parser.add_mutually_exclusive_group()
     choice.add_argument("--last", type=int, metavar="N", help="take the newest N")
-    choice.add_argument("--best", type=int, metavar="N", help="take the N best by dev WER")
+    choice.add_argument("--best", type=int, metavar="N", help="take the N best by train.best_by")
     parser.add_argument("-o", "--output", type=Path, help="(a folder in EXP_DIR/averages)")
 
 
@@ -78,7 +83,7 @@ def _add_transcribe(parser: argparse.ArgumentParser) -> None:
     add("model", type=Path, help="a checkpoint, an average, or an exp_dir")
     add("audio", type=Path, nargs="+", help="WAV, FLAC, MP3 or OGG files")
     add("--times", action="store_true", help="a line for each window, with its start and end")
-    add("--trust-code", action="store_true", help="run the model's code, if it has been edited")
+    _add_loading(add)
     add("--device", help="auto, cpu or cuda")
     add("--window-seconds", type=float, help="longer audio is cut at pauses (20)")
     add("--method", help="greedy, prefix_beam, attention_rescoring or hlg")

@@ -1,6 +1,7 @@
 """The picture of `asr report`."""
 
 from array import array
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +10,13 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator, MaxNLocator
 
+from asr_core.checkpoint.ranking import Ranking
 from asr_core.errors import Refused
 from asr_core.records.journal import EVENTS, METRICS, read_records
 
 _PANELS = {
     "loss": "training loss per frame",
-    "wer": "dev WER (%), greedy",
+    "dev": "dev {}",
     "lr": "learning rate",
     "peak_memory_mb": "peak memory (MB)",
 }
@@ -26,13 +28,16 @@ _DASHES = ("-", "--", ":", "-.")
 def draw_curves(runs: dict[str, Path], picture: Path) -> None:
     figure = Figure(figsize=(12, 8), layout="constrained")
     panels = dict(zip(_PANELS, figure.subplots(2, 2, sharex=True).flat, strict=True))
-    legend = []
+    legend, scores = [], set()
     for number, (name, run) in enumerate(runs.items()):
         style: dict[str, Any] = {"color": f"C{number % 10}", "linestyle": _DASHES[number // 10 % 4]}
         legend.append(Line2D([], [], label=name.replace("$", "\\$"), **style))
         events = list(read_records(run / EVENTS))
+        ranking, values_by_step = validation_scores(events)
+        if values_by_step:
+            scores.add(f"{ranking.label} (%)" if ranking.is_percentage else ranking.label)
         for key, (steps, values) in _curves(run, events).items():
-            panels[key].plot(steps, values, marker="." * (key == "wer" or len(steps) < 2), **style)
+            panels[key].plot(steps, values, marker="." * (key == "dev" or len(steps) < 2), **style)
             for event, (_, marker) in _MARKS.items():
                 at = sorted(
                     {x["step"] for x in events if x.get("event") == event and "set" not in x}
@@ -43,11 +48,11 @@ def draw_curves(runs: dict[str, Path], picture: Path) -> None:
                         at, heights, 70, style["color"], marker=marker, ec="k", zorder=3
                     )
     for key, panel in panels.items():
-        panel.set_title(_PANELS[key])
+        panel.set_title(_PANELS[key].format(", ".join(sorted(scores))), parse_math=False)
         panel.grid(alpha=0.3)
         panel.xaxis.set_major_locator(MaxNLocator(integer=True))
         low, high = panel.dataLim.intervaly
-        if key in ("loss", "wer") and 0 < 10 * low < high:
+        if key in ("loss", "dev") and 0 < 10 * low < high:
             panel.set_yscale("log")
             panel.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
             panel.yaxis.set_major_formatter("{x:g}")
@@ -77,9 +82,14 @@ def _curves(run: Path, events: list[dict[str, Any]]) -> dict[str, tuple[np.ndarr
         )
         summary = np.max if key == "peak_memory_mb" else np.mean
         curves[key] = np.array([x.mean() for x in steps]), np.array([summary(x) for x in values])
-    validations = [each for each in events if each.get("event") == "validation"]
-    curves["wer"] = (
-        np.array([x["step"] for x in validations]),
-        np.array([x["wer"] for x in validations]),
-    )
+    scores = validation_scores(events)[1]
+    curves["dev"] = np.array(list(scores)), np.array(list(scores.values()))
     return curves
+
+
+def validation_scores(events: Iterable[dict[str, Any]]) -> tuple[Ranking, dict[int, float]]:
+    """What the run has been ranked by of late, and that score by step."""
+    validations = [each for each in events if each.get("event") == "validation"]
+    last = validations[-1] if validations else {}
+    ranking = Ranking(last.get("best_by", "wer"), last.get("higher_is_better", False))
+    return ranking, {x["step"]: x[ranking.by] for x in validations if x.get(ranking.by) is not None}

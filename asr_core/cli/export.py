@@ -7,16 +7,17 @@ import torch
 
 from asr_core import files
 from asr_core.checkpoint.source import load_model
-from asr_core.checkpoint.store import open_checkpoint
+from asr_core.checkpoint.store import open_model
+from asr_core.checkpoint.tensors import uses_average
 from asr_core.errors import Refused
 from asr_core.layers import Wav2Vec2
 from asr_core.tokenizer import BLANK, FIRST_PIECE, SOS_EOS, WORD_START
 
 
-def export_model(model: Path, folder: Path, *, trust_code: bool) -> None:
+def export_model(model: Path, folder: Path, *, trust_code: bool, weights: str | None) -> None:
     files.require_unused(folder)
-    checkpoint, _ = open_checkpoint(model, "the model")
-    ours = load_model(checkpoint, trust_code=trust_code)
+    checkpoint = open_model(model)
+    ours = load_model(checkpoint, trust_code=trust_code, weights=weights)
     if not isinstance(ours, Wav2Vec2):
         raise Refused(f"{checkpoint} is no wav2vec 2.0 model. Its own folder is all that it needs.")
     pieces = checkpoint.tokenizer.pieces[FIRST_PIECE:]
@@ -31,8 +32,8 @@ def export_model(model: Path, folder: Path, *, trust_code: bool) -> None:
     config.eos_token_id = tokens.index(end) if end else None
     with torch.device("meta"):
         theirs = transformers.Wav2Vec2ForCTC(config)
-    weights = {k.replace("ctc_output.", "lm_head."): v for k, v in ours.state_dict().items()}
-    theirs.load_state_dict(weights, assign=True)
+    tensors = {k.replace("ctc_output.", "lm_head."): v for k, v in ours.state_dict().items()}
+    theirs.load_state_dict(tensors, assign=True)
     extractor = transformers.Wav2Vec2FeatureExtractor(
         sampling_rate=ours.sampling_rate,
         do_normalize=ours.description["normalize"],
@@ -46,4 +47,8 @@ def export_model(model: Path, folder: Path, *, trust_code: bool) -> None:
         )
         for part in (theirs, tokenizer, extractor):
             part.save_pretrained(partial)
-    print(f"Wrote {folder}, for transformers' Wav2Vec2ForCTC and Wav2Vec2Processor.")
+    what = "the moving average at step" if uses_average(checkpoint, weights) else "step"
+    print(
+        f"Wrote {what} {checkpoint.step} to {folder}, for transformers' Wav2Vec2ForCTC and "
+        "Wav2Vec2Processor."
+    )

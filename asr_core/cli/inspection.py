@@ -5,6 +5,7 @@ from collections import deque
 from pathlib import Path
 
 from asr_core.checkpoint.format import CHECKSUMS, MODEL, OPTIMIZER, STATE, Checkpoint
+from asr_core.checkpoint.ranking import Ranking
 from asr_core.checkpoint.store import Store
 from asr_core.errors import Refused
 from asr_core.records import status
@@ -31,7 +32,7 @@ def _show_checkpoint(checkpoint: Checkpoint) -> None:
         raise Refused(f"{checkpoint} is damaged: {problem}. A resume passes over it.")
     state, config = checkpoint.state, checkpoint.config
     progress, meters, source = state["progress"], state["meters"], state["requests"]["source"]
-    weights = checkpoint.shapes(MODEL)
+    weights, tokens = checkpoint.shapes(MODEL), len(checkpoint.pieces)
     entries = sorted({key.rpartition("/")[2] for key in checkpoint.shapes(OPTIMIZER)})
     sizes = (f"{f.name} {f.stat().st_size / 1e6:.2f}" for f in sorted(checkpoint.folder.iterdir()))
     rows = {
@@ -42,17 +43,19 @@ def _show_checkpoint(checkpoint: Checkpoint) -> None:
         "step": f"{progress['step']}, after {progress['update']} updates of epoch "
         f"{progress['epoch']}; ranks: {len(state['memory'])}",
         "model": f"{sum(map(math.prod, weights.values())):,} values in {len(weights)} tensors",
-        "tokenizer": f"{config['tokenizer']['kind']}, {len(checkpoint.tokenizer)} tokens",
-        "optimizer": f"{config['optim']['name']}: {', '.join(entries)}",
+        "tokenizer": f"{config['tokenizer']['kind']}, {tokens} tokens" if tokens else "none",
+        "optimizer": f"{state.get('optimizer', config['optim'])['name']}: {', '.join(entries)}",
         "schedule": f"{config['schedule']['name']}, at its step {state['schedule']['steps']}",
         "plan": ", ".join(f"{key} {str(value)[:16]}" for key, value in state["plan"].items()),
         "trained on": f"{meters['audio_seconds'] / 3600:.2f} h of audio in "
         f"{meters['wall_seconds'] / 60:.1f} min, since step {meters['since_step']}",
-        "dev WER": _dev_wer(checkpoint),
+        f"dev {Ranking.of(state).label}": _dev_score(checkpoint),
         "origin": f"{source['kind']} from {source['path']}" if source else "from scratch",
         "resets done": ", ".join(state["requests"]["resets"]) or "none",
         "files (MB)": ", ".join(sizes),
     }
+    if "extra" in state:
+        rows["own state"] = ", ".join(name for name, _ in state["extra"]["dict"])
     if inputs := state.get("averaged"):
         rows["optimizer"] = "none: an average has weights alone"
         rows["average of"] = "steps " + ", ".join(str(each["step"]) for each in inputs)
@@ -73,7 +76,9 @@ def _show_run(exp_dir: Path) -> None:
     for checkpoint in (Checkpoint(store.path(step)) for step in reversed(store.steps())):
         if problem := checkpoint.damage():
             damaged.append(checkpoint.folder.name)
-        health = f"DAMAGED: {problem}" if problem else f"whole, dev WER {_dev_wer(checkpoint)}"
+            health = f"DAMAGED: {problem}"
+        else:
+            health = f"whole, dev {Ranking.of(checkpoint.state).label} {_dev_score(checkpoint)}"
         print(f"  {checkpoint.folder.name}  {health}")
     for path in sorted(store.folder.glob("*.damaged*")):
         print(f"  {path.name}  found damaged earlier, and kept")
@@ -86,6 +91,10 @@ def _show_run(exp_dir: Path) -> None:
         raise Refused(f"Damaged: {', '.join(damaged)}. A resume takes the newest that is whole.")
 
 
-def _dev_wer(checkpoint: Checkpoint) -> str:
-    dev, sets = checkpoint.state["dev"], "+".join(checkpoint.config["data"]["dev"]) or "dev"
-    return f"{dev['wer']:.2f} % on {sets}" if dev else "not measured at this step"
+def _dev_score(checkpoint: Checkpoint) -> str:
+    ranking, sets = (
+        Ranking.of(checkpoint.state),
+        "+".join(checkpoint.config["data"]["dev"]) or "dev",
+    )
+    value = (checkpoint.state["dev"] or {}).get(ranking.by)
+    return "not measured at this step" if value is None else f"{ranking.show(value)} on {sets}"

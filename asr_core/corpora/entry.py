@@ -30,6 +30,8 @@ class Entry:
     is_command: bool = False
     features: dict[str, Any] | None = None  # for when there is no audio
     unusable: str | None = None  # why
+    language: str | None = None
+    columns: dict[str, Any] | None = None
 
 
 def seconds(value: object, name: str, where: str) -> float | None:

@@ -18,6 +18,7 @@ _STORAGE_TYPES = (
     "chunked_lilcom_hdf5",
     "numpy_hdf5",
 )
+_NEMO_KEYS = {"id", "offset", "duration", "speaker", "speaker_id", "lang", "language"}
 Record = dict[str, Any]
 
 
@@ -48,9 +49,12 @@ def _from_nemo(where: str, record: Record, options: ReadOptions) -> Entry:
         )
     start = seconds(record.get("offset"), "offset", where)
     duration = seconds(record.get("duration"), "duration", where) or None  # NeMo's 0 is "all"
-    text = _text(record.get(options.text_column or "text"), where)
+    text = _text(record.get(text_key := options.text_column or "text"), where)
     speaker = _name(record.get("speaker", record.get("speaker_id")))
-    return Entry(where, audio, text, _name(record.get("id")), speaker, start, duration)
+    entry = Entry(where, audio, text, _name(record.get("id")), speaker, start, duration)
+    entry.language = _name(record.get("language", record.get("lang")))
+    entry.columns = {k: v for k, v in record.items() if k not in {key, text_key, *_NEMO_KEYS}}
+    return entry
 
 
 def _from_cut(where: str, cut: Record) -> Iterator[Entry]:
@@ -67,7 +71,10 @@ def _from_cut(where: str, cut: Record) -> Iterator[Entry]:
         is_own = len(supervisions) > 1 or str(cut["id"]).startswith(str(supervision["id"]))
         name = str((supervision if is_own else cut)["id"])
         text, speaker = _text(supervision.get("text"), where), _name(supervision.get("speaker"))
-        entry = Entry(where, "", text, name, speaker)
+        entry = Entry(where, "", text, name, speaker, language=_name(supervision.get("language")))
+        entry.columns = {**(cut.get("custom") or {}), **(supervision.get("custom") or {})}
+        if gender := supervision.get("gender"):
+            entry.columns["gender"] = gender
         entry.start = seconds(max(0, cut["start"] + supervision["start"]), "start", where)
         entry.duration = seconds(supervision["duration"], "duration", where)
         _add_source(entry, cut)

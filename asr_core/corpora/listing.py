@@ -35,10 +35,10 @@ def read_corpus(paths: Sequence[str | Path], text: TextConfig, options: ReadOpti
     def read() -> Iterator[Utterance | LeftOut]:
         with closing(sqlite3.connect("")) as database:  # on the disk, as there may be millions
             database.execute("CREATE TABLE seen (id TEXT PRIMARY KEY, place TEXT, span TEXT)")
-            for path, folders in zip(manifests, bases, strict=True):
+            for part, (path, folders) in enumerate(zip(manifests, bases, strict=True)):
                 audio, stored = [lru_cache(1024)(partial(locate, folder)) for folder in folders]
                 for entry in _entries(path, options):
-                    yield _utterance(entry, audio, stored, text, options, database)
+                    yield _utterance(entry, part, audio, stored, text, options, database)
 
     return Listing(hashlib.sha256(described.encode(errors="replace")).hexdigest(), read)
 
@@ -82,6 +82,7 @@ def _arguments(command: str) -> list[str]:
 
 def _utterance(
     entry: Entry,
+    part: int,
     find_audio: Callable[[str], Path],
     find_features: Callable[[str], Path],
     text: TextConfig,
@@ -108,7 +109,8 @@ def _utterance(
         storage = str(find_features(entry.features["storage_path"]))
         audio = features_file(features := entry.features | {"storage_path": storage})
     span = entry.start, entry.duration, entry.channel
-    return Utterance(name, audio, words, speaker, *span, command, features)
+    about = entry.language, entry.columns or None, part
+    return Utterance(name, audio, words, speaker, *span, command, features, *about)
 
 
 def _claim_id(database: sqlite3.Connection, entry: Entry, audio: Path) -> tuple[str, str | None]:

@@ -19,6 +19,7 @@ _NAMES = {
     "text": "text sentence transcript transcription words wrd",
     "id": "id uttid utteranceid",
     "speaker": "speaker speakerid spk spkid clientid",
+    "language": "language lang locale",
     "start": "start starttime offset",
     "end": "end endtime stop",
     "duration": "duration",
@@ -32,7 +33,8 @@ _AUDIO_NAME = re.compile(r".+\.(wav|flac|mp3|ogg|oga|opus|aiff?|sph|m4a)", re.IG
 class _Header:
     delimiter: str
     names: list[str]
-    columns: dict[str, int]
+    columns: dict[str, int]  # by role
+    others: dict[str, int]  # by their names as written
 
     def is_row(self, cells: list[Cell]) -> bool:
         """Whether a line can stand alone, with a file's name in place."""
@@ -63,7 +65,8 @@ def _find_header(path: Path, lines: Lines, options: ReadOptions) -> _Header | No
             wanted[role] = [_plain(name)]
     for number, line in islice(lines, _MOST_TITLE_LINES):
         for delimiter in _DELIMITERS:
-            names = [_plain(cell.value) for cell in split_cells(line, delimiter)]
+            written = [unicodedata.normalize("NFC", x.value) for x in split_cells(line, delimiter)]
+            names = list(map(_plain, written))
             found = {role: [n for n, x in enumerate(names) if x in wanted[role]] for role in wanted}
             if found["audio"] and found["text"]:
                 for role in ("audio", "text"):
@@ -73,7 +76,9 @@ def _find_header(path: Path, lines: Lines, options: ReadOptions) -> _Header | No
                             f"{path}:{number}: the columns {rivals} could each hold the {role}. "
                             f"Give one a name of its own, and set data.{role}_column to it."
                         )
-                return _Header(delimiter, names, {role: at[0] for role, at in found.items() if at})
+                columns = {role: at[0] for role, at in found.items() if at}
+                others = {x: n for n, x in enumerate(written) if x and n not in columns.values()}
+                return _Header(delimiter, names, columns, others)
     return None
 
 
@@ -111,7 +116,10 @@ def _entry(where: str, values: list[str], header: _Header) -> Entry:
     elif row.get("end"):
         raise Refused(f"{where} has an end, and no start. Give both, or neither.")
     name, speaker = row.get("id") or None, row.get("speaker") or None
-    return Entry(where, row["audio"], row.get("text"), name, speaker, start, duration)
+    entry = Entry(where, row["audio"], row.get("text"), name, speaker, start, duration)
+    entry.language = row.get("language") or None
+    entry.columns = {key: "".join(values[n : n + 1]) for key, n in header.others.items()}
+    return entry
 
 
 def _plain(name: str) -> str:

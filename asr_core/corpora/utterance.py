@@ -19,6 +19,9 @@ class Utterance:
     channel: int | None = None  # None: the mean of all
     command: str | None = None  # writes the audio; `audio` is then the folder to run it in
     features: dict[str, Any] | None = None  # lhotse's record of stored ones, in the file `audio`
+    language: str | None = None
+    columns: dict[str, Any] | None = None  # anything else that JSON can hold, for `Batch.columns`
+    part: int | None = None  # the place in data.train of the entry that lists it, for data.weights
 
 
 class LeftOut(NamedTuple):

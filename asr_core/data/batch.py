@@ -1,15 +1,17 @@
 """Loaded utterances, and padded batches of them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from asr_core.layers import SpeechModel
-from asr_core.tokenizer import frames_needed
+from asr_core.data.manifest import About
+from asr_core.layers.speech_model import PROBE_STEP, SpeechModel
+from asr_core.tokenizer import count_repeats
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,8 @@ class Example:
     features: NDArray[np.float32]  # (time, bins)
     tokens: list[int]
     recovered_from: str | None = None  # an I/O error that went away
+    seconds: float = 0.0
+    about: About = field(default_factory=lambda: About("", None, None, {}))
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,16 @@ class Batch:
     tokens: Tensor  # (batch, length), padded with blanks
     token_lengths: Tensor  # (batch,)
     step: int  # the update's number. Memory probes pass a huge one, so that all is unfrozen.
+    durations: Tensor = field(default_factory=lambda: torch.zeros(0))  # (batch,), in seconds
+    texts: list[str] = field(default_factory=list)
+    speakers: list[str | None] = field(default_factory=list)
+    languages: list[str | None] = field(default_factory=list)
+    columns: list[dict[str, Any]] = field(default_factory=list)  # the manifest's others
+
+    @property
+    def is_probe(self) -> bool:
+        """If so, features and tokens are made up, and the result is thrown away."""
+        return self.step == PROBE_STEP
 
 
 @dataclass(frozen=True)
@@ -69,13 +83,17 @@ class Examples:
     ids: list[str]
     features: Ragged
     tokens: Ragged
-    frames_needed: NDArray[np.int64]  # to align each one's tokens
+    repeats: NDArray[np.int64]  # how many of each one's tokens equal the one before
+    seconds: NDArray[np.float32]
+    about: list[About]
 
     def unalignable(self, model: SpeechModel) -> dict[int, str]:
         """The places of those with too few frames for their tokens, and the reason."""
         frames = model.output_lengths(torch.tensor(self.features.lengths)).cpu().numpy()
-        needed = self.frames_needed
-        reason = "its transcript is too long: it needs {} frames, and the audio gives {:.0f}"
+        counts = torch.tensor(self.tokens.lengths), torch.tensor(self.repeats)
+        needed = model.frames_needed(*counts).cpu().numpy()
+        fault = "its transcript is too long" if self.tokens.lengths.any() else "it is too short"
+        reason = fault + ": it needs {} frames, and the audio gives {:.0f}"
         places = (needed > frames).nonzero()[0].tolist()
         return {place: reason.format(needed[place], frames[place]) for place in places}
 
@@ -84,7 +102,9 @@ class Examples:
             [self.ids[place] for place in places],
             self.features.select(places),
             self.tokens.select(places),
-            self.frames_needed[places],
+            self.repeats[places],
+            self.seconds[places],
+            [self.about[place] for place in places],
         )
 
     @property
@@ -102,6 +122,7 @@ class Examples:
 
     def batch(self, device: torch.device, step: int) -> Batch:
         """All of it is new, so a model that writes to its input does not spoil a retry."""
+        texts, speakers, languages, columns = map(list, zip(*self.about, strict=True))
         return Batch(
             ids=list(self.ids),
             features=self.features.padded(device),
@@ -109,6 +130,11 @@ class Examples:
             tokens=self.tokens.padded(device),
             token_lengths=torch.from_numpy(self.tokens.lengths.copy()),
             step=step,
+            durations=torch.from_numpy(self.seconds.copy()),
+            texts=texts,
+            speakers=speakers,
+            languages=languages,
+            columns=list(map(dict, columns)),
         )
 
 
@@ -118,5 +144,7 @@ def pack(examples: Sequence[Example], *, pinned: bool = False) -> Examples:
         [each.id for each in examples],
         Ragged.of([each.features for each in examples], pinned=pinned),
         Ragged.of([np.array(each.tokens, np.int64) for each in examples], pinned=pinned),
-        np.array([frames_needed(each.tokens) for each in examples], np.int64),
+        np.array([count_repeats(each.tokens) for each in examples], np.int64),
+        np.array([each.seconds for each in examples], np.float32),
+        [each.about for each in examples],
     )

@@ -21,6 +21,8 @@ class DataConfig:
     spec_augment: SpecAugmentConfig = field(default_factory=SpecAugmentConfig)
     num_workers: int | None = None  # None: as many as the job's cores allow
     io_retry_seconds: float = 15.0
+    # Kept out of the repr, which is part of the key of sets that `read_corpus` has prepared.
+    weights: list[float] | None = field(default=None, repr=False, kw_only=True)
 
     def __post_init__(self) -> None:
         require_not_negative("data", self, "min_seconds", "num_workers", "io_retry_seconds")
@@ -31,6 +33,11 @@ class DataConfig:
         self.check_parts()
         sane = 0 < len(self.speeds) < 100 and all(0.5 <= speed <= 2 for speed in self.speeds)
         require(sane, "data.speeds", self.speeds, "a list of factors from 0.5 to 2")
+        if (weights := self.weights) is not None:
+            expected = f"a list of {len(self.train)}: a number for each entry of data.train"
+            require(len(weights) == len(self.train), "data.weights", weights, expected)
+            sane = all(0 <= weight < 1e30 for weight in weights) and sum(weights) > 0
+            require(sane, "data.weights", weights, "numbers of 0 or more, and not all 0")
 
     def check_parts(self) -> None:
         """A recipe that can do without a dev set overrides this."""

@@ -17,16 +17,20 @@ Cut = dict[str, Any]  # as lhotse serialises one
 class CutMaker:
     """Looks at the audio. The output of commands is kept in `folder`."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, *, keeps_parts: bool = False) -> None:
+        self._folder, self._keeps_parts = folder, keeps_parts
         # Segments of one recording tend to follow each other.
         self._open = lru_cache(1024)(self._open_uncached)
 
     def __call__(self, utterance: Utterance) -> Cut | Unreadable:
         if utterance.features:
-            return _stored_cut(utterance, utterance.features)
-        path, header = self._open(utterance.audio, utterance.command)
-        return header if isinstance(header, Unreadable) else _audio_cut(utterance, path, header)
+            cut = _stored_cut(utterance, utterance.features)
+        else:
+            path, header = self._open(utterance.audio, utterance.command)
+            cut = header if isinstance(header, Unreadable) else _audio_cut(utterance, path, header)
+        if isinstance(cut, dict) and self._keeps_parts and utterance.part is not None:
+            cut["custom"] = {"part": utterance.part}
+        return cut
 
     def _open_uncached(self, audio: Path, command: str | None) -> tuple[str, Header | Unreadable]:
         path = audio.absolute()
@@ -81,10 +85,16 @@ def _stored_cut(utterance: Utterance, features: dict[str, Any]) -> Cut | Unreada
 def _cut(utterance: Utterance, start: float, seconds: float, channel: int | list[int]) -> Cut:
     span = {"id": utterance.id, "start": start, "duration": seconds, "channel": channel}
     supervision = span | {"recording_id": utterance.id, "start": 0, "text": utterance.text}
-    if utterance.speaker is not None:
-        supervision["speaker"] = utterance.speaker
+    supervision |= said_of(utterance)
     kind = "MultiCut" if isinstance(channel, list) else "MonoCut"
     return span | {"supervisions": [supervision], "type": kind}
+
+
+def said_of(utterance: Utterance) -> dict[str, Any]:
+    """What it has of speaker, language and columns, as the fields of a lhotse supervision."""
+    columns = utterance.columns or None
+    fields = {"speaker": utterance.speaker, "language": utterance.language, "custom": columns}
+    return {name: value for name, value in fields.items() if value is not None}
 
 
 def file_of(cut: Cut) -> Path:

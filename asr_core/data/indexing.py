@@ -15,7 +15,7 @@ from asr_core import files
 from asr_core.audio import Unreadable
 from asr_core.corpora.utterance import LeftOut, Utterance
 from asr_core.data import manifest
-from asr_core.data.cuts import Cut, CutMaker
+from asr_core.data.cuts import Cut, CutMaker, said_of
 from asr_core.data.manifest import LEFT_OUT, Manifest
 from asr_core.errors import Refused
 from asr_core.tokenizer import Tokenizer, frames_needed
@@ -62,7 +62,7 @@ def write_set(
         why = f"all its utterances are left out, such as {example}" if example else "it lists none"
         raise Refused(f"The {name} set is empty: {why}. Check data.train, data.dev and data.test.")
     info = {"fingerprint": fingerprint, "filtered": counts["filtered"], "unreadable": unreadable}
-    files.write_json(folder / "info.json", {"version": manifest.VERSION, **info})
+    files.write_json(folder / "info.json", {"version": manifest.VERSION, "columns": True, **info})
 
 
 def is_current(folder: Path, make_cut: CutMaker) -> bool:
@@ -104,6 +104,22 @@ def write_without(folder: Path, whole: Manifest, reasons: dict[int, str]) -> Non
     files.write_text(folder / LEFT_OUT, "".join(f"{name}\t{reason}\n" for name, reason in notes))
 
 
+def write_with_columns(folder: Path, old: Manifest, listed: Iterable[Utterance | LeftOut]) -> None:
+    """The same set with languages and columns, which `listed` gives in the same order."""
+    utterances = (each for each in listed if isinstance(each, Utterance))
+
+    def completed(cut: Cut) -> Cut:
+        if same := next((each for each in utterances if each.id == cut["id"]), None):
+            cut["supervisions"][0] |= said_of(same)
+        return cut
+
+    manifest.write_manifest(folder, map(completed, map(old.entry, range(len(old)))))
+    files.write_json(
+        folder / "info.json", files.read_json(old.folder / "info.json") | {"columns": True}
+    )
+    files.write_text(folder / LEFT_OUT, "".join(f"{name}\t{why}\n" for name, why in old.left_out()))
+
+
 def _with_cuts(
     utterances: Iterable[Utterance | LeftOut], make_cut: CutMaker
 ) -> Iterator[tuple[Utterance | LeftOut, Cut | Unreadable]]:
@@ -123,7 +139,8 @@ def _with_cuts(
 def _details(each: Utterance | LeftOut, reason: str) -> dict[str, Any]:
     details: dict[str, Any] = {"text": each.text, "reason": reason}
     if isinstance(each, Utterance):
-        where = {k: v for k, v in asdict(each).items() if k not in ("id", "audio", "text")}
+        known = ("id", "audio", "text", "part")
+        where = {k: v for k, v in asdict(each).items() if k not in known and v is not None}
         details |= {"audio": str(each.audio.absolute()), "where": where}
     return details
 

@@ -7,7 +7,7 @@ import weakref
 from array import array
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from lhotse.cut.data import DataCut
@@ -18,6 +18,15 @@ from asr_core.data.cuts import Cut, file_of
 
 VERSION = 1
 LEFT_OUT = "left_out.tsv"
+
+
+class About(NamedTuple):
+    """What a manifest says of an utterance, apart from its audio."""
+
+    text: str
+    speaker: str | None
+    language: str | None
+    columns: dict[str, Any]
 
 
 class Manifest:
@@ -31,6 +40,9 @@ class Manifest:
         self.unreadable: dict[str, dict[str, Any]] = info["unreadable"]
         self.milliseconds = np.load(folder / "milliseconds.npy", mmap_mode="r")
         self.characters = np.load(folder / "characters.npy", mmap_mode="r")
+        self.has_columns: bool = info.get("columns", False)  # before 0.3 they were dropped
+        parts = folder / "parts.npy"  # for data.weights: each row's place in data.train
+        self.parts = np.load(parts, mmap_mode="r") if parts.exists() else None
         self._offsets = np.load(folder / "offsets.npy", mmap_mode="r")
         self._file = os.open(folder / "cuts.jsonl", os.O_RDONLY)
         weakref.finalize(self, os.close, self._file)
@@ -43,7 +55,14 @@ class Manifest:
         return float(self.milliseconds.sum(dtype=np.int64)) / 3.6e6
 
     def cut(self, index: int) -> DataCut:
-        return deserialize_cut(self.entry(index))
+        entry = self.entry(index)
+        columns = entry["supervisions"][0].pop("custom", None)  # lhotse takes some for its own
+        cut = deserialize_cut(entry)
+        cut.supervisions[0].custom = columns
+        return cut
+
+    def about(self, index: int) -> About:
+        return about(self.entry(index))
 
     def id(self, index: int) -> str:
         return str(self.entry(index)["id"])
@@ -74,18 +93,27 @@ class Manifest:
         return entry
 
 
+def about(cut: Cut) -> About:
+    said = cut["supervisions"][0]
+    return About(said["text"], said.get("speaker"), said.get("language"), said.get("custom", {}))
+
+
 def write_manifest(folder: Path, cuts: Iterable[Cut]) -> str:
     """Stream `cuts` and their index into `folder`, and return their fingerprint."""
     offsets, milliseconds, characters = array("q", [0]), array("i"), array("i")
-    fingerprint = hashlib.sha256()
+    parts, fingerprint = array("h"), hashlib.sha256()
     with (folder / "cuts.jsonl").open("wb") as file:
         for cut in cuts:
             text = cut["supervisions"][0]["text"]
             offsets.append(offsets[-1] + file.write(json.dumps(cut).encode() + b"\n"))
             milliseconds.append(max(1, round(cut["duration"] * 1000)))
             characters.append(len(text))
+            if "custom" in cut:
+                parts.append(cut["custom"]["part"])
             fingerprint.update(f"{cut['id']}\t{milliseconds[-1]}\t{text}\n".encode())
     np.save(folder / "offsets.npy", np.asarray(offsets))
     np.save(folder / "milliseconds.npy", np.asarray(milliseconds))
     np.save(folder / "characters.npy", np.asarray(characters))
+    if len(parts) == len(characters):
+        np.save(folder / "parts.npy", np.asarray(parts))
     return fingerprint.hexdigest()

@@ -1,21 +1,22 @@
 """The data order: a pure function of the seed, the epoch, the durations and the batch size.
 
 Checkpoints store a position in this order, so the algorithm below never changes. A better one
-gets a new version number, and this one stays runnable.
+gets a new version number, and this one stays runnable. Version 2 is version 1 over the entries of
+a `Mix`, in place of the manifest's rows.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import repeat
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from asr_core.data.manifest import Manifest
+from asr_core.data.mix import Mix
 from asr_core.seeds import derive_seed
 
-VERSION = 1
 _UPDATES_PER_POOL = 100
 _JITTER = 0.03  # without it a small corpus would give the same batches in every epoch
 
@@ -33,6 +34,7 @@ class Item(NamedTuple):
     characters: int
     speed: float = 1.0
     epoch: int | None = None  # None: not augmented
+    repeat: int = 0  # tells apart the times that data.weights take an utterance in one epoch
 
 
 @dataclass(frozen=True)
@@ -47,41 +49,49 @@ class Update:
 
 
 class _Epoch(NamedTuple):
-    rows: NDArray[np.int64]
-    speeds: NDArray[np.uint8]  # by row
-    spans: NDArray[np.int64]  # (updates, 2), into `rows`
+    entries: NDArray[np.int64]  # in their order
+    speeds: NDArray[np.uint8]  # by entry
+    spans: NDArray[np.int64]  # (updates, 2), into `entries`
+    mixed: tuple[NDArray[np.int64], NDArray[np.int64]] | None  # rows and repeats; else it is a row
 
 
 class Plan:
     """Utterances are shuffled, sorted by length within pools, and cut into shuffled updates."""
 
     def __init__(
-        self, manifest: Manifest, *, seed: int, batch_seconds: float, speeds: Sequence[float]
+        self,
+        manifest: Manifest,
+        *,
+        seed: int,
+        batch_seconds: float,
+        speeds: Sequence[float],
+        mix: Mix | None = None,
     ) -> None:
-        self._manifest = manifest
+        self._manifest, self._mix = manifest, mix
         self._seed = seed
         self._batch_ms = max(1, round(batch_seconds * 1000))
         self._speeds = list(speeds)
         self._epochs: dict[int, _Epoch] = {}
-        self.identity = {
-            "version": VERSION,
+        self.identity: dict[str, Any] = {
+            "version": 1,
             "fingerprint": manifest.fingerprint,
             "seed": seed,
             "batch_seconds": batch_seconds,
             "speeds": self._speeds,
         }
+        if mix:
+            self.identity |= {"version": 2, "shares": mix.shares, "parts": mix.digest}
 
     def updates_in(self, epoch: int) -> int:
         return len(self._epoch(epoch).spans)
 
     def update(self, position: Position) -> Update:
         epoch, number = position
-        rows, speeds, spans = self._epoch(epoch)
-        start, end = spans[number]
-        chosen = rows[start:end]
-        items = tuple(
-            items_at(self._manifest, chosen, np.take(self._speeds, speeds[chosen]), epoch)
-        )
+        entries, speeds, spans, mixed = self._epoch(epoch)
+        chosen = entries[slice(*spans[number])]
+        rows, repeats = (each[chosen] for each in mixed) if mixed else (chosen, None)
+        factors = np.take(self._speeds, speeds[chosen])
+        items = tuple(items_at(self._manifest, rows, factors, epoch, repeats))
         last = number + 1 == len(spans)
         return Update(position, Position(epoch + 1) if last else Position(epoch, number + 1), items)
 
@@ -102,18 +112,20 @@ class Plan:
         def draws(purpose: str, count: int) -> NDArray[np.uint64]:
             return _split_mix(derive_seed(self._seed, epoch, purpose), count)
 
-        count = len(self._manifest)
+        mixed = self._mix.epoch(draws) if self._mix else None
+        milliseconds = self._manifest.milliseconds[mixed[0] if mixed else slice(None)]
+        count = len(milliseconds)
         speeds = (draws("speed", count) % np.uint64(len(self._speeds))).astype(np.uint8)
-        lengths = np.ceil(self._manifest.milliseconds / np.array(self._speeds)[speeds])
-        rows = np.argsort(draws("order", count))  # the draws never tie
+        lengths = np.ceil(milliseconds / np.array(self._speeds)[speeds])
+        entries = np.argsort(draws("order", count))  # the draws never tie
         pool_size = max(1, _UPDATES_PER_POOL * self._batch_ms * count // int(lengths.sum()))
-        for number, pool in enumerate(np.array_split(rows, max(1, count // pool_size))):
+        for number, pool in enumerate(np.array_split(entries, max(1, count // pool_size))):
             noise = draws(f"jitter {number}", len(pool)) / 2.0**63 - 1
             # Pools rise and fall in turn, so an update across two of them is even as well.
             keys = lengths[pool] * (1 + _JITTER * noise) * (-1) ** number
             pool[:] = pool[np.argsort(keys, kind="stable")]
-        spans = _cut(np.cumsum(lengths[rows].astype(np.int64)), self._batch_ms)
-        return _Epoch(rows, speeds, spans[np.argsort(draws("updates", len(spans)))])
+        spans = _cut(np.cumsum(lengths[entries].astype(np.int64)), self._batch_ms)
+        return _Epoch(entries, speeds, spans[np.argsort(draws("updates", len(spans)))], mixed)
 
 
 def item_at(manifest: Manifest, row: int, speed: float = 1.0, epoch: int | None = None) -> Item:
@@ -121,10 +133,15 @@ def item_at(manifest: Manifest, row: int, speed: float = 1.0, epoch: int | None 
 
 
 def items_at(
-    manifest: Manifest, rows: np.ndarray, speeds: np.ndarray, epoch: int | None = None
+    manifest: Manifest,
+    rows: np.ndarray,
+    speeds: np.ndarray,
+    epoch: int | None = None,
+    repeats: np.ndarray | None = None,
 ) -> list[Item]:
     columns = rows, manifest.milliseconds[rows] / 1000 / speeds, manifest.characters[rows], speeds
-    return list(map(Item, *(each.tolist() for each in columns), repeat(epoch)))
+    times = repeat(0) if repeats is None else repeats.tolist()
+    return list(map(Item, *(each.tolist() for each in columns), repeat(epoch), times))
 
 
 def _cut(ends: NDArray[np.int64], limit: int) -> NDArray[np.int64]:

@@ -1,6 +1,7 @@
 """Preparation: manifests and the tokenizer, locked and keyed by what they are made from."""
 
 import hashlib
+import json
 import logging
 import os
 import re
@@ -30,13 +31,13 @@ _CHECKED_TEXTS, _CHECKED_FOR_OVERLAP = 20_000, 300_000
 class TrainingData:
     train: Manifest
     dev: Manifest
-    tokenizer: Tokenizer
+    tokenizer: Tokenizer | None
     augmentation: Augmentation
 
 
 def prepare_training(
     data: DataConfig,
-    tokenizer: TokenizerConfig,
+    tokenizer: TokenizerConfig | None,
     *,
     train: Sequence[Utterance] | Listing,
     dev: Sequence[Utterance] | Listing,
@@ -46,11 +47,15 @@ def prepare_training(
     """Prepare all that training needs, or find it prepared. The filters apply to `train` alone.
 
     Given the encoder's `frame_rate`, transcripts that are too long for their audio are left out
-    here. Otherwise the trainer sets them aside in each epoch.
+    here. Otherwise the trainer sets them aside in each epoch. Without a `tokenizer`, batches have
+    no tokens.
     """
-    train_set = _prepare(data, "train", train, data.keeps, (data.min_seconds, data.max_seconds))
-    pieces = _prepare_tokenizer(Path(data.prepared_dir), train_set, tokenizer)
-    if frame_rate:
+    filters, weighted = (data.min_seconds, data.max_seconds), data.weights is not None
+    train_set = _prepare(data, "train", train, data.keeps, filters, keeps_parts=weighted)
+    pieces = (
+        _prepare_tokenizer(Path(data.prepared_dir), train_set, tokenizer) if tokenizer else None
+    )
+    if frame_rate and pieces:
         train_set = _alignable(train_set, pieces, frame_rate)
     return TrainingData(
         train=_announce("train", train_set),
@@ -65,8 +70,10 @@ def prepare_set(data: DataConfig, name: str, utterances: Sequence[Utterance] | L
     return _announce(name, _prepare(data, name, utterances, lambda seconds: True, None))
 
 
-def warn_of_characters(name: str, prepared: Manifest, tokenizer: Tokenizer) -> None:
+def warn_of_characters(name: str, prepared: Manifest, tokenizer: Tokenizer | None) -> None:
     """Name those in the set's text that the tokenizer lacks. A large set is sampled."""
+    if tokenizer is None:
+        return
     rows = range(0, len(prepared), -(-len(prepared) // _CHECKED_TEXTS))
     characters = {character for row in rows for character in prepared.text(row)}
     if lacking := sorted(each for each in characters if UNKNOWN in tokenizer.encode(each)):
@@ -109,8 +116,13 @@ def _prepare(
     utterances: Sequence[Utterance] | Listing,
     keeps: Callable[[float], bool],
     settings: object,
+    *,
+    keeps_parts: bool = False,
 ) -> Manifest:
+    # Whatever is younger than version 1 enters the key only where it is used, so old keys hold.
     key = hashlib.sha256(f"{manifest.VERSION} {settings}".encode())
+    if keeps_parts:
+        key.update(b"with parts")
     if isinstance(utterances, Listing):
         key.update(utterances.key.encode())
     else:
@@ -119,14 +131,38 @@ def _prepare(
             extras = (each.start, each.duration, each.channel, each.command, each.features)
             line = f"{each.id}\t{each.audio.absolute()}\t{each.text}\t{each.speaker}\n"
             key.update((line + str(extras) * any(x is not None for x in extras)).encode())
+            if each.language or each.columns or keeps_parts:
+                key.update(_as_json(each, keeps_parts))
     files.make_folder(root := Path(data.prepared_dir), "data.prepared_dir")
-    label, make_cut = re.sub(r"[^\w.-]", "_", name), CutMaker(root / "commands")
+    label, make_cut = (
+        re.sub(r"[^\w.-]", "_", name),
+        CutMaker(root / "commands", keeps_parts=keeps_parts),
+    )
     folder = root / f"{label}-{key.hexdigest()[:16]}"
     with files.lock_beside(folder):
         if not indexing.is_current(folder, make_cut):
             with files.whole_folder(folder) as partial:
                 indexing.write_set(partial, name, utterances, keeps, make_cut)
-        return Manifest(folder)
+        prepared = Manifest(folder)
+    if isinstance(utterances, Listing) and not prepared.has_columns:
+        return _with_columns(prepared, utterances)
+    return prepared
+
+
+def _as_json(each: Utterance, keeps_part: bool) -> bytes:
+    try:
+        return json.dumps([each.language, each.columns, each.part if keeps_part else None]).encode()
+    except TypeError as error:
+        raise Refused(f"The columns of {each.id} must be plain values: {error}.") from error
+
+
+def _with_columns(old: Manifest, listing: Listing) -> Manifest:
+    """A copy of a set from before 0.3, with its utterances, whatever has become of their audio."""
+    folder = old.folder.with_name(f"{old.folder.name}-columns-{old.fingerprint[:8]}")
+    files.make_once(
+        folder, "info.json", lambda x: indexing.write_with_columns(x.parent, old, listing)
+    )
+    return Manifest(folder)
 
 
 def _announce(name: str, prepared: Manifest) -> Manifest:

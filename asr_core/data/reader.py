@@ -1,6 +1,5 @@
 """From a planned item to an example: audio, augmentation, features and tokens."""
 
-import random
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -22,9 +21,10 @@ from asr_core.audio import Samples, Unreadable
 from asr_core.data.augment import Augmentation
 from asr_core.data.batch import Example
 from asr_core.data.features import FeatureExtractor
-from asr_core.data.manifest import Manifest
+from asr_core.data.manifest import About, Manifest
 from asr_core.data.plan import Item
 from asr_core.oom import is_out_of_memory
+from asr_core.randomness import seed_all
 from asr_core.seeds import derive_seed
 from asr_core.tokenizer import Tokenizer
 
@@ -36,7 +36,7 @@ _FILE_ERRORS = (OSError, soundfile.SoundFileError, AudioLoadingError, DurationMi
 class Reader:
     manifest: Manifest
     extractor: FeatureExtractor
-    tokenizer: Tokenizer
+    tokenizer: Tokenizer | None
     augmentation: Augmentation
     seed: int
     retry_seconds: float
@@ -51,12 +51,12 @@ class Reader:
         cut = self.manifest.cut(item.row)
         deadline = time.monotonic() + (0 if item.row in self._given_up else self.retry_seconds)
         problem, pause, decoded_twice = None, 0.1, False
+        repeat = [item.repeat] if item.repeat else []  # so the first has the seed of plan version 1
         while True:
-            with _repeatable(derive_seed(self.seed, str(item.epoch), cut.id)):
+            with _repeatable(derive_seed(self.seed, str(item.epoch), cut.id, *repeat)):
                 features = self._load(cut, item) if cut.has_recording else self._stored(cut, item)
                 if not isinstance(features, Unreadable):
-                    tokens = self.tokenizer.encode(cut.supervisions[0].text)
-                    return Example(cut.id, self._features(features, item), tokens, problem)
+                    return self._example(cut, item, self._features(features, item), problem)
             io_error = _io_error(path := self.manifest.audio_path(item.row))
             problem = f"{path}: {io_error or features.reason}"
             if io_error is None:  # the bytes are there: the error has passed, or they are damaged
@@ -70,6 +70,12 @@ class Reader:
             else:
                 self._given_up.add(item.row)
                 return Unreadable(problem, self._storage_is_gone())
+
+    def _example(self, cut: DataCut, item: Item, features: Samples, problem: str | None) -> Example:
+        said = cut.supervisions[0]
+        tokens = self.tokenizer.encode(said.text) if self.tokenizer else []
+        about = About(said.text, said.speaker, said.language, said.custom or {})
+        return Example(cut.id, features, tokens, problem, item.seconds, about)
 
     def _load(self, cut: DataCut, item: Item) -> Tensor | Unreadable:
         """The features of the augmented waveform, or the decoder's complaint."""
@@ -133,9 +139,7 @@ def _io_error(path: Path) -> str | None:
 @contextmanager
 def _repeatable(seed: int) -> Iterator[None]:
     """Seeded, and on one thread as in a loader worker, so that even the rounding is the same."""
-    random.seed(seed)
-    np.random.seed(seed % (1 << 32))
-    torch.default_generator.manual_seed(seed)
+    seed_all(seed, torch.device("cpu"))
     threads = torch.get_num_threads()
     if threads > 1:
         torch.set_num_threads(1)

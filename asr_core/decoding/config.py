@@ -1,6 +1,7 @@
 """The `decode` settings."""
 
 import math
+import re
 from dataclasses import dataclass
 
 from asr_core.decoding.candidates import Weights
@@ -26,6 +27,8 @@ class DecodeConfig:
     word_bonus: float | None = None
     attention_weight: float | None = None
     stop_after: str | None = None
+    weights: str | None = None  # "ema" or "raw"; None: the moving average, if there is one
+    name: str | None = None  # added to the names of the output folders
 
     def __post_init__(self) -> None:
         require_choice("decode.method", self.method, METHODS)
@@ -34,6 +37,10 @@ class DecodeConfig:
         require_not_negative("decode", self, "lm_weight", "attention_weight")
         require(1 <= self.lm_order <= 9, "decode.lm_order", self.lm_order, "from 1 to 9")
         require(math.isfinite(self.word_bonus or 0), "decode.word_bonus", self.word_bonus, "finite")
+        if self.weights is not None:
+            require_choice("decode.weights", self.weights, ("ema", "raw"))
+        is_plain = self.name is None or bool(re.fullmatch(r"[\w.+-]+", self.name))
+        require(is_plain, "decode.name", self.name, "letters, digits and the signs _ . + -")
         if self.stop_after is not None:
             require_choice("decode.stop_after", self.stop_after, STAGES)
 
@@ -47,7 +54,7 @@ class DecodeConfig:
         return None if self.method == "greedy" else self.lexicon or self._for_a_graph("lm")
 
     @property
-    def weights(self) -> Weights:
+    def search_weights(self) -> Weights:
         """Those that are set, and for the others where the choice starts from."""
         given = {name: getattr(self, name) for name in Weights._fields}
         return Weights(**{name: value for name, value in given.items() if value is not None})

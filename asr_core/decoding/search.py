@@ -16,6 +16,8 @@ Search: TypeAlias = Callable[[Encoding, Sequence[Weights]], list[list[Candidate]
 
 
 def build_search(model: SpeechModel, language: Language) -> Search:
+    if not model.has_ctc:
+        raise Refused("This model has no CTC output, and all the searches need one.")
     config, tokenizer = language.config, language.tokenizer
     if config.method == "greedy":
         return lambda encoding, weights: [

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 def choose_checkpoint(cfg: RunConfig) -> Checkpoint:
     choice, count, exp_dir = cfg.decode.checkpoint, cfg.decode.average, Path(cfg.exp_dir)
     if choice in ("last", "best"):
-        chosen, damaged = average.select(exp_dir, choice, count)
+        chosen, damaged = average.select(exp_dir, choice, count, cfg.train.best_by)
     else:
         checkpoint, damaged = open_checkpoint(Path(choice), "decode.checkpoint")
         chosen, count = [checkpoint], 1

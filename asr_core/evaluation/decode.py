@@ -11,7 +11,7 @@ from typing import Any
 from asr_core.batching.sets import Batchers, make_reader
 from asr_core.batching.share import start_workers
 from asr_core.checkpoint.format import Checkpoint
-from asr_core.checkpoint.tensors import load_weights
+from asr_core.checkpoint.tensors import load_for_use, uses_average
 from asr_core.config import RunConfig
 from asr_core.data.augment import Augmentation
 from asr_core.data.batch import Examples
@@ -69,7 +69,8 @@ def decode_sets(
             keys = " and ".join(f"decode.{name}" for name in cfg.decode.free_weights)
             raise Refused(f"There is no dev set here on which to choose {keys}. Set them.")
         pulse, incidents = Pulse(group), Incidents(group.rank)
-        stack.enter_context(pulse.watched(Path(cfg.exp_dir, "decode", RANKS_FOLDER), timeout))
+        beats = Path(cfg.exp_dir, "decode", RANKS_FOLDER + _suffix(cfg))
+        stack.enter_context(pulse.watched(beats, timeout))
         stack.enter_context(pulse.deferring_signals())
         crashes = CrashLog(pulse.tick)  # never opened: a decode keeps no history of its deaths
         readers = {n: make_reader(cfg, each, tokenizer, Augmentation()) for n, each in sets.items()}
@@ -80,7 +81,7 @@ def decode_sets(
             build = partial(build_model, len(tokenizer))
             with building_for(checkpoint.folder), under_the_cap(memory, build, copies=1):
                 model = build().to(group.device)
-                load_weights(checkpoint, model)
+                load_for_use(checkpoint, model, cfg.decode.weights)
                 return model, build_search(model, language)
 
         model, search = group.together_untimed(load)
@@ -118,7 +119,8 @@ class _Job:
     def score(self, name: str, manifest: Manifest) -> float:
         """The greedy result costs nothing more, so it is written beside that of any method."""
         group, method = self.group, self.cfg.decode.method
-        folders = {m: Path(self.cfg.exp_dir, "decode", name, m) for m in ("greedy", method)}
+        folder, suffix = Path(self.cfg.exp_dir, "decode", name), _suffix(self.cfg)
+        folders = {each: folder / f"{each}{suffix}" for each in ("greedy", method)}
         inputs = {m: self._inputs(m, manifest) for m in folders}
         if not group.from_main(
             lambda: all(results.is_current(folders[m], inputs[m]) for m in folders)
@@ -142,8 +144,8 @@ class _Job:
         """Chosen by ranking one search's candidates anew under each choice."""
         config = self.cfg.decode
         if not config.free_weights:
-            return config.weights
-        grid, utterances = weight_grid(config.weights, config.free_weights), []
+            return config.search_weights
+        grid, utterances = weight_grid(config.search_weights, config.free_weights), []
         for name in self.dev:
             for each in self._decode(name, grid):
                 found = each.output[1] if each.output else []
@@ -165,8 +167,11 @@ class _Job:
     def _inputs(self, method: str, manifest: Manifest) -> dict[str, Any]:
         cfg, checkpoint = self.cfg, self.checkpoint
         settings = {"precision": cfg.precision, "model": asdict(cfg).get("model")}
+        if uses_average(checkpoint, cfg.decode.weights):
+            settings["weights"] = "ema"
         if method != "greedy":
-            settings["decode"], settings["language"] = asdict(cfg.decode), self.language_digest
+            search = {k: v for k, v in asdict(cfg.decode).items() if k not in ("weights", "name")}
+            settings["decode"], settings["language"] = search, self.language_digest
             settings["dev"] = [each.fingerprint for each in self.dev.values()]
         return {
             "step": checkpoint.step,
@@ -175,3 +180,7 @@ class _Job:
             "data_fingerprint": manifest.fingerprint,
             "settings": settings,
         }
+
+
+def _suffix(cfg: RunConfig) -> str:
+    return f"__{cfg.decode.name}" if cfg.decode.name else ""

@@ -10,6 +10,7 @@ import torch
 
 from asr_core.batching.batcher import Batcher
 from asr_core.data.batch import Examples
+from asr_core.data.manifest import about
 from asr_core.data.plan import Item, items_at
 from asr_core.distributed.group import Group
 from asr_core.layers import SpeechModel
@@ -24,9 +25,13 @@ Compute = Callable[[Examples], tuple[Sequence[Any], Sums]]  # an output for each
 
 
 class Prediction(NamedTuple):
+    """What the manifest says of an utterance, and what the model has made of it."""
+
     id: str
     text: str
     speaker: str | None
+    language: str | None
+    columns: dict[str, Any]
     output: Any  # None if there is a `problem`
     problem: str | None = None  # why the utterance could not be run
 
@@ -40,7 +45,7 @@ def evaluating(
 ) -> Iterator[None]:
     if model.training:
         model.eval()
-    model.current_step = step
+    model.set_step(step)
     with torch.no_grad(), autocast(precision, device):
         yield
 
@@ -53,7 +58,9 @@ def run_set(
     crashes.leave()
     predictions = [each for some, _ in parts for each in some]
     for name, details in batcher.loader.manifest.unreadable.items():
-        predictions.append(Prediction(name, details["text"], None, None, details["reason"]))
+        said = details.get("where", {})
+        known = details["text"], said.get("speaker"), said.get("language"), said.get("columns", {})
+        predictions.append(Prediction(name, *known, None, details["reason"]))
     return sorted(predictions, key=lambda each: each.id), Sums.of(sums for _, sums in parts)
 
 
@@ -105,5 +112,4 @@ class _Pass:
 
     def _prediction(self, item: Item, output: Any, problem: str | None = None) -> Prediction:
         entry = self._batcher.loader.manifest.entry(item.row)
-        said = entry["supervisions"][0]
-        return Prediction(entry["id"], said["text"], said.get("speaker"), output, problem)
+        return Prediction(entry["id"], *about(entry), output, problem)

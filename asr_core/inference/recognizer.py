@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 from asr_core import audio as audio_files
 from asr_core.audio import Samples
 from asr_core.checkpoint.source import load_model
-from asr_core.checkpoint.store import open_checkpoint, warn_of_damage
+from asr_core.checkpoint.store import open_model
 from asr_core.data.features import FeatureConfig, FeatureExtractor
 from asr_core.decoding.candidates import best_text
 from asr_core.decoding.config import DecodeConfig
@@ -61,7 +61,7 @@ class Recognizer:
         require_choice("device", device, ("auto", "cpu", "cuda"))
         usable = _SHORTEST_WINDOW_SECONDS <= window_seconds <= 3600
         require(usable, "window_seconds", window_seconds, "from 1 to 3600")
-        if {"checkpoint", "average", "stop_after"} & decode.keys():
+        if {"checkpoint", "average", "stop_after", "name"} & decode.keys():
             raise Refused("A Recognizer decodes with the model it is given. See `asr average`.")
         if decode.get("lm") or decode.get("lexicon"):
             decode.setdefault("method", "prefix_beam")
@@ -69,13 +69,13 @@ class Recognizer:
         if config.method == "hlg":
             require_k2("The method hlg", device)
         set_library_defaults()
-        checkpoint, damaged = open_checkpoint(Path(model).expanduser(), "the model")
-        warn_of_damage(damaged)
+        checkpoint = open_model(model)
         self._device, self._window_seconds = select_device(device, 0, 1), window_seconds
-        self._model = load_model(checkpoint, trust_code=trust_code).to(self._device).eval()
+        loaded = load_model(checkpoint, trust_code=trust_code, weights=config.weights)
+        self._model = loaded.to(self._device).eval()
         self._extractor = FeatureExtractor(FeatureConfig(**checkpoint.config["features"]))
         language = Language(config, checkpoint.tokenizer, TextConfig(**checkpoint.config["text"]))
-        self._search, self._weights = build_search(self._model, language), config.weights
+        self._search, self._weights = build_search(self._model, language), config.search_weights
 
     def transcribe(self, audio: Audio, sampling_rate: int | None = None) -> str:
         """`audio` is a file, or samples as (time,) or (time, channels) with their rate."""

@@ -1,6 +1,7 @@
-"""Paths as people type them, in a form that Hydra's grammar takes."""
+"""Overrides as people type them, in a form that Hydra's grammar takes."""
 
 import re
+from collections.abc import Collection
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
@@ -20,6 +21,12 @@ def with_quotes(argument: str) -> str:
         for quoted, bare in _ITEM.findall(listed or plain or "")
     )
     return key + (items if listed is None else f"[{items}]")
+
+
+def with_pluses(argument: str, dicts: Collection[str]) -> str:
+    """Hydra wants `++` before a key that its defaults lack, as all in `optim.args` are."""
+    key = argument.partition("=")[0]
+    return f"++{argument}" if any(f"{key}.".startswith(f"{each}.") for each in dicts) else argument
 
 
 def _parses(override: str) -> bool:

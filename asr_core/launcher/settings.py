@@ -2,6 +2,7 @@
 
 import difflib
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -17,23 +18,30 @@ from asr_core.optim.schedules import SCHEDULE_KEYS
 C = TypeVar("C", bound=RunConfig)
 _ENDS = {"train.max_steps", "train.max_epochs"}
 # These describe the machine or the moment, so a later stage does not take them from the run.
-_NOT_INHERITED = ("exp_dir", "device", "precision", "distributed", "memory", "decode.stop_after")
+_NOT_INHERITED: tuple[str, ...] = ("exp_dir", "device", "precision", "distributed", "memory")
+_NOT_INHERITED += ("decode.stop_after", "decode.name")
 
 
 def to_config(composed: DictConfig, schema: type[C], given: set[str]) -> C:
     """`given` holds the keys that the command line has set."""
-    for key in flatten(_plain(composed, resolve=False)).keys() - known_keys(schema):
+    whole = open_keys(schema)
+    for key in flatten(_plain(composed, resolve=False), whole=whole).keys() - known_keys(schema):
         raise unknown_key(key, schema)
     if len(given & _ENDS) == 1:  # asking for one end must not leave the preset's other in force
         (asked,), (other,) = given & _ENDS, _ENDS - given
         if OmegaConf.select(composed, asked) is not None:
             OmegaConf.update(composed, other, None)
     settings = _plain(composed, resolve=True)
-    for key, value in flatten(settings).items():
-        if isinstance(value, list) and any(isinstance(each, list | dict) for each in value):
+    typed = OmegaConf.structured(schema)
+    for key, value in flatten(settings, whole=whole).items():
+        is_nested = isinstance(value, list) and any(isinstance(x, list | dict) for x in value)
+        if is_nested and key != "optim.groups":
             raise Refused(f"{key}={value} is not allowed: it must be a flat list.")
-    # Merged anew, since Hydra lets a `+` override or a deleted key slip past the types.
-    cfg = cast(C, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(schema), settings)))
+        try:  # Hydra has composed plain values, so this is where they meet their types
+            typed = OmegaConf.unsafe_merge(typed, _nested(key, value))
+        except (OmegaConfBaseException, TypeError, ValueError) as error:
+            raise _bad_value(f"Bad value for {key}", error) from error
+    cfg = cast(C, OmegaConf.to_object(typed))
     _refuse_unused("optim", cfg.optim.name, OPTIMIZER_KEYS, given)
     _refuse_unused("schedule", cfg.schedule.name, SCHEDULE_KEYS, given)
     cfg.data.corpus_dir = str(Path(cfg.data.corpus_dir).expanduser().absolute())
@@ -47,7 +55,7 @@ def inherit_run(composed: DictConfig, schema: type[C], given: set[str]) -> DictC
     path = Path(composed.exp_dir).expanduser() / "config.yaml"
     try:
         saved = yaml.safe_load(path.read_bytes())
-        inherited = flatten(saved)
+        inherited = flatten(saved, whole=open_keys(schema))
     except (OSError, yaml.YAMLError, AttributeError) as error:
         raise Refused(
             f"There is no run in {path.parent}: cannot read its config.yaml. Set exp_dir to the "
@@ -69,6 +77,23 @@ def known_keys(schema: type[RunConfig]) -> set[str]:
     return set(_defaults(schema))
 
 
+def plain_defaults(schema: type[RunConfig]) -> dict[str, Any]:
+    """Without the recipe's classes, which another process of a sweep could not import."""
+    return _plain(OmegaConf.structured(schema), resolve=False)
+
+
+def open_keys(schema: type[RunConfig]) -> set[str]:
+    """The settings that are dicts, with keys of any name."""
+
+    def below(section: DictConfig, prefix: str) -> Iterator[str]:
+        for name, node in section.items_ex(resolve=False):
+            if isinstance(node, DictConfig):
+                is_open = OmegaConf.get_type(node) is dict
+                yield from [f"{prefix}{name!s}"] if is_open else below(node, f"{prefix}{name!s}.")
+
+    return set(below(OmegaConf.structured(schema), ""))
+
+
 def unknown_key(key: str, schema: type[RunConfig]) -> Refused:
     close = difflib.get_close_matches(key, known_keys(schema), n=1, cutoff=0.7)
     hint = f"Did you mean {close[0]}? " if close else ""
@@ -83,17 +108,27 @@ def explain(error: Exception, schema: type[RunConfig]) -> Refused:
             return Refused("An experiment is chosen with a plus sign, as in +exp=tiny.")
         return unknown_key(match[1], schema)
     if isinstance(cause, OmegaConfBaseException):
-        key, reason = getattr(cause, "full_key", None), str(cause).partition("\n")[0]
-        if key and re.match("Key .* not in", reason):
+        key = getattr(cause, "full_key", None)
+        if key and re.match("Key .* not in", str(cause)):
             return unknown_key(str(key), schema)
         subject = text.partition("\n")[0] if cause is not error else f"Bad value for {key}"
-        return Refused(f"{subject}: {reason.rstrip('.')}. `--cfg job` shows each setting's form.")
+        return _bad_value(subject, cause)
     return Refused(text.partition("Config search path:")[0].strip())
+
+
+def _nested(key: str, value: object) -> dict[str, object]:
+    section, _, rest = key.partition(".")
+    return {section: _nested(rest, value) if rest else value}
+
+
+def _bad_value(subject: str, error: BaseException) -> Refused:
+    reason = str(error).partition("\n")[0].rstrip(".")
+    return Refused(f"{subject}: {reason}. `--cfg job` shows each setting's form.")
 
 
 def _refuse_unused(group: str, name: str, keys: dict[str, Any], given: set[str]) -> None:
     for key in {key for each in keys.values() for key in each} - set(keys[name]):
-        if f"{group}.{key}" in given:
+        if any(f"{each}.".startswith(f"{group}.{key}.") for each in given):
             users = " or ".join(f"{group}={each}" for each in keys if key in keys[each])
             raise Refused(
                 f"{group}.{key} has no effect with {group}={name}. Drop it, or choose {users}."
@@ -101,8 +136,8 @@ def _refuse_unused(group: str, name: str, keys: dict[str, Any], given: set[str])
 
 
 def _defaults(schema: type[RunConfig]) -> dict[str, Any]:
-    return flatten(_plain(OmegaConf.structured(schema), resolve=False))
+    return flatten(plain_defaults(schema), whole=open_keys(schema))
 
 
 def _plain(config: DictConfig, *, resolve: bool) -> dict[str, Any]:
-    return cast(dict[str, Any], OmegaConf.to_container(config, resolve=resolve))
+    return cast(dict[str, Any], OmegaConf.to_container(config, resolve=resolve, enum_to_str=True))

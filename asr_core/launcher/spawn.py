@@ -36,10 +36,11 @@ class _Child:
     report: tuple[str, Any] | None = None  # "finished" and the result, or a status and a message
 
 
-def stop_on_signals() -> None:
-    """Until a rank has something to save, a stop signal ends it at once."""
+def stop_on_signals(first: Callable[[], None] = lambda: None) -> None:
+    """Until a rank has something to save, a stop signal ends it as soon as `first` is done."""
 
     def stop(number: int, frame: FrameType | None) -> None:
+        first()
         raise Stopped(f"Received {signal.Signals(number).name}.")
 
     for number in processes.STOP_SIGNALS:

@@ -4,11 +4,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
-LATE_STEP = 1 << 40  # the step of memory probes: after any at which layers are unfrozen
+PROBE_STEP = 1 << 40  # the step of memory probes: after any at which layers are unfrozen
+LATE_STEP = PROBE_STEP  # its name in 0.1
 _ATTENTION_SECONDS = 30.0  # at about this length attention takes as much as all the rest
 _SECONDS_PER_CHARACTER = 0.005
 _checkpoint = ContextVar[Path | None]("checkpoint", default=None)
@@ -21,17 +23,37 @@ class Encoding(NamedTuple):
 
 
 class SpeechModel(nn.Module):
-    current_step = LATE_STEP  # the trainer sets this before each forward pass
+    """The defaults suit a CTC model. Another overrides what does not hold for it."""
+
+    has_ctc = True  # whether `forward` gives an `Encoding` that CTC's searches can decode
     freeze_updates = 0  # for so many, some layers are not trained, and less memory is needed
     sampling_rate: int | None = None  # if the weights depend on it
+    current_step = PROBE_STEP  # as last given to `set_step`
 
-    def forward(self, features: Tensor, lengths: Tensor) -> Encoding:
+    def forward(self, features: Tensor, lengths: Tensor) -> Any:
         """Encode padded `features` (batch, time, bins) of the given `lengths` (batch,)."""
         raise NotImplementedError
 
     def output_lengths(self, lengths: Tensor) -> Tensor:
         """The number of encoder frames that each number of feature frames gives."""
-        raise NotImplementedError
+        return lengths
+
+    def frames_needed(self, token_lengths: Tensor, repeats: Tensor) -> Tensor:
+        """The fewest encoder frames for each transcript. An utterance with fewer is set aside.
+
+        `repeats` counts the tokens that equal the one before. All three are (batch,).
+        """
+        if not self.has_ctc:
+            return torch.ones_like(token_lengths)
+        return (token_lengths + repeats).clamp(min=1)
+
+    def utterance_cost(self, seconds: float, characters: int) -> float:
+        """The memory of one utterance that is padded to this size, in any unit."""
+        return attention_cost(seconds, characters)
+
+    def set_step(self, step: int) -> None:
+        """Called before each forward pass, with the `step` of its batch."""
+        self.current_step = step
 
     def attachments(self) -> dict[str, bytes]:
         """Files for each checkpoint, which `saved_file` gives back when the model is rebuilt."""

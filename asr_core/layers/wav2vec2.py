@@ -13,7 +13,7 @@ from asr_core.layers import pretrained
 from asr_core.layers.dropout import Dropout
 from asr_core.layers.positions import padding_mask
 from asr_core.layers.recompute import Recomputable
-from asr_core.layers.speech_model import LATE_STEP, Encoding, SpeechModel
+from asr_core.layers.speech_model import PROBE_STEP, Encoding, SpeechModel
 from asr_core.layers.waveform_encoder import PaddedEncoder, encode_singly, encode_together
 
 _TIME_SPAN, _CHANNEL_SPAN = 10, 64
@@ -74,7 +74,7 @@ class Wav2Vec2(SpeechModel):
     def forward(self, features: Tensor, lengths: Tensor) -> Encoding:
         frames, is_frozen = self.output_lengths(lengths), self.current_step <= self.freeze_updates
         # A memory probe must meet the worst case, in which no layer is dropped.
-        self.wav2vec2.config.layerdrop = self._layer_drop * (self.current_step != LATE_STEP)
+        self.wav2vec2.config.layerdrop = self._layer_drop * (self.current_step != PROBE_STEP)
         with torch.set_grad_enabled(torch.is_grad_enabled() and not is_frozen):
             encode = encode_singly if features.is_cpu else encode_together
             encoder, normalize = self.wav2vec2.feature_extractor, self.description["normalize"]

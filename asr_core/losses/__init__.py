@@ -3,7 +3,7 @@
 from asr_core.lattices.install import require_k2
 from asr_core.losses.ctc import ctc_loss
 from asr_core.losses.label_smoothing import attention_loss
-from asr_core.losses.loss import Loss
+from asr_core.losses.loss import Loss, Metric
 from asr_core.losses.mmi import MmiLoss
 
-__all__ = ["Loss", "MmiLoss", "attention_loss", "ctc_loss", "require_k2"]
+__all__ = ["Loss", "Metric", "MmiLoss", "attention_loss", "ctc_loss", "require_k2"]

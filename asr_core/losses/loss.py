@@ -9,13 +9,29 @@ from asr_core.data.batch import Batch
 from asr_core.layers import SpeechModel
 
 
+@dataclass(frozen=True)
+class Metric:
+    """A sum and its count, which are added up over micro-batches and ranks, and then divided.
+
+    A `total` with dimensions is not logged, and only returned by `Trainer.step`.
+    """
+
+    total: Tensor | float
+    count: Tensor | float = 1
+    higher_is_better: bool = False
+
+
 @dataclass
 class Loss:
-    """Sums over a micro-batch. The trainer divides once, by the frames of the whole update."""
+    """Sums over a micro-batch. The trainer divides once, by the `frames` of the whole update.
+
+    A loss that is not over frames gives whatever it is over, such as the number of utterances.
+    """
 
     total: Tensor
     frames: int
     parts: dict[str, Tensor] = field(default_factory=dict)  # logged as `<name>_loss`
+    metrics: dict[str, Metric] = field(default_factory=dict)
 
 
 Objective = Callable[[SpeechModel, Batch], Loss]

@@ -22,14 +22,16 @@ class MmiLoss:
         require_k2("LF-MMI")
         from asr_core.lattices.mmi import Mmi, token_bigram
 
-        if (size := len(data.tokenizer)) > _MOST_TOKENS:
+        if (tokenizer := data.tokenizer) is None:
+            raise Refused("LF-MMI needs a tokenizer. Give prepare_training its config.")
+        if (size := len(tokenizer)) > _MOST_TOKENS:
             raise Refused(
                 f"LF-MMI's graph has two arcs for each pair of tokens, so {size} tokens are too "
                 f"many. Set tokenizer.vocab_size to {_MOST_TOKENS} or less."
             )
         count = len(data.train)
         rows = np.linspace(0, count, min(count, _MOST_TRANSCRIPTS), endpoint=False, dtype=int)
-        bigram = token_bigram((data.tokenizer.encode(data.train.text(row)) for row in rows), size)
+        bigram = token_bigram((tokenizer.encode(data.train.text(row)) for row in rows), size)
         self._mmi = Mmi(bigram, beam=beam, den_scale=den_scale)
 
     def __call__(self, encoding: Encoding, tokens: Tensor, token_lengths: Tensor) -> Tensor:

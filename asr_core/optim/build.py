@@ -2,16 +2,25 @@
 
 import math
 from dataclasses import asdict, dataclass, field
+from typing import Any
 
 import torch
 from torch import nn
 
 from asr_core.errors import Refused, require, require_choice, require_not_negative, require_positive
 from asr_core.optim import madam
+from asr_core.optim.groups import GroupConfig, parameter_groups
+from asr_core.targets import resolve
 
+_MOMENTS = ("betas", "eps")
 _MADAM = ("grad_norm_buffer_size", "limit_grad_factor", "min_target_rms", "l2", "l2_period")
-_ADAM = ("weight_decay", "amsgrad")
-OPTIMIZER_KEYS = {"adam": _ADAM, "adamw": _ADAM, "madam": _MADAM}
+_ADAM = (*_MOMENTS, "weight_decay", "amsgrad")
+OPTIMIZER_KEYS = {
+    "adam": _ADAM,
+    "adamw": _ADAM,
+    "madam": (*_MOMENTS, *_MADAM),
+    "custom": ("target", "args"),
+}
 
 
 @dataclass
@@ -27,12 +36,18 @@ class OptimConfig:
     min_target_rms: float = 0.05
     l2: bool = True
     l2_period: int = 1
+    target: str | None = None
+    args: dict[str, Any] = field(default_factory=dict)
+    groups: list[GroupConfig] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         require_choice("optim.name", self.name, OPTIMIZER_KEYS)
         require_not_negative("optim", self, "weight_decay")
         require_positive("optim", self, "eps")
         require(self.lr < 1e30, "optim.lr", self.lr, "finite in float32")
+        has_target = self.name != "custom" or bool(self.target)
+        require(has_target, "optim.target", "null", "a class's dotted name, as optim=custom")
+        require("lr" not in self.args, "optim.args.lr", self.args.get("lr"), "given as optim.lr")
         try:
             madam.check_options(asdict(self))
         except ValueError as error:
@@ -40,19 +55,46 @@ class OptimConfig:
 
 
 def build_optimizer(model: nn.Module, config: OptimConfig) -> torch.optim.Optimizer:
-    """Frozen parameters get their state too, so that unfreezing them needs no new memory."""
-    parameters = list(model.parameters())
-    options = {key: getattr(config, key) for key in ("lr", "eps", *OPTIMIZER_KEYS[config.name])}
+    """Ours have their state at once, also for frozen parameters, which may be unfrozen later."""
+    groups = parameter_groups(model, config.groups, config.lr)
+    optimizer = _custom(groups, config) if config.name == "custom" else _ours(groups, config)
+    if (
+        any("weight_decay" in group for group in groups)
+        and "weight_decay" not in optimizer.defaults
+    ):
+        raise Refused(f"{type(optimizer).__name__} has no weight_decay. Drop it from optim.groups.")
+    return optimizer
+
+
+def _ours(groups: list[dict[str, Any]], config: OptimConfig) -> torch.optim.Optimizer:
+    options = {key: getattr(config, key) for key in ("lr", *OPTIMIZER_KEYS[config.name])}
     options["betas"] = tuple(config.betas)
     if config.name == "madam":
-        stacked = madam.Madam(parameters, **options)
+        stacked = madam.Madam(groups, **options)
         madam.allocate(stacked)
         return stacked
     # The fused kernels work in place, so the step has nothing to allocate.
     kind = torch.optim.AdamW if config.name == "adamw" else torch.optim.Adam
-    optimizer = kind(parameters, fused=True, **options)
+    optimizer = kind(groups, fused=True, **options)
     moments = ["exp_avg", "exp_avg_sq"] + ["max_exp_avg_sq"] * config.amsgrad
-    for param in parameters:
+    for param in (param for group in groups for param in group["params"]):
         step = torch.zeros((), dtype=torch.float32, device=param.device)
         optimizer.state[param] = {"step": step} | {key: torch.zeros_like(param) for key in moments}
+    return optimizer
+
+
+def _custom(groups: list[dict[str, Any]], config: OptimConfig) -> torch.optim.Optimizer:
+    kind = resolve("optim.target", config.target or "")
+    try:
+        optimizer = kind(
+            groups if config.groups else groups[0]["params"], lr=config.lr, **config.args
+        )
+    except (TypeError, ValueError) as error:
+        raise Refused(
+            f"optim.target={config.target} does not take the model's parameters with "
+            f"optim.lr={config.lr} and optim.args={config.args}: {error}"
+        ) from error
+    require(
+        isinstance(optimizer, torch.optim.Optimizer), "optim.target", config.target, "an optimizer"
+    )
     return optimizer

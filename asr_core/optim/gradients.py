@@ -1,9 +1,10 @@
 """All gradients in one buffer, allocated once and reduced in place."""
 
+from collections.abc import Iterable
 from itertools import accumulate
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from asr_core.errors import Refused
 
@@ -11,8 +12,8 @@ _ALIGNMENT, _ROW = 64, 4096
 
 
 class Gradients:
-    def __init__(self, model: nn.Module) -> None:
-        self._params = list(model.parameters())
+    def __init__(self, parameters: Iterable[Tensor]) -> None:
+        self._params = list(parameters)
         if len({param.dtype for param in self._params}) != 1:
             raise Refused("The model's parameters must share one dtype. Use the key `precision`.")
         sizes = [_round_up(param.numel(), _ALIGNMENT) for param in self._params]

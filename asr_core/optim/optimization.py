@@ -1,32 +1,87 @@
 """All that lies between a backward pass and the new weights."""
 
-from torch import nn
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
+from torch import nn
+from torch.optim import Optimizer
+
+from asr_core.errors import Refused
+from asr_core.optim.average import MovingAverage
 from asr_core.optim.build import OptimConfig, build_optimizer
 from asr_core.optim.gradients import Gradients
+from asr_core.optim.own import OwnOptimizer
 from asr_core.optim.precision import LossScale
-from asr_core.optim.schedules import Schedule, ScheduleConfig
+from asr_core.optim.schedules import Factor, Schedule, ScheduleConfig, own_factor
+
+BuildOptimizer = Callable[[Any], Optimizer | Sequence[Optimizer]]
 
 
 class Optimization:
-    """Takes all its memory when it is made, so that later only activations can fail to fit."""
+    """Takes all its memory when it is made, so that later only activations can fail to fit.
+
+    `build` and `factor` are a recipe's own, in place of what `optim` and `schedule` choose.
+    """
 
     def __init__(
-        self, model: nn.Module, optim: OptimConfig, schedule: ScheduleConfig, precision: str
+        self,
+        model: nn.Module,
+        optim: OptimConfig,
+        schedule: ScheduleConfig,
+        *,
+        precision: str,
+        ema_decay: float | None = None,
+        build: BuildOptimizer | None = None,
+        factor: Factor | None = None,
     ) -> None:
-        self.gradients = Gradients(model)
-        self.optimizer = build_optimizer(model, optim)
-        self.schedule = Schedule(schedule, optim.lr)
+        factor = own_factor(schedule, factor)
+        if build and (optim.groups or optim.name == "custom"):
+            key = "optim.groups" if optim.groups else "optim=custom"
+            raise Refused(f"This recipe builds its own optimizer, and would ignore {key}. Drop it.")
+        self.optimizer: Optimizer | OwnOptimizer
+        if build or optim.name == "custom":
+            if schedule.factor is not None and not factor:
+                raise Refused("schedule.factor would replace your optimizer's lr. Drop it.")
+            build = build or partial(build_optimizer, config=optim)
+            self.optimizer = OwnOptimizer(model, partial(build, model))
+            self.name, self.gradients = self.optimizer.name, self.optimizer.gradients
+            self.schedule = Schedule(schedule, 1.0, factor)
+            self._scales = [float(group["lr"]) for group in self.optimizer.param_groups]
+            self._logged_scale = self._scales[0]
+        else:
+            self.name, self.gradients = optim.name, Gradients(model.parameters())
+            self.optimizer = build_optimizer(model, optim)
+            self.schedule = Schedule(schedule, optim.lr, factor)
+            scales = [1.0, *(rule.lr_scale for rule in optim.groups)]
+            self._scales = scales[-len(self.optimizer.param_groups) :]  # the first may be empty
+            self._logged_scale = 1.0
+        self._rates = [group["lr"] for group in self.optimizer.param_groups]
+        self._rate = 0.0
         self.scale = LossScale(precision)
+        self.average = MovingAverage(model, ema_decay) if ema_decay else None
+
+    def set_rates(self) -> None:
+        """For the next step."""
+        groups = self.optimizer.param_groups
+        if [group["lr"] for group in groups] != self._rates:
+            raise Refused(
+                "The optimizer's groups or their lr have been changed from outside, which a resume "
+                "could not repeat. Give start_training a `schedule` in place of a scheduler."
+            )
+        self._rate = self.schedule.next_rate
+        self._rates = [self._rate * scale for scale in self._scales]
+        for group, rate in zip(groups, self._rates, strict=True):
+            group["lr"] = rate
 
     def step(self, gradient_factor: float, touched: int) -> dict[str, float]:
         """Move the parameters whose bits are set in `touched`; return the step's metrics."""
         self.gradients.keep_only(touched)
         self.gradients.flat.mul_(gradient_factor)
-        metrics = {"lr": self.schedule.next_rate}
-        for group in self.optimizer.param_groups:
-            group["lr"] = metrics["lr"]
         self.optimizer.step()
+        if self.average:
+            self.average.update()
+        metrics = {"lr": self._rate * self._logged_scale}
         if self.scale.enabled:
             metrics["loss_scale"] = self.scale.value
         self.schedule.steps += 1

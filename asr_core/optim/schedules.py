@@ -1,9 +1,15 @@
 """Learning-rate schedules. None depends on when training ends, so a run can be extended."""
 
+import inspect
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from numbers import Real
+from typing import Any
 
-from asr_core.errors import require, require_choice, require_not_negative, require_positive
+from asr_core.errors import Refused, require, require_choice, require_not_negative, require_positive
+from asr_core.targets import resolve
 
 _NOAM = ("warmup_steps", "factor", "model_size")
 _BY_EPOCH = ("decay_per_epoch", "first_decay_epoch", "epoch_length")
@@ -15,7 +21,10 @@ SCHEDULE_KEYS = {
     "gloam": ("warmup_steps", *_BY_EPOCH),
     "epoch_decay": _BY_EPOCH,
     "tri_stage": ("warmup_steps", "hold_steps", "decay_steps", "initial_scale", "final_scale"),
+    "cosine": ("warmup_steps", "decay_steps", "final_scale"),
+    "custom": ("target", "args"),
 }
+Factor = Callable[[int, int], float]  # of the step, from 1, and the epoch, from 0
 
 
 @dataclass
@@ -32,13 +41,20 @@ class ScheduleConfig:
     decay_steps: int = 125_000
     initial_scale: float = 0.01
     final_scale: float = 0.05
+    target: str | None = None
+    args: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         require_choice("schedule.name", self.name, SCHEDULE_KEYS)
         require_positive("schedule", self, *_NOAM, "knee_factor", "epoch_length", "decay_steps")
         require_not_negative("schedule", self, "first_decay_epoch", "hold_steps", "initial_scale")
+        has_target = self.name != "custom" or bool(self.target)
+        require(
+            has_target, "schedule.target", "null", "a function's dotted name, as schedule=custom"
+        )
         for key in ("decay_per_epoch", "final_scale"):
-            value = getattr(self, key)
+            if (value := getattr(self, key)) == 0 and (self.name, key) == ("cosine", "final_scale"):
+                continue
             require(0 < value <= 1, f"schedule.{key}", value, "above 0 and at most 1")
 
 
@@ -65,7 +81,28 @@ def learning_rate(config: ScheduleConfig, peak: float, step: int, epoch: int) ->
                 return peak * (config.initial_scale + (1 - config.initial_scale) * warmed)
             decayed = (step - config.warmup_steps - config.hold_steps) / config.decay_steps
             return float(peak * config.final_scale ** min(1.0, max(0.0, decayed)))
+        case "cosine":
+            decayed = min(1.0, (step - config.warmup_steps) / config.decay_steps)
+            left = (1 + math.cos(math.pi * decayed)) / 2
+            return peak * (warmed if warmed < 1 else left + (1 - left) * config.final_scale)
     return peak
+
+
+def own_factor(config: ScheduleConfig, given: Factor | None) -> Factor | None:
+    """The recipe's function, or else the one that `schedule=custom` names, if either is there."""
+    if config.name != "custom":
+        return given
+    if given:
+        raise Refused("This recipe has a schedule of its own, so drop schedule=custom.")
+    function = resolve("schedule.target", config.target or "")
+    try:
+        inspect.signature(function).bind(1, 0, **config.args)
+    except TypeError as error:
+        raise Refused(
+            f"schedule.target={config.target} must take the step, the epoch and "
+            f"schedule.args={config.args} ({error}), and return the factor on the learning rate."
+        ) from error
+    return partial(function, **config.args)
 
 
 @dataclass
@@ -74,12 +111,22 @@ class Schedule:
 
     config: ScheduleConfig
     peak: float
+    factor: Factor | None = None  # in place of `config`
     steps: int = 0
     epoch: int = 0
 
     @property
     def next_rate(self) -> float:
-        return learning_rate(self.config, self.peak, self.steps + 1, self.epoch)
+        step = self.steps + 1
+        if self.factor is None:
+            return learning_rate(self.config, self.peak, step, self.epoch)
+        factor = self.factor(step, self.epoch)
+        if not (isinstance(factor, Real) and 0 <= float(factor) < math.inf):
+            raise Refused(
+                f"The schedule gives {factor!r} for step {step} in epoch {self.epoch}. It must "
+                "give a number of 0 or more."
+            )
+        return self.peak * float(factor)
 
     def state_dict(self) -> dict[str, int]:
         return {"steps": self.steps, "epoch": self.epoch}

@@ -7,11 +7,12 @@ import os
 import shutil
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from asr_core import files
+from asr_core.errors import Refused
 from asr_core.records.board import Board
 from asr_core.records.timing import PARTS
 
@@ -19,6 +20,37 @@ log = logging.getLogger(__name__)
 METRICS, EVENTS = "metrics.jsonl", "events.jsonl"
 _NOT_INCIDENTS = ("validation", "resume", "restore", "finetune", "config_changed", "stopped")
 _UNDONE_BY_A_RESUME = ("validation", "set_aside", "not_decoded")
+_OUR_NAMES = frozenset(
+    [
+        "step",
+        "epoch",
+        "lr",
+        "grad_norm",
+        "loss_scale",
+        "audio_seconds",
+        "wall_seconds",
+        "data_wait_seconds",
+        "padding",
+        "micro_batches",
+        "oom_retries",
+        "peak_memory_mb",
+        "utterances",
+        "audio_seconds_per_second",
+        "data_wait_share",
+        "event",
+        "time",
+        "message",
+        "best_by",
+        "higher_is_better",
+    ]
+) | {f"{part}_seconds" for part in PARTS}
+
+
+def check_names(metrics: Iterable[str], taken: Collection[str] = _OUR_NAMES) -> None:
+    """A recipe's metrics stand in the same lines as ours."""
+    for name in metrics:
+        if name in taken:
+            raise Refused(f"The records have a {name} of their own. Give the metric another name.")
 
 
 def read_records(path: Path) -> Iterator[dict[str, Any]]:
@@ -87,12 +119,16 @@ class Records:
             self._board.scalars(metrics["step"], "train", scalars)
             self._board.scalars(metrics["step"], "seconds", parts)
 
-    def validation(self, step: int, scores: dict[str, Any], message: str, samples: str) -> None:
+    def validation(
+        self, step: int, scores: dict[str, Any], details: dict[str, Any], message: str, samples: str
+    ) -> None:
+        """Each of `scores` gets a curve."""
         if self._board:
-            self.event(step, event="validation", message=message, **scores)
-            log.info(samples)
-            self._board.scalars(step, "dev", {name: scores[name] for name in ("loss", "wer")})
-            self._board.text(step, "dev/samples", samples)
+            self.event(step, event="validation", message=message, **scores, **details)
+            self._board.scalars(step, "dev", scores)
+            if samples:
+                log.info(samples)
+                self._board.text(step, "dev/samples", samples)
 
     def set_aside(self, step: int, utterance: str, cause: str, reason: str) -> None:
         details = {"utterance": utterance, "cause": cause, "reason": reason}

@@ -1,7 +1,7 @@
 """Alignments and word error rates."""
 
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from itertools import zip_longest
 from typing import NamedTuple
@@ -62,6 +62,12 @@ def score(transcripts: Iterable[Transcript]) -> Score:
     for transcript in transcripts:
         total.add(transcript, align(transcript.reference, transcript.hypothesis))
     return total
+
+
+def character_error_rate(transcripts: Sequence[Transcript]) -> float:
+    """In per cent, and with the spaces."""
+    errors = sum(Levenshtein.distance(each.reference, each.hypothesis) for each in transcripts)
+    return 100 * errors / max(1, sum(len(each.reference) for each in transcripts))
 
 
 def word_errors(reference: str, hypothesis: str) -> int:

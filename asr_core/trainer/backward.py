@@ -1,7 +1,5 @@
 """The local half of an update: forward and backward over one rank's micro-batches."""
 
-import torch
-
 from asr_core.batching.share import Share
 from asr_core.data.batch import Examples
 from asr_core.data.plan import Item
@@ -11,6 +9,7 @@ from asr_core.losses.loss import Loss, Objective
 from asr_core.losses.tally import Tally
 from asr_core.optim.optimization import Optimization
 from asr_core.optim.precision import autocast
+from asr_core.randomness import seed_all
 from asr_core.run.clock import DeviceClock
 from asr_core.run.memory import Memory
 from asr_core.seeds import derive_seed
@@ -26,7 +25,6 @@ class Backward:
         optimization: Optimization,
         clock: DeviceClock,
         memory: Memory,
-        *,
         precision: str,
         seed: int,
     ) -> None:
@@ -41,12 +39,10 @@ class Backward:
             examples.batch(device, step),
             derive_seed(self._seed, step, self._rank, number),
         )
-        torch.default_generator.manual_seed(seed)
-        if device.type == "cuda":
-            torch.cuda.manual_seed(seed)
+        seed_all(seed, device)
         if not self.model.training:
             self.model.train()
-        self.model.current_step = step
+        self.model.set_step(step)
         with self.clock.running(), autocast(self._precision, device):
             loss = self._objective(self.model, batch)
         self._memory.sample()  # the activations are at their most
@@ -55,6 +51,10 @@ class Backward:
     def backward(self, loss: Loss) -> None:
         with self.clock.running():
             (loss.total * self.optimization.scale.factor).backward()
+
+    def seed_alike(self, step: int) -> None:
+        """After the passes, what an optimizer or the recipe draws must be alike on all ranks."""
+        seed_all(derive_seed(self._seed, step, "optimizer"), self._memory.device)
 
     def probe(self, examples: Examples, step: int) -> None:
         self.backward(self.forward(examples, step, 0))

@@ -3,9 +3,13 @@
 import logging
 from typing import Any
 
+from torch import Tensor
+
+from asr_core.checkpoint.ranking import Ranking
 from asr_core.config import TrainConfig
 from asr_core.data.manifest import Manifest
 from asr_core.distributed.group import Group
+from asr_core.evaluation.validation import Verdict
 from asr_core.records import timing
 from asr_core.records.display import Display
 from asr_core.records.journal import Records
@@ -22,11 +26,13 @@ class Reporter:
         records: Records,
         adviser: timing.Adviser,
         manifest: Manifest,
+        dev_name: str,
         config: TrainConfig,
         group: Group,
         incidents: Incidents,
         memory: Memory,
     ) -> None:
+        self._dev_name = dev_name
         self.records, self.report, self.make_room = (
             records,
             incidents.report,
@@ -55,6 +61,16 @@ class Reporter:
             for incident in incidents:
                 self.records.event(step, **incident)
 
+    def validation(self, step: int, verdict: Verdict, ranking: Ranking) -> None:
+        self.incidents(step, verdict.incidents)
+        details = {
+            **verdict.counts,
+            "best_by": ranking.by,
+            "higher_is_better": ranking.higher_is_better,
+        }
+        message = f"step {step}  {self._dev_name}: {verdict.summary}"
+        self.records.validation(step, verdict.scores, details, message, verdict.samples)
+
     def update(
         self,
         line: dict[str, Any],
@@ -66,7 +82,7 @@ class Reporter:
         used = sorted(item for outcome in outcomes for item in outcome.used)
         audio_seconds = sum(item.seconds for item in used)
         seconds = [each["seconds"] for each in figures]
-        line |= {
+        line = {name: value for name, value in line.items() if not isinstance(value, Tensor)} | {
             "audio_seconds": round(audio_seconds, 3),
             "wall_seconds": round(wall_seconds, 6),
             "data_wait_seconds": round(max(parts["loading"] for parts in seconds), 6),

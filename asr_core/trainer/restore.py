@@ -3,20 +3,21 @@
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from asr_core.checkpoint.config import CheckpointConfig
 from asr_core.checkpoint.foreign import load_foreign
 from asr_core.checkpoint.origin import Origin
-from asr_core.checkpoint.tensors import listed, load_optimizer, load_weights, model_tensors
+from asr_core.checkpoint.tensors import listed, load_weights, model_tensors
 from asr_core.config import RunConfig, differences
 from asr_core.data.prepare import TrainingData, warn_of_characters
 from asr_core.errors import Refused
 from asr_core.layers import SpeechModel
-from asr_core.optim.optimization import Optimization
 from asr_core.tokenizer import Tokenizer
 from asr_core.trainer.state import Meters, Progress, RunState
+from asr_core.trainer.trained import Trained
 
 _PARTS = {
     "reset_optimizer": "optimizer state",
@@ -25,15 +26,18 @@ _PARTS = {
     "reset_meters": "meters",
 }
 _PLAN_KEYS = {"seed": "seed", "batch_seconds": "train.batch_seconds", "speeds": "data.speeds"}
+_PLAN_KEYS |= {"shares": "the shares of data.weights", "parts": "their corpora"}
 
 
 def choose_tokenizer(
     cfg: RunConfig, origin: Origin, data: TrainingData, own: Callable[[], Tokenizer | None]
-) -> Tokenizer:
+) -> Tokenizer | None:
     """Weights keep their tokenizer, even on another corpus, unless its settings have changed."""
-    if (checkpoint := origin.checkpoint) is None:
+    if (checkpoint := origin.checkpoint) is None or not checkpoint.pieces:
         tokenizer = own() or data.tokenizer
-    elif _wants_new_vocabulary(cfg, origin):
+    elif data.tokenizer is None:
+        tokenizer = own() and checkpoint.tokenizer
+    elif _wants_new_vocabulary(cfg.checkpoint, origin):
         tokenizer = data.tokenizer
     else:
         tokenizer = checkpoint.tokenizer
@@ -48,7 +52,7 @@ def choose_tokenizer(
                     "depend on the vocabulary fresh."
                 )
             tokenizer = data.tokenizer
-    if tokenizer.pieces != data.tokenizer.pieces:
+    if tokenizer and (data.tokenizer is None or tokenizer.pieces != data.tokenizer.pieces):
         warn_of_characters("train", data.train, tokenizer)
     return tokenizer
 
@@ -66,9 +70,9 @@ def check_compatible(cfg: RunConfig, origin: Origin, plan: dict[str, Any]) -> No
     if origin.kind == "finetune" or "reset_dataloader" in origin.resets or saved == plan:
         return
     changes = [
-        f"{key}: {saved[name]} -> {plan[name]}"
+        f"{key}: {saved.get(name)} -> {plan.get(name)}"
         for name, key in _PLAN_KEYS.items()
-        if saved[name] != plan[name]
+        if saved.get(name) != plan.get(name)
     ]
     changed = f"The batch plan has changed since {checkpoint} ({listed(changes)})"
     if saved["fingerprint"] != plan["fingerprint"]:
@@ -84,46 +88,62 @@ def check_compatible(cfg: RunConfig, origin: Origin, plan: dict[str, Any]) -> No
     raise Refused(f"{changed}, so its data position is void. Undo the change, or {remedy}.")
 
 
-def restore(
-    cfg: RunConfig,
+class Weights(NamedTuple):
+    """What became of the weights that a start was to take."""
+
+    fresh: list[str]
+    repairs: list[str]
+    events: list[dict[str, Any]]
+
+
+def restore_weights(
+    config: CheckpointConfig,
     origin: Origin,
     model: SpeechModel,
-    optimization: Optimization,
-    state: RunState,
-    tokenizer: Tokenizer,
+    pieces: list[str],
     build_model: Callable[[int], SpeechModel],
+) -> Weights:
+    checkpoint, skip = origin.checkpoint, []
+    other_tokens = checkpoint is not None and checkpoint.pieces != pieces
+    if pieces and (other_tokens or _wants_new_vocabulary(config, origin)):
+        skip = _vocabulary_tensors(model, build_model, len(pieces))
+    if checkpoint is None:
+        return Weights(
+            [], [], [_take_foreign(origin.foreign, model, skip)] if origin.foreign else []
+        )
+    fresh, removed = load_weights(checkpoint, model, partial=config.partial_weights, skip=skip)
+    changes = {"start fresh": fresh, "are dropped": removed}
+    return Weights(fresh, [f"weights {k} for {listed(x)}" for k, x in changes.items() if x], [])
+
+
+def restore_the_rest(
+    cfg: RunConfig, origin: Origin, weights: Weights, trained: Trained, state: RunState
 ) -> list[dict[str, Any]]:
     """Load into what this rank already holds; return the events that say what was done."""
-    checkpoint = origin.checkpoint
-    other_tokens = checkpoint is not None and checkpoint.tokenizer.pieces != tokenizer.pieces
-    skip = []
-    if other_tokens or _wants_new_vocabulary(cfg, origin):
-        skip = _vocabulary_tensors(model, build_model, len(tokenizer))
-    if checkpoint is None:
-        return [_take_foreign(origin.foreign, model, skip)] if origin.foreign else []
-    saved, partial = checkpoint.state, cfg.checkpoint.partial_weights
-    fresh, removed = load_weights(checkpoint, model, partial=partial, skip=skip)
-    repairs = [f"weights start fresh for {listed(fresh)}"] * bool(fresh)
-    repairs += [f"weights are dropped for {listed(removed)}"] * bool(removed)
-
+    if (checkpoint := origin.checkpoint) is None:
+        return weights.events
+    saved, repairs = checkpoint.state, list(weights.repairs)
     resets = list(_PARTS) if origin.kind == "finetune" else origin.resets
     if origin.kind != "finetune":
         state.progress = Progress(**saved["progress"])
         state.dev = saved["dev"] if origin.kind == "resume" and not repairs else None
     if "reset_optimizer" not in resets:
-        repairs += load_optimizer(checkpoint, model, optimization.optimizer, cfg.optim.name, fresh)
-        optimization.scale.load_state_dict(saved["loss_scale"])
+        repairs += trained.load(checkpoint, weights.fresh)
     if "reset_lr_scheduler" not in resets:
-        optimization.schedule.load_state_dict(saved["schedule"])
+        trained.optimization.schedule.load_state_dict(saved["schedule"])
     if "reset_dataloader" in resets:
         state.progress.epoch = state.progress.update = 0
     if "reset_meters" in resets:
         state.meters, state.dev = Meters(since_step=state.progress.step), None
     else:
-        state.meters = Meters(**saved["meters"])
+        state.meters = Meters.of(saved)
 
-    kept = ["weights", *(part for flag, part in _PARTS.items() if flag not in resets)]
-    reset = [_PARTS[flag] for flag in resets]
+    parts = {flag: [part] for flag, part in _PARTS.items()}
+    if trained.optimization.average:
+        parts["reset_optimizer"].append("moving average")
+    parts["reset_optimizer"] += trained.extra.objects
+    kept = ["weights", *(part for flag in parts if flag not in resets for part in parts[flag])]
+    reset = [part for flag in resets for part in parts[flag]]
     message = (
         f"Going on from {checkpoint} at step {state.progress.step}. "
         f"Kept: {', '.join(kept)}. Reset: {', '.join(reset) or 'nothing'}."
@@ -137,8 +157,8 @@ def restore(
     return events + [{"event": "repair", "message": f"Repaired: {each}."} for each in repairs]
 
 
-def _wants_new_vocabulary(cfg: RunConfig, origin: Origin) -> bool:
-    return cfg.checkpoint.new_vocabulary and origin.kind == "finetune"
+def _wants_new_vocabulary(config: CheckpointConfig, origin: Origin) -> bool:
+    return config.new_vocabulary and origin.kind == "finetune"
 
 
 def _take_foreign(path: Path, model: SpeechModel, skip: list[str]) -> dict[str, Any]:

@@ -5,71 +5,50 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
-
 from asr_core.batching.limits import Limits
-from asr_core.checkpoint import format as layout
 from asr_core.checkpoint import tensors
 from asr_core.checkpoint.writer import SaveFailed, Writer
 from asr_core.distributed.group import Group
 from asr_core.errors import Failed
-from asr_core.layers import SpeechModel
-from asr_core.optim.optimization import Optimization
 from asr_core.run.incidents import Report
+from asr_core.run.memory import Memory
 from asr_core.trainer.state import RunState, falls_on
+from asr_core.trainer.trained import Trained
 from asr_core.trainer.transaction import Diverged
 
 log = logging.getLogger(__name__)
 _FAILURES_IN_A_ROW = 3
 
 
-def compare_weights(group: Group, weights: dict[str, Tensor], when: str) -> None:
+def compare_ranks(group: Group, trained: Trained, when: str) -> None:
     """Ranks never send each other weights, so they check that theirs are the same."""
     if group.size > 1:
-        sums = group.gather(tensors.checksum(weights.values()))
+        sums = group.gather(trained.checksum())
         if odd := [number for number, checksum in enumerate(sums) if checksum != sums[0]]:
+            what = "weights or the recipe's state" if trained.extra.objects else "weights"
             raise Failed(
-                f"The weights of ranks {odd} differ from those of rank 0 {when}. Check that all "
+                f"The {what} of ranks {odd} differ from those of rank 0 {when}. Check that all "
                 "ranks run the same code on the same kind of device, and share exp_dir."
             )
 
 
-def contents_of(
-    model: SpeechModel,
-    optimization: Optimization,
-    attachments: dict[str, bytes],
-    state: dict[str, Any],
-) -> layout.Contents:
-    return layout.Contents(
-        model=tensors.model_tensors(model),
-        optimizer=tensors.optimizer_tensors(model, optimization.optimizer),
-        state=state
-        | {
-            "schedule": optimization.schedule.state_dict(),
-            "loss_scale": optimization.scale.state_dict(),
-        },
-        attachments=attachments,
-    )
-
-
 class Saver:
-    """`save` is a collective; rank 0 writes. `contents` adds the tensors to the run's state."""
+    """`save` is a collective; rank 0 writes."""
 
     def __init__(
         self,
         writer: Writer,
         state: RunState,
-        contents: Callable[[dict[str, Any]], layout.Contents],
+        trained: Trained,
         limits: Limits,
-        *,
-        compare: Callable[[str], None],
+        attachments: dict[str, bytes],
         group: Group,
-        may_copy: bool,
+        memory: Memory,
         alive: Callable[[], None],
         report: Report,
     ) -> None:
-        self._writer, self._state, self._contents, self._limits = writer, state, contents, limits
-        self._compare, self._group, self._may_copy = compare, group, may_copy
+        self._writer, self._state, self._trained, self._limits = writer, state, trained, limits
+        self._attachments, self._group, self._may_copy = attachments, group, memory.host_is_free
         self._alive, self._report, self._config = alive, report, writer.config
         self._saved_at = time.monotonic()
         self._saved: tuple[int, bool] | None = None
@@ -87,11 +66,12 @@ class Saver:
         minutes = self._config.every_minutes
         return minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes
 
-    def is_among_best(self, wer: float) -> bool:
+    def is_among_best(self, value: float) -> bool:
         """By what is on the disk, so only rank 0 should ask."""
         self.collect(wait=True)
-        best = self._writer.store.scores(self._state.meters.since_step)[: self._config.keep_best]
-        return len(best) < self._config.keep_best or any(wer < score.wer for score in best)
+        ranking, most = self._state.ranking, self._config.keep_best
+        best = self._writer.store.scores(self._state.meters.since_step, ranking)[:most]
+        return len(best) < most or any(ranking.badness(value) < each.badness for each in best)
 
     def save(self, *, wait: bool, last: bool) -> None:
         """A failure is only an incident, unless it keeps happening or this is the `last` save."""
@@ -99,7 +79,7 @@ class Saver:
         if group.from_main(lambda: self.collect(wait=True)) == self._version:
             return
         started = time.perf_counter()
-        self._compare(f"at step {step}")
+        compare_ranks(group, self._trained, f"at step {step}")
         memory = group.gather(self._limits.state_dict())
         how = group.from_main(lambda: self._write(memory, wait, last))
         self._saved_at = time.monotonic()
@@ -127,8 +107,12 @@ class Saver:
 
     def _write(self, memory: list[dict[str, Any]], wait: bool, last: bool) -> str | None:
         step = self._state.progress.step
-        contents = self._contents(self._state.state_dict() | {"memory": memory})
-        if name := tensors.first_non_finite(contents.model | contents.optimizer):
+        contents = self._trained.contents(
+            self._state.state_dict() | {"memory": memory}, self._attachments
+        )
+        # In the state of a recipe's own optimizer an infinity may have a meaning.
+        moments = {} if "optimizer" in contents.state else contents.optimizer
+        if name := tensors.first_non_finite(contents.model | moments):
             raise Diverged(step, f"{name} is not finite, so it has not been saved")
         self.mark_saved()
         if self._writer.start(step, contents, may_copy=self._may_copy and not wait):

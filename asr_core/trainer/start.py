@@ -2,21 +2,24 @@
 
 import errno
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import TypeVar
+
+from torch.optim import Optimizer
 
 from asr_core import logs
+from asr_core.checkpoint.own_state import Stateful
 from asr_core.checkpoint.store import Store
 from asr_core.config import RunConfig
-from asr_core.data.batch import Batch
 from asr_core.data.prepare import TrainingData
 from asr_core.distributed.group import Group, PeerLost
 from asr_core.errors import Ended, Failed, Refused, Stopped
+from asr_core.evaluation.validation import Validation
 from asr_core.layers import SpeechModel
-from asr_core.losses.loss import Loss, Objective
+from asr_core.losses.loss import Loss
 from asr_core.oom import is_out_of_memory
 from asr_core.records import status
 from asr_core.records.ending import record_error, record_finish, record_freeze
@@ -27,7 +30,8 @@ from asr_core.run.joining import join
 from asr_core.run.memory import Memory
 from asr_core.run.pulse import RANKS_FOLDER, Pulse
 from asr_core.tokenizer import Tokenizer
-from asr_core.trainer.assemble import Recipe, assemble
+from asr_core.trainer.assemble import assemble
+from asr_core.trainer.recipe import Recipe
 from asr_core.trainer.state import RunState
 from asr_core.trainer.trainer import Trainer
 
@@ -40,24 +44,43 @@ def start_training(
     *,
     prepare_data: Callable[[], TrainingData],
     build_model: Callable[[int], M],
-    compute_loss: Callable[[M, Batch], Loss] | None = None,
-    build_loss: Callable[[TrainingData], Callable[[M, Batch], Loss]] | None = None,
+    compute_loss: Callable[..., Loss] | None = None,
+    build_loss: Callable[[TrainingData], Callable[..., Loss]] | None = None,
     build_tokenizer: Callable[[], Tokenizer | None] = lambda: None,
+    build_optimizer: Callable[[M], Optimizer | Sequence[Optimizer]] | None = None,
+    schedule: Callable[[int, int], float] | None = None,
+    build_state: Callable[[M], Mapping[str, Stateful]] | None = None,
+    build_validation: Callable[[TrainingData], Validation] | None = None,
 ) -> Iterator[Trainer]:
     """Start or resume the run in `cfg.exp_dir`, as one of the job's ranks.
 
-    `build_model` is given the size of the vocabulary. `compute_loss` is given the model and a
-    micro-batch; it may be called again for the same utterances, so it must keep no state. A
-    loss that depends on the training data is given as `build_loss` instead, which returns it.
-    `build_tokenizer` may give a pretrained model's own, to start with in place of the data's.
+    Args:
+        build_model: is given the size of the vocabulary, which is 0 without a tokenizer.
+        compute_loss: is given the model, a micro-batch, and each of `build_state`'s objects by
+            its name. It may be called again for the same utterances, so it must keep no state.
+        build_loss: returns `compute_loss`, for one that depends on the training data.
+        build_tokenizer: may give a pretrained model's own, to start with in place of the data's.
+        build_optimizer: replaces `cfg.optim`. Each group's `lr` is its peak. It is called twice,
+            as a first copy takes a trial step.
+        schedule: replaces `cfg.schedule`. It is given the step from 1 and the epoch from 0, and
+            returns the factor on the peaks.
+        build_state: returns objects with `state_dict` and `load_state_dict`, which checkpoints
+            then keep. The model that it is given has the weights that this start begins with.
+        build_validation: replaces greedy CTC decoding.
     """
-    if (compute_loss is None) == (build_loss is None):
+    if compute_loss and not build_loss:
+        build_loss = partial(_constant, compute_loss)
+    elif compute_loss or not build_loss:
         raise TypeError("start_training takes either compute_loss or build_loss.")
-
-    def objective(data: TrainingData) -> Objective:
-        return cast(Objective, build_loss(data) if build_loss else compute_loss)
-
-    recipe = Recipe(build_model, objective, build_tokenizer)
+    recipe = Recipe(
+        build_model,
+        build_loss,
+        build_tokenizer,
+        build_optimizer,
+        schedule,
+        build_state,
+        build_validation,
+    )
     exp_dir, state, started = Path(cfg.exp_dir), None, time.monotonic()
     with ExitStack() as stack:
         group, memory = _claim(stack, cfg)
@@ -101,6 +124,10 @@ def start_training(
             _announce_finish(exp_dir, state, cfg.data.dev_name, was_finished)
 
 
+def _constant(loss: Callable[..., Loss], data: TrainingData) -> Callable[..., Loss]:
+    return loss
+
+
 def _claim(stack: ExitStack, cfg: RunConfig) -> tuple[Group, Memory]:
     """Join the other ranks, and hold `exp_dir` until `stack` is closed."""
     exp_dir = Path(cfg.exp_dir)
@@ -140,13 +167,21 @@ def _as_ending(
 
 
 def _announce_finish(exp_dir: Path, state: RunState, dev_name: str, was_finished: bool) -> None:
-    step, meters = state.progress.step, state.meters
+    step, best, ranking = state.progress.step, state.best, state.ranking
     message = f"Finished at step {step}."
     if was_finished:
         message = (
             f"This run has already finished, at step {step}. "
             "Raise train.max_steps or train.max_epochs to extend it."
         )
-    if meters.best_wer is not None:
-        message += f" Best WER on {dev_name}: {meters.best_wer:.2f} % at step {meters.best_step}."
-    record_finish(exp_dir, message, step=step, best_wer=meters.best_wer)
+    if best:
+        message += (
+            f" Best {ranking.label} on {dev_name}: {ranking.show(best.value)} at step {best.step}."
+        )
+    wer = state.meters.best.get("wer")
+    scores = {
+        "best_wer": wer and wer.value,
+        "best_by": ranking.by,
+        "best_score": best and best.value,
+    }
+    record_finish(exp_dir, message, step=step, **scores)

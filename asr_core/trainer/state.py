@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from asr_core.checkpoint.ranking import Ranking
 from asr_core.config import TrainConfig
 from asr_core.data.plan import Position, Update
 
@@ -24,12 +25,38 @@ class Progress:
 
 
 @dataclass
+class Best:
+    value: float
+    step: int
+    higher_is_better: bool = False
+
+
+@dataclass
 class Meters:
     since_step: int = 0  # when they were last reset
     audio_seconds: float = 0.0
     wall_seconds: float = 0.0
-    best_wer: float | None = None
-    best_step: int | None = None
+    best: dict[str, Best] = field(default_factory=dict)  # of each score, so best_by may change
+
+    def note(self, name: str, candidate: Best) -> None:
+        badness, known = Ranking(name, candidate.higher_is_better).badness, self.best.get(name)
+        if known is None or badness(candidate.value) < badness(known.value):
+            self.best[name] = candidate
+
+    def state_dict(self) -> dict[str, Any]:
+        """Format 1 has the best WER among the meters, and nothing may be added to those."""
+        meters = asdict(self)
+        best = meters.pop("best")
+        wer = best.pop("wer", {})
+        meters |= {"best_wer": wer.get("value"), "best_step": wer.get("step")}
+        return {"meters": meters, "best": best}
+
+    @classmethod
+    def of(cls, state: dict[str, Any]) -> "Meters":
+        meters = dict(state["meters"])
+        best = {name: Best(**each) for name, each in state.get("best", {}).items()}
+        wer = Best(meters.pop("best_wer"), meters.pop("best_step"))
+        return cls(**meters, best=best if wer.value is None else best | {"wer": wer})
 
 
 @dataclass
@@ -37,9 +64,18 @@ class RunState:
     plan: dict[str, Any]  # what the position is a position in
     requests: dict[str, Any]  # the restore and the resets that have been carried out
     run: str | None  # shared by the checkpoints of one run, wherever they are moved
+    best_by: str
     progress: Progress = field(default_factory=Progress)
     meters: Meters = field(default_factory=Meters)
     dev: dict[str, Any] | None = None  # the scores of this very step, if it has been validated
+
+    @property
+    def best(self) -> Best | None:
+        return self.meters.best.get(self.best_by)
+
+    @property
+    def ranking(self) -> Ranking:
+        return Ranking(self.best_by, self.best is not None and self.best.higher_is_better)
 
     def advance(self, update: Update, train: TrainConfig, *, is_step: bool) -> None:
         progress = self.progress
@@ -54,7 +90,7 @@ class RunState:
         )
 
     def state_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        return asdict(self) | self.meters.state_dict()
 
 
 def falls_on(count: int, every: int | None) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,9 +16,10 @@ from asr_core.evaluation import runner
 from asr_core.evaluation.validation import Verdict
 from asr_core.layers import SpeechModel
 from asr_core.run.crashes import CrashLog
+from asr_core.trainer.extra_state import ExtraState
 from asr_core.trainer.reporter import Reporter
 from asr_core.trainer.saver import Saver
-from asr_core.trainer.state import RunState
+from asr_core.trainer.state import Best, RunState
 from asr_core.trainer.transaction import Diverged, Transaction, place_of
 
 
@@ -28,6 +29,7 @@ class Trainer:
     def __init__(
         self,
         model: SpeechModel,
+        extra: ExtraState,
         state: RunState,
         config: TrainConfig,
         *,
@@ -50,11 +52,21 @@ class Trainer:
         self._plan, self._loader, self._begin, self._validate = plan, loader, begin, validate
         self._saver, self._reporter, self._group, self._crashes = saver, reporter, group, crashes
         self._deadline, self._tolerance = deadline, Tolerance(config.max_set_aside)
-        self._checkpoint_due = self._out_of_time = False
+        self._extra, self._checkpoint_due, self._out_of_time = extra, False, False
 
     @property
     def model(self) -> SpeechModel:
         return self._model
+
+    @property
+    def state(self) -> Mapping[str, Any]:
+        """What `build_state` has returned. Change it right after `step`, and nowhere else."""
+        return self._extra.objects
+
+    @property
+    def scores(self) -> dict[str, Any] | None:
+        """Those of the current step, if it has been validated, also by an earlier start."""
+        return self._state.dev and dict(self._state.dev)
 
     @property
     def validation_due(self) -> bool:
@@ -67,8 +79,13 @@ class Trainer:
     @property
     def best_wer(self) -> float:
         """The lowest dev WER so far, in per cent."""
-        best = self._state.meters.best_wer
-        return math.inf if best is None else best
+        best = self._state.meters.best.get("wer")
+        return best.value if best else math.inf
+
+    @property
+    def best_score(self) -> float:
+        """The best value of train.best_by so far; NaN if it has had none."""
+        return self._state.best.value if self._state.best else math.nan
 
     def updates(self) -> Iterator[Update]:
         """The updates still to be made. Pass each to `step`."""
@@ -90,15 +107,22 @@ class Trainer:
             if progress.position == update.position:
                 raise RuntimeError("Each update must be passed to `step` before the next is drawn.")
 
-    def step(self, update: Update) -> None:
-        """Make the update, however many attempts and micro-batches it takes."""
+    def step(self, update: Update) -> dict[str, Any] | None:
+        """Make the update, however many attempts and micro-batches it takes.
+
+        Returns its step, epoch, losses, metrics, lr and grad_norm, which are alike on all ranks;
+        or None if all its utterances were set aside, so that no step was made.
+        """
+        self._extra.check()
         started, number, reporter = time.perf_counter(), self._progress.step + 1, self._reporter
         work = self._begin(update, number)
         with self._saving_if_ended():
             outcomes = work.prepare()
             set_aside = [each for outcome in outcomes for each in outcome.set_aside]
             self._tolerance.add(sum(len(outcome.used) for outcome in outcomes), set_aside)
+        self._extra.check()
         metrics = work.commit(outcomes)
+        self._extra.may_change()
         self._passed(place_of(update))
         figures = self._group.gather_from(lambda: self._figures(work))
         reporter.incidents(number, *(each["incidents"] for each in figures))
@@ -107,31 +131,36 @@ class Trainer:
         self._state.advance(update, self._config, is_step=metrics is not None)
         self._checkpoint_due |= figures[0]["overdue"]
         self._out_of_time = figures[0]["out_of_time"]
-        if metrics is not None:
-            self._checkpoint_due |= self._saver.falls_on(number)
-            line, meters = (
-                {"step": number, "epoch": update.position.epoch, **metrics},
-                self._state.meters,
-            )
-            wall_seconds = time.perf_counter() - started
-            meters.audio_seconds += reporter.update(line, outcomes, figures, wall_seconds)
-            meters.wall_seconds += wall_seconds
+        if metrics is None:
+            return None
+        self._checkpoint_due |= self._saver.falls_on(number)
+        line, meters = (
+            {"step": number, "epoch": update.position.epoch, **metrics},
+            self._state.meters,
+        )
+        wall_seconds = time.perf_counter() - started
+        meters.audio_seconds += reporter.update(line, outcomes, figures, wall_seconds)
+        meters.wall_seconds += wall_seconds
+        return line
 
     def validate(self) -> float:
-        """Score the dev set with greedy decoding; return the WER in per cent."""
-        step, meters = self._progress.step, self._state.meters
+        """Score the dev set; return the score that train.best_by names, or NaN if it has none."""
+        state, step = self._state, self._progress.step
+        self._extra.check()
         with self._saving_if_ended():
             verdict = self._validate(step)
         self._passed(runner.PLACE)
         self._read_ahead()
         self._reporter.flush_incidents(step)
-        self._state.dev, self._progress.validation_due = verdict.scores, False
-        if (wer := verdict.scores["wer"]) < self.best_wer:
-            meters.best_wer, meters.best_step = wer, step
-        self._reporter.incidents(step, verdict.incidents)
-        self._reporter.records.validation(step, verdict.scores, verdict.summary, verdict.samples)
-        self._checkpoint_due |= self._group.from_main(lambda: self._saver.is_among_best(wer))
-        return wer
+        state.dev, self._progress.validation_due = verdict.scores | verdict.counts, False
+        for name, value in verdict.scores.items():
+            if value is not None:
+                state.meters.note(name, Best(value, step, name in verdict.higher_is_better))
+        self._reporter.validation(step, verdict, state.ranking)
+        if (score := verdict.scores.get(state.best_by)) is None:
+            return math.nan
+        self._checkpoint_due |= self._group.from_main(lambda: self._saver.is_among_best(score))
+        return score
 
     def save(self) -> None:
         """Save a checkpoint, in the background where memory allows."""
@@ -148,6 +177,7 @@ class Trainer:
         self._save(wait=True, last=True)
 
     def _save(self, *, wait: bool, last: bool = False) -> None:
+        self._extra.check()
         self._reporter.records.sync()
         if self._progress.step or self._config.max_steps == 0:  # which asks for the untrained model
             self._saver.save(wait=wait, last=last)

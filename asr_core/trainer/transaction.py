@@ -14,8 +14,9 @@ from asr_core.checkpoint.tensors import first_non_finite, model_tensors
 from asr_core.data.plan import Item, Update
 from asr_core.distributed.group import Group
 from asr_core.errors import Failed, Stopped
-from asr_core.losses.tally import Sums
+from asr_core.losses.tally import Sums, means
 from asr_core.oom import is_out_of_memory
+from asr_core.records.journal import check_names
 from asr_core.run.crashes import CrashLog
 from asr_core.run.incidents import Report
 from asr_core.trainer.backward import Accumulation, Backward, Trace
@@ -59,14 +60,13 @@ class Transaction:
         self,
         passes: Backward,
         batcher: Batcher,
-        update: Update,
-        step: int,
-        *,
         clip_norm: float | None,
         group: Group,
         crashes: CrashLog,
         tick: Callable[[], None],
         report: Report,
+        update: Update,
+        step: int,
     ) -> None:
         self._passes, self._optimization, self._batcher = passes, passes.optimization, batcher
         self._group, self._crashes, self._tick, self._report = group, crashes, tick, report
@@ -80,6 +80,7 @@ class Transaction:
         """Compute finite gradients on every rank. Whatever this raises, the model is untouched."""
         scale = self._optimization.scale
         before = scale.state_dict()
+        self._optimization.set_rates()
         try:
             outcomes = self._group.gather_from(self._first_attempt)
             if not all(outcome.is_finite for outcome in outcomes):
@@ -89,6 +90,7 @@ class Transaction:
             raise
         finally:
             self._share.loaded = None
+        check_names(Sums.of(outcome.sums for outcome in outcomes).as_metrics())
         return outcomes
 
     def commit(self, outcomes: list[Outcome]) -> dict[str, Any] | None:
@@ -190,11 +192,11 @@ class Transaction:
         factor = (self._clip_norm / norm if norm > self._clip_norm else 1) / normaliser
         touched = reduce(operator.or_, (outcome.touched for outcome in outcomes))
         stepped = self._group.together(lambda: self._step_optimizer(factor, touched))
-        losses = {name: loss / sums.frames for name, loss in sums.losses.items()}
-        return losses | stepped | {"grad_norm": norm}
+        return means(sums.as_metrics()) | stepped | {"grad_norm": norm}
 
     def _step_optimizer(self, gradient_factor: float, touched: int) -> dict[str, float]:
         started = time.perf_counter()
+        self._passes.seed_alike(self._step)
         try:
             metrics = self._optimization.step(gradient_factor, touched)
         except Exception as error:

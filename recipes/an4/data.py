@@ -1,7 +1,7 @@
 """AN4: spelled names, numbers and commands. Every tenth training speaker is held out as dev."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from asr_core import data
@@ -46,18 +46,17 @@ def read_list(corpus: Path, name: str, text: TextConfig) -> list[data.Utterance]
 
 def read_parts(cfg: DataConfig, parts: list[str], text: TextConfig) -> list[data.Utterance]:
     corpus, utterances = Path(cfg.corpus_dir), []
-    for part in parts:
-        if part == "test":
-            utterances += read_list(corpus, "test", text)
-        else:
-            both = read_list(corpus, "train", text)
-            held_out = sorted({str(utterance.speaker) for utterance in both})[5::10]
-            utterances += [each for each in both if (each.speaker in held_out) == (part == "dev")]
+    for part, name in enumerate(parts):
+        listed = read_list(corpus, "test" if name == "test" else "train", text)
+        if name != "test":
+            held_out = sorted({str(utterance.speaker) for utterance in listed})[5::10]
+            listed = [each for each in listed if (each.speaker in held_out) == (name == "dev")]
+        utterances += [replace(each, part=part) for each in listed]
     return utterances
 
 
 def training_data(
-    cfg: DataConfig, text: TextConfig, tokenizer: TokenizerConfig
+    cfg: DataConfig, text: TextConfig, tokenizer: TokenizerConfig | None
 ) -> data.TrainingData:
     train, dev = read_parts(cfg, cfg.train, text), read_parts(cfg, cfg.dev, text)
     augmentation = data.Augmentation(cfg.speeds, features=cfg.spec_augment.apply)

@@ -89,7 +89,7 @@ def train(cfg: Config) -> float:
                 trainer.validate()
             if trainer.checkpoint_due:
                 trainer.save()
-    return trainer.best_wer
+    return trainer.best_score
 
 
 if __name__ == "__main__":

@@ -55,7 +55,10 @@ def train_and_dev(cfg: DataConfig, text: TextConfig) -> tuple[data.Listing, data
 
 
 def training_data(
-    cfg: DataConfig, text: TextConfig, tokenizer: TokenizerConfig, frame_rate: float | None = None
+    cfg: DataConfig,
+    text: TextConfig,
+    tokenizer: TokenizerConfig | None,
+    frame_rate: float | None = None,
 ) -> data.TrainingData:
     """The test sets are prepared too, so that what is wrong with them shows before training."""
     (train, dev), tests = train_and_dev(cfg, text), _each(cfg, "test", cfg.test, text)

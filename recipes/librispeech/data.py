@@ -43,7 +43,7 @@ class DataConfig(data.DataConfig):
 def read_parts(cfg: DataConfig, parts: list[str], text: TextConfig) -> list[data.Utterance]:
     """A part holds <speaker>/<chapter>/, with audio files and a list of `id words` lines."""
     utterances: list[data.Utterance] = []
-    for folder in (Path(cfg.corpus_dir, part) for part in parts):
+    for part, folder in enumerate(Path(cfg.corpus_dir, name) for name in parts):
         if not folder.is_dir():
             raise data.missing_corpus(folder, "the parts in data.train, data.dev and data.test")
         before = len(utterances)
@@ -53,9 +53,8 @@ def read_parts(cfg: DataConfig, parts: list[str], text: TextConfig) -> list[data
                 if not words:
                     raise Refused(f"{where} has no transcript. A line is an id and its words.")
                 audio, speaker = path.with_name(f"{name}.flac"), path.parent.parent.name
-                utterances.append(
-                    data.Utterance(name, audio, text.normalize(" ".join(words)), speaker)
-                )
+                said = text.normalize(" ".join(words))
+                utterances.append(data.Utterance(name, audio, said, speaker, part=part))
         if len(utterances) == before:
             raise Refused(
                 f"{folder} is empty: it has no transcripts in <speaker>/<chapter>/*.trans.txt. "
@@ -65,7 +64,7 @@ def read_parts(cfg: DataConfig, parts: list[str], text: TextConfig) -> list[data
 
 
 def training_data(
-    cfg: DataConfig, text: TextConfig, tokenizer: TokenizerConfig
+    cfg: DataConfig, text: TextConfig, tokenizer: TokenizerConfig | None
 ) -> data.TrainingData:
     train, dev = read_parts(cfg, cfg.train, text), read_parts(cfg, cfg.dev, text)
     noise = None

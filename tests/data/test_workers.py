@@ -39,7 +39,8 @@ def assert_as_read_here(loaded, reader, share):
     expected = load(reader, share, no_tick)
     assert (loaded.places, loaded.unusable) == (expected.places, expected.unusable)
     ours, theirs = (vars(each.examples.batch(CPU, 0)) for each in (loaded, expected))
-    assert ours.pop("ids") == theirs.pop("ids")
+    for name in ("ids", "texts", "speakers", "languages", "columns"):
+        assert ours.pop(name) == theirs.pop(name)
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
 

@@ -100,7 +100,7 @@ def test_with_workers_the_rank_reads_nothing_itself(tmp_path, corpus, unbroken, 
 def test_gradients_know_who_has_had_one_without_a_hook():
     model = torch.nn.Sequential(*(torch.nn.Linear(2, 2, bias=False) for _ in range(3)))
     model[0].requires_grad_(False)
-    gradients = Gradients(model)
+    gradients = Gradients(model.parameters())
     (0 * model[:2](torch.ones(2))).sum().backward()  # a gradient of zero counts too
     assert gradients.touched == 0b010
     gradients.flat.mul_(2)

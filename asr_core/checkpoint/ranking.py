@@ -1,0 +1,30 @@
+"""Which validation score makes a checkpoint the best."""
+
+from typing import Any, NamedTuple
+
+_RATES = ("wer", "cer")
+
+
+class Ranking(NamedTuple):
+    by: str = "wer"
+    higher_is_better: bool = False
+
+    @classmethod
+    def of(cls, state: dict[str, Any], by: str | None = None) -> "Ranking":
+        """That of a checkpoint's state, unless `by` names another of its scores."""
+        by = by or state.get("best_by", "wer")
+        return cls(by, state.get("best", {}).get(by, {}).get("higher_is_better", False))
+
+    def badness(self, value: float) -> float:
+        return -value if self.higher_is_better else value
+
+    @property
+    def is_percentage(self) -> bool:
+        return self.by in _RATES
+
+    @property
+    def label(self) -> str:
+        return self.by.upper() if self.is_percentage else self.by
+
+    def show(self, value: float) -> str:
+        return f"{value:.2f} %" if self.is_percentage else f"{value:.4f}"

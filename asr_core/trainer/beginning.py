@@ -1,0 +1,155 @@
+"""What a start begins from: a checkpoint or scratch, its plan, its tokenizer and its model."""
+
+import logging
+import uuid
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from asr_core import files
+from asr_core.batching.share import SetAside
+from asr_core.batching.tolerance import check_share
+from asr_core.checkpoint.config import CheckpointConfig
+from asr_core.checkpoint.origin import Origin, find_origin
+from asr_core.checkpoint.store import Store, passed_over
+from asr_core.config import RunConfig
+from asr_core.data.mix import Mix
+from asr_core.data.plan import Plan
+from asr_core.data.prepare import TrainingData
+from asr_core.distributed.group import Group
+from asr_core.errors import Refused, require
+from asr_core.layers.speech_model import SpeechModel, building_for
+from asr_core.optim import precision
+from asr_core.optim.optimization import Optimization
+from asr_core.randomness import seed_all
+from asr_core.records.journal import Records
+from asr_core.run import crashes as crash_notes
+from asr_core.run.fitting import under_the_cap
+from asr_core.run.memory import Memory
+from asr_core.run.pulse import RANKS_FOLDER
+from asr_core.seeds import derive_seed
+from asr_core.trainer import restore
+from asr_core.trainer.extra_state import ExtraState
+from asr_core.trainer.recipe import Recipe
+from asr_core.trainer.state import RunState
+from asr_core.trainer.trained import Trained
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Beginning:
+    origin: Origin
+    plan: Plan
+    data: TrainingData  # with the tokenizer that the weights need
+    left_out: list[SetAside]
+    state: RunState
+
+
+def settle(cfg: RunConfig, recipe: Recipe, data: TrainingData, group: Group) -> Beginning:
+    """All that can be decided and checked without the model. This also settles `cfg.precision`."""
+    store = Store(Path(cfg.exp_dir))
+    left_out = [SetAside(k, "unreadable", v["reason"]) for k, v in data.train.unreadable.items()]
+    check_share(left_out, len(data.train) + len(left_out), cfg.train.max_set_aside)
+    origin = _agree_on_origin(group, store, cfg.checkpoint)
+    goes_on = origin.checkpoint if origin.kind != "finetune" else None
+    so_far = goes_on.config["precision"] if goes_on else None
+    cfg.precision = precision.for_training(cfg.precision, so_far, group)
+    if mix := Mix(data.train, cfg.data.train, cfg.data.weights) if cfg.data.weights else None:
+        log.info(mix)
+    speeds, seconds = data.augmentation.speeds, cfg.train.batch_seconds
+    plan = Plan(data.train, seed=cfg.seed, batch_seconds=seconds, speeds=speeds, mix=mix)
+    choose = partial(restore.choose_tokenizer, cfg, origin, data, recipe.build_tokenizer)
+    data = replace(data, tokenizer=group.together_untimed(choose))
+    restore.check_compatible(cfg, origin, plan.identity)
+    has_weights = cfg.decode.weights != "ema" or bool(cfg.train.ema_decay)
+    require(has_weights, "decode.weights", "ema", "raw or null without train.ema_decay")
+    state = RunState(plan.identity, origin.requests, _run_id(origin, store), cfg.train.best_by)
+    return Beginning(origin, plan, data, left_out, state)
+
+
+def allocate(
+    cfg: RunConfig, recipe: Recipe, beginning: Beginning, memory: Memory
+) -> tuple[Trained, list[dict[str, Any]]]:
+    """Build and restore all that lasts, under the cap; also return the events that say how.
+
+    The weights come first, since an optimizer, an average or a teacher may start from them.
+    """
+    origin, tokenizer, device = beginning.origin, beginning.data.tokenizer, memory.device
+    folder = origin.checkpoint.folder if origin.checkpoint else None
+    build_model = building_for(folder)(recipe.build_model)
+    pieces = tokenizer.pieces if tokenizer else []
+    build = partial(build_model, len(pieces))
+    with under_the_cap(memory, build, copies=4 + cfg.optim.amsgrad + bool(cfg.train.ema_decay)):
+        seed_all(derive_seed(cfg.seed, "weights"), device)
+        model = build().to(device)
+        _check_model(model, cfg.features.sampling_rate)
+        weights = restore.restore_weights(cfg.checkpoint, origin, model, pieces, build_model)
+        seed_all(derive_seed(cfg.seed, "state"), device)
+        extra = ExtraState(recipe.build_state(model) if recipe.build_state else {}, device)
+        optimization = Optimization(
+            model,
+            cfg.optim,
+            cfg.schedule,
+            precision=cfg.precision,
+            ema_decay=cfg.train.ema_decay,
+            build=recipe.build_optimizer,
+            factor=recipe.schedule,
+        )
+    trained = Trained(model, optimization, extra)
+    events = restore.restore_the_rest(cfg, origin, weights, trained, beginning.state)
+    extra.check()  # which also finds what no checkpoint could hold
+    return trained, events
+
+
+def open_records(
+    records: Records, config: str, beginning: Beginning, events: list[dict[str, Any]]
+) -> dict[str, Any]:
+    """Returns the history of crashes."""
+    origin, step = beginning.origin, beginning.state.progress.step
+    exp_dir = records.exp_dir
+    files.write_text(exp_dir / "config.yaml", config)
+    records.open(step)
+    for path, problem in (origin.damaged | origin.damaged_source).items():
+        kept = Store(exp_dir).set_apart(path) if path in origin.damaged else path
+        message = f"{passed_over(path, problem)} It is kept as {kept}."
+        records.event(step, event="damaged_checkpoint", message=message)
+    history, incidents = crash_notes.review(exp_dir, exp_dir / RANKS_FOLDER)
+    for event in (*events, *incidents):
+        records.event(step, **event)
+    if origin.kind != "resume":
+        for each in beginning.left_out:
+            records.set_aside(step, *each)
+    return history
+
+
+def _agree_on_origin(group: Group, store: Store, config: CheckpointConfig) -> Origin:
+    """Each rank verifies the checkpoints for itself, as it sees them."""
+    group.from_main(store.tidy)
+    origin = group.together_untimed(lambda: find_origin(store, config))
+    seen = group.gather(origin.checkpoint and (origin.checkpoint.step, origin.checkpoint.digest))
+    if len(set(seen)) > 1:
+        steps = [each and each[0] for each in seen]
+        raise Refused(
+            f"The ranks see different checkpoints (by rank, steps {steps}). exp_dir must be on a "
+            "file system that all of them share."
+        )
+    return origin
+
+
+def _run_id(origin: Origin, store: Store) -> str | None:
+    """A start from another run's checkpoint is a new run, not to be averaged with that one."""
+    checkpoint = origin.checkpoint
+    if checkpoint and checkpoint.folder.parent.resolve() == store.folder.resolve():
+        return checkpoint.state.get("run")
+    return uuid.uuid4().hex
+
+
+def _check_model(model: SpeechModel, rate: int) -> None:
+    expected = f"{model.sampling_rate}, the rate that the model was trained on"
+    require(model.sampling_rate in (None, rate), "features.sampling_rate", rate, expected)
+    if any(isinstance(each, torch.nn.modules.batchnorm._BatchNorm) for each in model.modules()):
+        log.warning("The model has BatchNorm, so splitting a batch will change its gradient.")

@@ -1,0 +1,2 @@
+name: cosine
+final_scale: 0.0
