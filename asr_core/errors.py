@@ -48,6 +48,12 @@ def require_positive(section: str, config: object, *names: str) -> None:
         require(value is None or 0 < value < float("inf"), f"{section}.{name}", value, "above 0")
 
 
+def require_fraction(section: str, config: object, *names: str) -> None:
+    for name in names:
+        value = getattr(config, name)
+        require(0 <= value < 1, f"{section}.{name}", value, "from 0 to below 1")
+
+
 def require_not_negative(section: str, config: object, *names: str) -> None:
     """Refuse each named field that is neither None nor a finite number from zero up."""
     for name in names:

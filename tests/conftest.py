@@ -6,7 +6,7 @@ from hypothesis import settings
 
 pytest.register_assert_rewrite("tests.support")
 
-from tests.support import Run, kill_job, write_corpus  # noqa: E402
+from tests.support import Run, kill_job, write_corpus, write_speakers  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -24,6 +24,11 @@ def _end_leftover_processes():
 @pytest.fixture(scope="session")
 def corpus(tmp_path_factory):
     return write_corpus(tmp_path_factory.mktemp("corpus"))
+
+
+@pytest.fixture(scope="session")
+def speakers(tmp_path_factory):
+    return write_speakers(tmp_path_factory.mktemp("speakers"))
 
 
 @pytest.fixture

@@ -20,6 +20,7 @@ import soundfile
 import torch
 from safetensors.torch import load_file
 
+from asr_core import files
 from asr_core.cli.__main__ import main
 from asr_core.processes import STOP_SIGNALS
 from tests.warm import Warm
@@ -52,32 +53,46 @@ MICRO = {
 }
 
 
-def write_part(folder, durations, speaker=1, beeps=False):
+def write_part(folder, durations, speaker=1, beeps=False, base_pitch=300.0, chapter="1"):
     """A part in LibriSpeech's layout, in which each word is a tone; return its ids.
 
     With `beeps`, the tones are short. A model learns those in seconds.
     """
-    chapter = folder / str(speaker) / "1"
-    chapter.mkdir(parents=True)
+    folder = folder / str(speaker) / chapter
+    folder.mkdir(parents=True)
     lines = []
     for number, seconds in enumerate(durations):
-        name, random = f"{speaker}-1-{number:04d}", np.random.RandomState(1000 * speaker + number)
+        name, random = (
+            f"{speaker}-{chapter}-{number:04d}",
+            np.random.RandomState(1000 * speaker + number),
+        )
         words = random.randint(4, size=max(1, int(seconds * 2)))
         times = np.arange(int(seconds * 16000))
-        pitch = 300.0 * (1 + words[times * len(words) // len(times)])
+        pitch = base_pitch * (1 + words[times * len(words) // len(times)])
         level = 0.3 * (abs(times * len(words) / len(times) % 1 - 0.5) < 0.08) if beeps else 0.3
         audio = level * np.sin(2 * np.pi * pitch * times / 16000) + random.normal(
             0, 0.02, len(times)
         )
-        soundfile.write(chapter / f"{name}.flac", audio, 16000)
+        soundfile.write(folder / f"{name}.flac", audio, 16000)
         lines.append(f"{name} {' '.join(['DO', 'RE', 'MI', 'FA'][word] for word in words)}\n")
-    (chapter / f"{speaker}-1.trans.txt").write_text("".join(lines))
+    (folder / f"{speaker}-{chapter}.trans.txt").write_text("".join(lines))
     return [line.split()[0] for line in lines]
 
 
 def write_corpus(folder, beeps=False):
     write_part(folder / "train", [1 + 0.05 * n for n in range(24)], beeps=beeps)
     write_part(folder / "dev", [1.0, 1.3, 1.6, 1.9, 2.2], speaker=2, beeps=beeps)
+    return folder
+
+
+def write_speakers(folder):
+    """Three voices, in two parts of 10:1 in size. The dev set has all three."""
+    for speaker, base_pitch in ((1, 150.0), (2, 700.0), (3, 1700.0)):
+        write_part(
+            folder / "train", [1 + 0.05 * n for n in range(10)], speaker, base_pitch=base_pitch
+        )
+        for part, durations in (("more", [1.225]), ("dev", [1.1, 1.6])):
+            write_part(folder / part, durations, speaker, base_pitch=base_pitch, chapter=part)
     return folder
 
 
@@ -184,6 +199,17 @@ class Run:
         wait_until(lambda: len(self.metrics) >= step or process.poll() is not None)
         assert process.poll() is None, self._log.read_text()
 
+    def killed_and_resumed(self, *extra, after, **options):
+        """kill -9 some time after the checkpoint of step `after`, and go on a little past that."""
+        process = self.start(*extra, train__max_steps=10_000, **options)
+        wait_until(lambda: self.checkpoint(after).exists() or process.poll() is not None)
+        self.wait_for_step(after + 1, process)
+        kill_job(process)
+        self.overrides["train.max_steps"] = len(self.metrics) + 4
+        self.train(*extra, **options)
+        assert self.events("resume") and not self.events("repair")
+        return self
+
     def copy(self, folder):
         other = Run(folder, self.overrides["data.corpus_dir"])
         other.overrides = self.overrides | {"exp_dir": other.exp_dir}
@@ -228,8 +254,19 @@ def kill_job(process):
     process.wait()
 
 
+def edit(checkpoint, name, write):
+    write(checkpoint / name)
+    paths = sorted(path for path in checkpoint.iterdir() if path.name != "checksums.sha256")
+    sums = "".join(f"{files.sha256(path)}  {path.name}\n" for path in paths)
+    (checkpoint / "checksums.sha256").write_text(sums)
+
+
 def assert_identical(run, reference):
-    for name in ("model", "optimizer"):
+    stored = [
+        sorted(x.stem for x in each.checkpoint().glob("*.safetensors")) for each in (run, reference)
+    ]
+    assert stored[0] == stored[1] and {"model", "optimizer"} <= set(stored[0])
+    for name in stored[0]:
         ours, theirs = run.tensors(name), reference.tensors(name)
         assert ours.keys() == theirs.keys()
         assert [key for key in ours if not ours[key].equal(theirs[key])] == []

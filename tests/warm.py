@@ -17,7 +17,7 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
         "asr_core.corpora",
-        "asr_core.launcher",
+        "asr_core.launcher.main",
         "asr_core.losses",
         "asr_core.trainer",
         "hydra._internal.hydra",

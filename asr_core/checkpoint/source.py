@@ -26,6 +26,7 @@ _RELEASED_SOURCES = {
     "05f2a4966a7377b2fddb14e8be18970db9fdb1745f84da43dd2e29efbad4d6a0",
     "1dead60928ee63bb5a512cdbf82cd2e8823bec3c1359c11ded583b73deaffb33",
     "2c056d1c10eeed03e9b327dca350cc37e43cafcccfc46c28a34744e71850f229",
+    "557aa2ad6cd149f9b85ad1838411cbc885d4e8f131898e1280c9e8e442ced6eb",
 }
 
 

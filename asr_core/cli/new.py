@@ -1,5 +1,8 @@
 """`asr new`: a working fork of a recipe."""
 
+import os
+import re
+import shlex
 import shutil
 from pathlib import Path
 
@@ -15,7 +18,15 @@ def copy_recipe(name: str, folder: Path) -> None:
     files.require_unused(folder)
     files.make_folder(folder, "the folder")
     for path in (RECIPES / name).iterdir():
-        if path.suffix in (".py", ".sh", ".yaml", ".md"):
+        if path.suffix == ".md":
+            files.write_text(folder / path.name, _for_a_copy(path.read_text("utf-8"), name, folder))
+        elif path.suffix in (".py", ".sh", ".yaml"):
             shutil.copyfile(path, folder / path.name)
     (folder / "run.sh").chmod(0o755)
     print(f"Copied the {name} recipe to {folder}. Edit it, and run {folder / 'run.sh'}.")
+
+
+def _for_a_copy(page: str, name: str, folder: Path) -> str:
+    """Its commands run the copy, and it names the pages that it can no longer link to."""
+    page = page.replace(f"recipes/{name}/run.sh", shlex.quote(os.path.join(".", folder, "run.sh")))
+    return re.sub(r"\[([^\]]+)\]\(\.\./\.\./([^)#]+)[^)]*\)", r"\1 (asr-core's `\2`)", page)

@@ -1,28 +1,19 @@
-"""One job, from the config that Hydra has composed to the result of the recipe's function."""
+"""What Hydra calls for each job. A launcher's process imports this, so it must not import torch."""
 
-import gc
 import logging
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic
+from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.utils import setup_globals
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
 from asr_core import logs
-from asr_core.distributed import rendezvous
-from asr_core.distributed.group import current_rank
 from asr_core.errors import BY_STATUS, Ended, Refused, Stopped
-from asr_core.launcher import naming, settings
+from asr_core.launcher import naming
 from asr_core.launcher.apart import Script
-from asr_core.launcher.settings import C
-from asr_core.launcher.spawn import spawn_ranks
-from asr_core.records import status
 
 log = logging.getLogger(__name__)
 
@@ -31,59 +22,14 @@ class SweepStopped(BaseException):
     """Gets past Hydra, which after an `Exception` would go on with the next job."""
 
 
-@dataclass
-class Task(Generic[C]):
-    """The recipe's function, with what it takes. It never leaves the process of its script."""
-
-    function: Callable[[C], Any]
-    schema: type[C]
-    stage: str
-    is_running: bool = False
-
-    def run(self, composed: DictConfig) -> Any:
-        cfg = self._configure(composed)
-        gc.collect()  # the model of the sweep's previous job
-        self.is_running = True
-        if cfg.distributed.nproc > 1 and self.stage != "prepare" and not rendezvous.is_rank():
-            result = spawn_ranks(self.function, cfg, writes_status=self.stage == "train")
-        else:
-            result = self.function(cfg)
-        self.is_running = False
-        return result
-
-    def run_request(self, request: tuple[DictConfig, Any]) -> Any:
-        """As `Job` sends it from another process."""
-        setup_globals()
-        composed, HydraConfig.instance().cfg = request
-        return self.run(composed)
-
-    def note_refusal(self, exp_dir: object, refusal: Refused) -> None:
-        """Scripts around torchrun learn of a bad config from `status.json` alone."""
-        if self.stage == "train" and exp_dir and "$" not in str(exp_dir) and current_rank() == 0:
-            folder = Path(str(exp_dir)).expanduser()
-            status.write_status_if_free(folder, refusal.status, str(refusal))
-
-    def _configure(self, composed: DictConfig) -> C:
-        given = set(map(naming.key_of, HydraConfig.get().overrides.task))
-        try:
-            if self.stage == "decode":
-                composed = settings.inherit_run(composed, self.schema, given)
-            cfg = settings.to_config(composed, self.schema, given)
-            cfg.check_installed(self.stage)
-            return cfg
-        except (Refused, OmegaConfBaseException) as error:
-            refusal = error if isinstance(error, Refused) else settings.explain(error, self.schema)
-            exp_dir = OmegaConf.select(composed, "exp_dir", throw_on_resolution_failure=False)
-            self.note_refusal(exp_dir, refusal)
-            raise refusal from None
-
-
 class Job:
-    """What Hydra calls. A launcher may pickle it, and it then arrives without its task."""
+    """A launcher may pickle it, and it then arrives without its task."""
 
-    def __init__(self, task: Task[Any], command: list[str]) -> None:
-        self._task: Task[Any] | None = task
-        self._stage, self._command, self._script = task.stage, command, Script()
+    def __init__(
+        self, task: Callable[[DictConfig], Any], stage: str, command: list[str], rank: int
+    ) -> None:
+        self._task: Callable[[DictConfig], Any] | None = task
+        self._stage, self._command, self._rank, self._script = stage, command, rank, Script()
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_task": None}
@@ -91,12 +37,12 @@ class Job:
     def __call__(self, composed: DictConfig) -> Any:
         hydra = HydraConfig.get()
         if self._task and hydra.mode != RunMode.MULTIRUN:
-            return self._task.run(composed)
-        logs.log_to_screen(current_rank())
+            return self._task(composed)
+        logs.log_to_screen(self._rank)
         self._place(composed, naming.swept(hydra.overrides.task, self._command))
         worst = _worst_score(hydra.sweeper)
         try:
-            result = self._task.run(composed) if self._task else self._run_apart(composed)
+            result = self._task(composed) if self._task else self._run_apart(composed)
         except Stopped as stop:
             if self._task:
                 raise SweepStopped(stop) from None
@@ -123,13 +69,14 @@ class Job:
         composed.decode.name = "__".join(str(name) for name in names if name) or None
 
     def _run_apart(self, composed: DictConfig) -> Any:
-        launcher = HydraConfig.get().launcher
+        hydra: Any = HydraConfig.get()
+        launcher = hydra.launcher
         if launcher.get("nodes", 1) * launcher.get("tasks_per_node", 1) > 1:
             raise Refused(
                 "Each job of a sweep is one task on one node. For several GPUs set "
                 "hydra.launcher.gpus_per_node and distributed.nproc."
             )
-        return self._script.run_job((composed, HydraConfig.instance().cfg))
+        return self._script.run_job((composed, OmegaConf.to_container(hydra, enum_to_str=True)))
 
 
 def _worst_score(sweeper: DictConfig) -> Any:

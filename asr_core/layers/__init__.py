@@ -1,6 +1,7 @@
 """The parts of a conformer. In each, an utterance's output is independent of its batch."""
 
 from asr_core.layers.attention import RelativeAttention
+from asr_core.layers.config import ModelConfig
 from asr_core.layers.convolution import ConvolutionModule
 from asr_core.layers.decoder import AttentionDecoder
 from asr_core.layers.dropout import Dropout
@@ -19,6 +20,7 @@ __all__ = [
     "Dropout",
     "Encoding",
     "FeedForward",
+    "ModelConfig",
     "Recomputable",
     "RelativeAttention",
     "SpeechModel",

@@ -6,12 +6,13 @@ import torch
 from torch import Tensor, nn
 
 from asr_core import layers
-from asr_core.errors import require, require_choice, require_not_negative, require_positive
-from asr_core.tokenizer import BLANK, TextConfig, Tokenizer
+from asr_core.tokenizer import BLANK
 
 
 @dataclass
-class ModelConfig:
+class ModelConfig(layers.ModelConfig):
+    """The base class has `dropout`, and the settings of a `pretrained` model."""
+
     dim: int = 512
     heads: int = 8
     hidden_dim: int = 2048
@@ -22,29 +23,6 @@ class ModelConfig:
     attention_locality: float = 0.0
     shallow_start: bool = False
     decoder_layers: int = 6
-    dropout: float = 0.1
-    # A wav2vec 2.0 model's name or folder, to fine-tune. Of the above, only `dropout` then counts.
-    pretrained: str | None = None
-    head: str = "new"  # or "own", with the model's own vocabulary
-    freeze_updates: int = 0
-    freeze_feature_extractor: bool = True
-    layer_drop: float = 0.1
-    mask_time: float = 0.3
-    mask_channels: float = 0.25
-
-    def __post_init__(self) -> None:
-        sizes = ("dim", "heads", "hidden_dim", "layers", "kernel_size", "subsampling_channels")
-        require_positive("model", self, *sizes)
-        require_not_negative(
-            "model", self, "attention_locality", "decoder_layers", "freeze_updates"
-        )
-        multiple = f"a multiple of model.heads={self.heads}"
-        require(self.dim % self.heads == 0, "model.dim", self.dim, multiple)
-        require(self.kernel_size % 2 == 1, "model.kernel_size", self.kernel_size, "odd")
-        require_choice("model.head", self.head, ("new", "own"))
-        for name in ("dropout", "layer_drop", "mask_time", "mask_channels"):
-            value = getattr(self, name)
-            require(0 <= value < 1, f"model.{name}", value, "from 0 to below 1")
 
     @property
     def frame_rate(self) -> float:
@@ -124,23 +102,6 @@ class Conformer(layers.SpeechModel):
 
 
 def build_model(cfg: ModelConfig, num_bins: int, vocab_size: int) -> layers.SpeechModel:
-    if cfg.pretrained is None:
-        return Conformer(cfg, num_bins, vocab_size)
-    return layers.Wav2Vec2(
-        cfg.pretrained,
-        vocab_size,
-        own_head=cfg.head == "own",
-        freeze_updates=cfg.freeze_updates,
-        freeze_feature_extractor=cfg.freeze_feature_extractor,
-        dropout=cfg.dropout,
-        layer_drop=cfg.layer_drop,
-        mask_time=cfg.mask_time,
-        mask_channels=cfg.mask_channels,
-    )
-
-
-def build_tokenizer(cfg: ModelConfig, text: TextConfig) -> Tokenizer | None:
-    """None, for the one that is learnt from the training text."""
-    if cfg.pretrained and cfg.head == "own":
-        return layers.pretrained_tokenizer(cfg.pretrained, text)
-    return None
+    if cfg.pretrained:
+        return cfg.build_pretrained(vocab_size)
+    return Conformer(cfg, num_bins, vocab_size)

@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from asr_core.data import Batch, TrainingData
-from asr_core.errors import Refused, require, require_choice, require_positive
+from asr_core.errors import Refused, require_choice, require_fraction, require_positive
 from asr_core.launcher import launch
 from asr_core.layers import SpeechModel, require_transformers
 from asr_core.losses import Loss, MmiLoss, attention_loss, ctc_loss, require_k2
 from asr_core.trainer import RunConfig, start_training
 
 from data import DataConfig, training_data
-from model import ModelConfig, build_model, build_tokenizer
+from model import ModelConfig, build_model
 
 
 @dataclass
@@ -26,9 +26,7 @@ class LossConfig:
     def __post_init__(self) -> None:
         require_choice("loss.kind", self.kind, ("ctc", "mmi"))
         require_positive("loss", self, "lattice_beam", "den_scale")
-        for name in ("attention_weight", "label_smoothing"):
-            value = getattr(self, name)
-            require(0 <= value < 1, f"loss.{name}", value, "from 0 to below 1")
+        require_fraction("loss", self, "attention_weight", "label_smoothing")
 
 
 @dataclass
@@ -56,16 +54,16 @@ def compute_loss(
     cfg: LossConfig, model: SpeechModel, batch: Batch, mmi: MmiLoss | None = None
 ) -> Loss:
     encoding = model(batch.features, batch.feature_lengths)
-    frames = int(encoding.lengths.sum())
     aligned = (mmi or ctc_loss)(encoding, batch.tokens, batch.token_lengths)
-    if (decoder := getattr(model, "decoder", None)) is None or cfg.attention_weight == 0:
-        return Loss(aligned, frames)
-    logits = decoder(batch.tokens, encoding)
-    attention = attention_loss(
-        logits, batch.tokens, batch.token_lengths, smoothing=cfg.label_smoothing
-    )
-    total = (1 - cfg.attention_weight) * aligned + cfg.attention_weight * attention
-    return Loss(total, frames, {cfg.kind: aligned, "attention": attention})
+    loss = Loss(aligned, frames=int(encoding.lengths.sum()))
+    if (decoder := getattr(model, "decoder", None)) is not None and cfg.attention_weight:
+        logits = decoder(batch.tokens, encoding)
+        attention = attention_loss(
+            logits, batch.tokens, batch.token_lengths, smoothing=cfg.label_smoothing
+        )
+        loss.total = (1 - cfg.attention_weight) * aligned + cfg.attention_weight * attention
+        loss.parts = {cfg.kind: aligned, "attention": attention}
+    return loss
 
 
 def build_loss(cfg: LossConfig, data: TrainingData) -> Callable[[SpeechModel, Batch], Loss]:
@@ -81,7 +79,7 @@ def train(cfg: Config) -> float:
         prepare_data=partial(training_data, cfg.data, cfg.text, cfg.tokenizer),
         build_model=partial(build_model, cfg.model, cfg.features.num_bins),
         build_loss=partial(build_loss, cfg.loss),
-        build_tokenizer=partial(build_tokenizer, cfg.model, cfg.text),
+        build_tokenizer=partial(cfg.model.own_tokenizer, cfg.text),
     ) as trainer:
         for update in trainer.updates():
             trainer.step(update)

@@ -141,3 +141,24 @@ def test_an_error_that_is_not_about_memory_is_never_swallowed(tmp_path, corpus):
     run.train(faults=[{"at": "loading", "do": "bug"}], expect=1, traceback=True)
     assert "a bug in the model" in run.output and run.status["status"] == "failed"
     assert not run.events("set_aside")
+
+
+def test_the_preflight_allows_for_optimizer_state_that_is_still_to_come(
+    tmp_path, longer_corpus, roomy, monkeypatch
+):
+    """Its 100 MB would appear in the first step, and the second would then run out of memory."""
+    (tmp_path / "heavy.py").write_text(
+        "import torch\n"
+        "class Heavy(torch.optim.Adam):\n"
+        "    def step(self):\n"
+        "        super().step()\n"
+        "        if 'table' not in (state := self.state[self.param_groups[0]['params'][0]]):\n"
+        "            state['table'] = torch.ones(5000, 5000)\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    (reference, floor), own = roomy, {"optim": "custom", "optim__target": "heavy.Heavy"}
+    own |= {"optim__args": "{betas:[0.9,0.98],eps:1e-9}", "train__ema_decay": 0.9}
+    run = Run(tmp_path, longer_corpus, memory__limit_mb=floor + 170, **WIDE, **own)
+    run.train(train__max_steps=2).train()  # nor may a resume hold the state twice
+    assert run.column("oom_retries") == [0] * 3 and max(run.column("micro_batches")) > 1
+    assert_same_objective(run, reference)

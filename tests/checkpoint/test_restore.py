@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from asr_core import files
 from asr_core.checkpoint.config import RESETS
 from asr_core.errors import Refused
-from tests.support import Run, assert_identical, load_recipe
+from tests.support import Run, assert_identical, edit, load_recipe
 
 recipe = load_recipe("librispeech")
 
@@ -38,13 +38,6 @@ class LocalRun(Run):
 def resumed(tmp_path, source, **overrides):
     source.copy(tmp_path)
     return LocalRun(tmp_path, source, train__max_steps=9, **overrides)
-
-
-def edit(checkpoint, name, write):
-    write(checkpoint / name)
-    paths = sorted(path for path in checkpoint.iterdir() if path.name != "checksums.sha256")
-    sums = "".join(f"{files.sha256(path)}  {path.name}\n" for path in paths)
-    (checkpoint / "checksums.sha256").write_text(sums)
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -78,3 +79,12 @@ def test_inspect_shows_contents_health_and_history(tmp_path, unbroken, capsys):
         assert words in output
     with pytest.raises(Refused, match="neither"):
         inspect_path(tmp_path / "nothing")
+
+
+@pytest.mark.parametrize("name", ["an4", "custom", "librispeech"])
+def test_a_copied_recipes_page_has_no_dead_link_and_runs_the_copy(tmp_path, name):
+    copy_recipe(name, tmp_path / "my fork")
+    page = (tmp_path / "my fork/README.md").read_text()
+    assert not re.findall(r"\]\((?!https://)", page) and f"recipes/{name}/" not in page
+    assert f"'{tmp_path}/my fork/run.sh'" in page
+    assert all((ROOT / each).exists() for each in re.findall(r"asr-core's `(.+?)`", page))

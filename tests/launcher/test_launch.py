@@ -50,6 +50,23 @@ def launch_here(tmp_path, corpus, monkeypatch, capsys):
         ("optim=sgd", "madam"),
         ("optim.lr=-1", "optim.lr=-1"),
         ("optim.l2=false", "no effect with optim=adam"),
+        ("optim=custom", "optim.target=null"),
+        ("optim.args.momentum=0.9", "optim.args has no effect with optim=adam"),
+        ("optim.groups=[{match:'encoder.*'}]", "begin with subsampling, blocks"),
+        ("optim.groups=[{match:'*',lr:3}]", "optim.groups"),
+        ("optim.groups=[{lr_scale:3}]", "match"),
+        ("optim.groups=[{match:'*',lr_scale:-1}]", "optim.groups.lr_scale=-1"),
+        ("optim.groups=[3]", "optim.groups"),
+        ("optim=madam optim.groups=[{match:'*',weight_decay:1}]", "Madam has no weight_decay"),
+        ("optim=custom optim.target=torch.optim.Adamx", "names nothing"),
+        ("optim=custom optim.target=torch.optim", "neither a class nor a function"),
+        ("optim=custom optim.target=torch.optim.SGD optim.args.betas=3", "'betas'"),
+        ("optim=custom optim.target=torch.optim.SGD optim.eps=3", "no effect with optim=custom"),
+        ("schedule=cosine schedule.hold_steps=3", "no effect with schedule=cosine"),
+        ("train.ema_decay=1", "train.ema_decay=1"),
+        ("decode.weights=ema", "without train.ema_decay"),
+        ("data.weights=[1,1]", "for each entry of data.train"),
+        ("data.weights=[0]", "not all 0"),
         ("precision=fp8", "fp32, bf16, fp16"),
         ("data.train=[]", "data.train=[]"),
         ("data.train=train", "data.train"),
@@ -67,7 +84,7 @@ def launch_here(tmp_path, corpus, monkeypatch, capsys):
     ],
 )
 def test_bad_input_is_refused_with_its_cause(launch_here, tmp_path, override, words):
-    code, output = launch_here(override)
+    code, output = launch_here(*override.split())
     assert code == 2 and words in output and "Traceback" not in output
     assert json.loads((tmp_path / "exp/status.json").read_text())["status"] == "refused"
 

@@ -32,3 +32,11 @@ def test_tri_stage_rises_holds_decays_and_stays():
     config = ScheduleConfig("tri_stage", 10, hold_steps=10, decay_steps=20, final_scale=0.04)
     rates = [learning_rate(config, 2, step, 0) for step in (5, 10, 20, 30, 40, 99)]
     assert rates == pytest.approx([1.01, 2, 2, 0.4, 0.08, 0.08])
+
+
+def test_cosine_rises_falls_and_stays():
+    config = ScheduleConfig("cosine", 10, decay_steps=30, final_scale=0)
+    rates = [learning_rate(config, 2, step, 0) for step in (5, 10, 20, 25, 40, 99)]
+    assert rates == pytest.approx([1, 2, 1.5, 1, 0, 0])
+    config.final_scale = 0.1
+    assert [learning_rate(config, 2, step, 0) for step in (25, 99)] == pytest.approx([1.1, 0.2])

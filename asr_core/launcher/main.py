@@ -22,10 +22,11 @@ from asr_core import logs, processes
 from asr_core.distributed.group import PeerLost, current_rank
 from asr_core.errors import Ended, Failed
 from asr_core.launcher import apart, settings
-from asr_core.launcher.jobs import Job, SweepStopped, Task
+from asr_core.launcher.jobs import Job, SweepStopped
 from asr_core.launcher.quoting import with_pluses, with_quotes
 from asr_core.launcher.settings import C
 from asr_core.launcher.spawn import stop_on_signals
+from asr_core.launcher.task import Task
 from asr_core.resources import CONF
 
 
@@ -50,7 +51,7 @@ def launch(task: Callable[[C], Any], schema: type[C], *, stage: str = "train") -
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that errors reach this function
     typed, dicts = sys.argv, settings.open_keys(schema)
     command = [with_pluses(with_quotes(each), dicts) for each in typed[1:]]
-    job, sys.argv = Job(recipe, command), [typed[0], *command]
+    job, sys.argv = Job(recipe.run, stage, command, current_rank()), [typed[0], *command]
 
     def run_job(composed: DictConfig) -> Any:
         return job(composed)

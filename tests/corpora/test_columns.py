@@ -1,0 +1,90 @@
+"""The way of speakers, languages and other columns from a manifest into the batch."""
+
+import json
+
+import pytest
+import torch
+from lhotse import CutSet, Recording, SupervisionSegment
+
+from asr_core import files
+from asr_core.corpora import ReadOptions, read_corpus
+from asr_core.data import Augmentation, DataConfig, Listing, Utterance, prepare_set
+from asr_core.data.features import FeatureConfig, FeatureExtractor
+from asr_core.data.loading import load
+from asr_core.data.plan import item_at
+from asr_core.data.reader import Reader
+from asr_core.errors import Refused
+from asr_core.tokenizer import TextConfig
+from tests.support import audio_of
+
+
+@pytest.fixture
+def config(tmp_path):
+    return DataConfig(prepared_dir=str(tmp_path / "prepared"))
+
+
+def batch_of(manifest):
+    reader = Reader(manifest, FeatureExtractor(FeatureConfig()), None, Augmentation(), 0, 0)
+    items = [item_at(manifest, row, speed=0.5) for row in range(len(manifest))]
+    return load(reader, items, lambda: None).examples.batch(torch.device("cpu"), 1)
+
+
+def listed(path):
+    return read_corpus([path], TextConfig(), ReadOptions())
+
+
+@pytest.mark.parametrize("kind", ["table", "nemo", "lhotse"])
+def test_each_format_brings_them_to_the_batch(tmp_path, corpus, config, kind):
+    audio, path = audio_of(corpus, "1-1-0000"), tmp_path / "list.jsonl"
+    columns = {"Age group": "=1+1", "box": {"width": 3}}  # lhotse would take this for an image
+    if kind == "table":
+        path, columns = tmp_path / "list.csv", {"Age group": "=1+1", "empty": ""}
+        path.write_text(
+            f"client_id,path,sentence,Locale,Age group,empty,\nann,{audio},do,cy,=1+1\n"
+        )
+    elif kind == "nemo":
+        line = {"audio_filepath": str(audio), "text": "do", "duration": 1, "speaker": "ann"}
+        path.write_text(json.dumps(line | {"lang": "cy"} | columns))
+    else:
+        cut = Recording.from_file(audio).to_cut()
+        said = {"text": "do", "speaker": "ann", "language": "cy", "custom": columns}
+        cut.supervisions = [SupervisionSegment("a", cut.recording_id, 0, 1, **said)]
+        CutSet([cut]).to_file(path)
+    batch = batch_of(prepare_set(config, "dev", listed(path)))
+    assert (batch.speakers, batch.languages, batch.texts) == (["ann"], ["cy"], ["DO"])
+    assert batch.columns == [columns] and batch.durations.tolist() == [2.0]
+    assert batch.tokens.shape == (1, 0)
+
+
+def test_a_changed_column_prepares_anew_and_an_odd_one_is_refused(corpus, config):
+    def prepared(value):
+        utterance = Utterance("a", audio_of(corpus, "1-1-0000"), "", columns={"x": value})
+        return batch_of(prepare_set(config, "dev", [utterance])).columns
+
+    assert [prepared(1), prepared([2])] == [[{"x": 1}], [{"x": [2]}]]
+    with pytest.raises(Refused, match="columns of a"):
+        prepared({3})
+
+
+def test_a_set_from_before_0_3_gets_its_columns_and_keeps_its_utterances(
+    tmp_path, own_corpus, config
+):
+    paths = [audio_of(own_corpus, f"1-1-000{n}") for n in range(3)]
+    rows = "".join(f"{path},do,{n}\n" for n, path in enumerate([paths[0], "lost.flac", *paths[1:]]))
+    (tmp_path / "list.csv").write_text("path,text,n\n" + rows)
+    listing = listed(tmp_path / "list.csv")
+    bare = Listing(listing.key, lambda: (Utterance(x.id, x.audio, x.text) for x in listing))
+    old = prepare_set(config, "dev", bare)
+    info = files.read_json(old.folder / "info.json")
+    del info["columns"]
+    files.write_json(old.folder / "info.json", info)
+    before = (old.folder / "cuts.jsonl").read_bytes()
+    paths[1].unlink()
+    new = prepare_set(config, "dev", listing)
+    assert [new.about(row).columns for row in range(3)] == [{"n": n} for n in "023"]
+    assert (new.fingerprint, list(new.left_out())) == (old.fingerprint, list(old.left_out()))
+    assert (old.folder / "cuts.jsonl").read_bytes() == before
+
+
+def test_weights_are_no_part_of_the_key_of_what_0_2_has_prepared():
+    assert "weights" not in str(DataConfig())

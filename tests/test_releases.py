@@ -1,0 +1,82 @@
+"""What users have written and stored with each release. The fixtures are never made again."""
+
+import json
+import shutil
+
+import pytest
+
+from tests.support import FIXTURES, Run, asr, audio_of, write_part
+
+RECIPES = FIXTURES / "recipes-0.1.0"
+SMALL = {"model__dropout": 0, "model__dim": 8, "model__hidden_dim": 8, "model__layers": 1}
+SMALL |= {"model__subsampling_channels": 2, "model__shallow_start": False}
+
+
+def old_run(name, folder, corpus):
+    """The tones, laid out as that recipe reads them."""
+    run = Run(folder, corpus, **SMALL)
+    if name == "custom":
+        lines = (corpus / "train/1/1/1-1.trans.txt").read_text().splitlines()
+        rows = (f"{audio_of(corpus, x[:8])},{x[9:]},level {n}\n" for n, x in enumerate(lines))
+        (folder / "all.csv").write_text("path,text,Noise\n" + "".join(rows))
+        run.overrides |= {"data.train": f"[{folder}/all.csv]", "data.dev": None, "data.test": None}
+    elif name == "an4":
+        run.overrides["data.corpus_dir"] = an4 = folder / "an4"
+        files, texts = [], []
+        for speaker in range(7):
+            write_part(folder / "tones", [1.0, 1.5, 2.0], speaker)
+            moved = shutil.move(folder / f"tones/{speaker}/1", an4 / f"wav/an4_clstk/{speaker}")
+            for line in (moved / f"{speaker}-1.trans.txt").read_text().splitlines():
+                files.append(f"an4_clstk/{speaker}/{line[:8]}\n")
+                texts.append(f"<s> {line[9:]} </s> ({line[:8]})\n")
+        (an4 / "etc").mkdir()
+        (an4 / "etc/an4_train.fileids").write_text("".join(files))
+        (an4 / "etc/an4_train.transcription").write_text("".join(texts))
+    return run
+
+
+def assert_as_then(run, expected, first_step):
+    assert run.column("utterances") == expected["utterances"][first_step - 1 :]
+    for key in ("step", "lr", "loss", "grad_norm"):
+        assert run.column(key) == pytest.approx(expected[key][first_step - 1 :], rel=1e-3)
+    assert not run.events("repair")
+
+
+@pytest.mark.parametrize("name", ["an4", "custom", "librispeech"])
+def test_a_recipe_of_0_1_0_trains_as_then_and_its_checkpoint_resumes_and_transcribes(
+    tmp_path, corpus, name
+):
+    recipe, stored = RECIPES / name, RECIPES / name / "step-00000004"
+    expected = json.loads((recipe / "expected.json").read_text())
+    fresh, resumed = (old_run(name, tmp_path / each, corpus) for each in ("fresh", "resumed"))
+    assert_as_then(fresh.here(recipe=recipe), expected, 1)
+    assert fresh.state()["format_version"] == 1
+    assert (
+        fresh.here("decode.py", recipe=recipe).result("greedy")["wer"] == fresh.status["best_wer"]
+    )
+
+    shutil.copytree(stored, resumed.checkpoint(4))
+    assert_as_then(resumed.here(recipe=recipe), expected, 5)
+    assert asr("transcribe", stored, audio_of(corpus, "2-1-0004")) == expected["transcript"]
+    assert expected["transcript"].split()[1:]
+
+
+@pytest.mark.parametrize("name", ["an4", "librispeech"])
+def test_a_recipe_of_0_1_0_that_would_ignore_weights_refuses_them(tmp_path, corpus, name):
+    run = old_run(name, tmp_path, corpus).here(recipe=RECIPES / name, data__weights="[1]", expect=2)
+    assert "would ignore data.weights" in run.output
+
+
+def test_a_program_of_0_3_0_and_its_checkpoint_of_version_2_go_on(tmp_path, speakers):
+    folder, run = FIXTURES / "version-2", Run(tmp_path, None)
+    run.overrides = {"exp_dir": run.exp_dir, "data.corpus_dir": speakers}
+    shutil.copytree(folder / "step-00000004", run.checkpoint(4))
+    expected = json.loads((folder / "expected.json").read_text())
+    assert_as_then(run.here(recipe=folder), expected, 5)
+    assert run.state()["dev"] == pytest.approx(expected["dev"], rel=1e-3)
+    assert "without a tokenizer" in asr(
+        "transcribe", run.exp_dir, audio_of(speakers, "1-1-0000"), "--trust-code", expect=2
+    )
+    listing = run.checkpoint() / "checksums.sha256"
+    listing.write_text(listing.read_text().partition("ema.safetensors\n")[2])
+    assert "checksums.sha256 is incomplete" in asr("inspect", run.checkpoint(), expect=2)
