@@ -12,7 +12,7 @@ fi
 export PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH}
 unset PYTHONDONTWRITEBYTECODE  # Python starts some twenty times
 
-if ! problem=$("$python" -c 'import asr_core.launcher' 2>&1); then
+if ! problem=$("$python" -c 'import asr_core.launcher.main' 2>&1); then
   echo "$python cannot import asr-core: ${problem##*$'\n'}. Run tools/setup.sh, or set PYTHON." >&2
   exit 2
 fi

@@ -3,6 +3,7 @@
 import difflib
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -24,8 +25,8 @@ _NOT_INHERITED += ("decode.stop_after", "decode.name")
 
 def to_config(composed: DictConfig, schema: type[C], given: set[str]) -> C:
     """`given` holds the keys that the command line has set."""
-    whole = open_keys(schema)
-    for key in flatten(_plain(composed, resolve=False), whole=whole).keys() - known_keys(schema):
+    whole, defaults = open_keys(schema), _defaults(schema)
+    for key in flatten(_plain(composed, resolve=False), whole=whole).keys() - defaults.keys():
         raise unknown_key(key, schema)
     if len(given & _ENDS) == 1:  # asking for one end must not leave the preset's other in force
         (asked,), (other,) = given & _ENDS, _ENDS - given
@@ -34,6 +35,8 @@ def to_config(composed: DictConfig, schema: type[C], given: set[str]) -> C:
     settings = _plain(composed, resolve=True)
     typed = OmegaConf.structured(schema)
     for key, value in flatten(settings, whole=whole).items():
+        if repr(value) == repr(defaults.get(key, ...)):  # each merge takes a millisecond
+            continue
         is_nested = isinstance(value, list) and any(isinstance(x, list | dict) for x in value)
         if is_nested and key != "optim.groups":
             raise Refused(f"{key}={value} is not allowed: it must be a flat list.")
@@ -79,7 +82,7 @@ def known_keys(schema: type[RunConfig]) -> set[str]:
 
 def plain_defaults(schema: type[RunConfig]) -> dict[str, Any]:
     """Without the recipe's classes, which another process of a sweep could not import."""
-    return _plain(OmegaConf.structured(schema), resolve=False)
+    return _plain(_untouched(schema), resolve=False)
 
 
 def open_keys(schema: type[RunConfig]) -> set[str]:
@@ -91,7 +94,7 @@ def open_keys(schema: type[RunConfig]) -> set[str]:
                 is_open = OmegaConf.get_type(node) is dict
                 yield from [f"{prefix}{name!s}"] if is_open else below(node, f"{prefix}{name!s}.")
 
-    return set(below(OmegaConf.structured(schema), ""))
+    return set(below(_untouched(schema), ""))
 
 
 def unknown_key(key: str, schema: type[RunConfig]) -> Refused:
@@ -133,6 +136,12 @@ def _refuse_unused(group: str, name: str, keys: dict[str, Any], given: set[str])
             raise Refused(
                 f"{group}.{key} has no effect with {group}={name}. Drop it, or choose {users}."
             )
+
+
+@lru_cache(maxsize=1)
+def _untouched(schema: type[RunConfig]) -> DictConfig:
+    """For reading only."""
+    return OmegaConf.structured(schema)
 
 
 def _defaults(schema: type[RunConfig]) -> dict[str, Any]:

@@ -12,10 +12,12 @@ from asr_core.data.loading import load
 from asr_core.data.plan import item_at
 from asr_core.data.transport import Uploader
 from asr_core.data.workers import Workers
+from asr_core.losses import Metric
 from asr_core.optim import Madam
 from asr_core.run.clock import DeviceClock
 from asr_core.trainer import Trainer
 from tests.data.test_reader import make_reader
+from tests.seams import train_with
 from tests.support import Run, assert_same_objective, write_part, write_wav2vec2
 
 KIND = os.environ.get("ASR_TEST_DEVICE", "cuda")
@@ -46,6 +48,27 @@ def test_a_gpu_trains_resumes_and_decodes(tmp_path, corpus, without_dropout, pre
     assert run.column("loss") == pytest.approx(without_dropout.column("loss"), rel=0.05)
     run.here("decode.py", data__num_workers=1, decode__method="attention_rescoring")
     assert run.result("attention_rescoring")["undecoded"] == 0
+
+
+def test_a_recipes_own_optimizer_state_and_metrics_train_and_resume_as_on_a_cpu(tmp_path, corpus):
+    def loss(loss, model, batch, level):
+        loss.total = loss.total * (1 + level.weight.sum())
+        loss.metrics = {"bins": Metric(batch.features.abs().sum((0, 1)), loss.frames)}
+
+    def follow(trainer, metrics):
+        weight = trainer.state["level"].weight
+        weight.lerp_(metrics["bins"].to(weight) / 1000, 0.5)
+
+    seams = {"loss": loss, "after_step": follow}
+    seams["build_state"] = lambda model: {"level": torch.nn.LayerNorm(80)}
+    seams["build_optimizer"] = lambda model: torch.optim.NAdam(model.parameters(), eps=1e-3)
+    options = {"precision": "fp32", "model__dropout": 0, "train__ema_decay": 0.5}
+    reference = train_with(Run(tmp_path / "reference", corpus, **options), **seams)
+    run = Run(tmp_path / "run", corpus, device=KIND, **options)
+    train_with(train_with(run, overrides={"train__max_steps": 3}, **seams), **seams)
+    assert run.column("loss") == pytest.approx(reference.column("loss"), rel=1e-3)
+    for name in ("ema", "extra"):
+        torch.testing.assert_close(run.tensors(name), reference.tensors(name), rtol=1e-3, atol=1e-4)
 
 
 def test_wav2vec2_trains_as_on_a_cpu(tmp_path, corpus):

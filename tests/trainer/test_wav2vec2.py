@@ -5,6 +5,7 @@ import sys
 import pytest
 import soundfile
 import transformers
+from safetensors.torch import load_file
 
 from tests.support import (
     Run,
@@ -89,6 +90,18 @@ def test_transformers_reads_the_exported_model_and_hears_the_same(
     expected = re.sub("</?s>", "", heard).split()
     assert asr("transcribe", run.exp_dir, path).split()[1:] == expected != []
     assert "in use" in asr("export", run.exp_dir, tmp_path / "exported", expect=2)
+
+
+def test_an_export_has_the_moving_average_unless_asked_for_the_raw_weights(
+    tmp_path, corpus, pretrained
+):
+    run = fine_tune(tmp_path, corpus, pretrained, train__ema_decay=0.9).here(train__max_steps=2)
+    assert "moving average at step 2" in asr("export", run.exp_dir, tmp_path / "ema")
+    asr("export", run.exp_dir, tmp_path / "model", "--weights", "raw")
+    heads = {name: run.tensors(name)["ctc_output.weight"] for name in ("ema", "model")}
+    assert not heads["ema"].equal(heads["model"])
+    for name, head in heads.items():
+        assert load_file(tmp_path / name / "model.safetensors")["lm_head.weight"].equal(head)
 
 
 def test_settings_that_do_not_suit_the_model_are_refused(tmp_path, corpus, pretrained, monkeypatch):
