@@ -148,7 +148,7 @@ class Run:
                 streams = {"stdout": log, "stderr": log, "start_new_session": True}
                 process = subprocess.Popen([sys.executable, *arguments], **place, **streams)
             else:
-                process = Warm(arguments, **place, log=self._log)
+                process = Warm(arguments, **place, log=self._log, supervises=bool(runner))
         Run.started.append(process)
         return process
 

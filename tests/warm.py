@@ -10,8 +10,13 @@ import runpy
 import signal
 import subprocess
 import sys
+import tempfile
+import traceback
+from functools import partial
 from multiprocessing import forkserver
 from unittest import mock
+
+from torch.distributed.elastic.multiprocessing.subprocess_handler import subprocess_handler
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
@@ -27,16 +32,20 @@ _CONTEXT.set_forkserver_preload(
         "torch.distributed.run",
     ]
 )
+_script_folders = set()
 
 
 class Warm:
-    """As much of `subprocess.Popen` as the tests use, for `python *arguments`."""
+    """As much of `subprocess.Popen` as the tests use, for `python *arguments`.
 
-    def __init__(self, arguments, *, cwd, env, log):
+    A program that only `supervises` others, as torchrun does, forks each Python that it starts.
+    """
+
+    def __init__(self, arguments, *, cwd, env, log, supervises=False):
         with mock.patch.dict(os.environ, env):  # libraries read their numbers of threads at import
             forkserver.ensure_running()
         self.args = list(map(str, arguments))
-        self._process = _CONTEXT.Process(target=_run, args=(self.args, cwd, env, log))
+        self._process = _CONTEXT.Process(target=_run, args=(self.args, cwd, env, log, supervises))
         self._process.start()
         self.pid = self._process.pid
 
@@ -56,20 +65,67 @@ class Warm:
         self.send_signal(signal.SIGTERM)
 
 
-def _run(arguments, cwd, env, log):
+def run_warm(*arguments, cwd, env):
+    """As `subprocess.run` of a supervising `python *arguments`, with both streams in `stdout`."""
+    with tempfile.NamedTemporaryFile("r") as log:
+        process = Warm(arguments, cwd=cwd, env=env, log=log.name, supervises=True)
+        return subprocess.CompletedProcess(arguments, process.wait(), log.read())
+
+
+class _ForkingPopen(subprocess.Popen):
+    """The child has its streams, folder and session as usual, and then runs in place of `exec`."""
+
+    def __init__(self, args, **options):
+        if args[0] == sys.executable:
+            arguments = [str(each) for each in args[1:] if each != "-u"]
+            environment = dict(options.get("env") or os.environ)
+            options["preexec_fn"] = partial(_become, arguments, environment)
+        super().__init__(args, **options)
+
+
+def _become(arguments, env):
+    os.closerange(3, os.sysconf("SC_OPEN_MAX"))  # which also lets the parent go on
+    code = 1
+    try:
+        for name, module in list(sys.modules.items()):  # the neighbours of the parent's script
+            if os.path.dirname(getattr(module, "__file__", None) or "") in _script_folders:
+                del sys.modules[name]
+        for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP, signal.SIGQUIT):
+            signal.signal(number, signal.SIG_DFL)
+        _python(arguments, env)
+        code = 0
+    except SystemExit as ending:
+        if not isinstance(code := ending.code or 0, int):
+            print(code, file=sys.stderr)
+            code = 1
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        sys.stdout.flush()
+        os._exit(code)
+
+
+def _run(arguments, cwd, env, log, supervises):
     os.setsid()
     os.chdir(cwd)
-    os.environ.clear()
-    os.environ.update(env)
     with open(log, "a") as file:
         for descriptor in (1, 2):
             os.dup2(file.fileno(), descriptor)
     get_context = multiprocessing.get_context
     multiprocessing.get_context = lambda method=None: get_context("fork")
+    if supervises:
+        subprocess.Popen = subprocess_handler.Popen = _ForkingPopen
+    _python(arguments, env)
+
+
+def _python(arguments, env):
+    os.environ.clear()
+    os.environ.update(env)
     if arguments[0] == "-m":
         sys.argv = arguments[1:]
         runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
     else:
         sys.argv = arguments
+        _script_folders.add(os.path.dirname(sys.argv[0]))
         sys.path[:0] = [os.path.dirname(sys.argv[0]), *filter(None, [env.get("PYTHONPATH")])]
         runpy.run_path(sys.argv[0], run_name="__main__")

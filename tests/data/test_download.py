@@ -4,7 +4,6 @@ import io
 import json
 import os
 import subprocess
-import sys
 import tarfile
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -12,6 +11,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from tests.support import ENVIRONMENT, RECIPE, ROOT, Run, write_part
+from tests.warm import run_warm
 
 
 @pytest.fixture
@@ -44,9 +44,10 @@ def archive_of(folder, name):
 
 
 def run_sh(recipe, folder, *arguments):
-    environment = os.environ | ENVIRONMENT | {"PYTHON": sys.executable, "no_proxy": "127.0.0.1"}
-    command = [recipe / "run.sh", *arguments]
-    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    """Its Python is a warm one. tests/launcher and tests/cli run it with a real one."""
+    environment = os.environ | ENVIRONMENT | {"PYTHON": "echo", "no_proxy": "127.0.0.1"}
+    command = subprocess.check_output([recipe / "run.sh", *arguments], env=environment, text=True)
+    return run_warm(*command.split(), cwd=folder, env=environment)
 
 
 def test_a_broken_download_is_continued_and_run_sh_goes_on_to_a_wer(server, corpus, tmp_path):
@@ -60,13 +61,13 @@ def test_a_broken_download_is_continued_and_run_sh_goes_on_to_a_wer(server, corp
 
     server.breaks_off = True
     failed = run_sh(RECIPE, tmp_path, *arguments)
-    assert failed.returncode == 2 and "Traceback" not in failed.stderr
-    assert "by hand" in failed.stderr and "data/LibriSpeech/train-clean-5" in failed.stderr
+    assert failed.returncode == 2 and "Traceback" not in failed.stdout
+    assert "by hand" in failed.stdout and "data/LibriSpeech/train-clean-5" in failed.stdout
     assert not (tmp_path / "data/LibriSpeech/train-clean-5").exists()
 
     server.breaks_off = False
     done = run_sh(RECIPE, tmp_path, *arguments)
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 0, done.stdout
     assert server.requests[1][1] > 0 and len(server.requests) == 4
     result = run.exp_dir / "decode/dev-clean-2/greedy/wer.json"
     assert json.loads(result.read_text())["words"] == 14

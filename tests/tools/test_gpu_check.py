@@ -10,6 +10,7 @@ import torch
 
 from asr_core.records.timing import PARTS
 from tests.support import ENVIRONMENT, RECIPE, ROOT
+from tests.warm import run_warm
 
 # A warm-up that counts updates for itself, and so begins again after a resume.
 PLANTED = """
@@ -36,8 +37,9 @@ def test_every_part_runs_on_a_cpu_and_a_planted_fault_fails_its_own(tmp_path):
     train = shutil.copytree(RECIPE, tmp_path / "my recipe") / "train.py"
     train.write_text(train.read_text().replace("\ndef build_loss(", PLANTED))
     options = "--device", "cpu", "--ranks", "1", "--minutes", "6"
-    ended = gpu_check(tmp_path, *options, "--recipe", "my recipe")
-    assert ended.returncode == 1 and "1 of 6 FAILED" in ended.stdout, ended.stdout + ended.stderr
+    place = {"cwd": tmp_path, "env": os.environ | ENVIRONMENT | {"TMPDIR": str(tmp_path)}}
+    ended = run_warm(ROOT / "tools" / "gpu_check.py", *options, "--recipe", "my recipe", **place)
+    assert ended.returncode == 1 and "1 of 6 FAILED" in ended.stdout, ended.stdout
     report = json.loads((tmp_path / "gpu_check.json").read_text())
     checks = {check["part"]: check for check in report["checks"]}
     assert [part for part, check in checks.items() if not check["held"]] == ["kill"]
@@ -58,3 +60,10 @@ def test_what_has_not_ended_in_time_fails_and_is_killed(tmp_path):
 def test_without_a_gpu_it_says_so_and_does_not_pass(tmp_path):
     ended = gpu_check(tmp_path)
     assert ended.returncode == 2 and "sees no GPU" in ended.stderr
+
+
+def test_a_python_that_lacks_a_package_is_named(tmp_path, monkeypatch):
+    (tmp_path / "hydra.py").write_text("raise ImportError('no Hydra here')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    ended = gpu_check(tmp_path)
+    assert ended.returncode == 2 and "import asr-core: ImportError: no Hydra" in ended.stderr
