@@ -26,5 +26,6 @@ def lift_memory_cap() -> None:
 def describe_exit(code: int | None) -> str:
     if code is None or code >= 0:
         return f"exited with status {code}"
-    hint = " (the kernel's out-of-memory killer, or someone's kill -9)" * (-code == signal.SIGKILL)
-    return f"was killed by {signal.Signals(-code).name}{hint}"
+    if -code == signal.SIGKILL:
+        return "was killed by SIGKILL (the kernel's out-of-memory killer, or someone's kill -9)"
+    return f"was killed by {signal.Signals(-code).name}"

@@ -62,10 +62,8 @@ def write_part(folder, durations, speaker=1, beeps=False, base_pitch=300.0, chap
     folder.mkdir(parents=True)
     lines = []
     for number, seconds in enumerate(durations):
-        name, random = (
-            f"{speaker}-{chapter}-{number:04d}",
-            np.random.RandomState(1000 * speaker + number),
-        )
+        name = f"{speaker}-{chapter}-{number:04d}"
+        random = np.random.RandomState(1000 * speaker + number)
         words = random.randint(4, size=max(1, int(seconds * 2)))
         times = np.arange(int(seconds * 16000))
         pitch = base_pitch * (1 + words[times * len(words) // len(times)])

@@ -186,10 +186,8 @@ def _plain_loop(setup: Setup, *, is_ours: bool) -> Loop:
         optimizer = torch.optim.Adam(model.parameters(), cfg.optim.lr)
 
     for update in plan.updates_from(Position()):
-        share, frames = (
-            cost.costliest_first(update.items),
-            25 * sum(x.seconds for x in update.items),
-        )
+        share = cost.costliest_first(update.items)
+        frames = 25 * sum(x.seconds for x in update.items)
         loaded = workers.take(lambda: None) or load(reader, share, lambda: None)
         if loaded.unusable or not loaded.examples:
             sys.exit(f"The corpus has bad audio: {next(iter(loaded.unusable.values()))[1]}")

@@ -128,10 +128,8 @@ def main() -> None:
     names, half = ["cpu"], "bf16"
     if given.device == "cuda":
         cards = [torch.cuda.get_device_properties(n) for n in range(max(given.ranks))]
-        names, half = (
-            [x.name for x in cards],
-            "bf16" if min(x.major for x in cards) >= 8 else "fp16",
-        )
+        names = [x.name for x in cards]
+        half = "bf16" if min(x.major for x in cards) >= 8 else "fp16"
     folder = Path(tempfile.mkdtemp(prefix="gpu-check-"))
     parts = Parts(folder, given.device, given.recipe, half)
     checks = [(name, ranks) for ranks in given.ranks for name in PARTS if name in given.parts]

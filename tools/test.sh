@@ -4,7 +4,7 @@ set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 tools/setup.sh
 source .venv/bin/activate
-unset PYTHONDONTWRITEBYTECODE  # the tests start Python some hundred times
+unset PYTHONDONTWRITEBYTECODE  # the tests start Python some dozens of times
 
 ruff check .
 ruff format --check .
@@ -13,4 +13,5 @@ mypy asr_core tools setup.py
 for recipe in recipes/*/; do  # one at a time, as their modules have the same names
   mypy "$recipe"*.py
 done
-pytest --numprocesses 2 --dist worksteal "$@"
+# One more than two cores, since some tests wait for a timeout.
+pytest --numprocesses 3 --dist worksteal "$@"

@@ -47,11 +47,8 @@ class Contents:
         """The lowest that can hold it."""
         state = self.state
         is_plain = TOKENIZER in self.attachments and not self.more and "optimizer" not in state
-        return (
-            1
-            if is_plain and state["plan"]["version"] == 1 and Ranking.of(state) == Ranking()
-            else 2
-        )
+        is_as_in_1 = is_plain and state["plan"]["version"] == 1 and Ranking.of(state) == Ranking()
+        return 1 if is_as_in_1 else 2
 
     @property
     def size(self) -> int:

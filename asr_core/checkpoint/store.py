@@ -68,10 +68,8 @@ class Store:
 
     def prune(self, keep_last: int, keep_best: int, newest: dict[str, Any]) -> None:
         """`newest` is the state that has just been saved, which says what counts as best."""
-        steps, scores = (
-            self.steps(),
-            self.scores(newest["meters"]["since_step"], Ranking.of(newest)),
-        )
+        steps = self.steps()
+        scores = self.scores(newest["meters"]["since_step"], Ranking.of(newest))
         kept = {*steps[:keep_last], *(best.step for best in scores[:keep_best])}
         for path in [self.path(step) for step in steps if step not in kept]:
             # Renamed first: half a deleted checkpoint would look like a damaged one.

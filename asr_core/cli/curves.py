@@ -37,7 +37,8 @@ def draw_curves(runs: dict[str, Path], picture: Path) -> None:
         if values_by_step:
             scores.add(f"{ranking.label} (%)" if ranking.is_percentage else ranking.label)
         for key, (steps, values) in _curves(run, events).items():
-            panels[key].plot(steps, values, marker="." * (key == "dev" or len(steps) < 2), **style)
+            point = "." if key == "dev" or len(steps) < 2 else ""
+            panels[key].plot(steps, values, marker=point, **style)
             for event, (_, marker) in _MARKS.items():
                 at = sorted(
                     {x["step"] for x in events if x.get("event") == event and "set" not in x}

@@ -92,9 +92,7 @@ def _show_run(exp_dir: Path) -> None:
 
 
 def _dev_score(checkpoint: Checkpoint) -> str:
-    ranking, sets = (
-        Ranking.of(checkpoint.state),
-        "+".join(checkpoint.config["data"]["dev"]) or "dev",
-    )
+    ranking = Ranking.of(checkpoint.state)
+    sets = "+".join(checkpoint.config["data"]["dev"]) or "dev"
     value = (checkpoint.state["dev"] or {}).get(ranking.by)
     return "not measured at this step" if value is None else f"{ranking.show(value)} on {sets}"

@@ -70,7 +70,7 @@ def _runs_in(path: Path) -> Iterator[Path]:
     below = [each for depth in ("*", "*/*") for each in sorted(path.glob(depth)) if is_run(each)]
     if not is_run(path) and not below:
         raise Refused(f"There is no run in {path}. Give an exp_dir, or the folder of a sweep.")
-    yield from [path] * is_run(path) + below
+    yield from [path, *below] if is_run(path) else below
 
 
 def _named(runs: list[Path]) -> dict[str, Path]:

@@ -23,11 +23,8 @@ def run_stages(recipe: Path, scripts: dict[int, str], arguments: list[str]) -> i
         return 0
     numbers = {str(number): number for number in range(max(9, *scripts) + 1)}
     numbers |= {x: n for n in scripts if scripts[n] == "decode.py" for x in _PARTS_OF_DECODING}
-    bounds, overrides, rest = (
-        {"--stage": "0", "--stop-stage": str(max(scripts))},
-        [],
-        iter(arguments),
-    )
+    bounds = {"--stage": "0", "--stop-stage": str(max(scripts))}
+    overrides, rest = [], iter(arguments)
     for argument in rest:
         if argument not in bounds:
             overrides.append(argument)

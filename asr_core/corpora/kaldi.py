@@ -51,10 +51,8 @@ def _add_audio(database: sqlite3.Connection, entry: Entry, name: str, *, is_segm
             return
         if len(fields := segment.split()) not in (3, 4) or not "".join(fields[3:] or "0").isdigit():
             raise Refused(f"{where} must hold an id, a recording, a start and an end.")
-        name, entry.start = (
-            unicodedata.normalize("NFC", fields[0]),
-            seconds(fields[1], "start", where),
-        )
+        name = unicodedata.normalize("NFC", fields[0])
+        entry.start = seconds(fields[1], "start", where)
         to_the_end = fields[2] in ("-1", "-1.0", "-1.00")
         end = None if to_the_end else seconds(fields[2], "end", where)
         entry.duration = length(entry.start, end, where)

@@ -17,18 +17,17 @@ class Mix:
     """Gives each corpus its share of the seconds. The one that repeats least has one pass."""
 
     def __init__(self, manifest: Manifest, names: Sequence[str], weights: Sequence[float]) -> None:
-        if manifest.parts is None or not 0 <= manifest.parts.min() <= manifest.parts.max() < len(
-            names
-        ):
+        parts = manifest.parts
+        if parts is None or parts.min() < 0 or parts.max() >= len(names):
             raise Refused(
                 "This recipe would ignore data.weights. Drop them, or have it give each training "
                 "Utterance a `part`: the place in data.train of the entry that lists it."
             )
         self._milliseconds, self._names = manifest.milliseconds, names
-        self._rows = [np.flatnonzero(manifest.parts == part) for part in range(len(names))]
+        self._rows = [np.flatnonzero(parts == part) for part in range(len(names))]
         self._sizes = [int(self._milliseconds[rows].sum(dtype=np.int64)) for rows in self._rows]
         self.shares = [round(weight / sum(weights), 12) for weight in weights]
-        self.digest = hashlib.sha256(manifest.parts.astype("<i2").tobytes()).hexdigest()[:16]
+        self.digest = hashlib.sha256(parts.astype("<i2").tobytes()).hexdigest()[:16]
         rates = []
         for name, share, size in zip(names, self.shares, self._sizes, strict=True):
             if share and not size:

@@ -94,11 +94,10 @@ def warn_of_overlap(name: str, prepared: Manifest, train: Manifest) -> None:
     suspects = map(train.entry, rows[:: 1 + len(rows) // _CHECKED_FOR_OVERLAP].tolist())
     shared = sorted({known[mark] for cut in suspects for mark in _marks(cut) if mark in known})
     if shared:
+        some = ", ".join(shared[:10]) + (", ..." if len(shared) > 10 else "")
         log.warning(
             f"{name}: {len(shared)} of its {len(prepared)} utterances are also in the training "
-            f"set, so its WER will be too good: {', '.join(shared[:10])}"
-            + ", ..."
-            * bool(shared[10:])
+            f"set, so its WER will be too good: {some}"
         )
 
 
@@ -130,14 +129,14 @@ def _prepare(
         for each in utterances:
             extras = (each.start, each.duration, each.channel, each.command, each.features)
             line = f"{each.id}\t{each.audio.absolute()}\t{each.text}\t{each.speaker}\n"
-            key.update((line + str(extras) * any(x is not None for x in extras)).encode())
+            if any(x is not None for x in extras):
+                line += str(extras)
+            key.update(line.encode())
             if each.language or each.columns or keeps_parts:
                 key.update(_as_json(each, keeps_parts))
     files.make_folder(root := Path(data.prepared_dir), "data.prepared_dir")
-    label, make_cut = (
-        re.sub(r"[^\w.-]", "_", name),
-        CutMaker(root / "commands", keeps_parts=keeps_parts),
-    )
+    label = re.sub(r"[^\w.-]", "_", name)
+    make_cut = CutMaker(root / "commands", keeps_parts=keeps_parts)
     folder = root / f"{label}-{key.hexdigest()[:16]}"
     with files.lock_beside(folder):
         if not indexing.is_current(folder, make_cut):
@@ -167,7 +166,7 @@ def _with_columns(old: Manifest, listing: Listing) -> Manifest:
 
 def _announce(name: str, prepared: Manifest) -> Manifest:
     count = sum(1 for _ in prepared.left_out())
-    listed = f"; {count} left out, listed in {prepared.folder / manifest.LEFT_OUT}" * bool(count)
+    listed = f"; {count} left out, listed in {prepared.folder / manifest.LEFT_OUT}" if count else ""
     log.info(f"{name}: {len(prepared)} utterances, {prepared.hours:.2f} h{listed}")
     for utterance, reason in islice(prepared.left_out(), _MOST_LISTED):
         log.warning(f"{name}: left out {utterance}: {reason}")

@@ -49,10 +49,8 @@ class Uploader:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._computing, self._copying = (
-            torch.cuda.current_stream(device),
-            torch.cuda.Stream(device),
-        )
+        self._computing = torch.cuda.current_stream(device)
+        self._copying = torch.cuda.Stream(device)
 
     def upload(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         """Returns when they are there, so any stream may read them. Call it off the main thread.

@@ -62,8 +62,9 @@ class DecodeConfig:
     @property
     def free_weights(self) -> list[str]:
         """Those that matter to the method, and are not set."""
-        used = ["lm_weight", "word_bonus"] * bool(self.lm_source)
-        used += ["attention_weight"] * (self.method == "attention_rescoring")
+        used = ["lm_weight", "word_bonus"] if self.lm_source else []
+        if self.method == "attention_rescoring":
+            used.append("attention_weight")
         return [name for name in used if getattr(self, name) is None]
 
     def _for_a_graph(self, source: str) -> str | None:

@@ -25,7 +25,8 @@ def write(folder: Path, transcripts: list[Transcript], details: dict[str, Any]) 
     for transcript in transcripts:
         card.add(transcript)
     count = len(details["averaged_steps"])
-    model = f"{count} checkpoints up to " * bool(count) + f"step {details['step']}"
+    step = f"step {details['step']}"
+    model = f"{count} checkpoints up to {step}" if count else step
     report = "\n".join([f"{name}, {folder.name}, {model}: {card}\n", *alignments(transcripts)])
     columns = {"hyp.txt": "hypothesis", "ref.txt": "reference"}
     if card.speakers:

@@ -139,7 +139,7 @@ def _refuse_unused(group: str, name: str, keys: dict[str, Any], given: set[str])
 
 
 @lru_cache(maxsize=1)
-def _untouched(schema: type[RunConfig]) -> DictConfig:
+def _untouched(schema: type) -> DictConfig:
     """For reading only."""
     return OmegaConf.structured(schema)
 

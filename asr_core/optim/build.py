@@ -76,7 +76,7 @@ def _ours(groups: list[dict[str, Any]], config: OptimConfig) -> torch.optim.Opti
     # The fused kernels work in place, so the step has nothing to allocate.
     kind = torch.optim.AdamW if config.name == "adamw" else torch.optim.Adam
     optimizer = kind(groups, fused=True, **options)
-    moments = ["exp_avg", "exp_avg_sq"] + ["max_exp_avg_sq"] * config.amsgrad
+    moments = ["exp_avg", "exp_avg_sq"] + (["max_exp_avg_sq"] if config.amsgrad else [])
     for param in (param for group in groups for param in group["params"]):
         step = torch.zeros((), dtype=torch.float32, device=param.device)
         optimizer.state[param] = {"step": step} | {key: torch.zeros_like(param) for key in moments}

@@ -49,7 +49,7 @@ class Score:
         return {"wer": self.wer, "errors": self.errors, **asdict(self)}
 
     def __str__(self) -> str:
-        undecoded = f"; {self.undecoded} utterances have no hypothesis" * bool(self.undecoded)
+        undecoded = f"; {self.undecoded} utterances have no hypothesis" if self.undecoded else ""
         return (
             f"WER {self.wer:.2f} % ({self.errors} errors in {self.words} words: "
             f"{self.substitutions} substituted, {self.deletions} deleted, "

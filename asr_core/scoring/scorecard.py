@@ -64,7 +64,7 @@ class Scorecard:
     def __str__(self) -> str:
         figures = self.as_dict()
         low, high = figures["interval"]
-        doubt = " (too few utterances to trust it)" * self.is_small
+        doubt = " (too few utterances to trust it)" if self.is_small else ""
         sections = [
             f"{self.total}\n95 % confidence interval: {low:.2f} to {high:.2f} %{doubt}\n"
             f"CER {figures['cer']:.2f} % ({self._character_errors} errors in {self._characters} "

@@ -62,12 +62,8 @@ def assemble(
 ) -> tuple[Trainer, RunState]:
     """The run's records and checkpoints are left as they are until the model has been restored."""
     beginning = settle(cfg, recipe, data, group)
-    exp_dir, data, state, report = (
-        records.exp_dir,
-        beginning.data,
-        beginning.state,
-        incidents.report,
-    )
+    data, state = beginning.data, beginning.state
+    exp_dir, report = records.exp_dir, incidents.report
     loss = group.together_untimed(lambda: recipe.build_loss(data))
     own = group.together_untimed(
         lambda: recipe.build_validation(data) if recipe.build_validation else None

@@ -35,11 +35,8 @@ class Backward:
     def forward(self, examples: Examples, step: int, number: int) -> Loss:
         """`number` counts this rank's micro-batches within the step."""
         device = self._memory.device
-        batch, seed = (
-            examples.batch(device, step),
-            derive_seed(self._seed, step, self._rank, number),
-        )
-        seed_all(seed, device)
+        batch = examples.batch(device, step)
+        seed_all(derive_seed(self._seed, step, self._rank, number), device)
         if not self.model.training:
             self.model.train()
         self.model.set_step(step)

@@ -33,11 +33,9 @@ class Reporter:
         memory: Memory,
     ) -> None:
         self._dev_name = dev_name
-        self.records, self.report, self.make_room = (
-            records,
-            incidents.report,
-            memory.make_room_to_report,
-        )
+        self.records = records
+        self.report = incidents.report
+        self.make_room = memory.make_room_to_report
         self._adviser, self._manifest, self._config = adviser, manifest, config
         self._group, self._incidents, self._memory = group, incidents, memory
         self._display: Display | None = None

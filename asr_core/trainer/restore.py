@@ -108,9 +108,8 @@ def restore_weights(
     if pieces and (other_tokens or _wants_new_vocabulary(config, origin)):
         skip = _vocabulary_tensors(model, build_model, len(pieces))
     if checkpoint is None:
-        return Weights(
-            [], [], [_take_foreign(origin.foreign, model, skip)] if origin.foreign else []
-        )
+        events = [_take_foreign(origin.foreign, model, skip)] if origin.foreign else []
+        return Weights([], [], events)
     fresh, removed = load_weights(checkpoint, model, partial=config.partial_weights, skip=skip)
     changes = {"start fresh": fresh, "are dropped": removed}
     return Weights(fresh, [f"weights {k} for {listed(x)}" for k, x in changes.items() if x], [])
@@ -163,10 +162,9 @@ def _wants_new_vocabulary(config: CheckpointConfig, origin: Origin) -> bool:
 
 def _take_foreign(path: Path, model: SpeechModel, skip: list[str]) -> dict[str, Any]:
     report = load_foreign(path, model, skip)._asdict()
-    counts = [f"{how}: {len(x)}" + f" ({listed(x)})" * bool(x) for how, x in report.items()]
-    message = f"Starting from the tensors of {path}; events.jsonl names all.\n  " + "\n  ".join(
-        counts
-    )
+    message = f"Starting from the tensors of {path}; events.jsonl names all."
+    for how, names in report.items():
+        message += f"\n  {how}: {len(names)} ({listed(names)})" if names else f"\n  {how}: 0"
     return {"event": "finetune", "message": message, **report}
 
 

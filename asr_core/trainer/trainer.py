@@ -43,12 +43,8 @@ class Trainer:
         crashes: CrashLog,
         deadline: float,
     ) -> None:
-        self._model, self._state, self._progress, self._config = (
-            model,
-            state,
-            state.progress,
-            config,
-        )
+        self._model, self._config = model, config
+        self._state, self._progress = state, state.progress
         self._plan, self._loader, self._begin, self._validate = plan, loader, begin, validate
         self._saver, self._reporter, self._group, self._crashes = saver, reporter, group, crashes
         self._deadline, self._tolerance = deadline, Tolerance(config.max_set_aside)
@@ -134,11 +130,8 @@ class Trainer:
         if metrics is None:
             return None
         self._checkpoint_due |= self._saver.falls_on(number)
-        line, meters = (
-            {"step": number, "epoch": update.position.epoch, **metrics},
-            self._state.meters,
-        )
-        wall_seconds = time.perf_counter() - started
+        line = {"step": number, "epoch": update.position.epoch, **metrics}
+        meters, wall_seconds = self._state.meters, time.perf_counter() - started
         meters.audio_seconds += reporter.update(line, outcomes, figures, wall_seconds)
         meters.wall_seconds += wall_seconds
         return line

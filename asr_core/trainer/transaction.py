@@ -120,10 +120,8 @@ class Transaction:
         return self._attempt()
 
     def _attempt(self) -> Outcome:
-        work, gradients = (
-            Accumulation(self._passes, self._share, self._step),
-            self._optimization.gradients,
-        )
+        work = Accumulation(self._passes, self._share, self._step)
+        gradients = self._optimization.gradients
         self._batcher.run(self._share, work, singly=self._singly)
         with self._passes.clock.running():
             norm = gradients.norm()
@@ -157,7 +155,8 @@ class Transaction:
                 scale.load_state_dict(scale_before)  # the scale was not at fault
                 if (blamed := blamed + found) > max(1, count / 2):
                     finding = f"{blamed} of {count} utterances give a non-finite loss or gradient"
-                    raise Diverged(self._step, finding + " at any loss scale" * scale.enabled)
+                    finding += " at any loss scale" if scale.enabled else ""
+                    raise Diverged(self._step, finding)
             else:
                 self._singly = True  # as in the trace, where all was finite
             outcomes = group.gather_from(self._attempt)
@@ -181,10 +180,8 @@ class Transaction:
         return trace
 
     def _step_on(self, outcomes: list[Outcome], sums: Sums) -> dict[str, Any]:
-        gradients, normaliser = (
-            self._optimization.gradients,
-            sums.frames * self._optimization.scale.factor,
-        )
+        gradients = self._optimization.gradients
+        normaliser = sums.frames * self._optimization.scale.factor
         self._group.sum_(gradients.flat)
         norm = outcomes[0].gradient_norm if len(outcomes) == 1 else float(gradients.norm())
         if not math.isfinite(norm := norm / normaliser):

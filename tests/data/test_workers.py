@@ -80,10 +80,8 @@ def test_following_another_reader_drops_what_is_under_way_and_its_faults(own_cor
         time.sleep(0.2)
         return samples
 
-    slow, plain = (
-        make_reader(own_corpus, Augmentation(waveform=stuck_or_fatal)),
-        make_reader(own_corpus),
-    )
+    slow = make_reader(own_corpus, Augmentation(waveform=stuck_or_fatal))
+    plain = make_reader(own_corpus)
     workers = start([slow, plain], 2)
     workers.follow(slow, iter([items(slow, 0, epoch=0), items(slow, *[1] * 300, epoch=0)]))
     time.sleep(0.3)
