@@ -1,8 +1,11 @@
+import os
 import shutil
 
 import pytest
 import torch
 from hypothesis import settings
+
+from asr_core import files
 
 pytest.register_assert_rewrite("tests.support")
 
@@ -58,7 +61,7 @@ def beeps(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def trained(tmp_path_factory, beeps):
-    """A model that has learnt its corpus."""
+    """A model that has learnt its corpus. pytest's workers share it, since that takes long."""
     options = {
         "train__max_steps": 220,
         "optim__lr": 1e-2,
@@ -67,4 +70,8 @@ def trained(tmp_path_factory, beeps):
     }
     options |= {"tokenizer__kind": "bpe", "tokenizer__vocab_size": 20, "data__augment": False}
     options |= {"train__validate_every_steps": 10, "checkpoint__every_steps": 10}
-    return Run(tmp_path_factory.mktemp("trained"), beeps, **options).here()
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "trained"
+    with files.lock_beside(folder):
+        run = Run(folder, beeps, **options)
+        return run if run.steps[-1:] == [220] else run.here()

@@ -23,7 +23,7 @@ from safetensors.torch import load_file
 from asr_core import files
 from asr_core.cli.__main__ import main
 from asr_core.processes import STOP_SIGNALS
-from tests.warm import Warm
+from tests.warm import Warm, compose_once, run_warm
 
 ROOT = Path(__file__).resolve().parent.parent
 RECIPE = ROOT / "recipes" / "librispeech"
@@ -171,6 +171,7 @@ class Run:
         handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
         with pytest.MonkeyPatch.context() as patch, _bare_names(recipe), redirect_stderr(output):
             patch.chdir(self.folder)
+            compose_once(patch.setattr)
             patch.setattr(root, "handlers", [])
             patch.setattr(sys, "argv", [script, *self.arguments(**overrides)])
             for name, value in (ENVIRONMENT | {"HYDRA_FULL_ERROR": "1"}).items():
@@ -194,7 +195,11 @@ class Run:
         return dict(line.partition(" ")[::2] for line in lines)
 
     def wait_for_step(self, step, process):
-        wait_until(lambda: len(self.metrics) >= step or process.poll() is not None)
+        def lines():  # quicker than `metrics`, which would parse them all at each look
+            path = self.exp_dir / "metrics.jsonl"
+            return path.read_bytes().count(b"\n") if path.exists() else 0
+
+        wait_until(lambda: lines() >= step or process.poll() is not None)
         assert process.poll() is None, self._log.read_text()
 
     def killed_and_resumed(self, *extra, after, **options):
@@ -241,6 +246,13 @@ class Run:
 
     def tensors(self, name="model", step=None):
         return load_file(self.checkpoint(step) / f"{name}.safetensors")
+
+
+def run_sh(recipe, folder, *arguments):
+    """With a warm Python. tests/launcher and tests/cli run it with a cold one."""
+    environment = os.environ | ENVIRONMENT | {"PYTHON": "echo", "no_proxy": "127.0.0.1"}
+    command = subprocess.check_output([recipe / "run.sh", *arguments], env=environment, text=True)
+    return run_warm(*command.split(), cwd=folder, env=environment)
 
 
 def kill_job(process):

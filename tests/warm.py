@@ -16,6 +16,7 @@ from functools import partial
 from multiprocessing import forkserver
 from unittest import mock
 
+from hydra._internal.hydra import Hydra
 from torch.distributed.elastic.multiprocessing.subprocess_handler import subprocess_handler
 
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -105,14 +106,22 @@ def _become(arguments, env):
         os._exit(code)
 
 
+def compose_once(patch):
+    """Hydra composes each config twice, the first time only to read `hydra.mode`. No test sets
+    that, and it is a tenth of a short run. Cold processes are left as they are.
+    """
+    patch(Hydra, "get_mode", lambda self, config_name, overrides: None)
+
+
 def _run(arguments, cwd, env, log, supervises):
+    compose_once(setattr)
     os.setsid()
     os.chdir(cwd)
     with open(log, "a") as file:
         for descriptor in (1, 2):
             os.dup2(file.fileno(), descriptor)
     get_context = multiprocessing.get_context
-    multiprocessing.get_context = lambda method=None: get_context("fork")
+    multiprocessing.get_context = lambda how=None: get_context("fork" if how == "spawn" else how)
     if supervises:
         subprocess.Popen = subprocess_handler.Popen = _ForkingPopen
     _python(arguments, env)

@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -21,6 +21,7 @@ _ENDS = {"train.max_steps", "train.max_epochs"}
 # These describe the machine or the moment, so a later stage does not take them from the run.
 _NOT_INHERITED: tuple[str, ...] = ("exp_dir", "device", "precision", "distributed", "memory")
 _NOT_INHERITED += ("decode.stop_after", "decode.name")
+_untouched: Callable[[type], DictConfig] = lru_cache(1)(OmegaConf.structured)  # for reading only
 
 
 def to_config(composed: DictConfig, schema: type[C], given: set[str]) -> C:
@@ -136,12 +137,6 @@ def _refuse_unused(group: str, name: str, keys: dict[str, Any], given: set[str])
             raise Refused(
                 f"{group}.{key} has no effect with {group}={name}. Drop it, or choose {users}."
             )
-
-
-@lru_cache(maxsize=1)
-def _untouched(schema: type) -> DictConfig:
-    """For reading only."""
-    return OmegaConf.structured(schema)
 
 
 def _defaults(schema: type[RunConfig]) -> dict[str, Any]:

@@ -2,16 +2,13 @@
 
 import io
 import json
-import os
-import subprocess
 import tarfile
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from tests.support import ENVIRONMENT, RECIPE, ROOT, Run, write_part
-from tests.warm import run_warm
+from tests.support import RECIPE, ROOT, Run, run_sh, write_part
 
 
 @pytest.fixture
@@ -41,13 +38,6 @@ def archive_of(folder, name):
     with tarfile.open(fileobj=content, mode="w:gz") as archive:
         archive.add(folder, name)
     return content.getvalue()
-
-
-def run_sh(recipe, folder, *arguments):
-    """Its Python is a warm one. tests/launcher and tests/cli run it with a real one."""
-    environment = os.environ | ENVIRONMENT | {"PYTHON": "echo", "no_proxy": "127.0.0.1"}
-    command = subprocess.check_output([recipe / "run.sh", *arguments], env=environment, text=True)
-    return run_warm(*command.split(), cwd=folder, env=environment)
 
 
 def test_a_broken_download_is_continued_and_run_sh_goes_on_to_a_wer(server, corpus, tmp_path):

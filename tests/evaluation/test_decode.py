@@ -1,7 +1,4 @@
-import os
 import shutil
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -9,7 +6,7 @@ import yaml
 
 from asr_core.decoding.prefix_beam import PrefixBeamSearch
 from asr_core.lm.arpa import read_arpa
-from tests.support import RECIPE, Run, audio_of, write_part
+from tests.support import RECIPE, Run, audio_of, run_sh, write_part
 
 WITH_WORDS = {"decode__lm": "train", "decode__lexicon": "lm"}
 
@@ -84,8 +81,8 @@ def test_two_ranks_give_the_same_words_and_count_a_lost_file(tmp_path, trained, 
 def test_run_sh_stops_after_the_stage_that_is_named(tmp_path, trained):
     run = trained.copy(tmp_path)
     arguments = run.arguments(decode__method="prefix_beam", **WITH_WORDS)
-    command = [RECIPE / "run.sh", "--stage", "lm", "--stop-stage", "lexicon", *arguments]
-    subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHON": sys.executable}, check=True)
+    ended = run_sh(RECIPE, tmp_path, "--stage", "lm", "--stop-stage", "lexicon", *arguments)
+    assert ended.returncode == 0, ended.stdout
     (lexicon,) = tmp_path.glob("data/prepared/*/lexicon-*/lexicon.txt")
     assert lexicon.read_text().startswith("DO ▁DO\n") and not (run.exp_dir / "decode").exists()
 

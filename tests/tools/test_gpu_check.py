@@ -33,12 +33,16 @@ def gpu_check(folder, *arguments):
     return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
 
 
+def warm_gpu_check(folder, *arguments):
+    environment = os.environ | ENVIRONMENT | {"TMPDIR": str(folder)}
+    return run_warm(ROOT / "tools" / "gpu_check.py", *arguments, cwd=folder, env=environment)
+
+
 def test_every_part_runs_on_a_cpu_and_a_planted_fault_fails_its_own(tmp_path):
     train = shutil.copytree(RECIPE, tmp_path / "my recipe") / "train.py"
     train.write_text(train.read_text().replace("\ndef build_loss(", PLANTED))
     options = "--device", "cpu", "--ranks", "1", "--minutes", "6"
-    place = {"cwd": tmp_path, "env": os.environ | ENVIRONMENT | {"TMPDIR": str(tmp_path)}}
-    ended = run_warm(ROOT / "tools" / "gpu_check.py", *options, "--recipe", "my recipe", **place)
+    ended = warm_gpu_check(tmp_path, *options, "--recipe", "my recipe")
     assert ended.returncode == 1 and "1 of 6 FAILED" in ended.stdout, ended.stdout
     report = json.loads((tmp_path / "gpu_check.json").read_text())
     checks = {check["part"]: check for check in report["checks"]}
@@ -58,8 +62,8 @@ def test_what_has_not_ended_in_time_fails_and_is_killed(tmp_path):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 def test_without_a_gpu_it_says_so_and_does_not_pass(tmp_path):
-    ended = gpu_check(tmp_path)
-    assert ended.returncode == 2 and "sees no GPU" in ended.stderr
+    ended = warm_gpu_check(tmp_path)
+    assert ended.returncode == 2 and "sees no GPU" in ended.stdout
 
 
 def test_a_python_that_lacks_a_package_is_named(tmp_path, monkeypatch):
