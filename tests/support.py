@@ -109,7 +109,7 @@ def wait_until(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.005)
+        time.sleep(0.01)
     return result
 
 
@@ -134,8 +134,10 @@ class Run:
         merged = self.overrides | _dotted(overrides)
         return [f"{key}={value}" for key, value in merged.items() if value is not None]
 
-    def start(self, *extra, script=None, faults=(), runner=(), cold=False, **overrides):
-        """`faults` are described in `tests/faulty_train.py`, and `cold` in `tests/warm.py`."""
+    def start(
+        self, *extra, script=None, faults=(), runner=(), cold=False, supervises=False, **overrides
+    ):
+        """`faults` are described in `tests/faulty_train.py`, the two flags in `tests/warm.py`."""
         script = script or (ROOT / "tests" / "faulty_train.py" if faults else RECIPE / "train.py")
         arguments = [*runner, script, *extra, *self.arguments(**overrides)]
         environment = os.environ | ENVIRONMENT | {"FAULTS": json.dumps(faults)}
@@ -146,7 +148,8 @@ class Run:
                 streams = {"stdout": log, "stderr": log, "start_new_session": True}
                 process = subprocess.Popen([sys.executable, *arguments], **place, **streams)
             else:
-                process = Warm(arguments, **place, log=self._log, supervises=bool(runner))
+                supervises = supervises or bool(runner)
+                process = Warm(arguments, **place, log=self._log, supervises=supervises)
         Run.started.append(process)
         return process
 

@@ -29,13 +29,14 @@ def test_a_sweep_under_a_launcher_is_killed_and_goes_on(tmp_path, corpus, launch
     pytest.importorskip(f"hydra_plugins.hydra_{launcher}_launcher")
     sweep = Run(tmp_path, corpus, seed="1,2", checkpoint__every_steps=3)
     jobs = [job(sweep, f"seed-{seed}") for seed in (1, 2)]
-    cold = launcher == "joblib"  # whose workers end only when a real interpreter does
-    process = sweep.start("-m", *LAUNCHERS[launcher], cold=cold, train__max_steps=10_000)
+    # joblib's workers end only when a real interpreter does.
+    how = {"cold": True} if launcher == "joblib" else {"supervises": True}
+    process = sweep.start("-m", *LAUNCHERS[launcher], **how, train__max_steps=10_000)
     wait_until(lambda: all(each.steps for each in jobs) or process.poll() is not None)
     assert process.poll() is None, sweep.finish(process)
     kill_job(process)
     steps = max(len(each.metrics) for each in jobs) + 3
-    sweep.train("-m", *LAUNCHERS[launcher], cold=cold, train__max_steps=steps)
+    sweep.train("-m", *LAUNCHERS[launcher], **how, train__max_steps=steps)
     for seed, each in enumerate(jobs, 1):
         reference = Run(tmp_path / str(seed), corpus, seed=seed, train__max_steps=steps).here()
         assert each.events("resume") and each.status["status"] == "finished"
