@@ -62,11 +62,16 @@ def split_extras(extras: Mapping[str, Stateful]) -> tuple[Any, dict[str, Tensor]
     return trees.split({name: x.state_dict() for name, x in extras.items()}, "The recipe's state")
 
 
+def saved_extras(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The state of each object by its name, without the tensors."""
+    return dict(checkpoint.state["extra"]["dict"]) if checkpoint.has(EXTRA) else {}
+
+
 def load_extras(
     checkpoint: Checkpoint, extras: Mapping[str, Stateful], device: torch.device
 ) -> list[str]:
     """Returns the repairs. Tensors are read into those that are there, so none is held twice."""
-    saved = dict(checkpoint.state["extra"]["dict"]) if checkpoint.has(EXTRA) else {}
+    saved = saved_extras(checkpoint)
     current, tensors = split_extras(extras)[1], dict[str, Tensor]()
 
     def tensor(key: str) -> Tensor:

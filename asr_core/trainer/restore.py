@@ -9,7 +9,9 @@ import torch
 
 from asr_core.checkpoint.config import CheckpointConfig
 from asr_core.checkpoint.foreign import load_foreign
+from asr_core.checkpoint.format import EMA
 from asr_core.checkpoint.origin import Origin
+from asr_core.checkpoint.own_state import saved_extras
 from asr_core.checkpoint.tensors import listed, load_weights, model_tensors
 from asr_core.config import RunConfig, differences
 from asr_core.data.prepare import TrainingData, warn_of_characters
@@ -138,9 +140,9 @@ def restore_the_rest(
         state.meters = Meters.of(saved)
 
     parts = {flag: [part] for flag, part in _PARTS.items()}
-    if trained.optimization.average:
+    if trained.optimization.average and checkpoint.has(EMA):
         parts["reset_optimizer"].append("moving average")
-    parts["reset_optimizer"] += trained.extra.objects
+    parts["reset_optimizer"] += [x for x in trained.extra.objects if x in saved_extras(checkpoint)]
     kept = ["weights", *(part for flag in parts if flag not in resets for part in parts[flag])]
     reset = [part for flag in resets for part in parts[flag]]
     message = (

@@ -208,6 +208,9 @@ def test_the_rates_of_a_recipes_own_groups_are_their_peaks(tmp_path, corpus):
     assert "changed from outside" in run.output and run.steps[-1] == 5
     train_with(run, overrides={"optim__groups": "[{match:'*'}]"}, expect=2, **seams)
     assert "would ignore optim.groups" in run.output
+    factor = {"schedule": "noam", "schedule__factor": 2}
+    train_with(run, overrides=factor, expect=2, build_optimizer=seams["build_optimizer"])
+    assert "schedule.factor would replace" in run.output
 
 
 def test_a_schedule_by_config_may_lie_beside_the_recipe(tmp_path, corpus, monkeypatch):

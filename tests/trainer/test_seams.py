@@ -86,7 +86,7 @@ def test_state_is_built_from_the_restored_weights_and_a_misfit_is_refused(tmp_pa
         return {"anchor": nn.ParameterList([model.norm.bias.detach().clone()])}
 
     run = train_with(unbroken.copy(tmp_path), build_state=build, overrides={"train__max_steps": 9})
-    assert "anchor starts fresh" in run.output
+    assert "anchor starts fresh" in run.output and "anchor" not in run.events("resume")[-1]["kept"]
     assert run.tensors("extra")["anchor/0"].equal(unbroken.tensors()["norm.bias"])
     train_with(run, build_state=lambda _: {"anchor": nn.Linear(1, 1)}, expect=2)
     assert "state of anchor" in run.output and "reset_optimizer" in run.output
