@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 Tally = Counter[tuple[int, int]]  # utterances by (words, errors)
 FEWEST_UTTERANCES = 20  # with fewer, intervals are far too narrow
-_RESAMPLES = 10_000
+_RESAMPLES, _AT_ONCE = 10_000, 20
 
 
 class Comparison(NamedTuple):
@@ -41,9 +41,8 @@ def _resampled_rates(tally: Tally) -> NDArray[np.float64]:
     kinds, counts = map(np.array, zip(*sorted(tally.items()), strict=True))
     random, total = np.random.RandomState(0), counts.sum()  # its stream never changes
     shares = counts / total
-    words, errors = np.array(
-        [random.multinomial(total, shares) @ kinds for _ in range(_RESAMPLES)]
-    ).T
+    draws = (random.multinomial(total, shares, _AT_ONCE) for _ in range(_RESAMPLES // _AT_ONCE))
+    words, errors = np.concatenate([each @ kinds for each in draws]).T
     return 100 * errors / words.clip(min=1)
 
 
