@@ -31,6 +31,7 @@ _CONTEXT.set_forkserver_preload(
         "scipy.signal",
         "torch._dynamo",  # which torch's optimizers import
         "torch.distributed.run",
+        "tests.rehearsal",
     ]
 )
 _script_folders = set()

@@ -38,7 +38,7 @@ def has_bf16():
 
 
 @pytest.mark.parametrize("optim", ["adam", "madam"])
-@pytest.mark.parametrize("precision", ["fp32", "auto", "fp16"])
+@pytest.mark.parametrize("precision", ["fp32", pytest.param("auto", marks=only_cuda), "fp16"])
 def test_a_gpu_trains_resumes_and_decodes(tmp_path, corpus, without_dropout, precision, optim):
     run = Run(tmp_path, corpus, device=KIND, precision=precision, optim=optim, model__dropout=0)
     run.here(train__max_steps=4, data__num_workers=2).here()
