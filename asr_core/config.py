@@ -34,6 +34,7 @@ class TrainConfig:
     log_utterances: bool = False
     best_by: str = "wer"
     ema_decay: float | None = None
+    accelerate: Any = None  # false, auto or true. A start replaces None with the run's own.
 
     def __post_init__(self) -> None:
         require_positive("train", self, "batch_seconds", "micro_batch_seconds", "clip_norm")
@@ -43,6 +44,8 @@ class TrainConfig:
         require(self.max_set_aside < 1, "train.max_set_aside", self.max_set_aside, "below 1")
         decay = self.ema_decay
         require(decay is None or 0 < decay < 1, "train.ema_decay", decay, "above 0 and below 1")
+        is_known = isinstance(self.accelerate, bool) or self.accelerate in (None, "auto")
+        require(is_known, "train.accelerate", self.accelerate, "false, auto or true")
         ends = self.max_steps is not None or self.max_epochs is not None
         require(ends, "train.max_steps", "null", "set when train.max_epochs is not")
 

@@ -57,7 +57,7 @@ class Batcher:
         self.loader, self.cost, self.budget = loader, loader.cost, Budget(loader.cost)
         self.smallest = item_at(loader.manifest, int(loader.manifest.milliseconds.argmin()))
         self.retries = 0
-        self._probe, self._max_seconds, self._wait_seconds = probe, max_seconds, wait_seconds
+        self._probe, self.max_seconds, self._wait_seconds = probe, max_seconds, wait_seconds
         self._memory, self._crashes, self._tick, self._report = memory, crashes, tick, report
         self._was_limited, self._last_error = False, ""
 
@@ -66,10 +66,10 @@ class Batcher:
         return min(self.budget.limit, self._crashes.ceiling)
 
     def first_micro_batch(self, items: Sequence[Item]) -> list[Item]:
-        return self.cost.first_micro_batch(items, self.limit, self._max_seconds)
+        return self.cost.first_micro_batch(items, self.limit, self.max_seconds)
 
     def micro_batches(self, items: list[Item]) -> Iterator[list[Item]]:
-        return self.cost.micro_batches(items, self.limit, self._max_seconds)
+        return self.cost.micro_batches(items, self.limit, self.max_seconds)
 
     def run(self, share: Share, work: Work, *, singly: bool = False) -> None:
         """Put each of the share's utterances through `work`, or set it aside."""
@@ -108,12 +108,12 @@ class Batcher:
         """Whether made-up utterances of these sizes fit now."""
         self._crashes.note(self.cost.of(items))
         with recomputing(recompute):
-            return not self._failure(lambda: self._probe(items), with_margin=self._is_new(items))
+            return not self.failure(lambda: self._probe(items), with_margin=self._is_new(items))
 
     def loads(self, item: Item) -> bool:
         """Whether there is memory to read that utterance now."""
         read = partial(replace(self.loader.reader, retry_seconds=0).read, item, self._tick)
-        return not self._failure(read, with_margin=self._is_new([item]))
+        return not self.failure(read, with_margin=self._is_new([item]))
 
     def cannot_fit(self) -> Refused:
         memory = self._memory
@@ -127,7 +127,7 @@ class Batcher:
     def _limit_splits(self, items: Sequence[Item]) -> bool:
         if math.isinf(self.budget.limit):
             return False
-        wanted = self.cost.first_micro_batch(items, self._crashes.ceiling, self._max_seconds)
+        wanted = self.cost.first_micro_batch(items, self._crashes.ceiling, self.max_seconds)
         return self.cost.of(wanted) > self.budget.limit
 
     def _attempt(self, share: Share, work: Work, batch: list[Item], recompute: bool) -> bool:
@@ -140,7 +140,7 @@ class Batcher:
         self._crashes.note(self.cost.of(batch), suspect)
         is_gpu = self._memory.device.type == "cuda"
         with recomputing(recompute):
-            error = self._failure(load_and_run, with_margin=not is_gpu and self._is_new(batch))
+            error = self.failure(load_and_run, with_margin=not is_gpu and self._is_new(batch))
         if error is None:
             ran = [item for item in batch if item not in share.set_aside]
             is_news = work.is_full_size and self._is_new(ran)
@@ -168,7 +168,7 @@ class Batcher:
         """
         return bool(items) and not self.budget.has_fitted(items[0])
 
-    def _failure(self, action: Callable[[], object], *, with_margin: bool) -> str | None:
+    def failure(self, action: Callable[[], object], *, with_margin: bool) -> str | None:
         """Run `action`; return the error's text if it ran out of memory."""
         self._tick()
 

@@ -52,6 +52,7 @@ class Loader:
         self.reader, self.manifest, self.cost = reader, reader.manifest, cost
         self._workers, self._group, self._crashes = workers, group, crashes
         self._tick, self._report = tick, report
+        self.ahead = self._followed = reader  # the workers' from the next `read_ahead` on
 
     def share(self, items: Sequence[Item], place: str) -> "Share":
         """This rank's part of `items`. `place` is what the crash log calls the work."""
@@ -69,7 +70,8 @@ class Loader:
 
     def read_ahead(self, shares: Iterator["Share"]) -> None:
         """Set the workers on these, each of which must then `take_head_start` in turn."""
-        self._workers.follow(self.reader, ([] if x.one_by_one else x.items for x in shares))
+        self._followed = self.ahead
+        self._workers.follow(self.ahead, ([] if x.one_by_one else x.items for x in shares))
 
     def take(self) -> Loaded | None:
         try:
@@ -78,8 +80,13 @@ class Loader:
             self._crashes.close(as_death=True)
             raise Failed(f"On rank {self._group.rank}, {error}.") from error
 
-    def read(self, items: Sequence[Item]) -> Loaded:
-        return load(self.reader, items, self._tick, pinned=self._group.device.type == "cuda")
+    @property
+    def has_new_reader(self) -> bool:
+        return self.ahead is not self._followed
+
+    def read(self, items: Sequence[Item], reader: Reader | None = None) -> Loaded:
+        pinned = self._group.device.type == "cuda"
+        return load(reader or self.reader, items, self._tick, pinned=pinned)
 
     def report_retry(self, item: Item, problem: str) -> None:
         name = self.manifest.id(item.row)
@@ -114,12 +121,19 @@ class Share:
         self.loaded = self._loader.take()
         self.loading_seconds += time.perf_counter() - started
 
-    def examples(self, items: Sequence[Item]) -> tuple[list[Item], Examples] | None:
-        """Those of `items` that are usable, if any, and their examples. The rest are set aside."""
+    def examples(
+        self, items: Sequence[Item], *, or_samples: bool = False
+    ) -> tuple[list[Item], Examples] | None:
+        """Those of `items` that are usable, if any, and their examples. The rest are set aside.
+
+        With `or_samples`, the caller can make features of bare samples.
+        """
         loaded = self.loaded
+        if loaded and loaded.examples and loaded.examples.left_to_do is not None and not or_samples:
+            loaded = None
         if not loaded or not all(x in loaded.places or x in loaded.unusable for x in items):
             started = time.perf_counter()
-            loaded = self._loader.read(items)
+            loaded = self._loader.read(items, self._loader.ahead if or_samples else None)
             self.loading_seconds += time.perf_counter() - started
         for item in filter(loaded.unusable.__contains__, items):
             self.drop(item, *loaded.unusable[item])

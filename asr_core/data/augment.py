@@ -1,5 +1,6 @@
 """Augmentation. It draws from the global generators, which the reader seeds for each utterance."""
 
+import math
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import soundfile
+import torch
 from lhotse import Recording
 from lhotse.dataset import SpecAugment
 from torch import Tensor
@@ -20,6 +22,12 @@ class Augmentation:
     speeds: Sequence[float] = (1.0,)
     waveform: Callable[[Samples, int], Samples] | None = None  # samples, rate -> as many samples
     features: Callable[[Tensor], Tensor] | None = None  # (time, bins) -> (time, bins)
+
+    @property
+    def spec_augment(self) -> "SpecAugmentConfig | None":
+        """Its settings, if `features` is that and nothing else."""
+        is_ours = getattr(self.features, "__func__", None) is SpecAugmentConfig.apply
+        return getattr(self.features, "__self__", None) if is_ours else None
 
 
 @dataclass
@@ -42,21 +50,51 @@ class SpecAugmentConfig:
 
     def apply(self, features: Tensor) -> Tensor:
         """SpecAugment for one utterance's (time, bins)."""
+        augmented: Tensor = self._lhotse(*features.shape)(features[None])[0]
+        return augmented
+
+    def draw(self, frames: int, bins: int) -> list[int]:
+        """What `apply` would do, from the same random numbers, for a device to carry out.
+
+        That is the frame that the warp moves and where to; then the start and the end of each
+        frequency mask, and of each time mask.
+        """
+        drawn, how = [0] * self.draws, self._lhotse(frames, bins)
+        if random.random() > how.p:
+            return drawn
+        if 0 < (reach := self.time_warp) < frames - reach - 1:
+            drawn[0] = centre = np.random.randint(reach + 1, frames - reach)
+            drawn[1] = np.random.randint(centre - reach, centre + reach + 1)
+        most = how.max_frames_mask_fraction * frames
+        count = min(how.num_frame_masks, math.ceil(most / how.frames_mask_size))
+        masks = _masks(self.frequency_masks, how.features_mask_size, bins)
+        masks += _masks(count, int(min(how.frames_mask_size, most // count)), frames)
+        drawn[2 : 2 + len(masks)] = masks
+        return drawn
+
+    @property
+    def draws(self) -> int:
+        return 2 * (1 + self.frequency_masks + max(1, self.time_masks))
+
+    def _lhotse(self, frames: int, bins: int) -> SpecAugment:
         # lhotse fails on time masks of no frames, so there one mask of one frame, which is
         # always drawn empty, stands for none.
-        frames = len(features)
         masks = min(self.time_masks, int(frames * self.time_mask_fraction))
-        augment = SpecAugment(
+        return SpecAugment(
             time_warp_factor=self.time_warp,
             num_feature_masks=self.frequency_masks,
-            features_mask_size=min(self.frequency_mask_bins, features.size(1)),
+            features_mask_size=min(self.frequency_mask_bins, bins),
             num_frame_masks=masks or 1,
             frames_mask_size=self.time_mask_frames if masks else 1,
             max_frames_mask_fraction=self.time_mask_fraction if masks else 1.0,
             p=self.probability,
         )
-        augmented: Tensor = augment(features[None])[0]
-        return augmented
+
+
+def _masks(count: int, widest: int, size: int) -> list[int]:
+    widths = torch.randint(0, widest, (count,))
+    starts = (torch.rand(count) * (size - widths)).long()
+    return torch.stack([starts, starts + widths], 1).flatten().tolist()
 
 
 class NoiseMixer:

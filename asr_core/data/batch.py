@@ -22,6 +22,7 @@ class Example:
     recovered_from: str | None = None  # an I/O error that went away
     seconds: float = 0.0
     about: About = field(default_factory=lambda: About("", None, None, {}))
+    left_to_do: list[int] | None = None  # if given, `features` are bare samples: see `FrontEnd`
 
 
 @dataclass(frozen=True)
@@ -86,10 +87,15 @@ class Examples:
     repeats: NDArray[np.int64]  # how many of each one's tokens equal the one before
     seconds: NDArray[np.float32]
     about: list[About]
+    left_to_do: NDArray[np.int64] | None = None  # a row for each, which begins with its frames
+
+    @property
+    def feature_lengths(self) -> NDArray[np.int64]:
+        return self.features.lengths if self.left_to_do is None else self.left_to_do[:, 0]
 
     def unalignable(self, model: SpeechModel) -> dict[int, str]:
         """The places of those with too few frames for their tokens, and the reason."""
-        frames = model.output_lengths(torch.tensor(self.features.lengths)).cpu().numpy()
+        frames = model.output_lengths(torch.tensor(self.feature_lengths)).cpu().numpy()
         counts = torch.tensor(self.tokens.lengths), torch.tensor(self.repeats)
         needed = model.frames_needed(*counts).cpu().numpy()
         fault = "its transcript is too long" if self.tokens.lengths.any() else "it is too short"
@@ -105,6 +111,7 @@ class Examples:
             self.repeats[places],
             self.seconds[places],
             [self.about[place] for place in places],
+            None if self.left_to_do is None else self.left_to_do[places],
         )
 
     @property
@@ -147,4 +154,5 @@ def pack(examples: Sequence[Example], *, pinned: bool = False) -> Examples:
         np.array([count_repeats(each.tokens) for each in examples], np.int64),
         np.array([each.seconds for each in examples], np.float32),
         [each.about for each in examples],
+        np.array([each.left_to_do for each in examples]) if examples[0].left_to_do else None,
     )

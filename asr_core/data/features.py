@@ -38,15 +38,15 @@ class FeatureConfig:
 class FeatureExtractor:
     def __init__(self, config: FeatureConfig) -> None:
         self.config = config
-        self._fbank = Fbank(FbankConfig(config.sampling_rate, num_filters=config.num_bins))
+        self.least_samples = config.sampling_rate // 20
+        self.fbank = Fbank(FbankConfig(config.sampling_rate, num_filters=config.num_bins)).extractor
 
     def __call__(self, samples: Samples) -> Tensor:
         """(samples,) -> (time, bins)."""
-        rate = self.config.sampling_rate
-        audio = F.pad(torch.from_numpy(samples), (0, max(0, rate // 20 - len(samples))))
+        audio = F.pad(torch.from_numpy(samples), (0, max(0, self.least_samples - len(samples))))
         if self.config.kind == "waveform":
             return self.normalized(audio[:, None])
-        return self.normalized(self._fbank.extractor(audio[None])[0])
+        return self.normalized(self.fbank(audio[None])[0])
 
     def unlike(self, stored: Features) -> str | None:
         """How stored features differ from these, as far as their record shows."""

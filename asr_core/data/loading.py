@@ -1,7 +1,7 @@
 """Reading several items into collated examples, in a loader worker or in the rank itself."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -48,6 +48,9 @@ def load(
             examples.append(result)
             if result.recovered_from:
                 loaded.recovered[item] = result.recovered_from
+    if len({each.left_to_do is None for each in examples}) > 1:  # some have stored features
+        again = [*loaded.places, *loaded.unusable]
+        return load(replace(reader, only_decodes=False), again, tick, pinned=pinned)
     if examples:
         loaded.examples = pack(examples, pinned=pinned)
     return loaded

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from asr_core import seeds
 from asr_core.data.manifest import Manifest
 from asr_core.data.mix import Mix
-from asr_core.seeds import derive_seed
 
 _UPDATES_PER_POOL = 100
 _JITTER = 0.03  # without it a small corpus would give the same batches in every epoch
@@ -110,7 +110,7 @@ class Plan:
 
     def _draw(self, epoch: int) -> _Epoch:
         def draws(purpose: str, count: int) -> NDArray[np.uint64]:
-            return _split_mix(derive_seed(self._seed, epoch, purpose), count)
+            return _split_mix(seeds.derive_seed(self._seed, epoch, purpose), count)
 
         mixed = self._mix.epoch(draws) if self._mix else None
         milliseconds = self._manifest.milliseconds[mixed[0] if mixed else slice(None)]
@@ -154,11 +154,4 @@ def _cut(ends: NDArray[np.int64], limit: int) -> NDArray[np.int64]:
 
 
 def _split_mix(seed: int, count: int) -> NDArray[np.uint64]:
-    """SplitMix64, since NumPy does not promise its own streams from one version to the next."""
-    x = np.arange(1, count + 1, dtype=np.uint64)
-    x *= np.uint64(0x9E3779B97F4A7C15)
-    x += np.uint64(seed)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
-        x ^= x >> np.uint64(shift)
-        x *= np.uint64(factor)
-    return x
+    return seeds.mixed(np.uint64(seed), np.arange(1, count + 1, dtype=np.uint64))

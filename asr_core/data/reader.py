@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import lhotse
@@ -21,6 +21,7 @@ from asr_core.audio import Samples, Unreadable
 from asr_core.data.augment import Augmentation
 from asr_core.data.batch import Example
 from asr_core.data.features import FeatureExtractor
+from asr_core.data.front_end import left_to_do
 from asr_core.data.manifest import About, Manifest
 from asr_core.data.plan import Item
 from asr_core.oom import is_out_of_memory
@@ -40,6 +41,7 @@ class Reader:
     augmentation: Augmentation
     seed: int
     retry_seconds: float
+    only_decodes: bool = False  # and leaves the rest to a `FrontEnd`, but for stored features
 
     def __post_init__(self) -> None:
         # lhotse's default tries one decoder after another, and buries the first one's error.
@@ -56,7 +58,7 @@ class Reader:
             with _repeatable(derive_seed(self.seed, str(item.epoch), cut.id, *repeat)):
                 features = self._load(cut, item) if cut.has_recording else self._stored(cut, item)
                 if not isinstance(features, Unreadable):
-                    return self._example(cut, item, self._features(features, item), problem)
+                    return self._example(cut, item, features, problem)
             io_error = _io_error(path := self.manifest.audio_path(item.row))
             problem = f"{path}: {io_error or features.reason}"
             if io_error is None:  # the bytes are there: the error has passed, or they are damaged
@@ -71,11 +73,15 @@ class Reader:
                 self._given_up.add(item.row)
                 return Unreadable(problem, self._storage_is_gone())
 
-    def _example(self, cut: DataCut, item: Item, features: Samples, problem: str | None) -> Example:
+    def _example(self, cut: DataCut, item: Item, features: Tensor, problem: str | None) -> Example:
         said = cut.supervisions[0]
         tokens = self.tokenizer.encode(said.text) if self.tokenizer else []
         about = About(said.text, said.speaker, said.language, said.custom or {})
-        return Example(cut.id, features, tokens, problem, item.seconds, about)
+        example = Example(cut.id, features.numpy(), tokens, problem, item.seconds, about)
+        if self.only_decodes and cut.has_recording:
+            numbers = left_to_do(len(features), item, self.extractor, self.augmentation)
+            return replace(example, left_to_do=numbers)
+        return replace(example, features=self._features(features, item))
 
     def _load(self, cut: DataCut, item: Item) -> Tensor | Unreadable:
         """The features of the augmented waveform, or the decoder's complaint."""
@@ -83,6 +89,8 @@ class Reader:
         if isinstance(loaded := _decoded(cut.load_audio), Unreadable):
             return loaded
         samples = audio.resample(audio.mono(loaded), cut.sampling_rate, rate)
+        if self.only_decodes:
+            return torch.from_numpy(samples)
         if item.speed != 1:
             samples = Speed(item.speed)(samples[None], rate)[0]
         if item.epoch is not None and self.augmentation.waveform:

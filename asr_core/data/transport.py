@@ -66,7 +66,8 @@ class Uploader:
             return tensors
         for copy in copies:  # or the next upload could take their memory while it is being read
             copy.record_stream(self._computing)
-        self._copying.synchronize()
+        # By an event, since waiting for a stream is an error while a graph is being prepared.
+        self._copying.record_event().synchronize()
         return copies
 
 

@@ -144,16 +144,16 @@ class Group:
         return mine[0]
 
     def together_untimed(self, work: Callable[[], T]) -> T:
-        """As `together`, for start-up work that gives no signs of life and may take any time."""
+        return self.together(self.untimed()(work))
 
-        def untimed() -> T:
-            self.is_waiting = True
-            try:
-                return work()
-            finally:
-                self.is_waiting = False
-
-        return self.together(untimed)
+    @contextmanager
+    def untimed(self) -> Iterator[None]:
+        """Around start-up work that gives no signs of life and may take any time."""
+        before, self.is_waiting = self.is_waiting, True
+        try:
+            yield
+        finally:
+            self.is_waiting = before
 
     def from_main(self, work: Callable[[], T]) -> T:
         """Run `work` on rank 0, and give all ranks its small result or its ending."""

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from asr_core.kernels.attention import Pattern, Relative, attention
+from asr_core.layers import packing
 from asr_core.layers.blocked_attention import BLOCK, BlockedAttention
 
 
@@ -30,8 +32,10 @@ class RelativeAttention(nn.Module):
 
     def forward(self, x: Tensor, positions: Tensor, padding: Tensor) -> Tensor:
         """`x` (batch, time, dim), its `relative_positions` and `padding` (batch, time) -> as x."""
-        packed = self.query_key_value(x).unflatten(-1, (3, self.heads, -1))
-        query, key, value = packed.permute(2, 0, 3, 1, 4)  # each (batch, heads, time, head size)
+        if packed := packing.current():
+            return self._on_packed(packed, x, positions)
+        together = self.query_key_value(x).unflatten(-1, (3, self.heads, -1))
+        query, key, value = together.permute(2, 0, 3, 1, 4)  # each (batch, heads, time, head size)
         codes = self.position(positions).unflatten(-1, (self.heads, -1)).transpose(0, 1)
         content_query = query + self.content_bias[:, None].to(query.dtype)
         position_query = (query + self.position_bias[:, None]) * query.size(-1) ** -0.5
@@ -45,6 +49,15 @@ class RelativeAttention(nn.Module):
         else:
             attended = _attend(*inputs, padding)
         return self.project(attended.transpose(1, 2).flatten(2))
+
+    def _on_packed(self, packed: packing.Packing, x: Tensor, positions: Tensor) -> Tensor:
+        query, key, value = self.query_key_value(packed.rows_of(x, "attention")).chunk(3, dim=1)
+        if len(positions) != 2 * packed.longest:
+            raise packing.Unsupported("attention's positions are not from relative_positions")
+        frames = packed.frames
+        pattern = Pattern(frames, frames, self.heads, packed.longest, locality=self.locality)
+        relative = Relative(self.position(positions), self.content_bias, self.position_bias)
+        return self.project(attention(query, key, value, pattern, relative))[None]
 
     def _penalties(self, codes: Tensor) -> Tensor | None:
         """(heads, 1, 2 * time - 1), by distance."""

@@ -1,10 +1,13 @@
 """The conformer's convolution module, without BatchNorm."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+
+from asr_core.kernels.depthwise import depthwise
+from asr_core.layers import packing
 
 _LONG_KERNEL = 15
 
@@ -21,8 +24,14 @@ class ConvolutionModule(nn.Module):
 
     def forward(self, x: Tensor, padding: Tensor) -> Tensor:
         """`x` (batch, time, dim) and `padding` (batch, time) -> (batch, time, dim)."""
-        x = F.glu(self.expand(x)).masked_fill(padding[:, :, None], 0.0)
-        return self.project(F.silu(self.norm(self._convolve(x))))
+        x, conv = F.glu(self.expand(x)), self.depthwise
+        if packed := packing.current():
+            rows = packed.rows_of(x, "the convolution")
+            x = depthwise(rows, conv.weight[:, 0].T, packed.frames)[None]
+            x = x + cast(Tensor, conv.bias)
+        else:
+            x = self._convolve(x.masked_fill(padding[:, :, None], 0.0))
+        return self.project(F.silu(self.norm(x)))
 
     def _convolve(self, x: Tensor) -> Tensor:
         conv = self.depthwise

@@ -1,10 +1,14 @@
 """The attention decoder: a pre-norm Transformer over tokens."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from asr_core.layers.dropout import Dropout
+from asr_core.kernels.attention import Pattern, attention
+from asr_core.layers import packing
+from asr_core.layers.dropout import Dropout, packed_dropout
 from asr_core.layers.positions import padding_mask, sinusoids
 from asr_core.layers.recompute import Recomputable
 from asr_core.layers.speech_model import Encoding
@@ -12,7 +16,33 @@ from asr_core.tokenizer import SOS_EOS
 
 
 class _Layer(Recomputable, nn.TransformerDecoderLayer):
-    """torch's decoder layer, open to activation checkpointing."""
+    """torch's decoder layer, open to activation checkpointing and to packed rows."""
+
+    def forward(self, tgt: Tensor, memory: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if not (packed := packing.current()):
+            return super().forward(tgt, memory, *args, **kwargs)
+        x = tgt + packed_dropout(self.dropout1, _attend(packed, self.self_attn, self.norm1(tgt)))
+        attended = _attend(packed, self.multihead_attn, self.norm2(x), memory)
+        x = x + packed_dropout(self.dropout2, attended)
+        inner = packed_dropout(self.dropout, self.linear1(self.norm3(x)).relu())
+        return x + packed_dropout(self.dropout3, self.linear2(inner))
+
+
+def _attend(
+    packed: packing.Packing, layer: nn.MultiheadAttention, x: Tensor, memory: Tensor | None = None
+) -> Tensor:
+    """To the frames of `memory`, or without that to the tokens so far."""
+    weight, bias, dim = layer.in_proj_weight, layer.in_proj_bias, x.size(-1)
+    if memory is None:
+        query, key, value = F.linear(x[0], weight, bias).chunk(3, dim=1)
+    else:
+        query = F.linear(x[0], weight[:dim], bias[:dim])
+        key, value = F.linear(memory[0], weight[dim:], bias[dim:]).chunk(2, dim=1)
+    keys = packed.tokens if memory is None else packed.frames
+    pattern = Pattern(packed.tokens, keys, layer.num_heads, packed.longest, causal=memory is None)
+    if layer.training and layer.dropout:
+        pattern = pattern._replace(dropout=packed.mask(layer.dropout))
+    return layer.out_proj(attention(query, key, value, pattern))[None]
 
 
 class AttentionDecoder(nn.Module):
@@ -37,6 +67,8 @@ class AttentionDecoder(nn.Module):
         Position i predicts token i from those before it, and the position after an utterance's
         last token predicts the end. Padding comes last, so the causal mask hides it.
         """
+        if packed := packing.current():
+            return self._on_packed(packed, tokens, encoding.hidden)
         x = self.embedding(F.pad(tokens, (1, 0), value=SOS_EOS))
         _, length, dim = x.shape
         x = self.dropout(x * dim**0.5 + sinusoids(0, length, 1, x) * dim**-0.5)
@@ -46,4 +78,14 @@ class AttentionDecoder(nn.Module):
             x = layer(
                 x, encoding.hidden, future, memory_key_padding_mask=padding, tgt_is_causal=True
             )
+        return self.output(self.norm(x))
+
+    def _on_packed(self, packed: packing.Packing, tokens: Tensor, hidden: Tensor) -> Tensor:
+        places, dim = packed.tokens.place, hidden.size(-1)
+        # Outside any compiled region, where an embedding's gradient would be added atomically.
+        x = self.embedding(tokens.roll(1, 1).masked_fill(places == 0, SOS_EOS))
+        x = self.dropout(x * dim**0.5 + sinusoids(0, packed.longest, 1, x)[places] * dim**-0.5)
+        hidden = hidden.to(packing.product_dtype(hidden))  # once, not in each layer
+        for layer in self.layers:
+            x = layer(x, hidden)
         return self.output(self.norm(x))

@@ -1,9 +1,11 @@
-"""Dropout with a cheaper mask on the CPU."""
+"""Dropout with a cheaper mask on the CPU, and on packed rows one that no split changes."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from asr_core.layers import packing
 
 _LEVELS = 1 << 16
 
@@ -15,6 +17,8 @@ class Dropout(nn.Dropout):
     """
 
     def forward(self, x: Tensor) -> Tensor:
+        if packing.current():
+            return packed_dropout(self, x)
         dropped = round(self.p * _LEVELS)
         if not (self.training and x.device.type == "cpu" and 0 < dropped < _LEVELS):
             return super().forward(x)
@@ -24,6 +28,19 @@ class Dropout(nn.Dropout):
         last_dropped = dropped - _LEVELS // 2 - 1
         keep = levels.clamp_(last_dropped, last_dropped + 1).sub_(last_dropped)
         return _Masking.apply(x, keep.to(torch.uint8), _LEVELS / (_LEVELS - dropped))
+
+
+def packed_dropout(dropout: nn.Dropout, x: Tensor) -> Tensor:
+    packed = packing.current()
+    assert packed
+    return packed.region(_hashed, dropout, x) if dropout.training and dropout.p else x
+
+
+def _hashed(dropout: nn.Dropout, x: Tensor) -> Tensor:
+    packed = packing.current()
+    assert packed
+    factors = packed.mask(dropout.p).factors(packed.rows_of(x, "dropout")[0].numel())
+    return (x * factors.view(x.shape)).to(x.dtype)
 
 
 class _Masking(torch.autograd.Function):

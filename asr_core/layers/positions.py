@@ -5,9 +5,13 @@ import math
 import torch
 from torch import Tensor
 
+from asr_core.layers import packing
+
 
 def padding_mask(lengths: Tensor, like: Tensor) -> Tensor:
     """(batch, time), True at the padded positions of `like` (batch, time, ...)."""
+    if packed := packing.current():
+        return (packed.frames.owner < 0)[None]
     steps = torch.arange(like.size(1), device=like.device)
     return steps >= lengths.to(like.device, non_blocking=True)[:, None]
 
@@ -24,4 +28,6 @@ def sinusoids(start: int, stop: int, step: int, like: Tensor) -> Tensor:
 
 def relative_positions(x: Tensor) -> Tensor:
     """(2 * time - 1, dim) codes for the distances from time - 1 down to 1 - time within `x`."""
+    if packed := packing.current():  # one more, so that the kernels' tiles are whole
+        return sinusoids(packed.longest - 1, -packed.longest - 1, -1, x)
     return sinusoids(x.size(1) - 1, -x.size(1), -1, x)

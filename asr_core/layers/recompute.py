@@ -9,13 +9,20 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from asr_core.layers import packing
+
 _recomputing = ContextVar("recomputing", default=False)
 
 
 class Recomputable(nn.Module):
-    """A module whose activations the trainer may drop, and compute again in the backward pass."""
+    """A module whose activations the trainer may drop, and compute again in the backward pass.
+
+    On the accelerated path it is compiled, once for all of its kind.
+    """
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if packed := packing.current():
+            return packed.region(_call, self, *args, **kwargs)
         if _recomputing.get() and torch.is_grad_enabled():
             return checkpoint(self._call_whole, *args, use_reentrant=False, **kwargs)
         return super().__call__(*args, **kwargs)
@@ -24,6 +31,10 @@ class Recomputable(nn.Module):
         # Inner modules must behave alike in both passes, and the second is outside `recomputing`.
         with recomputing(False):
             return super().__call__(*args, **kwargs)
+
+
+def _call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return module._call_impl(*args, **kwargs)
 
 
 @contextmanager

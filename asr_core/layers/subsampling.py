@@ -1,12 +1,14 @@
 """Convolutional subsampling by four."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+from asr_core.kernels.first_layer import PATCH, first_layer
+from asr_core.layers import packing
 from asr_core.layers.recompute import Recomputable
 
 _RECEPTIVE_FIELD = 7
@@ -29,6 +31,8 @@ class ConvSubsampling(Recomputable):
 
     def forward(self, features: Tensor) -> Tensor:
         """(batch, time, bins) -> (batch, about time / 4, dim)."""
+        if packing.current():
+            return self._on_packed(features[0])[None]
         if features.size(1) < _RECEPTIVE_FIELD:
             features = F.pad(features, (0, 0, 0, _RECEPTIVE_FIELD - features.size(1)))
         if features.device.type == "cpu" and self.first.out_channels >= _LEAST_CHANNELS:
@@ -47,15 +51,35 @@ class ConvSubsampling(Recomputable):
         # (positions of the second layer, its 9 taps, the 9 taps of the first)
         patches = fields.unfold(3, 3, 2).unfold(4, 3, 2).reshape(-1, 9, 9)
         patches = F.pad(patches, (0, 1), value=1.0)  # for the bias
-        # By tap, not by channel: its gradient is then a wide product, and five times as fast.
-        first = torch.cat([self.first.weight.flatten(1).T, self.first.get_parameter("bias")[None]])
         second = self.second.weight.permute(0, 2, 3, 1).flatten(1)
-        weights = first, second, self.second.bias
+        weights = self._first_by_tap(), second, self.second.bias
         options: Any = {"use_reentrant": False, "preserve_rng_state": False}
         chunks = patches.split(max(1, _CHUNK_ELEMENTS // second.size(1)))
         x = torch.cat([checkpoint(_convolve, chunk, *weights, **options) for chunk in chunks])
-        by_band = self.project.weight.unflatten(1, (-1, bands)).transpose(1, 2).flatten(1)
-        return F.linear(x.relu_().view(batch, frames, -1), by_band, self.project.bias)
+        return self._project(x.relu_().view(batch, frames, bands, -1))
+
+    def _on_packed(self, features: Tensor) -> Tensor:
+        """(4 * frames + 3, bins) -> (frames, dim), in windows, as one long image would be slow."""
+        step = 4 * packing.WINDOW
+        windows = features.to(packing.product_dtype(features)).unfold(0, step + 3, step).mT
+        taps = windows.unfold(1, 3, 2).unfold(2, 3, 2).flatten(3)
+        patches = F.pad(F.pad(taps, (0, 1), value=1.0), (0, PATCH - 10))
+        weight = F.pad(self._first_by_tap(), (0, 0, 0, PATCH - 10))
+        x = first_layer(patches.flatten(0, 2), weight).unflatten(0, taps.shape[:3])
+        second = self.second.weight.contiguous(memory_format=torch.channels_last)
+        x = F.conv2d(x.permute(0, 3, 1, 2), second, stride=2).permute(0, 2, 3, 1)
+        x = (x + cast(Tensor, self.second.bias)).to(x.dtype).relu()
+        # As wide as LayerNorm's output, or the first block would be compiled by itself.
+        return self._project(x.flatten(0, 1)).to(features.dtype)
+
+    def _first_by_tap(self) -> Tensor:
+        """(9 taps and the bias, channels). Its gradient is a wide product, five times as fast."""
+        return torch.cat([self.first.weight.flatten(1).T, self.first.get_parameter("bias")[None]])
+
+    def _project(self, x: Tensor) -> Tensor:
+        """(..., bands, channels) -> (..., dim)."""
+        by_band = self.project.weight.unflatten(1, (-1, x.size(-2))).transpose(1, 2).flatten(1)
+        return F.linear(x.flatten(-2), by_band, self.project.bias)
 
 
 def _convolve(patches: Tensor, first: Tensor, second: Tensor, bias: Tensor) -> Tensor:

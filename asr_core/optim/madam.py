@@ -1,9 +1,9 @@
 """Madam (Povey, 2021): Adam that holds each weight matrix near its first RMS."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from asr_core.optim.shrinkage import shrink_
 from asr_core.optim.stacks import EMPTY, Stack, Stacks
 
 _FATAL_NON_FINITE_STEPS = 20
+Numbers = Sequence[Any]  # floats, or tensors without dimensions
 
 
 class Madam(torch.optim.Optimizer):
@@ -78,45 +79,104 @@ class Madam(torch.optim.Optimizer):
         with torch.enable_grad():
             loss = closure() if closure else None
         for group in self.param_groups:
-            active = [param for param in group["params"] if param.grad is not None]
-            if any(param.grad.is_sparse for param in active):
-                raise RuntimeError("Madam does not support sparse gradients.")
-            self._stacks.add(self.state, active, group["grad_norm_buffer_size"])
-            stacks = list(self._stacks.of(active))
+            stacks = self._active_stacks(group)
             if stacks and (scale := _gradient_scale(stacks, group)) is not None:
                 for stack in stacks:
-                    self._update(stack, scale, group)
+                    self._update(stack, group, *_advance(stack, scale, group))
         return loss
 
-    def _update(self, stack: Stack, scale: float, group: dict[str, Any]) -> None:
+    def _active_stacks(self, group: dict[str, Any]) -> list[Stack]:
+        active = [param for param in group["params"] if param.grad is not None]
+        if any(param.grad.is_sparse for param in active):
+            raise RuntimeError("Madam does not support sparse gradients.")
+        self._stacks.add(self.state, active, group["grad_norm_buffer_size"])
+        return list(self._stacks.of(active))
+
+    def _update(self, stack: Stack, group: dict[str, Any], form: "Form", numbers: Numbers) -> None:
+        """All that happens on the device. The `numbers` are as `_advance` gives them."""
+        scale, rate, correction, gain = numbers
         mean, variance, scratch = stack.exp_avg, stack.exp_avg_sq, self._stacks.scratch(stack)
         x, grad, denominator = (buffer.view_as(mean) for buffer in scratch[:3])
         torch.stack(stack.params, out=x)
-        if scale:
+        if form.has_gradient:
             torch.stack(_gradients(stack), out=grad)
-            if scale != 1:
+            if form.is_scaled:
                 grad.mul_(scale)
         else:
             grad.zero_()
-        steps = stack.step.numpy()
-        steps += 1
-        step, size = int(steps[0]), stack.params[0].numel()
-        if step == 1:
+        if form.is_first:
+            size, least = stack.params[0].numel(), group["min_target_rms"]
             norms = torch.linalg.vector_norm(x.view(len(x), size), dim=1)
-            least = group["min_target_rms"]
             torch.clamp(norms / math.sqrt(max(1, size)), min=least, out=stack.target_rms)
 
-        (beta1, beta2), eps, period = group["betas"], group["eps"], group["l2_period"]
-        rate = float(group["lr"]) / (1 - beta1**step)
+        (beta1, beta2), eps = group["betas"], group["eps"]
         variance.mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
-        torch.sqrt(variance, out=denominator).mul_((1 - beta2**step) ** -0.5).add_(eps)
+        torch.sqrt(variance, out=denominator).mul_(correction).add_(eps)
         noise = grad.sub_(mean)
         mean.add_(noise, alpha=1 - beta1)
-        if group["l2"] and x.dim() > 2 and size and step % period == 0 and rate > 0:
-            gain = rate**2 * period * (1 + beta1) / 4
+        if form.shrinks:
             shrink_(x, noise.div_(denominator), stack.target_rms, scratch[3:], gain, eps)
-        x.addcdiv_(mean, denominator, value=-rate)
+        if isinstance(rate, Tensor):
+            x.addcdiv_(mean, denominator.div_(rate), value=-1)
+        else:
+            x.addcdiv_(mean, denominator, value=-rate)
         torch._foreach_copy_(stack.params, x.unbind())
+
+
+class Form(NamedTuple):
+    """Which operations a stack's update has."""
+
+    has_gradient: bool
+    is_scaled: bool
+    is_first: bool
+    shrinks: bool
+
+
+class Move(NamedTuple):
+    stack: Stack
+    group: dict[str, Any]
+    form: Form
+
+
+class Planner:
+    """Madam's step in two halves, so that the device's half can be recorded and replayed.
+
+    The gradients must be finite, and no step may go past this.
+    """
+
+    def __init__(self, optimizer: Madam) -> None:
+        self._optimizer = optimizer
+        self._stacks: list[list[Stack]] = []
+        self._touched: int | None = None
+
+    def next_step(self, touched: int) -> tuple[list[Move], list[Numbers]]:
+        """`touched` changes when other parameters have gradients."""
+        groups, moves, numbers = self._optimizer.param_groups, [], []
+        if touched != self._touched:
+            self._stacks, self._touched = list(map(self._optimizer._active_stacks, groups)), touched
+        for group, stacks in zip(groups, self._stacks, strict=True):
+            is_limited = bool(stacks) and math.isfinite(group["limit_grad_factor"])
+            scale = _gradient_scale(stacks, group) if is_limited else 1.0
+            for stack in stacks:
+                form, values = _advance(stack, scale or 0.0, group)
+                moves.append(Move(stack, group, form._replace(is_scaled=is_limited)))
+                numbers.append(values)
+        return moves, numbers
+
+    def carry_out(self, move: Move, numbers: Tensor) -> None:
+        self._optimizer._update(*move, numbers.unbind())
+
+
+def _advance(stack: Stack, scale: float, group: dict[str, Any]) -> tuple[Form, Numbers]:
+    """Count a step; return its form, and its scale, rate, correction of the variance and gain."""
+    steps = stack.step.numpy()
+    steps += 1
+    step, (beta1, beta2), period = int(steps[0]), group["betas"], group["l2_period"]
+    rate, shape = float(group["lr"]) / (1 - beta1**step), stack.params[0].shape
+    shrinks = group["l2"] and len(shape) > 1 and 0 not in shape and step % period == 0 and rate > 0
+    gain = rate**2 * period * (1 + beta1) / 4
+    form = Form(scale != 0, scale != 1, step == 1, shrinks)
+    return form, (scale, rate, (1 - beta2**step) ** -0.5, gain)
 
 
 def allocate(optimizer: Madam) -> None:

@@ -74,11 +74,19 @@ class Optimization:
         for group, rate in zip(groups, self._rates, strict=True):
             group["lr"] = rate
 
-    def step(self, gradient_factor: float, touched: int) -> dict[str, float]:
-        """Move the parameters whose bits are set in `touched`; return the step's metrics."""
+    def step(
+        self, gradient_factor: float, touched: int, replayed: Callable[[int], None] | None = None
+    ) -> dict[str, float]:
+        """Move the parameters whose bits are set in `touched`; return the step's metrics.
+
+        `replayed` stands in for the optimizer's own step.
+        """
         self.gradients.keep_only(touched)
         self.gradients.flat.mul_(gradient_factor)
-        self.optimizer.step()
+        if replayed:
+            replayed(touched)
+        else:
+            self.optimizer.step()
         if self.average:
             self.average.update()
         metrics = {"lr": self._rate * self._logged_scale}

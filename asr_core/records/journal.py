@@ -18,7 +18,9 @@ from asr_core.records.timing import PARTS
 
 log = logging.getLogger(__name__)
 METRICS, EVENTS = "metrics.jsonl", "events.jsonl"
+_NOT_INCIDENTS: tuple[str, ...]
 _NOT_INCIDENTS = ("validation", "resume", "restore", "finetune", "config_changed", "stopped")
+_NOT_INCIDENTS += ("accelerated", "proved")
 _UNDONE_BY_A_RESUME = ("validation", "set_aside", "not_decoded")
 _OUR_NAMES = frozenset(
     [
@@ -35,6 +37,7 @@ _OUR_NAMES = frozenset(
         "oom_retries",
         "peak_memory_mb",
         "utterances",
+        "accelerated",
         "audio_seconds_per_second",
         "data_wait_share",
         "event",

@@ -87,6 +87,10 @@ class CrashLog:
     def deaths(self, place: str) -> int:
         return int(self._history["places"].get(place, {}).get("deaths", 0))
 
+    @property
+    def most_deaths(self) -> int:
+        return max(map(self.deaths, self._history["places"]), default=0)
+
     def needs_one_by_one(self, place: str) -> bool:
         return self.deaths(place) >= _ONE_BY_ONE_AFTER
 

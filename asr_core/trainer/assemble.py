@@ -4,11 +4,15 @@ import logging
 import math
 from collections.abc import Callable
 from contextlib import ExitStack, closing, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 
+from asr_core.accelerate import compiler as compiling
+from asr_core.accelerate import deaths
+from asr_core.accelerate.proof import Proof
 from asr_core.batching.batcher import Batcher
 from asr_core.batching.limits import Limits
 from asr_core.batching.sets import Batchers, make_reader
@@ -19,8 +23,10 @@ from asr_core.checkpoint.source import source_files
 from asr_core.checkpoint.store import Store
 from asr_core.checkpoint.writer import Writer
 from asr_core.config import RunConfig, to_yaml
+from asr_core.data import front_end
 from asr_core.data.augment import Augmentation
 from asr_core.data.prepare import TrainingData
+from asr_core.data.reader import Reader
 from asr_core.distributed.group import Group
 from asr_core.evaluation.validation import Measure, require_score, validate
 from asr_core.layers.speech_model import SpeechModel, attention_cost
@@ -33,6 +39,7 @@ from asr_core.run.incidents import Incidents
 from asr_core.run.memory import Memory
 from asr_core.run.pulse import RANKS_FOLDER, Pulse
 from asr_core.tokenizer import Tokenizer
+from asr_core.trainer.accelerator import Accelerator
 from asr_core.trainer.backward import Backward
 from asr_core.trainer.beginning import allocate, open_records, settle
 from asr_core.trainer.recipe import Recipe
@@ -73,7 +80,11 @@ def assemble(
     reader = make_reader(cfg, data.train, data.tokenizer, data.augmentation)
     dev_reader = make_reader(cfg, data.dev, data.tokenizer, Augmentation())
     count, timeout = cfg.data.num_workers, cfg.distributed.timeout_seconds
-    workers = start_workers([reader, dev_reader], count, timeout, group, memory)
+    is_gpu = group.device.type == "cuda"
+    accelerates = cfg.train.accelerate is True or (cfg.train.accelerate == "auto" and is_gpu)
+    decoding = _only_decoding(reader) if accelerates else "the plain path is taken"
+    readers = [each for each in (reader, dev_reader, decoding) if isinstance(each, Reader)]
+    workers = start_workers(readers, count, timeout, group, memory)
     stack.enter_context(closing(workers))
     writer = stack.enter_context(closing(Writer(Store(exp_dir), cfg.checkpoint)))
     clock = stack.enter_context(closing(DeviceClock.of(group.device)))
@@ -96,10 +107,29 @@ def assemble(
     average = trained.optimization.average if cfg.decode.weights != "raw" else None
     weights = average.in_place_of_the_weights if average else nullcontext
     validation = partial(validate, measure, dev, weights, group=group, crashes=crashes)
+    cache = exp_dir / compiling.FOLDER / f"rank-{group.rank}"
+    backend = "inductor" if is_gpu else None
+    accelerator = Accelerator(
+        is_required=cfg.train.accelerate is True,
+        proof=Proof(model, objective, trained.optimization, cfg.precision, group.device, cfg.seed),
+        batcher=train,
+        decoding=decoding,
+        plan=beginning.plan,
+        progress=state.progress,
+        compiler=compiling.Compiler(backend, cache, group.cores, group.untimed, pulse.tick),
+        group=group,
+        memory=memory,
+        crashes=crashes,
+        report=report,
+    )
     if not state.progress.is_finished(cfg.train):
         group.together(lambda: batchers.preflight(train, dev))
         if state.best is None and state.best_by not in measure.certain_scores:
             require_score(validation(state.progress.step), state.best_by)  # now, not in a day
+        if accelerates:
+            notes = exp_dir / RANKS_FOLDER
+            death = group.from_main(lambda: deaths.last_death(notes, crashes.most_deaths))
+            accelerator.start(deaths.watched(notes, group.rank), stack, death)
 
     attachments = _attachments(cfg, data.tokenizer, model, recipe.build_model)
     saver = Saver(writer, state, trained, limits, attachments, group, memory, pulse.alive, report)
@@ -108,8 +138,10 @@ def assemble(
     adviser = Adviser(group.device, workers.count, group.cores, group.size)
     names = data.train, cfg.data.dev_name
     reporter = Reporter(records, adviser, *names, cfg.train, group, incidents, memory)
+    reporter.flush_incidents(state.progress.step)
+    clip_norm = cfg.train.clip_norm
     begin = partial(
-        Transaction, passes, train, cfg.train.clip_norm, group, crashes, pulse.tick, report
+        Transaction, passes, train, accelerator, clip_norm, group, crashes, pulse.tick, report
     )
     trainer = Trainer(
         model,
@@ -118,6 +150,7 @@ def assemble(
         cfg.train,
         plan=beginning.plan,
         loader=train.loader,
+        accelerator=accelerator,
         begin=begin,
         validate=validation,
         saver=saver,
@@ -127,6 +160,12 @@ def assemble(
         deadline=started + 60 * (cfg.train.max_minutes or math.inf),
     )
     return trainer, state
+
+
+def _only_decoding(reader: Reader) -> Reader | str:
+    """A reader that leaves the features to the device; or why that cannot be."""
+    reason = front_end.why_not(reader.manifest, reader.extractor, reader.augmentation)
+    return reason or replace(reader, only_decodes=True)
 
 
 def _introduce(

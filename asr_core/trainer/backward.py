@@ -61,7 +61,7 @@ class Accumulation:
     """One attempt at a share, as work for a batcher."""
 
     def __init__(self, passes: Backward, share: Share, step: int) -> None:
-        self._passes, self._share, self._step = passes, share, step
+        self._passes, self._share, self.step = passes, share, step
         self._optimization = passes.optimization
         self.phase = "loading"
         self.is_full_size = step > passes.model.freeze_updates
@@ -74,19 +74,27 @@ class Accumulation:
         return True
 
     def run(self, items: list[Item], examples: Examples) -> None:
+        items, examples = self.alignable(items, examples)
+        if items:
+            self.add(examples, len(items) * max(item.seconds for item in items))
+
+    def alignable(self, items: list[Item], examples: Examples) -> tuple[list[Item], Examples]:
+        """The others are set aside."""
         if problems := examples.unalignable(self._passes.model):
             for place, problem in problems.items():
                 self._share.drop(items[place], "too_long", problem)
             kept = [place for place in range(len(items)) if place not in problems]
             items, examples = [items[place] for place in kept], examples.select(kept)
-        if items:
-            self.phase = "forward"
-            loss = self._passes.forward(examples, self._step, self.micro_batches)
-            self.phase = "backward"
-            self._passes.backward(loss)
-            self.tally.add(loss)
-            self.micro_batches += 1
-            self.padded_seconds += len(items) * max(item.seconds for item in items)
+        return items, examples
+
+    def add(self, examples: Examples, padded_seconds: float) -> None:
+        self.phase = "forward"
+        loss = self._passes.forward(examples, self.step, self.micro_batches)
+        self.phase = "backward"
+        self._passes.backward(loss)
+        self.tally.add(loss)
+        self.micro_batches += 1
+        self.padded_seconds += padded_seconds
 
 
 class Trace(Accumulation):

@@ -50,7 +50,7 @@ class Beginning:
 
 
 def settle(cfg: RunConfig, recipe: Recipe, data: TrainingData, group: Group) -> Beginning:
-    """All that can be decided and checked without the model. This also settles `cfg.precision`."""
+    """All that can be decided and checked without the model. This settles parts of `cfg` too."""
     store = Store(Path(cfg.exp_dir))
     left_out = [SetAside(k, "unreadable", v["reason"]) for k, v in data.train.unreadable.items()]
     check_share(left_out, len(data.train) + len(left_out), cfg.train.max_set_aside)
@@ -58,6 +58,10 @@ def settle(cfg: RunConfig, recipe: Recipe, data: TrainingData, group: Group) -> 
     goes_on = origin.checkpoint if origin.kind != "finetune" else None
     so_far = goes_on.config["precision"] if goes_on else None
     cfg.precision = precision.for_training(cfg.precision, so_far, group)
+    if cfg.train.accelerate is None:
+        cfg.train.accelerate = (
+            goes_on.config["train"].get("accelerate", False) if goes_on else "auto"
+        )
     if mix := Mix(data.train, cfg.data.train, cfg.data.weights) if cfg.data.weights else None:
         log.info(mix)
     speeds, seconds = data.augmentation.speeds, cfg.train.batch_seconds

@@ -87,6 +87,7 @@ class Reporter:
             **timing.split(wall_seconds, seconds),
             "padding": round(abs(1 - audio_seconds / sum(e.padded_seconds for e in outcomes)), 4),
             "micro_batches": sum(outcome.micro_batches for outcome in outcomes),
+            "accelerated": all(outcome.accelerated for outcome in outcomes),
             "oom_retries": sum(each["retries"] for each in figures),
             "peak_memory_mb": round(max(each["peak_mb"] for each in figures), 1),
         }

@@ -16,6 +16,7 @@ from asr_core.evaluation import runner
 from asr_core.evaluation.validation import Verdict
 from asr_core.layers import SpeechModel
 from asr_core.run.crashes import CrashLog
+from asr_core.trainer.accelerator import Accelerator
 from asr_core.trainer.extra_state import ExtraState
 from asr_core.trainer.reporter import Reporter
 from asr_core.trainer.saver import Saver
@@ -35,6 +36,7 @@ class Trainer:
         *,
         plan: Plan,
         loader: Loader,
+        accelerator: Accelerator,
         begin: Callable[[Update, int], Transaction],
         validate: Callable[[int], Verdict],
         saver: Saver,
@@ -43,7 +45,7 @@ class Trainer:
         crashes: CrashLog,
         deadline: float,
     ) -> None:
-        self._model, self._config = model, config
+        self._model, self._config, self._accelerator = model, config, accelerator
         self._state, self._progress = state, state.progress
         self._plan, self._loader, self._begin, self._validate = plan, loader, begin, validate
         self._saver, self._reporter, self._group, self._crashes = saver, reporter, group, crashes
@@ -125,6 +127,9 @@ class Trainer:
         for each in set_aside:
             reporter.records.set_aside(number, *each)
         self._state.advance(update, self._config, is_step=metrics is not None)
+        self._accelerator.agree([each["not_accelerated"] for each in figures])
+        if self._loader.has_new_reader:
+            self._read_ahead()
         self._checkpoint_due |= figures[0]["overdue"]
         self._out_of_time = figures[0]["out_of_time"]
         if metrics is None:
@@ -141,6 +146,8 @@ class Trainer:
         state, step = self._state, self._progress.step
         self._extra.check()
         with self._saving_if_ended():
+            goes_on = not self._progress.is_finished(self._config)
+            self._accelerator.before_validation(goes_on=goes_on)
             verdict = self._validate(step)
         self._passed(runner.PLACE)
         self._read_ahead()
@@ -215,4 +222,5 @@ class Trainer:
         """What this rank tells the others after each update. Rank 0's clock decides."""
         self._saver.collect(wait=False)
         due = {"overdue": self._saver.is_overdue, "out_of_time": time.monotonic() >= self._deadline}
-        return work.take_figures() | self._reporter.take_figures() | due
+        path = {"not_accelerated": self._accelerator.off_because}
+        return work.take_figures() | self._reporter.take_figures() | due | path

@@ -19,6 +19,7 @@ from asr_core.oom import is_out_of_memory
 from asr_core.records.journal import check_names
 from asr_core.run.crashes import CrashLog
 from asr_core.run.incidents import Report
+from asr_core.trainer.accelerator import Accelerator
 from asr_core.trainer.backward import Accumulation, Backward, Trace
 
 _MOST_TRACES = 3
@@ -45,6 +46,7 @@ class Outcome:
     padded_seconds: float
     used: list[Item]
     set_aside: list[SetAside]
+    accelerated: bool
 
     @property
     def is_finite(self) -> bool:
@@ -60,6 +62,7 @@ class Transaction:
         self,
         passes: Backward,
         batcher: Batcher,
+        accelerator: Accelerator,
         clip_norm: float | None,
         group: Group,
         crashes: CrashLog,
@@ -72,7 +75,7 @@ class Transaction:
         self._group, self._crashes, self._tick, self._report = group, crashes, tick, report
         self._update, self._step, self._clip_norm = update, step, clip_norm or math.inf
         self._share = batcher.loader.share(update.items, place_of(update))
-        self._singly = False
+        self._accelerator, self._singly = accelerator, False
         self._optimizer_seconds, self._collective_seconds = 0.0, group.collective_seconds
         passes.clock.take_seconds()  # those of any probes
 
@@ -122,7 +125,13 @@ class Transaction:
     def _attempt(self) -> Outcome:
         work = Accumulation(self._passes, self._share, self._step)
         gradients = self._optimization.gradients
-        self._batcher.run(self._share, work, singly=self._singly)
+        if self._singly or self._share.one_by_one:
+            self._accelerator.release()
+            accelerated = False
+        else:
+            accelerated = self._accelerator.run(self._share, work)
+        if not accelerated:
+            self._batcher.run(self._share, work, singly=self._singly)
         with self._passes.clock.running():
             norm = gradients.norm()
             sums, gradient_norm = work.tally.read(), float(norm)
@@ -135,6 +144,7 @@ class Transaction:
             padded_seconds=work.padded_seconds,
             used=self._share.items,
             set_aside=list(self._share.set_aside.values()),
+            accelerated=accelerated,
         )
 
     def _recover(self, outcomes: list[Outcome], scale_before: dict[str, Any]) -> list[Outcome]:
@@ -173,6 +183,7 @@ class Transaction:
         def trace() -> int:
             before = len(self._share.set_aside)
             if not mine.is_finite:
+                self._accelerator.release()
                 work = Trace(self._passes, self._share, self._step)
                 self._batcher.run(self._share, work, singly=True)
             return len(self._share.set_aside) - before
@@ -188,14 +199,16 @@ class Transaction:
             raise Diverged(self._step, "the ranks' gradients overflow when they are added")
         factor = (self._clip_norm / norm if norm > self._clip_norm else 1) / normaliser
         touched = reduce(operator.or_, (outcome.touched for outcome in outcomes))
-        stepped = self._group.together(lambda: self._step_optimizer(factor, touched))
+        accelerated = all(outcome.accelerated for outcome in outcomes)
+        stepped = self._group.together(lambda: self._step_optimizer(factor, touched, accelerated))
         return means(sums.as_metrics()) | stepped | {"grad_norm": norm}
 
-    def _step_optimizer(self, gradient_factor: float, touched: int) -> dict[str, float]:
+    def _step_optimizer(self, factor: float, touched: int, accelerated: bool) -> dict[str, float]:
         started = time.perf_counter()
         self._passes.seed_alike(self._step)
         try:
-            metrics = self._optimization.step(gradient_factor, touched)
+            replayed = self._accelerator.optimizer_step(all_accelerated=accelerated)
+            metrics = self._optimization.step(factor, touched, replayed)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise

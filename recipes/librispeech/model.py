@@ -96,8 +96,7 @@ class Conformer(layers.SpeechModel):
         for block in self.blocks:
             x = block(x, positions, padding)
         hidden = self.norm(x)
-        logits = self.ctc_output(self.dropout(hidden))
-        log_probs = logits.log_softmax(-1, dtype=torch.promote_types(logits.dtype, torch.float32))
+        log_probs = layers.log_softmax(self.ctc_output(self.dropout(hidden)))
         return layers.Encoding(log_probs, lengths, hidden)
 
 

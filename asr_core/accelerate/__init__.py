@@ -1,0 +1,1 @@
+"""The accelerated path: one fixed shape, compiled blocks, replayed graphs, and their proof."""

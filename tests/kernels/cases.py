@@ -1,0 +1,125 @@
+"""Each kernel with ragged inputs, beside the plain function that it must equal.
+
+As a script it compiles them all for a GPU that need not be there, and prints their shared memory.
+"""
+
+import json
+import re
+import sys
+from functools import partial
+
+import numpy as np
+import torch
+
+from asr_core.kernels import attention, ctc, depthwise, first_layer, masks, spans
+
+FRAMES, TOKENS = [70, 1, 33, 64], [5, 66, 1, 9]
+
+
+def spans_of(lengths, device):
+    lengths = np.array(lengths)
+    rows = (lengths.sum() + len(lengths)) // 64 * 64 + 64
+    arrays = spans.describe(lengths + 1, lengths, rows, len(lengths) + 1)
+    return spans.Spans(*(torch.from_numpy(each).to(device) for each in arrays))
+
+
+def attention_case(kind, device, dtype, *, heads=2, size=24, frames=FRAMES, longest=128):
+    keys = spans_of(frames, device)
+    queries = spans_of(TOKENS[: len(frames)], device) if kind == "cross" else keys
+    pattern, dim = attention.Pattern(queries, keys, heads, longest, kind == "causal"), heads * size
+    # Keys and values are parts of one matrix, as in a model.
+    inputs = [torch.randn(len(queries.owner), dim), torch.randn(len(keys.owner), 2 * dim)]
+    if kind in ("relative", "local"):
+        inputs.append(torch.randn(2 * longest, dim))
+        pattern = pattern._replace(locality=0.3 * (kind == "local"))
+    inputs = [each.to(device, dtype) for each in inputs]
+    if kind in ("relative", "local"):
+        inputs += list(torch.randn(2, heads, size, device=device))
+    else:
+        draw = partial(torch.randint, -(2**31), 2**31, dtype=torch.int32, device=device)
+        cut = torch.tensor(masks.cut_for(0.2), dtype=torch.int32, device=device)
+        pattern = pattern._replace(
+            dropout=masks.Mask(draw(queries.owner.shape), draw((longest,)), cut)
+        )
+
+    def run(function, query, key_value, *more):
+        relative = attention.Relative(*more) if more else None
+        return function(query, *key_value.chunk(2, 1), pattern, relative)
+
+    return partial(run, attention.attention), partial(run, attention.plain_attention), inputs
+
+
+def depthwise_case(device, dtype, *, kernel=7, channels=24, frames=FRAMES):
+    layout = spans_of(frames, device)
+    x = torch.randn(len(layout.owner), channels).to(device, dtype)
+    both = (
+        partial(each, spans=layout) for each in (depthwise.depthwise, depthwise.plain_depthwise)
+    )
+    return *both, [x, torch.randn(kernel, channels, device=device)]
+
+
+def first_layer_case(device, dtype, *, channels=20, rows=150):
+    patches = torch.randn(rows, first_layer.PATCH).to(device, dtype)
+    weight = torch.randn(first_layer.PATCH, channels).to(dtype).to(device, torch.float32)
+
+    def plain(weight):
+        return first_layer.plain_first_layer(patches.to(weight), weight)
+
+    return partial(first_layer.first_layer, patches), plain, [weight]
+
+
+def ctc_case(device, dtype, *, classes=6, frames=(30, 1, 3, 9), counts=(18, 1, 0, 4), most=16):
+    """Few classes, so that tokens repeat. The tokens' padding is not blank."""
+    layout, counts = spans_of(frames, device), torch.tensor(counts)
+    tokens = torch.randint(1, classes, (len(counts), int(counts.max())), device=device)
+    given = {"spans": layout, "tokens": tokens, "counts": counts}
+    logits = torch.randn(len(layout.owner), classes).to(device, dtype)
+    return partial(ctc.ctc, **given, most_tokens=most), partial(ctc.plain_ctc, **given), [logits]
+
+
+CASES = {kind: partial(attention_case, kind) for kind in ("relative", "local", "causal", "cross")}
+CASES |= {"depthwise": depthwise_case, "first_layer": first_layer_case, "ctc": ctc_case}
+
+
+def results(function, inputs):
+    """The value, and the gradient of each input."""
+    inputs = [each.clone().requires_grad_() for each in inputs]
+    value = function(*inputs)
+    above = torch.randn(value.shape, generator=torch.Generator().manual_seed(0)).half()
+    return [value.detach(), *torch.autograd.grad(value, inputs, above.to(value))]
+
+
+def gaps(name, device, dtype, **sizes):
+    """Relative to the plain function in float64."""
+    torch.manual_seed(0)
+    kernel, plain, inputs = CASES[name](device, dtype, **sizes)
+    pairs = zip(results(kernel, inputs), results(plain, [x.double() for x in inputs]), strict=True)
+    return [float((ours - exact).norm() / exact.norm()) for ours, exact in pairs]
+
+
+def compile_for(capability, cases):
+    """Triton takes its own way up to the launch, for a driver that is only a name."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    class Driver:
+        get_current_target = staticmethod(lambda: GPUTarget("cuda", capability, 32))
+        get_current_device = staticmethod(lambda: capability)
+        get_current_stream = staticmethod(lambda device: 0)
+
+    def only_compile(kernel, *arguments, **options):
+        built = run(kernel, *arguments, **options | {"warmup": True})
+        atomics = bool(re.search(r"\b(atom|red)\.", built.asm["ptx"]))
+        print(json.dumps([kernel.__name__, built.metadata.shared, atomics]), flush=True)
+
+    run, triton.JITFunction.run = triton.JITFunction.run, only_compile
+    triton.runtime.driver.set_active(Driver())
+    for module in (attention, ctc, depthwise, first_layer):
+        module.takes_kernels = lambda x: True
+    for name, dtype, sizes in cases:
+        kernel, _, inputs = CASES[name]("cpu", getattr(torch, dtype), **sizes)
+        results(kernel, inputs)
+
+
+if __name__ == "__main__":
+    compile_for(int(sys.argv[1]), json.loads(sys.argv[2]))
