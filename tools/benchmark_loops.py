@@ -62,9 +62,8 @@ class Setup:
     micro_batch_seconds: float | None
     folder: Path
 
-    @property
-    def exp_dir(self) -> Path:
-        return self.folder / f"exp-{self.batch_seconds:g}"
+    def exp_dir(self, loop: str) -> Path:
+        return self.folder / f"{loop}-{self.batch_seconds:g}"
 
     def config(self) -> Any:
         name, changes = MODELS[self.model]
@@ -72,7 +71,7 @@ class Setup:
         experiment.pop("defaults", None)
         schema = OmegaConf.structured(recipe.Config)
         cfg: Any = OmegaConf.to_object(OmegaConf.merge(schema, experiment, changes))
-        cfg.exp_dir, cfg.device, cfg.precision = str(self.exp_dir), self.device, self.precision
+        cfg.device, cfg.precision = self.device, self.precision
         cfg.data.corpus_dir, cfg.data.prepared_dir = str(self.corpus_dir), str(self.folder)
         cfg.data.train = cfg.data.dev = [self.part]
         if self.workers is not None:
@@ -93,9 +92,15 @@ def our_model(cfg: Any, vocab_size: int = 0) -> Any:
     return recipe.build_model(cfg.model, 80, max(vocab_size, cfg.tokenizer.vocab_size))
 
 
-def ours(setup: Setup) -> Loop:
+def accelerated(setup: Setup) -> Loop:
+    return ours(setup, accelerate=True)
+
+
+def ours(setup: Setup, *, accelerate: bool = False) -> Loop:
     """The real trainer, with all its guards."""
     cfg = setup.config()
+    cfg.train.accelerate = accelerate
+    cfg.exp_dir = str(setup.exp_dir("accelerated" if accelerate else "ours"))
     build, loss = partial(our_model, cfg), partial(recipe.compute_loss, cfg.loss)
     with start_training(
         cfg, prepare_data=setup.data, build_model=build, compute_loss=loss

@@ -130,6 +130,7 @@ class _Stage:
     ) -> None:
         of_tokens, kind = isinstance(module, AttentionDecoder), inputs[0].device.type
         rows = layout.room.tokens if of_tokens else layout.room.frames
+        lengths = layout.frame_lengths.tolist()
         precision = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
 
         def function(weights: dict[str, Tensor], given: list[Tensor]) -> list[Tensor]:
@@ -138,7 +139,7 @@ class _Stage:
                 result = torch.func.functional_call(module, weights, arguments(*given))
             leaves, self._structure = pytree.tree_flatten(result)
             leaves = [x.value if isinstance(x, Deferred) and not x.is_unread else x for x in leaves]
-            self._kinds = [_kind_of(each, rows, layout, module) for each in leaves]
+            self._kinds = [_kind_of(each, rows, lengths, module) for each in leaves]
             pairs = zip(leaves, self._kinds, strict=True)
             return [x.logits if k == _LOGITS else x for x, k in pairs if k in (_ROWS, _LOGITS)]
 
@@ -164,13 +165,13 @@ class _Stage:
         return pytree.tree_unflatten(leaves, self._structure)
 
 
-def _kind_of(leaf: Any, rows: int, layout: Layout, module: nn.Module) -> str | None:
+def _kind_of(leaf: Any, rows: int, lengths: list[int], module: nn.Module) -> str | None:
     if leaf is None:
         return None
     tensor = leaf.logits if isinstance(leaf, Deferred) else leaf
     if isinstance(tensor, Tensor) and tensor.shape[:2] == (1, rows):
         return _LOGITS if tensor is not leaf else _ROWS
-    if isinstance(leaf, Tensor) and leaf.is_cpu and leaf.tolist() == layout.frame_lengths.tolist():
+    if isinstance(leaf, Tensor) and leaf.is_cpu and leaf.tolist() == lengths:
         return _LENGTHS
     raise Unsupported(
         f"{type(module).__name__} returns something that is neither (batch, frames, ...) nor "

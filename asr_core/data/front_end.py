@@ -20,6 +20,7 @@ from asr_core.data.features import FRAMES_PER_SECOND, FeatureExtractor
 from asr_core.data.manifest import Manifest
 from asr_core.data.plan import Item
 
+MARGIN = 16  # the zeros before and after an utterance's samples: more than any filter reaches
 _ZERO_CROSSINGS, _ROLL_OFF = 6, 0.99  # of lhotse's resampling filter
 _PRE_EMPHASIS, _CUBIC = 0.97, -0.75
 _SAMPLED_ROWS = 20
@@ -84,10 +85,11 @@ class FrontEnd:
         assert examples.left_to_do is not None
         audio, numbers, extractor = examples.features, examples.left_to_do, self._extractor
         count, frames = len(numbers), numbers[:, 0]
-        table = np.zeros((len(slots.first), 4 + numbers.shape[1]), np.int64)
-        table[:, 3:5] = 1
+        # A row for each: its start, length, steps down and up, first filter, frames and draws.
+        table = np.zeros((len(slots.first), 3 + numbers.shape[1]), np.int64)
+        table[:, 2:4] = 1
         steps = [self._steps[source] for source in numbers[:, 2].tolist()]
-        columns = audio.starts, audio.lengths, numbers[:, 1], steps, frames, numbers[:, 3:]
+        columns = audio.starts, numbers[:, 1], steps, frames, numbers[:, 3:]
         table[:count] = np.column_stack(columns)
         there = torch.from_numpy(table)
         if self._device.type == "cuda":
@@ -102,7 +104,7 @@ class FrontEnd:
         rows = self._compile(log_mel)(torch.view_as_real(spectra), self._mel)
 
         times = torch.arange(int(frames.max()) + 1, device=self._device)
-        lengths, drawn = there[:count, 6:7], there[:count, 7:]
+        lengths, drawn = there[:count, 5:6], there[:count, 6:]
         x = rows[(4 * slots.first[:count, None] + times).clamp_(max=len(rows) - 1)]
         padding = (times >= lengths)[:, :, None]
         x = x.masked_fill_(padding, 0)
@@ -120,35 +122,29 @@ class FrontEnd:
 
 def resample(audio: Tensor, table: Tensor, slots: Slots, filters: Tensor, hop: int) -> Tensor:
     """(slots, 4 * hop): each utterance at its speed, from its first slot on, and then zeros."""
-    start, length, new_length, down, up, first_filter = table[slots.owner, :6, None].unbind(1)
-    place = _places(slots, 4 * hop)
-    before, which = place * down // up, first_filter + place % up
-    reach, total = filters.size(1) // 2, torch.zeros((), device=audio.device)
-    for tap in range(filters.size(1)):
-        at = before + (tap - reach + 1)
-        # Outside the utterance this reads the zero that follows it.
-        sample = audio[start + at.where((at >= 0) & (at < length), length)]
-        total = total + sample * filters[which, tap]
-    return total.where(place < new_length, 0.0)
+    start, length, down, up, first_filter = table[slots.owner, :5, None].unbind(1)
+    place = _places(slots, 4 * hop, 4 * hop)
+    is_inside = place < length
+    place = place * is_inside
+    at = (start + place * down // up + (MARGIN + 1 - len(filters) // 2)).flatten()
+    which, total = (first_filter + place % up).flatten(), audio.new_zeros(())
+    for tap, weights in enumerate(filters):
+        total = total + audio[tap:].index_select(0, at) * weights.index_select(0, which)
+    return total.view_as(place).where(is_inside, 0.0)
 
 
 def frame(
     samples: Tensor, table: Tensor, slots: Slots, window: Tensor, hop: int, least: int, size: int
 ) -> Tensor:
     """(4 * slots, size): Kaldi's windows, with each utterance mirrored at its ends."""
-    length = table[slots.owner, 2].clamp(min=least)[:, None, None]
-    first = 4 * hop * slots.first[slots.owner].long()[:, None, None]
-    starts = _places(slots, 4)[:, :, None] * hop - (len(window) - hop) // 2
-
-    def read(offsets: Tensor) -> Tensor:
-        at = starts + offsets
-        at = torch.where(at < 0, -at - 1, torch.where(at < length, at, 2 * length - 1 - at))
-        return samples.flatten()[(first + at).clamp(0, samples.numel() - 1)].flatten(0, 1)
-
-    offsets = torch.arange(len(window), device=samples.device)
-    x, earlier = read(offsets), read((offsets - 1).clamp(min=0))
-    mean = x.mean(1, keepdim=True)
-    return F.pad((x - mean - _PRE_EMPHASIS * (earlier - mean)) * window, (0, size - len(window)))
+    length, width = table[slots.owner, 1:2].clamp(min=least), len(window)
+    at = _places(slots, 4 * hop, 3 * hop + width) - (width - hop) // 2
+    at = torch.where(at < 0, -at - 1, torch.where(at < length, at, 2 * length - 1 - at))
+    at = at.clamp(min=0) + 4 * hop * slots.first[slots.owner, None].long()
+    x = samples.flatten()[at.clamp(max=samples.numel() - 1)].unfold(1, width, hop).flatten(0, 1)
+    x = x - x.mean(1, keepdim=True)
+    x = x - _PRE_EMPHASIS * torch.cat([x[:, :1], x[:, :-1]], 1)
+    return F.pad(x * window, (0, size - width))
 
 
 def log_mel(spectra: Tensor, mel: Tensor) -> Tensor:
@@ -156,14 +152,14 @@ def log_mel(spectra: Tensor, mel: Tensor) -> Tensor:
     return (power @ mel).clamp(min=torch.finfo(torch.float32).eps).log()
 
 
-def _places(slots: Slots, size: int) -> Tensor:
-    """(slots, size): the places within their utterances, if each slot holds so many."""
+def _places(slots: Slots, size: int, count: int) -> Tensor:
+    """(slots, count): the samples from each slot on, by their places in its utterance."""
     numbers = torch.arange(len(slots.owner), device=slots.owner.device) - slots.first[slots.owner]
-    return numbers[:, None] * size + torch.arange(size, device=numbers.device)
+    return numbers[:, None] * size + torch.arange(count, device=numbers.device)
 
 
 def _resampling_filters(sources: Sequence[int], rate: int) -> tuple[Tensor, dict[int, list[int]]]:
-    """Windowed sincs (phases, taps); and by source its steps down and up, and its first phase."""
+    """Windowed sincs (taps, phases); and by source its steps down and up, and its first phase."""
     reach = math.ceil(_ZERO_CROSSINGS * max(sources) / rate / _ROLL_OFF) if len(sources) > 1 else 1
     taps, filters, steps = np.arange(1 - reach, reach + 1), list[np.ndarray](), {}
     for source in sources:
@@ -173,7 +169,7 @@ def _resampling_filters(sources: Sequence[int], rate: int) -> tuple[Tensor, dict
         t = (taps - (np.arange(up) * down % up / up)[:, None]) * cutoff
         t = t.clip(-_ZERO_CROSSINGS, _ZERO_CROSSINGS)
         filters.append(np.sinc(t) * np.cos(t * np.pi / _ZERO_CROSSINGS / 2) ** 2 * cutoff)
-    return torch.from_numpy(np.concatenate(filters)).float(), steps
+    return torch.from_numpy(np.concatenate(filters)).float().T.contiguous(), steps
 
 
 def _warp(x: Tensor, lengths: Tensor, centre: Tensor, moved: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ from asr_core.audio import Samples, Unreadable
 from asr_core.data.augment import Augmentation
 from asr_core.data.batch import Example
 from asr_core.data.features import FeatureExtractor
-from asr_core.data.front_end import left_to_do
+from asr_core.data.front_end import MARGIN, left_to_do
 from asr_core.data.manifest import About, Manifest
 from asr_core.data.plan import Item
 from asr_core.oom import is_out_of_memory
@@ -80,7 +80,7 @@ class Reader:
         example = Example(cut.id, features.numpy(), tokens, problem, item.seconds, about)
         if self.only_decodes and cut.has_recording:
             numbers = left_to_do(len(features), item, self.extractor, self.augmentation)
-            return replace(example, left_to_do=numbers)
+            return replace(example, features=np.pad(example.features, MARGIN), left_to_do=numbers)
         return replace(example, features=self._features(features, item))
 
     def _load(self, cut: DataCut, item: Item) -> Tensor | Unreadable:

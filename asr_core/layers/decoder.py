@@ -1,5 +1,6 @@
 """The attention decoder: a pre-norm Transformer over tokens."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,11 +22,11 @@ class _Layer(Recomputable, nn.TransformerDecoderLayer):
     def forward(self, tgt: Tensor, memory: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if not (packed := packing.current()):
             return super().forward(tgt, memory, *args, **kwargs)
-        x = tgt + packed_dropout(self.dropout1, _attend(packed, self.self_attn, self.norm1(tgt)))
-        attended = _attend(packed, self.multihead_attn, self.norm2(x), memory)
-        x = x + packed_dropout(self.dropout2, attended)
-        inner = packed_dropout(self.dropout, self.linear1(self.norm3(x)).relu())
-        return x + packed_dropout(self.dropout3, self.linear2(inner))
+        drop = partial(packed_dropout, packed=packed)
+        x = tgt + drop(self.dropout1, _attend(packed, self.self_attn, self.norm1(tgt)))
+        x = x + drop(self.dropout2, _attend(packed, self.multihead_attn, self.norm2(x), memory))
+        inner = drop(self.dropout, self.linear1(self.norm3(x)).relu())
+        return x + drop(self.dropout3, self.linear2(inner))
 
 
 def _attend(

@@ -17,8 +17,8 @@ class Dropout(nn.Dropout):
     """
 
     def forward(self, x: Tensor) -> Tensor:
-        if packing.current():
-            return packed_dropout(self, x)
+        if packed := packing.current():
+            return packed_dropout(self, x, packed)
         dropped = round(self.p * _LEVELS)
         if not (self.training and x.device.type == "cpu" and 0 < dropped < _LEVELS):
             return super().forward(x)
@@ -30,15 +30,11 @@ class Dropout(nn.Dropout):
         return _Masking.apply(x, keep.to(torch.uint8), _LEVELS / (_LEVELS - dropped))
 
 
-def packed_dropout(dropout: nn.Dropout, x: Tensor) -> Tensor:
-    packed = packing.current()
-    assert packed
-    return packed.region(_hashed, dropout, x) if dropout.training and dropout.p else x
+def packed_dropout(dropout: nn.Dropout, x: Tensor, packed: packing.Packing) -> Tensor:
+    return packed.region(_hashed, dropout, x, packed) if dropout.training and dropout.p else x
 
 
-def _hashed(dropout: nn.Dropout, x: Tensor) -> Tensor:
-    packed = packing.current()
-    assert packed
+def _hashed(dropout: nn.Dropout, x: Tensor, packed: packing.Packing) -> Tensor:
     factors = packed.mask(dropout.p).factors(packed.rows_of(x, "dropout")[0].numel())
     return (x * factors.view(x.shape)).to(x.dtype)
 

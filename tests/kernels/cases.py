@@ -94,7 +94,8 @@ def gaps(name, device, dtype, **sizes):
     torch.manual_seed(0)
     kernel, plain, inputs = CASES[name](device, dtype, **sizes)
     pairs = zip(results(kernel, inputs), results(plain, [x.double() for x in inputs]), strict=True)
-    return [float((ours - exact).norm() / exact.norm()) for ours, exact in pairs]
+    found = [(ours - exact).norm() / exact.norm() for ours, exact in pairs]
+    return torch.stack(found).nan_to_num(1.0).tolist()
 
 
 def compile_for(capability, cases):

@@ -4,6 +4,7 @@ import os
 import time
 import warnings
 from contextlib import closing
+from functools import partial
 
 import pytest
 import torch
@@ -16,9 +17,10 @@ from asr_core.losses import Metric
 from asr_core.optim import Madam
 from asr_core.run.clock import DeviceClock
 from asr_core.trainer import Trainer
+from tests import support
 from tests.data.test_reader import make_reader
 from tests.seams import train_with
-from tests.support import Run, assert_same_objective, write_part, write_wav2vec2
+from tests.support import assert_same_objective, write_part, write_wav2vec2
 
 KIND = os.environ.get("ASR_TEST_DEVICE", "cuda")
 DEVICE = torch.device("cuda", 0) if KIND == "cuda" else torch.device("cpu")
@@ -26,6 +28,7 @@ pytestmark = pytest.mark.skipif(
     KIND == "cuda" and not torch.cuda.is_available(), reason="needs a GPU"
 )
 only_cuda = pytest.mark.skipif(KIND != "cuda", reason="needs a GPU")
+Run = partial(support.Run, train__accelerate="false")  # that path has tests of its own
 
 
 @pytest.fixture(autouse=True)
