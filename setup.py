@@ -62,6 +62,7 @@ setup(
             "pytest-xdist",
             "ruff==0.17.8",
             "setuptools>=77",
+            "triton>=3.6,<3.8; sys_platform == 'linux'",  # a CUDA torch brings its own
         ],
     },
     entry_points={"console_scripts": ["asr = asr_core.cli.__main__:main"]},

@@ -39,7 +39,8 @@ ERRORS = {
     "slow": lambda: time.sleep(0.05),
 }
 PLACES = ("probe", "validation", "forward", "loss", "backward", "loading", "optimizer", "save")
-CALLERS = {"nan": ("backward", "loss", "optimizer"), "big": ("backward",)}
+CALLERS = {"nan": ("backward", "loss", "optimizer"), "big": ("backward", "replay")}
+CALLERS |= {"overflow": ("loss",)}
 CALLERS |= {"freeze": ("forward",), "average": ("forward",)}  # actions that a place does itself
 LIMITS = {"rank", "step", "utterance", "above", "times", "once"}
 for each in FAULTS:
@@ -110,8 +111,13 @@ def compute_loss(cfg, model, batch, unpatched=recipe.compute_loss, **options):
     # On the first block's output, so the later blocks have added their gradients by then.
     with model.blocks[0].register_forward_hook(watch):
         loss = original(cfg, model, batch)
-    if "nan" in strike("loss", batch.ids):
+    at_loss = strike("loss", batch.ids)
+    if "nan" in at_loss:
         loss.total = loss.total * float("nan")
+    if "overflow" in at_loss:
+        loss.total.register_hook(lambda gradient: gradient * 1e9)
+    if "forward" in vars(model) and "big" in strike("replay"):
+        loss.total = 2 * loss.total
     if "average" in due:  # a recipe's mistake: a mean where a sum belongs
         loss.total = loss.total / len(batch.ids)
     return loss

@@ -1,6 +1,7 @@
 """Training speed and memory through the real trainer, from files, and where its time goes.
 
-Beside it run a bare loop, and ESPnet's conformer after `pip install --no-deps espnet typeguard`.
+`ours` takes the plain path, and `accelerated` the other.
+Beside them run a bare loop, and ESPnet's conformer after `pip install --no-deps espnet typeguard`.
 On a CPU the loops take turns, an update at a time. On a GPU each runs alone, without a pause.
 """
 
@@ -35,9 +36,13 @@ from asr_core.tables import format_table
 import benchmark_loops as loops
 import made_up
 
-LOOPS = ("ours", "bare", "espnet", "espnet_with_our_allocator")
-# For the full model on one H100 or H200: audio s/s by the seconds in an update, and memory.
-TARGET_SPEEDS, TARGET_MB = {1400: 4500, 175: 900}, 36e9 / 2**20
+LOOPS = ("ours", "accelerated", "bare", "espnet", "espnet_with_our_allocator")
+TRAINERS = LOOPS[:2]
+# For the full model on one H100 or H200, by the seconds in an update: audio s/s, and GB at most.
+TARGETS = {
+    "ours": {1400: (4500, 36), 175: (900, 36)},
+    "accelerated": {1400: (10_000, 36), 175: (4500, 8)},
+}
 _MADE_UP_UPDATES, _MADE_UP_RECORDINGS = 60, 300
 
 
@@ -70,7 +75,7 @@ class Contestant:
         for rank in range(ranks):
             place = {"RANK": str(rank), "LOCAL_RANK": str(rank), "GLOO_SOCKET_IFNAME": "lo"}
             place |= {"WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
-            place[rendezvous.STORE_FILE] = f"{setup.exp_dir}.store"
+            place[rendezvous.STORE_FILE] = f"{setup.exp_dir(name)}.store"
             ours, theirs = context.Pipe()
             arguments = name, setup, place if ranks > 1 else {}, theirs
             self._pipes.append(ours)
@@ -127,14 +132,17 @@ def summarise(
     result = {
         "loop": name,
         "batch_seconds": setup.batch_seconds,
+        "start_seconds": warm_up[0].seconds,
         "updates": len(timed),
         "seconds_by_update": [round(each.seconds, 4) for each in timed],
         "audio_seconds_per_second": sum(durations) / seconds,
         "peak_memory_mb": max(each.peak_memory_mb for each in warm_up + timed),
         "encoder_gflops": sum(operations(sizes, each) for each in durations) / seconds / 1e9,
     }
-    if name == "ours":
-        lines = list(read_records(setup.exp_dir / METRICS))
+    if name in TRAINERS:
+        lines = list(read_records(setup.exp_dir(name) / METRICS))
+        if name == "accelerated" and not all(line["accelerated"] for line in lines):
+            sys.exit("The loop `accelerated` has had to take the plain path.")
         if setup.device == "cuda":  # the trainer resets the allocator's peak at each update
             result["peak_memory_mb"] = max(line["peak_memory_mb"] for line in lines)
         sums = {part: sum(x[f"{part}_seconds"] for x in lines[len(warm_up) :]) for part in PARTS}
@@ -169,12 +177,13 @@ def matmul_peak(setup: loops.Setup) -> float:
 
 def misses(result: dict[str, Any]) -> list[str]:
     """How a result of the full model on one H100 or H200 falls short of the targets."""
-    speed, found = TARGET_SPEEDS.get(result["batch_seconds"]), []
-    if speed and result["audio_seconds_per_second"] < speed:
-        found.append(f"{speed} audio s/s at {result['batch_seconds']:g} s an update")
-    if speed and result["peak_memory_mb"] > TARGET_MB:
-        found.append(f"36 GB at {result['batch_seconds']:g} s an update")
-    return found
+    loop, seconds, found = result["loop"], result["batch_seconds"], []
+    speed, gigabytes = TARGETS.get(loop, {}).get(seconds, (0, math.inf))
+    if result["audio_seconds_per_second"] < speed:
+        found.append(f"{speed} audio s/s")
+    if result["peak_memory_mb"] * 2**20 > gigabytes * 1e9:
+        found.append(f"{gigabytes} GB")
+    return [f"{target} for {loop} at {seconds:g} s" for target in found]
 
 
 def table(results: list[dict[str, Any]], peak: float) -> str:
@@ -185,11 +194,12 @@ def table(results: list[dict[str, Any]], peak: float) -> str:
             f"{result['batch_seconds']:g}",
             f"{result['audio_seconds_per_second']:.1f}",
             f"{result['peak_memory_mb']:.0f}",
+            f"{result['start_seconds']:.0f}",
             f"{result['share_of_matmul_peak']:.0%}",
             *(f"{parts[part]:.1f}" if parts else "" for part in PARTS),
         ]
 
-    header = "loop", "s an update", "audio s/s", "peak MB", f"of {peak:.0f} GFLOP/s"
+    header = "loop", "s an update", "audio s/s", "peak MB", "start s", f"of {peak:.0f} GFLOP/s"
     return format_table([*header, *(f"{part} ms" for part in PARTS)], map(row, results))
 
 
@@ -202,7 +212,7 @@ def parse_arguments() -> tuple[argparse.ArgumentParser, argparse.Namespace]:
     add("--model", choices=loops.MODELS, default="small", help="full is +exp=conformer")
     add("--device", choices=("cpu", "cuda"), default="cpu")
     add("--precision", choices=("auto", "fp32", "bf16"), default="auto")
-    add("--ranks", type=int, default=1, help="more than 1 is for ours alone")
+    add("--ranks", type=int, default=1, help="more than 1 is for ours and accelerated")
     add("--threads", type=int, default=1)
     add("--workers", type=int, help="as data.num_workers")
     add("--batch-seconds", type=float, nargs="+", help="100; for the full model on a GPU 1400 175")
@@ -210,20 +220,21 @@ def parse_arguments() -> tuple[argparse.ArgumentParser, argparse.Namespace]:
     add("--warm-up", type=int, help="updates that are not timed: 1 on a CPU, 15 on a GPU")
     add("--updates", type=int, help="those that are: 6 on a CPU, 40 on a GPU")
     add("--most-seconds", type=float, default=math.inf, help="time fewer if they take longer")
-    add("--loops", nargs="+", choices=LOOPS, help="by default all that can run")
+    add("--loops", nargs="+", choices=LOOPS, help="by default all; accelerated only on a GPU")
     add("--json", type=Path, help="write the figures there too")
     parser.set_defaults(batch_seconds=[100], warm_up=1, updates=6)
     if (first := parser.parse_args()).device == "cuda":
         parser.set_defaults(warm_up=15, updates=40)  # that outlasts the workers' head start
         if first.model == "full":
-            parser.set_defaults(batch_seconds=list(TARGET_SPEEDS))
+            parser.set_defaults(batch_seconds=list(TARGETS["ours"]))
     given = parser.parse_args()
     has_espnet = importlib.util.find_spec("espnet2") is not None
-    given.loops = given.loops or LOOPS[: 1 if given.ranks > 1 else 4 if has_espnet else 2]
+    can_run = LOOPS[: 2 if given.ranks > 1 else 5 if has_espnet else 3]
+    given.loops = given.loops or [x for x in can_run if x != "accelerated" or given.device != "cpu"]
     if min(given.warm_up, given.updates, given.ranks) < 1:
         parser.error("--warm-up, --updates and --ranks must be 1 or more.")
-    if given.ranks > 1 and list(given.loops) != ["ours"]:
-        parser.error("Only --loops ours can run on several ranks.")
+    if given.ranks > 1 and not set(given.loops) <= set(TRAINERS):
+        parser.error("Only --loops ours and accelerated can run on several ranks.")
     if "espnet" in "".join(given.loops) and not has_espnet:
         parser.error("ESPnet is missing: pip install --no-deps espnet typeguard")
     if given.device == "cuda" and torch.cuda.device_count() < given.ranks:
@@ -259,7 +270,7 @@ def main() -> None:
     figures |= {each["loop"]: each for each in reversed(results)}  # at the first size, by name
     figures["matmul_peak_gflops"] = peak
     if given.model == "full" and given.ranks == 1 and any(x in device for x in ("H100", "H200")):
-        figures["missed"] = [x for each in results if each["loop"] == "ours" for x in misses(each)]
+        figures["missed"] = [x for each in results for x in misses(each)]
         print(f"Targets missed: {'; '.join(figures['missed']) or 'none'}.")
     if given.json:
         given.json.write_text(json.dumps(figures, indent=2))

@@ -23,11 +23,25 @@ from asr_core.tables import format_table
 
 import benchmark
 import jobs
+from gpu_fast_parts import FastParts
 from gpu_parts import FULL_FLOAT32, Parts, Verdict
 
-PARTS = ("tests", "cap", "curves", "kill", "neighbour", "benchmark")
+PARTS: tuple[str, ...]  # the longest first
+PARTS = (
+    "compile",
+    "fast_cap",
+    "fast_kill",
+    "fast_curve",
+    "kernels",
+    "tests",
+    "cap",
+    "curves",
+    "kill",
+)
+PARTS += ("neighbour", "benchmark")
+_ONCE, _NEED_A_GPU = ("tests", "kernels"), ("compile", "kernels")
 _NEED_THE_GPU_ALONE = ("neighbour", "benchmark")
-_MOST_AT_ONCE = 6
+_MOST_AT_ONCE = 9
 Check = tuple[str, int]  # a part, and its number of ranks
 
 
@@ -107,6 +121,10 @@ def parse_arguments() -> argparse.Namespace:
     given = parser.parse_args()
     devices = torch.cuda.device_count() if given.device == "cuda" else 2
     given.ranks = sorted(set(given.ranks or range(1, min(2, devices) + 1)))
+    if given.device == "cpu":
+        given.parts = [name for name in given.parts if name not in _NEED_A_GPU]
+    if not given.parts:
+        parser.error("Those --parts need a GPU.")
     if not devices:
         parser.error(f"torch {torch.__version__} sees no GPU. --device cpu tries the script out.")
     if devices < max(given.ranks):
@@ -131,9 +149,9 @@ def main() -> None:
         names = [x.name for x in cards]
         half = "bf16" if min(x.major for x in cards) >= 8 else "fp16"
     folder = Path(tempfile.mkdtemp(prefix="gpu-check-"))
-    parts = Parts(folder, given.device, given.recipe, half)
+    parts = FastParts(folder, given.device, given.recipe, half)
     checks = [(name, ranks) for ranks in given.ranks for name in PARTS if name in given.parts]
-    checks = [x for x in checks if x[0] != "tests" or x[1] == given.ranks[0]]
+    checks = [x for x in checks if x[0] not in _ONCE or x[1] == given.ranks[0]]
     results = run_checks(parts, checks, given, started + 60 * given.minutes)
 
     failed, seconds = sum(not x["held"] for x in results), round(time.monotonic() - started)

@@ -24,7 +24,7 @@ from jobs import Job
 
 TOOLS = Path(__file__).resolve().parent
 _ROOM = 0.25  # the share of a run's activations for which a cap or a neighbour leaves room
-_SAVE_EVERY, _REDONE, _KILLED_STEPS, _CURVE_POINTS = 20, 3, 40, 6
+SAVE_EVERY, REDONE, _KILLED_STEPS, CURVE_POINTS = 20, 3, 40, 6
 # cuDNN's convolutions would otherwise round to TF32, by an algorithm that depends on the batch.
 FULL_FLOAT32 = {"NVIDIA_TF32_OVERRIDE": "0"}
 
@@ -71,6 +71,7 @@ class Parts:
         made_up.write_part(folder / "corpus" / "dev", durations[:4])
         common = ["+exp=tiny", "model.layers=2", "model.decoder_layers=1", f"device={device}"]
         common += [f"data.corpus_dir='{folder / 'corpus'}'", "data.train=[train]", "data.dev=[dev]"]
+        common += ["train.accelerate=false"]
         common += ["precision=fp32", "data.num_workers=1", "distributed.threads=1"]
         self._arguments = argparse.Namespace(dir=folder, recipe=recipe, overrides=common)
         self._locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
@@ -83,15 +84,7 @@ class Parts:
         self._learning += ("schedule.warmup_steps=10", "train.validate_every_steps=null")
 
     def tests(self, ranks: int) -> Verdict:
-        if missing := [x for x in ("pytest", "hypothesis") if not importlib.util.find_spec(x)]:
-            return Verdict(False, f"they cannot run: pip install {' '.join(missing)}")
-        command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
-        command += [f"--basetemp={self._folder / 'tests'}", "tests/trainer/test_cuda.py"]
-        output, environment = self._folder / "tests.txt", {"ASR_TEST_DEVICE": self._device}
-        code = jobs.start(command, output, cwd=TOOLS.parent, env=os.environ | environment).wait()
-        summary = _last_line(output).rpartition(" in ")[0]
-        held = code == 0 and "passed" in summary
-        return Verdict(held, summary if held else f"{summary}: see {output}")
+        return self._pytest("tests", "tests/trainer/test_cuda.py")
 
     def cap(self, ranks: int) -> Verdict:
         """Real OOMs under memory.limit_mb, on the last rank."""
@@ -121,20 +114,20 @@ class Parts:
 
     def kill(self, ranks: int) -> Verdict:
         """kill -9 between two checkpoints, and the same command again, with dropout."""
-        settings = [f"train.max_steps={_KILLED_STEPS}", f"checkpoint.every_steps={_SAVE_EVERY}"]
+        settings = [f"train.max_steps={_KILLED_STEPS}", f"checkpoint.every_steps={SAVE_EVERY}"]
         settings += ["checkpoint.background=false"]
         job = self._job(f"killed-{ranks}", ranks, *self._learning, *settings)
         process = job.start()
-        jobs.wait_for(lambda: len(job.column("step")) >= _SAVE_EVERY + _REDONE, process)
+        jobs.wait_for(lambda: len(job.column("step")) >= SAVE_EVERY + REDONE, process)
         jobs.kill(process)
-        before = job.column("loss")[_SAVE_EVERY:][:_REDONE]
+        before = job.column("loss")[SAVE_EVERY:][:REDONE]
         if job.start().wait():
-            return _failure(job)
-        if [event["step"] for event in job.events("resume")] != [_SAVE_EVERY]:
-            return Verdict(False, f"the run did not resume at step {_SAVE_EVERY}: see {job.output}")
+            return failure(job)
+        if [event["step"] for event in job.events("resume")] != [SAVE_EVERY]:
+            return Verdict(False, f"the run did not resume at step {SAVE_EVERY}: see {job.output}")
         reference = self._curve(ranks, "fp32")
         same = job.column("utterances") == reference.column("utterances")[:_KILLED_STEPS]
-        redone = float(abs(np.divide(job.column("loss")[_SAVE_EVERY:][:_REDONE], before) - 1).max())
+        redone = float(abs(np.divide(job.column("loss")[SAVE_EVERY:][:REDONE], before) - 1).max())
         whole = job.loss_gap(reference)
         # CUDA's CTC adds its gradient up in no fixed order, and training magnifies the rounding.
         # So the close comparison is with the updates that the kill has undone.
@@ -149,7 +142,7 @@ class Parts:
     def curves(self, ranks: int) -> Verdict:
         """The loss falls alike in half precision and in fp32."""
         curves = {
-            name: np.reshape(self._curve(ranks, name).column("loss"), (_CURVE_POINTS, -1)).mean(1)
+            name: np.reshape(self._curve(ranks, name).column("loss"), (CURVE_POINTS, -1)).mean(1)
             for name in ("fp32", self._half)
         }
         full, half = curves.values()
@@ -159,17 +152,33 @@ class Parts:
         return Verdict(0 < gap < 0.1 and falls, f"{finding}{full[-1]:.2f}", figures)
 
     def benchmark(self, ranks: int) -> Verdict:
-        output, report = (self._folder / f"benchmark-{ranks}.{kind}" for kind in ("txt", "json"))
+        loops = ["ours", "accelerated"] if self._device == "cuda" else ["ours"]
+        return self._benchmark("benchmark", ranks, "--loops", *loops)
+
+    def _pytest(self, name: str, *paths: str) -> Verdict:
+        if missing := [x for x in ("pytest", "hypothesis") if not importlib.util.find_spec(x)]:
+            return Verdict(False, f"they cannot run: pip install {' '.join(missing)}")
+        command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
+        command += [f"--basetemp={self._folder / name}", *paths]
+        output, environment = self._folder / f"{name}.txt", {"ASR_TEST_DEVICE": self._device}
+        code = jobs.start(command, output, cwd=TOOLS.parent, env=os.environ | environment).wait()
+        summary = _last_line(output).rpartition(" in ")[0]
+        held = code == 0 and "passed" in summary
+        return Verdict(held, summary if held else f"{summary}: see {output}")
+
+    def _benchmark(self, name: str, ranks: int, *options: str) -> Verdict:
+        output, report = (self._folder / f"{name}-{ranks}.{kind}" for kind in ("txt", "json"))
         command = [sys.executable, str(TOOLS / "benchmark.py"), "--made-up", "--json", str(report)]
         command += ["--device", self._device, "--ranks", str(ranks), *self._sizes.benchmark]
-        command += ["--loops", "ours"]
+        command += options
         if ranks > 1 and self._device == "cuda":
             command += ["--batch-seconds", "1400"]
         environment = {name: x for name, x in os.environ.items() if name not in FULL_FLOAT32}
+        environment["TORCHINDUCTOR_CACHE_DIR"] = str(self._folder / "compiled")
         if jobs.start(command, output, env=environment).wait():
             return Verdict(False, f"{_last_line(output)} See {output}")
         figures = json.loads(report.read_text())
-        form = "{audio_seconds_per_second:.0f} audio s/s at {batch_seconds:g} s"
+        form = "{loop} {audio_seconds_per_second:.0f} audio s/s at {batch_seconds:g} s"
         finding = ", ".join(form.format(**each) for each in figures["results"])
         if missed := figures.get("missed"):
             finding += f"; it misses {' and '.join(missed)}"
@@ -184,7 +193,7 @@ class Parts:
                 self._finished[name] = self._job(name, ranks, *overrides)
                 self._finished[name].start().wait()
         if not (job := self._finished[name]).has_finished:
-            sys.exit(_failure(job).finding)
+            sys.exit(failure(job).finding)
         return job
 
     def _curve(self, ranks: int, precision: str) -> Job:
@@ -201,7 +210,7 @@ class Parts:
 
     def _after_ooms(self, job: Job, process: subprocess.Popen[bytes]) -> Verdict:
         if process.wait():
-            return _failure(job)
+            return failure(job)
         if not (retries := sum(job.column("oom_retries"))):
             return Verdict(False, f"the run never ran out of memory: see {job.output}")
         return Verdict(*job.compare(self._roomy()), {"retries": retries})
@@ -237,7 +246,7 @@ def _last_rank(launcher: subprocess.Popen[bytes]) -> psutil.Process:
     return max(ranks, key=lambda rank: rank.pid, default=parent)
 
 
-def _failure(job: Job) -> Verdict:
+def failure(job: Job) -> Verdict:
     return Verdict(False, f"a run has failed: {_last_line(job.output)[:200]} See {job.output}")
 
 

@@ -102,11 +102,11 @@ class Job:
         gap = sum(float((ours[key] - theirs[key]).square().sum()) for key in keys)
         return float((gap / sum(float(theirs[key].square().sum()) for key in keys)) ** 0.5)
 
-    def compare(self, reference: "Job") -> tuple[bool, str]:
+    def compare(self, reference: "Job", most: float = 1e-4) -> tuple[bool, str]:
         """Without dropout: whether this is the same run, however it was split, with the figures."""
         loss_gap, gap = self.loss_gap(reference), self.gradient_gap(reference)
         same = self.column("utterances") == reference.column("utterances")
-        same = same and max(loss_gap, gap) < 1e-4
+        same = same and max(loss_gap, gap) < most
         retries = sum(self.column("oom_retries"))
         figures = f"{retries} retries, losses within {loss_gap:.0e}, gradients within {gap:.0e}"
         return same, f"{'the same run' if same else 'DIFFERENT'}: {figures}"

@@ -29,6 +29,8 @@ class Graphed:
         trained: dict[Tensor, Any] = {
             twins[name]: param.grad for name, param in params.items() if param.requires_grad
         }
+        # Through `data`, so that only what an output's gradient reaches counts as touched.
+        sums = {twin: total.data for twin, total in trained.items()}
         leaves = [*(x for x in self.inputs if x.requires_grad), *trained]
         outputs: list[Tensor] = []
 
@@ -52,10 +54,8 @@ class Graphed:
 
         def backward() -> list[Tensor]:
             found: dict[Tensor, Any] = dict(zip(leaves, gradients(self.above), strict=True))
-            pairs = [(total, found[x]) for x, total in trained.items() if found[x] is not None]
-            if pairs:  # through `data`, so that only what an output has reached counts as touched
-                sums = [total.data for total, _ in pairs]
-                torch._foreach_add_(sums, [each.contiguous() for _, each in pairs])
+            if had := [x for x in trained if found[x] is not None]:
+                torch._foreach_add_([sums[x] for x in had], [found[x].contiguous() for x in had])
             return [x.new_zeros(()) if found.get(x) is None else found[x] for x in self.inputs]
 
         recorder = recorder_for(device)

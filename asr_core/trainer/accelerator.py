@@ -88,7 +88,7 @@ class Accelerator:
                 f"Accelerated after {seconds:.0f} s, with micro-batches of {room.seconds:.0f} s. "
                 f"A replay's gradient is {self._finding}. Features are made {where}."
             )
-            self.report("accelerated", message, **room._asdict())
+            self.report("accelerated", message, start_seconds=round(seconds, 1), **room._asdict())
         return None
 
     def run(self, share: Share, work: Accumulation) -> bool:

@@ -1,7 +1,4 @@
-"""Each kernel with ragged inputs, beside the plain function that it must equal.
-
-As a script it compiles them all for a GPU that need not be there, and prints their shared memory.
-"""
+"""Each kernel with ragged inputs, beside the plain function that it must equal."""
 
 import json
 import re
@@ -98,29 +95,43 @@ def gaps(name, device, dtype, **sizes):
     return torch.stack(found).nan_to_num(1.0).tolist()
 
 
-def compile_for(capability, cases):
-    """Triton takes its own way up to the launch, for a driver that is only a name."""
+def compiled(cases):
+    """Triton takes its own way up to the launch, for GPUs that are only a name."""
     import triton
     from triton.backends.compiler import GPUTarget
 
     class Driver:
-        get_current_target = staticmethod(lambda: GPUTarget("cuda", capability, 32))
-        get_current_device = staticmethod(lambda: capability)
-        get_current_stream = staticmethod(lambda device: 0)
+        capability = None
+
+        def get_current_target(self):
+            return GPUTarget("cuda", self.capability, 32)
+
+        def get_current_device(self):
+            return self.capability
+
+        def get_current_stream(self, device):
+            return 0
 
     def only_compile(kernel, *arguments, **options):
-        built = run(kernel, *arguments, **options | {"warmup": True})
-        atomics = bool(re.search(r"\b(atom|red)\.", built.asm["ptx"]))
-        print(json.dumps([kernel.__name__, built.metadata.shared, atomics]), flush=True)
+        for driver.capability in (80, 90):
+            built = run(kernel, *arguments, **options | {"warmup": True})
+            has_atomics = bool(re.search(r"\b(atom|red)\.", built.asm["ptx"]))
+            found.append([kernel.__name__, driver.capability, built.metadata.shared, has_atomics])
 
+    found, driver = [], Driver()
     run, triton.JITFunction.run = triton.JITFunction.run, only_compile
-    triton.runtime.driver.set_active(Driver())
+    triton.runtime.driver.set_active(driver)
     for module in (attention, ctc, depthwise, first_layer):
         module.takes_kernels = lambda x: True
     for name, dtype, sizes in cases:
         kernel, _, inputs = CASES[name]("cpu", getattr(torch, dtype), **sizes)
         results(kernel, inputs)
+    return found
 
 
-if __name__ == "__main__":
-    compile_for(int(sys.argv[1]), json.loads(sys.argv[2]))
+def interpreted(cases):
+    return [gaps(name, "cpu", getattr(torch, dtype), **sizes) for name, dtype, sizes in cases]
+
+
+if __name__ == "__main__":  # Triton decides at its import whether it interprets
+    print(json.dumps(globals()[sys.argv[1]](json.loads(sys.argv[2]))))

@@ -38,10 +38,11 @@ def warm_gpu_check(folder, *arguments):
     return run_warm(ROOT / "tools" / "gpu_check.py", *arguments, cwd=folder, env=environment)
 
 
-def test_every_part_runs_on_a_cpu_and_a_planted_fault_fails_its_own(tmp_path):
+def test_each_part_of_the_plain_path_runs_on_a_cpu_and_a_planted_fault_fails_its_own(tmp_path):
     train = shutil.copytree(RECIPE, tmp_path / "my recipe") / "train.py"
     train.write_text(train.read_text().replace("\ndef build_loss(", PLANTED))
-    options = "--device", "cpu", "--ranks", "1", "--minutes", "6"
+    options = "--device", "cpu", "--ranks", "1", "--minutes", "6", "--parts"
+    options += "tests", "cap", "curves", "kill", "neighbour", "benchmark"
     ended = warm_gpu_check(tmp_path, *options, "--recipe", "my recipe")
     assert ended.returncode == 1 and "1 of 6 FAILED" in ended.stdout, ended.stdout
     report = json.loads((tmp_path / "gpu_check.json").read_text())

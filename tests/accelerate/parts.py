@@ -1,0 +1,33 @@
+"""The accelerated path's parts, put together without a trainer."""
+
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+
+from asr_core.accelerate.compiler import Compiler
+from asr_core.accelerate.path import PackedPath
+from asr_core.accelerate.room import Room
+from asr_core.data import Augmentation
+from asr_core.data.batch import Example, pack
+from asr_core.data.features import FeatureConfig, FeatureExtractor
+
+CPU = torch.device("cpu")
+ROOM = Room(frames=192, tokens=64, utterances=6, longest=128, most_tokens=64)
+
+
+def make_path(model, room=ROOM, reader=None):
+    extractor = FeatureExtractor(FeatureConfig())
+    reader = reader or SimpleNamespace(seed=0, extractor=extractor, augmentation=Augmentation())
+    return PackedPath(model, room, reader, Compiler(None, None, 1, nullcontext, int), CPU)
+
+
+def made_up(*sizes):
+    """Examples of so many feature frames and tokens. One of the same size is always the same."""
+    examples = []
+    for frames, tokens in sizes:
+        random = np.random.default_rng([frames, tokens])
+        features = random.standard_normal((frames, 80), np.float32)
+        examples.append(Example(f"{frames}", features, random.integers(3, 12, tokens).tolist()))
+    return pack(examples)
