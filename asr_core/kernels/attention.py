@@ -24,7 +24,7 @@ class Pattern(NamedTuple):
     heads: int
     longest: int  # no utterance has more keys; a multiple of TILE
     causal: bool = False
-    locality: float = 0.0  # as in `RelativeAttention`
+    locality: float = 0.0  # of a relative one, as in `RelativeAttention`
     dropout: Mask | None = None  # on the weights
 
 

@@ -1,1 +1,1 @@
-"""The Triton kernels. Each module must equal the plain function in its namesake one level up."""
+"""The Triton kernels, behind the operations of the package above."""

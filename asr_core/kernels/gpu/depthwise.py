@@ -1,21 +1,31 @@
-"""The depthwise convolution's kernels. A program has R rows and W of the C channels."""
+"""The depthwise convolution's kernels.
+
+A thread keeps its channels' K taps and a stretch of their rows in registers, so that it loads each
+row about three times in place of K. A program has W of the C channels.
+"""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from asr_core.kernels.spans import Spans
+from asr_core.kernels.gpu.tiles import locate, span
+from asr_core.kernels.spans import TILE, Spans
 
-_ROWS, _WIDEST, _ROWS_PER_PART = 32, 128, 512
+_ROWS, _WIDEST, _MOST_PARTS = 16, 256, 264
 
 
 @triton.jit
-def _reach(spans: tl.tuple, i: tl.tensor, rows: tl.tensor) -> tl.tuple:
-    """The offsets from rows `i` that stay within their utterances: from the first to the second."""
-    owner = tl.load(spans.owner + i, mask=i < rows, other=-1)
-    place = tl.load(spans.place + i, mask=owner >= 0, other=0)
-    return -place, tl.load(spans.lengths + owner, mask=owner >= 0, other=0) - place
+def _rows(
+    x: tl.tensor, at: tl.tuple, START: tl.constexpr, STOP: tl.constexpr, C: tl.constexpr
+) -> tl.tuple:
+    """Those from START to STOP after place i0, with zeros outside the utterance."""
+    first, i0, length, channels = at
+    here, rows = x + (first + i0).to(tl.int64) * C + channels, ()
+    for n in tl.static_range(START, STOP):
+        inside = (i0 + n >= 0) & (i0 + n < length) & (channels < C)
+        rows += (tl.load(here + n * C, mask=inside, other=0.0).to(tl.float32),)
+    return rows
 
 
 @triton.jit
@@ -24,22 +34,25 @@ def _convolve(
     taps: tl.tensor,
     spans: tl.tuple,
     result: tl.tensor,
-    rows: tl.tensor,
     C: tl.constexpr,
     K: tl.constexpr,
     R: tl.constexpr,
     W: tl.constexpr,
 ) -> None:
-    i, c = tl.program_id(0) * R + tl.arange(0, R), tl.program_id(1) * W + tl.arange(0, W)
-    low, high = _reach(spans, i, rows)
-    here, is_channel = i.to(tl.int64)[:, None] * C + c[None, :], (c < C) | (C % W == 0)
-    total = tl.zeros([R, W], tl.float32)
-    for k in tl.static_range(-(K // 2), K // 2 + 1):
-        inside = ((low <= k) & (k < high))[:, None] & is_channel[None, :]
-        tap = tl.load(taps + (k + K // 2) * C + c, mask=is_channel, other=0.0)
-        total += tl.load(x + here + k * C, mask=inside, other=0.0).to(tl.float32) * tap[None, :]
-    inside = (i < rows)[:, None] & is_channel[None, :]
-    tl.store(result + here, total.to(result.dtype.element_ty), mask=inside)
+    utterance, i0 = locate(tl.program_id(0), spans, R)
+    first, length = span(spans, utterance)
+    if i0 >= length:
+        return
+    channels, weights = tl.program_id(1) * W + tl.arange(0, W), ()
+    rows = _rows(x, (first, i0, length, channels), -(K // 2), R + K // 2, C)
+    for k in tl.static_range(K):
+        weights += (tl.load(taps + k * C + channels, mask=channels < C, other=0.0),)
+    here = result + (first + i0).to(tl.int64) * C + channels
+    for n in tl.static_range(R):
+        total = tl.zeros([W], tl.float32)
+        for k in tl.static_range(K):
+            total += rows[n + k] * weights[k]
+        tl.store(here + n * C, total, mask=(i0 + n < length) & (channels < C))
 
 
 @triton.jit
@@ -48,40 +61,49 @@ def _d_taps(
     gradient: tl.tensor,
     spans: tl.tuple,
     parts: tl.tensor,
-    rows: tl.tensor,
+    stretches: tl.tensor,
     C: tl.constexpr,
-    PART: tl.constexpr,
+    K: tl.constexpr,
     R: tl.constexpr,
     W: tl.constexpr,
 ) -> None:
-    """Program (tap, channels, part) sums over PART rows."""
-    tap, c, part = tl.program_id(0), tl.program_id(1) * W + tl.arange(0, W), tl.program_id(2)
-    k, is_channel = tap - tl.num_programs(0) // 2, (c < C) | (C % W == 0)
-    total = tl.zeros([R, W], tl.float32)
-    for start in range(part * PART, tl.minimum(rows, (part + 1) * PART), R):
-        i = start + tl.arange(0, R)
-        low, high = _reach(spans, i, rows)
-        here = i.to(tl.int64)[:, None] * C + c[None, :]
-        inside = ((low <= k) & (k < high))[:, None] & is_channel[None, :]
-        above = tl.load(gradient + here, mask=inside, other=0.0).to(tl.float32)
-        total += above * tl.load(x + here + k * C, mask=inside, other=0.0).to(tl.float32)
-    tl.store(parts + (part * tl.num_programs(0) + tap) * C + c, tl.sum(total, 0), mask=is_channel)
+    """Program (part, channels) sums over its part of all the stretches."""
+    channels, totals = tl.program_id(1) * W + tl.arange(0, W), ()
+    for _ in tl.static_range(K):
+        totals += (tl.zeros([W], tl.float32),)
+    for stretch in range(tl.program_id(0), stretches, tl.num_programs(0)):
+        utterance, i0 = locate(stretch, spans, R)
+        first, length = span(spans, utterance)
+        if i0 < length:
+            rows = _rows(x, (first, i0, length, channels), -(K // 2), R + K // 2, C)
+            above, sums = _rows(gradient, (first, i0, length, channels), 0, R, C), ()
+            for k in tl.static_range(K):
+                total = totals[k]
+                for n in tl.static_range(R):
+                    total += rows[n + k] * above[n]
+                sums += (total,)
+            totals = sums
+    for k in tl.static_range(K):
+        tl.store(parts + (tl.program_id(0) * K + k) * C + channels, totals[k], mask=channels < C)
 
 
 def forward(x: Tensor, taps: Tensor, spans: Spans) -> Tensor:
-    result, (rows, channels) = x.new_empty(x.shape), x.shape
-    width = min(_WIDEST, triton.next_power_of_2(channels))
-    tensors = x.contiguous(), taps.float().contiguous(), spans, result
-    grid = triton.cdiv(rows, _ROWS), triton.cdiv(channels, width)
-    _convolve[grid](*tensors, rows, channels, len(taps), _ROWS, width)
+    result, (stretches, blocks), sizes = x.new_zeros(x.shape), _grid(taps, spans), _sizes(taps)
+    _convolve[stretches, blocks](x.contiguous(), taps.float().contiguous(), spans, result, *sizes)
     return result
 
 
 def backward(gradient: Tensor, x: Tensor, taps: Tensor, spans: Spans) -> list[Tensor]:
-    gradient, (rows, channels) = gradient.contiguous(), x.shape
-    width = min(_WIDEST, triton.next_power_of_2(channels))
-    parts = x.new_empty(triton.cdiv(rows, _ROWS_PER_PART), *taps.shape, dtype=torch.float32)
-    grid = len(taps), triton.cdiv(channels, width), len(parts)
-    sizes = rows, channels, _ROWS_PER_PART, _ROWS, width
-    _d_taps[grid](x.contiguous(), gradient, spans, parts, *sizes)
+    gradient, (stretches, blocks) = gradient.contiguous(), _grid(taps, spans)
+    parts = x.new_empty(min(_MOST_PARTS, -(-stretches // 3)), *taps.shape, dtype=torch.float32)
+    _d_taps[len(parts), blocks](x.contiguous(), gradient, spans, parts, stretches, *_sizes(taps))
     return [forward(gradient, taps.flip(0), spans), parts.sum(0).to(taps.dtype)]
+
+
+def _sizes(taps: Tensor) -> tuple[int, int, int, int]:
+    kernel, channels = taps.shape
+    return channels, kernel, _ROWS, min(_WIDEST, triton.next_power_of_2(channels))
+
+
+def _grid(taps: Tensor, spans: Spans) -> tuple[int, int]:
+    return len(spans.tile_owner) * (TILE // _ROWS), triton.cdiv(taps.size(1), _sizes(taps)[3])

@@ -1,12 +1,13 @@
-"""What attention's kernels share: one head's rows in tiles, and the scores of two tiles.
+"""What the kernels share: finding a tile's utterance, and one attention head's rows and scores.
 
-A program works on B rows of one head. A head has D channels, held in the next power of two, W.
+A program of attention has B rows of one head, whose D channels are held in a power of two, W.
 """
 
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from asr_core.kernels import masks, spans
 
@@ -15,6 +16,7 @@ LOG2E = tl.constexpr(1.4426950408889634)
 NEVER = tl.constexpr(-1e30)
 _FIRST_FACTOR, _SECOND_FACTOR = tl.constexpr(masks.FIRST_FACTOR), tl.constexpr(masks.SECOND_FACTOR)
 _HEAD_STEP = tl.constexpr(masks.HEAD_STEP)
+_STAGES = {"attend": 2, "d_keys": 2, "d_queries": 2, "by_distance": 2, "d_codes": 1}
 
 
 class Rows(NamedTuple):
@@ -44,7 +46,7 @@ def locate(program: tl.tensor, layout: tl.tuple, B: tl.constexpr) -> tl.tuple:
     program = tl.cast(program, tl.int32)
     tile = program // (TILE // B)
     place = tl.load(layout.tile_place + tile) + program % (TILE // B) * B
-    return tl.load(layout.tile_owner + tile), tl.multiple_of(place, B)
+    return tl.load(layout.tile_owner + tile), place
 
 
 @triton.jit
@@ -86,46 +88,8 @@ def put(
 
 
 @triton.jit
-def biased(query: tl.tensor, bias: tl.tensor, F: tl.constexpr) -> tl.tensor:
-    if F.RELATIVE:
-        channels = tl.arange(0, F.W)
-        row = tl.load(bias + tl.program_id(1) * F.D + channels, mask=channels < F.D, other=0.0)
-        query = query + row.to(query.dtype)[None, :]
-    return query
-
-
-@triton.jit
 def product(left: tl.tensor, right: tl.tensor, onto: tl.tensor = None) -> tl.tensor:
     return tl.dot(left, right, onto, input_precision="ieee")  # float32 is not rounded to TF32
-
-
-@triton.jit
-def scores(
-    content: tl.tensor,
-    position: tl.tensor,
-    key: tl.tensor,
-    codes: tl.tuple,
-    i0: tl.tensor,
-    j0: tl.tensor,
-    keys: tl.tensor,
-    F: tl.constexpr,
-) -> tl.tensor:
-    """Of the queries from i0 on and the keys from j0 on, as exponents of 2."""
-    n = tl.arange(0, F.B)
-    ahead = n[None, :] - n[:, None]
-    found = product(content, tl.trans(key))
-    if F.RELATIVE:  # code r is for the distance LONGEST - 1 - r, and two tiles span 2 B - 1 of them
-        band = get(codes, F.LONGEST - F.B - i0 + j0, tl.arange(0, 2 * F.B), 2 * F.B, F)
-        by_distance = product(position, tl.trans(band)).to(key.dtype)
-        found += tl.gather(by_distance, ahead + (F.B - 1), 1).to(tl.float32)
-    found *= F.D**-0.5 * LOG2E
-    if F.LOCALITY != 0:
-        slope = F.LOCALITY * LOG2E * tl.exp2(-tl.program_id(1).to(tl.float32))
-        found -= slope * tl.abs(ahead + (j0 - i0)).to(tl.float32)
-    seen = (j0 + n < keys)[None, :]
-    if F.CAUSAL:
-        seen = seen & (ahead <= i0 - j0)
-    return tl.where(seen, found, NEVER)
 
 
 @triton.jit
@@ -141,7 +105,39 @@ def dropout_factors(
 
 
 @triton.jit
-def score_rows(d_scores: tl.tensor, first: tl.tensor, i: tl.tensor, F: tl.constexpr) -> tl.tensor:
-    """Pointers (B, 1) into the scores' gradient, which is (rows, heads, LONGEST)."""
-    start = d_scores + (first.to(tl.int64) * F.H + tl.program_id(1)) * F.LONGEST
-    return start + i.to(tl.int64)[:, None] * (F.H * F.LONGEST)
+def cells(table: tl.tensor, row: tl.tensor, column: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    """Pointers to a tile of one head in a `table` (rows, heads, LONGEST), by query and key."""
+    n = tl.arange(0, F.B)
+    column = column // F.B * F.B  # as it was, but now the compiler knows that it is aligned
+    corner = table + (row.to(tl.int64) * F.H + tl.program_id(1)) * F.LONGEST + column
+    return corner + (n[:, None] * (F.H * F.LONGEST) + n[None, :])
+
+
+@triton.jit
+def skewed_cells(
+    table: tl.tensor,
+    first: tl.tensor,
+    i0: tl.tensor,
+    j0: tl.tensor,
+    length: tl.tensor,
+    F: tl.constexpr,
+) -> tl.tuple:
+    """The same with each row one key further on, so that a column has one distance; and a mask."""
+    n = tl.arange(0, F.B)
+    corner = table + ((first + i0).to(tl.int64) * F.H + tl.program_id(1)) * F.LONGEST + j0
+    limits = tl.where(i0 + n < length, length, 0).to(tl.uint32)  # a key below 0 is then above it
+    inside = (j0 + n[:, None] + n[None, :]).to(tl.uint32) < limits[:, None]
+    return corner + (n[:, None] * (F.H * F.LONGEST + 1) + n[None, :]), inside
+
+
+def rows_of(matrix: Tensor) -> Rows:
+    matrix = matrix if matrix.stride(1) == 1 else matrix.contiguous()
+    return Rows(matrix, matrix.stride(0))
+
+
+def programs(layout: spans.Spans, form: Form) -> int:
+    return len(layout.tile_owner) * (spans.TILE // form.B)
+
+
+def options(kernel: str, form: Form) -> dict[str, int]:
+    return {"num_warps": 4, "num_stages": _STAGES[kernel] if form.W <= 64 else 1}
