@@ -26,19 +26,8 @@ import jobs
 from gpu_fast_parts import FastParts
 from gpu_parts import FULL_FLOAT32, Parts, Verdict
 
-PARTS: tuple[str, ...]  # the longest first
-PARTS = (
-    "compile",
-    "fast_cap",
-    "fast_kill",
-    "fast_curve",
-    "kernels",
-    "tests",
-    "cap",
-    "curves",
-    "kill",
-)
-PARTS += ("neighbour", "benchmark")
+_FAST_PARTS = ("compile", "fast_cap", "fast_kill", "fast_curve", "kernels")  # the longest, so first
+PARTS = (*_FAST_PARTS, "tests", "cap", "curves", "kill", "neighbour", "benchmark")
 _ONCE, _NEED_A_GPU = ("tests", "kernels"), ("compile", "kernels")
 _NEED_THE_GPU_ALONE = ("neighbour", "benchmark")
 _MOST_AT_ONCE = 9

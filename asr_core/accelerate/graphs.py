@@ -3,6 +3,7 @@
 A replay runs no Python. It reads the tensors that the work has read, wherever they were then.
 """
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -67,8 +68,10 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
 @contextmanager
 def _never_waiting() -> Iterator[None]:
     before = torch.cuda.get_sync_debug_mode()
-    torch._C._cuda_set_sync_debug_mode(2)  # the public setter warns that it is a prototype
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that it is a prototype
+        torch.cuda.set_sync_debug_mode("error")
     try:
         yield
     finally:
-        torch._C._cuda_set_sync_debug_mode(before)
+        torch.cuda.set_sync_debug_mode(before)

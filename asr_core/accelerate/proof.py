@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from asr_core.accelerate.path import PackedPath
+from asr_core.accelerate.stages import or_unsupported
 from asr_core.accelerate.trials import Trial
 from asr_core.data.batch import Batch, Examples
 from asr_core.layers import SpeechModel
@@ -57,10 +58,11 @@ class Proof:
 
         A mismatch counts only if each trial shows one, since rounding has its outliers.
         """
-        first, mismatch = next(trials, None), None
+        if (first := next(trials, None)) is None:
+            return None
+        mismatch = None
         with self._leaving_no_trace():
-            for _, examples in trials if first else ():
-                assert first
+            for _, examples in trials:
                 exact, plain = self._references(examples, step)
                 if not math.isfinite(plain.loss + float(plain.gradients.sum())):
                     continue
@@ -69,7 +71,8 @@ class Proof:
                 ours = exact.errors(self._replay(path, examples, step))
                 if not path.stages.recordings:
                     raise Unsupported("the loss never calls model(features, lengths)")
-                self._check_independence(path, examples, step)
+                with or_unsupported("the model"):
+                    self._check_independence(path, examples, step)
                 if not (mismatch := exact.mismatch(ours, plain, _SLACK[self.precision])):
                     return f"{exact.describe(ours)}; the plain path's, {exact.describe(plain)}"
         if mismatch:
@@ -77,11 +80,11 @@ class Proof:
         return None
 
     def of_front_end(self, path: PackedPath, samples: Examples, features: Examples) -> None:
-        with path.running(samples, 0, as_trial=True) as made:
+        with or_unsupported("the front end"), path.running(samples, 0, as_trial=True) as made:
             ours, theirs = (each.features.padded(self.device) for each in (made, features))
         gap = float((ours - theirs).abs().mean()) if ours.shape == theirs.shape else math.inf
         if not gap < _SAME_FEATURES:
-            raise Unsupported(f"its features differ from the workers' by {gap:.1g} on average")
+            raise Unsupported(f"the device's differ from theirs by {gap:.1g} on average")
 
     def _references(self, examples: Examples, step: int) -> tuple["_Exact", _Errors]:
         with recomputing(True), _without_dropout(self.model):  # it must fit beside the graphs
@@ -96,7 +99,7 @@ class Proof:
             return exact, exact.errors(self._pass(nudged, self.precision))
 
     def _replay(self, path: PackedPath, examples: Examples, step: int) -> float:
-        with path.running(examples, step, as_trial=True):
+        with or_unsupported("the loss"), path.running(examples, step, as_trial=True):
             return self._pass(examples.batch(self.device, step), self.precision)
 
     def _pass(self, batch: Batch, precision: str, as_of: int | None = None) -> float:

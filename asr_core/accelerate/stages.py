@@ -189,7 +189,7 @@ def _ctc(
 
 @contextmanager
 def or_unsupported(what: str) -> Iterator[None]:
-    """Around work that the plain path has done, so an error comes from packing or compiling."""
+    """Around work that the plain path can do, or else will fail at in its turn."""
     try:
         yield
     except (Ended, Unsupported):
@@ -198,4 +198,4 @@ def or_unsupported(what: str) -> Iterator[None]:
         if is_out_of_memory(error):
             raise
         cause = f"{type(error).__name__}: " + str(error).strip().partition("\n")[0][:200]
-        raise Unsupported(f"{what} cannot be packed and compiled ({cause})") from error
+        raise Unsupported(f"{what} fails on it ({cause})") from error

@@ -13,6 +13,7 @@ import torch
 from asr_core.accelerate import compiler as compiling
 from asr_core.accelerate import deaths
 from asr_core.accelerate.proof import Proof
+from asr_core.accelerate.runner import Runner
 from asr_core.batching.batcher import Batcher
 from asr_core.batching.limits import Limits
 from asr_core.batching.sets import Batchers, make_reader
@@ -82,8 +83,8 @@ def assemble(
     count, timeout = cfg.data.num_workers, cfg.distributed.timeout_seconds
     is_gpu = group.device.type == "cuda"
     accelerates = cfg.train.accelerate is True or (cfg.train.accelerate == "auto" and is_gpu)
-    decoding = _only_decoding(reader) if accelerates else "the plain path is taken"
-    readers = [each for each in (reader, dev_reader, decoding) if isinstance(each, Reader)]
+    decoding = _only_decoding(reader) if accelerates else None
+    readers = [each for each in (reader, dev_reader, decoding) if each]
     workers = start_workers(readers, count, timeout, group, memory)
     stack.enter_context(closing(workers))
     writer = stack.enter_context(closing(Writer(Store(exp_dir), cfg.checkpoint)))
@@ -107,18 +108,20 @@ def assemble(
     average = trained.optimization.average if cfg.decode.weights != "raw" else None
     weights = average.in_place_of_the_weights if average else nullcontext
     validation = partial(validate, measure, dev, weights, group=group, crashes=crashes)
-    cache = exp_dir / compiling.FOLDER / f"rank-{group.rank}"
-    backend = "inductor" if is_gpu else None
+    cache, backend = (
+        exp_dir / compiling.FOLDER / f"rank-{group.rank}",
+        "inductor" if is_gpu else None,
+    )
+    compiler = compiling.Compiler(backend, cache, group.cores, group.untimed, pulse.tick)
+    proof = Proof(model, objective, trained.optimization, cfg.precision, group.device, cfg.seed)
     accelerator = Accelerator(
+        Runner(proof, train, decoding, beginning.plan, compiler, memory, report),
+        train.loader,
+        trained.optimization,
+        state.progress,
         is_required=cfg.train.accelerate is True,
-        proof=Proof(model, objective, trained.optimization, cfg.precision, group.device, cfg.seed),
-        batcher=train,
-        decoding=decoding,
-        plan=beginning.plan,
-        progress=state.progress,
-        compiler=compiling.Compiler(backend, cache, group.cores, group.untimed, pulse.tick),
+        tf32=cfg.precision != "fp32",
         group=group,
-        memory=memory,
         crashes=crashes,
         report=report,
     )
@@ -127,6 +130,9 @@ def assemble(
         if state.best is None and state.best_by not in measure.certain_scores:
             require_score(validation(state.progress.step), state.best_by)  # now, not in a day
         if accelerates:
+            stack.enter_context(compiler.cached())
+            memory.release()  # what the preflight has left
+            memory.take_peak_mb()
             notes = exp_dir / RANKS_FOLDER
             death = group.from_main(lambda: deaths.last_death(notes, crashes.most_deaths))
             accelerator.start(deaths.watched(notes, group.rank), stack, death)
@@ -162,10 +168,12 @@ def assemble(
     return trainer, state
 
 
-def _only_decoding(reader: Reader) -> Reader | str:
-    """A reader that leaves the features to the device; or why that cannot be."""
-    reason = front_end.why_not(reader.manifest, reader.extractor, reader.augmentation)
-    return reason or replace(reader, only_decodes=True)
+def _only_decoding(reader: Reader) -> Reader | None:
+    """A reader that leaves the features to the device, if that can make them."""
+    if reason := front_end.why_not(reader.manifest, reader.extractor, reader.augmentation):
+        log.info(f"The workers make the features, since {reason}.")
+        return None
+    return replace(reader, only_decodes=True)
 
 
 def _introduce(

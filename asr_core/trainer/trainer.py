@@ -127,7 +127,7 @@ class Trainer:
         for each in set_aside:
             reporter.records.set_aside(number, *each)
         self._state.advance(update, self._config, is_step=metrics is not None)
-        self._accelerator.agree([each["not_accelerated"] for each in figures])
+        self._accelerator.agree([each["obstacle"] for each in figures])
         if self._loader.has_new_reader:
             self._read_ahead()
         self._checkpoint_due |= figures[0]["overdue"]
@@ -222,5 +222,5 @@ class Trainer:
         """What this rank tells the others after each update. Rank 0's clock decides."""
         self._saver.collect(wait=False)
         due = {"overdue": self._saver.is_overdue, "out_of_time": time.monotonic() >= self._deadline}
-        path = {"not_accelerated": self._accelerator.off_because}
+        path = {"obstacle": self._accelerator.obstacle}
         return work.take_figures() | self._reporter.take_figures() | due | path

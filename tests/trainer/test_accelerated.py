@@ -29,7 +29,7 @@ def test_it_trains_as_the_plain_path_does_and_a_checkpoint_resumes_on_either(
 ):
     run = Run(tmp_path, corpus, model__dropout=0, train__validate_every_steps=2)
     run.train(train__max_steps=3, data__num_workers=1)
-    assert "Features are made on the device" in run.output and len(run.events("proved")) == 1
+    assert "features from the device" in run.output and len(run.events("proved")) == 1
     run.here(train__max_steps=5, train__accelerate="false").here()
     assert run.column("accelerated") == [True] * 3 + [False] * 2 + [True] * 3
     assert_same_objective(run, without_dropout)
@@ -118,6 +118,13 @@ def by_the_step(model, patch):
     model.norm.register_forward_hook(lambda _, given, x: x * min(1, model.current_step / 100))
 
 
+def hooked(model, patch):
+    """The loss takes a layer's output from a hook, which no replay calls."""
+    taken = []
+    model.norm.register_forward_hook(lambda *given: taken.append(given[2]))
+    model.register_forward_hook(lambda *given: given[2]._replace(hidden=taken.pop()))
+
+
 def torchs_dropout(model, patch):
     model.dropout = nn.Dropout(0.1)
 
@@ -129,6 +136,7 @@ def torchs_dropout(model, patch):
         (frozen_length, "a replay differs from the plain path in the"),
         (mixing, "depends on its neighbours"),
         (by_the_step, "depends on the step"),
+        (hooked, "the loss fails on it (IndexError"),
         (torchs_dropout, "dropout is torch's Dropout"),
     ],
 )
@@ -154,7 +162,7 @@ def test_auto_goes_on_plainly_when_a_validation_finds_a_mismatch(
 
     run = Run(tmp_path, corpus, model__dropout=0, train__validate_every_steps=4)
     train_with(run, after_step=spoil)
-    assert "Features are made in the workers, since its features differ" in run.output
+    assert "The workers make the features, since the device's differ" in run.output
     assert "depthwise.weight" in messages(run, "not_accelerated")[0]
     assert run.column("accelerated") == [True] * 4 + [False] * 4
     assert_same_objective(run, without_dropout)

@@ -3,6 +3,8 @@
 A thread keeps its channels' K taps and a stretch of their rows in registers, so that it loads each
 row about three times in place of K. A program has W of the C channels.
 """
+# Triton has no lists, so tuples grow here.
+# mypy: disable-error-code="assignment, var-annotated"
 
 import torch
 import triton
