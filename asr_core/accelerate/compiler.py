@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from asr_core.distributed.group import Group
 from asr_core.layers.packing import Unsupported
 
 log = logging.getLogger(__name__)
-FOLDER = "compiled"
 _LEAST_CAPABILITY, _LEAST_TORCH = (8, 0), "2.10"
 _MOST_FORMS, _MOST_PROCESSES = 256, 8
 
@@ -53,6 +53,13 @@ class Compiler:
         self._compiled: dict[Callable[..., Any], Callable[..., Any]] = {}
         self._announced: set[str] = set()
         self._started = time.monotonic()
+
+    @classmethod
+    def for_rank(cls, exp_dir: Path, group: Group, tick: Callable[[], None]) -> "Compiler":
+        """Each has its own cache, so that no two write to one file."""
+        backend = "inductor" if group.device.type == "cuda" else None
+        folder = exp_dir / "compiled" / f"rank-{group.rank}"
+        return cls(backend, folder, group.cores, group.untimed, tick)
 
     def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
         if not self._backend:

@@ -5,7 +5,7 @@ as it trains; a replay may be a few times as far from the first as the second is
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -50,8 +50,12 @@ class Proof:
     objective: Objective
     optimization: Optimization
     precision: str
-    device: torch.device
     seed: int
+    tick: Callable[[], None]
+
+    @property
+    def device(self) -> torch.device:
+        return self.optimization.gradients.flat.device
 
     def of_model(self, path: PackedPath, trials: Iterator[Trial], step: int) -> str | None:
         """How near the replay is; None if the plain path has no finite gradient to compare with.
@@ -104,6 +108,7 @@ class Proof:
 
     def _pass(self, batch: Batch, precision: str, as_of: int | None = None) -> float:
         """With `as_of`, the model takes that for the step, and only goes forwards."""
+        self.tick()
         self.optimization.gradients.zero()
         seed_all(derive_seed(self.seed, "proof", *batch.ids), self.device)
         self.model.set_step(as_of or batch.step)

@@ -153,6 +153,7 @@ class Runner:
             raise _TooLarge
         before = path.stages.recordings
         for places in pieces:
+            self._proof.tick()
             with or_unsupported("the loss"), path.running(examples.select(places), work.step) as x:
                 work.add(x, path.room.seconds)
         has_changed = 0 < before < path.stages.recordings

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from asr_core.accelerate import compiler as compiling
 from asr_core.accelerate import deaths
+from asr_core.accelerate.compiler import Compiler
 from asr_core.accelerate.proof import Proof
 from asr_core.accelerate.runner import Runner
 from asr_core.batching.batcher import Batcher
@@ -108,12 +108,8 @@ def assemble(
     average = trained.optimization.average if cfg.decode.weights != "raw" else None
     weights = average.in_place_of_the_weights if average else nullcontext
     validation = partial(validate, measure, dev, weights, group=group, crashes=crashes)
-    cache, backend = (
-        exp_dir / compiling.FOLDER / f"rank-{group.rank}",
-        "inductor" if is_gpu else None,
-    )
-    compiler = compiling.Compiler(backend, cache, group.cores, group.untimed, pulse.tick)
-    proof = Proof(model, objective, trained.optimization, cfg.precision, group.device, cfg.seed)
+    compiler = Compiler.for_rank(exp_dir, group, pulse.tick)
+    proof = Proof(model, objective, trained.optimization, cfg.precision, cfg.seed, pulse.tick)
     accelerator = Accelerator(
         Runner(proof, train, decoding, beginning.plan, compiler, memory, report),
         train.loader,
@@ -144,7 +140,8 @@ def assemble(
     adviser = Adviser(group.device, workers.count, group.cores, group.size)
     names = data.train, cfg.data.dev_name
     reporter = Reporter(records, adviser, *names, cfg.train, group, incidents, memory)
-    reporter.flush_incidents(state.progress.step)
+    if accelerates:
+        reporter.flush_incidents(state.progress.step)
     clip_norm = cfg.train.clip_norm
     begin = partial(
         Transaction, passes, train, accelerator, clip_norm, group, crashes, pulse.tick, report

@@ -84,6 +84,22 @@ def test_a_replay_on_other_lengths_has_the_plain_loss_and_gradients(changes, los
     assert passes.path.stages.recordings == recordings
 
 
+def test_a_model_may_return_more_and_in_a_dict():
+    class Model(type(build())):
+        def forward(self, features, lengths):
+            encoding = super().forward(features, lengths)
+            more = encoding._replace(log_probs=(2 * encoding.log_probs).log_softmax(-1))
+            return {"both": [encoding, more], "nothing": None}
+
+    def loss(model, batch):
+        both = model(batch.features, batch.feature_lengths)["both"]
+        return sum(ctc_loss(each, batch.tokens, batch.token_lengths) for each in both)
+
+    passes = Passes(Model(recipe.ModelConfig(**SIZES, dropout=0.0), 80, 12), loss)
+    passes([(90, 4), (33, 2)])
+    assert_alike(passes(RAGGED), passes(RAGGED, packed=False))
+
+
 def test_freezing_and_unfreezing_are_followed():
     passes = Passes(build())
     for frozen in ([passes.model.subsampling, passes.model.blocks[0]], [passes.model.decoder], []):

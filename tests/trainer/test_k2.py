@@ -43,6 +43,13 @@ def test_mmi_resumes_exactly_and_decodes_without_k2(tmp_path, corpus, monkeypatc
 
 
 @needs_k2
+def test_mmi_gives_the_same_gradients_on_the_accelerated_path(tmp_path, corpus):
+    plain, run = (Run(tmp_path / name, corpus, model__dropout=0, **MMI) for name in "ab")
+    assert_same_objective(run.here(train__accelerate="true"), plain.here())
+    assert all(run.column("accelerated"))
+
+
+@needs_k2
 def test_a_dev_pair_that_training_never_saw_has_a_finite_loss(tmp_path, own_corpus):
     (own_corpus / "dev/2/1/2-1.trans.txt").write_text("2-1-0004 OD IMZ\n")
     run = Run(tmp_path, own_corpus, train__max_steps=1, **MMI).here()
