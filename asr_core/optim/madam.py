@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from asr_core.kernels.moments import Moments, advance_
 from asr_core.optim.shrinkage import shrink_
 from asr_core.optim.stacks import EMPTY, Stack, Stacks
 
@@ -109,13 +110,10 @@ class Madam(torch.optim.Optimizer):
             norms = torch.linalg.vector_norm(x.view(len(x), size), dim=1)
             torch.clamp(norms / math.sqrt(max(1, size)), min=least, out=stack.target_rms)
 
-        (beta1, beta2), eps = group["betas"], group["eps"]
-        variance.mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
-        torch.sqrt(variance, out=denominator).mul_(correction).add_(eps)
-        noise = grad.sub_(mean)
-        mean.add_(noise, alpha=1 - beta1)
+        moments = Moments(grad, mean, variance, denominator)
+        advance_(moments, correction, group["betas"], group["eps"])
         if form.shrinks:
-            shrink_(x, noise.div_(denominator), stack.target_rms, scratch[3:], gain, eps)
+            shrink_(x, grad, stack.target_rms, scratch[3:], gain, group["eps"])
         if isinstance(rate, Tensor):
             x.addcdiv_(mean, denominator.div_(rate), value=-1)
         else:

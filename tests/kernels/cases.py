@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from asr_core.kernels import attention, ctc, depthwise, first_layer, masks, spans
+from asr_core.kernels import attention, ctc, depthwise, first_layer, masks, moments, spans
 
 FRAMES, TOKENS = [70, 1, 33, 64], [5, 66, 1, 9]
 
@@ -74,14 +74,26 @@ def ctc_case(device, dtype, *, classes=6, frames=(30, 1, 3, 9), counts=(18, 1, 0
     return partial(ctc.ctc, **given, most_tokens=most), partial(ctc.plain_ctc, **given), [logits]
 
 
+def moments_case(device, dtype):
+    def run(function, *tensors):
+        x = moments.Moments(*(each.detach().clone() for each in tensors))
+        function(x, torch.tensor(1.3, dtype=torch.float64, device=device), [0.9, 0.98], 1e-2)
+        return torch.stack(x)
+
+    inputs = list(torch.rand(4, 3, 500, device=device, dtype=dtype))
+    return partial(run, moments.advance_), partial(run, moments.plain_advance_), inputs
+
+
 CASES = {kind: partial(attention_case, kind) for kind in ("relative", "local", "causal", "cross")}
 CASES |= {"depthwise": depthwise_case, "first_layer": first_layer_case, "ctc": ctc_case}
+CASES |= {"moments": moments_case}
 
 
 def results(function, inputs):
     """The value, and the gradient of each input."""
     inputs = [each.clone().requires_grad_() for each in inputs]
-    value = function(*inputs)
+    if not (value := function(*inputs)).requires_grad:
+        return [value]
     above = torch.randn(value.shape, generator=torch.Generator().manual_seed(0)).half()
     return [value.detach(), *torch.autograd.grad(value, inputs, above.to(value))]
 
@@ -121,7 +133,7 @@ def compiled(cases):
     found, driver = [], Driver()
     run, triton.JITFunction.run = triton.JITFunction.run, only_compile
     triton.runtime.driver.set_active(driver)
-    for module in (attention, ctc, depthwise, first_layer):
+    for module in (attention, ctc, depthwise, first_layer, moments):
         module.takes_kernels = lambda x: True
     for name, dtype, sizes in cases:
         kernel, _, inputs = CASES[name]("cpu", getattr(torch, dtype), **sizes)

@@ -24,6 +24,7 @@ SIZES = [
     ("ctc", torch.bfloat16, {"classes": 5000, "frames": [400, 9], "counts": [70, 0], "most": 128}),
     ("ctc", torch.float16, {"classes": 29, "frames": [1112, 40], "counts": [650, 20]}),
     ("ctc", torch.float32, {}),
+    ("moments", torch.float32, {}),
 ]
 
 

@@ -29,6 +29,7 @@ def test_each_kernel_equals_its_plain_function_forwards_and_backwards():
         ("cross", "float16", {"frames": [70, 2, 64], "heads": 1}),
         ("depthwise", "float32", {"kernel": 5, "frames": [520, 1, 3]}),
         ("first_layer", "float32", {"channels": 130}),
+        ("moments", "float32", {}),
         ("ctc", "float32", {}),
         ("ctc", "float16", {"classes": 1030, "frames": [5, 2], "counts": [3, 1]}),
     ]
@@ -44,13 +45,10 @@ def test_each_kernel_compiles_within_the_shared_memory_and_without_atomics():
         ("depthwise", "bfloat16", {"kernel": 31, "channels": 512}),
         ("first_layer", "bfloat16", {"channels": 512}),
         ("ctc", "bfloat16", {"classes": 5000, "most": 256}),
+        ("moments", "float32", {}),
     ]
     built = call("compiled", cases)
     for name, capability, shared, has_atomics in built:
         assert shared <= SHARED_BYTES[capability] and not has_atomics, name
     source = "".join(path.read_text() for path in (ROOT / "asr_core/kernels/gpu").glob("*.py"))
-    assert {each[0] for each in built} == set(re.findall(r"^    (_\w+)\[", source, re.M)) | {
-        "_emit",
-        "_sum_paths",
-        "_d_logits",
-    }
+    assert {each[0] for each in built} == set(re.findall(r"^ +(_\w+)\[", source, re.M))
