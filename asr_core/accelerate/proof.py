@@ -19,9 +19,9 @@ from asr_core.accelerate.stages import or_unsupported
 from asr_core.accelerate.trials import Trial
 from asr_core.data.batch import Batch, Examples
 from asr_core.layers import SpeechModel
+from asr_core.layers.deferred import Deferred
 from asr_core.layers.packing import Unsupported
 from asr_core.layers.recompute import recomputing
-from asr_core.layers.softmax import Deferred
 from asr_core.layers.speech_model import PROBE_STEP
 from asr_core.losses.loss import Objective
 from asr_core.optim.optimization import Optimization

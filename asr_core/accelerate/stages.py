@@ -20,8 +20,8 @@ from asr_core.errors import Ended
 from asr_core.kernels.ctc import ctc
 from asr_core.kernels.spans import Spans
 from asr_core.layers import AttentionDecoder, ConvSubsampling, Encoding, SpeechModel, packing
+from asr_core.layers.deferred import Deferred, Deferring
 from asr_core.layers.packing import Unsupported
-from asr_core.layers.softmax import Deferred
 from asr_core.oom import is_out_of_memory
 
 _ROWS, _LOGITS, _LENGTHS = "rows", "logits", "lengths"
@@ -134,8 +134,13 @@ class _Stage:
         precision = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
 
         def function(weights: dict[str, Tensor], given: list[Tensor]) -> list[Tensor]:
-            packed = packing.packed(layout.packing(compiler, call, of_tokens=of_tokens))
-            with packed, torch.autocast(kind, *precision, cache_enabled=False):
+            deferring = Deferring()
+
+            def compiled(region: Callable[..., Any]) -> Callable[..., Any]:
+                return deferring.paused()(compiler(region))
+
+            packed = packing.packed(layout.packing(compiled, call, of_tokens=of_tokens))
+            with packed, torch.autocast(kind, *precision, cache_enabled=False), deferring:
                 result = torch.func.functional_call(module, weights, arguments(*given))
             leaves, self._structure = pytree.tree_flatten(result)
             leaves = [x.value if isinstance(x, Deferred) and not x.is_unread else x for x in leaves]

@@ -9,7 +9,6 @@ from asr_core.layers.feed_forward import FeedForward
 from asr_core.layers.positions import padding_mask, relative_positions
 from asr_core.layers.pretrained import pretrained_tokenizer, require_transformers
 from asr_core.layers.recompute import Recomputable
-from asr_core.layers.softmax import log_softmax
 from asr_core.layers.speech_model import Encoding, SpeechModel
 from asr_core.layers.subsampling import ConvSubsampling
 from asr_core.layers.wav2vec2 import Wav2Vec2
@@ -26,7 +25,6 @@ __all__ = [
     "RelativeAttention",
     "SpeechModel",
     "Wav2Vec2",
-    "log_softmax",
     "padding_mask",
     "pretrained_tokenizer",
     "relative_positions",

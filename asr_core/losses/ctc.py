@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from asr_core.layers import Encoding
-from asr_core.layers.softmax import Deferred
+from asr_core.layers.deferred import Deferred
 from asr_core.tokenizer import BLANK
 
 

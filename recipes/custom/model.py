@@ -96,7 +96,8 @@ class Conformer(layers.SpeechModel):
         for block in self.blocks:
             x = block(x, positions, padding)
         hidden = self.norm(x)
-        log_probs = layers.log_softmax(self.ctc_output(self.dropout(hidden)))
+        logits = self.ctc_output(self.dropout(hidden))
+        log_probs = logits.log_softmax(-1, dtype=torch.promote_types(logits.dtype, torch.float32))
         return layers.Encoding(log_probs, lengths, hidden)
 
 

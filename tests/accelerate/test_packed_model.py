@@ -84,6 +84,13 @@ def test_a_replay_on_other_lengths_has_the_plain_loss_and_gradients(changes, los
     assert passes.path.stages.recordings == recordings
 
 
+def test_the_recipes_ctc_never_computes_the_log_probabilities():
+    encodings, passes = [], Passes(build())
+    with passes.model.register_forward_hook(lambda *given: encodings.append(given[2])):
+        passes(RAGGED)
+    assert encodings[-1].log_probs.is_unread and encodings[-1].log_probs.shape == (4, 99, 12)
+
+
 def test_a_model_may_return_more_and_in_a_dict():
     class Model(type(build())):
         def forward(self, features, lengths):
