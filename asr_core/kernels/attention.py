@@ -39,36 +39,32 @@ def attention(
 def plain_attention(
     query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, relative: Relative | None = None
 ) -> Tensor:
+    """It pads the utterances again."""
+
     def by_head(x: Tensor) -> Tensor:
         wide = torch.promote_types(x.dtype, torch.float32)
-        return x.to(wide).unflatten(1, (pattern.heads, -1)).transpose(0, 1)
+        return x.to(wide).unflatten(-1, (pattern.heads, -1)).transpose(-2, -3)
 
-    queries, keys, values = by_head(query), by_head(key), by_head(value)
-    heads = torch.arange(pattern.heads, dtype=torch.int32, device=query.device)
-    result = torch.zeros_like(queries)
-    for rows, columns in zip(pattern.queries.slices(), pattern.keys.slices(), strict=True):
-        q, k = queries[:, rows], keys[:, columns]
-        places = torch.arange(max(q.size(1), k.size(1)), device=q.device)
-        ahead = places[: k.size(1)] - places[: q.size(1), None]
-        if relative:
-            reach = k.size(1) - 1
-            codes = by_head(relative.codes[pattern.longest - 1 - reach : pattern.longest + reach])
-            by_distance = (q + relative.position_bias[:, None]) @ codes.mT
-            scores = by_distance.gather(2, (ahead + reach).expand(pattern.heads, -1, -1))
-            scores = scores + (q + relative.content_bias[:, None]) @ k.mT
-        else:
-            scores = q @ k.mT
-        scores = scores * q.size(2) ** -0.5
+    q, (k, v) = pattern.queries.padded(query), map(pattern.keys.padded, (key, value))
+    q, k, v = by_head(q) * (q.size(2) // pattern.heads) ** -0.5, by_head(k), by_head(v)
+    (count, _, queries, size), keys = q.shape, k.size(2)
+    heads, places = (torch.arange(n, device=q.device) for n in (pattern.heads, max(queries, keys)))
+    ahead = places[:keys] - places[:queries, None]
+    if relative:
+        codes = by_head(relative.codes[pattern.longest - keys : pattern.longest + keys - 1])
+        content, position = (q + size**-0.5 * bias[:, None] for bias in relative[1:])
+        scores = (position @ codes.mT).gather(3, (ahead + keys - 1).expand(*q.shape[:3], -1))
+        scores = scores + content @ k.mT
         if pattern.locality:
             scores = scores - pattern.locality * 0.5 ** heads[:, None, None] * ahead.abs()
-        if pattern.causal:
-            scores = scores.masked_fill(ahead > 0, -torch.inf)
-        weights = scores.softmax(2)
-        if mask := pattern.dropout:
-            row_keys = (mask.rows[rows] + HEAD_STEP * heads[:, None]).flatten()
-            weights = weights * mask._replace(rows=row_keys).factors(k.size(1)).view_as(weights)
-        result[:, rows] = weights @ values[:, columns]
-    return result.transpose(0, 1).flatten(1).to(query.dtype).contiguous()
+    else:
+        scores = q @ k.mT
+    unseen = places[:keys] >= pattern.keys.lengths[:count, None, None, None]
+    weights = scores.masked_fill(unseen | (pattern.causal & (ahead > 0)), -torch.inf).softmax(3)
+    if mask := pattern.dropout:
+        rows = pattern.queries.padded(mask.rows)[:, None] + HEAD_STEP * heads[:, None].int()
+        weights = weights * mask._replace(rows=rows.flatten()).factors(keys).view_as(weights)
+    return pattern.queries.packed((weights @ v).transpose(1, 2).flatten(2)).to(query.dtype)
 
 
 def _pattern(numbers: list[Tensor], *options: Any) -> Pattern:

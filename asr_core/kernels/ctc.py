@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torch.nn.utils.rnn import pad_sequence
 
 from asr_core.kernels.spans import Spans, takes_kernels
 
@@ -22,5 +21,5 @@ def ctc(logits: Tensor, spans: Spans, tokens: Tensor, counts: Tensor, most_token
 
 def plain_ctc(logits: Tensor, spans: Spans, tokens: Tensor, counts: Tensor) -> Tensor:
     log_probs = logits.log_softmax(1, dtype=torch.promote_types(logits.dtype, torch.float32))
-    padded = pad_sequence([log_probs[rows] for rows in spans.slices()])
+    padded = spans.padded(log_probs).transpose(0, 1)
     return F.ctc_loss(padded, tokens, spans.lengths[: len(counts)].cpu(), counts, reduction="none")

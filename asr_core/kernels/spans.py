@@ -4,6 +4,7 @@ import os
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 TILE = 64
@@ -19,10 +20,20 @@ class Spans(NamedTuple):
     owner: Tensor  # (rows,), each row's utterance, or -1
     place: Tensor  # (rows,), its number within that
 
-    def slices(self) -> list[slice]:
-        """The rows of each utterance that has any. On a GPU this would wait."""
-        pairs = zip(self.first.tolist(), self.lengths.tolist(), strict=True)
-        return [slice(first, first + length) for first, length in pairs if length]
+    def padded(self, x: Tensor) -> Tensor:
+        """(rows, ...) -> (batch, longest, ...), padded with whatever rows follow.
+
+        It is for the plain functions, as it would make a GPU wait.
+        """
+        places = torch.arange(int(self.lengths.max()), device=x.device)
+        rows = self.first[: int(self.owner.max()) + 1, None] + places
+        return x.index_select(0, rows.flatten().clamp(max=len(x) - 1)).unflatten(0, rows.shape)
+
+    def packed(self, x: Tensor) -> Tensor:
+        """The reverse, with zeros outside the utterances."""
+        is_void = self.owner < 0
+        rows = (self.owner * x.size(1) + self.place).masked_fill(is_void, 0)
+        return x.flatten(0, 1).index_select(0, rows).masked_fill(is_void[:, None], 0)
 
 
 def describe(slots: np.ndarray, lengths: np.ndarray, rows: int, most: int) -> list[np.ndarray]:
