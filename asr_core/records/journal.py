@@ -37,7 +37,6 @@ _OUR_NAMES = frozenset(
         "oom_retries",
         "peak_memory_mb",
         "utterances",
-        "accelerated",
         "audio_seconds_per_second",
         "data_wait_share",
         "event",

@@ -59,9 +59,8 @@ def settle(cfg: RunConfig, recipe: Recipe, data: TrainingData, group: Group) -> 
     so_far = goes_on.config["precision"] if goes_on else None
     cfg.precision = precision.for_training(cfg.precision, so_far, group)
     if cfg.train.accelerate is None:
-        cfg.train.accelerate = (
-            goes_on.config["train"].get("accelerate", False) if goes_on else "auto"
-        )
+        earlier = goes_on.config["train"] if goes_on else {}
+        cfg.train.accelerate = earlier.get("accelerate", False)
     if mix := Mix(data.train, cfg.data.train, cfg.data.weights) if cfg.data.weights else None:
         log.info(mix)
     speeds, seconds = data.augmentation.speeds, cfg.train.batch_seconds

@@ -87,10 +87,11 @@ class Reporter:
             **timing.split(wall_seconds, seconds),
             "padding": round(abs(1 - audio_seconds / sum(e.padded_seconds for e in outcomes)), 4),
             "micro_batches": sum(outcome.micro_batches for outcome in outcomes),
-            "accelerated": all(outcome.accelerated for outcome in outcomes),
             "oom_retries": sum(each["retries"] for each in figures),
             "peak_memory_mb": round(max(each["peak_mb"] for each in figures), 1),
         }
+        # Unlike our other names, this is one that a recipe may have for a metric of its own.
+        line.setdefault("accelerated", all(outcome.accelerated for outcome in outcomes))
         if self._config.log_utterances:
             line["utterances"] = [self._manifest.id(item.row) for item in used]
         self.records.update(line)

@@ -46,10 +46,10 @@ def test_with_dropout_it_resumes_exactly_and_no_split_changes_it(tmp_path, corpu
     assert_same_objective(split, whole)
 
 
-def test_a_run_from_before_the_setting_stays_on_the_plain_path(tmp_path, unbroken):
+def test_a_new_run_and_one_from_before_the_setting_take_the_plain_path(tmp_path, unbroken):
     def without_the_key(path):
-        assert "  accelerate: auto\n" in path.read_text()
-        path.write_text(path.read_text().replace("  accelerate: auto\n", ""))
+        assert "  accelerate: false\n" in path.read_text()
+        path.write_text(path.read_text().replace("  accelerate: false\n", ""))
 
     run = unbroken.copy(tmp_path)
     edit(run.checkpoint(), CONFIG, without_the_key)

@@ -128,6 +128,12 @@ def test_a_mistake_is_refused_before_the_first_update(tmp_path, corpus, seams, w
     assert words in run.output and not run.metrics
 
 
+def test_a_recipes_own_metric_may_be_named_accelerated(tmp_path, corpus):
+    run = Run(tmp_path, corpus, train__max_steps=1)
+    train_with(run, loss=lambda x, *_: x.metrics.update(accelerated=Metric(3, 4)))
+    assert run.column("accelerated") == [0.75]
+
+
 def test_own_validation_sees_every_utterance_and_ranks_the_checkpoints(tmp_path, own_corpus):
     path, seen, wanted = audio_of(own_corpus, "2-1-0003"), [], iter([0, 5, 9, 2, math.nan, 1, 3])
     path.write_bytes(path.read_bytes()[:5000])
