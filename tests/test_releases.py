@@ -61,6 +61,14 @@ def test_a_recipe_of_0_1_0_trains_as_then_and_its_checkpoint_resumes_and_transcr
     assert expected["transcript"].split()[1:]
 
 
+def test_a_recipe_of_0_1_0_and_its_checkpoint_go_on_accelerated(tmp_path, corpus):
+    recipe, run = RECIPES / "librispeech", old_run("librispeech", tmp_path, corpus)
+    shutil.copytree(recipe / "step-00000004", run.checkpoint(4))
+    run.here(recipe=recipe, train__accelerate="true")
+    assert_as_then(run, json.loads((recipe / "expected.json").read_text()), 5)
+    assert all(run.column("accelerated"))
+
+
 @pytest.mark.parametrize("name", ["an4", "librispeech"])
 def test_a_recipe_of_0_1_0_that_would_ignore_weights_refuses_them(tmp_path, corpus, name):
     run = old_run(name, tmp_path, corpus).here(recipe=RECIPES / name, data__weights="[1]", expect=2)
