@@ -289,10 +289,13 @@ def assert_identical(run, reference):
 
 def assert_same_objective(run, reference):
     """Without dropout: the same utterances, losses and reduced gradients in every update."""
+    # The two paths round their features differently, which now and then puts one of the
+    # subsampling's ReLUs on the other side of zero. In a model this small, that shows.
+    most = 1e-4 if run.column("accelerated") == reference.column("accelerated") else 1e-3
     assert run.column("utterances") == reference.column("utterances")
-    for key in ("loss", "grad_norm"):
-        assert run.column(key) == pytest.approx(reference.column(key), rel=1e-4)
-    assert gradient_gap(run, reference) < 1e-4
+    assert run.column("loss") == pytest.approx(reference.column("loss"), rel=1e-4)
+    assert run.column("grad_norm") == pytest.approx(reference.column("grad_norm"), rel=most)
+    assert gradient_gap(run, reference) < most
 
 
 def gradient_gap(run, reference, step=None):
