@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import k2
 import numpy as np
@@ -11,7 +12,9 @@ from torch import Tensor
 from asr_core.decoding.candidates import Candidate, Weights
 from asr_core.decoding.config import DecodeConfig
 from asr_core.lattices.fsa import dense_scores, failed_checks_as_memory_errors
-from asr_core.layers import Encoding
+
+if TYPE_CHECKING:  # the layers do not import beside the old torch of the k2 on PyPI
+    from asr_core.layers import Encoding
 
 _LEAST_ACTIVE_STATES = 30
 # Audio that stops inside a word still gets a path, but not from k2 before 1.24.
@@ -38,7 +41,7 @@ class GraphSearch:
         self._words, self._config = words, config
         self._active_arcs = len(arcs) * min(1.0, config.max_active_states / fsa.shape[0])
 
-    def __call__(self, encoding: Encoding, weights: Sequence[Weights]) -> list[list[Candidate]]:
+    def __call__(self, encoding: "Encoding", weights: Sequence[Weights]) -> list[list[Candidate]]:
         lengths = encoding.lengths.tolist()
         finite = encoding.log_probs.isfinite().flatten(1).all(dim=1).tolist()
         rows = [row for row, length in enumerate(lengths) if length and finite[row]]

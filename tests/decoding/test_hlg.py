@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -7,7 +9,6 @@ from asr_core.decoding.candidates import Weights, best_text
 from asr_core.decoding.config import DecodeConfig
 from asr_core.decoding.hlg import GraphSearch
 from asr_core.lattices.graph import compile_graph
-from asr_core.layers import Encoding
 from asr_core.lm.kneser_ney import estimate
 from asr_core.lm.words import WordModel, spell
 from asr_core.tokenizer import TextConfig
@@ -20,6 +21,11 @@ from tests.exhaustive import (
 )
 
 WORDS = ["A", "AB", "B", "BB", "AA"]  # the language model lacks AA, and has BA as well
+
+
+def encoding(log_probs, lengths):
+    """`layers.Encoding` needs a later torch than that of PyPI's k2."""
+    return SimpleNamespace(log_probs=log_probs, lengths=torch.tensor(lengths))
 
 
 def graph_search(tokenizer, order):
@@ -35,7 +41,7 @@ def test_the_graph_finds_the_best_of_all_paths_under_each_weights(kind, order):
     ngram, search = graph_search(tokenizer, order)
     log_probs = random_log_probs(order, 6, 6, len(tokenizer))
     grid = [Weights(0.5, 0), Weights(2, 1), Weights(0.1, 4)]
-    found = search(Encoding(log_probs, torch.tensor(lengths), log_probs), grid)
+    found = search(encoding(log_probs, lengths), grid)
     assert found[2] == []
     for row in (0, 1, 3, 4, 5):
         paths = alignments_by_transcript(
@@ -67,6 +73,6 @@ def test_a_trigram_graph_scores_a_sentence_as_the_model_does(text):
     ngram, search = graph_search(tokenizer, 3)
     path = [each for token in tokenizer.encode(text) for each in (token, 0)]
     log_probs = (30 * torch.eye(len(tokenizer))[path]).log_softmax(-1)[None]
-    ((found,),) = search(Encoding(log_probs, torch.tensor([len(path)]), log_probs), [Weights()])
+    ((found,),) = search(encoding(log_probs, [len(path)]), [Weights()])
     assert (found.text, found.words) == (text, len(text.split()))
     assert found.lm == pytest.approx(sentence_log_prob(ngram, text.split()), abs=1e-4)
