@@ -45,3 +45,18 @@ def test_recipes_use_the_public_modules_alone():
     for path in (ROOT / "recipes").glob("*/*.py"):
         for top, *rest in imports(path):
             assert top != "asr_core" or (rest[0] in public and len(rest) <= 2), path
+
+
+def test_custom_ops_have_annotations_that_the_oldest_torch_reads():
+    """They are registered at import, so one `list[...]` would stop all of asr_core on torch 2.6."""
+    operators = [
+        node
+        for path in (ROOT / "asr_core").rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.FunctionDef)
+        and any("custom_op" in ast.unparse(each) for each in node.decorator_list)
+    ]
+    assert operators
+    for node in operators:
+        signature = f"{ast.unparse(node.args)} -> {ast.unparse(node.returns)}"
+        assert "list[" not in signature, node.name

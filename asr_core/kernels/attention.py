@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from asr_core.kernels.masks import HEAD_STEP, Mask
-from asr_core.kernels.plain import gradients
+from asr_core.kernels.plain import Tensors, gradients
 from asr_core.kernels.spans import Spans, takes_kernels
 
 
@@ -82,7 +82,7 @@ def _plain(pattern: Pattern, query: Tensor, key: Tensor, value: Tensor, *more: T
 
 @torch.library.custom_op("asr_core::attention", mutates_args=())
 def _forward(
-    inputs: list[Tensor], numbers: list[Tensor], heads: int, longest: int, causal: bool, near: float
+    inputs: Tensors, numbers: Tensors, heads: int, longest: int, causal: bool, near: float
 ) -> tuple[Tensor, Tensor]:
     """Also returns the logarithm of each softmax's denominator, which the kernels need again."""
     pattern = _pattern(numbers, heads, longest, causal, near)
@@ -98,13 +98,13 @@ def _backward(
     gradient: Tensor,
     means: Tensor,
     totals: Tensor,
-    inputs: list[Tensor],
-    numbers: list[Tensor],
+    inputs: Tensors,
+    numbers: Tensors,
     heads: int,
     longest: int,
     causal: bool,
     near: float,
-) -> list[Tensor]:
+) -> Tensors:
     pattern = _pattern(numbers, heads, longest, causal, near)
     if takes_kernels(gradient):
         from asr_core.kernels.gpu import attention as kernels

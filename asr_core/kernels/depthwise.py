@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from asr_core.kernels.plain import gradients
+from asr_core.kernels.plain import Tensors, gradients
 from asr_core.kernels.spans import Spans, takes_kernels
 
 
@@ -28,7 +28,7 @@ def plain_depthwise(x: Tensor, taps: Tensor, spans: Spans) -> Tensor:
 
 
 @torch.library.custom_op("asr_core::depthwise", mutates_args=())
-def _forward(x: Tensor, taps: Tensor, spans: list[Tensor]) -> Tensor:
+def _forward(x: Tensor, taps: Tensor, spans: Tensors) -> Tensor:
     if takes_kernels(x):
         from asr_core.kernels.gpu import depthwise as kernels
 
@@ -37,7 +37,7 @@ def _forward(x: Tensor, taps: Tensor, spans: list[Tensor]) -> Tensor:
 
 
 @torch.library.custom_op("asr_core::depthwise_backward", mutates_args=())
-def _backward(gradient: Tensor, x: Tensor, taps: Tensor, spans: list[Tensor]) -> list[Tensor]:
+def _backward(gradient: Tensor, x: Tensor, taps: Tensor, spans: Tensors) -> Tensors:
     if takes_kernels(x):
         from asr_core.kernels.gpu import depthwise as kernels
 

@@ -1,9 +1,12 @@
 """The gradient of a plain function, for use inside an operator, where autograd is switched off."""
 
+import typing
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
+
+Tensors = typing.List[Tensor]  # noqa: UP006 (torch 2.6 cannot read `list` in a custom op)
 
 # The dispatcher's state outside any operator.
 _OUTSIDE = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
