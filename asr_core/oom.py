@@ -6,13 +6,19 @@ import re
 import torch
 
 _ONEDNN = re.compile(r"could not (create|execute) a (primitive|memory|reorder)", re.IGNORECASE)
-_PHRASES = re.compile(
-    r"out of memory|can(no|')t allocate memory|bad_alloc|not enough memory"
-    r"|_STATUS_ALLOC(ATION)?_FAILED|CUFFT_ALLOC_FAILED|cudaErrorMemoryAllocation"
-    r"|unable to find an engine to execute|Unable to find a valid cuDNN algorithm"
-    r"|Could not allocate \w+ object|Internal malloc \(\) failed",
-    re.IGNORECASE,
+_WORDINGS = (
+    r"out[ _]?of[ _]?memory|can(no|')t allocate memory|bad_alloc|not enough memory",
+    r"Could not allocate \w+ object|Internal malloc \(\) failed",  # pybind11, libsndfile
+    r"_STATUS_(\w+_)?ALLOC(ATION)?_FAILED|FFT_ALLOC_FAILED|cudaErrorMemoryAllocation",
+    r"unable to find an engine to execute|Unable to find a valid cuDNN algorithm",
+    r"miopenStatusAllocFailed",
+    r"Failed to CUDA (calloc|malloc|host alloc)",  # NCCL, in the last lines of its error
+    # These two can have other causes, so a report of a shortage should quote the error. The first
+    # is torch's allocator on a MIG slice, which fails while it words its own message.
+    r"NVML_SUCCESS == r INTERNAL ASSERT FAILED.*CUDACachingAllocator",
+    r"CUBLAS_STATUS_NOT_INITIALIZED when calling `cublasCreate",
 )
+_PHRASES = re.compile("|".join(_WORDINGS), re.IGNORECASE)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

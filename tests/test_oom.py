@@ -25,3 +25,40 @@ def test_other_errors_are_not():
     assert not is_out_of_memory(caught.value)
     assert not is_out_of_memory(RuntimeError("CUDA error: an illegal memory access"))
     assert not is_out_of_memory(KeyError("out of memory"))
+
+
+NCCL = "unhandled cuda error (run with NCCL_DEBUG=INFO for details)\nLast error:\n"
+NVML = 'NVML_SUCCESS == r INTERNAL ASSERT FAILED at "../c10/cuda/{}.cpp":830, please report a bug'
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "cuDNN error: CUDNN_STATUS_ALLOC_FAILED",
+        "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
+        "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_HOST_ALLOCATION_FAILED",
+        "miopenStatusAllocFailed",
+        "hipErrorOutOfMemory",
+        "cuFFT error: CUFFT_ALLOC_FAILED",
+        NVML.format("CUDACachingAllocator"),
+        NCCL + "Failed to CUDA calloc 10485760 bytes",
+        NCCL + "Failed to CUDA calloc async 608 bytes",
+        "CUDA error: CUBLAS_STATUS_NOT_INITIALIZED when calling `cublasCreate(handle)`",
+    ],
+)
+def test_the_gpu_libraries_own_words_for_a_shortage_are_recognised(text):
+    assert is_out_of_memory(RuntimeError(text))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR",
+        "miopenStatusBadParm",
+        NVML.format("driver_api"),
+        NCCL + "Cuda failure 'invalid argument'",
+        "CUDA error: CUBLAS_STATUS_NOT_INITIALIZED when calling `cublasSgemm(handle)`",
+    ],
+)
+def test_their_other_failures_are_not_taken_for_one(text):
+    assert not is_out_of_memory(RuntimeError(text))
