@@ -2,8 +2,10 @@
 
 import numpy as np
 
-import jobs
-from gpu_parts import CURVE_POINTS, REDONE, SAVE_EVERY, Parts, Verdict, failure
+from asr_core.drill.comparison import compare
+from asr_core.drill.jobs import wait_for
+
+from gpu_parts import CURVE_POINTS, REDONE, SAVE_EVERY, Parts, Verdict, failure, same_run
 from jobs import Job
 
 _ON = "train.accelerate=true"
@@ -41,16 +43,14 @@ class FastParts(Parts):
         saves = f"checkpoint.every_steps={SAVE_EVERY}", "checkpoint.background=false"
         job = self._job(f"fast-killed-{ranks}", ranks, *self._fast_learning, *saves)
         process = job.start()
-        jobs.wait_for(lambda: len(job.column("step")) >= SAVE_EVERY + REDONE, process)
-        jobs.kill(process)
+        wait_for(lambda: len(job.column("step")) >= SAVE_EVERY + REDONE, process)
+        job.kill()
         if job.start().wait() or not job.events("resume"):
             return failure(job)
-        reference = self._unbroken(ranks)
-        ours, theirs = job.tensors("model"), reference.tensors("model")
-        same = all(ours[name].equal(theirs[name]) for name in theirs)
-        same = same and job.column("loss") == reference.column("loss")
+        found = compare(job, self._unbroken(ranks))
+        same = found.bit_identical
         starts = [each["start_seconds"] for each in job.events("accelerated")]
-        finding = "bit-identical" if same else f"DIFFERENT: losses by {job.loss_gap(reference):.0e}"
+        finding = "bit-identical" if same else f"DIFFERENT: losses by {found.loss_gap:.0e}"
         finding += f"; ready after {starts[0]:.0f} s, and on resuming after {starts[-1]:.0f}"
         return Verdict(same and all(job.column("accelerated")), finding, {"start_seconds": starts})
 
@@ -66,7 +66,7 @@ class FastParts(Parts):
             return Verdict(False, f"the path never ran out of memory: see {job.output}")
         if not all(job.column("accelerated")):
             return Verdict(False, f"no smaller shape fitted: see {job.output}")
-        return Verdict(*job.compare(self._roomy(), most=1e-3))
+        return same_run(job, self._roomy(), most=1e-3)
 
     @property
     def _fast_learning(self) -> tuple[str, ...]:

@@ -18,6 +18,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import psutil
 
+from asr_core.drill.comparison import Level, Tolerance, column_gap, compare
+from asr_core.drill.jobs import Process, kill, wait_for
+
 import jobs
 import made_up
 from jobs import Job
@@ -99,7 +102,7 @@ class Parts:
         job = self._job(f"neighbour-{ranks}", ranks, *self._heavy)
         with self._neighbour_on(ranks - 1) as neighbour:
             process = job.start()
-            jobs.wait_for((job.exp_dir / "metrics.jsonl").exists, process)  # the model is built
+            wait_for((job.exp_dir / "metrics.jsonl").exists, process)  # the model is built
             if process.poll() is None:
                 os.killpg(process.pid, signal.SIGSTOP)
                 if neighbour:  # CUDA's libraries have yet to load their kernels, and need room too
@@ -118,8 +121,8 @@ class Parts:
         settings += ["checkpoint.background=false"]
         job = self._job(f"killed-{ranks}", ranks, *self._learning, *settings)
         process = job.start()
-        jobs.wait_for(lambda: len(job.column("step")) >= SAVE_EVERY + REDONE, process)
-        jobs.kill(process)
+        wait_for(lambda: len(job.column("step")) >= SAVE_EVERY + REDONE, process)
+        job.kill()
         before = job.column("loss")[SAVE_EVERY:][:REDONE]
         if job.start().wait():
             return failure(job)
@@ -128,7 +131,7 @@ class Parts:
         reference = self._curve(ranks, "fp32")
         same = job.column("utterances") == reference.column("utterances")[:_KILLED_STEPS]
         redone = float(abs(np.divide(job.column("loss")[SAVE_EVERY:][:REDONE], before) - 1).max())
-        whole = job.loss_gap(reference)
+        whole = column_gap(job, reference, "loss")
         # CUDA's CTC adds its gradient up in no fixed order, and training magnifies the rounding.
         # So the close comparison is with the updates that the kill has undone.
         most_redone, most_whole = (1e-4, 0.25) if self._device == "cuda" else (0, 0)
@@ -208,12 +211,12 @@ class Parts:
         least, most = (max(job.column("peak_memory_mb")) for job in (singly, self._roomy()))
         return least + 20, _ROOM * (most - least) / ranks
 
-    def _after_ooms(self, job: Job, process: subprocess.Popen[bytes]) -> Verdict:
+    def _after_ooms(self, job: Job, process: Process) -> Verdict:
         if process.wait():
             return failure(job)
-        if not (retries := sum(job.column("oom_retries"))):
+        if not any(job.column("oom_retries")):
             return Verdict(False, f"the run never ran out of memory: see {job.output}")
-        return Verdict(*job.compare(self._roomy()), {"retries": retries})
+        return same_run(job, self._roomy())
 
     @contextmanager
     def _neighbour_on(self, gpu: int) -> Iterator[subprocess.Popen[bytes] | None]:
@@ -227,7 +230,7 @@ class Parts:
             _ask(process, None)
             yield process
         finally:
-            jobs.kill(process)
+            kill(process)
 
 
 def _ask(neighbour: subprocess.Popen[bytes], line: str | None) -> None:
@@ -240,10 +243,18 @@ def _ask(neighbour: subprocess.Popen[bytes], line: str | None) -> None:
         sys.exit("the process that was to take the memory has failed: see neighbour.txt")
 
 
-def _last_rank(launcher: subprocess.Popen[bytes]) -> psutil.Process:
+def _last_rank(launcher: Process) -> psutil.Process:
     parent = psutil.Process(launcher.pid)
     ranks = [child for child in parent.children() if "spawn_main" in str(child.cmdline())]
     return max(ranks, key=lambda rank: rank.pid, default=parent)
+
+
+def same_run(job: Job, reference: Job, most: float = 1e-4) -> Verdict:
+    """Without dropout: whether this is the same run, however it was split."""
+    found, retries = compare(job, reference, Tolerance(most, most)), sum(job.column("oom_retries"))
+    same = found.level.reaches(Level.SAME_OBJECTIVE)
+    finding = f"{'the same run' if same else 'DIFFERENT'}: {retries} retries, {found.gaps}"
+    return Verdict(same, finding, {"retries": retries})
 
 
 def failure(job: Job) -> Verdict:

@@ -2,19 +2,20 @@
 
 import re
 import statistics
-import subprocess
 import time
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
+from asr_core.drill.jobs import Process
+
 from jobs import Job, make_parser
 
 _MB = 1 << 20
 
 
-def family(process: subprocess.Popen[bytes]) -> list[psutil.Process]:
+def family(process: Process) -> list[psutil.Process]:
     root = psutil.Process(process.pid)
     return [root, *root.children(recursive=True)]
 
@@ -34,7 +35,7 @@ def over_time(job: Job) -> None:
             median = statistics.median(sizes)
             print(f"updates {first}-{end}: a median of {median:.0f} MB, at most {max(sizes):.0f}")
     retried = sum(retries > 0 for retries in job.column("oom_retries")[20:])
-    print(f"exit {process.returncode}; {retried} of the {last - 20} updates after the 20th retried")
+    print(f"exit {process.wait()}; {retried} of the {last - 20} updates after the 20th retried")
 
 
 def peak_mb(job: Job, *overrides: str) -> float:
@@ -48,7 +49,7 @@ def peak_mb(job: Job, *overrides: str) -> float:
                     [peak, *(int(kb) / 1024 for kb in re.findall(r"VmHWM:\s+(\d+)", status))]
                 )
         time.sleep(0.1)
-    if process.returncode:
+    if process.wait():
         raise SystemExit(f"The job has failed: see {job.output}")
     return peak
 

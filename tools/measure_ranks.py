@@ -2,8 +2,10 @@
 
 import os
 
+from asr_core.drill.jobs import wait_for
+
 from benchmark_loops import CLASSES, MODEL
-from jobs import Job, kill, make_parser, wait_for
+from jobs import Job, make_parser
 
 _UPDATES = 5  # the first is not timed
 
@@ -19,7 +21,7 @@ def main() -> None:
         job = Job(arguments, f"{ranks}-ranks", *settings, f"distributed.nproc={ranks}")
         process = job.start()
         wait_for(lambda job=job: len(job.column("step")) >= _UPDATES, process, 0.5)  # type: ignore[misc]
-        kill(process)
+        job.kill()
         audio, wall = (
             sum(job.column(key)[1:_UPDATES]) for key in ("audio_seconds", "wall_seconds")
         )

@@ -20,10 +20,11 @@ import soundfile
 from asr_core.checkpoint import format as layout
 from asr_core.data.manifest import Manifest
 from asr_core.data.plan import Plan
+from asr_core.drill.jobs import wait_for
 from asr_core.resources import RECIPES
 from asr_core.tables import format_table
 
-from jobs import Job, kill, wait_for
+from jobs import Job
 from made_up import realistic_seconds
 
 _BATCH_SECONDS = 100
@@ -60,7 +61,7 @@ def start(job: Job, step: int) -> tuple[float, float]:
         sys.exit(f"The job has ended: see {job.output}")
     own = max(each.memory_full_info().uss for each in psutil.Process(process.pid).children())
     wait_for(lambda: any(job.exp_dir.glob("checkpoints/step-*")), process)
-    kill(process)
+    job.kill()
     return seconds, own / 2**20
 
 
