@@ -1,10 +1,12 @@
 """The ranks of a job, and the few collectives that they use."""
 
+import logging
 import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any, TypeVar, cast
 
 import torch
@@ -12,13 +14,18 @@ import torch.distributed as dist
 from torch import Tensor
 
 from asr_core import cgroups
-from asr_core.distributed import rendezvous
-from asr_core.errors import BY_STATUS, Ended, Failed, Refused, require_positive
+from asr_core.distributed import native, rendezvous
+from asr_core.distributed.devices import select_device as select_device
+from asr_core.distributed.members import Member, require_one_job
+from asr_core.distributed.roll_call import RollCall
+from asr_core.errors import BY_STATUS, Ended, Failed, Stopped, require_positive
 from asr_core.oom import is_out_of_memory
 
+log = logging.getLogger(__name__)
 T = TypeVar("T")
 _REDUCE_ELEMENTS = 1 << 24
 _MOST_THREADS = 16
+_LEAVE_SECONDS = 10.0
 
 
 @dataclass
@@ -26,9 +33,10 @@ class DistributedConfig:
     nproc: int = 1
     threads: int | None = None
     timeout_seconds: float = 300.0
+    join_seconds: float | None = None  # by default `timeout_seconds`
 
     def __post_init__(self) -> None:
-        require_positive("distributed", self, "nproc", "threads", "timeout_seconds")
+        require_positive("distributed", self, "nproc", "threads", "timeout_seconds", "join_seconds")
 
 
 class PeerLost(Failed):
@@ -39,15 +47,9 @@ def current_rank() -> int:
     return int(os.environ["RANK"]) if rendezvous.is_rank() else 0
 
 
-def select_device(name: str, local_rank: int, local_size: int) -> torch.device:
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
-        return torch.device("cpu")
-    if (count := torch.cuda.device_count()) < local_size:
-        raise Refused(
-            f"device={name} needs a GPU for each of the {local_size} ranks on this machine, and "
-            f"torch {torch.__version__} sees {count}. Use fewer ranks, or set device=cpu."
-        )
-    return torch.device("cuda", local_rank)
+def _explain(error: RuntimeError) -> str:
+    """torch gives NCCL's cause in later lines, and may end with its own C++ stack."""
+    return " ".join(str(error).partition("\nException raised from")[0].split())
 
 
 class Group:
@@ -61,31 +63,62 @@ class Group:
         self.rank = current_rank()
         self.size = int(environment.get("WORLD_SIZE", 1))
         self.local_size = int(environment.get("LOCAL_WORLD_SIZE", 1))
-        self._local_rank = int(environment.get("LOCAL_RANK", 0))
-        self.device = select_device(device, self._local_rank, self.local_size)
+        local_rank = int(environment.get("LOCAL_RANK", 0))
+        self._machine = int(environment.get("GROUP_RANK", self.rank - local_rank))
+        self.device = select_device(device, local_rank, self.local_size)
         self.is_waiting = False
         self.collective_seconds = 0.0  # so far
         self.cores = 1  # this rank's part of its machine's, once it is connected
-        self._threads = config.threads
+        self._config = config
         self._control: Any = None
+        self._is_prompt = False
 
     @property
     def is_main(self) -> bool:
         return self.rank == 0
 
     def connect(self) -> None:
+        """Meet the other ranks, within `distributed.join_seconds`. A stop signal gets through."""
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
         if self.size > 1:
-            self._join()
-        self._share_cores()
+            rendezvous.require_address()
+            try:
+                self._with_roll_call(self._join)
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
+                raise Stopped(
+                    f"Rank {self.rank} ran out of memory while connecting to the others. Is "
+                    f"another process using its {self.device}? {_explain(error)}"
+                ) from error
+        with self.promptly():
+            self._share_cores()
+
+    @contextmanager
+    def promptly(self) -> Iterator[None]:
+        """Around short work before a watchdog runs: a gather is then bounded as `connect` is."""
+        before, self._is_prompt = self._is_prompt, True
+        try:
+            yield
+        finally:
+            self._is_prompt = before
+
+    def _with_roll_call(self, work: Callable[[], object]) -> None:
+        limit = self._config.join_seconds or self._config.timeout_seconds
+        RollCall(self.rank, self.size, limit).during(work)
 
     def _join(self) -> None:
+        mine = Member.of_this_process(self._machine, self.device)
         backend = "nccl" if self.device.type == "cuda" else "gloo"
+        if backend == "nccl":
+            torch.cuda.set_device(self.device)  # each thread has its own
         # Patient on purpose: a slow rank is no fault, and the watchdog finds a frozen one.
         timeout = rendezvous.PATIENCE
         with self._collective():
             store = rendezvous.fresh_store(self.rank, self.size)
+            told = rendezvous.exchange(store, self.rank, self.size, asdict(mine))
+            require_one_job([Member(**each) for each in told])
             dist.init_process_group(
                 backend, store=store, rank=self.rank, world_size=self.size, timeout=timeout
             )
@@ -95,24 +128,41 @@ class Group:
         self.sum_(torch.zeros(1 << 18, device=self.device))
 
     def _share_cores(self) -> None:
-        machine = self.rank - self._local_rank  # the ranks of a machine are numbered in a row
-        everyone = self.gather((machine, os.sched_getaffinity(0)))
-        self.cores = cgroups.usable_cores([cores for at, cores in everyone if at == machine])
-        if self._threads or "OMP_NUM_THREADS" not in os.environ:
+        everyone = self.gather((self._machine, os.sched_getaffinity(0)))
+        self.cores = cgroups.usable_cores([cores for at, cores in everyone if at == self._machine])
+        if self._config.threads or "OMP_NUM_THREADS" not in os.environ:
             # Beside a GPU more threads would gain nothing, and fight the loader workers for cores.
             default = min(_MOST_THREADS, self.cores) if self.device.type == "cpu" else 1
-            torch.set_num_threads(self._threads or default)
+            torch.set_num_threads(self._config.threads or default)
 
-    def close(self) -> None:
-        if dist.is_initialized():
+    def close(self, *, has_failed: bool = False) -> None:
+        """Leave the others, or give that up: NCCL waits for ever for one that is in a collective.
+
+        After a failure the wait is well short of that after which they take this rank for frozen.
+        """
+        if dist.is_initialized() and not native.is_stuck():
+            limit = self._config.timeout_seconds
+            leaving = native.Call(self._leave)
+            leaving.give_up_after(min(_LEAVE_SECONDS, limit / 4) if has_failed else limit)
+
+    def _leave(self) -> None:
+        try:
+            if self.device.type == "cuda":
+                torch.cuda.set_device(self.device)
             dist.destroy_process_group()
+        except RuntimeError as error:  # which must not take the place of the job's own ending
+            log.warning(f"Rank {self.rank} could not close its connections: {_explain(error)}")
 
     def gather(self, value: T) -> list[T]:
         """Every rank's `value`, on every rank."""
         values = [value] * self.size
         if self.size > 1:
+            gather = partial(dist.all_gather_object, values, value, group=self._control)
             with self._collective():
-                dist.all_gather_object(values, value, group=self._control)
+                if self._is_prompt:
+                    self._with_roll_call(gather)
+                else:
+                    gather()
         return values
 
     def sum_(self, flat: Tensor) -> None:
@@ -165,9 +215,10 @@ class Group:
         try:
             yield
         except RuntimeError as error:
-            if is_out_of_memory(error):
+            log.error(f"On rank {self.rank}, in a collective: {error}", extra={"on_screen": False})
+            if is_out_of_memory(error):  # one rank cannot try again alone, so this ends the job
                 raise
-            cause = str(error).partition("\n")[0]
+            cause = _explain(error)
             raise PeerLost(f"Rank {self.rank} has lost contact with another: {cause}") from error
         finally:
             self.is_waiting = False

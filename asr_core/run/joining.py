@@ -14,8 +14,8 @@ def join(
     set_library_defaults()
     group = Group(distributed, device)
     memory = Memory(group.device, limits.limit_for(group.rank, group.size))
+    stack.push(lambda kind, error, trace: group.close(has_failed=error is not None))
     group.connect()
-    stack.enter_context(closing(group))
     stack.enter_context(closing(memory))
     stack.enter_context(without_cudnn_attention())
     return group, memory

@@ -1,0 +1,38 @@
+"""Ranks that a test starts one by one, as srun or a person would."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.support import free_port
+
+TROUBLED = Path(__file__).with_name("troubled_train.py")
+
+
+class Rank:
+    def __init__(self, run, environment, trouble=None, **options):
+        if trouble:
+            environment = environment | {"TROUBLE": json.dumps(trouble)}
+            options["script"] = TROUBLED
+        with pytest.MonkeyPatch.context() as patch:
+            for name, value in environment.items():
+                patch.setenv(name, str(value))
+            self.process = run.start(**options)
+        self._log = run._log
+
+    @property
+    def output(self):
+        return self._log.read_text()
+
+    def finish(self, expect=0, traceback=False):
+        assert self.process.wait(timeout=60) == expect, self.output
+        assert traceback or "Traceback" not in self.output, self.output
+        return self.output
+
+
+def places(size):
+    """The variables of each rank of one machine."""
+    job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    job |= {"WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
+    return [job | {"RANK": rank, "LOCAL_RANK": rank} for rank in range(size)]

@@ -1,0 +1,37 @@
+"""`tests/faulty_train.py`, with faults in how the ranks meet, sum and part.
+
+TROUBLE is a JSON object. At that `call` of the function `at`, `rank` first does what `do` says.
+"""
+
+import json
+import os
+import signal
+import time
+
+import torch.distributed as dist
+
+from asr_core.distributed.group import Group
+from asr_core.launcher import launch
+from tests.faulty_train import patch, recipe
+
+TROUBLE = json.loads(os.environ["TROUBLE"])
+calls = []
+
+
+def strike(*arguments):
+    calls.append(None)
+    if TROUBLE.get("rank") not in (None, int(os.environ["RANK"])):
+        return
+    if len(calls) == TROUBLE.get("call", 1):
+        if TROUBLE["do"] == "freeze":
+            os.kill(os.getpid(), signal.SIGSTOP)
+        elif TROUBLE["do"] == "sleep":
+            time.sleep(TROUBLE["seconds"])
+        else:
+            raise dist.DistBackendError(TROUBLE["text"])
+
+
+patch(Group if hasattr(Group, TROUBLE["at"]) else dist, TROUBLE["at"], strike)
+
+if __name__ == "__main__":
+    launch(recipe.train, recipe.Config)
