@@ -1,6 +1,8 @@
 """Logging to the screen, past any progress bar, and to a file."""
 
+import atexit
 import logging
+import os
 import sys
 import threading
 from collections.abc import Iterator
@@ -8,6 +10,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tqdm import tqdm
+
+from asr_core.disk import Appender
 
 _ROOT = logging.getLogger()
 
@@ -19,10 +23,32 @@ class _Screen(logging.Handler):
                 tqdm.write(self.format(record), file=sys.stderr)
 
 
+class _File(logging.Handler):
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        self.file = Appender(path)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(MemoryError):
+            self.file.write(f"{self.format(record)}\n".encode(errors="backslashreplace"))
+
+
+def _drop_unwritable_output() -> None:
+    """Python exits with 120, whatever the status, if its output goes to a disk that is full."""
+    for stream in filter(None, (sys.__stdout__, sys.__stderr__)):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        except ValueError:  # it has been closed
+            pass
+
+
 def log_to_screen(rank: int) -> None:
     """Rank 0 speaks for the job; the others only of their own errors."""
     tqdm.monitor_interval = 0  # no thread of its own, and no semaphore for a killed rank to leak
     tqdm.set_lock(threading.RLock())
+    atexit.register(_drop_unwritable_output)
     handler = _Screen()
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
     _ROOT.handlers = [handler]
@@ -31,12 +57,11 @@ def log_to_screen(rank: int) -> None:
 
 @contextmanager
 def also_to_file(path: Path) -> Iterator[None]:
-    handler = logging.FileHandler(path, encoding="utf-8", delay=True)
+    handler = _File(path)
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     _ROOT.addHandler(handler)
     try:
         yield
     finally:
         _ROOT.removeHandler(handler)
-        with suppress(OSError):
-            handler.close()
+        handler.file.close()

@@ -5,9 +5,56 @@ import os
 import resource
 import signal
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+
+from asr_core.errors import Ended, Stopped
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 _PR_SET_PDEATHSIG = 1
+_received: list[str] = []
+
+
+def stop_signal() -> str | None:
+    """The name of the first that has come, even if a library has swallowed its exception."""
+    return _received[0] if _received else None
+
+
+def stop_on_signals(first: Callable[[], None] = lambda: None) -> None:
+    """Until a rank has something to save, a stop signal ends it as soon as `first` is done."""
+    _received.clear()
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda number, _: _stop_now(number, first))
+
+
+@contextmanager
+def handling_signals(*, at_once: bool) -> Iterator[None]:
+    """Within this a stop signal raises `Stopped` at once, or only shows in `stop_signal`."""
+    handle = _stop_now if at_once else _stop_later
+    with ExitStack() as stack:
+        for number in STOP_SIGNALS:
+            before = signal.signal(number, lambda number, _: handle(number))
+            stack.callback(signal.signal, number, before)
+        if at_once and _received:
+            raise Stopped(f"Received {_received[0]}.")
+        try:
+            yield
+        except Stopped:
+            _received.clear()  # it has had its effect, and the process may start another run
+            raise
+
+
+def _stop_now(number: int, first: Callable[[], None] = lambda: None) -> None:
+    _received.append(signal.Signals(number).name)
+    if not isinstance(sys.exc_info()[1], Ended | SystemExit):  # which has its own cause to report
+        first()
+        raise Stopped(f"Received {_received[0]}.")
+
+
+def _stop_later(number: int) -> None:
+    if number == signal.SIGINT:  # a second Ctrl-C does not wait for the save
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+    _received.append(signal.Signals(number).name)
 
 
 def die_with_parent(parent: int) -> None:

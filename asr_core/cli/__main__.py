@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from asr_core import __version__
+from asr_core import __version__, disk
 from asr_core.errors import Ended
 
 
@@ -101,7 +101,9 @@ def main() -> None:
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     try:
         sys.exit(pkgutil.resolve_name(arguments.pop("function"))(**arguments))
-    except Ended as ending:
+    except Exception as error:
+        if (ending := error if isinstance(error, Ended) else disk.as_failure(error)) is None:
+            raise
         print(f"{ending.status.capitalize()}: {ending}", file=sys.stderr)
         sys.exit(ending.exit_code)
 

@@ -8,6 +8,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from asr_core import processes
 from asr_core.batching.sets import Batchers, make_reader
 from asr_core.batching.share import start_workers
 from asr_core.checkpoint.format import Checkpoint
@@ -71,7 +72,7 @@ def decode_sets(
         pulse, incidents = Pulse(group), Incidents(group.rank)
         beats = Path(cfg.exp_dir, "decode", RANKS_FOLDER + _suffix(cfg))
         stack.enter_context(pulse.watched(beats, timeout))
-        stack.enter_context(pulse.deferring_signals())
+        stack.enter_context(processes.handling_signals(at_once=False))
         crashes = CrashLog(pulse.tick)  # never opened: a decode keeps no history of its deaths
         readers = {n: make_reader(cfg, each, tokenizer, Augmentation()) for n, each in sets.items()}
         workers = start_workers([*readers.values()], cfg.data.num_workers, timeout, group, memory)

@@ -3,8 +3,10 @@
 import gc
 import inspect
 import os
+import signal
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -22,10 +24,10 @@ from asr_core import logs, processes
 from asr_core.distributed.group import PeerLost, current_rank
 from asr_core.errors import Ended, Failed
 from asr_core.launcher import apart, settings
+from asr_core.launcher.endings import as_endings
 from asr_core.launcher.jobs import Job, SweepStopped
 from asr_core.launcher.quoting import with_pluses, with_quotes
 from asr_core.launcher.settings import C
-from asr_core.launcher.spawn import stop_on_signals
 from asr_core.launcher.task import Task
 from asr_core.resources import CONF
 
@@ -41,9 +43,23 @@ def launch(task: Callable[[C], Any], schema: type[C], *, stage: str = "train") -
     if stage not in ("prepare", "train", "decode"):
         raise ValueError(f"stage must be prepare, train or decode, not {stage!r}.")
     logs.log_to_screen(current_rank())
-    stop_on_signals(first=apart.stop_jobs)
     gc.freeze()  # torch's objects last for ever; passing over them makes each collection quick
-    recipe = Task(task, schema, stage)
+    recipe, typed = Task(task, schema, stage), sys.argv
+    try:
+        processes.stop_on_signals(first=apart.stop_jobs)
+        with as_endings():
+            _run_under_hydra(recipe, Path(inspect.getfile(task)).resolve().parent)
+    except SweepStopped as stop:
+        _exit(stop.args[0])
+    except Ended as ending:
+        if not recipe.has_composed:
+            named = [each.partition("=")[2] for each in typed if each.startswith("exp_dir=")]
+            recipe.note_ending(named[-1] if named else None, ending)
+        _exit(ending)
+
+
+def _run_under_hydra(recipe: Task[C], folder: Path) -> None:
+    schema, stage = recipe.schema, recipe.stage
     if apart.serve(recipe.run_request):
         return
     if {"TORCHELASTIC_RUN_ID", "ASR_RUN_SH"} & set(os.environ):
@@ -57,19 +73,12 @@ def launch(task: Callable[[C], Any], schema: type[C], *, stage: str = "train") -
         return job(composed)
 
     try:
-        _register(schema, Path(inspect.getfile(task)).resolve().parent)
+        _register(schema, folder)
         hydra.main(config_path=str(CONF), config_name="config", version_base="1.3")(run_job)()
-    except Ended as ending:
-        _exit(ending)
-    except SweepStopped as stop:
-        _exit(stop.args[0])
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
-        if recipe.is_running:
+        if recipe.is_running or processes.stop_signal():
             raise
-        refusal = settings.explain(error, schema)
-        named = [each.partition("=")[2] for each in typed if each.startswith("exp_dir=")]
-        recipe.note_refusal(named[-1] if named else None, refusal)
-        _exit(refusal)
+        raise settings.explain(error, schema) from None
 
 
 class _RecipeConf(SearchPathPlugin):
@@ -91,7 +100,10 @@ def _register(schema: type[C], recipe: Path) -> None:
 
 
 def _exit(ending: Ended) -> NoReturn:
+    for number in processes.STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
     # The ranks share most endings, and one voice is enough.
     if current_rank() == 0 or (isinstance(ending, Failed) and not isinstance(ending, PeerLost)):
-        print(f"{ending.status.capitalize()}: {ending}", file=sys.stderr)
+        with suppress(OSError):  # the output may go to the disk that is full
+            print(f"{ending.status.capitalize()}: {ending}", file=sys.stderr)
     sys.exit(ending.exit_code)

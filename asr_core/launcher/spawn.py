@@ -21,7 +21,8 @@ from typing import Any
 from asr_core import logs, processes
 from asr_core.distributed import rendezvous
 from asr_core.distributed.group import PeerLost
-from asr_core.errors import BY_STATUS, Ended, Failed, Stopped
+from asr_core.errors import BY_STATUS, Ended, Failed
+from asr_core.launcher.endings import as_endings, describe_bug
 from asr_core.launcher.settings import C
 from asr_core.records import status
 
@@ -36,20 +37,11 @@ class _Child:
     report: tuple[str, Any] | None = None  # "finished" and the result, or a status and a message
 
 
-def stop_on_signals(first: Callable[[], None] = lambda: None) -> None:
-    """Until a rank has something to save, a stop signal ends it as soon as `first` is done."""
-
-    def stop(number: int, frame: FrameType | None) -> None:
-        first()
-        raise Stopped(f"Received {signal.Signals(number).name}.")
-
-    for number in processes.STOP_SIGNALS:
-        signal.signal(number, stop)
-
-
 def spawn_ranks(task: Callable[[C], Any], cfg: C, *, writes_status: bool) -> Any:
     """Run `task` in `distributed.nproc` new processes; return rank 0's result."""
     children: list[_Child] = []
+    exp_dir = Path(cfg.exp_dir)
+    before = status.read_status(exp_dir)
 
     def forward(number: int, frame: FrameType | None) -> None:
         for child in children:
@@ -71,10 +63,10 @@ def spawn_ranks(task: Callable[[C], Any], cfg: C, *, writes_status: bool) -> Any
     reports = [child.report for child in children if child.report]
     if [how for how, _ in reports] == ["finished"] * len(children):
         return reports[0][1]
-    ending = _ending(gone, Path(cfg.exp_dir))
-    known = status.read_status(Path(cfg.exp_dir))
-    if writes_status and known.get("message") != str(ending):
-        status.write_status_if_free(Path(cfg.exp_dir), ending.status, str(ending))
+    known = status.read_status(exp_dir)
+    ending = _ending(gone, {} if known == before else known)
+    if writes_status and known.get("message") != str(ending):  # a rank may have met only an effect
+        status.write_status_if_free(exp_dir, ending.status, str(ending))
     raise ending
 
 
@@ -101,14 +93,15 @@ def _rank_main(
     gc.freeze()
     report: tuple[str, Any]
     try:
-        stop_on_signals()
+        processes.stop_on_signals()
         signal.pthread_sigmask(signal.SIG_UNBLOCK, processes.STOP_SIGNALS)
-        report = ("finished", task(cfg))
+        with as_endings():
+            report = ("finished", task(cfg))
     except Ended as ending:
         report = ("lost" if isinstance(ending, PeerLost) else ending.status, str(ending))
     except Exception as error:
         traceback.print_exc()
-        report = ("failed", f"Rank {rank}: {type(error).__name__}: {error}")
+        report = ("failed", f"Rank {rank}: {describe_bug(error)}")
     signal.pthread_sigmask(signal.SIG_BLOCK, processes.STOP_SIGNALS)
     for number in processes.STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
@@ -129,7 +122,8 @@ def _wait(children: Sequence[_Child]) -> list[_Child]:
             with suppress(EOFError):
                 if child.report is None and child.pipe.poll():
                     child.report = child.pipe.recv()
-            if has_exited:
+            # One that has said why it ends is not waited for: its exit may hang on the others.
+            if has_exited or (child.report and child.report[0] != "finished"):
                 gone.append(child)
                 if deadline is None and (child.report is None or child.report[0] != "finished"):
                     deadline = time.monotonic() + _GRACE_SECONDS
@@ -138,11 +132,10 @@ def _wait(children: Sequence[_Child]) -> list[_Child]:
     return gone
 
 
-def _ending(gone: Sequence[_Child], exp_dir: Path) -> Ended:
-    """The first cause. A rank that has merely lost another knows the least."""
+def _ending(gone: Sequence[_Child], known: dict[str, Any]) -> Ended:
+    """The first cause, given the status that the ranks have left. The lost know the least."""
     for child in gone:
         if child.report is None:
-            known = status.read_status(exp_dir)
             if child.process.exitcode == Failed.exit_code and known.get("status") == "failed":
                 return Failed(known["message"])  # the watchdog's last words
             how = processes.describe_exit(child.process.exitcode)

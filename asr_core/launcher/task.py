@@ -11,10 +11,12 @@ from hydra.core.utils import setup_globals
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from asr_core import processes
 from asr_core.distributed import rendezvous
 from asr_core.distributed.group import current_rank
-from asr_core.errors import Refused
+from asr_core.errors import Ended
 from asr_core.launcher import naming, settings
+from asr_core.launcher.endings import noting_endings
 from asr_core.launcher.settings import C
 from asr_core.launcher.spawn import spawn_ranks
 from asr_core.records import status
@@ -28,15 +30,18 @@ class Task(Generic[C]):
     schema: type[C]
     stage: str
     is_running: bool = False
+    has_composed: bool = False  # from then on, this notes an ending in the job's own exp_dir
 
     def run(self, composed: DictConfig) -> Any:
-        cfg = self._configure(composed)
         gc.collect()  # the model of the sweep's previous job
-        self.is_running = True
-        if cfg.distributed.nproc > 1 and self.stage != "prepare" and not rendezvous.is_rank():
-            result = spawn_ranks(self.function, cfg, writes_status=self.stage == "train")
-        else:
-            result = self.function(cfg)
+        cfg = self._configure(composed)
+        self.is_running = self.has_composed = True
+        spawns = cfg.distributed.nproc > 1 and self.stage != "prepare" and not rendezvous.is_rank()
+        with noting_endings(Path(cfg.exp_dir) if self._writes_status else None):
+            if spawns:
+                result = spawn_ranks(self.function, cfg, writes_status=self._writes_status)
+            else:
+                result = self.function(cfg)
         self.is_running = False
         return result
 
@@ -47,11 +52,15 @@ class Task(Generic[C]):
         HydraConfig.instance().cfg = OmegaConf.create({"hydra": hydra})  # type: ignore[assignment]
         return self.run(composed)
 
-    def note_refusal(self, exp_dir: object, refusal: Refused) -> None:
+    @property
+    def _writes_status(self) -> bool:
+        return self.stage == "train" and current_rank() == 0
+
+    def note_ending(self, exp_dir: object, ending: Ended) -> None:
         """Scripts around torchrun learn of a bad config from `status.json` alone."""
-        if self.stage == "train" and exp_dir and "$" not in str(exp_dir) and current_rank() == 0:
+        if self._writes_status and exp_dir and "$" not in str(exp_dir):
             folder = Path(str(exp_dir)).expanduser()
-            status.write_status_if_free(folder, refusal.status, str(refusal))
+            status.write_status_if_free(folder, ending.status, str(ending))
 
     def _configure(self, composed: DictConfig) -> C:
         given = set(map(naming.key_of, HydraConfig.get().overrides.task))
@@ -61,8 +70,11 @@ class Task(Generic[C]):
             cfg = settings.to_config(composed, self.schema, given)
             cfg.check_installed(self.stage)
             return cfg
-        except (Refused, OmegaConfBaseException) as error:
-            refusal = error if isinstance(error, Refused) else settings.explain(error, self.schema)
+        except (Ended, OmegaConfBaseException) as error:
+            if isinstance(error, OmegaConfBaseException) and processes.stop_signal():
+                raise
+            ending = error if isinstance(error, Ended) else settings.explain(error, self.schema)
             exp_dir = OmegaConf.select(composed, "exp_dir", throw_on_resolution_failure=False)
-            self.note_refusal(exp_dir, refusal)
-            raise refusal from None
+            self.note_ending(exp_dir, ending)
+            self.has_composed = True
+            raise ending from None

@@ -10,6 +10,8 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from asr_core.disk import Appender
+
 
 class Board:
     """Writes at once, unlike `SummaryWriter`, whose thread can lose steps or die unnoticed."""
@@ -17,7 +19,7 @@ class Board:
     def __init__(self, folder: Path, first_step: int | None = None) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         name = f"events.out.tfevents.{time.time():017.6f}.{os.getpid()}"
-        self._writer = RecordWriter((folder / name).open("wb", buffering=0))
+        self._writer = RecordWriter(Appender(folder / name))
         self._write(file_version="brain.Event:2")
         if first_step is not None:  # TensorBoard forgets what earlier starts wrote from here on
             self._write(step=first_step, session_log=SessionLog(status=SessionLog.START))

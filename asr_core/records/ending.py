@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 
 def record_freeze(exp_dir: Path, message: str) -> None:
     """Called by the watchdog's thread, on any rank, just before it ends the process."""
+    if status.read_status(exp_dir).get("status", status.RUNNING) != status.RUNNING:
+        return  # a rank has ended the run already, and this is only what came of that
     status.write_status(exp_dir, "failed", message)
     with suppress(OSError):
         step = max((line["step"] for line in read_records(exp_dir / METRICS)), default=0)

@@ -1,5 +1,6 @@
 """Who is using an `exp_dir`, and how its last start ended."""
 
+import json
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
@@ -11,6 +12,7 @@ from asr_core import files
 from asr_core.errors import Refused
 
 RUNNING = "running"  # also what a job that was killed outright leaves behind
+_RESERVED_BYTES = 4096  # one block of the disk
 _DYING_SECONDS = 3  # a job that has just been killed may take a moment to let go
 
 
@@ -42,8 +44,9 @@ def is_claimed(exp_dir: Path) -> bool:
 
 
 def read_status(exp_dir: Path) -> dict[str, Any]:
-    status: dict[str, Any] = files.read_json_or(exp_dir / "status.json", {})
-    return status
+    """Empty if there is none, or a damaged one."""
+    status = files.read_json_or(exp_dir / "status.json", {})
+    return status if isinstance(status, dict) and {"status", "message"} <= set(status) else {}
 
 
 def describe(exp_dir: Path) -> str:
@@ -53,15 +56,26 @@ def describe(exp_dir: Path) -> str:
 
 
 def write_status(exp_dir: Path, status: str, message: str, **details: Any) -> None:
+    """The file is padded, so that on a full disk a later status can be written over it."""
     time = datetime.now().astimezone().isoformat(timespec="seconds")
-    with suppress(OSError):  # a full disk must not hide the message
-        record = {"status": status, "message": message, "time": time, **details}
-        files.write_json(exp_dir / "status.json", record)
+    path, record = exp_dir / "status.json", {"status": status, "message": message, "time": time}
+    try:
+        files.write_text(path, _padded(record | details))
+    except OSError:
+        while message and len(_padded(record | details)) > _RESERVED_BYTES:
+            record["message"] = message = message[: len(message) // 2]
+        with suppress(OSError), path.open("r+", encoding="utf-8") as file:
+            file.write(_padded(record | details))
+            file.truncate()
 
 
 def write_status_if_free(exp_dir: Path, status: str, message: str) -> None:
     """For a process without the lock, which must not overwrite a live job's status."""
     with suppress(OSError):
         exp_dir.mkdir(parents=True, exist_ok=True)
-        with _lock(exp_dir).acquire(timeout=0):
+        with _lock(exp_dir).acquire(timeout=_DYING_SECONDS):
             write_status(exp_dir, status, message)
+
+
+def _padded(record: dict[str, Any]) -> str:
+    return json.dumps(record, indent=2).ljust(_RESERVED_BYTES - 1) + "\n"

@@ -42,7 +42,8 @@ from asr_core.run.pulse import RANKS_FOLDER, Pulse
 from asr_core.tokenizer import Tokenizer
 from asr_core.trainer.accelerator import Accelerator
 from asr_core.trainer.backward import Backward
-from asr_core.trainer.beginning import allocate, open_records, settle
+from asr_core.trainer.beginning import allocate, settle
+from asr_core.trainer.opening import open_records
 from asr_core.trainer.recipe import Recipe
 from asr_core.trainer.reporter import Reporter
 from asr_core.trainer.saver import Saver, compare_ranks

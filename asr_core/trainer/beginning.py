@@ -9,12 +9,11 @@ from typing import Any
 
 import torch
 
-from asr_core import files
 from asr_core.batching.share import SetAside
 from asr_core.batching.tolerance import check_share
 from asr_core.checkpoint.config import CheckpointConfig
 from asr_core.checkpoint.origin import Origin, find_origin
-from asr_core.checkpoint.store import Store, passed_over
+from asr_core.checkpoint.store import Store
 from asr_core.config import RunConfig
 from asr_core.data.mix import Mix
 from asr_core.data.plan import Plan
@@ -25,11 +24,8 @@ from asr_core.layers.speech_model import SpeechModel, building_for
 from asr_core.optim import precision
 from asr_core.optim.optimization import Optimization
 from asr_core.randomness import seed_all
-from asr_core.records.journal import Records
-from asr_core.run import crashes as crash_notes
 from asr_core.run.fitting import under_the_cap
 from asr_core.run.memory import Memory
-from asr_core.run.pulse import RANKS_FOLDER
 from asr_core.seeds import derive_seed
 from asr_core.trainer import restore
 from asr_core.trainer.extra_state import ExtraState
@@ -106,27 +102,6 @@ def allocate(
     events = restore.restore_the_rest(cfg, origin, weights, trained, beginning.state)
     extra.check()  # which also finds what no checkpoint could hold
     return trained, events
-
-
-def open_records(
-    records: Records, config: str, beginning: Beginning, events: list[dict[str, Any]]
-) -> dict[str, Any]:
-    """Returns the history of crashes."""
-    origin, step = beginning.origin, beginning.state.progress.step
-    exp_dir = records.exp_dir
-    files.write_text(exp_dir / "config.yaml", config)
-    records.open(step)
-    for path, problem in (origin.damaged | origin.damaged_source).items():
-        kept = Store(exp_dir).set_apart(path) if path in origin.damaged else path
-        message = f"{passed_over(path, problem)} It is kept as {kept}."
-        records.event(step, event="damaged_checkpoint", message=message)
-    history, incidents = crash_notes.review(exp_dir, exp_dir / RANKS_FOLDER)
-    for event in (*events, *incidents):
-        records.event(step, **event)
-    if origin.kind != "resume":
-        for each in beginning.left_out:
-            records.set_aside(step, *each)
-    return history
 
 
 def _agree_on_origin(group: Group, store: Store, config: CheckpointConfig) -> Origin:

@@ -1,22 +1,21 @@
 """The life of one start: claiming `exp_dir`, and saying how it ended."""
 
-import errno
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 from torch.optim import Optimizer
 
-from asr_core import logs
+from asr_core import disk, logs, processes
 from asr_core.checkpoint.own_state import Stateful
 from asr_core.checkpoint.store import Store
 from asr_core.config import RunConfig
 from asr_core.data.prepare import TrainingData
 from asr_core.distributed.group import Group, PeerLost
-from asr_core.errors import Ended, Failed, Refused, Stopped
+from asr_core.errors import Ended, Stopped
 from asr_core.evaluation.validation import Validation
 from asr_core.layers import SpeechModel
 from asr_core.losses.loss import Loss
@@ -83,6 +82,7 @@ def start_training(
     )
     exp_dir, state, started = Path(cfg.exp_dir), None, time.monotonic()
     with ExitStack() as stack:
+        stack.enter_context(processes.handling_signals(at_once=False))
         group, memory = _claim(stack, cfg)
         pulse, incidents = Pulse(group), Incidents(group.rank)
         crashes = stack.enter_context(closing(CrashLog(pulse.tick)))
@@ -91,8 +91,7 @@ def start_training(
         try:
             timeout, on_freeze = cfg.distributed.timeout_seconds, partial(record_freeze, exp_dir)
             stack.enter_context(pulse.watched(exp_dir / RANKS_FOLDER, timeout, on_freeze))
-            data = group.together_untimed(prepare_data)
-            stack.enter_context(pulse.deferring_signals())
+            data = group.together_untimed(processes.handling_signals(at_once=True)(prepare_data))
             trainer, state = assemble(
                 cfg,
                 recipe,
@@ -114,8 +113,7 @@ def start_training(
             crashes.close()
             ending = _as_ending(error, exp_dir, group.rank, pulse, incidents.report)
             step = state.progress.step if state else None
-            with suppress(OSError):
-                record_error(records, ending or error, incidents.take(), group.rank, step)
+            record_error(records, ending or error, incidents.take(), group.rank, step)
             if ending is None or ending is error:
                 raise
             raise ending from error
@@ -132,9 +130,10 @@ def _claim(stack: ExitStack, cfg: RunConfig) -> tuple[Group, Memory]:
     """Join the other ranks, and hold `exp_dir` until `stack` is closed."""
     exp_dir = Path(cfg.exp_dir)
     try:
-        group, memory = join(stack, cfg.distributed, cfg.device, cfg.memory)
-    except Refused as refusal:
-        status.write_status_if_free(exp_dir, refusal.status, str(refusal))
+        with processes.handling_signals(at_once=True):
+            group, memory = join(stack, cfg.distributed, cfg.device, cfg.memory)
+    except Ended as ending:
+        status.write_status_if_free(exp_dir, ending.status, str(ending))
         raise
 
     def lock() -> None:
@@ -151,14 +150,15 @@ def _as_ending(
     """What a person should be told; None for a bug, which keeps its traceback."""
     if isinstance(error, PeerLost):
         return pulse.name_the_lost(error)
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        return Failed(f"Cannot write to {error.filename or exp_dir}: {error.strerror}.")
     if not isinstance(error, Ended):
-        if not is_out_of_memory(error):
-            return None
-        message = f"Rank {rank} ran out of memory outside a batch."
-        report("oom", message, phase="other", error=str(error)[:200])
-        error = Stopped(message)
+        if name := processes.stop_signal():  # a library may have wrapped the signal's exception
+            error = Stopped(f"Rank {rank} received {name}.")
+        elif is_out_of_memory(error):
+            message = f"Rank {rank} ran out of memory outside a batch."
+            report("oom", message, phase="other", error=str(error)[:200])
+            error = Stopped(message)
+        else:
+            return disk.as_failure(error, f"the disk of {exp_dir} or of data.prepared_dir")
     if isinstance(error, Stopped):
         steps = Store(exp_dir).steps()
         where = f"from step {steps[0]}" if steps else "from the start"

@@ -1,0 +1,31 @@
+"""The first entries that a start makes in the run's records."""
+
+from typing import Any
+
+from asr_core import files
+from asr_core.checkpoint.store import Store, passed_over
+from asr_core.records.journal import Records
+from asr_core.run import crashes as crash_notes
+from asr_core.run.pulse import RANKS_FOLDER
+from asr_core.trainer.beginning import Beginning
+
+
+def open_records(
+    records: Records, config: str, beginning: Beginning, events: list[dict[str, Any]]
+) -> dict[str, Any]:
+    """Returns the history of crashes."""
+    origin, step = beginning.origin, beginning.state.progress.step
+    exp_dir = records.exp_dir
+    files.write_text(exp_dir / "config.yaml", config)
+    records.open(step)
+    for path, problem in (origin.damaged | origin.damaged_source).items():
+        kept = Store(exp_dir).set_apart(path) if path in origin.damaged else path
+        message = f"{passed_over(path, problem)} It is kept as {kept}."
+        records.event(step, event="damaged_checkpoint", message=message)
+    history, incidents = crash_notes.review(exp_dir, exp_dir / RANKS_FOLDER)
+    for event in (*events, *incidents):
+        records.event(step, **event)
+    if origin.kind != "resume":
+        for each in beginning.left_out:
+            records.set_aside(step, *each)
+    return history
