@@ -36,3 +36,22 @@ def places(size):
     job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     job |= {"WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
     return [job | {"RANK": rank, "LOCAL_RANK": rank} for rank in range(size)]
+
+
+def batch_script(size):
+    """The variables of a batch script that has room for `size` tasks."""
+    job = {"SLURM_JOB_ID": 41, "SLURM_NTASKS": size, "SLURM_JOB_NODELIST": "127.0.0.[1-2]"}
+    return job | {"SLURM_PROCID": 0, "SLURM_LOCALID": 0, "SLURM_NODEID": 0, "SLURM_GTIDS": 0}
+
+
+def tasks(nodes, port=True):
+    """The variables of each of srun's tasks, given the node of each."""
+    step = batch_script(len(nodes)) | {"SLURM_STEP_ID": 0, "SLURM_STEP_NUM_TASKS": len(nodes)}
+    step |= {"SLURM_STEP_NODELIST": "127.0.0.[1-2]"}
+    step |= {"MASTER_PORT": free_port()} if port else {}
+    return [
+        step
+        | {"SLURM_PROCID": rank, "SLURM_NODEID": node, "SLURM_LOCALID": nodes[:rank].count(node)}
+        | {"SLURM_GTIDS": ",".join(str(n) for n, other in enumerate(nodes) if other == node)}
+        for rank, node in enumerate(nodes)
+    ]

@@ -1,17 +1,20 @@
 """`tests/faulty_train.py`, with faults in how the ranks meet, sum and part.
 
 TROUBLE is a JSON object. At that `call` of the function `at`, `rank` first does what `do` says.
+With `only_joins` the ranks part as soon as they have met.
 """
 
 import json
 import os
 import signal
 import time
+from contextlib import ExitStack
 
 import torch.distributed as dist
 
 from asr_core.distributed.group import Group
 from asr_core.launcher import launch
+from asr_core.run.joining import join
 from tests.faulty_train import patch, recipe
 
 TROUBLE = json.loads(os.environ["TROUBLE"])
@@ -31,7 +34,12 @@ def strike(*arguments):
             raise dist.DistBackendError(TROUBLE["text"])
 
 
+def only_join(cfg):
+    with ExitStack() as stack:
+        join(stack, cfg.distributed, cfg.device, cfg.memory)
+
+
 patch(Group if hasattr(Group, TROUBLE["at"]) else dist, TROUBLE["at"], strike)
 
 if __name__ == "__main__":
-    launch(recipe.train, recipe.Config)
+    launch(only_join if TROUBLE.get("only_joins") else recipe.train, recipe.Config)
