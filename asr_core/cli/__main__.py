@@ -38,6 +38,10 @@ def _parser() -> argparse.ArgumentParser:
     ).add_argument
     add("folder", type=Path, nargs="?", default=Path(), help="whose disk to look at (.)")
 
+    add = command("drill", "drill:run_drill", "try your recipe under faults, briefly").add_argument
+    add("script", metavar="TRAIN_PY", type=Path, help="the recipe's training script")
+    add("overrides", nargs=argparse.REMAINDER, help="the settings of the run that you plan")
+
     add = command("inspect", "inspection:inspect_path", "show a run's state").add_argument
     add("path", type=Path, help="an exp_dir, or one checkpoint's folder")
 

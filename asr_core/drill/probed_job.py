@@ -1,0 +1,37 @@
+"""A job whose script runs under the drill's probes."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from asr_core.drill.jobs import Job
+from asr_core.drill.notes import Notes
+from asr_core.drill.orders import Orders
+
+
+class ProbedJob(Job):
+    """`orders` are those of its next start."""
+
+    def __init__(self, script: Path, exp_dir: Path, overrides: list[str], **orders: Any) -> None:
+        super().__init__(script, exp_dir, overrides)
+        self.orders, self.notes = Orders(str(exp_dir), os.getpid(), **orders), Notes(exp_dir)
+
+    def arguments(self, *overrides: str) -> list[str]:
+        probed = ["-m", "asr_core.drill.probed", self.orders.to_json()]
+        return [*probed, str(self.script), *self.overrides, *overrides]
+
+    def gradients(self) -> dict[int, list[Tensor]]:
+        """Of each update, whatever the optimizer."""
+        notes = self.notes.updates().items()
+        return {step: [torch.tensor(x["gradient"], dtype=torch.float64)] for step, x in notes}
+
+    @property
+    def ending(self) -> str:
+        """How the last start has ended, in its own words."""
+        lines = self.last_output.strip().splitlines() or ["It has printed nothing."]
+        endings = "Refused: ", "Failed: ", "Stopped: "
+        first = max((n for n, line in enumerate(lines) if line.startswith(endings)), default=-1)
+        return "\n".join(lines[first:])
