@@ -4,6 +4,8 @@ import os
 import re
 import zlib
 
+from asr_core.errors import Refused
+
 _STEP = "ASR_SLURM_STEP"
 _PORTS = range(20000, 29000)  # below torchrun's own, and below those that Linux hands out
 ON_THEIR_OWN = "To run each of srun's tasks as a job of its own, export WORLD_SIZE=1."
@@ -33,6 +35,16 @@ def adopt_task() -> None:
 def step() -> str:
     """The job and step of an adopted task, as in "1234.0". Empty for any other process."""
     return os.environ.get(_STEP, "")
+
+
+def require_nproc_agrees(nproc: int) -> None:
+    """Someone who starts a task for each node may expect each to start `nproc` ranks."""
+    if step() and nproc not in (1, tasks := int(os.environ["LOCAL_WORLD_SIZE"])):
+        raise Refused(
+            f"distributed.nproc={nproc} does not go with srun's tasks, each of which is one rank: "
+            f"this node has {tasks}. Leave it out and give srun --ntasks-per-node={nproc}, or have "
+            f"srun start torchrun. {ON_THEIR_OWN}"
+        )
 
 
 def _first_host(nodes: str) -> str:

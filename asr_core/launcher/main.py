@@ -21,8 +21,9 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from asr_core import logs, processes
+from asr_core.distributed import native, slurm
 from asr_core.distributed.group import PeerLost, current_rank
-from asr_core.errors import Ended, Failed
+from asr_core.errors import Ended, Failed, Refused
 from asr_core.launcher import apart, settings
 from asr_core.launcher.endings import as_endings
 from asr_core.launcher.jobs import Job, SweepStopped
@@ -42,6 +43,7 @@ def launch(task: Callable[[C], Any], schema: type[C], *, stage: str = "train") -
     """
     if stage not in ("prepare", "train", "decode"):
         raise ValueError(f"stage must be prepare, train or decode, not {stage!r}.")
+    slurm.adopt_task()
     logs.log_to_screen(current_rank())
     gc.freeze()  # torch's objects last for ever; passing over them makes each collection quick
     recipe, typed = Task(task, schema, stage), sys.argv
@@ -56,6 +58,7 @@ def launch(task: Callable[[C], Any], schema: type[C], *, stage: str = "train") -
             named = [each.partition("=")[2] for each in typed if each.startswith("exp_dir=")]
             recipe.note_ending(named[-1] if named else None, ending)
         _exit(ending)
+    native.exit_with(0)
 
 
 def _run_under_hydra(recipe: Task[C], folder: Path) -> None:
@@ -102,8 +105,12 @@ def _register(schema: type[C], recipe: Path) -> None:
 def _exit(ending: Ended) -> NoReturn:
     for number in processes.STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
-    # The ranks share most endings, and one voice is enough.
-    if current_rank() == 0 or (isinstance(ending, Failed) and not isinstance(ending, PeerLost)):
+    # The ranks share most endings, and one voice is enough. But a machine may have a reason of its
+    # own to refuse, such as its GPUs.
+    is_own = isinstance(ending, Failed) and not isinstance(ending, PeerLost)
+    speaks_for_machine = isinstance(ending, Refused) and os.environ.get("LOCAL_RANK") == "0"
+    if current_rank() == 0 or is_own or speaks_for_machine:
         with suppress(OSError):  # the output may go to the disk that is full
             print(f"{ending.status.capitalize()}: {ending}", file=sys.stderr)
+    native.exit_with(ending.exit_code)
     sys.exit(ending.exit_code)

@@ -12,7 +12,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from asr_core import processes
-from asr_core.distributed import rendezvous
+from asr_core.distributed import rendezvous, slurm
 from asr_core.distributed.group import current_rank
 from asr_core.errors import Ended
 from asr_core.launcher import naming, settings
@@ -69,6 +69,8 @@ class Task(Generic[C]):
                 composed = settings.inherit_run(composed, self.schema, given)
             cfg = settings.to_config(composed, self.schema, given)
             cfg.check_installed(self.stage)
+            if self.stage != "prepare":
+                slurm.require_nproc_agrees(cfg.distributed.nproc)
             return cfg
         except (Ended, OmegaConfBaseException) as error:
             if isinstance(error, OmegaConfBaseException) and processes.stop_signal():

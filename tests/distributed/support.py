@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import free_port
+from tests.support import ROOT, free_port
 
 TROUBLED = Path(__file__).with_name("troubled_train.py")
 
@@ -13,7 +13,7 @@ TROUBLED = Path(__file__).with_name("troubled_train.py")
 class Rank:
     def __init__(self, run, environment, trouble=None, **options):
         if trouble:
-            environment = environment | {"TROUBLE": json.dumps(trouble)}
+            environment = environment | {"TROUBLE": json.dumps(trouble), "PYTHONPATH": ROOT}
             options["script"] = TROUBLED
         with pytest.MonkeyPatch.context() as patch:
             for name, value in environment.items():

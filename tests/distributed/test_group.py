@@ -1,0 +1,78 @@
+"""Failures of NCCL's kind, staged on gloo."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from asr_core.distributed.group import DistributedConfig, Group, PeerLost
+from tests.distributed.support import Rank, places
+from tests.support import Run
+
+NCCL = """NCCL error in: NCCLUtils.cpp:77, unhandled cuda error (run with NCCL_DEBUG=INFO)
+ncclUnhandledCudaError: Call to CUDA function failed.
+Last error:
+{}
+Exception raised from create at NCCLUtils.cpp:77 (most recent call first):
+frame #0: c10::Error::Error"""
+HANGS = {"at": "destroy_process_group", "do": "sleep", "seconds": 1000}
+BUG = [{"at": "forward", "do": "bug", "rank": 1, "step": 2}]
+
+
+def test_the_cause_of_a_failure_outlives_a_hang_in_leaving_the_group(tmp_path, corpus):
+    run = Run(tmp_path, corpus, distributed__nproc=2, distributed__timeout_seconds=4)
+    output = Rank(run, {}, HANGS, faults=BUG).finish(expect=1, traceback=True)
+    assert "Failed: Rank 1: RuntimeError: a bug in the model" in output
+    assert run.status["message"] == "Rank 1: RuntimeError: a bug in the model"
+
+
+def test_that_hang_holds_no_rank_that_has_no_launcher_to_end_it(tmp_path, corpus):
+    run = Run(tmp_path, corpus, distributed__timeout_seconds=4)
+    ranks = [Rank(run, place, HANGS, faults=BUG) for place in places(2)]
+    assert "a bug in the model" in ranks[1].finish(expect=1, traceback=True)
+    ranks[0].finish(expect=1)
+    assert run.status["message"] == "Rank 1: RuntimeError: a bug in the model"
+
+
+def test_nor_does_it_keep_a_finished_job_from_exiting_0(tmp_path, corpus):
+    run = Run(tmp_path, corpus, distributed__timeout_seconds=1, distributed__join_seconds=60)
+    hangs = HANGS | {"rank": 1, "only_joins": True}
+    # A forked process skips Python's teardown, so the rank that hangs is a cold one.
+    for rank in [Rank(run, place, hangs, cold=place["RANK"] == 1) for place in places(2)]:
+        rank.finish()
+
+
+def test_the_cause_in_the_last_lines_of_an_nccl_error_is_kept(tmp_path, corpus):
+    run, cause = Run(tmp_path, corpus, distributed__nproc=2), "Cuda failure 'invalid argument'"
+    error = {"at": "all_reduce", "call": 3, "do": "raise", "text": NCCL.format(cause)}
+    output = Rank(run, {}, error).finish(expect=1)
+    assert cause in output and cause in run.status["message"] and "frame #0" not in output
+    assert error["text"] in (run.exp_dir / "train.log").read_text()
+
+
+@pytest.mark.parametrize("call", [1, 3], ids=["connecting", "training"])
+def test_an_allocation_that_fails_in_a_collective_ends_the_job_as_a_lack_of_memory(
+    tmp_path, corpus, call
+):
+    run = Run(tmp_path, corpus, distributed__nproc=2)
+    text = NCCL.format("Failed to CUDA calloc 10485760 bytes")
+    error = {"at": "all_reduce", "call": call, "rank": 1, "do": "raise", "text": text}
+    output = Rank(run, {}, error).finish(expect=75)
+    assert "Rank 1 ran out of memory" in output and "lost contact" not in output
+    assert run.status["status"] == "stopped" and "Rank 1 ran out of memory" in run.status["message"]
+
+
+def test_on_a_gpu_the_wait_for_a_sum_counts_as_waiting_for_the_other_ranks(monkeypatch):
+    class OnGpu(torch.Tensor):
+        is_cuda = True
+
+    def synchronize():
+        raise RuntimeError(f"NCCL communicator was aborted, with is_waiting={group.is_waiting}")
+
+    group, stream = Group(DistributedConfig(), "cpu"), SimpleNamespace(synchronize=synchronize)
+    group.size = 2
+    monkeypatch.setattr(dist, "all_reduce", lambda piece: None)  # as NCCL, which only queues it
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stream)
+    with pytest.raises(PeerLost, match="is_waiting=True"):
+        group.sum_(torch.zeros(4).as_subclass(OnGpu))
