@@ -19,9 +19,11 @@ import torch
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "recipes" / "librispeech"))
 
 from asr_core.checkpoint import format as layout
+from asr_core.checkpoint import writer
 from asr_core.data.reader import Reader
 from asr_core.launcher import launch
 from asr_core.optim import Madam
+from asr_core.trainer import Trainer
 
 import train as recipe
 
@@ -39,6 +41,7 @@ ERRORS = {
     "slow": lambda: time.sleep(0.05),
 }
 PLACES = ("probe", "validation", "forward", "loss", "backward", "loading", "optimizer", "save")
+PLACES += ("snapshot", "loop")
 CALLERS = {"nan": ("backward", "loss", "optimizer"), "big": ("backward", "replay")}
 CALLERS |= {"overflow": ("loss",)}
 CALLERS |= {"freeze": ("forward",), "average": ("forward",)}  # actions that a place does itself
@@ -133,6 +136,8 @@ recipe.compute_loss = compute_loss
 patch(Reader, "_features", lambda self, _, item: strike("loading", [self.manifest.id(item.row)]))
 patch(Madam, "_update", in_madam)
 patch(layout, "save_file", lambda _, path: path.name == layout.OPTIMIZER and strike("save"))
+patch(writer, "_snapshot", lambda _: strike("snapshot"))
+Trainer.checkpoint_due = property(lambda self: strike("loop") or self._checkpoint_due)
 
 if __name__ == "__main__":
     launch(recipe.train, recipe.Config)

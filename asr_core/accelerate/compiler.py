@@ -6,7 +6,7 @@ import os
 import shutil
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -116,8 +116,9 @@ class Compiler:
     def forget(self, failure: str) -> None:
         """Empty the cache, in case a damaged file was the cause, and leave the traceback there."""
         shutil.rmtree(self._folder, ignore_errors=True)
-        self._folder.mkdir(parents=True, exist_ok=True)
-        (self._folder / "failure.txt").write_text(failure, errors="replace")
+        with suppress(OSError):  # a full disk may have been the cause
+            self._folder.mkdir(parents=True, exist_ok=True)
+            (self._folder / "failure.txt").write_text(failure, errors="replace")
 
 
 @contextmanager

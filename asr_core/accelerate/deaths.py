@@ -1,45 +1,42 @@
 """Whether the last start died on the accelerated path, as opposed to being pre-empted.
 
 A rank on the path keeps a file open, in which a fatal signal or an error leaves its cause. kill -9
-leaves it empty. That is what a scheduler does, so it counts only if it comes twice in one place.
+leaves it empty. That is what a scheduler does, so the history of crashes deals with it.
 """
 
 import faulthandler
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from asr_core import disk
 from asr_core.errors import Ended
 from asr_core.oom import is_out_of_memory
 
 _PREFIX = "accelerated-"
-_KILLS_IN_ONE_PLACE = 2
 
 
-def last_death(folder: Path, deaths_in_one_place: int) -> str | None:
+def last_death(folder: Path) -> str | None:
     """What became of the last start, if that speaks against the path. It tells only once."""
     causes = []
     for path in folder.glob(f"{_PREFIX}*"):
         causes.append(path.read_text(errors="replace").partition("\n")[0])
         path.unlink()
-    if any(causes):
-        return f"the last start died on it ({max(causes)[:200]})"
-    if causes and deaths_in_one_place >= _KILLS_IN_ONE_PLACE:
-        return f"{deaths_in_one_place} starts have been killed on it in the same place"
-    return None
+    return f"the last start died on it ({max(causes)[:200]})" if any(causes) else None
 
 
 @contextmanager
 def watched(folder: Path, rank: int) -> Iterator[None]:
     path, was_enabled = folder / f"{_PREFIX}{rank}", faulthandler.is_enabled()
-    with path.open("w") as file:
+    with path.open("wb", buffering=0) as file:
         faulthandler.enable(file, all_threads=False)
         try:
             yield
         except Exception as error:
-            if not isinstance(error, Ended) and not is_out_of_memory(error):
-                print(f"{type(error).__name__}: {error}", file=file)
+            if not (isinstance(error, Ended) or is_out_of_memory(error) or disk.as_failure(error)):
+                with suppress(OSError):
+                    file.write(f"{type(error).__name__}: {error}\n".encode(errors="replace"))
             raise
         finally:
             faulthandler.disable()

@@ -68,16 +68,23 @@ class Runner:
         self._compiler, self._memory, self._report = compiler, memory, report
         self._path: PackedPath | None = None
         self._recordings_in_a_row = 0
+        self._full_room: Room | None = None
+        self._most_seconds = 0.0  # by what the preflight has found
 
-    def choose_rooms(self, ranks: int) -> None:
+    def take_the_best_room(self, ranks: int) -> None:
         """By the plan's beginning, so that each start of a run gets the same shape."""
-        check_machine(self._memory.device)
-        check_model(self._proof.model)
-        updates = islice(self._plan.updates_from(Position()), _SAMPLED_UPDATES)
-        early = takewhile(lambda update: update.position.epoch < _SAMPLED_EPOCHS, updates)
-        shares = (share for x in early for share in self._loader.cost.share_out(x.items, ranks))
-        most_seconds = min(self._batcher.max_seconds, self._batcher.limit)
-        self.rooms = room_for(shares, self._loader.reader).ever_smaller(most_seconds)
+        if self._full_room is None:
+            check_machine(self._memory.device)
+            check_model(self._proof.model)
+            updates = islice(self._plan.updates_from(Position()), _SAMPLED_UPDATES)
+            early = takewhile(lambda update: update.position.epoch < _SAMPLED_EPOCHS, updates)
+            shares = (share for x in early for share in self._loader.cost.share_out(x.items, ranks))
+            self._full_room = room_for(shares, self._loader.reader)
+            self._most_seconds = min(self._batcher.max_seconds, self._batcher.budget.limit)
+        rooms = self._full_room.ever_smaller(min(self._most_seconds, self._batcher.ceiling))
+        if rooms[:1] != self.rooms[:1]:
+            self.release()
+        self.rooms = rooms
 
     def prove(self, position: Position, step: int) -> None:
         """On utterances from `position` on, and with the graphs that are in use, if any are."""

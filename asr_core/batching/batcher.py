@@ -39,7 +39,8 @@ class Batcher:
     """Runs a loader's shares in micro-batches that fit.
 
     After a failure it tries smaller ones; then recomputation; then it sets the utterance aside,
-    or waits. `probe` runs made-up utterances of the given sizes.
+    or waits. `probe` runs made-up utterances of the given sizes. `work` is what the history of
+    crashes calls that of this batcher.
     """
 
     def __init__(
@@ -49,6 +50,7 @@ class Batcher:
         *,
         max_seconds: float,
         wait_seconds: float,
+        work: str,
         memory: Memory,
         crashes: CrashLog,
         tick: Callable[[], None],
@@ -59,11 +61,16 @@ class Batcher:
         self.retries = 0
         self._probe, self.max_seconds, self._wait_seconds = probe, max_seconds, wait_seconds
         self._memory, self._crashes, self._tick, self._report = memory, crashes, tick, report
-        self._was_limited, self._last_error = False, ""
+        self._work, self._was_limited, self._last_error = work, False, ""
 
     @property
     def limit(self) -> float:
-        return min(self.budget.limit, self._crashes.ceiling)
+        return min(self.budget.limit, self.ceiling)
+
+    @property
+    def ceiling(self) -> float:
+        """The part of the limit that deaths have set."""
+        return self._crashes.ceiling(self._work)
 
     def first_micro_batch(self, items: Sequence[Item]) -> list[Item]:
         return self.cost.first_micro_batch(items, self.limit, self.max_seconds)
@@ -97,8 +104,14 @@ class Batcher:
             if work.roll_back():
                 pending = share.items
 
+    def end_evaluation(self, items: list[Item]) -> None:
+        """They come seldom, so the limit grows after each that it has split without a failure."""
+        if not self.retries and items and self._limit_splits(items):
+            self.budget.double()
+        self.retries = 0
+
     def end_round(self) -> int:
-        """Close an update or evaluation; return its number of retries."""
+        """Close an update; return its number of retries."""
         if self._was_limited and not self.retries:
             self.budget.limited()
         retries, self.retries, self._was_limited = self.retries, 0, False
@@ -127,7 +140,7 @@ class Batcher:
     def _limit_splits(self, items: Sequence[Item]) -> bool:
         if math.isinf(self.budget.limit):
             return False
-        wanted = self.cost.first_micro_batch(items, self._crashes.ceiling, self.max_seconds)
+        wanted = self.cost.first_micro_batch(items, self.ceiling, self.max_seconds)
         return self.cost.of(wanted) > self.budget.limit
 
     def _attempt(self, share: Share, work: Work, batch: list[Item], recompute: bool) -> bool:

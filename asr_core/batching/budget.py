@@ -50,6 +50,9 @@ class Budget:
             self.limit *= _GROW
             self.growing, self.limited_updates = True, 0
 
+    def double(self) -> None:
+        self.limit *= 2
+
     def state_dict(self) -> dict[str, Any]:
         fitted = self.largest_fitted
         return {

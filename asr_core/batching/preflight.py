@@ -14,11 +14,11 @@ from asr_core.distributed.group import current_rank
 from asr_core.errors import Refused
 from asr_core.oom import is_out_of_memory
 from asr_core.run.crashes import CrashLog
+from asr_core.run.history import PREFLIGHT
 from asr_core.run.incidents import Report
 from asr_core.run.memory import MB, Memory
 
 log = logging.getLogger(__name__)
-_PLACE = "the preflight"
 _DEATHS_BEFORE_SKIPPING = 2
 _MARGIN_BYTES = 8 * MB
 _SHORTEST_SECONDS = 1.0
@@ -38,10 +38,10 @@ def preflight(
     started = time.monotonic()
     if train.budget.largest_fitted:
         return
-    if crashes.deaths(_PLACE) >= _DEATHS_BEFORE_SKIPPING:
+    if crashes.deaths(PREFLIGHT) >= _DEATHS_BEFORE_SKIPPING:
         report("preflight", "Earlier starts have died in the preflight, so it is skipped.")
         return
-    crashes.enter(_PLACE)
+    crashes.enter(PREFLIGHT)
     for batcher, purpose in ((train, "training"), (dev, "validation")):
         margin = _room_for_features(batcher, share_seconds, memory.device)
         longest, too_long = _longest_that_fits(batcher)
@@ -57,7 +57,7 @@ def preflight(
             _find_largest_micro_batch(batcher, longest, share_seconds)
         del margin
     crashes.leave()
-    crashes.passed(_PLACE)
+    crashes.passed(PREFLIGHT)
     split = f"; micro-batches of up to about {train.limit:.0f} s" if train.limit < math.inf else ""
     log.info(
         f"Preflight passed in {time.monotonic() - started:.1f} s, at a peak of "

@@ -19,6 +19,7 @@ from asr_core.data.workers import Workers
 from asr_core.distributed.group import Group
 from asr_core.layers import SpeechModel
 from asr_core.run.crashes import CrashLog
+from asr_core.run.history import TRAINING, VALIDATION
 from asr_core.run.incidents import Report
 from asr_core.run.memory import Memory
 from asr_core.tokenizer import Tokenizer
@@ -47,11 +48,11 @@ class Batchers:
     report: Report
 
     def for_training(self, reader: Reader, model: SpeechModel, run: Run) -> Batcher:
-        return self._make(reader, model, run, math.inf)
+        return self._make(reader, model, run, TRAINING, math.inf)
 
     def for_evaluation(self, reader: Reader, model: SpeechModel, run: Run) -> Batcher:
         """Its share is a whole set, which should take no more memory than an update."""
-        return self._make(reader, model, run, self.cfg.train.batch_seconds)
+        return self._make(reader, model, run, VALIDATION, self.cfg.train.batch_seconds)
 
     def preflight(self, train: Batcher, dev: Batcher) -> None:
         if self.cfg.memory.preflight:
@@ -65,7 +66,9 @@ class Batchers:
                 report=self.report,
             )
 
-    def _make(self, reader: Reader, model: SpeechModel, run: Run, most_seconds: float) -> Batcher:
+    def _make(
+        self, reader: Reader, model: SpeechModel, run: Run, work: str, most_seconds: float
+    ) -> Batcher:
         crashes, tick, report = self.crashes, self.tick, self.report
         if self.group.device.type == "cpu":
             most_seconds = min(most_seconds, CPU_MICRO_BATCH_SECONDS)
@@ -83,6 +86,7 @@ class Batchers:
             make_probe(model, reader, run),
             max_seconds=self.cfg.train.micro_batch_seconds or most_seconds,
             wait_seconds=self.cfg.memory.wait_seconds,
+            work=work,
             memory=self.memory,
             crashes=crashes,
             tick=tick,

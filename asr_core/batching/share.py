@@ -3,6 +3,7 @@
 import copy
 import time
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -15,7 +16,8 @@ from asr_core.data.reader import Reader
 from asr_core.data.workers import WorkerLost, Workers, default_count
 from asr_core.distributed.group import Group
 from asr_core.errors import Failed
-from asr_core.run.crashes import HISTORY, CrashLog
+from asr_core.run.crashes import CrashLog
+from asr_core.run.history import HISTORY
 from asr_core.run.incidents import Report
 from asr_core.run.memory import Memory
 
@@ -64,7 +66,8 @@ class Loader:
         share = Share(self, mine, one_by_one=one_by_one)
         if isolated := self._crashes.isolated:
             for item in mine:
-                if self.manifest.id(item.row) in isolated:
+                since = isolated.get(self.manifest.id(item.row))
+                if since and not _has_changed(self.manifest.audio_path(item.row), since):
                     share.drop(item, "crash", f"it has killed the process (see {HISTORY})")
         return share
 
@@ -75,10 +78,11 @@ class Loader:
 
     def take(self) -> Loaded | None:
         try:
-            return self._workers.take(self._tick)
+            return self._workers.take(self._tick, self._report_replacement)
         except WorkerLost as error:
             self._crashes.close(as_death=True)
-            raise Failed(f"On rank {self._group.rank}, {error}.") from error
+            message = f"On rank {self._group.rank}, {error}. Replacing it has not helped."
+            raise Failed(message) from error
 
     @property
     def has_new_reader(self) -> bool:
@@ -88,9 +92,19 @@ class Loader:
         pinned = self._group.device.type == "cuda"
         return load(reader or self.reader, items, self._tick, pinned=pinned)
 
+    def _report_replacement(self, loss: WorkerLost) -> None:
+        self._report("worker_replaced", f"The {loss}. A new one takes over.")
+
     def report_retry(self, item: Item, problem: str) -> None:
         name = self.manifest.id(item.row)
         self._report("io_retry", f"Read {name} after a retry: {problem}", utterance=name)
+
+
+def _has_changed(path: Path, since: float) -> bool:
+    try:
+        return path.stat().st_ctime > since  # unlike mtime, a copy does not bring it along
+    except OSError:
+        return False
 
 
 class Share:

@@ -58,6 +58,7 @@ class Reader:
             with _repeatable(derive_seed(self.seed, str(item.epoch), cut.id, *repeat)):
                 features = self._load(cut, item) if cut.has_recording else self._stored(cut, item)
                 if not isinstance(features, Unreadable):
+                    self._given_up.discard(item.row)
                     return self._example(cut, item, features, problem)
             io_error = _io_error(path := self.manifest.audio_path(item.row))
             problem = f"{path}: {io_error or features.reason}"
@@ -69,9 +70,10 @@ class Reader:
                 time.sleep(min(pause, left))
                 pause = min(2 * pause, 1.0)
                 tick()
-            else:
+            # The file is looked at once more, as the storage may have come back meanwhile.
+            elif (is_gone := self._storage_is_gone()) or _io_error(path):
                 self._given_up.add(item.row)
-                return Unreadable(problem, self._storage_is_gone())
+                return Unreadable(problem, is_gone)
 
     def _example(self, cut: DataCut, item: Item, features: Tensor, problem: str | None) -> Example:
         said = cut.supervisions[0]

@@ -5,10 +5,12 @@ strike in the middle of an optimizer step; it cannot name the file at fault; and
 memory, which containers are short of.
 """
 
+import faulthandler
 import multiprocessing
 import os
 import signal
 import socket
+import struct
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -28,6 +30,7 @@ from asr_core.oom import is_out_of_memory
 
 _POLL_SECONDS = 0.25
 _IDLE = -1
+_MOST_LOSSES, _SHARES_TO_FORGET = 3, 10
 _MOST_FOR_A_GPU, _MOST_FOR_A_CPU = 12, 2
 
 
@@ -73,7 +76,7 @@ class Workers:
         self.count = count
         self._readers, self._timeout_seconds = readers, timeout_seconds
         self._receives_ahead = receives_ahead
-        self._idle = deque(_Worker(number, readers) for number in range(count))
+        self._idle = deque(_Worker(number, readers, timeout_seconds) for number in range(count))
         self._busy: deque[_Worker] = deque()
         self._source = 0
         self._shares: Iterator[Sequence[Item]] = iter(())
@@ -93,17 +96,28 @@ class Workers:
         self._shares = shares
         self._request()
 
-    def take(self, tick: Callable[[], None]) -> Loaded | None:
-        """The next share. `tick` is called while waiting, and may raise to give up."""
+    def take(
+        self, tick: Callable[[], None], on_replaced: Callable[[WorkerLost], None] = lambda _: None
+    ) -> Loaded | None:
+        """The next share. `tick` is called while waiting, and may raise to give up.
+
+        A worker that is lost is replaced, unless that keeps happening to it.
+        """
         while self._busy:
             worker = self._busy[0]
             is_wanted = worker.is_wanted.value
             try:
                 reply = self._wait_for(worker, tick)
-            except WorkerLost:
-                if is_wanted:
+                worker.delivered()
+            except WorkerLost as loss:
+                if is_wanted and worker.keeps_getting_lost():
                     raise
                 self._restart(worker)
+                on_replaced(loss)
+                if is_wanted:
+                    self._arrival = None
+                    worker.ask(*worker.request)
+                    continue
                 reply = None
             self._arrival = None
             self._idle.append(self._busy.popleft())
@@ -157,8 +171,10 @@ class Workers:
 
 
 class _Worker:
-    def __init__(self, number: int, readers: Sequence[Reader]) -> None:
-        self.number, self._readers, self._source = number, readers, 0
+    def __init__(self, number: int, readers: Sequence[Reader], timeout_seconds: float) -> None:
+        self.number, self._readers, self._timeout_seconds = number, readers, timeout_seconds
+        self.request: tuple[int, Sequence[Item]] = 0, ()  # the reader's number, and the share
+        self._losses = self._shares_since_loss = 0
         self._context = multiprocessing.get_context("fork")
         self._row = self._context.RawValue("q", _IDLE)  # what the worker is reading
         self.ticks = self._context.RawValue("q", 0)
@@ -169,6 +185,10 @@ class _Worker:
         self.connection, theirs = socket.socketpair()
         for end in (self.connection, theirs):
             end.setblocking(True)  # whatever default a library has set
+        # A request that is larger than the socket's buffer must not wait for a frozen worker.
+        patience = struct.pack("ll", max(1, int(self._timeout_seconds / 4)), 0)
+        self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, patience)
+        self._row.value = _IDLE
         self._process = self._context.Process(
             target=self._serve, args=(theirs, os.getpid()), daemon=True
         )
@@ -183,21 +203,32 @@ class _Worker:
         self.connection.close()
 
     def ask(self, source: int, share: Sequence[Item]) -> None:
-        self._source, self.is_wanted.value = source, True
-        with suppress(ConnectionError):  # the wait for its reply reports a dead worker
-            transport.send(self.connection, (source, share))
+        self.request, self.is_wanted.value = (source, share), True
+        with suppress(ConnectionError, BlockingIOError):  # the wait for its reply finds it lost
+            transport.send(self.connection, self.request)
+
+    def delivered(self) -> None:
+        self._shares_since_loss += 1
+        if self._shares_since_loss >= _SHARES_TO_FORGET:
+            self._losses = 0
+
+    def keeps_getting_lost(self) -> bool:
+        """Count a loss."""
+        self._losses, self._shares_since_loss = self._losses + 1, 0
+        return self._losses >= _MOST_LOSSES
 
     def describe_exit(self) -> str:
         self._process.join(timeout=5)
         return processes.describe_exit(self._process.exitcode)
 
     def lost(self, how: str) -> WorkerLost:
-        row, manifest = self._row.value, self._readers[self._source].manifest
+        row, manifest = self._row.value, self._readers[self.request[0]].manifest
         where = "" if row == _IDLE else f" while reading {manifest.audio_path(row)}"
         return WorkerLost(f"loader worker {self.number} (pid {self._process.pid}) {how}{where}")
 
     def _serve(self, connection: socket.socket, parent: int) -> None:
         processes.lift_memory_cap()
+        faulthandler.disable()  # or its crash would be put down to the rank's accelerated path
         processes.die_with_parent(parent)
         for number in processes.STOP_SIGNALS:  # often sent to the whole job; the rank decides
             signal.signal(number, signal.SIG_IGN)

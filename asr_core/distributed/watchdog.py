@@ -25,6 +25,8 @@ class Watchdog:
         self._folder, self._group, self._end = folder, group, end
         self._timeout_seconds = timeout_seconds
         self._ticks = 0
+        if group.size > 1:  # now, so that a disk which fills up later cannot silence it
+            self._path(group.rank).write_text(uuid.uuid4().hex)
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
         self._thread.start()
@@ -47,7 +49,7 @@ class Watchdog:
     def _watch(self) -> None:
         rank, size = self._group.rank, self._group.size
         neighbour = (rank + 1) % size
-        ticks, heard, stuck, silent = -1, "", 0.0, 0.0
+        ticks, heard, stuck, silent = -1, b"", 0.0, 0.0
         verdict = f"has shown no sign of life for {self._timeout_seconds:g} s"
         while not self._closed.wait(_BEAT_SECONDS):
             with suppress(MemoryError, OSError):  # the main thread meets and reports these
@@ -68,11 +70,11 @@ class Watchdog:
     def _path(self, rank: int) -> Path:
         return self._folder / f"heartbeat-{rank}"
 
-    def _heartbeat(self, rank: int) -> str:
+    def _heartbeat(self, rank: int) -> bytes:
         try:
-            return self._path(rank).read_text()
+            return self._path(rank).read_bytes()
         except OSError:
-            return ""
+            return b""
 
 
 def _main_stack() -> str:

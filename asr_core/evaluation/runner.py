@@ -17,10 +17,10 @@ from asr_core.layers import SpeechModel
 from asr_core.losses.tally import Sums
 from asr_core.optim.precision import autocast
 from asr_core.run.crashes import CrashLog
+from asr_core.run.history import VALIDATION
 from asr_core.run.incidents import Incident
 from asr_core.scoring.alignment import Transcript
 
-PLACE = "validation"
 Compute = Callable[[Examples], tuple[Sequence[Any], Sums]]  # an output for each utterance
 
 
@@ -55,7 +55,6 @@ def run_set(
 ) -> tuple[list[Prediction], Sums]:
     """The predictions by id, and the sums over all ranks. `activity` names the work in reports."""
     parts = group.gather_from(lambda: _Pass(compute, batcher, activity).run_share(crashes))
-    crashes.leave()
     predictions = [each for some, _ in parts for each in some]
     for name, details in batcher.loader.manifest.unreadable.items():
         said = details.get("where", {})
@@ -88,14 +87,16 @@ class _Pass:
     def run_share(self, crashes: CrashLog) -> tuple[list[Prediction], Sums]:
         batcher, loader = self._batcher, self._batcher.loader
         count = len(loader.manifest)
-        share = loader.share(items_at(loader.manifest, np.arange(count), np.ones(count)), PLACE)
-        crashes.enter(PLACE)
+        share = loader.share(
+            items_at(loader.manifest, np.arange(count), np.ones(count)), VALIDATION
+        )
+        crashes.enter(VALIDATION)
         parts = deque(map(share.part, batcher.micro_batches(share.items)))
         loader.read_ahead(map(share.part, [part.items for part in parts]))
         while parts:  # each is dropped, with its features, once it is done
             parts[0].take_head_start()
             batcher.run(parts.popleft(), self)
-        batcher.end_round()
+        batcher.end_evaluation(share.items)
         crashes.note()
         lost = [self._prediction(item, None, x.reason) for item, x in share.set_aside.items()]
         return self._predictions + lost, self._sums

@@ -2,7 +2,6 @@
 
 import logging
 import traceback
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -26,9 +25,8 @@ def record_freeze(exp_dir: Path, message: str) -> None:
     if status.read_status(exp_dir).get("status", status.RUNNING) != status.RUNNING:
         return  # a rank has ended the run already, and this is only what came of that
     status.write_status(exp_dir, "failed", message)
-    with suppress(OSError):
-        step = max((line["step"] for line in read_records(exp_dir / METRICS)), default=0)
-        append_event(exp_dir, step, event="frozen", message=message)
+    step = max((line["step"] for line in read_records(exp_dir / METRICS)), default=0)
+    append_event(exp_dir, step, event="frozen", message=message)
 
 
 def record_error(

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from asr_core import files
+from asr_core.disk import Appender
 from asr_core.errors import Refused
 from asr_core.records.board import Board
 from asr_core.records.timing import PARTS
@@ -63,7 +64,7 @@ def read_records(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def append_event(exp_dir: Path, step: int, *, event: str, **details: Any) -> None:
-    _append(exp_dir / EVENTS, {"event": event, "step": step, "time": time.time(), **details})
+    Appender(exp_dir / EVENTS).write(_event_line(step, event, details))
 
 
 def count_incidents(exp_dir: Path) -> Counter[str]:
@@ -75,8 +76,8 @@ def describe_incidents(exp_dir: Path) -> str:
     counts = ", ".join(f"{n} {name}" for name, n in sorted(count_incidents(exp_dir).items()))
     lines = [f"Incidents: {counts or 'none'}."]
     lost = [each for each in read_records(exp_dir / EVENTS) if each.get("event") == "set_aside"]
-    times = Counter(each["utterance"] for each in lost)
-    reasons = {each["utterance"]: each["reason"] for each in lost}
+    times = Counter(each.get("utterance") for each in lost)
+    reasons = {each.get("utterance"): each.get("reason") for each in lost}
     lines += [f"  set aside {n}x: {name}: {reasons[name]}" for name, n in times.most_common(20)]
     if len(times) > 20:
         lines.append(f"  and {len(times) - 20} more utterances, named in {EVENTS}")
@@ -89,16 +90,20 @@ class Records:
     def __init__(self, exp_dir: Path) -> None:
         self.exp_dir = exp_dir
         self._board: Board | None = None
+        self._metrics, self._events = Appender(exp_dir / METRICS), Appender(exp_dir / EVENTS)
         self._counts: Counter[str] = Counter()
 
-    def open(self, step: int) -> None:
-        """Go on after `step`, dropping what was written about updates that will be redone."""
+    def open(self, step: int, *, validates: bool = False) -> None:
+        """Go on after `step`, dropping what was written about work that will be redone."""
+
+        def stands(record: dict[str, Any]) -> bool:
+            if (event := record.get("event")) not in _UNDONE_BY_A_RESUME:
+                return True
+            last = step - 1 if validates and event != "set_aside" else step
+            return bool(step and record["step"] <= last)
+
         lost = _truncate(self.exp_dir / METRICS, step)
-        kept = [
-            record
-            for record in read_records(self.exp_dir / EVENTS)
-            if record.get("event") not in _UNDONE_BY_A_RESUME or (step and record["step"] <= step)
-        ]
+        kept = filter(stands, read_records(self.exp_dir / EVENTS))
         files.write_text(self.exp_dir / EVENTS, "".join(map(_line, kept)))
         self._counts = count_incidents(self.exp_dir)
         self._board = Board(self.exp_dir / "tensorboard", step + 1)
@@ -111,7 +116,7 @@ class Records:
 
     def update(self, metrics: dict[str, Any]) -> None:
         if self._board:
-            _append(self.exp_dir / METRICS, metrics)
+            self._metrics.write(_line(metrics).encode())
             speed = {
                 "audio_seconds_per_second": metrics["audio_seconds"] / metrics["wall_seconds"],
                 "data_wait_share": metrics["data_wait_seconds"] / metrics["wall_seconds"],
@@ -139,7 +144,7 @@ class Records:
     def event(self, step: int, *, event: str, message: str, **details: Any) -> None:
         if not self._board:
             return
-        append_event(self.exp_dir, step, event=event, **details, message=message)
+        self._events.write(_event_line(step, event, details | {"message": message}))
         if event in _NOT_INCIDENTS:
             if event != "stopped":  # the launcher prints how a start has ended
                 log.info(message)
@@ -154,18 +159,19 @@ class Records:
     def sync(self) -> None:
         """A checkpoint must not reach the disk before the records of its updates."""
         if self._board:
-            for name in (METRICS, EVENTS):
-                files.sync(self.exp_dir / name)
+            self._metrics.flush(sync=True)
+            self._events.flush(sync=True)
 
     def close(self) -> None:
         if self._board:
-            self._board.close()
+            for each in (self._metrics, self._events, self._board):
+                each.close()
             self._board = None
 
 
-def _append(path: Path, record: dict[str, Any]) -> None:
-    with path.open("a", encoding="utf-8") as file:
-        file.write(_line(record))
+def _event_line(step: int, event: str, details: dict[str, Any]) -> bytes:
+    line = _line({"event": event, "step": step, "time": time.time(), **details})
+    return line.encode(errors="backslashreplace")
 
 
 def _line(record: dict[str, Any]) -> str:
@@ -178,7 +184,7 @@ def _parse(line: bytes) -> dict[str, Any] | None:
         record = json.loads(line)
     except ValueError:
         return None
-    return record if isinstance(record, dict) and "step" in record else None
+    return record if isinstance(record, dict) and type(record.get("step")) is int else None
 
 
 def _truncate(path: Path, step: int) -> int:
@@ -189,8 +195,7 @@ def _truncate(path: Path, step: int) -> int:
         for line in file:
             size += len(line)
             if (record := _parse(line)) and line.endswith(b"\n"):
-                lost += record["step"] > step
-                end = end if lost else size
+                lost, end = (lost + 1, end) if record["step"] > step else (0, size)
     if lost and not step:
         shutil.copyfile(path, f"{path}.old")
     os.truncate(path, end)

@@ -26,10 +26,13 @@ class Pulse:
         """Within this a frozen rank ends the job. `folder` is one that all ranks can see."""
 
         def end(message: str) -> None:
-            log.error(message)
-            if last_words:
-                last_words(message)
-            os._exit(Failed.exit_code)  # the main thread may never run again
+            try:
+                processes.lift_memory_cap()
+                log.error(message)
+                if last_words:
+                    last_words(message)
+            finally:
+                os._exit(Failed.exit_code)  # the main thread may never run again
 
         files.make_folder(folder, "exp_dir")
         self._watchdog = Watchdog(folder, self._group, timeout_seconds, end)

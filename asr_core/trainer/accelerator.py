@@ -6,7 +6,6 @@ from contextlib import AbstractContextManager, ExitStack
 from typing import NamedTuple
 
 from asr_core.accelerate.optimizer import ReplayedStep
-from asr_core.accelerate.room import Room
 from asr_core.accelerate.runner import NoRoom, Runner
 from asr_core.batching.share import Loader, Share
 from asr_core.distributed.group import Group
@@ -15,20 +14,19 @@ from asr_core.layers.packing import Unsupported
 from asr_core.optim.optimization import Optimization
 from asr_core.optim.own import OwnOptimizer
 from asr_core.run.crashes import CrashLog
+from asr_core.run.history import ACCELERATION, PROOF
 from asr_core.run.incidents import Report
 from asr_core.trainer.backward import Accumulation
 from asr_core.trainer.state import Progress
 
-_PLACE = "the accelerated path's proof"
-
 
 class Obstacle(NamedTuple):
     reason: str
-    may_pass: bool = False  # a shortage of memory
+    may_pass: bool = False  # a shortage of memory, or kills that may have been pre-emptions
 
 
 class Accelerator:
-    """It is off until `start`. That, `agree` and `before_validation` are for all ranks together.
+    """It is off until `start`. That, `agree` and the `before_` methods are for all ranks together.
 
     Running out of memory stays local, as on the plain path. A rank that has to leave the path
     takes the others with it at the end of the update.
@@ -51,7 +49,6 @@ class Accelerator:
         self.is_required, self._tf32, self._progress = is_required, tf32, progress
         self._runner, self._loader, self._optimizer = runner, loader, optimization.optimizer
         self._group, self._crashes, self._report = group, crashes, report
-        self._first_rooms: list[Room] = []  # those that the start has found
         self._step: tuple[int, ReplayedStep] | None = None
         self._watch = ExitStack()
 
@@ -62,19 +59,18 @@ class Accelerator:
         if death:
             self._turn_off(Obstacle(f"{death}. The next start tries it again"))
             return
-        started, runner = time.monotonic(), self._runner
         stack.enter_context(self._watch).enter_context(watch)
-        self._prove_together(lambda: runner.choose_rooms(self._group.size))
-        if self.obstacle:
-            return
-        self._first_rooms, seconds = list(runner.rooms), round(time.monotonic() - started, 1)
-        if self._group.is_main:
-            room, maker = runner.rooms[0], "device" if runner.decoding else "workers"
-            message = (
-                f"Accelerated after {seconds:.0f} s, in a shape of {room.seconds:.0f} s, with "
-                f"features from the {maker}. A replay's gradient is {runner.finding}."
+        if until := self._crashes.held_until(ACCELERATION):
+            reason = (
+                f"2 starts have been killed in the same place. It is tried again after step {until}"
             )
-            self._report("accelerated", message, start_seconds=seconds, **room._asdict())
+            self._turn_off(Obstacle(reason, may_pass=True))
+        else:
+            self._turn_on()
+
+    def before_update(self) -> None:
+        if self._crashes.has_a_hold_ended and self._may_try:
+            self._turn_on()
 
     def run(self, share: Share, work: Accumulation) -> bool:
         """False if the plain path must do it. Then `work` is rolled back, and the graphs gone."""
@@ -118,29 +114,40 @@ class Accelerator:
 
         Whatever a shortage has cost since the start is tried again.
         """
-
-        def first_rooms() -> None:
-            if self._runner.rooms != self._first_rooms:
-                self.release()
-                self._runner.rooms = list(self._first_rooms)
-
-        if goes_on and self._first_rooms and (not self.obstacle or self.obstacle.may_pass):
-            self._prove_together(first_rooms)
+        if goes_on and self._may_try:
+            self._prove_together()
             if self._group.is_main and not self.obstacle:
                 self._report("proved", f"A replay's gradient is {self._runner.finding}.")
         self.release()
 
-    def _prove_together(self, set_rooms: Callable[[], None]) -> None:
+    @property
+    def _may_try(self) -> bool:
+        is_held = self._crashes.held_until(ACCELERATION) is not None
+        return not is_held and (not self.obstacle or self.obstacle.may_pass)
+
+    def _turn_on(self) -> None:
+        started, runner = time.monotonic(), self._runner
+        self._prove_together()
+        if self._group.is_main and not self.obstacle:
+            seconds = round(time.monotonic() - started, 1)
+            room, maker = runner.rooms[0], "device" if runner.decoding else "workers"
+            message = (
+                f"Accelerated after {seconds:.0f} s, in a shape of {room.seconds:.0f} s, with "
+                f"features from the {maker}. A replay's gradient is {runner.finding}."
+            )
+            self._report("accelerated", message, start_seconds=seconds, **room._asdict())
+
+    def _prove_together(self) -> None:
         def prove() -> Obstacle | None:
             obstacle = None
-            self._crashes.enter(_PLACE)
+            self._crashes.enter(PROOF)
             try:
-                set_rooms()
+                self._runner.take_the_best_room(self._group.size)
                 self._runner.prove(self._progress.position, self._progress.step + 1)
             except Unsupported as error:
                 obstacle = _obstacle(error)
             self._crashes.leave()
-            self._crashes.passed(_PLACE)
+            self._crashes.passed(PROOF)
             return obstacle
 
         self.obstacle = None

@@ -19,7 +19,6 @@ from asr_core.batching.limits import Limits
 from asr_core.batching.sets import Batchers, make_reader
 from asr_core.batching.share import start_workers
 from asr_core.checkpoint import format as layout
-from asr_core.checkpoint.origin import Origin
 from asr_core.checkpoint.source import source_files
 from asr_core.checkpoint.store import Store
 from asr_core.checkpoint.writer import Writer
@@ -96,7 +95,7 @@ def assemble(
     compare_ranks(group, trained, "at the start")
     _introduce(cfg, trained, data.tokenizer, group, workers.count)
     history = group.from_main(lambda: open_records(records, to_yaml(cfg), beginning, events))
-    crashes.open(exp_dir, exp_dir / RANKS_FOLDER, group.rank, history)
+    crashes.open(exp_dir, exp_dir / RANKS_FOLDER, group.rank, history, state.progress.step)
 
     passes = Backward(
         model, objective, trained.optimization, clock, memory, cfg.precision, cfg.seed
@@ -105,7 +104,11 @@ def assemble(
     batchers = Batchers(cfg, workers, group, memory, crashes, pulse.tick, report)
     train = batchers.for_training(reader, model, passes.probe)
     dev = batchers.for_evaluation(dev_reader, model, measure)
-    limits = _limits(train, dev, trained, memory, cfg.precision, beginning.origin, group.rank)
+    limits = _limits(train, dev, trained, memory, cfg.precision)
+    # Only the plain path lets a limit grow back, so the other finds its own at each start.
+    if (origin := beginning.origin).kind == "resume" and origin.checkpoint and not accelerates:
+        by_rank = origin.checkpoint.state["memory"]
+        limits.load_state_dict(by_rank[group.rank % len(by_rank)])
     average = trained.optimization.average if cfg.decode.weights != "raw" else None
     weights = average.in_place_of_the_weights if average else nullcontext
     validation = partial(validate, measure, dev, weights, group=group, crashes=crashes)
@@ -131,7 +134,7 @@ def assemble(
             memory.release()  # what the preflight has left
             memory.take_peak_mb()
             notes = exp_dir / RANKS_FOLDER
-            death = group.from_main(lambda: deaths.last_death(notes, crashes.most_deaths))
+            death = group.from_main(lambda: deaths.last_death(notes))
             accelerator.start(deaths.watched(notes, group.rank), stack, death)
 
     attachments = _attachments(cfg, data.tokenizer, model, recipe.build_model)
@@ -188,13 +191,7 @@ def _introduce(
 
 
 def _limits(
-    train: Batcher,
-    dev: Batcher,
-    trained: Trained,
-    memory: Memory,
-    precision: str,
-    origin: Origin,
-    rank: int,
+    train: Batcher, dev: Batcher, trained: Trained, memory: Memory, precision: str
 ) -> Limits:
     optimization, extra = trained.optimization, list(trained.extra.objects)
     conditions: dict[str, Any] = {
@@ -209,11 +206,7 @@ def _limits(
         conditions["beside"] = [optimization.name, bool(optimization.average), extra]
     if (cost := trained.model.utterance_cost(10.0, 100)) != attention_cost(10.0, 100):
         conditions["cost"] = float(cost)
-    limits = Limits({"train": train.budget, "dev": dev.budget}, conditions)
-    if origin.kind == "resume" and origin.checkpoint:
-        by_rank = origin.checkpoint.state["memory"]
-        limits.load_state_dict(by_rank[rank % len(by_rank)])
-    return limits
+    return Limits({"train": train.budget, "dev": dev.budget}, conditions)
 
 
 def _attachments(

@@ -5,24 +5,23 @@ from typing import Any
 from asr_core import files
 from asr_core.checkpoint.store import Store, passed_over
 from asr_core.records.journal import Records
-from asr_core.run import crashes as crash_notes
+from asr_core.run.history import History, review
 from asr_core.run.pulse import RANKS_FOLDER
 from asr_core.trainer.beginning import Beginning
 
 
 def open_records(
     records: Records, config: str, beginning: Beginning, events: list[dict[str, Any]]
-) -> dict[str, Any]:
-    """Returns the history of crashes."""
+) -> History:
     origin, step = beginning.origin, beginning.state.progress.step
     exp_dir = records.exp_dir
     files.write_text(exp_dir / "config.yaml", config)
-    records.open(step)
+    records.open(step, validates=beginning.state.progress.validation_due)
     for path, problem in (origin.damaged | origin.damaged_source).items():
         kept = Store(exp_dir).set_apart(path) if path in origin.damaged else path
         message = f"{passed_over(path, problem)} It is kept as {kept}."
         records.event(step, event="damaged_checkpoint", message=message)
-    history, incidents = crash_notes.review(exp_dir, exp_dir / RANKS_FOLDER)
+    history, incidents = review(exp_dir, exp_dir / RANKS_FOLDER, step)
     for event in (*events, *incidents):
         records.event(step, **event)
     if origin.kind != "resume":

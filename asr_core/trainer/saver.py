@@ -57,6 +57,11 @@ class Saver:
     def mark_saved(self) -> None:
         self._saved = self._version
 
+    @property
+    def lacks_scores(self) -> bool:
+        """Whether this step has been saved before its validation. Only rank 0 knows."""
+        return self._saved == (self._state.progress.step, False) != self._version
+
     def falls_on(self, step: int) -> bool:
         return falls_on(step, self._config.every_steps)
 

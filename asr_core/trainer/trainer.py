@@ -12,10 +12,10 @@ from asr_core.config import TrainConfig
 from asr_core.data.plan import Plan, Update
 from asr_core.distributed.group import Group, PeerLost
 from asr_core.errors import Ended, Refused, Stopped
-from asr_core.evaluation import runner
 from asr_core.evaluation.validation import Verdict
 from asr_core.layers import SpeechModel
-from asr_core.run.crashes import CrashLog
+from asr_core.run.crashes import CrashLog, after_step
+from asr_core.run.history import PREFLIGHT, PROOF, SAVE, VALIDATION
 from asr_core.trainer.accelerator import Accelerator
 from asr_core.trainer.extra_state import ExtraState
 from asr_core.trainer.reporter import Reporter
@@ -51,6 +51,7 @@ class Trainer:
         self._saver, self._reporter, self._group, self._crashes = saver, reporter, group, crashes
         self._deadline, self._tolerance = deadline, Tolerance(config.max_set_aside)
         self._extra, self._checkpoint_due, self._out_of_time = extra, False, False
+        self._unvalidated_step: int | None = None
 
     @property
     def model(self) -> SpeechModel:
@@ -88,8 +89,9 @@ class Trainer:
     def updates(self) -> Iterator[Update]:
         """The updates still to be made. Pass each to `step`."""
         progress, config = self._progress, self._config
-        if self.validation_due:  # the last start was stopped before it could
-            self.validate()
+        if self.validation_due and not self._passes_validation_over():
+            self.validate()  # the last start has ended before it could
+            self.save()
         else:
             self._read_ahead()
         if not progress.is_finished(config):
@@ -99,7 +101,7 @@ class Trainer:
                 with self._saving_if_ended():
                     raise Stopped(f"The time of train.max_minutes={config.max_minutes:g} is up.")
             update = self._plan.update(progress.position)
-            if self._crashes.deaths(place_of(update)):
+            if self._crashes.wants_save_before(place_of(update)):
                 self._save(wait=True)
             yield update
             if progress.position == update.position:
@@ -115,13 +117,16 @@ class Trainer:
         started, number, reporter = time.perf_counter(), self._progress.step + 1, self._reporter
         work = self._begin(update, number)
         with self._saving_if_ended():
+            self._accelerator.before_update()
             outcomes = work.prepare()
             set_aside = [each for outcome in outcomes for each in outcome.set_aside]
             self._tolerance.add(sum(len(outcome.used) for outcome in outcomes), set_aside)
         self._extra.check()
         metrics = work.commit(outcomes)
         self._extra.may_change()
-        self._passed(place_of(update))
+        self._crashes.step += metrics is not None
+        self._crashes.leave()
+        self._crashes.passed(place_of(update), after_step(number - 1), PREFLIGHT)
         figures = self._group.gather_from(lambda: self._figures(work))
         reporter.incidents(number, *(each["incidents"] for each in figures))
         for each in set_aside:
@@ -145,11 +150,7 @@ class Trainer:
         """Score the dev set; return the score that train.best_by names, or NaN if it has none."""
         state, step = self._state, self._progress.step
         self._extra.check()
-        with self._saving_if_ended():
-            goes_on = not self._progress.is_finished(self._config)
-            self._accelerator.before_validation(goes_on=goes_on)
-            verdict = self._validate(step)
-        self._passed(runner.PLACE)
+        verdict = self._run_validation()
         self._read_ahead()
         self._reporter.flush_incidents(step)
         state.dev, self._progress.validation_due = verdict.scores | verdict.counts, False
@@ -157,10 +158,11 @@ class Trainer:
             if value is not None:
                 state.meters.note(name, Best(value, step, name in verdict.higher_is_better))
         self._reporter.validation(step, verdict, state.ranking)
-        if (score := verdict.scores.get(state.best_by)) is None:
-            return math.nan
-        self._checkpoint_due |= self._group.from_main(lambda: self._saver.is_among_best(score))
-        return score
+        score, saver = verdict.scores.get(state.best_by), self._saver
+        self._checkpoint_due |= self._group.from_main(
+            lambda: saver.lacks_scores or (score is not None and saver.is_among_best(score))
+        )
+        return math.nan if score is None else score
 
     def save(self) -> None:
         """Save a checkpoint, in the background where memory allows."""
@@ -172,15 +174,51 @@ class Trainer:
         self._reporter.close()
         if not self._progress.step and self._config.max_steps != 0:
             raise Refused("No update was made. See events.jsonl for utterances set aside.")
-        if self._state.dev is None:
+        if self._state.dev is None and self._unvalidated_step != self._progress.step:
             self.validate()
         self._save(wait=True, last=True)
+
+    def _run_validation(self) -> Verdict:
+        crashes = self._crashes
+        if self._state.dev is None:  # so that a resume makes up for one that was not due, too
+            self._progress.validation_due = True
+        if crashes.is_wary_of(VALIDATION) or crashes.is_wary_of(PROOF):
+            self._save(wait=True)
+        with self._saving_if_ended():
+            try:
+                goes_on = not self._progress.is_finished(self._config)
+                self._accelerator.before_validation(goes_on=goes_on)
+                verdict = self._validate(self._progress.step)
+            except Stopped:
+                crashes.stop_in_validation()
+                raise
+        crashes.leave()
+        crashes.passed(VALIDATION)
+        return verdict
+
+    def _passes_validation_over(self) -> bool:
+        """One that is longer than the job's slots must not keep the run from training."""
+        if not self._crashes.gives_up_validation():
+            return False
+        self._progress.validation_due, self._unvalidated_step = False, self._progress.step
+        if self._group.is_main:
+            message = (
+                "Start after start has ended in validation, so this one is passed over. Give the "
+                "job more time, or a smaller data.dev."
+            )
+            self._reporter.report("validation_passed_over", message)
+        self._reporter.flush_incidents(self._progress.step)
+        return True
 
     def _save(self, *, wait: bool, last: bool = False) -> None:
         self._extra.check()
         self._reporter.records.sync()
         if self._progress.step or self._config.max_steps == 0:  # which asks for the untrained model
-            self._saver.save(wait=wait, last=last)
+            self._crashes.turn_to(SAVE)
+            # The copy for a save in the background may be what has killed an earlier start.
+            self._saver.save(wait=wait or self._crashes.is_wary_of(SAVE), last=last)
+            self._crashes.leave()
+            self._crashes.passed(SAVE)
         self._checkpoint_due = False
         self._reporter.flush_incidents(self._progress.step)
 
@@ -211,12 +249,6 @@ class Trainer:
             return config.max_steps or 0
         left = (config.max_epochs - epoch) * self._plan.updates_in(epoch) - update
         return min(self._progress.step + left, config.max_steps or self._progress.step + left)
-
-    def _passed(self, place: str) -> None:
-        self._crashes.leave()
-        if self._crashes.passed(place) and self._group.is_main:
-            message = f"Got past {place} one utterance at a time. Micro-batches stay smaller."
-            self._reporter.report("micro_batches_shrunk", message, ceiling=self._crashes.ceiling)
 
     def _figures(self, work: Transaction) -> dict[str, Any]:
         """What this rank tells the others after each update. Rank 0's clock decides."""

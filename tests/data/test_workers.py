@@ -92,15 +92,40 @@ def test_following_another_reader_drops_what_is_under_way_and_its_faults(own_cor
     assert time.monotonic() - started < 30  # the slow share would take a minute
 
 
-def test_a_worker_that_freezes_in_the_middle_of_its_reply_is_named(own_corpus, start):
-    reader = make_reader(own_corpus)
-    workers = start([reader], timeout=1, receives_ahead=False)
-    workers.follow(reader, iter([items(reader, *range(24)) * 4]))  # more than a socket holds
+def test_a_worker_that_freezes_in_the_middle_of_its_reply_is_replaced(own_corpus, start):
+    reader, losses = make_reader(own_corpus), []
+    workers, share = start([reader], timeout=1, receives_ahead=False), items(reader, *range(24))
+    workers.follow(reader, iter([share]))  # more than a socket holds
     (worker,) = workers._busy
     assert worker.connection.recv(1, 2)  # MSG_PEEK: the reply has begun
     psutil.Process(worker._process.pid).suspend()
-    with pytest.raises(WorkerLost, match="frozen for 1 s"):
-        workers.take(no_tick)
+    assert_as_read_here(workers.take(no_tick, losses.append), reader, share)
+    assert len(losses) == 1 and "frozen for 1 s" in str(losses[0])
+
+
+def test_a_request_does_not_wait_for_a_frozen_worker(own_corpus, start):
+    reader = make_reader(own_corpus)
+    workers, many = start([reader], timeout=1), items(reader, *[0] * 30_000)
+    psutil.Process(workers._idle[0]._process.pid).suspend()
+    workers.follow(reader, iter([many]))  # more than a socket holds
+    workers.follow(reader, iter([share := items(reader, 1)]))
+    assert_as_read_here(workers.take(no_tick), reader, share)
+
+
+def test_only_losses_in_quick_succession_end_the_work(own_corpus, start):
+    reader = make_reader(own_corpus)
+    workers = start([reader], receives_ahead=False)
+
+    def lose_and_take(shares):
+        workers._idle[0]._process.kill()
+        workers._idle[0]._process.join()
+        workers.follow(reader, iter([items(reader, 0)] * shares))
+        assert all(workers.take(no_tick) for _ in range(shares))
+
+    for shares in (10, 10, 10, 1, 1):
+        lose_and_take(shares)
+    with pytest.raises(WorkerLost, match="SIGKILL"):
+        lose_and_take(1)
 
 
 def test_a_share_that_there_is_no_memory_to_receive_is_left_to_the_rank(

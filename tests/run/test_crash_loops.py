@@ -1,10 +1,8 @@
 import json
-import random
 
 import pytest
 
-from asr_core.run import crashes
-from tests.support import Run
+from tests.support import Run, assert_identical, audio_of
 
 
 def restart_until_finished(run, faults, most):
@@ -38,25 +36,59 @@ def test_deaths_from_large_batches_shrink_them_and_cost_no_utterance(tmp_path, c
     assert run.events("micro_batches_shrunk") and not run.events("set_aside")
 
 
-def die(folder, place, *, utterance=None, idle=False):
-    """One start that reaches `place` and is killed there; return the next start's history."""
-    guard = crashes.CrashLog(lambda: None)
-    guard.open(folder, folder, 0, {"places": {}, "isolated": [], "ceiling": None})
-    guard.enter(place)
-    guard.note(1.0, utterance, idle=idle)
-    guard.close(as_death=True)
-    return crashes.review(folder, folder)[0]
+def test_micro_batches_grow_back_after_pre_emptions(tmp_path, corpus):
+    run = Run(tmp_path, corpus, train__max_steps=24)
+    for _ in range(3):
+        run.train(faults=[{"at": "forward", "do": "kill", "step": 2}], expect=-9)
+    counts = run.train().column("micro_batches")
+    assert min(counts[1], counts[20]) > 1 and counts[21:] == [1] * 3
 
 
-def test_pre_emptions_at_scattered_places_isolate_nothing(tmp_path):
-    draw = random.Random(0)
-    for _ in range(10):
-        history = die(tmp_path, f"update {draw.randrange(50)}")
-    assert history["isolated"] == [] and max(p["deaths"] for p in history["places"].values()) < 3
+def test_kills_in_validation_cost_the_training_nothing(tmp_path, corpus, unbroken):
+    run = Run(tmp_path, corpus, train__validate_every_steps=3)
+    run.train(faults=[{"at": "validation", "do": "kill"}], expect=-9)
+    for _ in range(2):
+        run.train(faults=[{"at": "validation", "do": "kill"}], expect=-9)
+        assert run.steps[-1] == 3
+    run.train(faults=[{"at": "validation", "do": "kill", "step": 6}], expect=-9)
+    assert run.steps[-1] == 6  # saved before its first death
+    assert run.train().column("micro_batches") == [1] * 8
+    assert [each["step"] for each in run.events("validation")] == [3, 6, 8]
+    assert run.state(6)["dev"]
+    assert_identical(run, unbroken)
 
 
-def test_a_death_while_idle_clears_the_count_and_the_suspect(tmp_path):
-    for utterance in (None, None, None, "innocent"):
-        die(tmp_path, "update 1", utterance=utterance)
-    assert die(tmp_path, "update 1", idle=True)["places"] == {}
-    assert json.loads((tmp_path / crashes.HISTORY).read_text())["isolated"] == []
+def test_slots_that_all_end_in_validation_still_finish_the_training(tmp_path, corpus, unbroken):
+    run = Run(tmp_path, corpus, train__validate_every_steps=3)
+    faults = [{"at": "validation", "do": "term"}]
+    assert restart_until_finished(run, faults, most=12) == 9
+    assert [each["step"] for each in run.events("validation_passed_over")] == [3, 6, 8]
+    assert_identical(run, unbroken)
+    assert [each["step"] for each in run.train().events("validation")] == [8]
+
+
+def test_a_save_that_kills_is_made_earlier_and_without_a_copy(tmp_path, corpus, unbroken):
+    run = Run(tmp_path, corpus, checkpoint__every_steps=4)
+    assert restart_until_finished(run, [{"at": "snapshot", "do": "kill"}], most=3) == 2
+    assert "died in a save" in run.events("crash")[0]["message"]
+    assert run.steps == [2, 4, 8]
+    assert_identical(run, unbroken)
+
+
+def test_a_death_in_the_recipes_own_loop_leads_to_a_save_before_it(tmp_path, corpus):
+    run = Run(tmp_path, corpus)
+    for _ in range(2):
+        run.train(faults=[{"at": "loop", "do": "kill", "step": 7}], expect=-9)
+    assert run.steps == [3, 6]
+
+
+def test_an_isolated_utterance_is_tried_again_once_its_file_has_changed(
+    tmp_path, own_corpus, unbroken
+):
+    name, run = unbroken.metrics[0]["utterances"][0], Run(tmp_path, own_corpus, train__max_steps=1)
+    run.exp_dir.mkdir()
+    as_before_0_5 = {"places": {}, "isolated": [name], "ceiling": 0.1}
+    (run.exp_dir / "crashes.json").write_text(json.dumps(as_before_0_5))
+    assert name not in run.here().metrics[0]["utterances"] and run.column("micro_batches") == [1]
+    audio_of(own_corpus, name).touch()
+    assert any(name in each for each in run.here(train__max_steps=12).column("utterances"))

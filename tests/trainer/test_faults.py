@@ -106,16 +106,24 @@ def test_vanished_storage_saves_and_stops_without_a_loss(tmp_path, own_corpus):
     assert_identical(run.train(data__corpus_dir=tmp_path / "elsewhere"), reference)
 
 
-@pytest.mark.parametrize(("action", "words"), [("kill", "SIGKILL"), ("suspend", "frozen for 3 s")])
-def test_a_dead_or_frozen_worker_ends_the_job_by_name(tmp_path, corpus, action, words):
-    run = Run(tmp_path, corpus, data__num_workers=1, distributed__timeout_seconds=3)
-    process = run.start(train__max_steps=10_000)
-    run.wait_for_step(2, process)
+@pytest.mark.parametrize(("action", "words"), [("kill", "SIGKILL"), ("suspend", "frozen for 2 s")])
+def test_a_dead_or_frozen_worker_is_replaced(tmp_path, corpus, unbroken, action, words):
+    run = Run(tmp_path, corpus, data__num_workers=1, distributed__timeout_seconds=2)
+    process = run.start(faults=[{"at": "forward", "do": "slow"}])
+    run.wait_for_step(1, process)
     (worker,) = psutil.Process(process.pid).children()
     getattr(worker, action)()
-    run.finish(process, expect=1)
-    assert f"loader worker 0 (pid {worker.pid})" in run.output and words in run.output
-    assert run.steps == [len(run.metrics)]
+    run.finish(process)
+    (event,) = run.events("worker_replaced")
+    assert f"loader worker 0 (pid {worker.pid})" in event["message"] and words in event["message"]
+    assert_identical(run, unbroken)
+
+
+def test_a_worker_that_keeps_dying_is_named_with_its_file_after_a_save(tmp_path, corpus, unbroken):
+    name, run = unbroken.metrics[2]["utterances"][0], Run(tmp_path, corpus, data__num_workers=1)
+    run.train(faults=[{"at": "loading", "do": "segfault", "utterance": name}], expect=1)
+    assert len(run.events("worker_replaced")) == 2 and run.steps == [2]
+    assert "loader worker 0" in run.status["message"] and f"{name}.flac" in run.status["message"]
 
 
 def test_slow_storage_is_waited_for(tmp_path, corpus, unbroken):

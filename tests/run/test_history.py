@@ -1,0 +1,80 @@
+import json
+import random
+
+import pytest
+
+from asr_core.drill.damage import damage
+from asr_core.run.crashes import CrashLog
+from asr_core.run.history import ACCELERATION, HISTORY, TRAINING, VALIDATION, History, Note, review
+
+
+def after(*notes, history=None):
+    history = history or History()
+    for note in notes:
+        history.learn(note, note.step)
+    return history
+
+
+def three_deaths(step, cost=8.0, place=None):
+    return [Note(place or f"update {step}", step, cost)] * 3
+
+
+def test_pre_emptions_at_scattered_places_limit_nothing():
+    history = after(*(Note(f"update {n}", n, 8.0) for n in range(50)))
+    assert not history.isolated and not history.holds
+
+
+def test_a_death_while_idle_clears_the_count_the_suspect_and_the_limits():
+    history = after(*three_deaths(1), Note("update 1", 1, 1.0, "innocent"))
+    assert history.holds.keys() == {TRAINING, ACCELERATION}
+    after(Note("update 1", 1, idle=True), history=history)
+    assert not history.places and not history.isolated and not history.holds
+
+
+def test_limits_do_not_outlast_their_cause_however_they_have_compounded():
+    history = after(*three_deaths(2), *three_deaths(4, cost=4.0))
+    assert history.hold(TRAINING, 23).ceiling == 2.0
+    assert not history.hold(TRAINING, 24) and not history.hold(ACCELERATION, 24)
+
+
+def test_a_cause_that_lasts_costs_ever_fewer_deaths_and_is_forgotten_in_the_end():
+    history, step, episodes = History(), 0, 0
+    while step < 100_000:
+        step, episodes = (
+            after(*three_deaths(step), history=history).holds[TRAINING].until,
+            episodes + 1,
+        )
+    assert episodes == 7
+    assert after(*three_deaths(10**8), history=history).holds[TRAINING].updates == 20
+
+
+def test_deaths_in_validation_limit_validation_alone():
+    assert after(*three_deaths(5, place=VALIDATION)).holds.keys() == {VALIDATION}
+
+
+def die(folder, step=4):
+    log = CrashLog(lambda: None)
+    log.open(folder, folder, 0, History(), step)
+    log.enter(VALIDATION)
+    log.note(3.0)
+    log.close(as_death=True)
+
+
+@pytest.mark.parametrize("text", ["{}", "[]", "", '{"places": {"x": 1}, "isolated": []}'])
+def test_a_damaged_history_starts_afresh_with_a_warning(tmp_path, text):
+    (tmp_path / HISTORY).write_text(text)
+    history, (incident,) = review(tmp_path, tmp_path, 0)
+    assert history == History() and incident["event"] == "damaged_history"
+    assert review(tmp_path, tmp_path, 0) == (History(), [])
+
+
+def test_no_damage_to_the_history_or_a_note_ends_a_start(tmp_path):
+    draw = random.Random(0)
+    for _ in range(300):
+        die(tmp_path)
+        review(tmp_path, tmp_path, 0)
+        die(tmp_path)
+        damage(draw.choice([tmp_path / HISTORY, tmp_path / "doing-0"]), draw)
+        history, _ = review(tmp_path, tmp_path, 0)
+        history.write(tmp_path / HISTORY)
+        assert History.read(tmp_path / HISTORY) == history and json.dumps(history.wary)
