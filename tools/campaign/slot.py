@@ -1,0 +1,147 @@
+"""One start of the job under the supervisor's eye, and what must be true when it has ended."""
+
+import json
+import math
+import os
+import re
+import signal
+import socket
+import time
+import uuid
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import psutil
+
+from asr_core.errors import BY_STATUS, Stopped
+from tools.campaign.faults import Effect
+from tools.campaign.job import TIMEOUT_SECONDS, CampaignJob
+from tools.campaign.trap import Moment, Trap
+
+_HANG_SECONDS = 15 * TIMEOUT_SECONDS
+_STATUS_OF = {0: "finished"} | {kind.exit_code: status for status, kind in BY_STATUS.items()}
+_NOISE = re.compile(r"Traceback \(most|Exception ignored|Logging error")
+
+
+class Slot:
+    """It ends with SIGTERM, `updates` after its fault has passed, unless that is None."""
+
+    def __init__(self, job: CampaignJob, updates: int | None) -> None:
+        self.effect: Effect | None = None
+        self.lines: list[dict[str, Any]] = []
+        self.calls: dict[str, list[int]] = {}
+        self.code: int | None = None
+        self._job, self._updates_left, self.has_sent_stop = job, updates, False
+        self._undo_at, self._is_pending, self._is_armed = math.inf, False, False
+        self._status_before = job.status
+
+    def run(
+        self,
+        moment: Moment | None = None,
+        strike: Callable[[int], Effect] | None = None,
+        *,
+        measures: bool = False,
+    ) -> list[str]:
+        """Returns what has not held."""
+        job, address = self._job, f"\0asr-campaign-{uuid.uuid4().hex}"
+        job.trap, self._is_armed = Trap(address, moment, measures=measures), moment is not None
+        with ExitStack() as stack:
+            server = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+            server.bind(address)
+            server.listen()
+            server.settimeout(0.02)
+            process, heard = job.start(), time.monotonic()
+            stack.callback(self._undo)
+            stack.callback(job.kill)
+            while (code := process.poll()) is None:
+                if time.monotonic() > self._undo_at:
+                    self._undo()
+                if time.monotonic() > heard + _HANG_SECONDS:
+                    return [f"a hang: nothing for {_HANG_SECONDS} s"]
+                with suppress(TimeoutError):
+                    connection = stack.enter_context(server.accept()[0])
+                    if not self._hear(json.loads(connection.recv(1 << 16) or "{}"), strike):
+                        connection.close()
+                    heard = time.monotonic()
+            self.code = code
+            return self._judge(code, process.pid)
+
+    def _hear(self, message: dict[str, Any], strike: Callable[[int], Effect] | None) -> bool:
+        """Returns whether the process is to be left waiting."""
+        if "calls" in message:
+            self.calls.setdefault(message["calls"][0], []).append(message["calls"][1])
+        elif "update" in message:
+            self._on_update(message["update"])
+        elif "sprung" in message and strike:
+            self.effect, self._is_armed, self._is_pending = strike(message["pid"]), False, True
+            self._undo_at = time.monotonic() + self.effect.seconds
+            return self.effect.holds_on
+        return False
+
+    def _on_update(self, line: dict[str, Any]) -> None:
+        self.lines.append(line)
+        self._job.updates[line["step"]] = line
+        if self.effect and self._is_pending:
+            self.effect.updates -= 1
+            if self.effect.updates <= 0:
+                self._undo()
+        elif self._updates_left is not None and not self._is_armed and not self._must_exit:
+            self._updates_left -= 1
+            if self._updates_left == 0 and self._job.process:
+                os.kill(self._job.process.pid, signal.SIGTERM)
+                self.has_sent_stop = True
+
+    @property
+    def _must_exit(self) -> bool:
+        return bool(self.effect and self.effect.must_exit)
+
+    def _undo(self) -> None:
+        if self.effect and self._is_pending:
+            self._is_pending, self._undo_at = False, math.inf
+            self.effect.undo()
+
+    def _judge(self, code: int, session: int) -> list[str]:
+        job, findings = self._job, []
+        allowed = {0} | (self.effect.exits if self.effect else set())
+        if code not in allowed | ({Stopped.exit_code} if self.has_sent_stop else set()):
+            findings.append(f"exit status {code}: {job.status.get('message')}")
+        if noise := _NOISE.search(job.last_output):
+            findings.append(f"its output has '{noise[0]}'")
+        if code >= 0 and (finding := self._untrue_status(code)):
+            findings.append(finding)
+        if code == 0 and self._must_exit and len(self.lines) > 8:
+            findings.append("it has gone on as if nothing had happened")
+        is_by_signal = code == Stopped.exit_code and "eceived SIG" in job.status.get("message", "")
+        if is_by_signal and self.lines and not self._has_saved(self.lines[-1]["step"]):
+            findings.append(f"a stop signal has lost step {self.lines[-1]['step']}")
+        if orphans := _survivors(session):
+            findings.append(f"{orphans} processes have outlived the job")
+        return findings
+
+    def _untrue_status(self, code: int) -> str | None:
+        status, path = self._job.status, self._job.exp_dir / "status.json"
+        if not path.exists() and not self._status_before and "No space" in self._job.last_output:
+            return None  # there has never been room for one
+        if status.get("status") != _STATUS_OF.get(code):
+            return f"status.json says {status.get('status')} after exit status {code}"
+        if status["message"].partition("\n")[0] not in self._job.last_output:
+            return f"status.json is not of this start: {status['message']}"
+        return None
+
+    def _has_saved(self, step: int) -> bool:
+        return any(path.name == f"step-{step:08d}" for path in self._job.checkpoints)
+
+
+def _survivors(session: int) -> int:
+    """The processes of the job that are still there some seconds after its first has ended."""
+
+    def is_member(process: psutil.Process) -> bool:
+        with suppress(psutil.Error, ProcessLookupError):
+            return os.getsid(process.pid) == session and process.status() != psutil.STATUS_ZOMBIE
+        return False
+
+    deadline = time.monotonic() + TIMEOUT_SECONDS
+    while (count := sum(map(is_member, psutil.process_iter()))) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return count
