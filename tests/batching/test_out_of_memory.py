@@ -162,3 +162,11 @@ def test_the_preflight_allows_for_optimizer_state_that_is_still_to_come(
     run.train(train__max_steps=2).train()  # nor may a resume hold the state twice
     assert run.column("oom_retries") == [0] * 3 and max(run.column("micro_batches")) > 1
     assert_same_objective(run, reference)
+
+
+def test_validation_gets_its_micro_batches_back_after_a_shortage(tmp_path, corpus):
+    options = {"train__validate_every_steps": 1, "checkpoint__every_steps": 1}
+    run = Run(tmp_path, corpus, train__max_steps=6, checkpoint__keep_last=6, **options)
+    run.train(faults=[{"at": "validation", "do": "oom", "times": 3}])
+    limits = [run.state(step)["memory"][0]["dev"]["limit"] for step in (1, 6)]
+    assert limits[0] < 3 and limits[1] > 7  # which holds the largest micro-batch

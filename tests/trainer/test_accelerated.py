@@ -83,14 +83,14 @@ def test_an_overflow_is_redone_and_a_nan_is_traced_on_two_ranks(tmp_path, corpus
     assert run.column("utterances") == expected
 
 
-def test_a_death_turns_it_off_for_one_start(tmp_path, corpus):
+def test_a_crash_turns_it_off_for_a_start_and_two_kills_for_some_updates(tmp_path, corpus):
     run = Run(tmp_path, corpus, checkpoint__every_steps=1, checkpoint__background="false")
     run.train(faults=[{"at": "loss", "step": 2, "do": "segfault"}], expect=-11)
     run.here(train__max_steps=2)
     for _ in range(2):  # once may be a pre-emption
         run.train(faults=[{"at": "loss", "step": 3, "do": "kill"}], expect=-9)
-    run.here(train__max_steps=3)
-    assert run.column("accelerated") == [True, False, False]
+    run.here(train__max_steps=23)
+    assert run.column("accelerated") == [True] + [False] * 21 + [True]
     first, second = messages(run, "not_accelerated")
     assert "Segmentation fault" in first and "2 starts have been killed" in second
 

@@ -29,8 +29,8 @@ from tools.made_up import write_part
 
 STEPS, TIMEOUT_SECONDS, RETRY_SECONDS = 30, 6, 3
 _SPARE_BYTES = 1 << 30
-_SETTINGS = f"""+exp=tiny device=cpu model.dim=16 model.heads=2 model.hidden_dim=32 model.layers=2
-model.kernel_size=5 model.subsampling_channels=16 model.decoder_layers=1 train.batch_seconds=10
+_SETTINGS = f"""+exp=tiny device=cpu model.dim=16 model.heads=2 model.hidden_dim=32 model.layers=1
+model.kernel_size=5 model.subsampling_channels=16 model.decoder_layers=1 train.batch_seconds=8
 train.max_steps={STEPS} train.validate_every_steps=6 checkpoint.every_steps=2 checkpoint.keep_last=2
 distributed.timeout_seconds={TIMEOUT_SECONDS} data.io_retry_seconds={RETRY_SECONDS}
 memory.wait_seconds=2 distributed.nproc=${{oc.env:RANKS}} distributed.threads=1

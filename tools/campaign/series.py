@@ -31,12 +31,13 @@ def clean_run(setup: Setup, root: Path) -> tuple[CampaignJob, dict[str, float]]:
     with files.lock_beside(folder):
         if not (folder / "calls.json").exists():
             shutil.rmtree(folder, ignore_errors=True)
-            job, calls = CampaignJob(setup, folder, folder, root / "corpus"), {}
-            for updates, measures in ((2, True), (5, True), (None, False)):
+            job, calls = CampaignJob(setup, folder, folder, root / "corpus"), dict[str, float]()
+            for updates in (2, 5):
                 slot = Slot(job, updates)
-                if findings := slot.run(measures=measures):
+                if findings := slot.run(measures=True):
                     raise RuntimeError(f"Without any fault: {findings}. See {job.output}")
-                calls = {k: statistics.median(x) for k, x in slot.calls.items()} | calls
+                for target, counts in slot.calls.items():  # a first start or a resume makes more
+                    calls[target] = max(calls.get(target, 0), statistics.median(counts))
             shutil.rmtree(job.exp_dir)  # that one has been stopped and resumed
             if findings := Slot(job, None).run():
                 raise RuntimeError(f"Without any fault: {findings}. See {job.output}")
