@@ -1,18 +1,20 @@
 """Writing files so that a crash leaves the old contents or the new, never a mixture."""
 
+import errno
 import hashlib
 import json
 import os
 import shutil
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from asr_core.errors import Refused
+from asr_core.locks import Lock
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def sync(path: Path) -> None:
@@ -73,40 +75,46 @@ def require_unused(folder: Path) -> None:
         raise Refused(f"{folder} is in use. Name a new or an empty folder.")
 
 
-def lock_beside(path: Path) -> FileLock:
-    """A lock for making `path`. The system releases it when its holder dies."""
-    return FileLock(path.with_name(f".{path.name}.lock"))
+def lock_beside(path: Path) -> Lock:
+    """A lock for making `path`. It does not outlive its holder."""
+    return Lock(path.with_name(f".{path.name}.lock"))
 
 
 @contextmanager
 def whole_folder(folder: Path) -> Iterator[Path]:
     """Yield an empty folder that is synced and renamed to `folder` if the block succeeds.
 
-    The caller is the only writer. An existing `folder` is first renamed to `.<name>.replaced`,
-    which is still there, whole, if the process dies between the two renames.
+    The caller is the only writer.
     """
+    with scratch_for(folder) as partial:
+        yield partial
+        publish(partial, folder)
+
+
+@contextmanager
+def scratch_for(folder: Path) -> Iterator[Path]:
+    """Yield an empty hidden folder beside `folder`, which is removed unless it is published."""
     partial = folder.with_name(f".{folder.name}.partial")
-    replaced = folder.with_name(f".{folder.name}.replaced")
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(parents=True)
     try:
         yield partial
-        for path in [*partial.iterdir(), partial]:
-            sync(path)
-        if folder.exists():
-            shutil.rmtree(replaced, ignore_errors=True)
-            folder.rename(replaced)
-        partial.rename(folder)
-        sync(folder.parent)
-        shutil.rmtree(replaced, ignore_errors=True)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def make_once(folder: Path, name: str, write: Callable[[Path], object]) -> Path:
-    """The file `name` in `folder`. If it is not there, one of the processes that ask writes it."""
-    with lock_beside(folder):
-        if not (folder / name).exists():
-            with whole_folder(folder) as partial:
-                write(partial / name)
-    return folder / name
+def publish(partial: Path, folder: Path) -> None:
+    """Sync `partial`, and rename it to `folder`.
+
+    An existing `folder` is first renamed to `.<name>.replaced`, which is still there, whole, if
+    the process dies between the two renames.
+    """
+    replaced = folder.with_name(f".{folder.name}.replaced")
+    for path in [*partial.iterdir(), partial]:
+        sync(path)
+    if folder.exists():
+        shutil.rmtree(replaced, ignore_errors=True)
+        folder.rename(replaced)
+    partial.rename(folder)
+    sync(folder.parent)
+    shutil.rmtree(replaced, ignore_errors=True)

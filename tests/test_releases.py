@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from tests.support import FIXTURES, Run, asr, audio_of, write_part
+from tests.support import FIXTURES, ROOT, Run, asr, audio_of, write_part
 
 RECIPES = FIXTURES / "recipes-0.1.0"
 SMALL = {"model__dropout": 0, "model__dim": 8, "model__hidden_dim": 8, "model__layers": 1}
@@ -59,6 +59,26 @@ def test_a_recipe_of_0_1_0_trains_as_then_and_its_checkpoint_resumes_and_transcr
     assert_as_then(resumed.here(recipe=recipe), expected, 5)
     assert asr("transcribe", stored, audio_of(corpus, "2-1-0004")) == expected["transcript"]
     assert expected["transcript"].split()[1:]
+
+
+@pytest.mark.parametrize("recipe", [ROOT / "recipes/custom", RECIPES / "custom"])
+def test_a_run_of_0_1_0_that_lacked_a_file_makes_the_same_updates_after_it_turns_up(
+    tmp_path, corpus, recipe
+):
+    """It began without 1-1-0007 and without workers, and its recordings have moved since."""
+    stored = FIXTURES / "prepared-0.1.0"
+    folder = shutil.copytree(corpus / "train/1/1", tmp_path / "tones")
+    lines = (folder / "1-1.trans.txt").read_text().splitlines()
+    (folder / "all.csv").write_text(
+        "path,text\n" + "".join(f"{x[:8]}.flac,{x[9:]}\n" for x in lines)
+    )
+    lists = {"data__train": "[tones/all.csv]", "data__dev": None, "data__test": None}
+    run = Run(tmp_path, None, data__num_workers=1, **lists, **SMALL)
+    shutil.copytree(stored / "prepared", tmp_path / "data/prepared/custom")
+    shutil.copytree(stored / "step-00000004", run.checkpoint(4))
+    run.train(script=recipe / "train.py")
+    assert_as_then(run, json.loads((stored / "expected.json").read_text()), 5)
+    assert "the audio of 1-1-0007 has turned up" in run.output
 
 
 def test_a_recipe_of_0_1_0_and_its_checkpoint_go_on_accelerated(tmp_path, corpus):

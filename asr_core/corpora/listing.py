@@ -1,13 +1,17 @@
 """From manifests in any format to utterances with unique ids, found files and normalised text."""
 
+import copy
 import hashlib
+import re
 import sqlite3
 import unicodedata
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
+from dataclasses import fields, is_dataclass, replace
 from functools import lru_cache, partial
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from asr_core import files
 from asr_core.corpora import fairseq, json_lines, kaldi, table
@@ -27,10 +31,10 @@ def read_corpus(paths: Sequence[str | Path], text: TextConfig, options: ReadOpti
     manifests = [_checked(Path(path).expanduser().absolute()) for path in paths]
     contents = [files.sha256(each) for path in manifests for each in _files_of(path)]
     bases = [_bases(path, options) for path in manifests]
-    # `options` may be a whole data config. Sets that were prepared when 0 was its default for the
-    # loader workers must keep their key.
-    settings = str(options).replace("num_workers=None", "num_workers=0")
-    described = f"{_VERSION} {manifests} {contents} {bases} {text} {settings}"
+
+    def key(settings: object) -> str:
+        described = f"{_VERSION} {manifests} {contents} {bases} {text} {settings}"
+        return hashlib.sha256(described.encode(errors="replace")).hexdigest()
 
     def read() -> Iterator[Utterance | LeftOut]:
         with closing(sqlite3.connect("")) as database:  # on the disk, as there may be millions
@@ -40,7 +44,23 @@ def read_corpus(paths: Sequence[str | Path], text: TextConfig, options: ReadOpti
                 for entry in _entries(path, options):
                     yield _utterance(entry, part, audio, stored, text, options, database)
 
-    return Listing(hashlib.sha256(described.encode(errors="replace")).hexdigest(), read)
+    # `options` may be a whole data config, of which only these change what is read.
+    own = ReadOptions(**{x.name: getattr(options, x.name) for x in fields(ReadOptions)})
+    return Listing(key(own), read, former_keys=lambda saved: map(key, _former(options, saved)))
+
+
+def _former(options: ReadOptions, saved: Mapping[str, Any]) -> Iterator[str]:
+    """Before 0.5 the key held the whole of `options`: as they are today, or as a run has saved."""
+    then = copy.copy(options)
+    for name in saved.keys() & vars(options).keys() - {x.name for x in fields(ReadOptions)}:
+        now, value = getattr(options, name), saved[name]
+        if is_dataclass(now) and not isinstance(now, type):
+            value = replace(now, **{k: v for k, v in value.items() if hasattr(now, k)})
+        setattr(then, name, value)
+    for settings in (str(then), str(options)):
+        yield settings.replace("num_workers=None", "num_workers=0")
+        for default in (0, 2):  # of those releases
+            yield re.sub(r"num_workers=\w+", f"num_workers={default}", settings)
 
 
 def _checked(path: Path) -> Path:

@@ -25,7 +25,14 @@ def split_dev(whole: Listing, fraction: float) -> tuple[Listing, Listing]:
         def belongs(each: Utterance | LeftOut) -> bool:
             return (isinstance(each, Utterance) and is_held_out()(each)) == (name == "dev")
 
-        return Listing(f"{whole.key} {name} {fraction}", lambda: filter(belongs, whole))
+        def key(of_whole: str) -> str:
+            return f"{of_whole} {name} {fraction}"
+
+        return Listing(
+            key(whole.key),
+            lambda: filter(belongs, whole),
+            former_keys=lambda settings: map(key, whole.former_keys(settings)),
+        )
 
     return part("train"), part("dev")
 

@@ -1,7 +1,7 @@
 """What a corpus says about an utterance."""
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -36,6 +36,10 @@ class Listing:
 
     key: str
     read: Callable[[], Iterable[Utterance | LeftOut]]
+    # The keys that earlier releases gave the same utterances, given the `data.*` of an older run.
+    former_keys: Callable[[Mapping[str, Any]], Iterable[str]] = field(
+        default=lambda settings: (), kw_only=True
+    )
 
     def __iter__(self) -> Iterator[Utterance | LeftOut]:
         return iter(self.read())

@@ -1,24 +1,32 @@
 """The lhotse cut that an utterance becomes, once its audio has been looked at."""
 
-import hashlib
-import subprocess
+from collections.abc import Mapping
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from asr_core import files
 from asr_core.audio import Header, Unreadable, read_header
 from asr_core.corpora.utterance import Utterance, features_file
+from asr_core.data import commands
 
 SLACK_SECONDS = 0.5  # by so much a stated time may miss the end of the audio
 Cut = dict[str, Any]  # as lhotse serialises one
 
 
 class CutMaker:
-    """Looks at the audio. The output of commands is kept in `folder`."""
+    """Looks at the audio. The output of commands is kept in `folder`.
 
-    def __init__(self, folder: Path, *, keeps_parts: bool = False) -> None:
-        self._folder, self._keeps_parts = folder, keeps_parts
+    `headers` stand in, by utterance, for those of files that cannot be read just now.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        *,
+        keeps_parts: bool = False,
+        headers: Mapping[str, Header] | None = None,
+    ) -> None:
+        self._folder, self._keeps_parts, self._headers = folder, keeps_parts, headers or {}
         # Segments of one recording tend to follow each other.
         self._open = lru_cache(1024)(self._open_uncached)
 
@@ -27,32 +35,18 @@ class CutMaker:
             cut = _stored_cut(utterance, utterance.features)
         else:
             path, header = self._open(utterance.audio, utterance.command)
+            if isinstance(header, Unreadable) and not utterance.command:
+                header = self._headers.get(utterance.id, header)
             cut = header if isinstance(header, Unreadable) else _audio_cut(utterance, path, header)
         if isinstance(cut, dict) and self._keeps_parts and utterance.part is not None:
             cut["custom"] = {"part": utterance.part}
         return cut
 
     def _open_uncached(self, audio: Path, command: str | None) -> tuple[str, Header | Unreadable]:
-        path = audio.absolute()
+        path: Path | Unreadable = audio.absolute()
         if command:
-            try:
-                path = self._run(command, path)
-            except subprocess.CalledProcessError as error:
-                said = " ".join(error.stderr.decode(errors="replace").split())[-200:]
-                failure = f"`{command}` has failed with status {error.returncode}: {said}"
-                return "", Unreadable(failure)
-        return str(path), read_header(path)
-
-    def _run(self, command: str, where: Path) -> Path:
-        def write(path: Path) -> None:
-            with path.open("wb") as output:
-                streams: Any = {"stdin": subprocess.DEVNULL, "stderr": subprocess.PIPE}
-                shell = ["bash", "-o", "pipefail", "-c", command]
-                subprocess.run(shell, cwd=where, stdout=output, check=True, **streams)
-
-        self._folder.mkdir(exist_ok=True)
-        name = hashlib.sha256(f"{where}\0{command}".encode()).hexdigest()[:24]
-        return files.make_once(self._folder.absolute() / name, "audio", write)
+            path = commands.output_of(command, audio.absolute(), self._folder)
+        return ("", path) if isinstance(path, Unreadable) else (str(path), read_header(path))
 
 
 def _audio_cut(utterance: Utterance, path: str, header: Header) -> Cut | Unreadable:

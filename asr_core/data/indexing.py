@@ -2,20 +2,22 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import asdict
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
-from asr_core import files
+from asr_core import files, kept
 from asr_core.audio import Unreadable
+from asr_core.corpora.paths import locate
 from asr_core.corpora.utterance import LeftOut, Utterance
-from asr_core.data import manifest
-from asr_core.data.cuts import Cut, CutMaker, said_of
+from asr_core.data import commands, manifest
+from asr_core.data.cuts import Cut, CutMaker, file_of, said_of
 from asr_core.data.manifest import LEFT_OUT, Manifest
 from asr_core.errors import Refused
 from asr_core.tokenizer import Tokenizer, frames_needed
@@ -25,19 +27,29 @@ _READERS = 8
 _CHUNK = 64  # utterances for a thread at a time
 
 
+class Written(NamedTuple):
+    fingerprint: str
+    kept: int
+    listed: int  # with those that were filtered or unreadable
+    unreadable: dict[str, dict[str, Any]]
+    example: str  # of what was left out
+
+
 def write_set(
     folder: Path,
     name: str,
     utterances: Iterable[Utterance | LeftOut],
     keeps: Callable[[float], bool],
     make_cut: CutMaker,
-) -> None:
+    without: Mapping[str, str] | None = None,
+) -> Written:
+    """Those in `without` count as unreadable, for the reasons given, whatever their audio is."""
     unreadable: dict[str, dict[str, Any]] = {}
     counts, example = Counter[str](), ""
 
-    def kept_cuts(note: Callable[[str], object]) -> Iterator[Cut]:
+    def kept_cuts(note: Callable[[str], object], used: _Outputs) -> Iterator[Cut]:
         nonlocal example
-        pairs = _with_cuts(utterances, make_cut)
+        pairs = _with_cuts(utterances, make_cut, without or {})
         for each, cut in tqdm(pairs, name, unit=" utterances", leave=False, disable=None):
             if isinstance(cut, Unreadable):
                 reason = cut.reason
@@ -51,33 +63,49 @@ def write_set(
             else:
                 _check_length(name, cut)
                 counts["kept"] += 1
+                used.note(each, cut)
                 yield cut
                 continue
             example = example or f"{each.id}: {reason}"
             note(f"{each.id}\t{' '.join(reason.split())}\n")
 
-    with (folder / LEFT_OUT).open("w", encoding="utf-8") as notes:
-        fingerprint = manifest.write_manifest(folder, kept_cuts(notes.write))
-    if not counts["kept"]:
-        why = f"all its utterances are left out, such as {example}" if example else "it lists none"
-        raise Refused(f"The {name} set is empty: {why}. Check data.train, data.dev and data.test.")
+    with (folder / LEFT_OUT).open("w", encoding="utf-8") as notes, _Outputs(folder) as outputs:
+        fingerprint = manifest.write_manifest(folder, kept_cuts(notes.write, outputs))
     info = {"fingerprint": fingerprint, "filtered": counts["filtered"], "unreadable": unreadable}
     files.write_json(folder / "info.json", {"version": manifest.VERSION, "columns": True, **info})
+    listed = counts.total() + len(unreadable)
+    return Written(fingerprint, counts["kept"], listed, unreadable, example)
 
 
-def is_current(folder: Path, make_cut: CutMaker) -> bool:
-    """Whether `folder` is whole, and none of the files that it left out has been repaired."""
-    try:
-        unreadable = Manifest(folder).unreadable
-    except (OSError, ValueError, KeyError, EOFError):
-        return False
-    return all(
-        isinstance(
-            make_cut(Utterance(name, Path(x["audio"]), "", **x.get("where", {}))), Unreadable
+class _Outputs(ExitStack):
+    """Lists the commands' outputs that a set uses, if it uses any."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self._path = folder / commands.LIST
+        self._write: Callable[[str], object] | None = None
+        self._last: Path | None = None
+
+    def note(self, each: Utterance | LeftOut, cut: Cut) -> None:
+        if isinstance(each, Utterance) and each.command and file_of(cut) != self._last:
+            self._write = self._write or self.enter_context(self._path.open("w")).write
+            self._last = file_of(cut)
+            self._write(commands.describe(each.command, each.audio, self._last))
+
+
+def turned_up(unreadable: Mapping[str, dict[str, Any]], make_cut: CutMaker) -> list[str]:
+    """Those of a set's unreadable utterances that can be read now."""
+
+    def is_readable(name: str, details: dict[str, Any]) -> bool:
+        utterance = Utterance(
+            name, locate(Path(), details["audio"]), "", **details.get("where", {})
         )
-        for name, x in unreadable.items()
-        if "audio" in x
-    )
+        try:
+            return not isinstance(make_cut(utterance), Unreadable)
+        except kept.Unwritable:  # there is nowhere to put its command's output
+            return False
+
+    return [name for name, x in unreadable.items() if "audio" in x and is_readable(name, x)]
 
 
 def too_wordy(train: Manifest, tokenizer: Tokenizer, frame_rate: float) -> dict[int, str]:
@@ -96,9 +124,8 @@ def too_wordy(train: Manifest, tokenizer: Tokenizer, frame_rate: float) -> dict[
 
 def write_without(folder: Path, whole: Manifest, reasons: dict[int, str]) -> None:
     cuts = (whole.entry(row) for row in range(len(whole)) if row not in reasons)
-    info = files.read_json(whole.folder / "info.json")
     files.write_json(
-        folder / "info.json", info | {"fingerprint": manifest.write_manifest(folder, cuts)}
+        folder / "info.json", whole.info | {"fingerprint": manifest.write_manifest(folder, cuts)}
     )
     notes = chain(whole.left_out(), ((whole.id(row), reason) for row, reason in reasons.items()))
     files.write_text(folder / LEFT_OUT, "".join(f"{name}\t{reason}\n" for name, reason in notes))
@@ -114,20 +141,20 @@ def write_with_columns(folder: Path, old: Manifest, listed: Iterable[Utterance |
         return cut
 
     manifest.write_manifest(folder, map(completed, map(old.entry, range(len(old)))))
-    files.write_json(
-        folder / "info.json", files.read_json(old.folder / "info.json") | {"columns": True}
-    )
+    files.write_json(folder / "info.json", old.info | {"columns": True})
     files.write_text(folder / LEFT_OUT, "".join(f"{name}\t{why}\n" for name, why in old.left_out()))
 
 
 def _with_cuts(
-    utterances: Iterable[Utterance | LeftOut], make_cut: CutMaker
+    utterances: Iterable[Utterance | LeftOut], make_cut: CutMaker, without: Mapping[str, str]
 ) -> Iterator[tuple[Utterance | LeftOut, Cut | Unreadable]]:
+    def cut_of(each: Utterance | LeftOut) -> Cut | Unreadable:
+        if isinstance(each, LeftOut):
+            return Unreadable(each.reason)
+        return Unreadable(without[each.id]) if each.id in without else make_cut(each)
+
     def look_at(chunk: list[Utterance | LeftOut]) -> list[Cut | Unreadable]:
-        return [
-            Unreadable(each.reason) if isinstance(each, LeftOut) else make_cut(each)
-            for each in chunk
-        ]
+        return list(map(cut_of, chunk))
 
     stream = iter(utterances)
     chunks = iter(lambda: list(islice(stream, _CHUNK)), [])

@@ -3,21 +3,39 @@
 import hashlib
 import json
 import os
+import struct
 import weakref
+import zlib
 from array import array
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from lhotse.cut.data import DataCut
 from lhotse.cut.set import deserialize_cut
+from numpy.lib import format as npy
 
 from asr_core import files
 from asr_core.data.cuts import Cut, file_of
+from asr_core.errors import Stopped
 
 VERSION = 1
-LEFT_OUT = "left_out.tsv"
+CUTS, INFO, LEFT_OUT = "cuts.jsonl", "info.json", "left_out.tsv"
+_MOST_CHECKED_ROWS = 50_000
+
+
+class DamagedSet(Stopped):
+    def __init__(self, folder: Path, problem: str) -> None:
+        super().__init__(folder, problem)
+        self.folder, self.problem = folder, problem
+
+    def __str__(self) -> str:
+        return (
+            f"The prepared set {self.folder} has been damaged ({self.problem}). "
+            "The next start prepares it again."
+        )
 
 
 class About(NamedTuple):
@@ -30,22 +48,30 @@ class About(NamedTuple):
 
 
 class Manifest:
-    """A prepared data set. The index is memory-mapped, so all processes share one copy."""
+    """A prepared data set.
+
+    Nothing is memory-mapped, since a mapped file that is cut short kills its reader with SIGBUS.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        info = files.read_json(folder / "info.json")
-        self.fingerprint: str = info["fingerprint"]  # of ids, durations and texts; not of paths
-        self.filtered: int = info["filtered"]
-        self.unreadable: dict[str, dict[str, Any]] = info["unreadable"]
-        self.milliseconds = np.load(folder / "milliseconds.npy", mmap_mode="r")
-        self.characters = np.load(folder / "characters.npy", mmap_mode="r")
-        self.has_columns: bool = info.get("columns", False)  # before 0.3 they were dropped
-        parts = folder / "parts.npy"  # for data.weights: each row's place in data.train
-        self.parts = np.load(parts, mmap_mode="r") if parts.exists() else None
-        self._offsets = np.load(folder / "offsets.npy", mmap_mode="r")
-        self._file = os.open(folder / "cuts.jsonl", os.O_RDONLY)
-        weakref.finalize(self, os.close, self._file)
+        try:
+            self.info: dict[str, Any] = files.read_json(folder / INFO)
+            self.fingerprint: str = self.info["fingerprint"]  # of ids, durations and texts alone
+            self.filtered: int = self.info["filtered"]
+            self.unreadable: dict[str, dict[str, Any]] = self.info["unreadable"]
+            self.has_columns: bool = self.info.get("columns", False)  # before 0.3 they were dropped
+            self.milliseconds = np.load(folder / "milliseconds.npy")
+            self.characters = np.load(folder / "characters.npy")
+            parts = folder / "parts.npy"  # for data.weights: each row's place in data.train
+            self.parts = np.load(parts) if parts.exists() else None
+            self._offsets = _Column(folder / "offsets.npy", "q")
+            sums = folder / "line_checksums.npy"  # since 0.5
+            self._checksums = _Column(sums, "I") if sums.exists() else None
+            self._file = _open_for(self, folder / CUTS)
+            self._size = os.fstat(self._file).st_size
+        except (FileNotFoundError, ValueError, LookupError, TypeError, EOFError) as error:
+            raise DamagedSet(folder, f"{type(error).__name__}: {error}") from error
 
     def __len__(self) -> int:
         return len(self.milliseconds)
@@ -88,9 +114,78 @@ class Manifest:
             yield from (line.rstrip("\n").partition("\t")[::2] for line in lines)
 
     def entry(self, index: int) -> Cut:
-        start, end = map(int, self._offsets[index : index + 2])
-        entry: Cut = json.loads(os.pread(self._file, end - start, start))
-        return entry
+        if not 0 <= index < len(self):
+            raise IndexError(f"{self.folder} has no row {index}.")
+        with suppress(struct.error, ValueError):
+            start, end = self._offsets.read(index, 2)
+            if 0 <= start < end <= self._size:
+                line = os.pread(self._file, end - start, start)
+                if not self._checksums or self._checksums.read(index, 1) == (zlib.crc32(line),):
+                    entry: Cut = json.loads(line)
+                    return entry
+        for path in (self.folder / CUTS, *self.folder.glob("*.npy")):
+            with suppress(OSError):
+                os.utime(path)  # so that the next start reads it, however large it is
+        raise DamagedSet(self.folder, f"line {index + 1} of {CUTS} is not as it was written")
+
+
+class _Column:
+    """A .npy file of one dimension, which is read a few numbers at a time."""
+
+    def __init__(self, path: Path, code: str) -> None:
+        self._file, self._code, self._width = _open_for(self, path), code, struct.calcsize(code)
+        with open(self._file, "rb", closefd=False) as file:
+            npy.read_magic(file)
+            npy.read_array_header_1_0(file)
+            self._start = file.tell()
+
+    def read(self, index: int, count: int) -> tuple[int, ...]:
+        content = os.pread(self._file, count * self._width, self._start + index * self._width)
+        return struct.unpack(self._code * count, content)
+
+
+def _open_for(owner: object, path: Path) -> int:
+    descriptor = os.open(path, os.O_RDONLY)
+    weakref.finalize(owner, os.close, descriptor)
+    return descriptor
+
+
+def count_rows(folder: Path) -> int:
+    """Of a set that may be damaged, by whichever of its files are whole."""
+    for name, extra in (("milliseconds", 0), ("characters", 0), ("offsets", 1)):
+        with suppress(Exception):  # NumPy raises all kinds for a damaged header
+            return len(np.load(folder / f"{name}.npy", mmap_mode="r")) - extra
+    with (folder / CUTS).open("rb") as lines:
+        return sum(1 for _ in lines)
+
+
+def check(path: Path) -> None:
+    """What can be checked of the set with this file, without checksums. A large one is sampled."""
+    try:
+        found = Manifest(path.parent)
+        count, fingerprint = len(found), hashlib.sha256()
+        is_sound = len(found.characters) == count and isinstance(found.filtered, int)
+        is_sound &= all({"text", "reason"} <= each.keys() for each in found.unreadable.values())
+        step = 1 if count <= _MOST_CHECKED_ROWS else count // 1000
+        for row in range((count - 1) % step, count, step):
+            cut = found.entry(row)
+            milliseconds, text = _milliseconds(cut), about(cut).text
+            is_sound &= (milliseconds, len(text)) == (
+                found.milliseconds[row],
+                found.characters[row],
+            )
+            part = None if found.parts is None else found.parts[row]
+            is_sound &= part is None or part == cut["custom"]["part"]
+            is_sound &= part is not None or "custom" not in cut
+            file_of(cut)
+            fingerprint.update(_identity(cut))
+    except DamagedSet as error:
+        raise ValueError(error.problem) from error
+    noted = {name for name, _ in found.left_out()}
+    if not is_sound or not noted >= found.unreadable.keys():
+        raise ValueError("its files do not agree")
+    if step == 1 and fingerprint.hexdigest() != found.fingerprint:
+        raise ValueError(f"{CUTS} does not match the set's fingerprint")
 
 
 def about(cut: Cut) -> About:
@@ -101,19 +196,36 @@ def about(cut: Cut) -> About:
 def write_manifest(folder: Path, cuts: Iterable[Cut]) -> str:
     """Stream `cuts` and their index into `folder`, and return their fingerprint."""
     offsets, milliseconds, characters = array("q", [0]), array("i"), array("i")
-    parts, fingerprint = array("h"), hashlib.sha256()
-    with (folder / "cuts.jsonl").open("wb") as file:
+    parts, checksums, fingerprint = array("h"), array("I"), hashlib.sha256()
+    with (folder / CUTS).open("wb") as file:
         for cut in cuts:
-            text = cut["supervisions"][0]["text"]
-            offsets.append(offsets[-1] + file.write(json.dumps(cut).encode() + b"\n"))
-            milliseconds.append(max(1, round(cut["duration"] * 1000)))
-            characters.append(len(text))
+            line = json.dumps(cut).encode() + b"\n"
+            offsets.append(offsets[-1] + file.write(line))
+            checksums.append(zlib.crc32(line))
+            milliseconds.append(_milliseconds(cut))
+            characters.append(len(cut["supervisions"][0]["text"]))
             if "custom" in cut:
                 parts.append(cut["custom"]["part"])
-            fingerprint.update(f"{cut['id']}\t{milliseconds[-1]}\t{text}\n".encode())
-    np.save(folder / "offsets.npy", np.asarray(offsets))
-    np.save(folder / "milliseconds.npy", np.asarray(milliseconds))
-    np.save(folder / "characters.npy", np.asarray(characters))
+            fingerprint.update(_identity(cut))
+    _save(folder / "offsets.npy", offsets)
+    _save(folder / "line_checksums.npy", checksums)
+    _save(folder / "milliseconds.npy", milliseconds)
+    _save(folder / "characters.npy", characters)
     if len(parts) == len(characters):
-        np.save(folder / "parts.npy", np.asarray(parts))
+        _save(folder / "parts.npy", parts)
     return fingerprint.hexdigest()
+
+
+def _milliseconds(cut: Cut) -> int:
+    return max(1, round(float(cut["duration"]) * 1000))
+
+
+def _identity(cut: Cut) -> bytes:
+    return f"{cut['id']}\t{_milliseconds(cut)}\t{cut['supervisions'][0]['text']}\n".encode()
+
+
+def _save(path: Path, numbers: "array[int]") -> None:
+    """As `np.save` does, whose error on a full disk does not say that the disk is full."""
+    with path.open("wb") as file:
+        npy.write_array_header_1_0(file, npy.header_data_from_array_1_0(np.asarray(numbers)))
+        file.write(numbers)

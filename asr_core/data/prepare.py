@@ -1,26 +1,28 @@
-"""Preparation: manifests and the tokenizer, locked and keyed by what they are made from."""
+"""Preparation: manifests and the tokenizer, keyed by what they are made from."""
 
 import hashlib
 import json
 import logging
 import os
-import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
-from asr_core import files
+from asr_core import files, kept
 from asr_core.corpora.utterance import Listing, Utterance
-from asr_core.data import indexing, manifest
+from asr_core.data import indexing, manifest, pins
 from asr_core.data.augment import Augmentation
 from asr_core.data.config import DataConfig
-from asr_core.data.cuts import Cut, CutMaker, file_of
+from asr_core.data.cuts import Cut, file_of
 from asr_core.data.manifest import Manifest
+from asr_core.data.pins import Begun, Pin
+from asr_core.data.sets import TOO_LONG, AudioAway, Sets, pin_by_fingerprint
 from asr_core.errors import Refused
-from asr_core.tokenizer import UNKNOWN, Tokenizer, TokenizerConfig
+from asr_core.tokenizer import FIRST_PIECE, UNKNOWN, Tokenizer, TokenizerConfig
 
 log = logging.getLogger(__name__)
 _MOST_LISTED = 100
@@ -33,6 +35,17 @@ class TrainingData:
     dev: Manifest
     tokenizer: Tokenizer | None
     augmentation: Augmentation
+    _source: "_Source | None" = field(default=None, repr=False, compare=False, kw_only=True)
+
+
+@dataclass
+class _Source:
+    """What `prepare_training` has given, which a recipe may have changed since, and how."""
+
+    given: TrainingData
+    pins: dict[str, Pin]
+    run: Begun | None
+    again: Callable[[], TrainingData] | None
 
 
 def prepare_training(
@@ -50,24 +63,65 @@ def prepare_training(
     here. Otherwise the trainer sets them aside in each epoch. Without a `tokenizer`, batches have
     no tokens.
     """
+    run, root = pins.begun(), Path(data.prepared_dir)
     filters, weighted = (data.min_seconds, data.max_seconds), data.weights is not None
-    train_set = _prepare(data, "train", train, data.keeps, filters, keeps_parts=weighted)
-    pieces = (
-        _prepare_tokenizer(Path(data.prepared_dir), train_set, tokenizer) if tokenizer else None
-    )
+    sets = _sets(data, "train", train, data.keeps, filters, keeps_parts=weighted)
+    pin = run and (run.pins.get("train") or pin_by_fingerprint(root, run.fingerprint))
+    whole = (pin and sets.pinned(pin, data.io_retry_seconds)) or sets.current()
+    train_set = _with_columns(whole, train)
+    pieces = _prepare_tokenizer(root, train_set, tokenizer) if tokenizer else None
     if frame_rate and pieces:
         train_set = _alignable(train_set, pieces, frame_rate)
-    return TrainingData(
-        train=_announce("train", train_set),
-        dev=prepare_set(data, "dev", dev),
-        tokenizer=pieces,
-        augmentation=augmentation if data.augment else Augmentation(),
+    _announce("train", train_set)
+    dev_set, dev_pin = _held_out(data, "dev", dev)
+    given = TrainingData(
+        train_set, dev_set, pieces, augmentation if data.augment else Augmentation()
     )
+    inputs = {"train": train, "dev": dev, "augmentation": augmentation, "frame_rate": frame_rate}
+    again = partial(prepare_training, data, tokenizer, **inputs)  # type: ignore[arg-type]
+    found = {"train": sets.pin(whole), "dev": dev_pin}
+    return replace(given, _source=_Source(given, found, run, again))
 
 
 def prepare_set(data: DataConfig, name: str, utterances: Sequence[Utterance] | Listing) -> Manifest:
     """Prepare a dev or test set, unfiltered. Unreadable files will count as errors."""
-    return _announce(name, _prepare(data, name, utterances, lambda seconds: True, None))
+    return _held_out(data, name, utterances)[0]
+
+
+def pins_of(data: TrainingData) -> dict[str, Pin]:
+    """Empty if the recipe has put its training set together by itself."""
+    source = data._source
+    return source.pins if source and data.train is source.given.train else {}
+
+
+def as_begun(data: TrainingData, run: Begun | None) -> TrainingData:
+    """`data` with the sets that `run` has begun with, if they are of the same manifests."""
+    if (source := data._source) is None or source.again is None:
+        return data
+    if run == source.run or not pins_of(data):
+        return data
+    if run and run.keeps_dev and _fingerprints(run.pins) == _fingerprints(source.pins):
+        return data
+    log.info("Looking for the sets that this run goes on with.")
+    with pins.keeping(run):
+        found = source.again()
+    return replace(
+        data,
+        train=found.train,
+        dev=found.dev if data.dev is source.given.dev else data.dev,
+        tokenizer=found.tokenizer if data.tokenizer is source.given.tokenizer else data.tokenizer,
+        _source=found._source,
+    )
+
+
+def forget_utterances(data: TrainingData) -> None:
+    """Let go of the lists that `as_begun` needs, which may be large."""
+    if data._source:
+        data._source.again = None
+
+
+def _fingerprints(some: dict[str, Pin]) -> dict[str, str]:
+    return {name: pin.fingerprint for name, pin in some.items()}
 
 
 def warn_of_characters(name: str, prepared: Manifest, tokenizer: Tokenizer | None) -> None:
@@ -109,7 +163,26 @@ def _marks(cut: Cut) -> list[tuple[object, ...]]:
     ]
 
 
-def _prepare(
+def _held_out(
+    data: DataConfig, name: str, utterances: Sequence[Utterance] | Listing
+) -> tuple[Manifest, Pin]:
+    sets = _sets(data, name, utterances, lambda seconds: True, None)
+    run, found, owed = pins.begun(), None, None
+    if run and run.keeps_dev:
+        pin = run.pins.get("dev")
+        if pin and (name == "dev" or pin.key == sets.keys[0]):  # decoding has names of its own
+            try:
+                found = sets.pinned(pin, data.io_retry_seconds)
+            except AudioAway as away:
+                log.warning(f"{away.cause} It counts as errors, until a start finds it back.")
+                owed = pin
+        elif name == "dev":
+            found = sets.oldest()
+    found = found or sets.current()
+    return _announce(name, _with_columns(found, utterances)), owed or sets.pin(found)
+
+
+def _sets(
     data: DataConfig,
     name: str,
     utterances: Sequence[Utterance] | Listing,
@@ -117,15 +190,16 @@ def _prepare(
     settings: object,
     *,
     keeps_parts: bool = False,
-) -> Manifest:
+) -> Sets:
     # Whatever is younger than version 1 enters the key only where it is used, so old keys hold.
-    key = hashlib.sha256(f"{manifest.VERSION} {settings}".encode())
-    if keeps_parts:
-        key.update(b"with parts")
+    start = f"{manifest.VERSION} {settings}".encode() + (b"with parts" if keeps_parts else b"")
     if isinstance(utterances, Listing):
-        key.update(utterances.key.encode())
+        run = pins.begun()
+        former = utterances.former_keys(run.settings if run else {})
+        keys = [hashlib.sha256(start + each.encode()) for each in (utterances.key, *former)]
     else:
         _check_ids(name, utterances, data)
+        keys = [key := hashlib.sha256(start)]
         for each in utterances:
             extras = (each.start, each.duration, each.channel, each.command, each.features)
             line = f"{each.id}\t{each.audio.absolute()}\t{each.text}\t{each.speaker}\n"
@@ -135,17 +209,7 @@ def _prepare(
             if each.language or each.columns or keeps_parts:
                 key.update(_as_json(each, keeps_parts))
     files.make_folder(root := Path(data.prepared_dir), "data.prepared_dir")
-    label = re.sub(r"[^\w.-]", "_", name)
-    make_cut = CutMaker(root / "commands", keeps_parts=keeps_parts)
-    folder = root / f"{label}-{key.hexdigest()[:16]}"
-    with files.lock_beside(folder):
-        if not indexing.is_current(folder, make_cut):
-            with files.whole_folder(folder) as partial:
-                indexing.write_set(partial, name, utterances, keeps, make_cut)
-        prepared = Manifest(folder)
-    if isinstance(utterances, Listing) and not prepared.has_columns:
-        return _with_columns(prepared, utterances)
-    return prepared
+    return Sets(root, name, [x.hexdigest()[:16] for x in keys], utterances, keeps, keeps_parts)
 
 
 def _as_json(each: Utterance, keeps_part: bool) -> bytes:
@@ -155,12 +219,16 @@ def _as_json(each: Utterance, keeps_part: bool) -> bytes:
         raise Refused(f"The columns of {each.id} must be plain values: {error}.") from error
 
 
-def _with_columns(old: Manifest, listing: Listing) -> Manifest:
+def _with_columns(old: Manifest, listing: Sequence[Utterance] | Listing) -> Manifest:
     """A copy of a set from before 0.3, with its utterances, whatever has become of their audio."""
+    if old.has_columns or not isinstance(listing, Listing):
+        return old
     folder = old.folder.with_name(f"{old.folder.name}-columns-{old.fingerprint[:8]}")
-    files.make_once(
-        folder, "info.json", lambda x: indexing.write_with_columns(x.parent, old, listing)
-    )
+
+    def write(path: Path) -> None:
+        indexing.write_with_columns(path.parent, old, listing)
+
+    kept.make_once(folder, manifest.CUTS, write, manifest.check)
     return Manifest(folder)
 
 
@@ -204,7 +272,14 @@ def _alignable(train: Manifest, tokenizer: Tokenizer, frame_rate: float) -> Mani
             indexing.write_without(path.parent, train, reasons)
         files.write_json(path, len(reasons))
 
-    count = files.read_json(files.make_once(folder, "too_long.json", write))
+    def check(path: Path) -> None:
+        has_cuts = (folder / manifest.CUTS).exists()
+        if has_cuts:
+            manifest.check(folder / manifest.CUTS)
+        if files.read_json(path) != (len(train) - len(Manifest(folder)) if has_cuts else 0):
+            raise ValueError(f"{TOO_LONG} has the wrong number")
+
+    count = files.read_json(kept.make_once(folder, TOO_LONG, write, check))
     return Manifest(folder) if count else train
 
 
@@ -215,7 +290,13 @@ def _prepare_tokenizer(folder: Path, train: Manifest, config: TokenizerConfig) -
     def write(path: Path) -> None:
         path.write_bytes(Tokenizer.train(train.texts(), config).model)
 
-    tokenizer = Tokenizer(files.make_once(folder, "tokenizer.model", write).read_bytes())
+    def check(path: Path) -> None:
+        model = path.read_bytes()
+        # The pieces come first and the settings last, so a file that is cut short may still load.
+        if b"identity" not in model[-100:] or len(Tokenizer(model)) < FIRST_PIECE:
+            raise ValueError(f"{path.name} is cut short")
+
+    tokenizer = Tokenizer(kept.make_once(folder, "tokenizer.model", write, check).read_bytes())
     if config.kind != "char" and len(tokenizer) < config.vocab_size:
         log.warning(
             f"The training text gives only {len(tokenizer)} pieces, not the "

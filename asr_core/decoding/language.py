@@ -2,14 +2,15 @@
 
 import hashlib
 import logging
+import os
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
-from safetensors.numpy import load, save
+from safetensors.numpy import load, load_file, save
 
-from asr_core import files
+from asr_core import files, kept
 from asr_core.data.manifest import Manifest
 from asr_core.decoding.config import DecodeConfig
 from asr_core.errors import Refused
@@ -49,7 +50,7 @@ class Language:
         def write(path: Path) -> None:
             write_arpa(estimate(map(str.split, train.texts()), order), path)
 
-        return self._kept(f"lm{order}-{train.fingerprint[:16]}", "lm.arpa", write)
+        return self._kept(f"lm{order}-{train.fingerprint[:16]}", "lm.arpa", write, _check_arpa)
 
     @cached_property
     def ngram(self) -> NGram | None:
@@ -79,8 +80,14 @@ class Language:
         if self._folder:
             pieces = self.tokenizer.pieces
             rows = (" ".join([w, *(pieces[n] for n in ids)]) + "\n" for w, ids in spellings.items())
-            name = f"lexicon-{self.digest}"
-            self._kept(name, "lexicon.txt", lambda path: files.write_text(path, "".join(rows)))
+            text = "".join(rows)
+
+            def check(path: Path) -> None:
+                if sorted(path.read_text(encoding="utf-8").split("\n")) != sorted(text.split("\n")):
+                    raise ValueError("it has other words")
+
+            write = partial(files.write_text, text=text)
+            self._kept(f"lexicon-{self.digest}", "lexicon.txt", write, check)
         return spellings
 
     @cached_property
@@ -98,9 +105,12 @@ class Language:
 
         if not self._folder:
             return build()
-        name = f"graph-{self.digest}"
-        kept = self._kept(name, "hlg.safetensors", lambda path: path.write_bytes(save(build())))
-        return load(kept.read_bytes())
+
+        def write(path: Path) -> None:
+            path.write_bytes(save(build()))
+
+        path = self._kept(f"graph-{self.digest}", "hlg.safetensors", write, load_file)
+        return load(path.read_bytes())
 
     def prepare(self, last_stage: str | None) -> None:
         """Make the parts in turn, up to `last_stage`."""
@@ -116,12 +126,21 @@ class Language:
             return None
         return _existing("decode.lexicon", source, "lm, or a file with a word on each line")
 
-    def _kept(self, key: str, name: str, write: Callable[[Path], object]) -> Path:
+    def _kept(
+        self, key: str, name: str, write: Callable[[Path], object], check: kept.Check
+    ) -> Path:
         assert self._folder is not None
         files.make_folder(self._folder, "data.prepared_dir")
-        path = files.make_once(self._folder / key, name, write)
+        path = kept.make_once(self._folder / key, name, write, check)
         log.info(f"Using {path}")
         return path
+
+
+def _check_arpa(path: Path) -> None:
+    with path.open("rb") as file:
+        file.seek(max(0, os.path.getsize(path) - 16))
+        if not file.read().rstrip().endswith(b"\\end\\"):
+            raise ValueError(f"{path.name} is cut short")
 
 
 def _existing(key: str, given: str, expected: str) -> Path:

@@ -6,27 +6,26 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from asr_core import files
 from asr_core.errors import Refused
+from asr_core.locks import Busy, Lock
 
 RUNNING = "running"  # also what a job that was killed outright leaves behind
 _RESERVED_BYTES = 4096  # one block of the disk
 _DYING_SECONDS = 3  # a job that has just been killed may take a moment to let go
 
 
-def _lock(exp_dir: Path) -> FileLock:
-    return FileLock(exp_dir / ".lock")
+def _lock(exp_dir: Path) -> Lock:
+    return Lock(exp_dir / ".lock")
 
 
-def claim(exp_dir: Path) -> FileLock:
-    """Take the lock on `exp_dir`. The system releases it when its holder dies."""
+def claim(exp_dir: Path) -> Lock:
+    """Take the lock on `exp_dir`. It does not outlive its holder."""
     files.make_folder(exp_dir, "exp_dir")
     lock = _lock(exp_dir)
     try:
         lock.acquire(timeout=_DYING_SECONDS)
-    except Timeout as error:
+    except Busy as error:
         raise Refused(
             f"Another job is training in {exp_dir}. Wait for it, stop it, or set another exp_dir."
         ) from error
@@ -37,10 +36,9 @@ def claim(exp_dir: Path) -> FileLock:
 
 def is_claimed(exp_dir: Path) -> bool:
     try:
-        with _lock(exp_dir).acquire(timeout=0):
-            return False
-    except OSError as error:  # any other, such as a read-only copy, means that no job is here
-        return isinstance(error, Timeout)
+        return _lock(exp_dir).is_held()
+    except (OSError, Refused):  # a read-only copy, say, in which no job can be
+        return False
 
 
 def read_status(exp_dir: Path) -> dict[str, Any]:
@@ -71,7 +69,7 @@ def write_status(exp_dir: Path, status: str, message: str, **details: Any) -> No
 
 def write_status_if_free(exp_dir: Path, status: str, message: str) -> None:
     """For a process without the lock, which must not overwrite a live job's status."""
-    with suppress(OSError):
+    with suppress(OSError, Busy, Refused):
         exp_dir.mkdir(parents=True, exist_ok=True)
         with _lock(exp_dir).acquire(timeout=_DYING_SECONDS):
             write_status(exp_dir, status, message)

@@ -2,6 +2,7 @@
 
 import logging
 import uuid
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -9,15 +10,17 @@ from typing import Any
 
 import torch
 
+from asr_core import processes
 from asr_core.batching.share import SetAside
 from asr_core.batching.tolerance import check_share
 from asr_core.checkpoint.config import CheckpointConfig
 from asr_core.checkpoint.origin import Origin, find_origin
 from asr_core.checkpoint.store import Store
 from asr_core.config import RunConfig
+from asr_core.data import pins
 from asr_core.data.mix import Mix
 from asr_core.data.plan import Plan
-from asr_core.data.prepare import TrainingData
+from asr_core.data.prepare import TrainingData, as_begun, forget_utterances, pins_of
 from asr_core.distributed.group import Group
 from asr_core.errors import Refused, require
 from asr_core.layers.speech_model import SpeechModel, building_for
@@ -45,12 +48,15 @@ class Beginning:
     state: RunState
 
 
-def settle(cfg: RunConfig, recipe: Recipe, data: TrainingData, group: Group) -> Beginning:
+def settle(
+    cfg: RunConfig, recipe: Recipe, data: TrainingData | Callable[[], TrainingData], group: Group
+) -> Beginning:
     """All that can be decided and checked without the model. This settles parts of `cfg` too."""
     store = Store(Path(cfg.exp_dir))
+    origin = _agree_on_origin(group, store, cfg.checkpoint)
+    data = _agree_on_sets(group, data, group.from_main(lambda: _begun_with(cfg, origin)))
     left_out = [SetAside(k, "unreadable", v["reason"]) for k, v in data.train.unreadable.items()]
     check_share(left_out, len(data.train) + len(left_out), cfg.train.max_set_aside)
-    origin = _agree_on_origin(group, store, cfg.checkpoint)
     goes_on = origin.checkpoint if origin.kind != "finetune" else None
     so_far = goes_on.config["precision"] if goes_on else None
     cfg.precision = precision.for_training(cfg.precision, so_far, group)
@@ -66,6 +72,8 @@ def settle(cfg: RunConfig, recipe: Recipe, data: TrainingData, group: Group) -> 
     restore.check_compatible(cfg, origin, plan.identity)
     has_weights = cfg.decode.weights != "ema" or bool(cfg.train.ema_decay)
     require(has_weights, "decode.weights", "ema", "raw or null without train.ema_decay")
+    if group.is_main:
+        pins.write_pins(Path(cfg.exp_dir), data.train.fingerprint, pins_of(data))
     state = RunState(plan.identity, origin.requests, _run_id(origin, store), cfg.train.best_by)
     return Beginning(origin, plan, data, left_out, state)
 
@@ -116,6 +124,29 @@ def _agree_on_origin(group: Group, store: Store, config: CheckpointConfig) -> Or
             "file system that all of them share."
         )
     return origin
+
+
+def _begun_with(cfg: RunConfig, origin: Origin) -> pins.Begun | None:
+    """None if this start is to take the data as it is today."""
+    if not origin.checkpoint or origin.kind == "finetune" or "reset_dataloader" in origin.resets:
+        return None
+    keeps_dev = "reset_meters" not in origin.resets
+    return pins.Begun.of(origin.checkpoint, Path(cfg.exp_dir), keeps_dev=keeps_dev)
+
+
+def _agree_on_sets(
+    group: Group, data: TrainingData | Callable[[], TrainingData], run: pins.Begun | None
+) -> TrainingData:
+    """Audio may come or go between one rank's look and another's, so all take the first one's."""
+    stoppable = processes.handling_signals
+    with pins.keeping(run):
+        given = group.together_untimed(stoppable(at_once=True)(data)) if callable(data) else data
+    own = group.together_untimed(stoppable(at_once=True)(partial(as_begun, given, run)))
+    first = group.from_main(lambda: pins.Begun(own.train.fingerprint, pins_of(own)))
+    agreed = group.together_untimed(stoppable(at_once=True)(partial(as_begun, own, first)))
+    for each in (given, own, agreed):
+        forget_utterances(each)
+    return agreed
 
 
 def _run_id(origin: Origin, store: Store) -> str | None:

@@ -78,6 +78,7 @@ def test_a_set_from_before_0_3_gets_its_columns_and_keeps_its_utterances(
     info = files.read_json(old.folder / "info.json")
     del info["columns"]
     files.write_json(old.folder / "info.json", info)
+    (old.folder / "checksums.json").unlink()
     before = (old.folder / "cuts.jsonl").read_bytes()
     paths[1].unlink()
     new = prepare_set(config, "dev", listing)

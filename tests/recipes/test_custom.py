@@ -1,3 +1,4 @@
+import hashlib
 import shutil
 
 import numpy as np
@@ -5,6 +6,9 @@ import pytest
 import soundfile
 import yaml
 
+from asr_core import files
+from asr_core.checkpoint.format import Checkpoint
+from asr_core.data import pins
 from tests.support import ROOT, Run, asr
 
 CUSTOM = ROOT / "recipes" / "custom"
@@ -83,8 +87,41 @@ def test_without_data_the_message_says_what_to_give(run):
     )
 
 
-def test_sets_prepared_when_no_workers_were_the_default_are_found_again(run):
-    run.here("prepare.py", recipe=CUSTOM, data__num_workers=0)
-    prepared = sorted(run.folder.glob("data/prepared/custom/*"))
-    run.here("prepare.py", recipe=CUSTOM, data__num_workers=None)
-    assert prepared and sorted(run.folder.glob("data/prepared/custom/*")) == prepared
+def key_of_0_1_0(table, name, workers, retry_seconds):
+    """That release's folder name, which held all of `data.*`."""
+    settings = (
+        "DataConfig(audio_dir=None, audio_column=None, text_column=None, allow_commands=False, "
+        f"corpus_dir='{table.parents[1]}', prepared_dir='{table.parents[1]}/data/prepared/custom', "
+        "train=['my recordings/all.csv'], dev=[], test=[], min_seconds=None, max_seconds=40.0, "
+        "augment=True, speeds=[0.9, 1.0, 1.1], spec_augment=SpecAugmentConfig(probability=0.5, "
+        "time_warp=0, frequency_masks=2, frequency_mask_bins=15, time_masks=10, "
+        f"time_mask_frames=10, time_mask_fraction=0.1), num_workers={workers}, "
+        f"io_retry_seconds={retry_seconds}, dev_fraction=0.1)"
+    )
+    text = "TextConfig(case='upper', unicode='NFC', remove=None, punctuation='remove')"
+    contents, bases = [files.sha256(table)], [(table.parent, table.parent)]
+    listing = hashlib.sha256(f"1 {[table]} {contents} {bases} {text} {settings}".encode())
+    filters = (None, 40.0) if name == "train" else None
+    key = hashlib.sha256(f"1 {filters}{listing.hexdigest()} {name} 0.1".encode())
+    return f"{name}-{key.hexdigest()[:16]}"
+
+
+@pytest.mark.parametrize(("workers", "retry_seconds"), [(0, 15.0), (2, 15.0), (1, 3.0)])
+def test_sets_under_the_keys_of_earlier_releases_are_found(run, tmp_path, workers, retry_seconds):
+    """By today's settings, by those releases' defaults, or else by the settings of the run."""
+    is_resumed, prepared = workers == 1, tmp_path / "data/prepared/custom"
+    then = {"data__num_workers": workers, "data__io_retry_seconds": retry_seconds}
+    script = "train.py" if is_resumed else "prepare.py"
+    run.here(script, recipe=CUSTOM, **then)
+    (run.exp_dir / "sets.json").unlink(missing_ok=True)
+    for name in ("train", "dev"):
+        (folder,) = (path.parent for path in prepared.glob(f"{name}-*/cuts.jsonl"))
+        key = key_of_0_1_0(tmp_path / "my recordings/all.csv", name, workers, retry_seconds)
+        folder.rename(prepared / key)
+    before = sorted(prepared.glob("*/cuts.jsonl"))
+    if is_resumed:
+        with pins.keeping(pins.Begun.of(Checkpoint(run.checkpoint()), run.exp_dir)):
+            run.here("prepare.py", recipe=CUSTOM, data__num_workers=None)
+    else:
+        run.here("prepare.py", recipe=CUSTOM, data__num_workers=None)
+    assert sorted(prepared.glob("*/cuts.jsonl")) == before

@@ -1,0 +1,277 @@
+"""The sets in `prepared_dir`: finding the right one, or making it.
+
+The same inputs give another set once audio has gone or turned up. So a folder is named
+`<label>-<key of the inputs>.<fingerprint>`, and is only ever replaced by the same utterances.
+Before 0.5 the name ended with the key.
+"""
+
+import glob
+import json
+import logging
+import os
+import re
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from asr_core import files, kept
+from asr_core.audio import Header
+from asr_core.corpora.utterance import LeftOut, Utterance
+from asr_core.data import commands, indexing, manifest
+from asr_core.data.cuts import CutMaker
+from asr_core.data.manifest import CUTS, INFO, DamagedSet, Manifest
+from asr_core.data.pins import Pin
+from asr_core.errors import Refused
+
+log = logging.getLogger(__name__)
+TOO_LONG = "too_long.json"
+_MOST_PASSES = 3
+
+
+@dataclass
+class Sets:
+    """Those that have been, or can be, made of one list of utterances."""
+
+    root: Path
+    name: str
+    keys: Sequence[str]  # today's, then any that earlier releases gave the same inputs
+    utterances: Iterable[Utterance | LeftOut]
+    keeps: Callable[[float], bool]
+    keeps_parts: bool = False
+    _damaged: dict[Path, str] = field(default_factory=dict)
+
+    def current(self) -> Manifest:
+        """The set that has all the audio which can be read now."""
+        if found := self._find_current():
+            return found
+        try:
+            with kept.writing(self._stem, self._why()):
+                return self._find_current() or self._make_current()
+        except kept.Unwritable as refusal:
+            if (found := next(self._whole(self._folders()), None)) is None:
+                raise
+            log.warning(f"{self.name}: audio that has turned up stays left out. {refusal}")
+            return found
+
+    def oldest(self) -> Manifest:
+        """The best guess for a run that has not recorded its set."""
+        folders = sorted(self._folders(), key=_time_made)
+        return next(self._whole(folders), None) or self.current()
+
+    def pinned(self, pin: Pin, retry_seconds: float) -> Manifest | None:
+        """That very set, with today's paths; None if today's manifests give another.
+
+        Raises `AudioAway` if it must be made again, and some of its audio cannot be read.
+        """
+        if found := self._find_pinned(pin):
+            return self._reported(found)
+        if (other := next(self._whole(self._folders()), None)) and (
+            self.pin(other).listed != pin.listed or not os.access(self.root, os.W_OK)
+        ):
+            return None
+        with kept.writing(self._stem, self._why()):
+            found = self._find_pinned(pin) or self._make_pinned(pin, retry_seconds)
+        return found and self._reported(found)
+
+    def pin(self, prepared: Manifest) -> Pin:
+        return _pin(prepared.folder, len(prepared), prepared.info, self.keys[0])
+
+    @property
+    def _stem(self) -> Path:
+        return self.root / f"{_label(self.name)}-{self.keys[0]}"
+
+    def _folders(self) -> list[Path]:
+        """Those that lack the least come first."""
+        names = "|".join(re.escape(f"{_label(self.name)}-{key}") for key in self.keys)
+        pattern = re.compile(rf"(?:{names})(\.[0-9a-f]+)?")
+        folders = [self.root / x for x in sorted(os.listdir(self.root)) if pattern.fullmatch(x)]
+        return sorted(folders, key=lambda x: (len(_info(x).get("unreadable", ())), not x.suffix))
+
+    def _whole(self, folders: Iterable[Path]) -> Iterator[Manifest]:
+        for folder in folders:
+            problem = kept.damage(folder, CUTS, manifest.check) or commands.mend_outputs(folder)
+            try:
+                if not problem:
+                    yield Manifest(folder)
+            except DamagedSet as error:  # it is just being replaced
+                problem = error.problem
+            if problem and folder.exists():
+                self._damaged[folder] = problem
+
+    def _why(self) -> str:
+        damage = (f"{path.name} is damaged: {problem}" for path, problem in self._damaged.items())
+        return next(
+            damage, f"the {self.name} set is not prepared for this audio and these settings"
+        )
+
+    def _find_current(self) -> Manifest | None:
+        whole = self._whole(self._folders())
+        return next((x for x in whole if not self._turned_up(x.unreadable)), None)
+
+    def _find_pinned(self, pin: Pin) -> Manifest | None:
+        folders = self._folders()
+        if pin.key == self.keys[0]:
+            folders.insert(0, self.root / pin.folder)
+        likely = (x for x in folders if _may_have(x, pin.fingerprint))
+        return next((x for x in self._whole(likely) if x.fingerprint == pin.fingerprint), None)
+
+    def _turned_up(self, unreadable: Mapping[str, dict[str, Any]]) -> list[str]:
+        return indexing.turned_up(unreadable, self._cut_maker())
+
+    def _reported(self, prepared: Manifest) -> Manifest:
+        if names := self._turned_up(prepared.unreadable):
+            flag = "reset_dataloader" if self.name == "train" else "reset_meters"
+            log.warning(
+                f"{self.name}: the audio of {_some(names)} has turned up since this run began. The "
+                f"run keeps the set that it began with; checkpoint.{flag}=true takes the new one."
+            )
+        return prepared
+
+    def _cut_maker(self, headers: Mapping[str, Header] | None = None) -> CutMaker:
+        return CutMaker(self.root / commands.FOLDER, keeps_parts=self.keeps_parts, headers=headers)
+
+    def _make_current(self) -> Manifest:
+        self._warn_of_damage()
+        for passes_left in reversed(range(_MOST_PASSES)):
+            with files.scratch_for(self._stem) as partial:
+                maker = self._cut_maker()
+                written = indexing.write_set(partial, self.name, self.utterances, self.keeps, maker)
+                # Audio that was away for a moment would else be lost to the whole run.
+                if not (passes_left and self._turned_up(written.unreadable)):
+                    return self._publish(partial, written)
+        raise AssertionError("the last pass is always published")
+
+    def _make_pinned(self, pin: Pin, retry_seconds: float) -> Manifest | None:
+        if not self._warn_of_damage():
+            log.info(f"{self.name}: preparing the set that this run began with.")
+        headers: dict[str, Header] = {}
+        for _ in range(_MOST_PASSES):
+            with files.scratch_for(self._stem) as partial:
+                maker = self._cut_maker(headers)
+                written = indexing.write_set(
+                    partial, self.name, self.utterances, self.keeps, maker, pin.unreadable
+                )
+                away = {k: v for k, v in written.unreadable.items() if k not in pin.unreadable}
+                if written.fingerprint == pin.fingerprint:
+                    if headers:
+                        log.warning(f"{self.name}: the audio of {_some(list(headers))} has gone.")
+                    return self._publish(partial, written)
+                if written.listed != pin.listed or not away:
+                    if written.kept and not headers and not away:
+                        self._publish(partial, written)  # which `current` may well ask for next
+                    return None
+            # If most is away, the fault is rather in the paths, and those must not be stored.
+            known = self._headers(pin, away) if len(away) < written.kept else {}
+            headers |= known
+            if not self._wait_for({k: v for k, v in away.items() if k not in known}, retry_seconds):
+                if not known:
+                    break
+                retry_seconds = 0
+        raise AudioAway(self.name, away)
+
+    def _headers(self, pin: Pin, names: Iterable[str]) -> dict[str, Header]:
+        """What any copy of the set, even a damaged one, knows of audio that cannot be read now."""
+        found, wanted = {}, set(names)
+        for folder in _all_folders(self.root, self.name):
+            if _may_have(folder, pin.fingerprint):
+                with suppress(OSError), (folder / CUTS).open("rb") as lines:
+                    for line in lines:
+                        with suppress(ValueError, LookupError, TypeError):
+                            if (cut := json.loads(line))["id"] in wanted:
+                                audio = cut["recording"]
+                                sizes = audio["num_samples"], audio["sampling_rate"]
+                                found[cut["id"]] = Header(*sizes, len(audio["channel_ids"]))
+        return found
+
+    def _wait_for(self, away: Mapping[str, dict[str, Any]], seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        if away and seconds:
+            log.warning(f"{self.name}: waiting for the audio of {_some(list(away))}.")
+        while len(self._turned_up(away)) < len(away):
+            if (left := deadline - time.monotonic()) <= 0:
+                return False
+            time.sleep(min(left, 0.5))
+        return True
+
+    def _warn_of_damage(self) -> bool:
+        for folder, problem in self._damaged.items():
+            kept.warn_of_damage(folder, problem)
+        return bool(self._damaged)
+
+    def _publish(self, partial: Path, written: indexing.Written) -> Manifest:
+        if not written.kept:
+            why = f"all its utterances are left out, such as {written.example}"
+            raise Refused(
+                f"The {self.name} set is empty: {why if written.example else 'it lists none'}. "
+                "Check data.train, data.dev and data.test."
+            )
+        folder = self.root / f"{self._stem.name}.{written.fingerprint[:12]}"
+        kept.seal(partial)
+        files.publish(partial, folder)
+        self._damaged.clear()
+        return Manifest(folder)
+
+
+class AudioAway(Refused):
+    def __init__(self, name: str, away: Mapping[str, dict[str, Any]]) -> None:
+        self.cause = (
+            f"The {name} set that this run began with must be prepared again, but the audio of "
+            f"{_some(list(away))} cannot be read ({next(iter(away.values()))['reason']})."
+        )
+        super().__init__(
+            f"{self.cause} Put it back or correct data.corpus_dir, and the same command goes on. "
+            "Or set checkpoint.reset_dataloader=true to go on without it."
+        )
+
+
+def pin_by_fingerprint(root: Path, fingerprint: str) -> Pin | None:
+    """For a run that has only its checkpoint to say which training set it has begun with."""
+    for folder in _all_folders(root, "train"):
+        if _info(folder).get("fingerprint") != fingerprint:
+            continue
+        if (folder / TOO_LONG).exists():  # made from another, whose name it extends
+            folder = folder.with_name(folder.name.rpartition("-")[0])
+        with suppress(OSError, LookupError, TypeError, AttributeError):
+            return _pin(folder, manifest.count_rows(folder), _info(folder), None)
+    return None
+
+
+def _pin(folder: Path, rows: int, info: dict[str, Any], key: str | None) -> Pin:
+    unreadable = {name: each["reason"] for name, each in info["unreadable"].items()}
+    listed = rows + info["filtered"] + len(unreadable)
+    return Pin(info["fingerprint"], listed, unreadable, folder.name, key)
+
+
+def _all_folders(root: Path, name: str) -> list[Path]:
+    """Under any key, and with what a kill has left between the two renames of a replacement."""
+    label = glob.escape(_label(name))
+    return [*sorted(root.glob(f"{label}-*")), *sorted(root.glob(f".{label}-*.replaced"))]
+
+
+def _may_have(folder: Path, fingerprint: str) -> bool:
+    if f".{fingerprint[:12]}" in folder.name:
+        return True
+    return bool(_info(folder).get("fingerprint", fingerprint) == fingerprint)
+
+
+def _info(folder: Path) -> dict[str, Any]:
+    """Unchecked, and empty if it is plainly damaged."""
+    info = files.read_json_or(folder / INFO, None)
+    return info if isinstance(info, dict) and isinstance(info.get("unreadable"), dict) else {}
+
+
+def _time_made(folder: Path) -> float:
+    with suppress(OSError):
+        return (folder / INFO).stat().st_mtime
+    return 0
+
+
+def _label(name: str) -> str:
+    return re.sub(r"[^\w.-]", "_", name)
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
