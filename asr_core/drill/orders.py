@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 UPDATES, SAVE_EVERY, VALIDATE_EVERY = 6, 2, 4
-DEV_UTTERANCES = 100
+DEV_UTTERANCES = 32
 
 
 @dataclass(frozen=True)

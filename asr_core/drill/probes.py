@@ -66,12 +66,12 @@ class _Sample(Manifest):
 
     def __init__(self, whole: Manifest) -> None:
         super().__init__(whole.folder)
-        self._rows = np.linspace(0, len(whole) - 1, DEV_UTTERANCES, dtype=int)
+        self._whole, self._rows = whole, np.linspace(0, len(whole) - 1, DEV_UTTERANCES, dtype=int)
         self.milliseconds = self.milliseconds[self._rows]
         self.characters = self.characters[self._rows]
 
     def entry(self, index: int) -> Cut:
-        return super().entry(int(self._rows[index]))
+        return self._whole.entry(int(self._rows[index]))
 
 
 class _Probes:
