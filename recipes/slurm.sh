@@ -9,7 +9,9 @@ set -u
 
 python=${PYTHON:-python3}
 torchrun_ranks=${TORCHRUN_RANKS:-}  # for each node, with --ntasks-per-node=1; else a task is a rank
-most_idle=${MAX_IDLE_ATTEMPTS:-3}   # attempts in a row that may end without a new checkpoint
+# Attempts in a row that may end without a new checkpoint. A run needs up to seven to get past a
+# validation that always dies, so do not go below that.
+most_idle=${MAX_IDLE_ATTEMPTS:-10}
 linger_seconds=${LINGER_SECONDS:-60}  # how long a task may outlive another, as a frozen one would
 
 say() { echo "slurm.sh: $*" >&2; }

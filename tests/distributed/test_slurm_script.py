@@ -79,14 +79,14 @@ def test_requeues_go_on_while_checkpoints_appear_and_end_when_none_do(job):
     for step in range(5):
         saves = f"mkdir -p 'my exp/checkpoints/step-{step:08d}'; ends stopped"
         assert job.run(saves) == "requeued"
-    assert [job.run("ends failed") for _ in range(3)] == ["requeued", "requeued", 1]
+    assert [job.run("ends failed") for _ in range(10)] == ["requeued"] * 9 + [1]
     job.attempt = 0
     job.run("ends failed", SLURM_JOB_ID="42")
     assert "scontrol requeue 42" in job.calls
 
 
 def test_progress_counts_also_in_attempts_that_slurm_itself_has_requeued(job):
-    for step in range(4):
+    for step in range(11):
         assert job.run(f"mkdir -p 'my exp/checkpoints/step-{step:08d}'; kill -9 $PPID") == -9
     assert job.run("ends failed") == "requeued"
 
