@@ -5,8 +5,10 @@ import os
 import resource
 import signal
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 from asr_core.errors import Ended, Stopped
 
@@ -25,6 +27,7 @@ def stop_on_signals(first: Callable[[], None] = lambda: None) -> None:
     _received.clear()
     for number in STOP_SIGNALS:
         signal.signal(number, lambda number, _: _stop_now(number, first))
+    sys.unraisablehook = _stop_again
 
 
 @contextmanager
@@ -49,6 +52,16 @@ def _stop_now(number: int, first: Callable[[], None] = lambda: None) -> None:
     if not isinstance(sys.exc_info()[1], Ended | SystemExit):  # which has its own cause to report
         first()
         raise Stopped(f"Received {_received[0]}.")
+
+
+def _stop_again(dropped: Any) -> None:
+    """Python drops an exception that a signal raises in a finaliser, so the signal is repeated."""
+    if not isinstance(dropped.exc_value, Stopped):
+        sys.__unraisablehook__(dropped)
+        return
+    timer = threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGTERM))
+    timer.daemon = True
+    timer.start()
 
 
 def _stop_later(number: int) -> None:

@@ -88,6 +88,13 @@ def test_a_passing_io_error_is_retried(own_corpus):
     assert "No such file" in read(reader).recovered_from
 
 
+def test_storage_that_returns_while_it_is_being_probed_costs_no_utterance(own_corpus, monkeypatch):
+    reader = make_reader(own_corpus)
+    away, probe = own_corpus.rename(own_corpus.with_name("away")), reader._storage_is_gone
+    monkeypatch.setattr(reader, "_storage_is_gone", lambda: away.rename(own_corpus) and probe())
+    assert "No such file" in read(reader).recovered_from
+
+
 def test_vanished_storage_is_told_from_one_missing_file(own_corpus):
     reader = make_reader(own_corpus)
     audio_of(own_corpus, "1-1-0000").unlink()
