@@ -4,7 +4,7 @@ from asr_core.corpora.utterance import Listing, Utterance
 from asr_core.data.augment import Augmentation, NoiseMixer, SpecAugmentConfig
 from asr_core.data.batch import Batch
 from asr_core.data.config import DataConfig
-from asr_core.data.download import download_folder, missing_corpus
+from asr_core.data.download import download_folder, fetch_archive, missing_corpus
 from asr_core.data.manifest import Manifest
 from asr_core.data.prepare import (
     TrainingData,
@@ -26,6 +26,7 @@ __all__ = [
     "TrainingData",
     "Utterance",
     "download_folder",
+    "fetch_archive",
     "missing_corpus",
     "prepare_set",
     "prepare_training",

@@ -1,20 +1,31 @@
-"""Downloads that end whole or not at all."""
+"""Downloads that end whole and verified, or not at all."""
 
+import gzip
+import hashlib
 import http.client
 import logging
 import shutil
 import socket
 import tarfile
+import urllib.error
+import urllib.request
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from http import HTTPStatus
 from pathlib import Path
+from typing import Any
 
-from asr_core import files
+from lhotse.utils import safe_extract
+from tqdm import tqdm
+
+from asr_core import __version__, files
 from asr_core.errors import Refused
 
 log = logging.getLogger(__name__)
-_TIMEOUT_SECONDS = 60
+_TIMEOUT_SECONDS, _CHUNK = 60, 1 << 16
 _DEMO = "To try the toolkit without a corpus, run tools/demo.sh or `asr demo`."
+_DAMAGE = (tarfile.TarError, zlib.error, gzip.BadGzipFile)
 
 
 def missing_corpus(path: Path, holds: str) -> Refused:
@@ -29,7 +40,8 @@ def download_folder(destination: Path, url: str, fetch: Callable[[Path], Path]) 
     """Create `destination`, unless it has contents already.
 
     `fetch(staging)` downloads `url` and unpacks it under `staging`, and returns the folder that
-    is to become `destination`. After a failure a partial archive stays there, to be continued.
+    is to become `destination`. After a failure a partial archive stays there, to be continued,
+    unless the error is one of damage, such as a `tarfile.TarError`.
     """
     if _has_contents(destination):
         return
@@ -42,17 +54,105 @@ def download_folder(destination: Path, url: str, fetch: Callable[[Path], Path]) 
             if not _has_contents(destination):
                 log.info(f"Downloading {url} to {destination}")
                 staging.mkdir(exist_ok=True)
-                fetch(staging).rename(destination)
+                _checked(fetch(staging), staging).rename(destination)
                 shutil.rmtree(staging)
-    except (OSError, EOFError, http.client.HTTPException, tarfile.TarError, zlib.error) as error:
-        if isinstance(error, tarfile.TarError | zlib.error):  # not merely short, but damaged
+    except (OSError, EOFError, http.client.HTTPException, *_DAMAGE) as error:
+        problem = " ".join(str(error).split())
+        if isinstance(error, _DAMAGE):
             shutil.rmtree(staging, ignore_errors=True)
+            problem = f"the archive is damaged or is another one ({problem}), and is discarded"
         raise Refused(
-            f"Could not download {url}: {error}. Run the command again, or fetch and unpack the "
+            f"Could not download {url}: {problem}. Run the command again, or fetch and unpack the "
             f"archive by hand so that its files are in {destination}. {_DEMO}"
         ) from error
     finally:
         socket.setdefaulttimeout(timeout)
+
+
+def fetch_archive(url: str, staging: Path, *, md5: str | None = None, strict: bool = True) -> None:
+    """Download a tar archive, verify it, and unpack it in `staging`.
+
+    Another digest than `md5` is an error if `strict`, and else a warning: a mirror may have packed
+    the files anew. The compression's own checksum must hold in either case.
+    """
+    name = url.rpartition("/")[2]
+    path = staging / (name if name.endswith(".tar.gz") else "archive.tar.gz")
+    _download(url, path)
+    if md5 is not None and (found := _md5(path)) != md5:
+        if strict:
+            raise tarfile.ReadError(f"its MD5 is {found}, and the published one is {md5}")
+        log.warning(f"{url} is not the published archive: its MD5 is {found}, not {md5}.")
+    with _being_complete(), tarfile.open(path) as archive:
+        if hasattr(tarfile, "data_filter"):
+            archive.extractall(staging, filter="data")
+        else:  # before Python 3.10.12
+            safe_extract(archive, staging)
+        _read_to_end(archive.fileobj)
+    path.unlink()
+
+
+def _download(url: str, path: Path) -> None:
+    """Continue the file at `path`, and return only once it is complete.
+
+    lhotse's function returns when the connection breaks too, so a half that is worth keeping
+    would look like a damaged whole.
+    """
+    have = path.stat().st_size if path.exists() else 0
+    headers = {"Range": f"bytes={have}-", "User-Agent": f"asr-core/{__version__}"}
+    try:
+        response = urllib.request.urlopen(urllib.request.Request(url, headers=headers))
+    except ValueError as error:
+        raise urllib.error.URLError("it is no URL; check data.download_url") from error
+    except urllib.error.HTTPError as error:
+        if error.code != HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE or not have:
+            raise
+        if error.headers["Content-Range"] != f"bytes */{have}":  # else all is here already
+            path.unlink()
+            _download(url, path)
+        return
+    if response.status != HTTPStatus.PARTIAL_CONTENT:  # the server sends all of it again
+        have = 0
+    length = response.headers.get("Content-Length", "")
+    total = have + int(length) if length.isdigit() else None
+    bar = tqdm(desc=path.name, initial=have, total=total, unit="B", unit_scale=True, disable=None)
+    with response, bar, path.open("ab" if have else "wb") as file:
+        while chunk := response.read(_CHUNK):
+            bar.update(file.write(chunk))
+    if total is not None and (size := path.stat().st_size) < total:
+        raise ConnectionError(f"the connection ended after {size:,} of {total:,} bytes")
+
+
+def _checked(folder: Path, staging: Path) -> Path:
+    """A `fetch` that unpacks by itself, as lhotse's do, has not looked at gzip's checksum."""
+    for path in staging.glob("*.tar.gz"):
+        with _being_complete(), tarfile.open(path) as archive:
+            _read_to_end(archive.fileobj)
+    if not folder.is_dir():
+        raise tarfile.ReadError(f"it has no folder {folder.name}")
+    return folder
+
+
+@contextmanager
+def _being_complete() -> Iterator[None]:
+    """No more of this archive is to come, so an early end is damage."""
+    try:
+        yield
+    except EOFError as error:
+        raise tarfile.ReadError(str(error)) from error
+
+
+def _read_to_end(stream: Any) -> None:
+    """`tarfile` stops after the last member, and the checksum comes after that."""
+    while stream.read(_CHUNK):
+        pass
+
+
+def _md5(path: Path) -> str:
+    digest = hashlib.md5(usedforsecurity=False)
+    with path.open("rb") as file:
+        while chunk := file.read(_CHUNK):
+            digest.update(chunk)
+    return digest.hexdigest()
 
 
 def _has_contents(folder: Path) -> bool:

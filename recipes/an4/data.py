@@ -8,13 +8,14 @@ from asr_core import data
 from asr_core.errors import Refused, require_choice
 from asr_core.tokenizer import TextConfig, TokenizerConfig
 
+_COMMIT = "b567d132f43304e70a2b2eca6077f22255311812"
 _LINE = re.compile(r"(?:<s>)?(?P<words>.*?)(?:</s>)?\s*\((?P<id>[^()\s]+)\)")
 
 
 @dataclass
 class DataConfig(data.DataConfig):
     corpus_dir: str = "data/an4"
-    download_url: str = "https://github.com/cmusphinx/an4/archive/HEAD.tar.gz"
+    download_url: str = f"https://github.com/cmusphinx/an4/archive/{_COMMIT}.tar.gz"
 
     def __post_init__(self) -> None:
         super().__post_init__()
