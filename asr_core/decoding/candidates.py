@@ -59,6 +59,7 @@ def choose_weights(
     totals = np.zeros(len(grid), np.int64)
     for candidates, errors in utterances:
         if candidates:
-            scores = np.array([each.parts for each in candidates]) @ matrix
+            # Not `@`: if OpenBLAS cannot allocate its buffer under a cap, it ends the process.
+            scores = np.einsum("cp,pw->cw", [each.parts for each in candidates], matrix)
             totals += np.array(errors)[scores.argmax(axis=0)]
     return grid[int(totals.argmin())]
