@@ -48,7 +48,8 @@ class Lock:
         beat, is_alive, since = self._last_beat(), not is_lease, started
         while not _take(lock):
             now = time.monotonic()
-            if is_lease and (newer := self._last_beat()) != beat:
+            # A lease that has gone, perhaps as this very try has broken it, is no sign of life.
+            if is_lease and (newer := self._last_beat()) not in (beat, None):
                 beat, is_alive, since = newer, True, now
             elif is_lease and now - since > 1.5 * LEASE_SECONDS:
                 self._lease.unlink(missing_ok=True)  # so damaged that filelock will not take it

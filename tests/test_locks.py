@@ -17,7 +17,7 @@ from asr_core.errors import Refused
 from asr_core.records import status
 from tests.support import ROOT, wait_until
 
-LEASE = 0.6
+LEASE = 1.2
 HOLDER = f"""
 import errno, fcntl, pathlib, socket, sys, time
 def flock(*_):

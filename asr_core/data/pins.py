@@ -3,7 +3,7 @@
 import json
 import logging
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import asdict, dataclass, field
@@ -35,14 +35,21 @@ class Begun:
     fingerprint: str  # of the set that the checkpoint's position is in
     pins: dict[str, Pin]  # "train" and "dev"; empty for a run from before 0.5
     settings: Mapping[str, Any] = field(default_factory=dict)  # its `data.*`, part of older keys
+    keeps_train: bool = True
     keeps_dev: bool = True
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint, exp_dir: Path, *, keeps_dev: bool = True) -> "Begun":
+    def of(cls, checkpoint: Checkpoint, exp_dir: Path, resets: Collection[str] = ()) -> "Begun":
         fingerprint = checkpoint.state["plan"]["fingerprint"]
         homes = dict.fromkeys(x.resolve() for x in (exp_dir, checkpoint.folder.parent.parent))
         pins = next(filter(None, (read_pins(home, fingerprint) for home in homes)), {})
-        return cls(fingerprint, pins, checkpoint.config.get("data", {}), keeps_dev)
+        return cls(
+            fingerprint,
+            pins,
+            checkpoint.config.get("data", {}),
+            keeps_train="reset_dataloader" not in resets,
+            keeps_dev="reset_meters" not in resets,
+        )
 
 
 _begun: ContextVar[Begun | None] = ContextVar("begun", default=None)

@@ -66,14 +66,16 @@ def prepare_training(
     run, root = pins.begun(), Path(data.prepared_dir)
     filters, weighted = (data.min_seconds, data.max_seconds), data.weights is not None
     sets = _sets(data, "train", train, data.keeps, filters, keeps_parts=weighted)
-    pin = run and (run.pins.get("train") or pin_by_fingerprint(root, run.fingerprint))
+    pin = None
+    if run and run.keeps_train:
+        pin = run.pins.get("train") or pin_by_fingerprint(root, run.fingerprint)
     whole = (pin and sets.pinned(pin, data.io_retry_seconds)) or sets.current()
     train_set = _with_columns(whole, train)
     pieces = _prepare_tokenizer(root, train_set, tokenizer) if tokenizer else None
     if frame_rate and pieces:
         train_set = _alignable(train_set, pieces, frame_rate)
     _announce("train", train_set)
-    dev_set, dev_pin = _held_out(data, "dev", dev)
+    dev_set, dev_pin = _dev_set(data, dev, run)
     given = TrainingData(
         train_set, dev_set, pieces, augmentation if data.augment else Augmentation()
     )
@@ -85,7 +87,8 @@ def prepare_training(
 
 def prepare_set(data: DataConfig, name: str, utterances: Sequence[Utterance] | Listing) -> Manifest:
     """Prepare a dev or test set, unfiltered. Unreadable files will count as errors."""
-    return _held_out(data, name, utterances)[0]
+    found = _sets(data, name, utterances, lambda seconds: True, None).current()
+    return _announce(name, _with_columns(found, utterances))
 
 
 def pins_of(data: TrainingData) -> dict[str, Pin]:
@@ -100,7 +103,8 @@ def as_begun(data: TrainingData, run: Begun | None) -> TrainingData:
         return data
     if run == source.run or not pins_of(data):
         return data
-    if run and run.keeps_dev and _fingerprints(run.pins) == _fingerprints(source.pins):
+    keeps_both = run and run.keeps_train and run.keeps_dev
+    if run and keeps_both and _fingerprints(run.pins) == _fingerprints(source.pins):
         return data
     log.info("Looking for the sets that this run goes on with.")
     with pins.keeping(run):
@@ -163,23 +167,21 @@ def _marks(cut: Cut) -> list[tuple[object, ...]]:
     ]
 
 
-def _held_out(
-    data: DataConfig, name: str, utterances: Sequence[Utterance] | Listing
+def _dev_set(
+    data: DataConfig, utterances: Sequence[Utterance] | Listing, run: Begun | None
 ) -> tuple[Manifest, Pin]:
-    sets = _sets(data, name, utterances, lambda seconds: True, None)
-    run, found, owed = pins.begun(), None, None
+    """The set to validate on now, and the one that the run is to remember."""
+    sets = _sets(data, "dev", utterances, lambda seconds: True, None)
+    found, owed = None, None
     if run and run.keeps_dev:
         pin = run.pins.get("dev")
-        if pin and (name == "dev" or pin.key == sets.keys[0]):  # decoding has names of its own
-            try:
-                found = sets.pinned(pin, data.io_retry_seconds)
-            except AudioAway as away:
-                log.warning(f"{away.cause} It counts as errors, until a start finds it back.")
-                owed = pin
-        elif name == "dev":
-            found = sets.oldest()
+        try:
+            found = sets.pinned(pin, data.io_retry_seconds) if pin else sets.oldest()
+        except AudioAway as away:
+            log.warning(f"{away.cause} It counts as errors, until a start finds it back.")
+            owed = pin
     found = found or sets.current()
-    return _announce(name, _with_columns(found, utterances)), owed or sets.pin(found)
+    return _announce("dev", _with_columns(found, utterances)), owed or sets.pin(found)
 
 
 def _sets(

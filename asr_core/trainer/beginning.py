@@ -128,10 +128,9 @@ def _agree_on_origin(group: Group, store: Store, config: CheckpointConfig) -> Or
 
 def _begun_with(cfg: RunConfig, origin: Origin) -> pins.Begun | None:
     """None if this start is to take the data as it is today."""
-    if not origin.checkpoint or origin.kind == "finetune" or "reset_dataloader" in origin.resets:
+    if not origin.checkpoint or origin.kind == "finetune":
         return None
-    keeps_dev = "reset_meters" not in origin.resets
-    return pins.Begun.of(origin.checkpoint, Path(cfg.exp_dir), keeps_dev=keeps_dev)
+    return pins.Begun.of(origin.checkpoint, Path(cfg.exp_dir), origin.resets)
 
 
 def _agree_on_sets(

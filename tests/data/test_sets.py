@@ -149,16 +149,6 @@ def test_the_dev_set_gets_back_a_file_that_was_away_while_it_was_made_again(tone
     assert tones.prepare(run, dev=["dev.csv"]).dev.fingerprint == first.dev.fingerprint
 
 
-def test_decoding_sees_the_runs_dev_set_under_any_name(tones):
-    run = tones.begin()
-    config = custom.DataConfig(
-        corpus_dir=str(tones.folder), prepared_dir=str(tones.prepared), train=["all.csv"]
-    )
-    _, dev = custom.training_data.__globals__["train_and_dev"](config, TextConfig())
-    with pins.keeping(run):
-        assert prepare.prepare_set(config, "dev-clean", dev).folder == tones.first.dev.folder
-
-
 def test_audio_that_is_away_for_a_moment_of_the_first_preparation_is_not_lost(tones):
     config = custom.DataConfig(prepared_dir=str(tones.prepared))
     utterances = [
@@ -207,7 +197,10 @@ def test_a_run_resumes_on_its_sets_refuses_other_texts_and_moves_on_by_a_reset(
     listing.write_text(before)
     run.here(checkpoint__reset_dataloader=True, train__max_steps=6)
     run.here(checkpoint__reset_dataloader=True, train__max_steps=10)
-    assert IN_TRAIN in chain(*run.column("utterances")[4:]) and "turned up" not in run.output
+    assert IN_TRAIN in chain(*run.column("utterances")[4:])
+    assert f"{IN_TRAIN} has turned up" not in run.output
+    assert "dev: the audio of 2-1-0001 has turned up" in run.output  # the best scores are on that
+    assert "turned up" not in run.here(checkpoint__reset_meters=True, train__max_steps=11).output
 
 
 def test_ranks_that_see_different_audio_train_on_the_first_ones_set(tmp_path, own_corpus):
