@@ -1,12 +1,16 @@
 """The distribution. `conf/` and `recipes/` go into the wheel as data under `asr_core`."""
 
 import re
+import sys
 from pathlib import Path
 
 from setuptools import find_packages, setup
 
 HERE = Path(__file__).parent
 VERSION = re.findall(r'__version__ = "(.+)"', (HERE / "asr_core/__init__.py").read_text())[0]
+
+if sys.platform != "linux":
+    sys.exit(f"asr-core needs Linux, not {sys.platform}: use a container or a virtual machine.")
 
 setup(
     name="asr-core",
@@ -15,6 +19,7 @@ setup(
     long_description=(HERE / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     license="MIT",
+    classifiers=["Operating System :: POSIX :: Linux"],
     python_requires=">=3.10",
     packages=[*find_packages(include=["asr_core*"]), "asr_core.conf", "asr_core.recipes"],
     package_dir={"asr_core": "asr_core", "asr_core.conf": "conf", "asr_core.recipes": "recipes"},

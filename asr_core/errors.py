@@ -1,5 +1,6 @@
 """The ways in which a command ends early with a message instead of a traceback."""
 
+import sys
 from collections.abc import Collection
 
 
@@ -29,6 +30,13 @@ class Stopped(Ended):
 
 
 BY_STATUS: dict[str, type[Ended]] = {kind.status: kind for kind in (Failed, Refused, Stopped)}
+
+
+def require_linux() -> None:
+    if sys.platform != "linux":
+        raise Refused(
+            f"asr-core needs Linux, not {sys.platform}: use a container or a virtual machine."
+        )
 
 
 def require(holds: bool, key: str, value: object, expected: str) -> None:

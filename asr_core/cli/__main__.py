@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from asr_core import __version__, disk
-from asr_core.errors import Ended
+from asr_core.errors import Ended, require_linux
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -100,10 +100,11 @@ def _add_transcribe(parser: argparse.ArgumentParser) -> None:
 
 def main() -> None:
     arguments = vars(_parser().parse_args())
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # end quietly under `| head`
     if isinstance(sys.stdout, io.TextIOWrapper):  # transcripts are UTF-8 in any locale
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     try:
+        require_linux()
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # end quietly under `| head`
         sys.exit(pkgutil.resolve_name(arguments.pop("function"))(**arguments))
     except Exception as error:
         if (ending := error if isinstance(error, Ended) else disk.as_failure(error)) is None:

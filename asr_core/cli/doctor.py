@@ -12,6 +12,8 @@ import soundfile
 import torch
 
 from asr_core import __version__, cgroups
+from asr_core.distributed.devices import select_device
+from asr_core.errors import Refused
 from asr_core.lattices.install import install_advice, k2_problem
 
 _PACKAGES = ("lhotse", "hydra-core", "sentencepiece", "safetensors", "numpy", "transformers")
@@ -29,7 +31,7 @@ def run_doctor(folder: Path) -> None:
         "libsndfile": soundfile.__libsndfile_version__,
         "CPU": f"{cgroups.usable_cores()} cores; {memory.available / _GB:.1f} of "
         f"{memory.total / _GB:.1f} GB of memory free",
-        "GPUs": "\n".join(map(_gpu, range(torch.cuda.device_count()))) or "none that torch sees",
+        "GPUs": _gpus(),
         "distributed": ", ".join(backends) or "not built into this torch",
         "free disk": _free(folder),
         "shared memory": _free(Path("/dev/shm")),
@@ -46,11 +48,19 @@ def _version(package: str) -> str:
         return "not installed"
 
 
+def _gpus() -> str:
+    if count := torch.cuda.device_count():
+        return "\n".join(map(_gpu, range(count)))
+    select_device("auto", 0, 1)  # which warns of a GPU that this torch cannot see
+    return "none that torch sees"
+
+
 def _gpu(number: int) -> str:
     try:
+        select_device("cuda", number, 1)
         free, total = torch.cuda.mem_get_info(number)
         name = torch.cuda.get_device_name(number)
-    except RuntimeError as error:  # a full or broken card is just what should be shown
+    except (RuntimeError, Refused) as error:  # a full or unusable card is just what should be shown
         return f"{number}: {str(error).splitlines()[0]}"
     return f"{number}: {name}, {free / _GB:.1f} of {total / _GB:.1f} GB free"
 

@@ -25,7 +25,7 @@ from omegaconf.errors import OmegaConfBaseException
 from asr_core import logs, processes
 from asr_core.distributed import native, slurm
 from asr_core.distributed.group import PeerLost, current_rank
-from asr_core.errors import Ended, Failed, Refused, Stopped
+from asr_core.errors import Ended, Failed, Refused, Stopped, require_linux
 from asr_core.launcher import apart, settings
 from asr_core.launcher.endings import as_endings
 from asr_core.launcher.jobs import Job, SweepStopped
@@ -50,6 +50,7 @@ def launch(task: Callable[[C], Any], schema: type[C], *, stage: str = "train") -
     gc.freeze()  # torch's objects last for ever; passing over them makes each collection quick
     recipe, typed = Task(task, schema, stage), sys.argv
     try:
+        require_linux()
         processes.stop_on_signals(first=apart.stop_jobs)
         with as_endings():
             _run_under_hydra(recipe, Path(inspect.getfile(task)).resolve().parent)
