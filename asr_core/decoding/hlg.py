@@ -11,7 +11,8 @@ from torch import Tensor
 
 from asr_core.decoding.candidates import Candidate, Weights
 from asr_core.decoding.config import DecodeConfig
-from asr_core.lattices.fsa import dense_scores, failed_checks_as_memory_errors
+from asr_core.lattices.checks import explaining_checks
+from asr_core.lattices.fsa import dense_scores
 
 if TYPE_CHECKING:  # the layers do not import beside the old torch of the k2 on PyPI
     from asr_core.layers import Encoding
@@ -26,6 +27,7 @@ _BYTES_PER_ARC, _UNPRUNED_FRAMES = 24, 64
 class GraphSearch:
     """Makes lattices under the first weights, and takes their best paths under each."""
 
+    @explaining_checks
     def __init__(
         self,
         graph: dict[str, np.ndarray],
@@ -41,19 +43,18 @@ class GraphSearch:
         self._words, self._config = words, config
         self._active_arcs = len(arcs) * min(1.0, config.max_active_states / fsa.shape[0])
 
+    @explaining_checks
     def __call__(self, encoding: "Encoding", weights: Sequence[Weights]) -> list[list[Candidate]]:
         lengths = encoding.lengths.tolist()
         finite = encoding.log_probs.isfinite().flatten(1).all(dim=1).tolist()
         rows = [row for row, length in enumerate(lengths) if length and finite[row]]
         found: dict[int, list[Candidate]] = {}
         if rows:
-            with failed_checks_as_memory_errors():
-                lattices = self._lattices(
-                    encoding.log_probs[rows], [lengths[n] for n in rows], weights[0]
-                )
-                acoustic = lattices.scores - _graph_scores(lattices, weights[0])
-                lattices.acoustic_scores = acoustic
-                paths = [self._best_paths(lattices, each) for each in weights]
+            lattices = self._lattices(
+                encoding.log_probs[rows], [lengths[n] for n in rows], weights[0]
+            )
+            lattices.acoustic_scores = lattices.scores - _graph_scores(lattices, weights[0])
+            paths = [self._best_paths(lattices, each) for each in weights]
             found = dict(
                 zip(rows, (list(dict.fromkeys(x)) for x in zip(*paths, strict=True)), strict=True)
             )

@@ -1,8 +1,5 @@
 """Between arrays and k2."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import k2
 import numpy as np
 import torch
@@ -26,18 +23,3 @@ def dense_scores(log_probs: Tensor, lengths: list[int]) -> k2.DenseFsaVec:
     """From (batch, frames, vocabulary) and each utterance's frames."""
     segments = [[row, 0, length] for row, length in enumerate(lengths)]
     return k2.DenseFsaVec(log_probs.float(), torch.tensor(segments, dtype=torch.int32))
-
-
-@contextmanager
-def failed_checks_as_memory_errors() -> Iterator[None]:
-    """Around calls whose inputs are known to be sound, so that only their size can be at fault.
-
-    k2 allocates through torch, whose errors say what they are. But it has one message for all of
-    its own checks, and those include its limit on an allocation and the failures of CUDA's.
-    """
-    try:
-        yield
-    except RuntimeError as error:
-        if "Some bad things happened" not in str(error):
-            raise
-        raise MemoryError("k2 has failed a check on a size, and has printed which") from error

@@ -6,6 +6,7 @@ import k2
 import numpy as np
 from numpy.typing import ArrayLike
 
+from asr_core.lattices.checks import explaining_checks
 from asr_core.lattices.fsa import FINAL, make_fsa
 from asr_core.lm.ngram import END, START, UNSEEN, Ids, NGram
 from asr_core.lm.words import WordModel
@@ -14,6 +15,7 @@ from asr_core.tokenizer import WORD_START, Tokenizer
 _ROOT = 0  # the grammar's state without a history
 
 
+@explaining_checks
 def compile_graph(
     words: WordModel, lexicon: dict[str, list[int]], tokenizer: Tokenizer
 ) -> dict[str, np.ndarray]:

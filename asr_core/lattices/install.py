@@ -2,10 +2,14 @@
 
 import importlib
 import importlib.util
+import shlex
+import sys
 
 import torch
 
 from asr_core.errors import Refused
+
+_PAGES = "https://k2-fsa.github.io/k2"
 
 
 def k2_problem() -> str | None:
@@ -20,14 +24,21 @@ def k2_problem() -> str | None:
 
 
 def install_advice() -> str:
+    """Builds differ only after the `+` of their version, and pip would take the highest.
+
+    It can be held to one only by a full version, which has a date, so the command looks that up.
+    """
     version, cuda = torch.__version__.partition("+")[0], torch.version.cuda
-    page, build = ("cuda", f"cuda{cuda}") if cuda else ("cpu", "cpu")
+    page = f"{_PAGES}/{'cuda' if cuda else 'cpu'}.html"
+    build = f"+cuda{cuda}.torch{version}" if cuda else f"+cpu.torch{version}"
+    pip = f"{shlex.quote(sys.executable)} -m pip"
     return (
-        f"Each k2 is built for one torch. Install the build +{build}.torch{version}:\n"
-        f"  pip install --pre --upgrade k2 torch=={version} "
-        f"-f https://k2-fsa.github.io/k2/{page}.html\n"
-        "If that page lists none, build k2 from source. A plain `pip install k2` would replace "
-        "your torch with 1.13."
+        f"Each k2 is built for one torch and one CUDA. This installs the newest {build}:\n"
+        f"  k2=$({pip} index versions k2 --pre --no-index -f {page} |\n"
+        f"    grep -ow '[0-9][^ ]*{build}' | head -n 1)\n"
+        f'  {pip} install "k2==${{k2:?there is no such build}}" torch=={version} -f {page}\n'
+        "If there is none, build k2 from source. A plain `pip install k2` would replace your "
+        "torch with 1.13."
     )
 
 

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from asr_core.lattices.fsa import FINAL, dense_scores, failed_checks_as_memory_errors, make_fsa
+from asr_core.lattices.checks import explaining_checks
+from asr_core.lattices.fsa import FINAL, dense_scores, make_fsa
 from asr_core.lm.kneser_ney import estimate
 from asr_core.lm.ngram import END, SPECIAL_WORDS, START
 
@@ -38,6 +39,7 @@ def ctc_scores(log_probs: Tensor, lengths: list[int], transcripts: list[list[int
 class Mmi:
     """The summed loss: `den_scale` * the log score of all paths, less that of the transcript's."""
 
+    @explaining_checks
     def __init__(self, bigram: np.ndarray, *, beam: float, den_scale: float) -> None:
         self._bigram, self._beam, self._den_scale = bigram, beam, den_scale
         size = len(bigram)
@@ -50,6 +52,7 @@ class Mmi:
         states, arcs = self._denominator.arcs.tot_size(1), self._denominator.num_arcs
         self._most_frames = min(_MOST_STATES // states, _MOST_ARCS // arcs)
 
+    @explaining_checks
     def __call__(
         self, log_probs: Tensor, lengths: list[int], transcripts: list[list[int]]
     ) -> Tensor:
@@ -61,13 +64,12 @@ class Mmi:
             return log_probs.sum() * float("nan")
         scores = log_probs.detach().float().requires_grad_(log_probs.requires_grad)
         total = scores.new_zeros((), dtype=torch.float64)
-        with failed_checks_as_memory_errors():
-            for rows in self._groups(lengths):
-                chosen = [lengths[row] for row in rows], [transcripts[row] for row in rows]
-                loss = self._loss(scores[rows], *chosen)
-                if loss.requires_grad:
-                    loss.backward()
-                total += loss.detach()
+        for rows in self._groups(lengths):
+            chosen = [lengths[row] for row in rows], [transcripts[row] for row in rows]
+            loss = self._loss(scores[rows], *chosen)
+            if loss.requires_grad:
+                loss.backward()
+            total += loss.detach()
         if scores.grad is None:
             return total.float()
         return total.float() + ((log_probs - log_probs.detach()) * scores.grad).sum()

@@ -25,7 +25,7 @@ def test_asking_for_k2_without_it_is_refused_before_any_work(
         monkeypatch.syspath_prepend(tmp_path)
         del sys.modules["k2"]
     run = Run(tmp_path, corpus, **override).here(expect=2)
-    command = f"pip install --pre --upgrade k2 torch=={torch.__version__.partition('+')[0]}"
+    command = f".torch{torch.__version__.partition('+')[0]}' | head"
     for output in (run.output, asr("doctor")):
         assert command in output and ("undefined symbol" if broken else "not installed") in output
     assert run.status["status"] == "refused" and not (tmp_path / "data").exists()
