@@ -15,14 +15,15 @@ def average_checkpoints(
 ) -> None:
     by, count = ("last", last) if best is None else ("best", best)
     if count is None and len(paths) > 1:
-        chosen = [open_checkpoint(path, "asr average")[0] for path in paths]
+        opened = [open_checkpoint(path, "asr average") for path in paths]
+        chosen = [checkpoint for checkpoint, _ in opened]
+        _warn({path: problem for _, damaged in opened for path, problem in damaged.items()})
         steps = "-".join(str(step) for step in sorted(each.step for each in chosen))
         output = output or chosen[0].folder.absolute().parent.with_name("averages") / steps
     elif count is not None and len(paths) == 1:
         require(count > 0, f"--{by}", count, "above 0")
         chosen, damaged = average.select(paths[0], by, count)
-        for path, problem in damaged.items():
-            print(f"Warning: {passed_over(path, problem)}", file=sys.stderr)
+        _warn(damaged)
         if len(chosen) < count:
             raise average.too_few(paths[0], by, count, len(chosen))
         output = output or paths[0] / "averages" / f"{by}-{count}"
@@ -37,3 +38,8 @@ def average_checkpoints(
     with files.lock_beside(output):
         average.write_average(chosen, output)
     print(f"Averaged steps {', '.join(str(each.step) for each in chosen)} in {output}")
+
+
+def _warn(damaged: dict[Path, str]) -> None:
+    for path, problem in damaged.items():
+        print(f"Warning: {passed_over(path, problem)}", file=sys.stderr)

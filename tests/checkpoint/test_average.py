@@ -58,3 +58,10 @@ def test_a_bad_request_is_refused(tmp_path, unbroken, monkeypatch, arguments, wo
     unbroken.copy(tmp_path)
     monkeypatch.chdir(tmp_path)
     assert words in asr("average", *arguments, expect=2)
+
+
+def test_a_run_that_is_named_among_checkpoints_has_its_damage_reported(tmp_path, unbroken):
+    run = unbroken.copy(tmp_path)
+    (run.checkpoint(8) / "model.safetensors").write_bytes(b"torn")
+    printed = asr("average", run.checkpoint(5), run.exp_dir)
+    assert "step-00000008 is damaged" in printed and "steps 5, 7" in printed

@@ -104,6 +104,15 @@ def test_an_export_has_the_moving_average_unless_asked_for_the_raw_weights(
         assert load_file(tmp_path / name / "model.safetensors")["lm_head.weight"].equal(head)
 
 
+def test_an_export_names_a_damaged_checkpoint_and_the_step_that_it_takes(
+    tmp_path, corpus, pretrained, caplog
+):
+    run = fine_tune(tmp_path, corpus, pretrained, checkpoint__every_steps=1)
+    (run.here(train__max_steps=2).checkpoint(2) / "model.safetensors").write_bytes(b"torn")
+    assert "Wrote step 1 " in asr("export", run.exp_dir, tmp_path / "exported")
+    assert "step-00000002 is damaged" in caplog.text
+
+
 def test_settings_that_do_not_suit_the_model_are_refused(tmp_path, corpus, pretrained, monkeypatch):
     run = fine_tune(tmp_path, corpus, pretrained)
     assert "must be 16000" in run.here(expect=2, features__sampling_rate=8000).output
