@@ -27,7 +27,7 @@ setup(
     package_data={
         "asr_core": ["py.typed"],
         "asr_core.conf": ["*.yaml", "*/*.yaml"],
-        "asr_core.recipes": ["*/*.py", "*/*.sh", "*/*.yaml", "*/*.md"],
+        "asr_core.recipes": ["*.sh", "*/*.py", "*/*.sh", "*/*.yaml", "*/*.md"],
     },
     install_requires=[
         "torch>=2.6",
