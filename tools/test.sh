@@ -9,7 +9,8 @@ unset PYTHONDONTWRITEBYTECODE  # the tests start Python some dozens of times
 ruff check .
 ruff format --check .
 lint-imports --no-cache
-mypy asr_core tools setup.py
+mypy asr_core tools/*.py setup.py
+mypy --package tools.campaign
 for recipe in recipes/*/; do  # one at a time, as their modules have the same names
   mypy "$recipe"*.py
 done

@@ -9,6 +9,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import traceback
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
 
@@ -80,7 +81,9 @@ def main() -> None:
             signal.signal(number, _stop)
         done = len(dealt) - len(left)
         for each in tqdm(as_completed(playing), total=len(dealt), initial=done, unit="series"):
-            each.result()
+            if error := each.exception():  # of the campaign itself
+                traceback.print_exception(error)
+                _stop()
     results = [files.read_json(_result_of(series, root)) for series in dealt]
     print(table.describe(results))
     sys.exit(1 if table.findings(results) else 0)

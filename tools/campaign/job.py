@@ -5,6 +5,7 @@ import importlib
 import inspect
 import multiprocessing
 import os
+import pickle
 import resource
 import runpy
 import shutil
@@ -19,12 +20,14 @@ from typing import Any
 import hydra
 import numpy as np
 import psutil
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
 
 from asr_core import files, processes
 from asr_core.drill.jobs import Job
+from asr_core.launcher.quoting import with_quotes
 from asr_core.resources import CONF, RECIPES
 from tools.campaign.deck import Setup
-from tools.campaign.trap import Trap
+from tools.campaign.trap import COMPOSING, Trap
 from tools.made_up import write_part
 
 STEPS, TIMEOUT_SECONDS, RETRY_SECONDS = 30, 6, 3
@@ -53,13 +56,30 @@ def write_corpus(folder: Path) -> None:
 
 def warm_up() -> None:
     """Do once what would take each start seconds. Jobs are forked from this process."""
-    modules = "corpora launcher.main losses trainer"
-    for name in [*(f"asr_core.{x}" for x in modules.split()), "scipy.signal", "torch._dynamo"]:
+    ours = [f"asr_core.{x}" for x in ("corpora", "launcher.main", "losses", "trainer")]
+    for name in [*ours, "multiprocessing.sharedctypes", "scipy.signal", "torch._dynamo"]:
         importlib.import_module(name)
     inspect.stack()
     with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
         hydra.compose(overrides=["+a.b=[c,1]", "+d=/e/f-1", "+g=${h.i:j}"])
+    for override in [*_SETTINGS.split(), *" ".join(_BY_RECIPE.values()).split()]:
+        with_quotes(override)  # the parser learns as it goes
     gc.freeze()
+
+
+def _compose_once(folder: Path) -> None:
+    """Composing the same config again would be half of each start's work."""
+    compose = ConfigLoaderImpl.load_configuration
+
+    def kept(loader: ConfigLoaderImpl, **request: Any) -> Any:
+        path = folder / request["run_mode"].name
+        if not path.exists():
+            folder.mkdir(exist_ok=True)
+            path.with_suffix(".new").write_bytes(pickle.dumps(compose(loader, **request)))
+            path.with_suffix(".new").rename(path)
+        return pickle.loads(path.read_bytes())
+
+    ConfigLoaderImpl.load_configuration = kept  # type: ignore[assignment, method-assign]
 
 
 def can_mount(folder: Path) -> bool:
@@ -143,5 +163,7 @@ class CampaignJob(Job):
         vars(multiprocessing)["get_context"] = lambda _: fork
         if self.trap:
             self.trap.set()
+        if not (self.trap and self.trap.watches(COMPOSING)):
+            _compose_once(self.folder / "composed")
         sys.argv, sys.path[0] = arguments, str(self.script.parent)
         runpy.run_path(arguments[0], run_name="__main__")

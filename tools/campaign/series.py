@@ -32,6 +32,7 @@ def clean_run(setup: Setup, root: Path) -> tuple[CampaignJob, dict[str, float]]:
         if not (folder / "calls.json").exists():
             shutil.rmtree(folder, ignore_errors=True)
             job, calls = CampaignJob(setup, folder, folder, root / "corpus"), dict[str, float]()
+            job.overrides.append("distributed.timeout_seconds=120")  # counting calls is slow
             for updates in (2, 5):
                 slot = Slot(job, updates)
                 if findings := slot.run(measures=True):

@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import wraps
+from itertools import chain
 from pkgutil import resolve_name
 from typing import Any
 
@@ -56,12 +57,12 @@ class Trap:
         self._address, self._moment, self._measures = address, moment, measures
         self._visits: Counter[str] = Counter()
 
+    def watches(self, target: str) -> bool:
+        return self._measures or bool(self._moment and self._moment.target == target)
+
     def set(self) -> None:
-        if self._measures:
-            for target in (each for targets in TARGETS.values() for each in targets):
-                _patch(target, self._counting)
-        elif self._moment:
-            _patch(self._moment.target, self._counting)
+        for target in filter(self.watches, chain(*TARGETS.values())):
+            _patch(target, self._counting)
         _patch("asr_core.records.journal:Records.update", self._reporting)
 
     def _counting(self, target: str, function: Callable[..., Any]) -> Callable[..., Any]:
