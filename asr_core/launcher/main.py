@@ -14,18 +14,16 @@ import hydra
 import yaml
 from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.config_store import ConfigStore
-from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
 from hydra.errors import HydraException
 from hydra.plugins.search_path_plugin import SearchPathPlugin
-from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from asr_core import logs, processes
 from asr_core.distributed import native, slurm
 from asr_core.distributed.group import PeerLost, current_rank
-from asr_core.errors import Ended, Failed, Refused, Stopped, require_linux
+from asr_core.errors import Ended, Failed, Refused, require_linux
 from asr_core.launcher import apart, settings
 from asr_core.launcher.endings import as_endings
 from asr_core.launcher.jobs import Job, SweepStopped
@@ -54,6 +52,8 @@ def launch(task: Callable[[C], Any], schema: type[C], *, stage: str = "train") -
         processes.stop_on_signals(first=apart.stop_jobs)
         with as_endings():
             _run_under_hydra(recipe, Path(inspect.getfile(task)).resolve().parent)
+    except SweepStopped as stop:
+        _exit(stop.args[0])
     except Ended as ending:
         if not recipe.has_composed:
             named = [each.partition("=")[2] for each in typed if each.startswith("exp_dir=")]
@@ -74,18 +74,11 @@ def _run_under_hydra(recipe: Task[C], folder: Path) -> None:
     job, sys.argv = Job(recipe.run, stage, command, current_rank()), [typed[0], *command]
 
     def run_job(composed: DictConfig) -> Any:
-        try:
-            return job(composed)
-        except Stopped as stop:
-            if HydraConfig.get().mode == RunMode.MULTIRUN:  # its launcher has to learn of it
-                raise
-            raise SweepStopped(stop) from None  # or Hydra announces an error, on every rank
+        return job(composed)
 
     try:
         _register(schema, folder)
         hydra.main(config_path=str(CONF), config_name="config", version_base="1.3")(run_job)()
-    except SweepStopped as stop:
-        raise stop.args[0] from None
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         if recipe.is_running or processes.stop_signal():
             raise

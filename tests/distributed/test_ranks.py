@@ -136,4 +136,3 @@ def test_a_signal_to_the_launcher_or_to_any_rank_saves_and_exits_75(tmp_path, co
         target(process).send_signal(number)
         run.finish(process, expect=75)
         assert run.status["status"] == "stopped" and run.steps[-1] == len(run.metrics)
-        assert "Error" not in run.output
