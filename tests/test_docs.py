@@ -27,14 +27,15 @@ def anchors(path):
 
 
 def outline(function):
-    """Each parameter's name, kind and default, which is `...` unless it is a plain value."""
+    """Each public parameter's name, kind and default, which is `...` unless it is a plain value."""
 
     def plain(value):
         is_plain = value is inspect.Parameter.empty or isinstance(value, int | float | str | tuple)
         return value if is_plain or value is None else ...
 
     parameters = inspect.signature(function).parameters.values()
-    return [(x.name, x.kind, plain(x.default)) for x in parameters if x.name != "self"]
+    public = [x for x in parameters if x.name != "self" and not x.name.startswith("_")]
+    return [(x.name, x.kind, plain(x.default)) for x in public]
 
 
 def test_every_link_leads_to_a_page_and_its_heading():
