@@ -13,10 +13,12 @@ _WORDINGS = (
     r"unable to find an engine to execute|Unable to find a valid cuDNN algorithm",
     r"miopenStatusAllocFailed",
     r"Failed to CUDA (calloc|malloc|host alloc)",  # NCCL, in the last lines of its error
-    # These two can have other causes, so a report of a shortage should quote the error. The first
+    # The rest can have other causes, so a report of a shortage should quote the error. The first
     # is torch's allocator on a MIG slice, which fails while it words its own message.
     r"NVML_SUCCESS == r INTERNAL ASSERT FAILED.*CUDACachingAllocator",
     r"CUBLAS_STATUS_NOT_INITIALIZED when calling `cublasCreate",
+    # No room for a stack, in Python's words and in C++'s; or for a library that is being imported.
+    r"can't start new thread|^Resource temporarily unavailable$|failed to map segment",
 )
 _PHRASES = re.compile("|".join(_WORDINGS), re.IGNORECASE)
 
@@ -26,13 +28,18 @@ def is_out_of_memory(error: BaseException) -> bool:
         return True
     if isinstance(error, OSError) and error.errno == errno.ENOMEM:
         return True
-    if isinstance(error, RuntimeError) and _PHRASES.search(str(error)):
+    if isinstance(error, RuntimeError | ImportError) and _PHRASES.search(str(error)):
         return True
     # lhotse raises an error again with a longer message, and of the same type if it can. NumPy's
     # MemoryError cannot be made that way, and leaves a TypeError.
     wrapped = isinstance(error, TypeError) and "MemoryError" in str(error)
     cause = error.__context__ if wrapped else error.__cause__
     return is_onednn_failure(error) or (cause is not None and is_out_of_memory(cause))
+
+
+def describe_shortage(rank: int, error: BaseException) -> str:
+    said = str(error).partition("\n")[0][:200] or type(error).__name__
+    return f"Rank {rank} ran out of memory outside a batch ({said})."
 
 
 def is_onednn_failure(error: BaseException) -> bool:

@@ -5,7 +5,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from asr_core import disk, processes
+from asr_core.distributed.group import current_rank
 from asr_core.errors import Ended, Failed, Stopped
+from asr_core.oom import describe_shortage, is_out_of_memory
 from asr_core.records import status
 
 
@@ -19,6 +21,9 @@ def as_endings() -> Iterator[None]:
     except Exception as error:
         if name := processes.stop_signal():  # a library has wrapped the signal's exception
             raise Stopped(f"Received {name}.") from error
+        if is_out_of_memory(error):
+            processes.lift_memory_cap()
+            raise Stopped(describe_shortage(current_rank(), error)) from error
         if failure := disk.as_failure(error):
             raise failure from error
         raise

@@ -19,7 +19,7 @@ from asr_core.errors import Ended, Stopped
 from asr_core.evaluation.validation import Validation
 from asr_core.layers import SpeechModel
 from asr_core.losses.loss import Loss
-from asr_core.oom import is_out_of_memory
+from asr_core.oom import describe_shortage, is_out_of_memory
 from asr_core.records import status
 from asr_core.records.ending import record_error, record_finish, record_freeze
 from asr_core.records.journal import Records
@@ -154,7 +154,7 @@ def _as_ending(
         if name := processes.stop_signal():  # a library may have wrapped the signal's exception
             error = Stopped(f"Rank {rank} received {name}.")
         elif is_out_of_memory(error):
-            message = f"Rank {rank} ran out of memory outside a batch."
+            message = describe_shortage(rank, error)
             report("oom", message, phase="other", error=str(error)[:200])
             error = Stopped(message)
         else:

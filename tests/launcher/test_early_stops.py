@@ -1,4 +1,4 @@
-"""A stop signal before the run holds its exp_dir, where there is nothing to save."""
+"""Stops before the run holds its exp_dir, where there is nothing to save."""
 
 import pytest
 
@@ -6,7 +6,7 @@ from asr_core.records import status
 from tests.support import RECIPE, Run
 
 SCRIPT = """
-import signal, sys, time
+import resource, signal, sys, threading, time
 from asr_core.launcher import launch
 sys.path.append({recipe!r})
 from train import Config
@@ -21,6 +21,11 @@ def wrapped():
     except Exception as error:
         raise ImportError("a library's own words") from error
 
+def thread_under_a_cap():
+    threading.stack_size(1 << 30)
+    resource.setrlimit(resource.RLIMIT_DATA, (1 << 30, resource.RLIM_INFINITY))
+    threading.Thread().start()
+
 def task(cfg):
     {action}
     time.sleep(100)
@@ -31,12 +36,18 @@ if __name__ == "__main__":
 
 
 @pytest.mark.parametrize(
-    "action", ["signal.raise_signal(signal.SIGUSR1)", "wrapped()", "Finalised()"]
+    ("action", "said"),
+    [
+        ("signal.raise_signal(signal.SIGUSR1)", "Received SIGUSR1."),
+        ("wrapped()", "Received SIGUSR1."),
+        ("Finalised()", "Received SIGUSR1."),
+        ("thread_under_a_cap()", "out of memory outside a batch (can't start new thread)"),
+    ],
 )
-def test_it_replaces_the_last_starts_status_wherever_it_lands(tmp_path, corpus, action):
+def test_it_replaces_the_last_starts_status_wherever_it_lands(tmp_path, corpus, action, said):
     run, script = Run(tmp_path, corpus), tmp_path / "early.py"
     script.write_text(SCRIPT.format(recipe=str(RECIPE), action=action))
     run.exp_dir.mkdir()
     status.write_status(run.exp_dir, "failed", "An earlier start has.")
     run.train(script=script, expect=75)
-    assert (run.status["status"], run.status["message"]) == ("stopped", "Received SIGUSR1.")
+    assert run.status["status"] == "stopped" and said in run.status["message"]
