@@ -131,6 +131,7 @@ def _run(arguments, cwd, env, log, supervises):
 def _python(arguments, env):
     os.environ.clear()
     os.environ.update(env)
+    tempfile.tempdir = None  # so that TMPDIR is read again
     if arguments[0] == "-m":
         sys.argv = arguments[1:]
         runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

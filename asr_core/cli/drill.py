@@ -18,8 +18,9 @@ _SIGNALS = (*processes.STOP_SIGNALS, signal.SIGHUP)
 
 
 def run_drill(script: Path, overrides: list[str]) -> int:
-    if not script.is_file():
-        raise Refused(f"There is no file {script}. Name a recipe's train.py.")
+    if not (script.is_file() and script.suffix == ".py"):
+        fault = f"{script} is no Python file" if script.exists() else f"There is no file {script}"
+        raise Refused(f"{fault}. Name a recipe's train.py, and then its settings.")
     for each in overrides:
         is_flag = each == "-m" or (len(each) > 2 and "--multirun".startswith(each))
         if is_flag or each.lstrip("+").upper() == "HYDRA.MODE=MULTIRUN":

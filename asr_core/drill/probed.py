@@ -46,10 +46,19 @@ def main() -> None:
     around(status, "write_status_if_free", partial(_write_status, orders))
     around(task, "spawn_ranks", partial(_spawn_ranks, orders))
     probes.install(orders)
-    # As `python SCRIPT` has them. A sweep, or Hydra's own folder, might write to the user's.
-    sys.argv = [str(script), *sys.argv[3:], "hydra.mode=RUN", "hydra.run.dir=."]
+    sys.argv = [str(script), *_as_one_run(sys.argv[3:])]  # as `python SCRIPT` has them
     sys.path[: int(sys.path[0] == os.getcwd())] = [str(script.resolve().parent)]
     runpy.run_path(str(script), run_name="__main__")
+
+
+def _as_one_run(arguments: list[str]) -> list[str]:
+    """A sweep, or Hydra's own folder, might write to the user's exp_dir.
+
+    Hydra takes the last value of a key, and wants no flag between two overrides.
+    """
+    ends = (n for n, each in enumerate(arguments, 1) if "=" in each and not each.startswith("-"))
+    end = max(ends, default=len(arguments))
+    return [*arguments[:end], "hydra.mode=RUN", "hydra.run.dir=.", *arguments[end:]]
 
 
 def _set_environment(orders: Orders) -> None:

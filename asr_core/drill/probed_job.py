@@ -11,6 +11,9 @@ from asr_core.drill.jobs import Job
 from asr_core.drill.notes import Notes
 from asr_core.drill.orders import Orders
 
+_CRASH = "Fatal Python error: "
+_ENDINGS = "Refused: ", "Failed: ", "Stopped: ", _CRASH
+
 
 class ProbedJob(Job):
     """`orders` are those of its next start."""
@@ -32,6 +35,7 @@ class ProbedJob(Job):
     def ending(self) -> str:
         """How the last start has ended, in its own words."""
         lines = self.last_output.strip().splitlines() or ["It has printed nothing."]
-        endings = "Refused: ", "Failed: ", "Stopped: "
-        first = max((n for n, line in enumerate(lines) if line.startswith(endings)), default=-1)
+        first = max((n for n, line in enumerate(lines) if line.startswith(_ENDINGS)), default=-1)
+        if lines[first].startswith(_CRASH):  # the innermost frames follow
+            return "\n".join([lines[first], *[x for x in lines[first:] if 'File "' in x][:3]])
         return "\n".join(lines[first:])

@@ -3,6 +3,7 @@
 They are patched in from outside, as the trainer has no hooks for them.
 """
 
+import faulthandler
 import os
 import resource
 import signal
@@ -54,6 +55,7 @@ _installed: list["_Probes"] = []
 def install(orders: Orders) -> None:
     if not _installed:  # a rank that was forked has them already
         _installed.append(_Probes(orders))
+        faulthandler.enable(all_threads=False)  # so that a crash in native code has a place
 
 
 def as_rank(orders: Orders, function: Callable[[RunConfig], Any], cfg: RunConfig) -> Any:
@@ -87,6 +89,8 @@ class _Probes:
         self._first_step, self._step, self._fault = 0, 0, orders.fault
         self._note: dict[str, Any] = {}
         self._cap, self._used_mb = ExitStack(), 0.0
+        if orders.steady:  # short of memory, oneDNN may run a kernel that it has failed to make
+            torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
         for name, kind in (("_passes", Backward), ("_extra", ExtraState), ("_workers", Workers)):
             after(kind, "__init__", lambda made, _, name=name: setattr(self, name, made))  # type: ignore[misc]
         around(status, "claim", self._claim)

@@ -87,7 +87,10 @@ class Drill:
         if code:
             raise Failed(f"The clean run {processes.describe_exit(code)}. {job.ending}")
         if not job.notes.updates():
-            raise Refused(f"{self._script} has made no update. Name a recipe's train.py.")
+            raise Refused(
+                f"{self._script} has made no update. Name a recipe's train.py, with settings that "
+                "make it train."
+            )
         return job
 
     @property
