@@ -53,8 +53,9 @@ def _play(series: Series, root: Path, mounts: bool) -> None:
 
 def _stop(*_: object) -> None:
     for lane in multiprocessing.active_children():
-        lane.terminate()
-        lane.join()
+        while lane.is_alive():  # a signal is lost if it lands in a finaliser
+            lane.terminate()
+            lane.join(5)
     print("Stopped. The same command goes on.", file=sys.stderr)
     os._exit(75)
 
