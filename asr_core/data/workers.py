@@ -16,6 +16,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 from contextlib import suppress
+from multiprocessing.util import Finalize
 from typing import NamedTuple
 
 import torch
@@ -193,10 +194,12 @@ class _Worker:
             target=self._serve, args=(theirs, os.getpid()), daemon=True
         )
         self._process.start()
+        # Also at exit, where Python would send SIGTERM, which a worker ignores, and wait for ever.
+        self._kill = Finalize(self, self._process.kill, exitpriority=0)
         theirs.close()
 
     def stop(self) -> None:
-        self._process.kill()
+        self._kill()
         with suppress(OSError):  # this wakes the thread, even if dead storage delays the kill
             self.connection.shutdown(socket.SHUT_RDWR)
         self._process.join(timeout=5)

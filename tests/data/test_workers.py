@@ -1,3 +1,4 @@
+import os
 import shutil
 import time
 from contextlib import ExitStack, closing
@@ -12,7 +13,8 @@ from asr_core.data.loading import load
 from asr_core.data.plan import item_at
 from asr_core.data.workers import WorkerLost, Workers, default_count
 from tests.data.test_reader import make_reader
-from tests.support import audio_of, wait_until
+from tests.support import ENVIRONMENT, Run, audio_of, wait_until
+from tests.warm import Warm
 
 CPU = torch.device("cpu")
 
@@ -172,3 +174,17 @@ def test_a_worker_gives_its_share_up_at_once_when_the_storage_has_gone(own_corpu
 )
 def test_workers_get_the_cores_that_the_rank_can_spare(device, cores, threads, count):
     assert default_count(torch.device(device), cores, threads) == count
+
+
+def test_workers_that_an_error_has_left_unclosed_do_not_hold_up_the_exit(tmp_path):
+    script = tmp_path / "unclosed.py"
+    script.write_text(
+        "import sys, time, torch\n"
+        "from asr_core.data.workers import Workers\n"
+        "sys.kept = Workers([], 2, 30, torch.device('cpu'))\n"
+        "time.sleep(0.5)  # by then they ignore SIGTERM\n"
+        "sys.exit(75)\n"
+    )
+    place = {"cwd": tmp_path, "env": os.environ | ENVIRONMENT, "log": tmp_path / "output.txt"}
+    Run.started.append(Warm([script], **place))
+    assert Run.started[-1].wait(timeout=30) == 75
