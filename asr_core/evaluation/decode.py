@@ -55,23 +55,24 @@ def decode_sets(
     """
     with ExitStack() as stack:
         group, memory = join(stack, cfg.distributed, cfg.device, cfg.memory)
-        checkpoint = Checkpoint(group.from_main(lambda: choose_checkpoint(cfg).folder))
-        cfg.precision = precision.for_decoding(cfg.precision, checkpoint.config["precision"], group)
+        with group.promptly():
+            checkpoint = Checkpoint(group.from_main(lambda: choose_checkpoint(cfg).folder))
         tokenizer, timeout = checkpoint.tokenizer, cfg.distributed.timeout_seconds
+        pulse, incidents = Pulse(group), Incidents(group.rank)
+        beats = Path(cfg.exp_dir, "decode", RANKS_FOLDER + _suffix(cfg))
+        stack.enter_context(pulse.watched(beats, timeout))
+        cfg.precision = precision.for_decoding(cfg.precision, checkpoint.config["precision"], group)
         language = Language(
             cfg.decode, tokenizer, cfg.text, Path(cfg.data.prepared_dir), prepare_train
         )
-        group.together(lambda: language.prepare(cfg.decode.stop_after))
+        group.together_untimed(lambda: language.prepare(cfg.decode.stop_after))
         if cfg.decode.stop_after:
             return {}
-        sets = group.together(prepare_sets)
+        sets = group.together_untimed(prepare_sets)
         dev = {name: sets[name] for name in dev_sets or cfg.data.dev if name in sets}
         if cfg.decode.free_weights and not dev:
             keys = " and ".join(f"decode.{name}" for name in cfg.decode.free_weights)
             raise Refused(f"There is no dev set here on which to choose {keys}. Set them.")
-        pulse, incidents = Pulse(group), Incidents(group.rank)
-        beats = Path(cfg.exp_dir, "decode", RANKS_FOLDER + _suffix(cfg))
-        stack.enter_context(pulse.watched(beats, timeout))
         stack.enter_context(processes.handling_signals(at_once=False))
         crashes = CrashLog(pulse.tick)  # never opened: a decode keeps no history of its deaths
         readers = {n: make_reader(cfg, each, tokenizer, Augmentation()) for n, each in sets.items()}

@@ -140,7 +140,8 @@ def _claim(stack: ExitStack, cfg: RunConfig) -> tuple[Group, Memory]:
         stack.callback(status.claim(exp_dir).release)
         status.write_status(exp_dir, status.RUNNING, "Running, unless it has been killed.")
 
-    group.from_main(lock)
+    with group.promptly():
+        group.from_main(lock)
     return group, memory
 
 

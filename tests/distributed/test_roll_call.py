@@ -15,6 +15,17 @@ def test_a_rank_that_freezes_while_the_ranks_connect_is_named(tmp_path, corpus, 
     assert "Failed: Rank 0 has waited 2 s at the start for rank 1. " in output
 
 
+@pytest.mark.parametrize(("decodes", "call"), [(False, 2), (False, 3), (True, 2), (True, 3)])
+def test_the_watchdog_takes_over_with_no_gap(tmp_path, corpus, decodes, call):
+    run = Run(tmp_path, corpus, train__max_steps=1)
+    if decodes:
+        run.train()
+    trouble = {"at": "gather", "call": call, "do": "freeze", "rank": 1, "decodes": decodes}
+    ranks = [Rank(run, place, trouble, distributed__timeout_seconds=2) for place in places(2)]
+    expected = "at the start for rank 1. " if call == 2 else "Rank 1 is dead or frozen"
+    assert expected in ranks[0].finish(expect=1)
+
+
 @pytest.mark.parametrize("at", ["connect", "init_process_group"])
 def test_so_is_the_rank_that_holds_the_store(tmp_path, corpus, at):
     run = Run(tmp_path, corpus, distributed__join_seconds=2)

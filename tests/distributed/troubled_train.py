@@ -1,11 +1,12 @@
 """`tests/faulty_train.py`, with faults in how the ranks meet, sum and part.
 
 TROUBLE is a JSON object. At that `call` of the function `at`, `rank` first does what `do` says.
-With `only_joins` the ranks part as soon as they have met.
+With `only_joins` the ranks part as soon as they have met. With `decodes` this is `decode.py`.
 """
 
 import json
 import os
+import runpy
 import signal
 import time
 from contextlib import ExitStack
@@ -16,6 +17,7 @@ from asr_core.distributed.group import Group
 from asr_core.launcher import launch
 from asr_core.run.joining import join
 from tests.faulty_train import patch, recipe
+from tests.support import RECIPE
 
 TROUBLE = json.loads(os.environ["TROUBLE"])
 calls = []
@@ -41,5 +43,7 @@ def only_join(cfg):
 
 patch(Group if hasattr(Group, TROUBLE["at"]) else dist, TROUBLE["at"], strike)
 
-if __name__ == "__main__":
+if __name__ == "__main__" and TROUBLE.get("decodes"):
+    runpy.run_path(str(RECIPE / "decode.py"), run_name="__main__")
+elif __name__ == "__main__":
     launch(only_join if TROUBLE.get("only_joins") else recipe.train, recipe.Config)
