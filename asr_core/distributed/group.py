@@ -67,6 +67,7 @@ class Group:
         self._machine = int(environment.get("GROUP_RANK", self.rank - local_rank))
         self.device = select_device(device, local_rank, self.local_size)
         self.is_waiting = False
+        self.in_collective_since: float | None = None
         self.collective_seconds = 0.0  # so far
         self.cores = 1  # this rank's part of its machine's, once it is connected
         self._config = config
@@ -211,7 +212,8 @@ class Group:
 
     @contextmanager
     def _collective(self) -> Iterator[None]:
-        self.is_waiting, started = True, time.perf_counter()
+        self.in_collective_since = started = time.perf_counter()
+        self.is_waiting = True
         try:
             yield
         except RuntimeError as error:
@@ -221,5 +223,5 @@ class Group:
             cause = _explain(error)
             raise PeerLost(f"Rank {self.rank} has lost contact with another: {cause}") from error
         finally:
-            self.is_waiting = False
+            self.is_waiting, self.in_collective_since = False, None
             self.collective_seconds += time.perf_counter() - started

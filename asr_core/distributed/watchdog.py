@@ -11,6 +11,7 @@ from pathlib import Path
 from asr_core.distributed.group import Group
 
 _BEAT_SECONDS = 0.5
+_HELD_UP, _FINE = b"!", b"."  # a heartbeat's last byte: has one collective outlasted the timeout?
 
 
 class Watchdog:
@@ -25,8 +26,10 @@ class Watchdog:
         self._folder, self._group, self._end = folder, group, end
         self._timeout_seconds = timeout_seconds
         self._ticks = 0
+        self._collective: float | None = None
+        self._held_up = 0.0
         if group.size > 1:  # now, so that a disk which fills up later cannot silence it
-            self._path(group.rank).write_text(uuid.uuid4().hex)
+            self._path(group.rank).write_bytes(uuid.uuid4().bytes + _FINE)
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
         self._thread.start()
@@ -58,14 +61,31 @@ class Watchdog:
                 if stuck >= self._timeout_seconds:
                     self._end(f"Rank {rank} is frozen: it {verdict}, at\n{_main_stack()}")
                 if size > 1:
-                    # Overwritten in place, which also works on a full disk.
-                    self._path(rank).touch()
-                    with self._path(rank).open("r+") as file:
-                        file.write(uuid.uuid4().hex)
+                    self._beat()
                     beat = self._heartbeat(neighbour)
                     heard, silent = beat, silent + _BEAT_SECONDS if beat == heard else 0.0
                     if silent >= self._timeout_seconds:
                         self._end(f"Rank {neighbour} is dead or frozen: it {verdict}.")
+                    if rank == 0 and self._is_deadlock():
+                        self._end(
+                            f"All ranks have waited for each other for {self._timeout_seconds:g} "
+                            "s. The network has failed, or they have called the trainer in "
+                            f"different orders. Rank 0 is at\n{_main_stack()}"
+                        )
+
+    def _beat(self) -> None:
+        before, self._collective = self._collective, self._group.in_collective_since
+        is_same = before is not None and before == self._collective
+        self._held_up = self._held_up + _BEAT_SECONDS if is_same else 0.0
+        state = _HELD_UP if self._held_up >= self._timeout_seconds else _FINE
+        path = self._path(self._group.rank)
+        path.touch()
+        with path.open("r+b") as file:  # in place, which also works on a full disk
+            file.write(uuid.uuid4().bytes + state)
+
+    def _is_deadlock(self) -> bool:
+        """A rank may wait for a slow one for any time, but not all of them at once."""
+        return all(self._heartbeat(rank).endswith(_HELD_UP) for rank in range(self._group.size))
 
     def _path(self, rank: int) -> Path:
         return self._folder / f"heartbeat-{rank}"

@@ -26,6 +26,13 @@ def test_the_watchdog_takes_over_with_no_gap(tmp_path, corpus, decodes, call):
     assert expected in ranks[0].finish(expect=1)
 
 
+def test_ranks_that_all_wait_in_a_collective_end_the_job(tmp_path, corpus):
+    run = Run(tmp_path, corpus, distributed__nproc=2, distributed__timeout_seconds=2)
+    black_hole = {"at": "all_reduce", "call": 3, "do": "sleep", "seconds": 1000, "rank": 1}
+    Rank(run, {}, black_hole).finish(expect=1)
+    assert run.status["message"].startswith("All ranks have waited for each other for 2 s.")
+
+
 @pytest.mark.parametrize("at", ["connect", "init_process_group"])
 def test_so_is_the_rank_that_holds_the_store(tmp_path, corpus, at):
     run = Run(tmp_path, corpus, distributed__join_seconds=2)
