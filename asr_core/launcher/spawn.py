@@ -40,10 +40,12 @@ class _Child:
 def spawn_ranks(task: Callable[[C], Any], cfg: C, *, writes_status: bool) -> Any:
     """Run `task` in `distributed.nproc` new processes; return rank 0's result."""
     children: list[_Child] = []
+    received: list[int] = []
     exp_dir = Path(cfg.exp_dir)
     before = status.read_status(exp_dir)
 
     def forward(number: int, frame: FrameType | None) -> None:
+        received.append(number)
         for child in children:
             child.process.terminate()
 
@@ -59,6 +61,8 @@ def spawn_ranks(task: Callable[[C], Any], cfg: C, *, writes_status: bool) -> Any
             children += [_start(task, cfg, rank, folder) for rank in range(cfg.distributed.nproc)]
         finally:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, processes.STOP_SIGNALS)
+        if received:  # perhaps before there were ranks to tell
+            forward(received[0], None)
         gone = _wait(children)
     reports = [child.report for child in children if child.report]
     if [how for how, _ in reports] == ["finished"] * len(children):

@@ -14,7 +14,7 @@ from omegaconf.errors import OmegaConfBaseException
 from asr_core import processes
 from asr_core.distributed import rendezvous, slurm
 from asr_core.distributed.group import current_rank
-from asr_core.errors import Ended
+from asr_core.errors import Ended, Stopped
 from asr_core.launcher import naming, settings
 from asr_core.launcher.endings import noting_endings
 from asr_core.launcher.settings import C
@@ -38,6 +38,8 @@ class Task(Generic[C]):
         self.is_running = self.has_composed = True
         spawns = cfg.distributed.nproc > 1 and self.stage != "prepare" and not rendezvous.is_rank()
         with noting_endings(Path(cfg.exp_dir) if self._writes_status else None):
+            if name := processes.stop_signal():  # Hydra has swallowed its exception
+                raise Stopped(f"Received {name}.")
             if spawns:
                 result = spawn_ranks(self.function, cfg, writes_status=self._writes_status)
             else:

@@ -33,6 +33,17 @@ def task(cfg):
 if __name__ == "__main__":
     launch(task, Config)
 """
+SWALLOWING = """
+import contextlib, signal
+from asr_core.launcher import settings, spawn
+
+def signalled(*args, function={name}):
+    with contextlib.suppress(Exception):
+        signal.raise_signal(signal.SIGUSR1)
+    return function(*args)
+
+{name} = signalled
+"""
 
 
 @pytest.mark.parametrize(
@@ -51,3 +62,12 @@ def test_it_replaces_the_last_starts_status_wherever_it_lands(tmp_path, corpus, 
     status.write_status(run.exp_dir, "failed", "An earlier start has.")
     run.train(script=script, expect=75)
     assert run.status["status"] == "stopped" and said in run.status["message"]
+
+
+@pytest.mark.parametrize("before", ["settings.to_config", "spawn.resource_tracker.ensure_running"])
+def test_a_signal_is_not_lost_on_the_way_to_the_ranks(tmp_path, corpus, before):
+    run, script = Run(tmp_path, corpus), tmp_path / "early.py"
+    swallowing = SWALLOWING.format(name=before)
+    script.write_text(swallowing + SCRIPT.format(recipe=str(RECIPE), action="pass"))
+    run.train(script=script, distributed__nproc=2, expect=75)
+    assert run.status["status"] == "stopped"
