@@ -117,6 +117,7 @@ def compose_once(patch):
 def _run(arguments, cwd, env, log, supervises):
     compose_once(setattr)
     os.setsid()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background shell ignores it
     os.chdir(cwd)
     with open(log, "a") as file:
         for descriptor in (1, 2):

@@ -59,7 +59,7 @@ def decode_sets(
             checkpoint = Checkpoint(group.from_main(lambda: choose_checkpoint(cfg).folder))
         tokenizer, timeout = checkpoint.tokenizer, cfg.distributed.timeout_seconds
         pulse, incidents = Pulse(group), Incidents(group.rank)
-        beats = Path(cfg.exp_dir, "decode", RANKS_FOLDER + _suffix(cfg))
+        beats = Path(cfg.exp_dir, f"{RANKS_FOLDER}-decode{_suffix(cfg)}")
         stack.enter_context(pulse.watched(beats, timeout))
         cfg.precision = precision.for_decoding(cfg.precision, checkpoint.config["precision"], group)
         language = Language(
