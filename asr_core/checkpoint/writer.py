@@ -6,7 +6,7 @@ from concurrent import futures
 from contextlib import suppress
 from dataclasses import replace
 
-from asr_core import cgroups
+from asr_core import cgroups, threads
 from asr_core.checkpoint.config import CheckpointConfig
 from asr_core.checkpoint.format import Contents, write_checkpoint
 from asr_core.checkpoint.store import Store
@@ -23,7 +23,7 @@ class Writer:
 
     def __init__(self, store: Store, config: CheckpointConfig) -> None:
         self.store, self.config = store, config
-        self._thread = futures.ThreadPoolExecutor(1, "checkpoint")
+        self._thread = threads.Pool(1, "checkpoint")
         self._thread.submit(int).result()  # start it now: later there may be no room for a stack
         self._pending: futures.Future[None] | None = None
 

@@ -3,7 +3,6 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import asdict
 from itertools import chain, islice
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
-from asr_core import files, kept
+from asr_core import files, kept, threads
 from asr_core.audio import Unreadable
 from asr_core.corpora.paths import locate
 from asr_core.corpora.utterance import LeftOut, Utterance
@@ -158,7 +157,7 @@ def _with_cuts(
 
     stream = iter(utterances)
     chunks = iter(lambda: list(islice(stream, _CHUNK)), [])
-    with ThreadPoolExecutor(_READERS) as pool:
+    with threads.Pool(_READERS) as pool:
         while several := list(islice(chunks, 4 * _READERS)):  # `map` would read all at once
             yield from zip(chain(*several), chain(*pool.map(look_at, several)), strict=True)
 

@@ -21,7 +21,7 @@ from typing import NamedTuple
 
 import torch
 
-from asr_core import processes
+from asr_core import processes, threads
 from asr_core.data import transport
 from asr_core.data.loading import Loaded, StorageGone, load
 from asr_core.data.plan import Item
@@ -83,7 +83,7 @@ class Workers:
         self._shares: Iterator[Sequence[Item]] = iter(())
         self._arrival: futures.Future[_Reply] | None = None
         self._uploader = transport.Uploader(device) if device.type == "cuda" else None
-        self._thread = futures.ThreadPoolExecutor(1, "receiver")
+        self._thread = threads.Pool(1, "receiver")
         if count:  # start it now: later there may be no room for a stack
             self._thread.submit(int).result()
         if self._uploader:  # a thread begins on the first GPU, and would take memory there

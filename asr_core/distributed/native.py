@@ -13,6 +13,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Generic, TypeVar
 
+from asr_core import threads
 from asr_core.errors import Failed
 
 T = TypeVar("T")
@@ -22,8 +23,7 @@ _left_behind: list[threading.Thread] = []
 class Call(Generic[T]):
     def __init__(self, work: Callable[[], T]) -> None:
         self._outcome: Future[T] = Future()
-        self._thread = threading.Thread(target=self._run, args=(work,), name="ranks", daemon=True)
-        self._thread.start()
+        self._thread = threads.start(lambda: self._run(work), "ranks")
 
     def ends_within(self, seconds: float) -> bool:
         self._thread.join(seconds)

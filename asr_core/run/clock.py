@@ -1,11 +1,12 @@
 """For how long the device has been at work."""
 
-import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 import torch
+
+from asr_core import threads
 
 _SAMPLE_SECONDS = 0.01
 
@@ -23,7 +24,7 @@ class DeviceClock:
         self._seconds, self._busy_share = 0.0, 1.0
         self._samples: list[tuple[float, bool]] = []
         if is_busy:
-            threading.Thread(target=self._sample, args=(is_busy,), daemon=True).start()
+            threads.start(lambda: self._sample(is_busy), "clock")
 
     @classmethod
     def of(cls, device: torch.device) -> "DeviceClock":
