@@ -37,7 +37,7 @@ def check_machine(device: torch.device) -> None:
 class Compiler:
     """Called with a function, it returns that compiled. Without a `backend` it stays as it is.
 
-    Within `untimed()` the watchdog waits. `tick` may raise to give up between two regions.
+    Within `slowly()` the watchdog is patient. `tick` may raise to give up between two regions.
     """
 
     def __init__(
@@ -45,11 +45,11 @@ class Compiler:
         backend: str | None,
         folder: Path,
         cores: int,
-        untimed: Callable[[], AbstractContextManager[None]],
+        slowly: Callable[[], AbstractContextManager[None]],
         tick: Callable[[], None],
     ) -> None:
         self._backend, self._folder, self._cores = backend, folder, cores
-        self._untimed, self._tick = untimed, tick
+        self._slowly, self._tick = slowly, tick
         self._compiled: dict[Callable[..., Any], Callable[..., Any]] = {}
         self._announced: set[str] = set()
         self._started = time.monotonic()
@@ -59,7 +59,7 @@ class Compiler:
         """Each has its own cache, so that no two write to one file."""
         backend = "inductor" if group.device.type == "cuda" else None
         folder = exp_dir / "compiled" / f"rank-{group.rank}"
-        return cls(backend, folder, group.cores, group.untimed, tick)
+        return cls(backend, folder, group.cores, group.slowly, tick)
 
     def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
         if not self._backend:
@@ -89,7 +89,7 @@ class Compiler:
     def at_work(self) -> Iterator[None]:
         """Around whatever may compile."""
         with ExitStack() as stack:
-            stack.enter_context(self._untimed())
+            stack.enter_context(self._slowly())
             cudnn: Any = torch.backends.cudnn
             stack.callback(setattr, cudnn, "deterministic", cudnn.deterministic)
             cudnn.deterministic = True

@@ -26,6 +26,7 @@ T = TypeVar("T")
 _REDUCE_ELEMENTS = 1 << 24
 _MOST_THREADS = 16
 _LEAVE_SECONDS = 10.0
+_SLOW_PATIENCE = 10
 
 
 @dataclass
@@ -67,6 +68,7 @@ class Group:
         self._machine = int(environment.get("GROUP_RANK", self.rank - local_rank))
         self.device = select_device(device, local_rank, self.local_size)
         self.is_waiting = False
+        self.patience = 1  # the watchdog waits for so many timeouts
         self.in_collective_since: float | None = None
         self.collective_seconds = 0.0  # so far
         self.cores = 1  # this rank's part of its machine's, once it is connected
@@ -205,6 +207,15 @@ class Group:
             yield
         finally:
             self.is_waiting = before
+
+    @contextmanager
+    def slowly(self) -> Iterator[None]:
+        """Around work that gives few signs of life, but must end, such as compiling."""
+        before, self.patience = self.patience, _SLOW_PATIENCE
+        try:
+            yield
+        finally:
+            self.patience = before
 
     def from_main(self, work: Callable[[], T]) -> T:
         """Run `work` on rank 0, and give all ranks its small result or its ending."""

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from asr_core import threads
 from asr_core.distributed.group import Group
 
 _BEAT_SECONDS = 0.5
@@ -31,8 +32,7 @@ class Watchdog:
         if group.size > 1:  # now, so that a disk which fills up later cannot silence it
             self._path(group.rank).write_bytes(uuid.uuid4().bytes + _FINE)
         self._closed = threading.Event()
-        self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
-        self._thread.start()
+        self._thread = threads.start(self._watch, "watchdog")
 
     def tick(self) -> None:
         """A sign of life from the main thread."""
@@ -53,18 +53,20 @@ class Watchdog:
         rank, size = self._group.rank, self._group.size
         neighbour = (rank + 1) % size
         ticks, heard, stuck, silent = -1, b"", 0.0, 0.0
-        verdict = f"has shown no sign of life for {self._timeout_seconds:g} s"
         while not self._closed.wait(_BEAT_SECONDS):
             with suppress(MemoryError, OSError):  # the main thread meets and reports these
                 alive = self._ticks != ticks or self._group.is_waiting
-                ticks, stuck = self._ticks, 0.0 if alive else stuck + _BEAT_SECONDS
+                patience = self._group.patience
+                ticks, stuck = self._ticks, 0.0 if alive else stuck + _BEAT_SECONDS / patience
                 if stuck >= self._timeout_seconds:
+                    verdict = _verdict(patience * self._timeout_seconds)
                     self._end(f"Rank {rank} is frozen: it {verdict}, at\n{_main_stack()}")
                 if size > 1:
                     self._beat()
                     beat = self._heartbeat(neighbour)
                     heard, silent = beat, silent + _BEAT_SECONDS if beat == heard else 0.0
                     if silent >= self._timeout_seconds:
+                        verdict = _verdict(self._timeout_seconds)
                         self._end(f"Rank {neighbour} is dead or frozen: it {verdict}.")
                     if rank == 0 and self._is_deadlock():
                         self._end(
@@ -95,6 +97,10 @@ class Watchdog:
             return self._path(rank).read_bytes()
         except OSError:
             return b""
+
+
+def _verdict(seconds: float) -> str:
+    return f"has shown no sign of life for {seconds:g} s"
 
 
 def _main_stack() -> str:

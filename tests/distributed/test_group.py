@@ -1,5 +1,7 @@
 """Failures of NCCL's kind, staged on gloo."""
 
+import time
+from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
@@ -7,8 +9,9 @@ import torch
 import torch.distributed as dist
 
 from asr_core.distributed.group import DistributedConfig, Group, PeerLost
+from asr_core.distributed.watchdog import Watchdog
 from tests.distributed.support import Rank, places
-from tests.support import Run
+from tests.support import Run, wait_until
 
 NCCL = """NCCL error in: NCCLUtils.cpp:77, unhandled cuda error (run with NCCL_DEBUG=INFO)
 ncclUnhandledCudaError: Call to CUDA function failed.
@@ -76,3 +79,12 @@ def test_on_a_gpu_the_wait_for_a_sum_counts_as_waiting_for_the_other_ranks(monke
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stream)
     with pytest.raises(PeerLost, match="is_waiting=True"):
         group.sum_(torch.zeros(4).as_subclass(OnGpu))
+
+
+def test_slow_work_gets_ten_timeouts_and_no_more(tmp_path):
+    group, verdicts = Group(DistributedConfig(), "cpu"), []
+    with group.slowly(), closing(Watchdog(tmp_path, group, 0.25, verdicts.append)):
+        time.sleep(1.5)
+        assert not verdicts
+        wait_until(lambda: verdicts)
+    assert verdicts[0].startswith("Rank 0 is frozen: it has shown no sign of life for 2.5 s")
