@@ -36,6 +36,7 @@ from asr_core.drill.orders import DEV_UTTERANCES, UPDATES, Orders
 from asr_core.drill.patching import after, around
 from asr_core.errors import Refused, Stopped
 from asr_core.evaluation.validation import Measure
+from asr_core.layers import packing
 from asr_core.optim.optimization import Optimization
 from asr_core.records import status
 from asr_core.run.incidents import Incidents
@@ -215,7 +216,8 @@ class _Probes:
     ) -> None:
         def note(model: nn.Module, inputs: Any, output: Any) -> None:
             """Only the first call: the loss may make the inputs of any others."""
-            if (key := " ".join(examples.ids)) not in self._note["outputs"]:
+            key, is_recording = " ".join(examples.ids), packing.current() is not None
+            if key not in self._note["outputs"] and not is_recording:
                 self._note["outputs"][key] = sketch(numbers_in(output))
 
         with ExitStack() as stack:

@@ -67,6 +67,11 @@ def test_a_sound_recipe_holds_and_the_users_exp_dir_is_untouched(tmp_path, corpu
     assert contents(tmp_path / "exp") == users_run and not drill.scratch_folders
 
 
+def test_a_graph_that_is_recorded_anew_is_not_taken_for_state(tmp_path, corpus):
+    drill = Drilled(tmp_path, corpus, trials=["damaged checkpoint"], train__accelerate=True)
+    assert "on the accelerated path" in " ".join(drill.finish(0).output.split())
+
+
 def test_an_unseeded_augmentation_is_named_and_ends_the_drill(tmp_path, corpus):
     drill = Drilled(tmp_path, corpus, "unseeded").finish(1)
     assert [verdict for verdict, _ in drill.table.values()] == ["FAILED"] + ["not tried"] * 7
