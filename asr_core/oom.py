@@ -19,6 +19,7 @@ _WORDINGS = (
     r"CUBLAS_STATUS_NOT_INITIALIZED when calling `cublasCreate",
     # No room for a stack, in Python's words and in C++'s; or for a library that is being imported.
     r"can't start new thread|^Resource temporarily unavailable$|failed to map segment",
+    r"^error return without exception set$",  # Python 3.11, with no room for a call's frame
 )
 _PHRASES = re.compile("|".join(_WORDINGS), re.IGNORECASE)
 
@@ -28,7 +29,7 @@ def is_out_of_memory(error: BaseException) -> bool:
         return True
     if isinstance(error, OSError) and error.errno == errno.ENOMEM:
         return True
-    if isinstance(error, RuntimeError | ImportError) and _PHRASES.search(str(error)):
+    if isinstance(error, RuntimeError | ImportError | SystemError) and _PHRASES.search(str(error)):
         return True
     # lhotse raises an error again with a longer message, and of the same type if it can. NumPy's
     # MemoryError cannot be made that way, and leaves a TypeError.

@@ -1,10 +1,30 @@
+import os
+
 import numpy as np
 import pytest
 import torch
 from lhotse.utils import rich_exception_info
 
 from asr_core.oom import is_out_of_memory
+from tests.support import ENVIRONMENT
+from tests.warm import run_warm
 
+DEEP = """
+import resource, sys
+from asr_core.oom import is_out_of_memory
+
+def descend(depth):
+    return depth and descend(depth - 1)
+
+sys.setrecursionlimit(10**6)
+lifted = resource.getrlimit(resource.RLIMIT_DATA)
+resource.setrlimit(resource.RLIMIT_DATA, (1 << 20, lifted[1]))
+try:
+    descend(10**5)
+except Exception as error:
+    resource.setrlimit(resource.RLIMIT_DATA, lifted)
+    print(is_out_of_memory(error))
+"""
 FAILURES = [
     lambda: torch.empty(1 << 60, dtype=torch.uint8),
     lambda: np.empty(1 << 60, dtype=np.uint8),
@@ -62,3 +82,10 @@ def test_the_gpu_libraries_own_words_for_a_shortage_are_recognised(text):
 )
 def test_their_other_failures_are_not_taken_for_one(text):
     assert not is_out_of_memory(RuntimeError(text))
+
+
+def test_a_call_that_finds_no_room_for_its_frame_is_a_shortage(tmp_path):
+    script = tmp_path / "deep.py"
+    script.write_text(DEEP)
+    ended = run_warm(script, cwd=tmp_path, env=os.environ | ENVIRONMENT)
+    assert ended.stdout == "True\n"
