@@ -27,7 +27,7 @@ class _Stage(NamedTuple):
 _STAGES = {
     "utterances": _Stage("the list of utterances", "the update had other utterances"),
     "features": _Stage("the augmentation", "the same utterance had other features"),
-    "weights": _Stage("what sets the weights, beside the optimizer", "the weights differed"),
+    "weights": _Stage("code that changes the weights", "the weights differed"),
     "state": _Stage("what changes `trainer.state`", "that state differed, but not the weights"),
     "outputs": _Stage("the model", "the same features and weights gave another output"),
     "loss": _Stage("the loss", "the same output of the model gave another loss"),

@@ -196,7 +196,7 @@ class Drill:
             if code:
                 raise _Unfinished(_ended(job, code))
             if retries := sum(job.column("oom_retries")):
-                happened = f"{retries} retries, with {room:.0f} of an update's {needed:.0f} MB"
+                happened = f"retried {retries}x, with {room:.0f} of an update's {needed:.0f} MB"
                 return self._judge_split(job, happened)
         advice = "raise train.batch_seconds"
         return Result(NOT_TRIED, f"no cap was felt, as an update takes {needed:.0f} MB: {advice}")

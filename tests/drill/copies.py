@@ -8,7 +8,6 @@ _RETURN = "    return loss\n"
 _AUGMENT = "features=cfg.spec_augment.apply"
 _NORM = "        hidden = self.norm(x)\n"
 _INIT = "        self.norm = nn.LayerNorm(cfg.dim)\n"
-_STEP = "            trainer.step(update)\n"
 _TOP = "@dataclass\nclass LossConfig:"
 
 
@@ -35,30 +34,11 @@ EDITS = {
         "SEEN.append(1); loss.total = loss.total * (1 - 0.5 / len(SEEN))", "SEEN = []"
     ),
     "divided": _in_the_loss("loss.total = loss.total / len(batch.ids)"),
-    "padding": _in_the_loss("loss.total = loss.total + encoding.hidden.abs().sum()"),
-    "mixing": _in_the_loss(
-        "loss.total = loss.total + (encoding.hidden[:, 0] * encoding.hidden[:, 0].roll(1, 0)).sum()"
-    ),
-    "seeded_noise": _in_the_loss(
-        "loss.total = loss.total * (1 + torch.rand(len(batch.ids)).mean() / 9)"
-    ),
     # As on a GPU, no two backward passes round alike.
     "rounding": _in_the_loss(
         "loss.total.requires_grad and loss.total.register_hook(lambda x: x * (1 + GPU(0, 1e-6)))",
         "import random\nGPU = random.SystemRandom().gauss",
     ),
-    "own_loop": [
-        ("train.py", "if trainer.validation_due:", "if update.ends_epoch and False:"),
-        ("train.py", "if trainer.checkpoint_due:", "if False:"),
-    ],
-    "loop_with_state": [
-        (
-            "train.py",
-            "for update in trainer.updates():",
-            "for count, update in enumerate(trainer.updates()):",
-        ),
-        ("train.py", _STEP, f"{_STEP}            trainer.model.norm.weight.data += 0.01 * count\n"),
-    ],
     "own_exp_dir": [
         (
             "train.py",
@@ -69,7 +49,6 @@ EDITS = {
     "endless": _in_the_loss(
         "batch.step == 2 and (open('begun', 'w'), time.sleep(600))", "import time"
     ),
-    "bug": _in_the_loss("batch.step == 2 and 1 / 0"),
 }
 
 

@@ -63,7 +63,7 @@ def test_a_sound_recipe_holds_and_the_users_exp_dir_is_untouched(tmp_path, corpu
     levels = ["bit-identical"] * 6 + ["same objective"] * 2
     assert list(drill.table.values()) == [("held", level) for level in levels]
     assert "Trial 7 of 8: out of memory" in drill.output and not drill.causes
-    assert re.search(r"[1-9]\d* retries", drill.output) and "ranks 1 to 2" in drill.output
+    assert re.search(r"retried [1-9]", drill.output) and "ranks 1 to 2" in drill.output
     assert contents(tmp_path / "exp") == users_run and not drill.scratch_folders
 
 
@@ -87,6 +87,7 @@ def test_an_unseeded_augmentation_is_named_and_ends_the_drill(tmp_path, corpus):
         ("batch_norm", "out of memory", "`whiten` (BatchNorm1d) is a BatchNorm"),
         ("stateful", "damaged checkpoint", "The loss keeps state"),
         ("divided", "out of memory", "The loss is divided by the batch size"),
+        ("own_generator", "damaged checkpoint", "The augmentation keeps state"),
     ],
 )
 def test_a_faulty_copy_fails_with_its_own_cause_alone(tmp_path, corpus, edit, trial, expected):
@@ -118,6 +119,11 @@ def test_ctrl_c_leaves_no_process_and_no_folder(tmp_path, corpus):
 
     assert len(started) >= 4 and wait_until(lambda: all(map(is_gone, started)), seconds=30)
     assert not drill.scratch_folders
+
+
+def test_a_script_that_chooses_its_own_exp_dir_is_refused(tmp_path, corpus):
+    drill = Drilled(tmp_path, corpus, "own_exp_dir").finish(2)
+    assert "The script trains in mine" in drill.output and not (tmp_path / "mine/.lock").exists()
 
 
 def test_a_wrong_override_is_refused_as_by_the_recipe(tmp_path, corpus, users_run):
