@@ -62,6 +62,7 @@ def test_the_number_of_ranks_may_change_in_the_middle_of_an_epoch(
     assert sorted(first) == [f"1-1-{n:04d}" for n in range(24)]
 
 
+@pytest.mark.long
 def test_torchrun_recovers_from_a_killed_rank_on_one_node_and_on_two(tmp_path, corpus):
     reference = Run(tmp_path / "reference", corpus, distributed__nproc=2).train()
     for nodes in (1, 2):

@@ -24,7 +24,7 @@ def job(sweep, name):
     return run
 
 
-@pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.parametrize("launcher", [pytest.param("joblib", marks=pytest.mark.long), "submitit"])
 def test_a_sweep_under_a_launcher_is_killed_and_goes_on(tmp_path, corpus, launcher):
     pytest.importorskip(f"hydra_plugins.hydra_{launcher}_launcher")
     sweep = Run(tmp_path, corpus, seed="1,2", checkpoint__every_steps=3)
@@ -55,6 +55,7 @@ def test_a_stop_lets_joblibs_jobs_save_and_a_refused_job_ends_no_other(tmp_path,
     assert good.steps == [len(good.metrics)]
 
 
+@pytest.mark.long
 def test_a_job_that_submitit_times_out_saves_and_is_requeued(tmp_path, corpus):
     pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
     sweep = Run(tmp_path, corpus, train__max_steps=10_000)

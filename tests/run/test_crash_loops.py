@@ -16,7 +16,9 @@ def restart_until_finished(run, faults, most):
     ("fault", "options"),
     [
         ({"at": "loading", "do": "segfault"}, {"data__num_workers": 1}),
-        ({"at": "backward", "do": "kill"}, {"distributed__nproc": 2}),
+        pytest.param(
+            {"at": "backward", "do": "kill"}, {"distributed__nproc": 2}, marks=pytest.mark.long
+        ),
     ],
 )
 def test_an_utterance_that_kills_is_isolated_within_six_starts(

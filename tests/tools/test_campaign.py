@@ -37,28 +37,31 @@ def test_a_thousand_faults_bring_each_kind_to_each_phase_on_both_paths(seed):
     assert all(met[kind, phase, path] >= 4 for kind, phase in cells for path in (False, True))
 
 
-def test_a_cut_holds_goes_on_after_a_stop_and_finds_a_planted_fault(tmp_path):
+def start(folder, *program):
+    log = folder / "output.txt"
+    log.write_text("")
+    arguments = [*program, "--dir", folder / "campaign", *CUT]
+    Run.started.append(Warm(arguments, cwd=ROOT, env=os.environ | ENVIRONMENT, log=log))
+    return Run.started[-1]
+
+
+def test_a_cut_holds_and_goes_on_after_a_stop(tmp_path):
     log, results = tmp_path / "output.txt", tmp_path / "campaign" / "results"
-
-    def start(*program):
-        log.write_text("")
-        arguments = [*program, "--dir", tmp_path / "campaign", *CUT]
-        Run.started.append(Warm(arguments, cwd=ROOT, env=os.environ | ENVIRONMENT, log=log))
-        return Run.started[-1]
-
-    process, first = start("-m", "tools.campaign"), results / "0000.json"
+    process, first = start(tmp_path, "-m", "tools.campaign"), results / "0000.json"
     wait_until(lambda: first.exists() or process.poll() is not None, 400)
     process.terminate()
     assert process.wait(60) == 75, log.read_text()
     written = first.stat().st_mtime_ns
 
-    assert start("-m", "tools.campaign").wait(400) == 0, log.read_text()
+    assert start(tmp_path, "-m", "tools.campaign").wait(400) == 0, log.read_text()
     assert "8 faults, 4 on the accelerated path" in log.read_text()
     runs = [run for path in results.glob("*.json") for run in files.read_json(path)["runs"]]
     assert {run["level"] for run in runs} == {"bit-identical"}
     assert first.stat().st_mtime_ns == written
 
-    (results / "0001.json").unlink()
+
+@pytest.mark.long
+def test_a_cut_finds_a_planted_fault(tmp_path):
     (tmp_path / "planted.py").write_text(INEXACT_RESUME)
-    assert start(tmp_path / "planted.py").wait(400) == 1
-    assert "not bit-identical" in log.read_text()
+    assert start(tmp_path, tmp_path / "planted.py").wait(400) == 1
+    assert "not bit-identical" in (tmp_path / "output.txt").read_text()

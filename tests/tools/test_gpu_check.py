@@ -38,6 +38,7 @@ def warm_gpu_check(folder, *arguments):
     return run_warm(ROOT / "tools" / "gpu_check.py", *arguments, cwd=folder, env=environment)
 
 
+@pytest.mark.long
 def test_each_part_of_the_plain_path_runs_on_a_cpu_and_a_planted_fault_fails_its_own(tmp_path):
     train = shutil.copytree(RECIPE, tmp_path / "my recipe") / "train.py"
     train.write_text(train.read_text().replace("\ndef build_loss(", PLANTED))

@@ -198,6 +198,7 @@ class Unrecorded:
         return replay
 
 
+@pytest.mark.long
 def test_200_updates_compile_each_kind_of_region_once_and_whole(tmp_path, monkeypatch):
     seconds = np.random.default_rng(0).lognormal(0.9, 0.4, 120).clip(0.7, 6.4)  # as in AN4
     write_part(tmp_path / "train", seconds)

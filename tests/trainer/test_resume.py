@@ -11,7 +11,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tests.support import FIXTURES, Run, assert_identical, audio_of, kill_job
 
 
-@pytest.mark.parametrize(("optim", "ranks"), [("adam", 1), ("madam", 2)])
+@pytest.mark.parametrize(
+    ("optim", "ranks"), [("adam", 1), pytest.param("madam", 2, marks=pytest.mark.long)]
+)
 def test_kill_9_anywhere_gives_the_same_weights(tmp_path, corpus, optim, ranks):
     options = {"optim": optim, "distributed__nproc": ranks, "train__max_steps": 40}
     options |= {"train__validate_every_epochs": 1, "checkpoint__every_steps": 3}

@@ -90,6 +90,7 @@ def test_a_terminal_gets_a_bar_with_the_time_left(tmp_path, corpus):
 
 
 @needs_speech
+@pytest.mark.long
 def test_the_full_size_conformer_trains_on_real_speech(tmp_path):
     run = Run(tmp_path, None)
     run.overrides = {"+exp": "conformer", "exp_dir": run.exp_dir}

@@ -60,6 +60,7 @@ def test_layers_that_ranks_drop_in_turn_hang_nobody_and_are_not_stepped(
     assert state["wav2vec2.encoder.layer_norm.bias/step"] == 7 and 0 < sum(steps) < 21
 
 
+@pytest.mark.long
 def test_the_memory_jump_at_unfreezing_is_survived(tmp_path):
     write_part(tmp_path / "corpus/train", [4 + 0.1 * n for n in range(12)] + [45.0])
     write_part(tmp_path / "corpus/dev", [2.0], speaker=2)
