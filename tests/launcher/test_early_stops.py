@@ -52,7 +52,10 @@ def signalled(*args, function={name}):
         ("signal.raise_signal(signal.SIGUSR1)", "Received SIGUSR1."),
         ("wrapped()", "Received SIGUSR1."),
         ("Finalised()", "Received SIGUSR1."),
-        ("thread_under_a_cap()", "out of memory outside a batch (can't start new thread)"),
+        (
+            "thread_under_a_cap()",
+            "Rank 0 ran out of memory outside a batch (can't start new thread).",
+        ),
     ],
 )
 def test_it_replaces_the_last_starts_status_wherever_it_lands(tmp_path, corpus, action, said):
@@ -61,7 +64,7 @@ def test_it_replaces_the_last_starts_status_wherever_it_lands(tmp_path, corpus, 
     run.exp_dir.mkdir()
     status.write_status(run.exp_dir, "failed", "An earlier start has.")
     run.train(script=script, expect=75)
-    assert run.status["status"] == "stopped" and said in run.status["message"]
+    assert (run.status["status"], run.status["message"]) == ("stopped", said)
 
 
 @pytest.mark.parametrize("before", ["settings.to_config", "spawn.resource_tracker.ensure_running"])
