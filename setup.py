@@ -31,6 +31,8 @@ setup(
     },
     install_requires=[
         "torch>=2.6",
+        "av>=15",
+        "babel>=2.12",
         "filelock>=3.12",
         "hydra-core>=1.3,<1.4",
         "lhotse>=1.33,<2",
@@ -41,6 +43,7 @@ setup(
         "psutil>=5.9",
         "pyyaml>=6",
         "rapidfuzz>=3",
+        "regex>=2023.10",
         "safetensors>=0.8",
         "scipy>=1.10",  # lhotse resamples with it
         "sentencepiece>=0.2",
@@ -48,6 +51,7 @@ setup(
         "tensorboard>=2.16",
         "tqdm>=4.66",
         "urllib3",  # lhotse imports it without declaring it
+        "xopen>=2",
     ],
     extras_require={
         "demo": ["espeakng-loader>=0.2.4"],  # GPL
@@ -61,6 +65,7 @@ setup(
             "build",
             "hypothesis",
             "import-linter>=2.18",
+            "kaldi-native-io",
             "kaldialign",
             "mypy==2.5.0",
             "pytest>=9",

@@ -1,6 +1,6 @@
 """A run's whole configuration. A recipe's subclass adds its model and its loss."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -32,7 +32,7 @@ class TrainConfig:
     validate_every_epochs: int | None = 1
     log_every_steps: int = 50
     log_utterances: bool = False
-    best_by: str = "wer"
+    best_by: str = "auto"  # a start replaces this with the run's own, or with the text's rate
     ema_decay: float | None = None
     accelerate: Any = None  # false, auto or true. A start replaces None with the run's own.
 
@@ -73,6 +73,9 @@ class RunConfig:
         require(bool(self.exp_dir), "exp_dir", "''", "a folder")
         require_choice("device", self.device, ("auto", "cpu", "cuda"))
         require_choice("precision", self.precision, ("auto", "fp32", "bf16", "fp16"))
+        self.text.rules = self.data.text_rules or self.text.rules
+        is_possible = self.text.rules > 1 or not self.text.language
+        require(is_possible, "data.text_rules", 1, "2 for text.language to have an effect")
         if self.decode.checkpoint in ("last", "best"):  # retention keeps what averaging needs
             key = f"keep_{self.decode.checkpoint}"
             if self.decode.average > 1:
@@ -80,14 +83,27 @@ class RunConfig:
                     self.checkpoint, key, max(getattr(self.checkpoint, key), self.decode.average)
                 )
 
+    def keep_text_rules(self, saved: Mapping[str, Any] | None) -> None:
+        """Take those of the run whose config is `saved`, unless the settings ask for others."""
+        if self.data.text_rules is None and saved and not self.text.language:
+            self.text.rules = text_rules_of(saved)
+        self.data.text_rules = self.text.rules
+
     def check_installed(self, stage: str) -> None:
         """Refuse now what would fail later for want of a package. The launcher calls this."""
         if self.decode.method == "hlg":
             require_k2("decode.method=hlg", self.device)
 
 
+def text_rules_of(saved: Mapping[str, Any]) -> int:
+    return int(saved.get("data", {}).get("text_rules", 1))
+
+
 def to_yaml(cfg: RunConfig) -> str:
-    return yaml.safe_dump(asdict(cfg), sort_keys=False, allow_unicode=True)
+    settings = asdict(cfg)
+    if not cfg.text.language:  # so that earlier releases can load the model
+        del settings["text"]["language"]
+    return yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
 
 
 def flatten(

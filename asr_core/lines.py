@@ -1,24 +1,20 @@
 """Reading users' text files a line at a time, however an editor has saved them."""
 
 import codecs
-import gzip
 import io
 import re
-import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import contextmanager
+from json import detect_encoding
 from pathlib import Path
 from typing import Any
 
-from asr_core.errors import Refused
+from xopen import xopen
+
+from asr_core.errors import Ended, Refused
 
 LONGEST_LINE = 1_000_000  # characters: some twenty hours of speech
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_STRAY = "\ufeff\x1a"  # marks that joining files leaves, and DOS's end of file
 _UNDECODED = re.compile("[\0\ud800]")
 codecs.register_error("asr_core.mark", lambda error: ("\ud800", error.end))
 
@@ -31,27 +27,35 @@ def read_lines(path: Path) -> Iterator[tuple[str, str]]:
 
 
 def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
-    """Every line, without its ending, of UTF-8, UTF-16 or UTF-32 text that may be gzipped."""
+    """Every line, without its ending."""
+    with opened(path) as text:
+        for number, line in enumerate(iter(lambda: text.readline(LONGEST_LINE + 1), ""), 1):
+            yield number, _checked(line.removesuffix("\n"), path, number)
+
+
+def read_text(path: Path) -> str:
+    """For a format that is not one of lines, and so has no limit on their length."""
+    with opened(path) as text:
+        content = text.read()
+    if flaw := _UNDECODED.search(content):
+        _checked(flaw[0], path, content.count("\n", 0, flaw.start()) + 1)
+    return content.strip(_STRAY)
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[io.TextIOWrapper]:
+    """UTF-8, UTF-16 or UTF-32 text, which may be compressed with gzip, bzip2, xz or zstd."""
     try:
-        with ExitStack() as stack:
-            file: Any = stack.enter_context(path.open("rb"))
-            if file.peek(2).startswith(b"\x1f\x8b"):
-                file = stack.enter_context(gzip.open(file))
-            text = io.TextIOWrapper(file, _encoding(file.peek(4)[:4]), "asr_core.mark")
-            for number, line in enumerate(iter(lambda: text.readline(LONGEST_LINE + 1), ""), 1):
-                yield number, _checked(line.removesuffix("\n"), path, number)
-    except (OSError, EOFError, zlib.error) as error:
+        # Without a name to go by, xopen looks at the contents.
+        with path.open("rb") as named, open(named.fileno(), "rb", closefd=False) as nameless:
+            file: Any = xopen(nameless, "rb", threads=0)
+            with io.TextIOWrapper(file, detect_encoding(file.peek(4)[:4]), "asr_core.mark") as text:
+                yield text
+    except (Ended, MemoryError):
+        raise
+    except Exception as error:  # each decompressor has errors of its own
         cause = getattr(error, "strerror", None) or error
         raise Refused(f"Cannot read {path}: {cause}. Check the path, or restore it.") from error
-
-
-def _encoding(start: bytes) -> str:
-    for mark, encoding in _MARKS.items():
-        if start.startswith(mark):
-            return encoding
-    # Without a mark, UTF-16 shows by the zero halves of its first two characters.
-    unmarked = {(True, False, True, False): "utf-16-le", (False, True, False, True): "utf-16-be"}
-    return unmarked.get(tuple(map(bool, start)), "utf-8")  # type: ignore[arg-type]
 
 
 def _checked(line: str, path: Path, number: int) -> str:
@@ -63,4 +67,4 @@ def _checked(line: str, path: Path, number: int) -> str:
             f"{path}:{number} is longer than the limit of {LONGEST_LINE:,} characters. Put each "
             "entry on a line of its own."
         )
-    return line.strip("\ufeff\x1a")  # marks that joining files leaves, and DOS's end of file
+    return line.strip(_STRAY)

@@ -1,8 +1,6 @@
-"""Text normalisation, and tokens: SentencePiece pieces or characters."""
+"""Tokens: SentencePiece pieces or characters."""
 
 import io
-import re
-import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -10,56 +8,13 @@ from itertools import pairwise
 import sentencepiece
 
 from asr_core.errors import Refused, require, require_choice
+from asr_core.text import TextConfig as TextConfig  # recipes import it from here
 
 BLANK = 0
 SOS_EOS = 1
 UNKNOWN = 2
 FIRST_PIECE = 3
 WORD_START = "\u2581"  # how SentencePiece writes a space
-
-
-class _Punctuation(dict[int, str]):
-    """A table for `str.translate`, filled as characters are met."""
-
-    def __missing__(self, code: int) -> str:
-        self[code] = " " if unicodedata.category(chr(code)).startswith("P") else chr(code)
-        return self[code]
-
-
-# An apostrophe inside a word stays. Soft hyphens and stray byte-order marks leave no gap.
-_WITHOUT_PUNCTUATION = _Punctuation({0x27: "'", 0x2019: "'", 0xAD: "", 0xFEFF: "", 0x200B: " "})
-_LOOSE_APOSTROPHE = re.compile(r"(?<![^\s'])'|'(?![^\s'])")
-
-
-@dataclass
-class TextConfig:
-    case: str = "upper"
-    unicode: str = "NFC"
-    remove: str | None = None  # a regular expression, such as one for [noise]
-    punctuation: str = "keep"
-
-    def __post_init__(self) -> None:
-        require_choice("text.case", self.case, ("upper", "lower", "keep"))
-        require_choice("text.unicode", self.unicode, ("NFC", "NFKC"))
-        require_choice("text.punctuation", self.punctuation, ("keep", "remove"))
-        try:
-            re.compile(self.remove or "")
-        except re.error as error:
-            require(False, "text.remove", self.remove, f"a regular expression ({error})")
-
-    def normalize(self, text: str) -> str:
-        """Composed Unicode in the chosen case, with single spaces between words."""
-        text = unicodedata.normalize("NFKC" if self.unicode == "NFKC" else "NFC", text)
-        if self.remove:
-            text = re.sub(self.remove, " ", text)
-        if self.punctuation == "remove":
-            text = _LOOSE_APOSTROPHE.sub(" ", text.translate(_WITHOUT_PUNCTUATION))
-        return " ".join(unicodedata.normalize("NFC", self.in_case(text)).split())
-
-    def in_case(self, text: str) -> str:
-        if self.case == "keep":
-            return text
-        return text.upper() if self.case == "upper" else text.lower()
 
 
 @dataclass

@@ -8,7 +8,8 @@ python=.venv-k2/bin/python wheel=.venv-k2/k2-1.23.4-py3-none-any.whl
 wanted=$({ pwd; cat tools/test_k2.sh; } | sha256sum)
 if [[ $(cat .venv-k2/installed 2>/dev/null) != "$wanted" ]]; then
   "${PYTHON:-python3}" -m venv .venv-k2
-  $python -m pip install --quiet torch==1.13.1 'numpy<2' graphviz 'pytest>=9' sentencepiece
+  $python -m pip install --quiet torch==1.13.1 'numpy<2' graphviz 'pytest>=9' \
+    regex sentencepiece xopen
   # The wheels' tags are malformed, so pip must be told which file to take, and given a new name.
   $python -m pip download --quiet --dest .venv-k2 --no-deps --only-binary=:all: \
     --implementation 1 --python-version 1 --abi none --platform any \

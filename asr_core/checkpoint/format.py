@@ -19,7 +19,7 @@ from asr_core.checkpoint.ranking import Ranking
 from asr_core.errors import Refused
 from asr_core.tokenizer import Tokenizer
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MODEL, OPTIMIZER = "model.safetensors", "optimizer.safetensors"
 EMA, EXTRA = "ema.safetensors", "extra.safetensors"  # the moving average; a recipe's own state
 STATE, CONFIG, TOKENIZER, SOURCE = "state.json", "config.yaml", "tokenizer.model", "model.py"
@@ -46,6 +46,8 @@ class Contents:
     def version(self) -> int:
         """The lowest that can hold it."""
         state = self.state
+        if "language" in yaml.safe_load(self.attachments[CONFIG]).get("text", {}):
+            return 3
         is_plain = TOKENIZER in self.attachments and not self.more and "optimizer" not in state
         is_as_in_1 = is_plain and state["plan"]["version"] == 1 and Ranking.of(state) == Ranking()
         return 1 if is_as_in_1 else 2

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-_RATES = ("wer", "cer")
+_RATES = ("wer", "cer", "mer")
 
 
 class Ranking(NamedTuple):
@@ -12,7 +12,9 @@ class Ranking(NamedTuple):
     @classmethod
     def of(cls, state: dict[str, Any], by: str | None = None) -> "Ranking":
         """That of a checkpoint's state, unless `by` names another of its scores."""
-        by = by or state.get("best_by", "wer")
+        if by in (None, "auto"):
+            by = state.get("best_by", "wer")
+        assert by is not None
         return cls(by, state.get("best", {}).get(by, {}).get("higher_is_better", False))
 
     def badness(self, value: float) -> float:

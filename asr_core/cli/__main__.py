@@ -75,17 +75,19 @@ def _add_average(parser: argparse.ArgumentParser) -> None:
 
 def _add_score(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("reference", metavar="REF", type=Path, help="lines of an id and its words")
+    add("reference", metavar="REF", type=Path, help="lines of an id and its words; trn, stm or ctm")
     add("systems", metavar="HYP", type=Path, nargs="+", help="the same; two are compared")
     add("--speakers", type=Path, help="lines of an id and its speaker (utt2spk beside REF)")
     add("--case", choices=("keep", "upper", "lower"), default="keep", help="to put all words in")
+    add("--language", help="a BCP 47 tag, such as tr, whose rules of case then hold")
+    add("--rate", choices=("wer", "cer", "mer"), help="(the one that suits the script of REF)")
     add("--json", dest="as_json", action="store_true", help="print the figures as JSON")
 
 
 def _add_transcribe(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", type=Path, help="a checkpoint, an average, or an exp_dir")
-    add("audio", type=Path, nargs="+", help="WAV, FLAC, MP3 or OGG files")
+    add("audio", type=Path, nargs="+", help="audio or video files, in any format")
     add("--times", action="store_true", help="a line for each window, with its start and end")
     _add_loading(add)
     add("--device", help="auto, cpu or cuda")

@@ -16,7 +16,7 @@ from asr_core.distributed.devices import select_device
 from asr_core.errors import Refused
 from asr_core.lattices.install import install_advice, k2_problem
 
-_PACKAGES = ("lhotse", "hydra-core", "sentencepiece", "safetensors", "numpy", "transformers")
+_PACKAGES = ("lhotse", "av", "hydra-core", "sentencepiece", "safetensors", "numpy", "transformers")
 _GB = 1e9
 
 

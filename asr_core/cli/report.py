@@ -85,7 +85,7 @@ def _named(runs: list[Path]) -> dict[str, Path]:
 def _settings(run: Path) -> dict[str, Any]:
     """None, for a run that was refused before it could write them."""
     try:
-        return flatten(yaml.safe_load((run / "config.yaml").read_bytes()))
+        return {"text.language": None} | flatten(yaml.safe_load((run / "config.yaml").read_bytes()))
     except (OSError, yaml.YAMLError, AttributeError):
         return {}
 
@@ -111,7 +111,17 @@ def _with_interval(result: dict[str, Any] | None) -> str:
     if result is None:
         return ""
     interval = " ({:.1f} to {:.1f})".format(*result["interval"]) if "interval" in result else ""
-    return f"{result['wer']:.2f}{interval}"
+    return _shown(*_figure(result)) + interval
+
+
+def _figure(result: dict[str, Any]) -> tuple[Ranking, float]:
+    rate = result.get("rate", "wer")
+    return Ranking(rate), result[rate]
+
+
+def _mean(results: list[dict[str, Any]], of: int) -> str:
+    figures = list(map(_figure, results))
+    return _shown(figures[0][0], *(value for _, value in figures), of=of) if figures else ""
 
 
 def _best_validation(run: Path) -> _Best | None:
@@ -150,6 +160,6 @@ def _over_seeds(
         about = [*_cells(configs[names[0]], keys), ",".join(map(str, sorted(group))), validated]
         for method in sorted({method for name in names for method in results[name]}) or [""]:
             found = [results[name].get(method, {}) for name in names]
-            wers = ([x[each]["wer"] for x in found if each in x] for each in sets)
-            yield [*about, method, *(_shown(Ranking(), *each, of=count) for each in wers)]
+            by_set = ([x[each] for x in found if each in x] for each in sets)
+            yield [*about, method, *(_mean(each, count) for each in by_set)]
             about = [""] * len(about)

@@ -1,10 +1,28 @@
 """What all formats' readers share."""
 
 import math
+import re
+import unicodedata
 from dataclasses import dataclass
 from typing import Any
 
 from asr_core.errors import Refused
+
+# What columns and keys are called, without case, spaces or punctuation.
+NAMES = {
+    "audio": "path audio audiopath audiofile audiofilepath audiofilename file filename filepath "
+    "wav wavfile wavpath wavfilename",
+    "text": "text sentence transcript transcription words wrd",
+    "id": "id uttid utteranceid",
+    "speaker": "speaker speakerid spk spkid clientid",
+    "language": "language lang locale",
+    "start": "start starttime offset",
+    "end": "end endtime stop",
+    "duration": "duration",
+}
+NOTE = "row without an utterance"  # a cause of being left out
+_SIDES = {"a": 0, "l": 0, "left": 0, "b": 1, "r": 1, "right": 1}
+_UNITS_A_SECOND = (1000, 8000, 11_025, 16_000, 22_050, 24_000, 32_000, 44_100, 48_000, 96_000)
 
 
 @dataclass
@@ -26,12 +44,27 @@ class Entry:
     speaker: str | None = None
     start: float | None = None
     duration: float | None = None
-    channel: int | None = None
+    channel: int | tuple[int, ...] | None = None
     is_command: bool = False
     features: dict[str, Any] | None = None  # for when there is no audio
     unusable: str | None = None  # why
+    cause: str = "missing audio"  # what it is then counted as
     language: str | None = None
     columns: dict[str, Any] | None = None
+    side: int | None = None
+    within: tuple[int, int | None] | None = None
+    member: str | None = None  # its name in the archive
+    more_audio: tuple[str, ...] = ()
+    may_be_a_note: bool = False  # such as a table's total. It is one if there is no such file.
+
+
+def plain(name: str) -> str:
+    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+def side_of(channel: object) -> int | None:
+    """0 or 1 for a side of a call, as in A and B; None for anything else."""
+    return _SIDES.get(str(channel).strip().lower())
 
 
 def seconds(value: object, name: str, where: str) -> float | None:
@@ -42,7 +75,7 @@ def seconds(value: object, name: str, where: str) -> float | None:
         number = float(str(value).replace(",", "."))
     except ValueError:
         number = math.nan
-    if not 0 <= number < 1e9:
+    if not 0 <= number < 1e10:
         raise Refused(f"{where}: the {name} {str(value)[:40]!r} is not a number of seconds.")
     return number
 
@@ -51,3 +84,13 @@ def length(start: float | None, end: float | None, where: str) -> float | None:
     if end is not None and end < (start or 0):
         raise Refused(f"{where}: the end, {end:g} s, is before the start, {start:g} s.")
     return None if end is None else end - (start or 0)
+
+
+def in_seconds(start: float, end: float, duration: float | None, where: str) -> tuple[float, float]:
+    """The start and the length. They count samples or milliseconds if the duration shows that."""
+    size = length(start, end, where) or 0.0
+    if duration and start.is_integer() and end.is_integer():
+        unit = min(_UNITS_A_SECOND, key=lambda each: abs(size / each - duration))
+        if abs(size / unit - duration) <= max(0.011, 0.02 * duration):
+            return start / unit, size / unit
+    return start, size

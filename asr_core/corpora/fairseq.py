@@ -1,4 +1,4 @@
-"""fairseq's manifests: a `.tsv` of a root folder and files, with a `.wrd` of their words."""
+"""fairseq's manifests: a `.tsv` of a root folder and files, with their words or their letters."""
 
 import re
 from collections.abc import Iterator
@@ -13,8 +13,13 @@ from asr_core.lines import numbered_lines, read_lines
 _ROW = re.compile(r'("?)([^\t]+)\1 *\t+ *"?\d[\d\s.,Ee+]*"?')
 
 
+def transcripts_of(path: Path) -> Path:
+    words, letters = path.with_suffix(".wrd"), path.with_suffix(".ltr")
+    return letters if letters.is_file() and not words.is_file() else words
+
+
 def is_fairseq(path: Path) -> bool:
-    if path.suffix == ".tsv" and path.with_suffix(".wrd").is_file():
+    if path.suffix == ".tsv" and transcripts_of(path).is_file():
         return True
     lines = [line for _, line in islice(read_lines(path), 2)]
     return len(lines) == 2 and "\t" not in lines[0] and bool(_ROW.fullmatch(lines[1]))
@@ -26,6 +31,8 @@ def read_fairseq(path: Path) -> Iterator[Entry]:
     if not root or _ROW.fullmatch(root):
         raise Refused(f"{where} must be the folder of the audio, as in any fairseq manifest.")
     texts = _transcripts(path, sum(1 for _ in read_lines(path)) - 1)
+    if transcripts_of(path).suffix == ".ltr":
+        texts = (letters.replace(" ", "").replace("|", " ") for letters in texts)
     for (where, line), text in zip(rows, texts, strict=False):
         if not (match := _ROW.fullmatch(line)):
             raise Refused(f"{where} must hold a file, a tab and a number of samples.")
@@ -34,7 +41,7 @@ def read_fairseq(path: Path) -> Iterator[Entry]:
 
 def _transcripts(path: Path, count: int) -> Iterator[str]:
     """Lines are matched by position. So a blank one is non-speech if the numbers agree that way."""
-    words = path.with_suffix(".wrd")
+    words = transcripts_of(path)
     if not words.is_file():
         raise Refused(f"{path} is a fairseq manifest, and its transcripts, {words}, are missing.")
     lines = filled = last_filled = 0

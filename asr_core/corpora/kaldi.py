@@ -1,20 +1,30 @@
-"""Kaldi's data directories: `wav.scp` and `text`, and perhaps `segments` and `utt2spk`."""
+"""Kaldi's data directories: `wav.scp` and `text`, and perhaps `segments` and others."""
 
+import re
 import sqlite3
 import unicodedata
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 
-from asr_core.corpora.entry import Entry, length, seconds
+from asr_core.corpora.entry import Entry, length, seconds, side_of
 from asr_core.errors import Refused
-from asr_core.keyed_lines import load_table
+from asr_core.keyed_lines import keyed_rows, load_table
 
 FILES = ("wav.scp", "text", "segments", "utt2spk")
+SIDES = "reco2file_and_channel"
+_TABLES = dict(
+    zip(("audio", "texts", "segments", "speakers", "sides"), (*FILES, SIDES), strict=True)
+)
+_IN_AN_ARCHIVE = re.compile(r"(?:ark:)?(.+):(\d+)")
 
 
 def read_kaldi(folder: Path) -> Iterator[Entry]:
     """The files are joined in a database on the disk, so their order and size do not matter."""
+    if (folder / "feats.scp").exists() and not (folder / "wav.scp").exists():
+        raise Refused(
+            f"{folder} has Kaldi's features, which are not ours, and no wav.scp. Add that."
+        )
     for name in FILES[:2]:
         if not (folder / name).is_file():
             raise Refused(
@@ -22,8 +32,9 @@ def read_kaldi(folder: Path) -> Iterator[Entry]:
                 "recordings, list them in a CSV file with the columns path and text, and name that."
             )
     with closing(sqlite3.connect("")) as database:
-        for table, name in zip(("audio", "texts", "segments", "speakers"), FILES, strict=True):
-            load_table(database, table, folder / name if (folder / name).exists() else None)
+        for table, name in _TABLES.items():
+            path = folder / name
+            load_table(database, table, keyed_rows(path if path.exists() else None))
         spans = "segments" if (folder / "segments").exists() else "audio"
         untold = f"SELECT id, place FROM {spans} WHERE id NOT IN (SELECT id FROM texts)"
         for name, where in database.execute(untold):
@@ -53,7 +64,7 @@ def _add_audio(database: sqlite3.Connection, entry: Entry, name: str, *, is_segm
             raise Refused(f"{where} must hold an id, a recording, a start and an end.")
         name = unicodedata.normalize("NFC", fields[0])
         entry.start = seconds(fields[1], "start", where)
-        to_the_end = fields[2] in ("-1", "-1.0", "-1.00")
+        to_the_end = re.fullmatch(r"-1([.,]0*)?([eE]\+?0+)?", fields[2])
         end = None if to_the_end else seconds(fields[2], "end", where)
         entry.duration = length(entry.start, end, where)
         entry.channel = int(fields[3]) if fields[3:] else None
@@ -64,3 +75,8 @@ def _add_audio(database: sqlite3.Connection, entry: Entry, name: str, *, is_segm
         entry.audio, entry.is_command, entry.where = audio[:-1].strip(), True, where
     else:
         entry.audio = audio[1:-1] if audio[0] == audio[-1] in "\"'" else audio
+        if place := _IN_AN_ARCHIVE.fullmatch(entry.audio):
+            entry.audio, entry.within = place[1], (int(place[2]), None)
+    if entry.channel is None and (side := _look_up(database, "sides", name)[0]):
+        channel = side.split()[-1]  # these count from 1
+        entry.side = {"1": 0, "2": 1}.get(channel, side_of(channel))

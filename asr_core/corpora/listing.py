@@ -6,7 +6,7 @@ import re
 import sqlite3
 import unicodedata
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import fields, is_dataclass, replace
 from functools import lru_cache, partial
 from itertools import islice
@@ -14,26 +14,26 @@ from pathlib import Path
 from typing import Any
 
 from asr_core import files
-from asr_core.corpora import fairseq, json_lines, kaldi, table
-from asr_core.corpora.entry import Entry, ReadOptions
+from asr_core.corpora import formats
+from asr_core.corpora.entry import NOTE, Entry, ReadOptions
 from asr_core.corpora.paths import choose_base, locate
 from asr_core.corpora.utterance import LeftOut, Listing, Utterance, features_file
 from asr_core.errors import Refused
-from asr_core.lines import read_lines
-from asr_core.tokenizer import TextConfig
+from asr_core.text import TextConfig
 
-_VERSION = 1  # of the readers: prepared sets are made again when it changes
+_VERSION = 2  # of the readers: prepared sets are made again when it changes
 _SAMPLED_ENTRIES = 50
 
 
 def read_corpus(paths: Sequence[str | Path], text: TextConfig, options: ReadOptions) -> Listing:
-    """Each path is a Kaldi directory, JSON Lines of NeMo or lhotse, a fairseq .tsv, or a table."""
-    manifests = [_checked(Path(path).expanduser().absolute()) for path in paths]
-    contents = [files.sha256(each) for path in manifests for each in _files_of(path)]
+    """Each path is a manifest in any of the formats, or the folder of one."""
+    manifests = [formats.checked(Path(path).expanduser().absolute()) for path in paths]
+    contents = [files.sha256(each) for path in manifests for each in formats.files_of(path)]
+    others = [_stamp(each) for path in manifests for each in formats.more_inputs(path)]
     bases = [_bases(path, options) for path in manifests]
 
-    def key(settings: object) -> str:
-        described = f"{_VERSION} {manifests} {contents} {bases} {text} {settings}"
+    def key(version: int, settings: object) -> str:
+        described = f"{version} {manifests} {contents} {bases} {text.key} {settings}"
         return hashlib.sha256(described.encode(errors="replace")).hexdigest()
 
     def read() -> Iterator[Utterance | LeftOut]:
@@ -41,12 +41,16 @@ def read_corpus(paths: Sequence[str | Path], text: TextConfig, options: ReadOpti
             database.execute("CREATE TABLE seen (id TEXT PRIMARY KEY, place TEXT, span TEXT)")
             for part, (path, folders) in enumerate(zip(manifests, bases, strict=True)):
                 audio, stored = [lru_cache(1024)(partial(locate, folder)) for folder in folders]
-                for entry in _entries(path, options):
+                for entry in formats.entries(path, options):
                     yield _utterance(entry, part, audio, stored, text, options, database)
 
     # `options` may be a whole data config, of which only these change what is read.
     own = ReadOptions(**{x.name: getattr(options, x.name) for x in fields(ReadOptions)})
-    return Listing(key(own), read, former_keys=lambda saved: map(key, _former(options, saved)))
+
+    def former_keys(saved: Mapping[str, Any]) -> Iterator[str]:
+        return (key(1, settings) for settings in (own, *_former(options, saved)))
+
+    return Listing(key(_VERSION, (own, others)), read, former_keys=former_keys)
 
 
 def _former(options: ReadOptions, saved: Mapping[str, Any]) -> Iterator[str]:
@@ -63,34 +67,17 @@ def _former(options: ReadOptions, saved: Mapping[str, Any]) -> Iterator[str]:
             yield re.sub(r"num_workers=\w+", f"num_workers={default}", settings)
 
 
-def _checked(path: Path) -> Path:
-    if not path.exists():
-        raise Refused(f"{path} does not exist. Check data.train, data.dev and data.test.")
-    if not (path.is_dir() or path.is_file()):
-        raise Refused(f"{path} is a pipe or a device, and must be read twice. Save it as a file.")
-    is_kaldis = path.name in kaldi.FILES and path.with_name("wav.scp").is_file()
-    return path.parent if is_kaldis else path
-
-
-def _files_of(path: Path) -> list[Path]:
-    parts = [path / x for x in kaldi.FILES] if path.is_dir() else [path, path.with_suffix(".wrd")]
-    return [each for each in parts if each.is_file()]
-
-
-def _entries(path: Path, options: ReadOptions) -> Iterator[Entry]:
-    if path.is_dir():
-        return kaldi.read_kaldi(path)
-    _, first = next(read_lines(path), ("", ""))
-    if first.startswith("{") or {".json", ".jsonl"} & set(path.suffixes[-2:]):
-        return json_lines.read_json_lines(path, options)
-    if not table.has_header(path, options) and fairseq.is_fairseq(path):
-        return fairseq.read_fairseq(path)
-    return table.read_table(path, options)
+def _stamp(path: Path) -> tuple[int, int] | None:
+    with suppress(OSError):
+        return (found := path.stat()).st_size, found.st_mtime_ns
+    return None
 
 
 def _bases(path: Path, options: ReadOptions) -> tuple[Path, Path]:
     """Where relative paths start: those of audio, and those of stored features."""
-    sample = list(islice(_entries(path, options), _SAMPLED_ENTRIES))
+    sample = list[Entry]()
+    with suppress(Refused):  # reading will say so, unless a run goes on with what it has
+        sample.extend(islice(formats.entries(path, options), _SAMPLED_ENTRIES))
     audio = [x for e in sample for x in (_arguments(e.audio) if e.is_command else [e.audio]) if x]
     stored = [str(features_file(each.features)) for each in sample if each.features]
     return choose_base(path, options.audio_dir, audio), choose_base(path, options.audio_dir, stored)
@@ -109,28 +96,35 @@ def _utterance(
     options: ReadOptions,
     database: sqlite3.Connection,
 ) -> Utterance | LeftOut:
-    if entry.text is None and not entry.unusable:
+    audio = find_audio("" if entry.is_command else entry.audio)
+    if entry.may_be_a_note and not audio.is_file():
+        why = f"{entry.where} has no words, and {entry.audio!r} is no file"
+        return LeftOut(entry.audio, why, cause=NOTE)
+    if entry.text is None and entry.unusable:  # it claims no id, which its original may have too
+        return LeftOut(entry.id or audio.stem, entry.unusable, cause=entry.cause)
+    if entry.text is None:
         raise Refused(f"{entry.where} has no transcript. Add it, or an empty one for non-speech.")
     if entry.is_command and not options.allow_commands:
         raise Refused(
             f"{entry.where} gets its audio from a command: {entry.audio[:200]}\n"
             "If you trust the commands in that file, set data.allow_commands=true."
         )
-    audio = find_audio("" if entry.is_command else entry.audio)
     name, first_place = _claim_id(database, entry, audio)
     if first_place:
-        return LeftOut(name, f"{entry.where} repeats the id of {first_place}")
-    words = text.normalize(entry.text or "")
+        return LeftOut(name, f"{entry.where} repeats the id of {first_place}", cause="repeated id")
+    words = text.normalize(entry.text or "", entry.language)
     if entry.unusable:
-        return LeftOut(name, entry.unusable, None if entry.text is None else words)
+        return LeftOut(name, entry.unusable, words, entry.cause)
     speaker = entry.speaker and unicodedata.normalize("NFC", entry.speaker)
     command, features = entry.audio if entry.is_command else None, None
     if entry.features and not (command or audio.is_file()):
         storage = str(find_features(entry.features["storage_path"]))
         audio = features_file(features := entry.features | {"storage_path": storage})
     span = entry.start, entry.duration, entry.channel
-    about = entry.language, entry.columns or None, part
-    return Utterance(name, audio, words, speaker, *span, command, features, *about)
+    about = entry.language or text.language, entry.columns or None, part
+    more = [str(find_audio(each).absolute()) for each in entry.more_audio] or None
+    rare: dict[str, Any] = {"side": entry.side, "within": entry.within, "more_audio": more}
+    return Utterance(name, audio, words, speaker, *span, command, features, *about, **rare)
 
 
 def _claim_id(database: sqlite3.Connection, entry: Entry, audio: Path) -> tuple[str, str | None]:
@@ -138,8 +132,10 @@ def _claim_id(database: sqlite3.Connection, entry: Entry, audio: Path) -> tuple[
 
     An id that is made from a file's name takes in folders, if other audio has that name.
     """
-    span = f"{audio} {entry.start or 0}"
-    for name in [entry.id] if entry.id else _made_ids(audio, entry.start):
+    channel = entry.side if entry.channel is None else entry.channel
+    span = f"{audio} {entry.within} {entry.start or 0} {channel}"
+    named = audio / entry.member if entry.member else audio
+    for name in [entry.id] if entry.id else _made_ids(named, entry.start, channel):
         name = "_".join(unicodedata.normalize("NFC", name).split())
         try:
             database.execute("INSERT INTO seen VALUES (?, ?, ?)", (name, entry.where, span))
@@ -154,8 +150,11 @@ def _claim_id(database: sqlite3.Connection, entry: Entry, audio: Path) -> tuple[
     return name, place
 
 
-def _made_ids(audio: Path, start: float | None) -> Iterator[str]:
+def _made_ids(audio: Path, start: float | None, channel: object) -> Iterator[str]:
     offset = f"-{round(1000 * start):08d}" if start else ""
     yield audio.stem + offset
+    if isinstance(channel, int):  # the other side of a call
+        offset += f"-channel{channel}"
+        yield audio.stem + offset
     for count in range(2, len(audio.parts)):
         yield "-".join([*audio.parts[-count:-1], audio.stem]) + offset

@@ -5,6 +5,8 @@ import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
 
+from asr_core.audio.source import SUFFIXES
+
 
 def choose_base(manifest: Path, audio_dir: str | None, names: Iterable[str]) -> Path:
     """The folder in which most of a sample of relative `names` exist; of equals, the first."""
@@ -24,4 +26,8 @@ def locate(base: Path, name: str) -> Path:
             for form in (spelling, *(unicodedata.normalize(f, spelling) for f in ("NFC", "NFD"))):
                 if os.path.exists(base / form):
                     return base / form
+    if not name.lower().endswith(SUFFIXES) and not os.path.exists(base / name):
+        # Early releases of Common Voice leave the suffix out.
+        longer = (base / f"{name}{suffix}" for suffix in SUFFIXES)
+        return next(filter(os.path.isfile, longer), base / name)
     return base / name

@@ -31,7 +31,7 @@ def split_dev(whole: Listing, fraction: float) -> tuple[Listing, Listing]:
         return Listing(
             key(whole.key),
             lambda: filter(belongs, whole),
-            former_keys=lambda settings: map(key, whole.former_keys(settings)),
+            former_keys=lambda settings: map(key, whole.keys_of_version_1(settings)),
         )
 
     return part("train"), part("dev")

@@ -3,38 +3,37 @@
 import re
 import unicodedata
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
+from asr_core.audio.source import SUFFIXES
 from asr_core.corpora.cells import Cell, Lines, split_cells, split_rows
-from asr_core.corpora.entry import Entry, ReadOptions, length, seconds
+from asr_core.corpora.entry import NAMES, NOTE, Entry, ReadOptions, in_seconds, plain
+from asr_core.corpora.numbers import Channels, Times
 from asr_core.errors import Refused
 from asr_core.lines import numbered_lines
 
-# Without case, spaces or punctuation.
-_NAMES = {
-    "audio": "path audio audiopath audiofile audiofilepath audiofilename file filename filepath "
-    "wav wavfile wavpath wavfilename",
-    "text": "text sentence transcript transcription words wrd",
-    "id": "id uttid utteranceid",
-    "speaker": "speaker speakerid spk spkid clientid",
-    "language": "language lang locale",
-    "start": "start starttime offset",
-    "end": "end endtime stop",
-    "duration": "duration",
-}
+_NEEDED = ("audio", "text")
 _DELIMITERS = "\t;,|"
 _MOST_TITLE_LINES = 100
-_AUDIO_NAME = re.compile(r".+\.(wav|flac|mp3|ogg|oga|opus|aiff?|sph|m4a)", re.IGNORECASE)
+_AUDIO_NAME = re.compile(f".+({'|'.join(map(re.escape, SUFFIXES))})", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class _Header:
+    line: int
     delimiter: str
     names: list[str]
     columns: dict[str, int]  # by role
     others: dict[str, int]  # by their names as written
+
+    @property
+    def channel(self) -> int | None:
+        """Its column, which is among the `others` too."""
+        return self.names.index("channel") if "channel" in self.names else None
 
     def is_row(self, cells: list[Cell]) -> bool:
         """Whether a line can stand alone, with a file's name in place."""
@@ -48,28 +47,40 @@ def has_header(path: Path, options: ReadOptions) -> bool:
 
 
 def read_table(path: Path, options: ReadOptions) -> Iterator[Entry]:
-    lines = numbered_lines(path)
-    if (header := _find_header(path, lines, options)) is None:
+    if (header := _find_header(path, numbered_lines(path), options)) is None:
         raise _no_header(path, options)
+
+    def cells(*columns: int | None) -> Iterator[str]:
+        rows = (values for _, values in _rows(path, header))
+        return (row[n] for row in rows for n in columns if n is not None and n < len(row))
+
+    times = Times(partial(cells, *map(header.columns.get, ("start", "end", "duration"))))
+    channels = Channels(partial(cells, header.channel), str(path))
+    for where, values in _rows(path, header):
+        yield _entry_or_note(where, values, header, times, channels)
+
+
+def _rows(path: Path, header: _Header) -> Iterator[tuple[str, list[str]]]:
+    lines = islice(numbered_lines(path), header.line, None)
     for number, cells in split_rows(lines, header.delimiter, header.is_row):
         values = _values(cells, header)
         # A header comes again where files have been joined.
-        if any(values) and list(map(_plain, values)) != header.names:
-            yield _entry(f"{path}:{number}", values, header)
+        if any(values) and list(map(plain, values)) != header.names:
+            yield f"{path}:{number}", values
 
 
 def _find_header(path: Path, lines: Lines, options: ReadOptions) -> _Header | None:
-    wanted = {role: names.split() for role, names in _NAMES.items()}
-    for role in ("audio", "text"):
+    wanted = {role: names.split() for role, names in NAMES.items()}
+    for role in _NEEDED:
         if name := getattr(options, f"{role}_column"):
-            wanted[role] = [_plain(name)]
+            wanted[role] = [plain(name)]
     for number, line in islice(lines, _MOST_TITLE_LINES):
         for delimiter in _DELIMITERS:
             written = [unicodedata.normalize("NFC", x.value) for x in split_cells(line, delimiter)]
-            names = list(map(_plain, written))
+            names = list(map(plain, written))
             found = {role: [n for n, x in enumerate(names) if x in wanted[role]] for role in wanted}
             if found["audio"] and found["text"]:
-                for role in ("audio", "text"):
+                for role in _NEEDED:
                     if found[role][1:]:
                         rivals = " and ".join(names[n] for n in found[role])
                         raise Refused(
@@ -78,7 +89,7 @@ def _find_header(path: Path, lines: Lines, options: ReadOptions) -> _Header | No
                         )
                 columns = {role: at[0] for role, at in found.items() if at}
                 others = {x: n for n, x in enumerate(written) if x and n not in columns.values()}
-                return _Header(delimiter, names, columns, others)
+                return _Header(number, delimiter, names, columns, others)
     return None
 
 
@@ -99,7 +110,27 @@ def _values(cells: list[Cell], header: _Header) -> list[str]:
     return [x.value if re.search('["\t\n]', x.inside or "") else x.raw.strip() for x in cells]
 
 
-def _entry(where: str, values: list[str], header: _Header) -> Entry:
+def _entry_or_note(
+    where: str, values: list[str], header: _Header, times: Times, channels: Channels
+) -> Entry:
+    """A row without words that names no audio, such as a total, must not spoil the table."""
+    audio, text = ("".join(values[n : n + 1]) for n in map(header.columns.__getitem__, _NEEDED))
+    has_no_audio = not _AUDIO_NAME.fullmatch(audio) and "/" not in audio
+    may_be_a_note = has_no_audio and not any(map(str.isalpha, text))
+    try:
+        entry = _entry(where, values, header, times, channels)
+    except Refused:
+        if not may_be_a_note:
+            raise
+        why = f"{where} is no utterance: it has no words, and no usable audio or times"
+        return Entry(where, audio, None, audio or where, unusable=why, cause=NOTE)
+    entry.may_be_a_note = may_be_a_note
+    return entry
+
+
+def _entry(
+    where: str, values: list[str], header: _Header, times: Times, channels: Channels
+) -> Entry:
     named = max(n for n, name in enumerate(header.names, 1) if name)
     if any(values[named:]):
         raise Refused(
@@ -109,18 +140,20 @@ def _entry(where: str, values: list[str], header: _Header) -> Entry:
     row = {role: values[n] for role, n in header.columns.items() if n < len(values)}
     if not row.get("audio"):
         raise Refused(f"{where} names no audio file. Fill that cell in, or delete the row.")
-    start, duration = seconds(row.get("start"), "start", where), None
+    start, duration = times.read(row.get("start"), "start", where), None
     if start is not None:  # by itself a duration is a mere note, and often not in seconds
-        duration = length(start, seconds(row.get("end"), "end", where), where)
-        duration = seconds(row.get("duration"), "duration", where) if duration is None else duration
+        if (end := times.read(row.get("end"), "end", where)) is None:
+            duration = times.read(row.get("duration"), "duration", where)
+        else:
+            with suppress(Refused):
+                duration = times.read(row.get("duration"), "duration", where)
+            start, duration = in_seconds(start, end, duration, where)
     elif row.get("end"):
         raise Refused(f"{where} has an end, and no start. Give both, or neither.")
     name, speaker = row.get("id") or None, row.get("speaker") or None
     entry = Entry(where, row["audio"], row.get("text"), name, speaker, start, duration)
     entry.language = row.get("language") or None
+    if header.channel is not None and header.channel < len(values):
+        entry.side = channels.read(values[header.channel])
     entry.columns = {key: "".join(values[n : n + 1]) for key, n in header.others.items()}
     return entry
-
-
-def _plain(name: str) -> str:
-    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold())

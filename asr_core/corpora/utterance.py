@@ -1,9 +1,11 @@
 """What a corpus says about an utterance."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
+
+IN_AN_ARCHIVE = "asr_core_archive"  # a storage type of features; the key is "offset,size"
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,18 +18,26 @@ class Utterance:
     speaker: str | None = None
     start: float | None = None
     duration: float | None = None
-    channel: int | None = None  # None: the mean of all
+    channel: int | Sequence[int] | None = (
+        None  # from 0. Several are mixed down; None stands for all
+    )
     command: str | None = None  # writes the audio; `audio` is then the folder to run it in
     features: dict[str, Any] | None = None  # lhotse's record of stored ones, in the file `audio`
     language: str | None = None
     columns: dict[str, Any] | None = None  # anything else that JSON can hold, for `Batch.columns`
     part: int | None = None  # the place in data.train of the entry that lists it, for data.weights
+    # What only the readers of manifests give:
+    _: KW_ONLY
+    side: int | None = None  # the channel, unless the file has just one
+    within: tuple[int, int | None] | None = None  # its offset and size, if `audio` is an archive
+    more_audio: Sequence[str] | None = None  # files whose channels follow those of `audio`
 
 
 class LeftOut(NamedTuple):
     id: str
     reason: str
     text: str | None = None  # given if its words are lost, and count as errors when scored
+    cause: str = "other"  # what it is counted as
 
 
 @dataclass(frozen=True)
@@ -36,10 +46,14 @@ class Listing:
 
     key: str
     read: Callable[[], Iterable[Utterance | LeftOut]]
-    # The keys that earlier releases gave the same utterances, given the `data.*` of an older run.
-    former_keys: Callable[[Mapping[str, Any]], Iterable[str]] = field(
-        default=lambda settings: (), kw_only=True
+    # The keys that releases up to 0.5 gave the same manifests, given the `data.*` of an older run.
+    # By default, `key`.
+    former_keys: Callable[[Mapping[str, Any]], Iterable[str]] | None = field(
+        default=None, kw_only=True
     )
+
+    def keys_of_version_1(self, settings: Mapping[str, Any]) -> Iterable[str]:
+        return self.former_keys(settings) if self.former_keys else [self.key]
 
     def __iter__(self) -> Iterator[Utterance | LeftOut]:
         return iter(self.read())

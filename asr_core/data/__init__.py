@@ -1,11 +1,12 @@
 """From a corpus to batches: manifests, the plan, features and loading."""
 
 from asr_core.corpora.utterance import Listing, Utterance
-from asr_core.data.augment import Augmentation, NoiseMixer, SpecAugmentConfig
+from asr_core.data.augment import Augmentation, SpecAugmentConfig
 from asr_core.data.batch import Batch
 from asr_core.data.config import DataConfig
 from asr_core.data.download import download_folder, fetch_archive, missing_corpus
 from asr_core.data.manifest import Manifest
+from asr_core.data.noise import NoiseMixer
 from asr_core.data.prepare import (
     TrainingData,
     prepare_set,

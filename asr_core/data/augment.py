@@ -4,17 +4,14 @@ import math
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
-import soundfile
 import torch
-from lhotse import Recording
 from lhotse.dataset import SpecAugment
 from torch import Tensor
 
 from asr_core.audio import Samples
-from asr_core.errors import Refused, require, require_not_negative, require_positive
+from asr_core.errors import require, require_not_negative, require_positive
 
 
 @dataclass(frozen=True)
@@ -95,37 +92,3 @@ def _masks(count: int, widest: int, size: int) -> list[int]:
     widths = torch.randint(0, widest, (count,))
     starts = (torch.rand(count) * (size - widths)).long()
     return torch.stack([starts, starts + widths], 1).flatten().tolist()
-
-
-class NoiseMixer:
-    """Mixes in a random stretch of the WAV and FLAC files under `folder`, such as MUSAN."""
-
-    def __init__(self, folder: Path, *, probability: float, snr_db: tuple[float, float]) -> None:
-        self._probability = probability
-        self._snr_db = snr_db
-        paths = sorted(path for path in folder.rglob("*") if path.suffix in (".wav", ".flac"))
-        try:
-            self._noises = [Recording.from_file(p) for p in paths if soundfile.info(p).frames]
-        except soundfile.LibsndfileError as error:
-            raise Refused(f"Unreadable noise: {error} Remove or restore the file.") from error
-        if not self._noises:
-            raise Refused(
-                f"There are no .wav or .flac noise files in {folder}. Put them there, or let the "
-                "recipe's run.sh download them."
-            )
-        self._weights = np.cumsum([noise.duration for noise in self._noises]).tolist()
-
-    def __call__(self, samples: Samples, rate: int) -> Samples:
-        if random.random() >= self._probability:
-            return samples
-        (recording,) = random.choices(self._noises, cum_weights=self._weights)
-        if recording.sampling_rate != rate:
-            recording = recording.resample(rate)
-        seconds = min(len(samples) / rate, recording.duration)
-        offset = random.randint(0, int((recording.duration - seconds) * 100)) / 100
-        noise = np.resize(recording.load_audio(0, offset, seconds)[0], len(samples))
-        noise_power = np.mean(noise**2) * 10 ** (random.uniform(*self._snr_db) / 10)
-        if noise_power == 0:
-            return samples
-        mixed: Samples = samples + np.sqrt(np.mean(samples**2) / noise_power) * noise
-        return mixed.astype(np.float32)

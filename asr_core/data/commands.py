@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from asr_core import kept
-from asr_core.audio import Unreadable, read_header
+from asr_core.audio import Source, Unreadable, survey
 
 log = logging.getLogger(__name__)
 FOLDER = "commands"  # in prepared_dir
@@ -33,7 +33,8 @@ def output_of(command: str, where: Path, folder: Path) -> Path | Unreadable:
         return kept.make_once(folder.absolute() / name, _OUTPUT, write, _check)
     except subprocess.CalledProcessError as error:
         said = " ".join(error.stderr.decode(errors="replace").split())[-200:]
-        return Unreadable(f"`{command}` has failed with status {error.returncode}: {said}")
+        reason = f"`{command}` has failed with status {error.returncode}: {said}"
+        return Unreadable(reason, cause="failed command")
 
 
 def describe(command: str, where: Path, output: Path) -> str:
@@ -75,8 +76,11 @@ def _size_and_time(path: str) -> tuple[int, int] | None:
 
 
 def _check(path: Path) -> None:
-    if isinstance(header := read_header(path), Unreadable):
+    """For the outputs that have no checksum, which are those of releases before 0.5."""
+    if isinstance(header := survey(Source(path), trusts_header=True), Unreadable):
         raise ValueError(header.reason)
+    if header.damage:
+        raise ValueError(header.damage.reason)
 
 
 @contextmanager

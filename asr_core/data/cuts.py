@@ -1,79 +1,146 @@
 """The lhotse cut that an utterance becomes, once its audio has been looked at."""
 
 from collections.abc import Mapping
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from asr_core.audio import Header, Unreadable, read_header
+from asr_core import audio
+from asr_core.audio import Header, Source, Unreadable
 from asr_core.corpora.utterance import Utterance, features_file
-from asr_core.data import commands
+from asr_core.data.surveys import Surveys
 
 SLACK_SECONDS = 0.5  # by so much a stated time may miss the end of the audio
+ACCESS = "access"  # in a cut's `custom`: for each source, what lhotse has no field for
 Cut = dict[str, Any]  # as lhotse serialises one
+_Files = list[tuple[Source, Header]]
+DAMAGED, OUTSIDE = "damaged audio", "segment outside its audio"  # causes of being left out
+_ROUNDING_SECONDS = 0.06
 
 
 class CutMaker:
     """Looks at the audio. The output of commands is kept in `folder`.
 
-    `headers` stand in, by utterance, for those of files that cannot be read just now.
+    `headers` stand in, by utterance, for those of files that cannot be read just now. A set of
+    `version` 1 takes each file for what libsndfile says of its header.
     """
 
     def __init__(
         self,
         folder: Path,
         *,
+        version: int,
         keeps_parts: bool = False,
         headers: Mapping[str, Header] | None = None,
     ) -> None:
-        self._folder, self._keeps_parts, self._headers = folder, keeps_parts, headers or {}
-        # Segments of one recording tend to follow each other.
-        self._open = lru_cache(1024)(self._open_uncached)
+        self.version, self._keeps_parts, self._headers = version, keeps_parts, headers or {}
+        self._survey = Surveys(folder, trusts_headers=version == 1)
 
     def __call__(self, utterance: Utterance) -> Cut | Unreadable:
         if utterance.features:
             cut = _stored_cut(utterance, utterance.features)
+        elif isinstance(found := self._files(utterance), Unreadable):
+            return found
         else:
-            path, header = self._open(utterance.audio, utterance.command)
-            if isinstance(header, Unreadable) and not utterance.command:
-                header = self._headers.get(utterance.id, header)
-            cut = header if isinstance(header, Unreadable) else _audio_cut(utterance, path, header)
+            cut = _audio_cut(utterance, found)
         if isinstance(cut, dict) and self._keeps_parts and utterance.part is not None:
-            cut["custom"] = {"part": utterance.part}
+            cut.setdefault("custom", {})["part"] = utterance.part
         return cut
 
-    def _open_uncached(self, audio: Path, command: str | None) -> tuple[str, Header | Unreadable]:
-        path: Path | Unreadable = audio.absolute()
-        if command:
-            path = commands.output_of(command, audio.absolute(), self._folder)
-        return ("", path) if isinstance(path, Unreadable) else (str(path), read_header(path))
+    def _files(self, each: Utterance) -> _Files | Unreadable:
+        within = each.within and (each.within[0], each.within[1])  # JSON has made it a list
+        found = [self._survey(each.audio, each.command, within)]
+        found += [self._survey(Path(path)) for path in each.more_audio or ()]
+        files = []
+        for source, header in found:
+            if self.version == 1 and isinstance(header, Header) and header.damage:
+                header = Unreadable(f"{source}: {header.damage.reason}")
+            if isinstance(header, Unreadable) and not each.command:
+                header = self._headers.get(each.id, header)
+            if isinstance(header, Unreadable):
+                return header
+            files.append((source, header))
+        if len({header.rate for _, header in files}) > 1:
+            return Unreadable(f"{each.audio}: the files of its channels differ in their rates")
+        return files
 
 
-def _audio_cut(utterance: Utterance, path: str, header: Header) -> Cut | Unreadable:
-    whole, channels = header.frames / header.rate, list(range(header.channels))
+def _audio_cut(utterance: Utterance, files: _Files) -> Cut | Unreadable:
+    frames, rate = min(header.frames for _, header in files), files[0][1].rate
+    sources, channels = [], list[int]()
+    for source, header in files:
+        own = list(range(len(channels), len(channels) + header.channels))
+        sources.append({"type": "file", "channels": own, "source": str(source.path)})
+        channels += own
+    chosen = _chosen(utterance, channels)
+    if lacking := sorted(set(chosen) - set(channels)):
+        return Unreadable(f"{files[0][0]}: it has no channel {lacking[0]}", cause="no such channel")
+    if isinstance(stretch := _stretch(utterance, files, frames, rate), Unreadable):
+        return stretch
+    first, count = stretch
+    recording = {"id": utterance.id, "sources": sources, "sampling_rate": rate}
+    recording |= {"num_samples": frames, "duration": frames / rate, "channel_ids": channels}
+    cut = _cut(utterance, first / rate, count / rate, chosen if chosen[1:] else chosen[0])
+    access = [[source.span, header.route(first, count)] for source, header in files]
+    return (
+        cut
+        | {"recording": recording}
+        | ({"custom": {ACCESS: access}} if any(map(any, access)) else {})
+    )
+
+
+def _chosen(utterance: Utterance, channels: list[int]) -> list[int]:
+    named = utterance.channel
+    if named is None and channels[1:]:
+        named = utterance.side
+    if named is None:
+        return channels
+    return [named] if isinstance(named, int) else sorted(set(named))
+
+
+def _stretch(
+    utterance: Utterance, files: _Files, frames: int, rate: int
+) -> tuple[int, int] | Unreadable:
+    """The first sample, and how many."""
+    (source, header), whole = files[0], frames / rate
     start, stated = utterance.start or 0.0, utterance.duration
+    if (
+        not start
+        and stated
+        and not header.libsndfile
+        and _repeats_a_false_claim(source, stated, whole)
+    ):
+        stated = None
+    end = whole + 1 if stated is None else start + stated
+    for each, found in files:
+        if found.damage and end > found.damage.sample / rate + _ROUNDING_SECONDS:
+            return Unreadable(f"{each}: {found.damage.reason}", cause=DAMAGED)
     if start >= whole or start + (stated or 0) > whole + SLACK_SECONDS:
-        return Unreadable(f"{path}: it ends at {whole:.2f} s, before {start + (stated or 0):.2f} s")
-    if utterance.channel is not None and utterance.channel not in channels:
-        return Unreadable(f"{path}: it has no channel {utterance.channel}")
-    first, last = round(start * header.rate), header.frames
+        reason = f"{source}: it ends at {whole:.2f} s, before {start + (stated or 0):.2f} s"
+        return Unreadable(reason, cause=OUTSIDE)
+    first, last = round(start * rate), frames
     if stated is not None and (utterance.start is not None or stated < whole - SLACK_SECONDS):
-        last = min(last, round((start + stated) * header.rate))
+        last = min(last, round(end * rate))
     if last <= first:
-        return Unreadable(f"{path}: the segment at {start:.2f} s has no samples")
-    source = {"type": "file", "channels": channels, "source": path}
-    recording = {"id": utterance.id, "sources": [source], "sampling_rate": header.rate}
-    recording |= {"num_samples": header.frames, "duration": whole, "channel_ids": channels}
-    channel = channels if utterance.channel is None and channels[1:] else utterance.channel or 0
-    cut = _cut(utterance, first / header.rate, (last - first) / header.rate, channel)
-    return cut | {"recording": recording}
+        return Unreadable(f"{source}: the segment at {start:.2f} s has no samples", cause=OUTSIDE)
+    return first, last - first
+
+
+def _repeats_a_false_claim(source: Source, stated: float, whole: float) -> bool:
+    """Tools write manifests from headers, so that a wrong length of the whole file is passed on."""
+    if abs(stated - whole) < _ROUNDING_SECONDS:
+        return False
+    claim = audio.survey(source, trusts_header=True)
+    return isinstance(claim, Header) and abs(claim.seconds - stated) < 0.006
 
 
 def _stored_cut(utterance: Utterance, features: dict[str, Any]) -> Cut | Unreadable:
     if not utterance.audio.is_file():
-        return Unreadable(f"{utterance.audio}: No such file or directory")
-    cut = _cut(utterance, utterance.start or 0, utterance.duration or features["duration"], 0)
-    return cut | {"features": features}
+        return Unreadable(f"{utterance.audio}: No such file or directory", cause="missing audio")
+    start, seconds = utterance.start or 0, utterance.duration or features["duration"]
+    first = features.get("start", 0)
+    if start < first - 0.001 or start + seconds > first + features["duration"] + SLACK_SECONDS:
+        return Unreadable(f"{utterance.audio}: its features cover only a part of it", cause=OUTSIDE)
+    return _cut(utterance, start, seconds, 0) | {"features": features}
 
 
 def _cut(utterance: Utterance, start: float, seconds: float, channel: int | list[int]) -> Cut:
@@ -96,3 +163,10 @@ def file_of(cut: Cut) -> Path:
     if "recording" in cut:
         return Path(cut["recording"]["sources"][0]["source"])
     return features_file(cut["features"])
+
+
+def place_of(cut: Cut) -> tuple[object, ...]:
+    """Where in that file they are."""
+    span = cut.get("custom", {}).get(ACCESS, [[None]])[0][0]
+    stored = cut.get("features", {}).get("storage_key")
+    return str(span), stored, str(cut["channel"]), round(cut["start"], 2), round(cut["duration"], 2)

@@ -1,9 +1,11 @@
 """From a stream of utterances to a prepared set, in memory that hardly grows with it."""
 
 import math
+import os
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from itertools import chain, islice
 from pathlib import Path
@@ -16,7 +18,7 @@ from asr_core.audio import Unreadable
 from asr_core.corpora.paths import locate
 from asr_core.corpora.utterance import LeftOut, Utterance
 from asr_core.data import commands, manifest
-from asr_core.data.cuts import Cut, CutMaker, file_of, said_of
+from asr_core.data.cuts import DAMAGED, OUTSIDE, Cut, CutMaker, file_of, said_of
 from asr_core.data.manifest import LEFT_OUT, Manifest
 from asr_core.errors import Refused
 from asr_core.tokenizer import Tokenizer, frames_needed
@@ -44,7 +46,7 @@ def write_set(
 ) -> Written:
     """Those in `without` count as unreadable, for the reasons given, whatever their audio is."""
     unreadable: dict[str, dict[str, Any]] = {}
-    counts, example = Counter[str](), ""
+    counts, causes, example, began = Counter[str](), Counter[str](), "", time.time_ns()
 
     def kept_cuts(note: Callable[[str], object], used: _Outputs) -> Iterator[Cut]:
         nonlocal example
@@ -52,10 +54,12 @@ def write_set(
         for each, cut in tqdm(pairs, name, unit=" utterances", leave=False, disable=None):
             if isinstance(cut, Unreadable):
                 reason = cut.reason
+                causes[cut.cause] += 1
                 if each.text is not None:
-                    unreadable[each.id] = _details(each, reason)
+                    unreadable[each.id] = _details(each, cut, began)
             elif not keeps(cut["duration"]):
                 counts["filtered"] += 1
+                causes["outside the duration limits"] += 1
                 reason = (
                     f"its {cut['duration']:.2f} s are outside data.min_seconds and data.max_seconds"
                 )
@@ -71,7 +75,8 @@ def write_set(
     with (folder / LEFT_OUT).open("w", encoding="utf-8") as notes, _Outputs(folder) as outputs:
         fingerprint = manifest.write_manifest(folder, kept_cuts(notes.write, outputs))
     info = {"fingerprint": fingerprint, "filtered": counts["filtered"], "unreadable": unreadable}
-    files.write_json(folder / "info.json", {"version": manifest.VERSION, "columns": True, **info})
+    info |= {"version": make_cut.version, "columns": True, "causes": causes}
+    files.write_json(folder / "info.json", info)
     listed = counts.total() + len(unreadable)
     return Written(fingerprint, counts["kept"], listed, unreadable, example)
 
@@ -96,6 +101,8 @@ def turned_up(unreadable: Mapping[str, dict[str, Any]], make_cut: CutMaker) -> l
     """Those of a set's unreadable utterances that can be read now."""
 
     def is_readable(name: str, details: dict[str, Any]) -> bool:
+        if "stamp" in details and details["stamp"] == _stamp(details["audio"]):
+            return False  # known without decoding it again
         utterance = Utterance(
             name, locate(Path(), details["audio"]), "", **details.get("where", {})
         )
@@ -123,9 +130,10 @@ def too_wordy(train: Manifest, tokenizer: Tokenizer, frame_rate: float) -> dict[
 
 def write_without(folder: Path, whole: Manifest, reasons: dict[int, str]) -> None:
     cuts = (whole.entry(row) for row in range(len(whole)) if row not in reasons)
-    files.write_json(
-        folder / "info.json", whole.info | {"fingerprint": manifest.write_manifest(folder, cuts)}
-    )
+    info: dict[str, Any] = whole.info | {"fingerprint": manifest.write_manifest(folder, cuts)}
+    if "causes" in info:
+        info["causes"] = info["causes"] | {"text too long for its audio": len(reasons)}
+    files.write_json(folder / "info.json", info)
     notes = chain(whole.left_out(), ((whole.id(row), reason) for row, reason in reasons.items()))
     files.write_text(folder / LEFT_OUT, "".join(f"{name}\t{reason}\n" for name, reason in notes))
 
@@ -149,7 +157,7 @@ def _with_cuts(
 ) -> Iterator[tuple[Utterance | LeftOut, Cut | Unreadable]]:
     def cut_of(each: Utterance | LeftOut) -> Cut | Unreadable:
         if isinstance(each, LeftOut):
-            return Unreadable(each.reason)
+            return Unreadable(each.reason, cause=each.cause)
         return Unreadable(without[each.id]) if each.id in without else make_cut(each)
 
     def look_at(chunk: list[Utterance | LeftOut]) -> list[Cut | Unreadable]:
@@ -162,13 +170,25 @@ def _with_cuts(
             yield from zip(chain(*several), chain(*pool.map(look_at, several)), strict=True)
 
 
-def _details(each: Utterance | LeftOut, reason: str) -> dict[str, Any]:
-    details: dict[str, Any] = {"text": each.text, "reason": reason}
+def _details(each: Utterance | LeftOut, problem: Unreadable, began: int) -> dict[str, Any]:
+    details: dict[str, Any] = {"text": each.text, "reason": problem.reason}
     if isinstance(each, Utterance):
         known = ("id", "audio", "text", "part")
         where = {k: v for k, v in asdict(each).items() if k not in known and v is not None}
         details |= {"audio": str(each.audio.absolute()), "where": where}
+        is_in_the_file = problem.cause in (DAMAGED, OUTSIDE) and not (
+            each.command or each.more_audio
+        )
+        if is_in_the_file and (stamp := _stamp(each.audio)) and stamp[1] < began:
+            details["stamp"] = stamp
     return details
+
+
+def _stamp(path: str | Path) -> list[int] | None:
+    """The size, and the time of the last change of any kind."""
+    with suppress(OSError):
+        return [(found := os.stat(path)).st_size, found.st_ctime_ns]
+    return None
 
 
 def _check_length(name: str, cut: Cut) -> None:

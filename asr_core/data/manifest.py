@@ -14,16 +14,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from lhotse.cut.data import DataCut
-from lhotse.cut.set import deserialize_cut
 from numpy.lib import format as npy
 
 from asr_core import files
 from asr_core.data.cuts import Cut, file_of
+from asr_core.data.sources import to_lhotse
 from asr_core.errors import Stopped
 
-VERSION = 1
+# Sets of version 1 took lengths from headers, knew only libsndfile, and averaged channels blindly.
+VERSION = 2
 CUTS, INFO, LEFT_OUT = "cuts.jsonl", "info.json", "left_out.tsv"
-_MOST_CHECKED_ROWS = 50_000
+_MOST_CHECKED_ROWS, _SAMPLED_TEXTS = 50_000, 5000
 
 
 class DamagedSet(Stopped):
@@ -58,6 +59,7 @@ class Manifest:
         try:
             self.info: dict[str, Any] = files.read_json(folder / INFO)
             self.fingerprint: str = self.info["fingerprint"]  # of ids, durations and texts alone
+            self.version: int = self.info["version"]
             self.filtered: int = self.info["filtered"]
             self.unreadable: dict[str, dict[str, Any]] = self.info["unreadable"]
             self.has_columns: bool = self.info.get("columns", False)  # before 0.3 they were dropped
@@ -81,11 +83,7 @@ class Manifest:
         return float(self.milliseconds.sum(dtype=np.int64)) / 3.6e6
 
     def cut(self, index: int) -> DataCut:
-        entry = self.entry(index)
-        columns = entry["supervisions"][0].pop("custom", None)  # lhotse takes some for its own
-        cut = deserialize_cut(entry)
-        cut.supervisions[0].custom = columns
-        return cut
+        return to_lhotse(self.entry(index), plain_if_possible=True)
 
     def about(self, index: int) -> About:
         return about(self.entry(index))
@@ -104,6 +102,10 @@ class Manifest:
 
     def texts(self) -> Iterator[str]:
         return map(self.text, range(len(self)))
+
+    def some_texts(self) -> Iterator[str]:
+        """All, or of a large set an even sample."""
+        return map(self.text, range(0, len(self), 1 + len(self) // _SAMPLED_TEXTS))
 
     def left_out(self) -> Iterator[tuple[str, str]]:
         """The id and the reason of each utterance that was listed, and is not here."""
@@ -176,7 +178,7 @@ def check(path: Path) -> None:
             )
             part = None if found.parts is None else found.parts[row]
             is_sound &= part is None or part == cut["custom"]["part"]
-            is_sound &= part is not None or "custom" not in cut
+            is_sound &= part is not None or "part" not in cut.get("custom", ())
             file_of(cut)
             fingerprint.update(_identity(cut))
     except DamagedSet as error:
@@ -204,7 +206,7 @@ def write_manifest(folder: Path, cuts: Iterable[Cut]) -> str:
             checksums.append(zlib.crc32(line))
             milliseconds.append(_milliseconds(cut))
             characters.append(len(cut["supervisions"][0]["text"]))
-            if "custom" in cut:
+            if "part" in cut.get("custom", ()):
                 parts.append(cut["custom"]["part"])
             fingerprint.update(_identity(cut))
     _save(folder / "offsets.npy", offsets)

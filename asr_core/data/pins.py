@@ -26,6 +26,7 @@ class Pin:
     unreadable: dict[str, str]  # the reason, by id
     folder: str  # its name in prepared_dir
     key: str | None = None  # today's key of its inputs, which an older folder's name lacks
+    version: int = 1  # of the set, which says how its audio is read
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,11 @@ class Begun:
     settings: Mapping[str, Any] = field(default_factory=dict)  # its `data.*`, part of older keys
     keeps_train: bool = True
     keeps_dev: bool = True
+
+    def version(self, name: str) -> int:
+        """That of the "train" or "dev" set; a guess, if the run has no record of it."""
+        pin = self.pins.get(name)
+        return pin.version if pin else self.settings.get("text_rules", 1)
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, exp_dir: Path, resets: Collection[str] = ()) -> "Begun":

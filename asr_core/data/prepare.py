@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 import os
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -17,10 +18,12 @@ from asr_core.corpora.utterance import Listing, Utterance
 from asr_core.data import indexing, manifest, pins
 from asr_core.data.augment import Augmentation
 from asr_core.data.config import DataConfig
-from asr_core.data.cuts import Cut, file_of
+from asr_core.data.cuts import Cut, file_of, place_of
 from asr_core.data.manifest import Manifest
+from asr_core.data.noise import NoiseMixer
 from asr_core.data.pins import Begun, Pin
-from asr_core.data.sets import TOO_LONG, AudioAway, Sets, pin_by_fingerprint
+from asr_core.data.sets import TOO_LONG, Sets
+from asr_core.data.versions import Versions
 from asr_core.errors import Refused
 from asr_core.tokenizer import FIRST_PIECE, UNKNOWN, Tokenizer, TokenizerConfig
 
@@ -66,19 +69,20 @@ def prepare_training(
     run, root = pins.begun(), Path(data.prepared_dir)
     filters, weighted = (data.min_seconds, data.max_seconds), data.weights is not None
     sets = _sets(data, "train", train, data.keeps, filters, keeps_parts=weighted)
-    pin = None
-    if run and run.keeps_train:
-        pin = run.pins.get("train") or pin_by_fingerprint(root, run.fingerprint)
-    whole = (pin and sets.pinned(pin, data.io_retry_seconds)) or sets.current()
-    train_set = _with_columns(whole, train)
-    pieces = _prepare_tokenizer(root, train_set, tokenizer) if tokenizer else None
-    if frame_rate and pieces:
-        train_set = _alignable(train_set, pieces, frame_rate)
+    for whole in sets.for_training(run, data.io_retry_seconds):
+        train_set = _with_columns(whole, train)
+        pieces = _prepare_tokenizer(root, train_set, tokenizer) if tokenizer else None
+        if frame_rate and pieces:
+            train_set = _alignable(train_set, pieces, frame_rate)
+        if run and train_set.fingerprint == run.fingerprint:
+            break
     _announce("train", train_set)
-    dev_set, dev_pin = _dev_set(data, dev, run)
-    given = TrainingData(
-        train_set, dev_set, pieces, augmentation if data.augment else Augmentation()
-    )
+    sets.warn_if_outdated(whole)
+    dev_set, dev_pin = _dev_set(data, dev, train_set, run)
+    applied = augmentation if data.augment else Augmentation()
+    if whole.version == 1 and isinstance(applied.waveform, NoiseMixer):
+        applied = replace(applied, waveform=applied.waveform.of_version_1())
+    given = TrainingData(train_set, dev_set, pieces, applied)
     inputs = {"train": train, "dev": dev, "augmentation": augmentation, "frame_rate": frame_rate}
     again = partial(prepare_training, data, tokenizer, **inputs)  # type: ignore[arg-type]
     found = {"train": sets.pin(whole), "dev": dev_pin}
@@ -87,7 +91,7 @@ def prepare_training(
 
 def prepare_set(data: DataConfig, name: str, utterances: Sequence[Utterance] | Listing) -> Manifest:
     """Prepare a dev or test set, unfiltered. Unreadable files will count as errors."""
-    found = _sets(data, name, utterances, lambda seconds: True, None).current()
+    found = _sets(data, name, utterances, lambda seconds: True, None).for_scoring(pins.begun())
     return _announce(name, _with_columns(found, utterances))
 
 
@@ -124,8 +128,8 @@ def forget_utterances(data: TrainingData) -> None:
         data._source.again = None
 
 
-def _fingerprints(some: dict[str, Pin]) -> dict[str, str]:
-    return {name: pin.fingerprint for name, pin in some.items()}
+def _fingerprints(some: dict[str, Pin]) -> dict[str, tuple[str, int]]:
+    return {name: (pin.fingerprint, pin.version) for name, pin in some.items()}
 
 
 def warn_of_characters(name: str, prepared: Manifest, tokenizer: Tokenizer | None) -> None:
@@ -161,27 +165,18 @@ def warn_of_overlap(name: str, prepared: Manifest, train: Manifest) -> None:
 
 def _marks(cut: Cut) -> list[tuple[object, ...]]:
     span, text = (round(cut["start"], 2), round(cut["duration"], 2)), cut["supervisions"][0]["text"]
-    return [
-        (os.path.normpath(file_of(cut)), cut.get("features", {}).get("storage_key"), span),
-        (cut["id"], text, span),
-    ]
+    return [(os.path.normpath(file_of(cut)), place_of(cut)), (cut["id"], text, span)]
 
 
 def _dev_set(
-    data: DataConfig, utterances: Sequence[Utterance] | Listing, run: Begun | None
+    data: DataConfig, utterances: Sequence[Utterance] | Listing, train: Manifest, run: Begun | None
 ) -> tuple[Manifest, Pin]:
     """The set to validate on now, and the one that the run is to remember."""
     sets = _sets(data, "dev", utterances, lambda seconds: True, None)
-    found, owed = None, None
-    if run and run.keeps_dev:
-        pin = run.pins.get("dev")
-        try:
-            found = sets.pinned(pin, data.io_retry_seconds) if pin else sets.oldest()
-        except AudioAway as away:
-            log.warning(f"{away.cause} It counts as errors, until a start finds it back.")
-            owed = pin
-    found = found or sets.current()
-    return _announce("dev", _with_columns(found, utterances)), owed or sets.pin(found)
+    found, pin = sets.for_validation(run, train, data.io_retry_seconds)
+    _announce("dev", prepared := _with_columns(found, utterances))
+    sets.warn_if_outdated(found)
+    return prepared, pin
 
 
 def _sets(
@@ -192,26 +187,35 @@ def _sets(
     settings: object,
     *,
     keeps_parts: bool = False,
-) -> Sets:
-    # Whatever is younger than version 1 enters the key only where it is used, so old keys hold.
-    start = f"{manifest.VERSION} {settings}".encode() + (b"with parts" if keeps_parts else b"")
+) -> Versions:
+    def hashed(version: int, inputs: str = "") -> "hashlib._Hash":
+        # What is younger than a version enters its key only where it is used, so old keys hold.
+        parts = "with parts" if keeps_parts else ""
+        return hashlib.sha256(f"{version} {settings}{parts}{inputs}".encode())
+
     if isinstance(utterances, Listing):
-        run = pins.begun()
-        former = utterances.former_keys(run.settings if run else {})
-        keys = [hashlib.sha256(start + each.encode()) for each in (utterances.key, *former)]
+        former = utterances.keys_of_version_1(run.settings if (run := pins.begun()) else {})
+        keys = [[hashed(1, each) for each in former], [hashed(manifest.VERSION, utterances.key)]]
     else:
         _check_ids(name, utterances, data)
-        keys = [key := hashlib.sha256(start)]
-        for each in utterances:
-            extras = (each.start, each.duration, each.channel, each.command, each.features)
-            line = f"{each.id}\t{each.audio.absolute()}\t{each.text}\t{each.speaker}\n"
-            if any(x is not None for x in extras):
-                line += str(extras)
-            key.update(line.encode())
-            if each.language or each.columns or keeps_parts:
-                key.update(_as_json(each, keeps_parts))
+        keys = [[hashed(1)], [hashed(manifest.VERSION)]]
+        for line in (_identity(each, keeps_parts) for each in utterances):
+            for (key,) in keys:
+                key.update(line)
     files.make_folder(root := Path(data.prepared_dir), "data.prepared_dir")
-    return Sets(root, name, [x.hexdigest()[:16] for x in keys], utterances, keeps, keeps_parts)
+    old, new = ([each.hexdigest()[:16] for each in some] for some in keys)
+    today = Sets(root, name, new, utterances, keeps, keeps_parts)
+    return Versions(today, Sets(root, name, old, utterances, keeps, keeps_parts, 1))
+
+
+def _identity(each: Utterance, keeps_part: bool) -> bytes:
+    line = f"{each.id}\t{each.audio.absolute()}\t{each.text}\t{each.speaker}\n"
+    usual = each.start, each.duration, each.channel, each.command, each.features
+    for extras in (usual, (each.side, each.within, each.more_audio)):
+        if any(x is not None for x in extras):
+            line += str(extras)
+    has_more = each.language or each.columns or keeps_part
+    return line.encode() + (_as_json(each, keeps_part) if has_more else b"")
 
 
 def _as_json(each: Utterance, keeps_part: bool) -> bytes:
@@ -238,6 +242,9 @@ def _announce(name: str, prepared: Manifest) -> Manifest:
     count = sum(1 for _ in prepared.left_out())
     listed = f"; {count} left out, listed in {prepared.folder / manifest.LEFT_OUT}" if count else ""
     log.info(f"{name}: {len(prepared)} utterances, {prepared.hours:.2f} h{listed}")
+    causes = Counter(prepared.info.get("causes", {})).most_common()
+    if by_cause := "; ".join(f"{cause}: {number}" for cause, number in causes if number):
+        log.warning(f"{name}: left out, by cause: {by_cause}")
     for utterance, reason in islice(prepared.left_out(), _MOST_LISTED):
         log.warning(f"{name}: left out {utterance}: {reason}")
     return prepared

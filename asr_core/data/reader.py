@@ -6,9 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import lhotse
 import numpy as np
-import soundfile
 import torch
 from lhotse.audio import AudioLoadingError, DurationMismatchError
 from lhotse.augmentation import Speed
@@ -24,13 +22,15 @@ from asr_core.data.features import FeatureExtractor
 from asr_core.data.front_end import MARGIN, left_to_do
 from asr_core.data.manifest import About, Manifest
 from asr_core.data.plan import Item
+from asr_core.data.sources import to_lhotse
 from asr_core.oom import is_out_of_memory
 from asr_core.randomness import seed_all
 from asr_core.seeds import derive_seed
 from asr_core.tokenizer import Tokenizer
 
 _SAMPLED_FILES = 9
-_FILE_ERRORS = (OSError, soundfile.SoundFileError, AudioLoadingError, DurationMismatchError)
+_MOST_TRIED_BYTES = 1 << 30  # an archive may be far larger
+_FILE_ERRORS = (*audio.ERRORS, AudioLoadingError, DurationMismatchError)
 
 
 @dataclass
@@ -44,13 +44,11 @@ class Reader:
     only_decodes: bool = False  # and leaves the rest to a `FrontEnd`, but for stored features
 
     def __post_init__(self) -> None:
-        # lhotse's default tries one decoder after another, and buries the first one's error.
-        lhotse.set_current_audio_backend("LibsndfileBackend")
         self._given_up: set[int] = set()
 
     def read(self, item: Item, tick: Callable[[], None]) -> Example | Unreadable:
         """The same result in any process at any time. `tick` is a sign of life while waiting."""
-        cut = self.manifest.cut(item.row)
+        cut = to_lhotse(self.manifest.entry(item.row))
         deadline = time.monotonic() + (0 if item.row in self._given_up else self.retry_seconds)
         problem, pause, decoded_twice = None, 0.1, False
         repeat = [item.repeat] if item.repeat else []  # so the first has the seed of plan version 1
@@ -90,6 +88,8 @@ class Reader:
         rate = self.extractor.config.sampling_rate
         if isinstance(loaded := _decoded(cut.load_audio), Unreadable):
             return loaded
+        if self.manifest.version == 1:
+            loaded = loaded.mean(axis=0, dtype=np.float32)
         samples = audio.resample(audio.mono(loaded), cut.sampling_rate, rate)
         if self.only_decodes:
             return torch.from_numpy(samples)
@@ -139,7 +139,7 @@ def _decoded(load: Callable[[], np.ndarray]) -> np.ndarray | Unreadable:
 def _io_error(path: Path) -> str | None:
     try:
         with path.open("rb") as file:
-            while file.read(1 << 18):
+            while file.read(1 << 18) and file.tell() < _MOST_TRIED_BYTES:
                 pass
     except OSError as error:
         return error.strerror or str(error)

@@ -21,7 +21,7 @@ from asr_core import files, kept
 from asr_core.audio import Header
 from asr_core.corpora.utterance import LeftOut, Utterance
 from asr_core.data import commands, indexing, manifest
-from asr_core.data.cuts import CutMaker
+from asr_core.data.cuts import ACCESS, Cut, CutMaker
 from asr_core.data.manifest import CUTS, INFO, DamagedSet, Manifest
 from asr_core.data.pins import Pin
 from asr_core.errors import Refused
@@ -37,10 +37,11 @@ class Sets:
 
     root: Path
     name: str
-    keys: Sequence[str]  # today's, then any that earlier releases gave the same inputs
+    keys: Sequence[str]  # the newest, then any that earlier releases gave the same inputs
     utterances: Iterable[Utterance | LeftOut]
     keeps: Callable[[float], bool]
     keeps_parts: bool = False
+    version: int = manifest.VERSION
     _damaged: dict[Path, str] = field(default_factory=dict)
 
     def current(self) -> Manifest:
@@ -56,10 +57,9 @@ class Sets:
             log.warning(f"{self.name}: audio that has turned up stays left out. {refusal}")
             return found
 
-    def oldest(self) -> Manifest:
+    def oldest(self) -> Manifest | None:
         """The best guess for a run that has not recorded its set."""
-        folders = sorted(self._folders(), key=_time_made)
-        return next(self._whole(folders), None) or self.current()
+        return next(self._whole(sorted(self._folders(), key=_time_made)), None)
 
     def pinned(self, pin: Pin, retry_seconds: float) -> Manifest | None:
         """That very set, with today's paths; None if today's manifests give another.
@@ -78,6 +78,15 @@ class Sets:
 
     def pin(self, prepared: Manifest) -> Pin:
         return _pin(prepared.folder, len(prepared), prepared.info, self.keys[0])
+
+    def cut_maker(self, headers: Mapping[str, Header] | None = None) -> CutMaker:
+        folder = self.root / commands.FOLDER
+        return CutMaker(folder, version=self.version, keeps_parts=self.keeps_parts, headers=headers)
+
+    @property
+    def flag(self) -> str:
+        """The one that makes a run take this set as it is today."""
+        return "reset_dataloader" if self.name == "train" else "reset_meters"
 
     @property
     def _stem(self) -> Path:
@@ -119,25 +128,22 @@ class Sets:
         return next((x for x in self._whole(likely) if x.fingerprint == pin.fingerprint), None)
 
     def _turned_up(self, unreadable: Mapping[str, dict[str, Any]]) -> list[str]:
-        return indexing.turned_up(unreadable, self._cut_maker())
+        return indexing.turned_up(unreadable, self.cut_maker()) if unreadable else []
 
     def _reported(self, prepared: Manifest) -> Manifest:
         if names := self._turned_up(prepared.unreadable):
-            flag = "reset_dataloader" if self.name == "train" else "reset_meters"
             log.warning(
                 f"{self.name}: the audio of {_some(names)} has turned up since this run began. The "
-                f"run keeps the set that it began with; checkpoint.{flag}=true takes the new one."
+                "run keeps the set that it began with; "
+                f"checkpoint.{self.flag}=true takes the new one."
             )
         return prepared
-
-    def _cut_maker(self, headers: Mapping[str, Header] | None = None) -> CutMaker:
-        return CutMaker(self.root / commands.FOLDER, keeps_parts=self.keeps_parts, headers=headers)
 
     def _make_current(self) -> Manifest:
         self._warn_of_damage()
         for passes_left in reversed(range(_MOST_PASSES)):
             with files.scratch_for(self._stem) as partial:
-                maker = self._cut_maker()
+                maker = self.cut_maker()
                 written = indexing.write_set(partial, self.name, self.utterances, self.keeps, maker)
                 # Audio that was away for a moment would else be lost to the whole run.
                 if not (passes_left and self._turned_up(written.unreadable)):
@@ -150,7 +156,7 @@ class Sets:
         headers: dict[str, Header] = {}
         for _ in range(_MOST_PASSES):
             with files.scratch_for(self._stem) as partial:
-                maker = self._cut_maker(headers)
+                maker = self.cut_maker(headers)
                 written = indexing.write_set(
                     partial, self.name, self.utterances, self.keeps, maker, pin.unreadable
                 )
@@ -180,7 +186,7 @@ class Sets:
                 with suppress(OSError), (folder / CUTS).open("rb") as lines:
                     for line in lines:
                         with suppress(ValueError, LookupError, TypeError):
-                            if (cut := json.loads(line))["id"] in wanted:
+                            if (cut := json.loads(line))["id"] in wanted and _is_plain(cut):
                                 audio = cut["recording"]
                                 sizes = audio["num_samples"], audio["sampling_rate"]
                                 found[cut["id"]] = Header(*sizes, len(audio["channel_ids"]))
@@ -227,9 +233,10 @@ class AudioAway(Refused):
         )
 
 
-def pin_by_fingerprint(root: Path, fingerprint: str) -> Pin | None:
+def pin_by_fingerprint(root: Path, fingerprint: str, likely_version: int) -> Pin | None:
     """For a run that has only its checkpoint to say which training set it has begun with."""
-    for folder in _all_folders(root, "train"):
+    folders = _all_folders(root, "train")
+    for folder in sorted(folders, key=lambda each: _info(each).get("version") != likely_version):
         if _info(folder).get("fingerprint") != fingerprint:
             continue
         if (folder / TOO_LONG).exists():  # made from another, whose name it extends
@@ -242,7 +249,12 @@ def pin_by_fingerprint(root: Path, fingerprint: str) -> Pin | None:
 def _pin(folder: Path, rows: int, info: dict[str, Any], key: str | None) -> Pin:
     unreadable = {name: each["reason"] for name, each in info["unreadable"].items()}
     listed = rows + info["filtered"] + len(unreadable)
-    return Pin(info["fingerprint"], listed, unreadable, folder.name, key)
+    return Pin(info["fingerprint"], listed, unreadable, folder.name, key, info["version"])
+
+
+def _is_plain(cut: Cut) -> bool:
+    """Whether a `Header` without more says how to read it."""
+    return ACCESS not in cut.get("custom", ()) and len(cut["recording"]["sources"]) == 1
 
 
 def _all_folders(root: Path, name: str) -> list[Path]:

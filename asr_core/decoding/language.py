@@ -18,6 +18,7 @@ from asr_core.lm.arpa import read_arpa, write_arpa
 from asr_core.lm.kneser_ney import estimate
 from asr_core.lm.ngram import NGram
 from asr_core.lm.words import WordModel, read_word_list, spell, word_ids
+from asr_core.text.scripts import lacks_word_spaces, split_mixed
 from asr_core.tokenizer import TextConfig, Tokenizer
 
 log = logging.getLogger(__name__)
@@ -46,11 +47,15 @@ class Language:
         if self._prepare_train is None:
             raise Refused("There is no training text here to estimate from. Name an ARPA model.")
         train = self._prepare_train()
+        # A graph spells each word with the space before it, so it cannot go by characters.
+        by_characters = self.config.method != "hlg" and lacks_word_spaces(train.some_texts())
+        split = split_mixed if by_characters else str.split
 
         def write(path: Path) -> None:
-            write_arpa(estimate(map(str.split, train.texts()), order), path)
+            write_arpa(estimate(map(split, train.texts()), order), path)
 
-        return self._kept(f"lm{order}-{train.fingerprint[:16]}", "lm.arpa", write, _check_arpa)
+        key = f"lm{order}{'-characters' if by_characters else ''}-{train.fingerprint[:16]}"
+        return self._kept(key, "lm.arpa", write, _check_arpa)
 
     @cached_property
     def ngram(self) -> NGram | None:
@@ -60,7 +65,7 @@ class Language:
     def digest(self) -> str:
         """Identifies all that the lexicon and the graph are made from."""
         inputs = [files.sha256(path) if path else None for path in (self.arpa, self._word_list)]
-        described = f"{_VERSION} {inputs} {bool(self.config.lexicon_source)} {self._text}"
+        described = f"{_VERSION} {inputs} {bool(self.config.lexicon_source)} {self._text.key}"
         return hashlib.sha256(described.encode() + self.tokenizer.model).hexdigest()[:16]
 
     @cached_property

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from asr_core.decoding.candidates import Candidate, Weights
 from asr_core.lm.words import History, WordModel
+from asr_core.text.scripts import set_apart
 from asr_core.tokenizer import BLANK, WORD_START, Tokenizer
 
 _NEVER = -math.inf
@@ -43,6 +44,8 @@ class PrefixBeamSearch:
     def __init__(self, tokenizer: Tokenizer, words: WordModel, beam: int) -> None:
         self._tokenizer, self._words, self._beam = tokenizer, words, beam
         self._surfaces = tokenizer.surfaces
+        if words.is_by_characters:
+            self._surfaces = [set_apart(each, WORD_START) for each in self._surfaces]
 
     def __call__(
         self, log_probs: Tensor, lengths: list[int], weights: Weights

@@ -120,15 +120,18 @@ class _Probes:
         assemble: Callable[..., Any],
         cfg: RunConfig,
         recipe: Any,
-        data: TrainingData,
+        prepare_data: Callable[[], TrainingData],
         *args: Any,
         **parts: Any,
     ) -> Any:
         self._group, self._memory = parts["group"], parts["memory"]
         self._first_step = (cfg.train.max_steps or UPDATES) - UPDATES
-        if len(data.dev) > DEV_UTTERANCES:
-            data = replace(data, dev=_Sample(data.dev))
-        trainer, state = assemble(cfg, recipe, data, *args, **parts)
+
+        def with_a_small_dev_set() -> TrainingData:
+            data = prepare_data()
+            return replace(data, dev=_Sample(data.dev)) if len(data.dev) > DEV_UTTERANCES else data
+
+        trainer, state = assemble(cfg, recipe, with_a_small_dev_set, *args, **parts)
         self._step = state.progress.step
         self._write(
             "start",

@@ -25,6 +25,7 @@ from asr_core.distributed.group import Group
 from asr_core.errors import Refused
 from asr_core.evaluation import results
 from asr_core.evaluation.choice import choose_checkpoint
+from asr_core.evaluation.rating import rate_of
 from asr_core.evaluation.runner import Prediction, evaluating, not_decoded, run_set
 from asr_core.layers import SpeechModel
 from asr_core.layers.speech_model import building_for
@@ -35,7 +36,8 @@ from asr_core.run.fitting import under_the_cap
 from asr_core.run.incidents import Incident, Incidents
 from asr_core.run.joining import join
 from asr_core.run.pulse import RANKS_FOLDER, Pulse
-from asr_core.scoring.alignment import word_errors
+from asr_core.scoring.alignment import count_errors
+from asr_core.scoring.rates import WER
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +50,7 @@ def decode_sets(
     prepare_train: Callable[[], Manifest] | None = None,
     dev_sets: Sequence[str] | None = None,
 ) -> dict[str, float]:
-    """Write `decode/<set>/<method>/` for each set, unless it is current; return the WERs.
+    """Write `decode/<set>/<method>/` for each set, unless it is current; return the error rates.
 
     `prepare_train` gives the text for decode.lm=train. Weights are chosen on the sets that
     `dev_sets` names, which are those of data.dev by default.
@@ -57,6 +59,7 @@ def decode_sets(
         group, memory = join(stack, cfg.distributed, cfg.device, cfg.memory)
         with group.promptly():
             checkpoint = Checkpoint(group.from_main(lambda: choose_checkpoint(cfg).folder))
+        cfg.keep_text_rules(checkpoint.config)
         tokenizer, timeout = checkpoint.tokenizer, cfg.distributed.timeout_seconds
         pulse, incidents = Pulse(group), Incidents(group.rank)
         beats = Path(cfg.exp_dir, f"{RANKS_FOLDER}-decode{_suffix(cfg)}")
@@ -120,7 +123,7 @@ class _Job:
 
     def score(self, name: str, manifest: Manifest) -> float:
         """The greedy result costs nothing more, so it is written beside that of any method."""
-        group, method = self.group, self.cfg.decode.method
+        group, method, rate = self.group, self.cfg.decode.method, rate_of(manifest)
         folder, suffix = Path(self.cfg.exp_dir, "decode", name), _suffix(self.cfg)
         folders = {each: folder / f"{each}{suffix}" for each in ("greedy", method)}
         inputs = {m: self._inputs(m, manifest) for m in folders}
@@ -138,7 +141,7 @@ class _Job:
             if method != "greedy":
                 inputs[method]["weights"] = weights._asdict()
             for each, folder in folders.items():
-                group.from_main(partial(results.write, folder, outputs[each], inputs[each]))
+                group.from_main(partial(results.write, folder, outputs[each], rate, inputs[each]))
         return group.from_main(lambda: [results.announce(each) for each in folders.values()][-1])
 
     @cached_property
@@ -148,13 +151,14 @@ class _Job:
         if not config.free_weights:
             return config.search_weights
         grid, utterances = weight_grid(config.search_weights, config.free_weights), []
+        rate = rate_of(*self.dev.values())
         for name in self.dev:
             for each in self._decode(name, grid):
                 found = each.output[1] if each.output else []
-                utterances.append((found, [word_errors(each.text, c.text) for c in found]))
+                utterances.append((found, [count_errors(each.text, c.text, rate) for c in found]))
         weights = choose_weights(utterances, grid)
         chosen = " ".join(f"decode.{key}={getattr(weights, key):g}" for key in config.free_weights)
-        log.info(f"Chosen on {'+'.join(self.dev)}: {chosen}")
+        log.info(f"Chosen on {'+'.join(self.dev)} by {rate.label}: {chosen}")
         return weights
 
     def _decode(self, name: str, weights: list[Weights]) -> list[Prediction]:
@@ -171,6 +175,8 @@ class _Job:
         settings = {"precision": cfg.precision, "model": asdict(cfg).get("model")}
         if uses_average(checkpoint, cfg.decode.weights):
             settings["weights"] = "ema"
+        if (rate := rate_of(manifest)) != WER:
+            settings["rate"] = rate.name
         if method != "greedy":
             search = {k: v for k, v in asdict(cfg.decode).items() if k not in ("weights", "name")}
             settings["decode"], settings["language"] = search, self.language_digest

@@ -9,6 +9,7 @@ from asr_core import files
 from asr_core.records.board import Board
 from asr_core.records.journal import append_event
 from asr_core.scoring.alignment import Transcript, alignments
+from asr_core.scoring.rates import Rate
 from asr_core.scoring.scorecard import Scorecard
 
 log = logging.getLogger(__name__)
@@ -20,14 +21,15 @@ def is_current(folder: Path, inputs: dict[str, Any]) -> bool:
     return whole and done.get("undecoded") == 0 and all(done.get(k) == inputs[k] for k in inputs)
 
 
-def write(folder: Path, transcripts: list[Transcript], details: dict[str, Any]) -> None:
-    card, name = Scorecard(), folder.parent.name
+def write(folder: Path, transcripts: list[Transcript], rate: Rate, details: dict[str, Any]) -> None:
+    card, name = Scorecard(rate), folder.parent.name
     for transcript in transcripts:
         card.add(transcript)
     count = len(details["averaged_steps"])
     step = f"step {details['step']}"
     model = f"{count} checkpoints up to {step}" if count else step
-    report = "\n".join([f"{name}, {folder.name}, {model}: {card}\n", *alignments(transcripts)])
+    heading = f"{name}, {folder.name}, {model}: {card}\n"
+    report = "\n".join([heading, *alignments(transcripts, rate)])
     columns = {"hyp.txt": "hypothesis", "ref.txt": "reference"}
     if card.speakers:
         columns["utt2spk"] = "speaker"
@@ -43,7 +45,8 @@ def write(folder: Path, transcripts: list[Transcript], details: dict[str, Any]) 
 def announce(folder: Path) -> float:
     with (folder / "report.txt").open(encoding="utf-8") as report:
         log.info(f"{report.readline().strip()}; see {folder}")
-    return float(files.read_json(folder / "wer.json")["wer"])
+    figures = files.read_json(folder / "wer.json")
+    return float(figures[figures.get("rate", "wer")])
 
 
 def record_incidents(exp_dir: Path, name: str, step: int, incidents: list[dict[str, Any]]) -> None:

@@ -25,6 +25,7 @@ from asr_core.records.journal import check_names
 from asr_core.run.crashes import CrashLog
 from asr_core.run.incidents import Incident
 from asr_core.scoring.alignment import character_error_rate, score
+from asr_core.scoring.rates import WER, Rate
 from asr_core.seeds import derive_seed
 from asr_core.tokenizer import Tokenizer
 
@@ -65,6 +66,7 @@ class Measure:
     precision: str
     device: torch.device
     seed: int
+    rate: Rate = WER
 
     @property
     def gives_text(self) -> bool:
@@ -73,7 +75,7 @@ class Measure:
     @property
     def certain_scores(self) -> list[str]:
         """Only a validation shows which others there are."""
-        return ["loss", "wer", "cer"] if self.gives_text else ["loss"]
+        return ["loss", "wer", "cer", self.rate.name] if self.gives_text else ["loss"]
 
     def __call__(self, examples: Examples, step: int) -> tuple[Sequence[Any], Sums]:
         model, tally = self.model, Tally()
@@ -135,12 +137,12 @@ def _judge(measure: Measure, predictions: list[Prediction], sums: Sums) -> Verdi
         incidents=not_decoded(predictions),
     )
     if measure.gives_text:
-        _add_error_rates(verdict, predictions)
+        _add_error_rates(verdict, predictions, measure.rate)
     check_names(numbers.keys() - sums.losses.keys() - {"loss"})
     return verdict
 
 
-def _add_error_rates(verdict: Verdict, predictions: list[Prediction]) -> None:
+def _add_error_rates(verdict: Verdict, predictions: list[Prediction], rate: Rate) -> None:
     if odd := [x.output for x in predictions if not isinstance(x.output, str | None)]:
         raise Refused(
             f"Validation's predict gives a {type(odd[0]).__name__}. Let it give texts, or give "
@@ -149,10 +151,13 @@ def _add_error_rates(verdict: Verdict, predictions: list[Prediction]) -> None:
     transcripts = [each.transcript(each.output) for each in predictions]
     total = score(transcripts)
     counts = total.as_dict()
-    rates = {"wer": counts.pop("wer"), "cer": character_error_rate(transcripts)}
+    rates = {"wer": counts.pop("wer"), "cer": character_error_rate(transcripts, rate)}
+    if rate != WER:
+        total = score(transcripts, rate)
+        rates[rate.name] = total.wer
     check_names(verdict.scores, taken=[*rates, *counts])
     verdict.scores, verdict.counts = verdict.scores | rates, counts
-    verdict.summary += f", {total}"
+    verdict.summary += f", {total.describe(rate)}"
     samples = transcripts[:: -(-len(transcripts) // _SAMPLES)]
     verdict.samples = "\n".join(
         f"{t.id}\n  ref: {t.reference}\n  hyp: {t.hypothesis}" for t in samples

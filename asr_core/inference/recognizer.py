@@ -1,14 +1,14 @@
 """From audio to text, with nothing but a checkpoint's folder."""
 
 import logging
+import shutil
+import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from itertools import count, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import soundfile
 import torch
 from numpy.typing import ArrayLike
 
@@ -16,6 +16,7 @@ from asr_core import audio as audio_files
 from asr_core.audio import Samples
 from asr_core.checkpoint.source import load_model
 from asr_core.checkpoint.store import open_model
+from asr_core.config import text_rules_of
 from asr_core.data.features import FeatureConfig, FeatureExtractor
 from asr_core.decoding.candidates import best_text
 from asr_core.decoding.config import DecodeConfig
@@ -30,7 +31,6 @@ from asr_core.run.memory import set_library_defaults
 from asr_core.tokenizer import TextConfig
 
 log = logging.getLogger(__name__)
-_BLOCK = 1 << 16
 _SHORTEST_WINDOW_SECONDS = 1.0
 Audio = str | Path | ArrayLike
 
@@ -74,7 +74,9 @@ class Recognizer:
         loaded = load_model(checkpoint, trust_code=trust_code, weights=config.weights)
         self._model = loaded.to(self._device).eval()
         self._extractor = FeatureExtractor(FeatureConfig(**checkpoint.config["features"]))
-        language = Language(config, checkpoint.tokenizer, TextConfig(**checkpoint.config["text"]))
+        text = TextConfig(**checkpoint.config["text"])
+        text.rules = text_rules_of(checkpoint.config)
+        language = Language(config, checkpoint.tokenizer, text)
         self._search, self._weights = build_search(self._model, language), config.search_weights
 
     def transcribe(self, audio: Audio, sampling_rate: int | None = None) -> str:
@@ -128,13 +130,25 @@ def _opened(audio: Audio, rate: int | None) -> Iterator[tuple[Iterable[Samples],
             raise Refused("Samples must be (time,) or (time, channels), with a sampling_rate.")
         yield [audio_files.mono(samples.T)], rate
         return
-    path = Path(audio).expanduser()
-    if isinstance(problem := audio_files.read_header(path), audio_files.Unreadable):
-        raise Refused(f"Cannot read {problem.reason}")
-    try:
-        with soundfile.SoundFile(path) as file:
-            reads = (file.read(_BLOCK, "float32").T for _ in count())
-            blocks = (audio_files.mono(block) for block in takewhile(np.size, reads))
-            yield blocks, file.samplerate
-    except soundfile.LibsndfileError as error:
-        raise Refused(f"Cannot read {path}: {error.error_string}") from error
+    with _seekable(Path(audio).expanduser()) as path:
+        source = audio_files.Source(path)
+        if isinstance(header := audio_files.survey(source), audio_files.Unreadable):
+            raise Refused(f"Cannot read {header.reason.replace(str(path), str(audio))}")
+        if header.damage:
+            log.warning(f"{audio}: {header.damage.reason}. The rest is transcribed.")
+        try:
+            yield map(audio_files.mono, audio_files.blocks(source, header)), header.rate
+        except audio_files.ERRORS as error:
+            raise Refused(f"Cannot read {audio}: {error}") from error
+
+
+@contextmanager
+def _seekable(path: Path) -> Iterator[Path]:
+    """What comes through a pipe is put in a file first."""
+    if not path.is_fifo():
+        yield path
+        return
+    with path.open("rb") as pipe, tempfile.NamedTemporaryFile(suffix=path.suffix) as copy:
+        shutil.copyfileobj(pipe, copy)
+        copy.flush()
+        yield Path(copy.name)

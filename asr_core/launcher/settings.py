@@ -13,6 +13,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from asr_core.config import RunConfig, flatten
 from asr_core.errors import Refused
+from asr_core.launcher.quoting import escaped
 from asr_core.optim.build import OPTIMIZER_KEYS
 from asr_core.optim.schedules import SCHEDULE_KEYS
 
@@ -42,7 +43,7 @@ def to_config(composed: DictConfig, schema: type[C], given: set[str]) -> C:
         if is_nested and key != "optim.groups":
             raise Refused(f"{key}={value} is not allowed: it must be a flat list.")
         try:  # Hydra has composed plain values, so this is where they meet their types
-            typed = OmegaConf.unsafe_merge(typed, _nested(key, value))
+            typed = OmegaConf.unsafe_merge(typed, _nested(key, _literal(value)))
         except (OmegaConfBaseException, TypeError, ValueError) as error:
             raise _bad_value(f"Bad value for {key}", error) from error
     cfg = cast(C, OmegaConf.to_object(typed))
@@ -73,6 +74,7 @@ def inherit_run(composed: DictConfig, schema: type[C], given: set[str]) -> DictC
     # A setting that is younger than the run has the default that keeps the old behaviour.
     for key, value in (_defaults(schema) | inherited).items():
         if not any(key == name or key.startswith(f"{name}.") for name in (*given, *_NOT_INHERITED)):
+            value = _literal(value) if key in inherited else value
             OmegaConf.update(composed, key, value, merge=False)
     return composed
 
@@ -118,6 +120,15 @@ def explain(error: Exception, schema: type[RunConfig]) -> Refused:
         subject = text.partition("\n")[0] if cause is not error else f"Bad value for {key}"
         return _bad_value(subject, cause)
     return Refused(text.partition("Config search path:")[0].strip())
+
+
+def _literal(value: Any) -> Any:
+    """What is resolved already must not be taken for an interpolation again."""
+    if isinstance(value, dict):
+        return {key: _literal(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_literal, value))
+    return escaped(value) if isinstance(value, str) else value
 
 
 def _nested(key: str, value: object) -> dict[str, object]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from asr_core.errors import Refused
 from asr_core.lines import read_lines
 from asr_core.lm.ngram import END, SPECIAL_WORDS, START, UNSEEN, NGram
+from asr_core.text.scripts import count_mixed
 from asr_core.tokenizer import UNKNOWN, TextConfig, Tokenizer
 
 # A word that neither the model nor a lexicon has must also be spelt. If that were free, a search
@@ -27,6 +28,13 @@ class WordModel:
         self.lexicon = None if lexicon is None else set(lexicon)
         self.start: History = ngram.advance((), START) if ngram else ()
         self.ids = word_ids(ngram, text) if ngram else {}
+
+    @cached_property
+    def is_by_characters(self) -> bool:
+        """Whether each character of Chinese, Thai and the like is a word here, as is usual."""
+        words = self.ids if self.lexicon is None else self.lexicon
+        sizes = [len(word) for word in words if count_mixed(word)[0]]
+        return sizes.count(1) > 0.95 * len(sizes)
 
     def score(self, history: History, word: str) -> tuple[float, History]:
         """The word's log probability, -inf if it is not allowed; and the history after it."""
@@ -70,7 +78,8 @@ class WordModel:
 def word_ids(ngram: NGram, text: TextConfig) -> dict[str, int]:
     """The model's words as transcripts have them. Of several that become one, the likeliest."""
     rarest_first = ngram.levels[0].log_probs.argsort(kind="stable").tolist()
-    ids = {text.normalize(ngram.words[n]): n for n in rarest_first if n >= len(SPECIAL_WORDS)}
+    real = (n for n in rarest_first if n >= len(SPECIAL_WORDS) and ngram.words[n] != "<UNK>")
+    ids = {text.normalize(ngram.words[n]): n for n in real}
     return {word: n for word, n in ids.items() if len(word.split()) == 1}
 
 

@@ -1,4 +1,4 @@
-"""Alignments and word error rates."""
+"""Alignments, and the errors in them."""
 
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
@@ -7,6 +7,8 @@ from itertools import zip_longest
 from typing import NamedTuple
 
 from rapidfuzz.distance import Levenshtein
+
+from asr_core.scoring.rates import WER, Rate
 
 Alignment = list[tuple[str, str]]  # (said, heard); one of them is "" where a word is missing
 
@@ -21,6 +23,8 @@ class Transcript(NamedTuple):
 
 @dataclass
 class Score:
+    """`words` are the units of whichever rate the alignments are by."""
+
     utterances: int = 0
     words: int = 0
     substitutions: int = 0
@@ -45,38 +49,45 @@ class Score:
     def wer(self) -> float:
         return 100 * self.errors / max(1, self.words)
 
-    def as_dict(self) -> dict[str, float]:
-        return {"wer": self.wer, "errors": self.errors, **asdict(self)}
+    def as_dict(self, rate: Rate = WER) -> dict[str, float]:
+        return {rate.name: self.wer, "errors": self.errors, **asdict(self)}
 
-    def __str__(self) -> str:
+    def describe(self, rate: Rate = WER) -> str:
         undecoded = f"; {self.undecoded} utterances have no hypothesis" if self.undecoded else ""
         return (
-            f"WER {self.wer:.2f} % ({self.errors} errors in {self.words} words: "
+            f"{rate.label} {self.wer:.2f} % ({self.errors} errors in {self.words} {rate.units}: "
             f"{self.substitutions} substituted, {self.deletions} deleted, "
             f"{self.insertions} inserted{undecoded})"
         )
 
 
-def score(transcripts: Iterable[Transcript]) -> Score:
+def score(transcripts: Iterable[Transcript], rate: Rate = WER) -> Score:
     total = Score()
     for transcript in transcripts:
-        total.add(transcript, align(transcript.reference, transcript.hypothesis))
+        total.add(transcript, align(transcript.reference, transcript.hypothesis, rate))
     return total
 
 
-def character_error_rate(transcripts: Sequence[Transcript]) -> float:
-    """In per cent, and with the spaces."""
-    errors = sum(Levenshtein.distance(each.reference, each.hypothesis) for each in transcripts)
-    return 100 * errors / max(1, sum(len(each.reference) for each in transcripts))
+def character_errors(transcript: Transcript, rate: Rate) -> tuple[int, int]:
+    """The errors and the characters. Spaces count only in a text that is scored by words."""
+    said, heard = transcript.reference, transcript.hypothesis
+    if rate != WER:
+        said, heard = said.replace(" ", ""), heard.replace(" ", "")
+    return Levenshtein.distance(said, heard), len(said)
 
 
-def word_errors(reference: str, hypothesis: str) -> int:
-    return sum(said != heard for said, heard in align(reference, hypothesis))
+def character_error_rate(transcripts: Sequence[Transcript], rate: Rate = WER) -> float:
+    counts = [character_errors(each, rate) for each in transcripts]
+    return 100 * sum(errors for errors, _ in counts) / max(1, sum(size for _, size in counts))
 
 
-def align(reference: str, hypothesis: str) -> Alignment:
+def count_errors(reference: str, hypothesis: str, rate: Rate = WER) -> int:
+    return sum(said != heard for said, heard in align(reference, hypothesis, rate))
+
+
+def align(reference: str, hypothesis: str, rate: Rate = WER) -> Alignment:
     """One with the fewest errors, found in memory that grows with the words, not their square."""
-    said, heard, ids = reference.split(), hypothesis.split(), dict[str, int]()
+    said, heard, ids = rate.split(reference), rate.split(hypothesis), dict[str, int]()
     numbered = ([ids.setdefault(word, len(ids)) for word in words] for words in (said, heard))
     alignment: Alignment = []
     for span in Levenshtein.opcodes(*numbered):
@@ -85,13 +96,14 @@ def align(reference: str, hypothesis: str) -> Alignment:
     return alignment
 
 
-def alignments(transcripts: Iterable[Transcript]) -> Iterator[str]:
+def alignments(transcripts: Iterable[Transcript], rate: Rate = WER) -> Iterator[str]:
     """For each utterance with an error, its reference above its hypothesis, word under word."""
     for transcript in transcripts:
-        if transcript.reference == transcript.hypothesis and not transcript.problem:
+        pairs = align(transcript.reference, transcript.hypothesis, rate)
+        if all(said == heard for said, heard in pairs) and not transcript.problem:
             continue
         columns = []
-        for pair in align(transcript.reference, transcript.hypothesis):
+        for pair in pairs:
             words = [word or "***" for word in pair]
             width = max(3, *map(_width, words))
             columns.append([word + " " * (width - _width(word)) for word in words])

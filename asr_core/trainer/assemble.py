@@ -28,6 +28,7 @@ from asr_core.data.augment import Augmentation
 from asr_core.data.prepare import TrainingData
 from asr_core.data.reader import Reader
 from asr_core.distributed.group import Group
+from asr_core.evaluation.rating import rate_for_validation
 from asr_core.evaluation.validation import Measure, require_score, validate
 from asr_core.layers.speech_model import SpeechModel, attention_cost
 from asr_core.optim.own import OwnOptimizer
@@ -57,7 +58,7 @@ log = logging.getLogger(__name__)
 def assemble(
     cfg: RunConfig,
     recipe: Recipe,
-    data: TrainingData,
+    prepare_data: Callable[[], TrainingData],
     stack: ExitStack,
     *,
     group: Group,
@@ -69,7 +70,7 @@ def assemble(
     started: float,
 ) -> tuple[Trainer, RunState]:
     """The run's records and checkpoints are left as they are until the model has been restored."""
-    beginning = settle(cfg, recipe, data, group)
+    beginning = settle(cfg, recipe, prepare_data, group)
     data, state = beginning.data, beginning.state
     exp_dir, report = records.exp_dir, incidents.report
     loss = group.together_untimed(lambda: recipe.build_loss(data))
@@ -92,6 +93,12 @@ def assemble(
 
     trained, events = group.together_untimed(lambda: allocate(cfg, recipe, beginning, memory))
     model, objective = trained.model, partial(loss, **trained.extra.objects)
+    rate = rate_for_validation(data.dev, cfg.text)
+    measure = Measure(
+        model, objective, own, data.tokenizer, cfg.precision, group.device, cfg.seed, rate
+    )
+    if state.best_by == "auto":
+        state.best_by = cfg.train.best_by = rate.name if measure.gives_text else "wer"
     compare_ranks(group, trained, "at the start")
     _introduce(cfg, trained, data.tokenizer, group, workers.count)
     history = group.from_main(lambda: open_records(records, to_yaml(cfg), beginning, events))
@@ -100,7 +107,6 @@ def assemble(
     passes = Backward(
         model, objective, trained.optimization, clock, memory, cfg.precision, cfg.seed
     )
-    measure = Measure(model, objective, own, data.tokenizer, cfg.precision, group.device, cfg.seed)
     batchers = Batchers(cfg, workers, group, memory, crashes, pulse.tick, report)
     train = batchers.for_training(reader, model, passes.probe)
     dev = batchers.for_evaluation(dev_reader, model, measure)

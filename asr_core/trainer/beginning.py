@@ -15,6 +15,7 @@ from asr_core.batching.share import SetAside
 from asr_core.batching.tolerance import check_share
 from asr_core.checkpoint.config import CheckpointConfig
 from asr_core.checkpoint.origin import Origin, find_origin
+from asr_core.checkpoint.ranking import Ranking
 from asr_core.checkpoint.store import Store
 from asr_core.config import RunConfig
 from asr_core.data import pins
@@ -49,20 +50,28 @@ class Beginning:
 
 
 def settle(
-    cfg: RunConfig, recipe: Recipe, data: TrainingData | Callable[[], TrainingData], group: Group
+    cfg: RunConfig, recipe: Recipe, prepare_data: Callable[[], TrainingData], group: Group
 ) -> Beginning:
     """All that can be decided and checked without the model. This settles parts of `cfg` too."""
     store = Store(Path(cfg.exp_dir))
     origin = _agree_on_origin(group, store, cfg.checkpoint)
-    data = _agree_on_sets(group, data, group.from_main(lambda: _begun_with(cfg, origin)))
+    goes_on = origin.checkpoint if origin.kind != "finetune" else None
+    cfg.keep_text_rules(goes_on.config if goes_on else None)
+    if goes_on and cfg.text.rules == 1:
+        log.info(
+            "This run keeps the text rules from before 0.6. A new one keeps more letters and signs "
+            "apart; data.text_rules=2 with checkpoint.reset_dataloader=true moves it over."
+        )
+    data = _agree_on_sets(group, prepare_data, group.from_main(lambda: _begun_with(cfg, origin)))
     left_out = [SetAside(k, "unreadable", v["reason"]) for k, v in data.train.unreadable.items()]
     check_share(left_out, len(data.train) + len(left_out), cfg.train.max_set_aside)
-    goes_on = origin.checkpoint if origin.kind != "finetune" else None
     so_far = goes_on.config["precision"] if goes_on else None
     cfg.precision = precision.for_training(cfg.precision, so_far, group)
     if cfg.train.accelerate is None:
         earlier = goes_on.config["train"] if goes_on else {}
         cfg.train.accelerate = earlier.get("accelerate", False)
+    if cfg.train.best_by == "auto" and goes_on and "reset_meters" not in origin.resets:
+        cfg.train.best_by = Ranking.of(goes_on.state).by
     if mix := Mix(data.train, cfg.data.train, cfg.data.weights) if cfg.data.weights else None:
         log.info(mix)
     speeds, seconds = data.augmentation.speeds, cfg.train.batch_seconds
@@ -134,12 +143,13 @@ def _begun_with(cfg: RunConfig, origin: Origin) -> pins.Begun | None:
 
 
 def _agree_on_sets(
-    group: Group, data: TrainingData | Callable[[], TrainingData], run: pins.Begun | None
+    group: Group, prepare_data: Callable[[], TrainingData], run: pins.Begun | None
 ) -> TrainingData:
     """Audio may come or go between one rank's look and another's, so all take the first one's."""
     stoppable = processes.handling_signals
     with pins.keeping(run):
-        given = group.together_untimed(stoppable(at_once=True)(data)) if callable(data) else data
+        given = group.together_untimed(stoppable(at_once=True)(prepare_data))
+    # Nothing to do, unless the recipe has prepared its data beforehand.
     own = group.together_untimed(stoppable(at_once=True)(partial(as_begun, given, run)))
     first = group.from_main(lambda: pins.Begun(own.train.fingerprint, pins_of(own)))
     agreed = group.together_untimed(stoppable(at_once=True)(partial(as_begun, own, first)))

@@ -91,11 +91,10 @@ def start_training(
         try:
             timeout, on_freeze = cfg.distributed.timeout_seconds, partial(record_freeze, exp_dir)
             stack.enter_context(pulse.watched(exp_dir / RANKS_FOLDER, timeout, on_freeze))
-            data = group.together_untimed(processes.handling_signals(at_once=True)(prepare_data))
             trainer, state = assemble(
                 cfg,
                 recipe,
-                data,
+                prepare_data,
                 stack,
                 group=group,
                 memory=memory,

@@ -73,10 +73,10 @@ def test_any_format_rate_and_channels_give_the_features_of_the_mean(own_corpus, 
     assert np.abs(features - expected)[is_tone].mean() < 0.1
 
 
-def test_half_a_flac_file_is_unreadable(own_corpus):
-    path = audio_of(own_corpus, "1-1-0000")
+def test_a_flac_file_that_is_halved_after_preparation_is_unreadable(own_corpus):
+    reader, path = make_reader(own_corpus), audio_of(own_corpus, "1-1-0000")
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
-    result = read(make_reader(own_corpus))
+    result = read(reader)
     assert isinstance(result, Unreadable) and path.name in result.reason
     assert not result.storage_gone
 

@@ -7,7 +7,6 @@ import soundfile
 import yaml
 
 from asr_core import files
-from asr_core.checkpoint.format import Checkpoint
 from asr_core.data import pins
 from tests.support import ROOT, Run, asr
 
@@ -108,20 +107,17 @@ def key_of_0_1_0(table, name, workers, retry_seconds):
 
 @pytest.mark.parametrize(("workers", "retry_seconds"), [(0, 15.0), (2, 15.0), (1, 3.0)])
 def test_sets_under_the_keys_of_earlier_releases_are_found(run, tmp_path, workers, retry_seconds):
-    """By today's settings, by those releases' defaults, or else by the settings of the run."""
-    is_resumed, prepared = workers == 1, tmp_path / "data/prepared/custom"
-    then = {"data__num_workers": workers, "data__io_retry_seconds": retry_seconds}
-    script = "train.py" if is_resumed else "prepare.py"
-    run.here(script, recipe=CUSTOM, **then)
-    (run.exp_dir / "sets.json").unlink(missing_ok=True)
-    for name in ("train", "dev"):
+    """By those releases' defaults, or else by the settings of the run."""
+    prepared, table = tmp_path / "data/prepared/custom", tmp_path / "my recordings/all.csv"
+    run.here("prepare.py", recipe=CUSTOM, data__text_rules=1)
+    for name in ("dev", "train"):
         (folder,) = (path.parent for path in prepared.glob(f"{name}-*/cuts.jsonl"))
-        key = key_of_0_1_0(tmp_path / "my recordings/all.csv", name, workers, retry_seconds)
-        folder.rename(prepared / key)
+        info = files.read_json(folder / "info.json")
+        files.write_json(folder / "info.json", info | {"version": 1})
+        (folder / "checksums.json").unlink()
+        folder.rename(prepared / key_of_0_1_0(table, name, workers, retry_seconds))
     before = sorted(prepared.glob("*/cuts.jsonl"))
-    if is_resumed:
-        with pins.keeping(pins.Begun.of(Checkpoint(run.checkpoint()), run.exp_dir)):
-            run.here("prepare.py", recipe=CUSTOM, data__num_workers=None)
-    else:
-        run.here("prepare.py", recipe=CUSTOM, data__num_workers=None)
+    saved = {"num_workers": 1, "io_retry_seconds": 3.0} if workers == 1 else {}
+    with pins.keeping(pins.Begun(info["fingerprint"], {}, saved)):
+        run.here("prepare.py", recipe=CUSTOM, data__num_workers=None, data__text_rules=1)
     assert sorted(prepared.glob("*/cuts.jsonl")) == before

@@ -71,12 +71,13 @@ def test_divergence_stops_with_a_diagnosis_and_saves_nothing(
 
 def test_bad_files_are_set_aside_by_name_while_the_ranks_stay_in_step(tmp_path, own_corpus):
     cut_short, not_a_number = audio_of(own_corpus, "1-1-0002"), audio_of(own_corpus, "1-1-0005")
-    cut_short.write_bytes(cut_short.read_bytes()[:9000])
-    soundfile.write(not_a_number, np.full(20_000, np.nan), 16_000, "FLOAT", format="WAV")
     audio_of(own_corpus, "1-1-0007").unlink()
     listing = own_corpus / "train/1/1/1-1.trans.txt"
     listing.write_text(listing.read_text().replace("0009", "0009" + " DO" * 50))
     run = Run(tmp_path, own_corpus, distributed__nproc=2, data__num_workers=1)
+    run.here("prepare.py")  # which would find these two
+    cut_short.write_bytes(cut_short.read_bytes()[:9000])
+    soundfile.write(not_a_number, np.full(20_000, np.nan), 16_000, "FLOAT", format="WAV")
     run.train(train__max_steps=None, train__max_epochs=1)
     causes = {2: "unreadable", 5: "non_finite", 7: "unreadable", 9: "too_long"}
     assert lost(run) == {(f"1-1-000{n}", cause) for n, cause in causes.items()}

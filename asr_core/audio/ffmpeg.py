@@ -1,0 +1,170 @@
+"""Decoding with FFmpeg, through PyAV: one part of a recording, from its start or from a mark."""
+
+import zlib
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import chain
+from typing import Any
+
+import av
+import numpy as np
+from av.container import InputContainer
+from av.format import Flags
+
+from asr_core.audio.header import Mark, Route
+from asr_core.audio.samples import Samples, mono
+from asr_core.audio.source import Source, outruns_its_header
+
+# Telephone audio without a header, for which FFmpeg would assume 44.1 kHz.
+_RAW = {".al": "alaw", ".alaw": "alaw", ".ul": "mulaw", ".ulaw": "mulaw", ".mulaw": "mulaw"}
+# For each of FFmpeg's sample formats: NumPy's type, its silence, and its full scale.
+_TYPES = {"u8": ("u1", 128, 2**7), "s16": ("i2", 0, 2**15), "s32": ("i4", 0, 2**31)}
+_TYPES |= {"s64": ("i8", 0, 2**63), "flt": ("f4", 0, 1), "dbl": ("f8", 0, 1)}
+_STEPS_BACK = (0, 1 << 13, 1 << 16, 1 << 19, 1 << 22)  # bytes
+# In these, and in streams without a container, a seek by time may read all that comes before.
+_MAY_LACK_AN_INDEX = ("matroska", "ogg", "mpeg", "flv")
+Packet = Any
+
+
+class Undecodable(OSError):
+    """FFmpeg finds no audio in a file."""
+
+
+class Decoder:
+    """Gives (channels, time) for each packet, at one rate and in one layout whatever it holds."""
+
+    def __init__(self, container: InputContainer, rate: int, channels: int) -> None:
+        stream: Any = container.streams.best("audio")
+        if stream is None or stream.codec_context is None:
+            raise Undecodable("Format not recognised, or it has no audio")
+        self.container, self.stream, self.rate, self.channels = container, stream, rate, channels
+        self.lost_seconds = 0.0
+        self._codec = stream.codec_context
+        self._codec.thread_count = 1
+        if self._codec.name == "flac":  # else a damaged frame is a burst of noise
+            self._codec.options = {"err_detect": "crccheck+explode"}
+        self._resampler: av.AudioResampler | None = None
+        self._resampled_from: tuple[int, str, str] | None = None
+
+    def packets(self) -> Iterator[Packet]:
+        """Up to the first that cannot be read, and then an empty one, which drains the codec."""
+        with suppress(av.InvalidDataError, av.EOFError, av.PatchWelcomeError):
+            yield from (packet for packet in self.container.demux(self.stream) if packet.size)
+        yield av.Packet()
+
+    def packets_from(self, mark: Mark) -> Iterator[Packet] | None:
+        """Containers differ in how they can seek, so the packet is known by its bytes."""
+        form, second = self.container.format, round(1 / self.stream.time_base)
+        ways: list[tuple[int, Any]] = []
+        if Flags.generic_index in Flags(form.flags) or form.name.startswith(_MAY_LACK_AN_INDEX):
+            by_bytes = {"unsupported_byte_offset": True}
+            ways += [(max(0, mark.position - back), by_bytes) for back in _STEPS_BACK]
+        ways += [(mark.time - back, {"stream": self.stream}) for back in (0, second)]
+        for target, how in ways:
+            with suppress(av.FFmpegError):
+                self.container.seek(target, **how)
+                for packet in (packets := self.packets()):
+                    if packet.pos == mark.position and zlib.crc32(packet) == mark.checksum:
+                        return chain([packet], packets)
+                    if (packet.pos or 0) > mark.position:
+                        break
+        return None
+
+    def decode(self, packet: Packet) -> list[Samples]:
+        try:
+            frames = self._codec.decode(packet if packet.size else None)
+        except av.FFmpegError as error:  # players go on too
+            if isinstance(error, MemoryError):
+                raise
+            self.lost_seconds += float((packet.duration or 0) * self.stream.time_base)
+            return []
+        if frames and not self.rate:
+            self.rate, self.channels = frames[0].rate, frames[0].layout.nb_channels
+        if self._resampler or (frames and frames[-1].rate != self.rate):
+            frames = list(self._resampled(frames if packet.size else [*frames, None]))
+        return [self._samples(frame) for frame in frames]
+
+    def _resampled(self, frames: list[Any]) -> Iterator[Any]:
+        for frame in frames:
+            kind = frame and (frame.rate, frame.format.name, frame.layout.name)
+            if kind != self._resampled_from:
+                yield from self._resampler.resample(None) if self._resampler else ()
+                self._resampled_from, self._resampler = kind, None
+                if frame and frame.rate != self.rate:
+                    self._resampler = av.AudioResampler("fltp", rate=self.rate)
+            if frame:
+                frame.pts = None
+                yield from self._resampler.resample(frame) if self._resampler else [frame]
+
+    def _samples(self, frame: Any) -> Samples:
+        """`to_ndarray` would take about as long as decoding."""
+        name, count, planes = frame.format.name, frame.samples, frame.planes
+        kind, silence, scale = _TYPES[name.removesuffix("p")]
+        if not name.endswith("p"):
+            channels = frame.layout.nb_channels
+            samples = np.frombuffer(planes[0], kind, count * channels).reshape(count, channels).T
+        elif len(planes) == 1:
+            samples = np.frombuffer(planes[0], kind, count)[None]
+        else:
+            samples = np.array([np.frombuffer(plane, kind, count) for plane in planes])
+        if kind != "f4":
+            samples = (samples.astype(np.float32) - np.float32(silence)) / np.float32(scale)
+        if len(samples) != self.channels:
+            samples = np.tile(mono(samples), (self.channels, 1))
+        return samples
+
+
+@contextmanager
+def opened(source: Source, rate: int = 0, channels: int = 0) -> Iterator[Decoder]:
+    """Without a `rate`, that and the channels are those of the first samples."""
+    with source.open() as window:
+        window.name = source.path.name  # type: ignore[attr-defined]  # some formats have no header
+        # A playlist must not make FFmpeg open other files, or addresses.
+        options = {"protocol_whitelist": "none", "ignore_length": str(+outruns_its_header(window))}
+        if raw := _RAW.get(source.path.suffix.lower()):
+            options["sample_rate"] = "8000"
+        try:
+            with av.open(window, "r", raw, options, metadata_errors="ignore") as container:
+                yield Decoder(container, rate, channels)
+        except av.FFmpegError as error:
+            if isinstance(error, MemoryError):
+                raise
+            raise Undecodable(f"Format not recognised, or damaged ({error.strerror})") from error
+
+
+def follow(
+    source: Source, route: Route, rate: int, channels: int, first: int
+) -> Generator[Samples, None, None]:
+    """The samples from `first` to the end of the route's parts."""
+    sample, marks = route["sample"], [Mark(*each) for each in route["marks"]]
+    for span in route["parts"]:
+        part = Source(source.path, span)
+        if marks:
+            with opened(part, rate, channels) as decoder:
+                if (pieces := from_marks(decoder, *marks)) is not None:
+                    sample = yield from _skipping(pieces, marks[1].sample, first)
+            marks = []
+            if pieces is not None:
+                continue
+        with opened(part, rate, channels) as decoder:
+            pieces = chain.from_iterable(map(decoder.decode, decoder.packets()))
+            sample = yield from _skipping(pieces, sample, first)
+
+
+def from_marks(decoder: Decoder, start: Mark, right: Mark) -> Iterator[Samples] | None:
+    """What follows `right`. Packets are counted, as some give nothing in a decoder's warm-up."""
+    if (packets := decoder.packets_from(start)) is None:
+        return None
+    for _, packet in zip(range(start.number, right.number), packets, strict=False):
+        decoder.decode(packet)
+    return chain.from_iterable(map(decoder.decode, packets))
+
+
+def _skipping(pieces: Iterable[Samples], sample: int, first: int) -> Generator[Samples, None, int]:
+    for piece in pieces:
+        if sample >= first:
+            yield piece
+        elif sample + piece.shape[1] > first:
+            yield piece[:, first - sample :]
+        sample += piece.shape[1]
+    return sample

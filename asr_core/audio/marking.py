@@ -1,0 +1,133 @@
+"""Decoding a recording once with FFmpeg, for its true length and for marks to seek by.
+
+Timestamps are not used to count samples: they are rounded in some containers, missing in others,
+and start again where files have been joined.
+"""
+
+import logging
+import math
+import zlib
+from array import array
+
+import numpy as np
+
+from asr_core.audio import ffmpeg
+from asr_core.audio.header import Damage, Header, Index, Mark, Unreadable
+from asr_core.audio.samples import Samples
+from asr_core.audio.source import Source, Span, joined_parts
+
+log = logging.getLogger(__name__)
+LONG_SECONDS = 30  # a shorter recording is decoded from its start
+_MARK_SECONDS = 0.2
+_MOST_LOST_SECONDS = 0.2  # a tag or a joint may cost a packet
+_MOST_MISSING_SECONDS = 0.5
+_IN_BLOCKS = ("adpcm_ima_wav", "adpcm_ms")
+_EXCERPT = 512
+_TRIAL_MARKS = 150  # the loudest of so many is a candidate for the trial
+
+
+def survey(source: Source) -> tuple[Header, float | None] | Unreadable:
+    """The recording as it decodes, and the seconds that its last part says it has, if any."""
+    found = _Findings()
+    with source.open() as window:
+        parts = joined_parts(window)
+    try:
+        for span in parts:
+            with ffmpeg.opened(Source(source.path, span), found.rate, found.channels) as decoder:
+                found.add(span, decoder)
+    except ffmpeg.Undecodable as error:
+        if not found.frames:
+            return Unreadable(f"{source}: {error}")
+        found.note_damage(f"a part of it cannot be decoded: {error}")
+    if not found.frames:
+        return Unreadable(f"{source}: no samples")
+    header = found.header()
+    if header.seconds > LONG_SECONDS and not _seeks_rightly(source, header, found.excerpts):
+        log.info(f"{source} can only be decoded from its start, so its segments are slow to read.")
+        header = found.header(with_marks=False)
+    return header, found.stated_seconds
+
+
+class _Findings:
+    def __init__(self) -> None:
+        self.frames = self.rate = self.channels = 0
+        self.stated_seconds: float | None = None
+        self.excerpts: dict[int, tuple[float, int, Samples]] = {}  # loudness, sample and samples
+        self._parts: list[Span] = []
+        self._starts: list[int] = []
+        self._marks = array("q")
+        self._damage: Damage | None = None
+
+    def add(self, span: Span, decoder: ffmpeg.Decoder) -> None:
+        start, next_mark, position, first_loss = self.frames, 0.0, None, None
+        self._parts.append(span)
+        self._starts.append(start)
+        codec = decoder.stream.codec_context.name
+        if "dpcm" in codec and codec not in _IN_BLOCKS:  # a wrong start would never wear off
+            next_mark = math.inf
+        for number, packet in enumerate(decoder.packets()):
+            pieces = decoder.decode(packet)
+            # Packets may share a position, as those of an Ogg page do.
+            if pieces and self.frames >= next_mark and packet.pos not in (None, position):
+                time = packet.dts or packet.pts or 0
+                self._mark(Mark(self.frames, number, packet.pos, time, zlib.crc32(packet)), pieces)
+                next_mark = self.frames + _MARK_SECONDS * decoder.rate
+            position = packet.pos
+            if decoder.lost_seconds and first_loss is None:
+                first_loss = self.frames
+            if codec.startswith("pcm_f") and not all(np.isfinite(x).all() for x in pieces):
+                self.note_damage("it has samples that are not finite")
+            self.frames += sum(piece.shape[1] for piece in pieces)
+        self.rate, self.channels = decoder.rate, decoder.channels
+        self.stated_seconds = stated = _stated_seconds(decoder)
+        seconds = (self.frames - start) / max(1, self.rate)
+        if decoder.lost_seconds > _MOST_LOST_SECONDS:
+            self.note_damage(f"{decoder.lost_seconds:.2f} s of it cannot be decoded", first_loss)
+        elif stated and seconds < stated - _MOST_MISSING_SECONDS:
+            self.note_damage(f"cut short, at {seconds:.2f} of {stated:.2f} s")
+
+    def note_damage(self, reason: str, sample: int | None = None) -> None:
+        self._damage = self._damage or Damage(self.frames if sample is None else sample, reason)
+
+    def header(self, *, with_marks: bool = True) -> Header:
+        marks = np.array(self._marks, np.int64).reshape(-1, len(Mark._fields))
+        is_worth_it = with_marks and self.frames > LONG_SECONDS * self.rate
+        index = Index(self._parts, self._starts, marks if is_worth_it else marks[:0].copy())
+        return Header(self.frames, self.rate, self.channels, index, False, self._damage)
+
+    def _mark(self, mark: Mark, pieces: list[Samples]) -> None:
+        group, excerpt = len(self._marks) // len(mark) // _TRIAL_MARKS, pieces[0][:, :_EXCERPT]
+        loudness = float(np.abs(excerpt).sum())
+        if loudness > self.excerpts.get(group, (0,))[0]:
+            self.excerpts[group] = loudness, mark.sample, excerpt.copy()
+        self._marks.extend(mark)
+
+
+def _stated_seconds(decoder: ffmpeg.Decoder) -> float | None:
+    """Only where the file states them. FFmpeg guesses others from the bit rate."""
+    container, stream = decoder.container, decoder.stream
+    name = container.format.name.partition(",")[0]
+    has_xing_tag = name == "mp3" and bool(stream.start_time)
+    if stream.duration and (has_xing_tag or name in ("mov", "flac")):
+        return float(stream.duration * stream.time_base)
+    if container.duration and name == "matroska" and len(container.streams) == 1:
+        return (container.duration - (container.start_time or 0)) / 1e6
+    return None
+
+
+def _seeks_rightly(
+    source: Source, header: Header, excerpts: dict[int, tuple[float, int, Samples]]
+) -> bool:
+    """Tried in a few places, since not every container finds a packet again."""
+    candidates = list(excerpts.values())
+    for _, sample, expected in candidates[:: -1 - len(candidates) // 3]:
+        if (route := header.route(sample, 1)) and route["marks"]:
+            part = Source(source.path, route["parts"][0])
+            with ffmpeg.opened(part, header.rate, header.channels) as decoder:
+                found = next(ffmpeg.from_marks(decoder, *route["marks"]) or iter(()), None)
+            if found is None or (found := found[:, :_EXCERPT]).shape != expected.shape:
+                return False
+            # Not equality: AAC and others fill some bands with random noise.
+            if np.square(found - expected).sum() > 0.05 * np.square(expected).sum():
+                return False
+    return True

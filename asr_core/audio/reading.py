@@ -1,0 +1,106 @@
+"""Choosing the decoder for a recording, and reading it.
+
+PyAV is imported where it is needed, so that a corpus of WAV or FLAC files never loads FFmpeg.
+"""
+
+from collections.abc import Generator, Iterator
+from contextlib import closing
+
+import numpy as np
+import soundfile
+
+from asr_core.audio import libsndfile
+from asr_core.audio.header import Damage, Header, Route, Unreadable
+from asr_core.audio.samples import Samples
+from asr_core.audio.source import Source
+
+ERRORS = (OSError, soundfile.SoundFileError)  # of `read` and `blocks`
+_MISREAD_BY_LIBSNDFILE = (b"ID3", b"\xff", b"Creative")  # how MP3 and VOC files begin
+_BLOCK = 1 << 16
+_SAME_SECONDS = 0.05  # two decoders may differ by the padding of a last block
+
+
+def survey(source: Source, *, trusts_header: bool = False) -> Header | Unreadable:
+    """The recording's true length, for which it is decoded; and how to seek in it.
+
+    `trusts_header` gives what releases up to 0.5 have found, for the runs that they began.
+    """
+    try:
+        if trusts_header:
+            return libsndfile.claim(source)
+        with source.open() as window:
+            is_often_misread = window.at(0, 8).startswith(_MISREAD_BY_LIBSNDFILE)
+        return _ffmpeg_first(source) if is_often_misread else _libsndfile_first(source)
+    except OSError as error:
+        return Unreadable.of(error, source)
+
+
+def _ffmpeg_first(source: Source) -> Header | Unreadable:
+    """libsndfile is asked last here, since it prints complaints about files that it misreads."""
+    from asr_core.audio import marking
+
+    if isinstance(found := marking.survey(source), Unreadable):
+        return found
+    header, stated = found
+    if header.damage or (stated and abs(stated - header.seconds) > 1e-3):
+        return header
+    claim = libsndfile.claim(source)
+    return header._replace(libsndfile=isinstance(claim, Header) and claim[:3] == header[:3])
+
+
+def _libsndfile_first(source: Source) -> Header | Unreadable:
+    claim = libsndfile.claim(source)
+    if isinstance(claim, Header) and (confirmed := libsndfile.confirm(source, claim)):
+        return confirmed
+    from asr_core.audio import marking
+
+    found = marking.survey(source)
+    if isinstance(found, Unreadable):
+        is_its_own = isinstance(claim, Header) and libsndfile.count(source) == claim.frames
+        return claim if is_its_own else found
+    header = found[0]
+    if isinstance(claim, Unreadable):
+        return header
+    if header.seconds < claim.seconds - _SAME_SECONDS or (claim.damage and not header.damage):
+        reason = f"cut short or damaged, with {header.seconds:.2f} of {claim.seconds:.2f} s"
+        return header._replace(
+            damage=header.damage or claim.damage or Damage(header.frames, reason)
+        )
+    if header.seconds < claim.seconds + _SAME_SECONDS and libsndfile.count(source) == claim.frames:
+        return header._replace(libsndfile=True) if claim[:3] == header[:3] else claim
+    return header
+
+
+def read(
+    source: Source, route: Route | None, rate: int, channels: int, first: int, count: int
+) -> Samples:
+    """(channels, count), by a route from the `Header`. A file that has changed may give fewer."""
+    if route is None:
+        return libsndfile.read(source, first, count)
+    from asr_core.audio import ffmpeg
+
+    with closing(ffmpeg.follow(source, route, rate, channels, first)) as pieces:
+        return _take(pieces, channels, count)[:, :count]
+
+
+def blocks(source: Source, header: Header) -> Iterator[Samples]:
+    """All of a recording, as (channels, time), in bounded memory."""
+    if header.ffmpeg is None:
+        yield from libsndfile.blocks(source)
+        return
+    from asr_core.audio import ffmpeg
+
+    route = Route(parts=header.ffmpeg.parts, sample=0, marks=[])
+    with closing(ffmpeg.follow(source, route, header.rate, header.channels, 0)) as pieces:
+        while (block := _take(pieces, header.channels, _BLOCK)).size:
+            yield block
+
+
+def _take(pieces: Generator[Samples, None, None], channels: int, count: int) -> Samples:
+    """Whole pieces, until they have `count` samples."""
+    taken = [np.zeros((channels, 0), np.float32)]
+    for piece in pieces:
+        taken.append(piece)
+        if (count := count - piece.shape[1]) <= 0:
+            break
+    return np.concatenate(taken, axis=1)

@@ -1,0 +1,58 @@
+"""Removing punctuation, but for the signs that belong to a word.
+
+Which those are follows Unicode's word boundaries (UAX #29), by the property Word_Break.
+"""
+
+import re
+import unicodedata
+
+import regex
+
+_LETTER = r"[\p{WB=ALetter}\p{WB=Hebrew_Letter}]"
+_AFTER_LETTER, _BEFORE_LETTER = rf"(?<={_LETTER}\p{{M}}*)", rf"(?={_LETTER})"
+_AFTER_HEBREW = r"(?<=\p{WB=Hebrew_Letter}\p{M}*)"
+_OF_A_WORD = "|".join(
+    [
+        r"\p{WB=ALetter}",  # such as Hebrew's geresh
+        # Such as Catalan's middle dot. Not a full stop, after which a space may be missing.
+        rf"{_AFTER_LETTER}[\p{{WB=MidLetter}}--\p{{Terminal_Punctuation}}]{_BEFORE_LETTER}",
+        r"(?<=\p{Nd})[\p{WB=MidNum}\p{WB=MidNumLet}\p{WB=Numeric}](?=\p{Nd})",
+        r"(?<=[\p{L}\p{M}\p{N}\p{S}])'(?=[\p{L}\p{M}\p{N}\p{S}])",
+        rf"{_AFTER_HEBREW}(?:'|\"(?=\p{{WB=Hebrew_Letter}}))",  # as a keyboard gives the geresh
+        # Burmese has whole words among its punctuation, and Tibetan a dot after each syllable.
+        r"[\p{Script=Myanmar}--\p{Terminal_Punctuation}]",
+        r"[\N{TIBETAN MARK INTERSYLLABIC TSHEG}\N{TIBETAN MARK DELIMITER TSHEG BSTAR}]",
+    ]
+)
+_BETWEEN_WORDS = regex.compile(rf"(?V1)(?=\p{{P}})(?!{_OF_A_WORD}).|\u200b")
+_BETWEEN_NORDIC_WORDS = regex.compile(  # EU:n, S:t
+    rf"(?V1)(?=\p{{P}})(?!{_OF_A_WORD}|{_AFTER_LETTER}:{_BEFORE_LETTER}).|\u200b"
+)
+# These leave no gap: what cannot be seen, and the marks that Armenian puts on a stressed vowel.
+_WITHOUT_A_GAP = regex.compile(
+    r"[\p{Bidi_Control}\N{SOFT HYPHEN}\N{WORD JOINER}\N{ZERO WIDTH NO-BREAK SPACE}"
+    r"\N{ARMENIAN EMPHASIS MARK}\N{ARMENIAN EXCLAMATION MARK}\N{ARMENIAN QUESTION MARK}]"
+)
+_APOSTROPHES = {0x2018: "'", 0x2019: "'"}
+
+
+def remove(text: str, language: str | None) -> str:
+    between = _BETWEEN_NORDIC_WORDS if language in ("fi", "sv") else _BETWEEN_WORDS
+    return between.sub(" ", _WITHOUT_A_GAP.sub("", text).translate(_APOSTROPHES))
+
+
+def remove_by_category(text: str) -> str:
+    """As text rules 1 do: all of it, but for an apostrophe inside a word."""
+    return _LOOSE_APOSTROPHE.sub(" ", text.translate(_BY_CATEGORY))
+
+
+class _Spaces(dict[int, str]):
+    """A table for `str.translate`, filled as characters are met."""
+
+    def __missing__(self, code: int) -> str:
+        self[code] = " " if unicodedata.category(chr(code)).startswith("P") else chr(code)
+        return self[code]
+
+
+_BY_CATEGORY = _Spaces({0x27: "'", 0x2019: "'", 0xAD: "", 0xFEFF: "", 0x200B: " "})
+_LOOSE_APOSTROPHE = re.compile(r"(?<![^\s'])'|'(?![^\s'])")

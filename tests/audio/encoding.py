@@ -1,0 +1,87 @@
+"""Writing audio with PyAV, in whatever it can encode."""
+
+import io
+from contextlib import suppress
+from functools import cache
+
+import av
+import numpy as np
+from scipy.signal import correlate, lfilter, resample_poly
+
+# These write several files, devices, or no audio that could be read back.
+NOT_ONE_FILE = {"dash", "hls", "hds", "smoothstreaming", "segment", "stream_segment", "ssegment"}
+NOT_ONE_FILE |= {"rtp", "rtp_mpegts", "rtsp", "sap", "whip", "tee", "fifo", "image2", "webm_chunk"}
+
+
+def speech(seconds, rate=16_000, seed=0):
+    """A voice of changing pitch and loudness, no stretch of which is like another."""
+    random, count = np.random.default_rng(seed), round(seconds * 16_000)
+    knots = np.arange(0, count + 1600, 1600)
+    pitch, level = (
+        np.interp(np.arange(count), knots, random.uniform(*limits, len(knots)))
+        for limits in ((90, 260), (0.3, 1))
+    )
+    pulses = np.diff(np.floor(np.cumsum(pitch) / 16_000), prepend=0)
+    voice = pulses - pulses.mean() + random.normal(0, 0.01, count)
+    for formant in (600, 1500):
+        voice = lfilter([1], [1, -1.9 * np.cos(2 * np.pi * formant / 16_000), 0.9025], voice)
+    voice = resample_poly(level * voice, rate, 16_000)
+    return (0.5 * voice / np.abs(voice).max()).astype(np.float32)
+
+
+class Pipe(io.RawIOBase):
+    """What is written to it cannot be gone back to, so headers stay as they were at first."""
+
+    def __init__(self):
+        self.content = bytearray()
+
+    def writable(self):
+        return True
+
+    def write(self, content):
+        self.content += content
+        return len(content)
+
+
+def encode(
+    audio, rate, container, codec, layout=None, *, seekable=True, options=None, video=False, **own
+):
+    """The bytes of a file with `audio`, which is (time,) or (channels, time)."""
+    audio = np.ascontiguousarray(np.atleast_2d(audio), np.float32)
+    layout = layout or ("mono", "stereo")[len(audio) - 1]
+    file = io.BytesIO() if seekable else Pipe()
+    with av.open(file, "w", container, container_options=options) as output:
+        own = {"strict": "experimental"} | {key: str(value) for key, value in own.items()}
+        picture = output.add_stream("mpeg4", 5, width=32, height=32) if video else None
+        stream = output.add_stream(codec, rate, own, layout=layout)
+        if "b" in own:
+            stream.bit_rate = int(own["b"])
+        for number, start in enumerate(range(0, audio.shape[1], rate // 5)):
+            piece = np.ascontiguousarray(audio[:, start : start + rate // 5])
+            frame = av.AudioFrame.from_ndarray(piece, "fltp", layout)
+            frame.rate, frame.pts = rate, start
+            output.mux(stream.encode(frame))
+            if picture:
+                shade = np.full((32, 32, 3), number % 256, np.uint8)
+                output.mux(picture.encode(av.VideoFrame.from_ndarray(shade)))
+        for each in filter(None, (stream, picture)):
+            output.mux(each.encode(None))
+    return file.getvalue() if seekable else bytes(file.content)
+
+
+@cache
+def encoders():
+    found = {}
+    for name in sorted(av.codecs_available):
+        with suppress(ValueError):
+            if (codec := av.Codec(name, "w")).type == "audio":
+                found[codec.name] = codec
+    return found
+
+
+def lag_and_likeness(found, expected):
+    """By how many samples `found` is late, and its correlation with `expected` there."""
+    lag = int(correlate(found, expected, method="fft").argmax()) - len(expected) + 1
+    found, expected = found[max(0, lag) :], expected[max(0, -lag) :]
+    count = min(len(found), len(expected))
+    return lag, np.corrcoef(found[:count], expected[:count])[0, 1]
