@@ -1,11 +1,15 @@
 """What users have written and stored with each release. The fixtures are never made again."""
 
 import json
+import re
 import shutil
 
+import numpy as np
 import pytest
+import soundfile
+import yaml
 
-from tests.support import FIXTURES, ROOT, Run, asr, audio_of, write_part
+from tests.support import FIXTURES, ROOT, Run, asr, audio_of, read_lines, write_part
 
 RECIPES = FIXTURES / "recipes-0.1.0"
 SMALL = {"model__dropout": 0, "model__dim": 8, "model__hidden_dim": 8, "model__layers": 1}
@@ -81,6 +85,53 @@ def test_a_run_of_0_1_0_that_lacked_a_file_makes_the_same_updates_after_it_turns
     assert "the audio of 1-1-0007 has turned up" in run.output
 
 
+def misread_run(folder, corpus):
+    """0.1.0 could not read memo.m4a, cut talk.mp3 short, lost the ß, and mixed `opposed` away."""
+    stored = FIXTURES / "misread-0.1.0"
+    tones = shutil.copytree(corpus / "train/1/1", folder / "tones")
+    shutil.copytree(stored / "recordings", tones, dirs_exist_ok=True)
+    left, rate = soundfile.read(tones / "1-1-0000.flac")
+    soundfile.write(tones / "opposed.wav", np.stack([left, -left], 1), rate)
+    lines = (tones / "1-1.trans.txt").read_text().splitlines()[:10]
+    rows = [f"{x[:8]}.flac,{x[9:]}" for x in lines]
+    rows += ["memo.m4a,do", "talk.mp3,in Maßen", "opposed.wav,col·lecció"]
+    (tones / "all.csv").write_text("\n".join(["path,text", *rows]), encoding="utf-8")
+    lists = {"data__train": "[tones/all.csv]", "data__dev": None, "data__test": None}
+    return Run(folder, None, **lists, **SMALL)
+
+
+@pytest.mark.parametrize("has_its_sets", [True, False])
+def test_a_run_of_0_1_0_keeps_what_it_has_misread_until_it_is_moved_over(
+    tmp_path, corpus, has_its_sets
+):
+    stored, custom = FIXTURES / "misread-0.1.0", ROOT / "recipes/custom"
+    run, prepared = misread_run(tmp_path, corpus), tmp_path / "data/prepared/custom"
+    if has_its_sets:
+        shutil.copytree(stored / "prepared", prepared)
+    shutil.copytree(stored / "step-00000004", run.checkpoint(4))
+    run.here("prepare.py", recipe=custom).here(recipe=custom)
+    assert_as_then(run, json.loads((stored / "expected.json").read_text()), 5)
+    assert "A new run would read more" in run.output and "memo: 1.2" in run.output
+    assert re.search(r"talk: 3\.\d\d s, not [01]\.\d\d s", run.output)
+    assert "checkpoint.reset_dataloader=true moves it over" in run.output
+    assert "data.text_rules=2" in run.output and run.state()["format_version"] == 1
+    assert {json.loads(x.read_text())["version"] for x in prepared.glob("*/info.json")} == {1}
+
+    def texts():
+        fingerprint = run.state()["plan"]["fingerprint"]
+        (cuts,) = prepared.glob(f"train-*.{fingerprint[:12]}/cuts.jsonl")
+        return {x["id"]: x["supervisions"][0]["text"] for x in read_lines(cuts)}
+
+    moved = {"checkpoint__reset_dataloader": "true", "train__max_steps": 9}
+    if has_its_sets:
+        run.here(recipe=custom, **moved)
+        assert texts().items() >= {("memo", "DO"), ("talk", "IN MASSEN")}
+    else:
+        run.here(recipe=custom, data__text_rules=2, **moved)
+        assert texts().items() >= {("memo", "DO"), ("talk", "IN MAẞEN"), ("opposed", "COL·LECCIÓ")}
+    assert "train: this run keeps the set" not in run.output
+
+
 def test_a_recipe_of_0_1_0_and_its_checkpoint_go_on_accelerated(tmp_path, corpus):
     recipe, run = RECIPES / "librispeech", old_run("librispeech", tmp_path, corpus)
     shutil.copytree(recipe / "step-00000004", run.checkpoint(4))
@@ -108,3 +159,20 @@ def test_a_program_of_0_3_0_and_its_checkpoint_of_version_2_go_on(tmp_path, spea
     listing = run.checkpoint() / "checksums.sha256"
     listing.write_text(listing.read_text().partition("ema.safetensors\n")[2])
     assert "checksums.sha256 is incomplete" in asr("inspect", run.checkpoint(), expect=2)
+
+
+def test_a_checkpoint_with_a_language_is_of_version_3_and_goes_on(tmp_path, corpus):
+    folder, run = FIXTURES / "version-3", old_run("librispeech", tmp_path, corpus)
+    shutil.copytree(folder / "step-00000004", run.checkpoint(4))
+    run.here(text__language="tr", text__case="lower")
+    assert_as_then(run, json.loads((folder / "expected.json").read_text()), 5)
+    assert run.state()["format_version"] == 3
+    assert (
+        "m\u0131" in run.here("decode.py").exp_dir.joinpath("decode/dev/greedy/ref.txt").read_text()
+    )
+
+
+def test_a_checkpoint_without_a_language_has_the_text_settings_that_every_release_knows(unbroken):
+    config = yaml.safe_load((unbroken.checkpoint() / "config.yaml").read_text())
+    assert list(config["text"]) == ["case", "unicode", "remove", "punctuation"]
+    assert config["data"]["text_rules"] == 2 and unbroken.state()["format_version"] == 1

@@ -66,8 +66,7 @@ def measure_segments(path: Path, hours: float) -> list[str]:
             return sum(frame.to_ndarray().size for frame in file.decode(audio=0))
 
     def with_libsndfile() -> int:
-        with soundfile.SoundFile(path) as file:
-            return sum(block.size for block in file.blocks(1 << 20, dtype="float32"))
+        return soundfile.read(path, dtype="float32")[0].size
 
     decoders = [with_pyav, with_libsndfile] if path.suffix == ".mp3" else [with_pyav]
     once = [f"{(x := timed(each)[0]):.1f} s ({reading / x:.2f})" for each in decoders]

@@ -59,6 +59,11 @@ def confirm(source: Source, header: Header) -> Header | None:
     return header if done == header.frames else None
 
 
+def can_seek(source: Source) -> bool:
+    with _opened(source) as file:
+        return bool(file.seekable())
+
+
 def count(source: Source) -> int | None:
     """How many samples it decodes; None if it fails."""
     try:

@@ -6,6 +6,7 @@ and start again where files have been joined.
 
 import logging
 import math
+import re
 import zlib
 from array import array
 
@@ -21,7 +22,7 @@ LONG_SECONDS = 30  # a shorter recording is decoded from its start
 _MARK_SECONDS = 0.2
 _MOST_LOST_SECONDS = 0.2  # a tag or a joint may cost a packet
 _MOST_MISSING_SECONDS = 0.5
-_IN_BLOCKS = ("adpcm_ima_wav", "adpcm_ms")
+_NEVER_RECOVER = re.compile("dpcm(?!_ima_wav|_ms)|real_144")  # from a start in the middle
 _EXCERPT = 512
 _TRIAL_MARKS = 150  # the loudest of so many is a candidate for the trial
 
@@ -60,10 +61,11 @@ class _Findings:
 
     def add(self, span: Span, decoder: ffmpeg.Decoder) -> None:
         start, next_mark, position, first_loss = self.frames, 0.0, None, None
+        last = None
         self._parts.append(span)
         self._starts.append(start)
         codec = decoder.stream.codec_context.name
-        if "dpcm" in codec and codec not in _IN_BLOCKS:  # a wrong start would never wear off
+        if _NEVER_RECOVER.search(codec):
             next_mark = math.inf
         for number, packet in enumerate(decoder.packets()):
             pieces = decoder.decode(packet)
@@ -72,7 +74,7 @@ class _Findings:
                 time = packet.dts or packet.pts or 0
                 self._mark(Mark(self.frames, number, packet.pos, time, zlib.crc32(packet)), pieces)
                 next_mark = self.frames + _MARK_SECONDS * decoder.rate
-            position = packet.pos
+            position, last = packet.pos, packet if packet.size else last
             if decoder.lost_seconds and first_loss is None:
                 first_loss = self.frames
             if codec.startswith("pcm_f") and not all(np.isfinite(x).all() for x in pieces):
@@ -80,10 +82,10 @@ class _Findings:
             self.frames += sum(piece.shape[1] for piece in pieces)
         self.rate, self.channels = decoder.rate, decoder.channels
         self.stated_seconds = stated = _stated_seconds(decoder)
-        seconds = (self.frames - start) / max(1, self.rate)
         if decoder.lost_seconds > _MOST_LOST_SECONDS:
             self.note_damage(f"{decoder.lost_seconds:.2f} s of it cannot be decoded", first_loss)
-        elif stated and seconds < stated - _MOST_MISSING_SECONDS:
+        elif stated and last is not None and _is_cut_short(decoder, last, stated, span[1]):
+            seconds = (self.frames - start) / max(1, self.rate)
             self.note_damage(f"cut short, at {seconds:.2f} of {stated:.2f} s")
 
     def note_damage(self, reason: str, sample: int | None = None) -> None:
@@ -113,6 +115,15 @@ def _stated_seconds(decoder: ffmpeg.Decoder) -> float | None:
     if container.duration and name == "matroska" and len(container.streams) == 1:
         return (container.duration - (container.start_time or 0)) / 1e6
     return None
+
+
+def _is_cut_short(decoder: ffmpeg.Decoder, last: ffmpeg.Packet, stated: float, size: int) -> bool:
+    """By the time of the last packet, since a recording may have pauses without samples."""
+    stream = decoder.stream
+    if decoder.container.format.name == "mp3" and stated * stream.bit_rate / 8 < 1.02 * size:
+        return False  # files have been joined, and FFmpeg has guessed
+    ticks = (last.pts or 0) + (last.duration or 0) - (stream.start_time or 0)
+    return bool(ticks * stream.time_base < stated - _MOST_MISSING_SECONDS)
 
 
 def _seeks_rightly(

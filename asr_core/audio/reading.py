@@ -15,7 +15,7 @@ from asr_core.audio.samples import Samples
 from asr_core.audio.source import Source
 
 ERRORS = (OSError, soundfile.SoundFileError)  # of `read` and `blocks`
-_MISREAD_BY_LIBSNDFILE = (b"ID3", b"\xff", b"Creative")  # how MP3 and VOC files begin
+_MP3, _VOC = (b"ID3", b"\xff"), b"Creative"  # how the formats begin that libsndfile may misread
 _BLOCK = 1 << 16
 _SAME_SECONDS = 0.05  # two decoders may differ by the padding of a last block
 
@@ -29,20 +29,22 @@ def survey(source: Source, *, trusts_header: bool = False) -> Header | Unreadabl
         if trusts_header:
             return libsndfile.claim(source)
         with source.open() as window:
-            is_often_misread = window.at(0, 8).startswith(_MISREAD_BY_LIBSNDFILE)
-        return _ffmpeg_first(source) if is_often_misread else _libsndfile_first(source)
+            start = window.at(0, 8)
+        if start.startswith((*_MP3, _VOC)):
+            return _ffmpeg_first(source, start.startswith(_MP3))
+        return _libsndfile_first(source)
     except OSError as error:
         return Unreadable.of(error, source)
 
 
-def _ffmpeg_first(source: Source) -> Header | Unreadable:
+def _ffmpeg_first(source: Source, is_mp3: bool) -> Header | Unreadable:
     """libsndfile is asked last here, since it prints complaints about files that it misreads."""
     from asr_core.audio import marking
 
     if isinstance(found := marking.survey(source), Unreadable):
         return found
     header, stated = found
-    if header.damage or (stated and abs(stated - header.seconds) > 1e-3):
+    if not is_mp3 or header.damage or (stated and abs(stated - header.seconds) > 1e-3):
         return header
     claim = libsndfile.claim(source)
     return header._replace(libsndfile=isinstance(claim, Header) and claim[:3] == header[:3])
@@ -66,7 +68,8 @@ def _libsndfile_first(source: Source) -> Header | Unreadable:
         return header._replace(
             damage=header.damage or claim.damage or Damage(header.frames, reason)
         )
-    if header.seconds < claim.seconds + _SAME_SECONDS and libsndfile.count(source) == claim.frames:
+    is_alike = header.seconds < claim.seconds + _SAME_SECONDS and libsndfile.can_seek(source)
+    if is_alike and libsndfile.count(source) == claim.frames:
         return header._replace(libsndfile=True) if claim[:3] == header[:3] else claim
     return header
 

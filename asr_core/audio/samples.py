@@ -11,23 +11,29 @@ _OPPOSED = -0.3  # a correlation that two microphones in one room hardly reach
 def mono(audio: np.ndarray) -> Samples:
     """(channels, time) or (time,) -> the mean, once channels of opposite polarity are turned."""
     audio = np.atleast_2d(audio)
-    if len(audio) > 1 and (signs := _polarities(audio)).min() < 0:
+    if min(audio.shape) > 1 and (signs := _polarities(audio)).min() < 0:
         audio = audio * signs[:, None]
     return audio.mean(axis=0, dtype=np.float32)
 
 
 def _polarities(audio: np.ndarray) -> Samples:
     """Each channel follows the earlier one that is most like it."""
-    slopes = np.diff(audio.astype(np.float32, copy=False))  # an offset or a hum must not decide
-    # Not `@`: if OpenBLAS cannot allocate its buffer under a cap, it ends the process.
-    products = np.einsum("at,bt->ab", slopes, slopes).astype(np.float64)
-    sizes = np.sqrt(products.diagonal()) + 1e-20
-    signs = np.ones(len(audio), np.float32)
+    audio = audio.astype(np.float32, copy=False)
+    # Hiss hides the speech in the slopes, and hum hides it in the samples.
+    both = _correlations(audio - audio.mean(axis=1, keepdims=True)), _correlations(np.diff(audio))
+    pairs, signs = np.minimum(*both), np.ones(len(audio), np.float32)
     for channel in range(1, len(audio)):
-        likeness = signs[:channel] * products[channel, :channel] / sizes[:channel] / sizes[channel]
+        likeness = signs[:channel] * pairs[channel, :channel]
         if likeness[np.abs(likeness).argmax()] < _OPPOSED:
             signs[channel] = -1
     return signs
+
+
+def _correlations(audio: np.ndarray) -> NDArray[np.float64]:
+    # Not `@`: if OpenBLAS cannot allocate its buffer under a cap, it ends the process.
+    products = np.einsum("at,bt->ab", audio, audio).astype(np.float64)
+    sizes = np.sqrt(products.diagonal()) + 1e-20
+    return products / np.outer(sizes, sizes)
 
 
 def resample(samples: Samples, rate: int, wanted: int) -> Samples:

@@ -35,7 +35,7 @@ class ReadOptions:
 
 @dataclass(slots=True)
 class Entry:
-    """An utterance as its file has it. The fields mean what those of `Utterance` do."""
+    """An utterance as its file has it. The fields mean what those of `Utterance` and `Place` do."""
 
     where: str  # file:line
     audio: str

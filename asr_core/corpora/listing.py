@@ -17,7 +17,7 @@ from asr_core import files
 from asr_core.corpora import formats
 from asr_core.corpora.entry import NOTE, Entry, ReadOptions
 from asr_core.corpora.paths import choose_base, locate
-from asr_core.corpora.utterance import LeftOut, Listing, Utterance, features_file
+from asr_core.corpora.utterance import LeftOut, Listing, Place, Utterance, features_file
 from asr_core.errors import Refused
 from asr_core.text import TextConfig
 
@@ -122,9 +122,9 @@ def _utterance(
         audio = features_file(features := entry.features | {"storage_path": storage})
     span = entry.start, entry.duration, entry.channel
     about = entry.language or text.language, entry.columns or None, part
-    more = [str(find_audio(each).absolute()) for each in entry.more_audio] or None
-    rare: dict[str, Any] = {"side": entry.side, "within": entry.within, "more_audio": more}
-    return Utterance(name, audio, words, speaker, *span, command, features, *about, **rare)
+    more = tuple(str(find_audio(each).absolute()) for each in entry.more_audio)
+    place = Place(entry.side, entry.within, more)
+    return Utterance(name, audio, words, speaker, *span, command, features, *about, _place=place)
 
 
 def _claim_id(database: sqlite3.Connection, entry: Entry, audio: Path) -> tuple[str, str | None]:

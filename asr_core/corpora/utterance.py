@@ -1,11 +1,22 @@
 """What a corpus says about an utterance."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 IN_AN_ARCHIVE = "asr_core_archive"  # a storage type of features; the key is "offset,size"
+
+
+class Place(NamedTuple):
+    """More on where an utterance's audio is, which only the readers of manifests give."""
+
+    side: int | None = None  # the channel, unless the file has just one
+    within: tuple[int, int | None] | None = None  # its offset and size, if `audio` is an archive
+    more_audio: Sequence[str] = ()  # files whose channels follow those of `audio`
+
+
+_USUAL = Place()
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,11 +37,7 @@ class Utterance:
     language: str | None = None
     columns: dict[str, Any] | None = None  # anything else that JSON can hold, for `Batch.columns`
     part: int | None = None  # the place in data.train of the entry that lists it, for data.weights
-    # What only the readers of manifests give:
-    _: KW_ONLY
-    side: int | None = None  # the channel, unless the file has just one
-    within: tuple[int, int | None] | None = None  # its offset and size, if `audio` is an archive
-    more_audio: Sequence[str] | None = None  # files whose channels follow those of `audio`
+    _place: Place = field(default=_USUAL, kw_only=True, repr=False)
 
 
 class LeftOut(NamedTuple):

@@ -47,9 +47,10 @@ class CutMaker:
         return cut
 
     def _files(self, each: Utterance) -> _Files | Unreadable:
-        within = each.within and (each.within[0], each.within[1])  # JSON has made it a list
+        _, within, more_audio = each._place
+        within = within and (within[0], within[1])  # JSON has made it a list
         found = [self._survey(each.audio, each.command, within)]
-        found += [self._survey(Path(path)) for path in each.more_audio or ()]
+        found += [self._survey(Path(path)) for path in more_audio]
         files = []
         for source, header in found:
             if self.version == 1 and isinstance(header, Header) and header.damage:
@@ -91,7 +92,7 @@ def _audio_cut(utterance: Utterance, files: _Files) -> Cut | Unreadable:
 def _chosen(utterance: Utterance, channels: list[int]) -> list[int]:
     named = utterance.channel
     if named is None and channels[1:]:
-        named = utterance.side
+        named = utterance._place.side
     if named is None:
         return channels
     return [named] if isinstance(named, int) else sorted(set(named))

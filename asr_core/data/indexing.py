@@ -16,7 +16,7 @@ from tqdm import tqdm
 from asr_core import files, kept, threads
 from asr_core.audio import Unreadable
 from asr_core.corpora.paths import locate
-from asr_core.corpora.utterance import LeftOut, Utterance
+from asr_core.corpora.utterance import LeftOut, Place, Utterance
 from asr_core.data import commands, manifest
 from asr_core.data.cuts import DAMAGED, OUTSIDE, Cut, CutMaker, file_of, said_of
 from asr_core.data.manifest import LEFT_OUT, Manifest
@@ -103,9 +103,9 @@ def turned_up(unreadable: Mapping[str, dict[str, Any]], make_cut: CutMaker) -> l
     def is_readable(name: str, details: dict[str, Any]) -> bool:
         if "stamp" in details and details["stamp"] == _stamp(details["audio"]):
             return False  # known without decoding it again
-        utterance = Utterance(
-            name, locate(Path(), details["audio"]), "", **details.get("where", {})
-        )
+        where: dict[str, Any] = {"_place": ()} | details.get("where", {})
+        where["_place"] = Place(*where["_place"])
+        utterance = Utterance(name, locate(Path(), details["audio"]), "", **where)
         try:
             return not isinstance(make_cut(utterance), Unreadable)
         except kept.Unwritable:  # there is nowhere to put its command's output
@@ -177,7 +177,7 @@ def _details(each: Utterance | LeftOut, problem: Unreadable, began: int) -> dict
         where = {k: v for k, v in asdict(each).items() if k not in known and v is not None}
         details |= {"audio": str(each.audio.absolute()), "where": where}
         is_in_the_file = problem.cause in (DAMAGED, OUTSIDE) and not (
-            each.command or each.more_audio
+            each.command or each._place.more_audio
         )
         if is_in_the_file and (stamp := _stamp(each.audio)) and stamp[1] < began:
             details["stamp"] = stamp

@@ -59,5 +59,5 @@ def _differences(old: Manifest, today: Sets) -> Iterator[str]:
 
 def _is_as_before(each: Utterance, then: Cut | None) -> bool:
     """Known without decoding, for the corpora that most runs have."""
-    is_whole = each.start is each.channel is each.side is None
+    is_whole = each.start is each.channel is each._place.side is None
     return bool(then) and is_whole and each.audio.suffix == ".flac"

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from asr_core import files, kept
-from asr_core.corpora.utterance import Listing, Utterance
+from asr_core.corpora.utterance import Listing, Place, Utterance
 from asr_core.data import indexing, manifest, pins
 from asr_core.data.augment import Augmentation
 from asr_core.data.config import DataConfig
@@ -210,10 +210,11 @@ def _sets(
 
 def _identity(each: Utterance, keeps_part: bool) -> bytes:
     line = f"{each.id}\t{each.audio.absolute()}\t{each.text}\t{each.speaker}\n"
-    usual = each.start, each.duration, each.channel, each.command, each.features
-    for extras in (usual, (each.side, each.within, each.more_audio)):
-        if any(x is not None for x in extras):
-            line += str(extras)
+    extras = each.start, each.duration, each.channel, each.command, each.features
+    if any(x is not None for x in extras):
+        line += str(extras)
+    if each._place != Place():
+        line += str(each._place)
     has_more = each.language or each.columns or keeps_part
     return line.encode() + (_as_json(each, keeps_part) if has_more else b"")
 

@@ -8,10 +8,6 @@ import av
 import numpy as np
 from scipy.signal import correlate, lfilter, resample_poly
 
-# These write several files, devices, or no audio that could be read back.
-NOT_ONE_FILE = {"dash", "hls", "hds", "smoothstreaming", "segment", "stream_segment", "ssegment"}
-NOT_ONE_FILE |= {"rtp", "rtp_mpegts", "rtsp", "sap", "whip", "tee", "fifo", "image2", "webm_chunk"}
-
 
 def speech(seconds, rate=16_000, seed=0):
     """A voice of changing pitch and loudness, no stretch of which is like another."""

@@ -10,14 +10,11 @@ import soundfile
 from hypothesis import given
 from hypothesis import strategies as st
 
-from asr_core.corpora import ReadOptions, read_corpus, split_dev
-from asr_core.data import Augmentation, DataConfig, Listing, Utterance, prepare_set
-from asr_core.data.features import FeatureConfig, FeatureExtractor
-from asr_core.data.plan import item_at
-from asr_core.data.reader import Reader
+from asr_core.corpora import split_dev
+from asr_core.data import DataConfig, Listing, Utterance, prepare_set
 from asr_core.errors import Refused
 from asr_core.tokenizer import TextConfig
-from tests.exhaustive import small_tokenizer
+from tests.corpora.support import features, prepared
 from tests.support import SPEECH, load_recipe, needs_speech
 
 FORMATS = ["kaldi", "cuts.jsonl", "nemo.json", "fairseq.tsv", "table.csv", "voice.tsv"]
@@ -61,18 +58,6 @@ def write_formats(folder, utterances, save=str.encode):
     for name, lines in files.items():
         (folder / name).write_bytes(save("".join(line + "\n" for line in lines)))
     return folder
-
-
-def prepared(path, **options):
-    listing = read_corpus([path], TextConfig(), ReadOptions(**options))
-    return prepare_set(DataConfig(prepared_dir=str(path.parent / "prepared")), "test", listing)
-
-
-def features(manifest, row=0, speed=1.0, **options):
-    extractor = FeatureExtractor(FeatureConfig(**options))
-    reader = Reader(manifest, extractor, small_tokenizer(), Augmentation(), 0, 0)
-    result = reader.read(item_at(manifest, row, speed), lambda: None)
-    return getattr(result, "features", result)
 
 
 @pytest.fixture

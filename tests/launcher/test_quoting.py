@@ -2,7 +2,7 @@ import pytest
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from asr_core.launcher.quoting import with_quotes
-from tests.support import Run
+from tests.support import ROOT, Run, audio_of
 
 
 @pytest.mark.parametrize(
@@ -22,6 +22,17 @@ def test_a_value_reaches_hydra_as_it_was_typed(typed, value):
 @pytest.mark.parametrize("typed", ["-m", "--cfg=job", "~a", "a=1,2", "a=range(1,3)", "a=[b"])
 def test_all_else_is_left_to_hydra(typed):
     assert with_quotes(typed) == typed
+
+
+@pytest.mark.parametrize("typed", ["take${x}/all.csv", "take\\${x}/all.csv", None])
+def test_a_folder_may_be_named_like_an_interpolation(tmp_path, corpus, typed):
+    folder, custom = tmp_path / "take${x}", ROOT / "recipes/custom"
+    folder.mkdir()
+    (folder / "all.csv").write_text(f"path,text\n{audio_of(corpus, '1-1-0000')},GO\n")
+    lists = dict.fromkeys(["data__train", "data__dev"], f"[{typed or 'all.csv'}]")
+    run = Run(tmp_path if typed else folder, None, exp_dir="exp", data__test=None, **lists)
+    run.here(recipe=custom, train__max_steps=1).here("decode.py", recipe=custom)
+    assert run.result("greedy")["words"] == 1
 
 
 def test_a_run_can_live_under_such_a_path(tmp_path, corpus, monkeypatch):

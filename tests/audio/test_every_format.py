@@ -1,0 +1,146 @@
+"""The same speech in all that PyAV can write, read back with the right length and position."""
+
+import io
+import random
+from functools import cache
+from itertools import product
+
+import av
+import numpy as np
+import pytest
+
+from asr_core import audio
+from asr_core.audio import marking
+from tests.audio.encoding import encode, encoders, lag_and_likeness, speech
+
+SECONDS = 1.3
+RATES = (8000, 11_025, 16_000, 22_050, 32_000, 44_100, 48_000, 96_000)
+LAYOUTS = ("mono", "stereo", "3.0", "quad", "5.1", "7.1")
+# These write several files, to an address, or only checksums.
+NOT_ONE_FILE = {"dash", "hls", "hds", "smoothstreaming", "segment", "stream_segment", "ssegment"}
+NOT_ONE_FILE |= {"rtp", "rtp_mpegts", "rtsp", "sap", "whip", "tee", "fifo", "image2", "webm_chunk"}
+NOT_ONE_FILE |= {"crc", "hash", "md5", "streamhash", "uncodedframecrc"}
+NOT_ONE_FILE |= {"framecrc", "framehash", "framemd5"}
+# Files that do not record their rate or their layout, and what a reader has to assume.
+IMPLIED = dict.fromkeys(["alaw", "mulaw"], (8000, "mono")) | {"g722": (16_000, "mono")}
+IMPLIED |= dict.fromkeys(["aptx", "aptx_hd"], (48_000, "stereo")) | {"dfpwm": (48_000, "mono")}
+BARE = {
+    f"{kind}{bits}{end}"
+    for kind in "suf"
+    for bits in (8, 16, 24, 32, 64)
+    for end in ("", "le", "be")
+}
+BARE |= {"vidc"}
+NO_SPEECH = {"anull", "comfortnoise"}
+# FFmpeg's own round trip is broken: FLV has no flag for the byte order, and this AIFF no rate.
+BROKEN = {("flv", "pcm_s16be"), ("aiff", "adpcm_ima_ws")}
+cached_speech = cache(speech)
+
+
+@cache
+def pairs():
+    found = []
+    for name in sorted(av.formats_available - NOT_ONE_FILE - BARE):
+        if (form := av.ContainerFormat(name)).is_output and not form.no_file:
+            with av.open(io.BytesIO(), "w", name) as output:
+                takes = output.supported_codecs
+            codecs = (n for n, x in encoders().items() if {n, x.canonical_name} & takes)
+            found += [(name, codec) for codec in codecs if codec not in NO_SPEECH]
+    return [pair for pair in found if pair not in BROKEN]
+
+
+def shapes(container, codec):
+    if container in IMPLIED:
+        return [IMPLIED[container]]
+    if container == "flv" and codec != "aac":  # its writer aborts the process on others
+        return [(8000 if "law" in codec else 22_050, "mono")]
+    return list(product(encoders()[codec].audio_rates or RATES, LAYOUTS))
+
+
+def written(folder, container, codec, rate, layout, seekable):
+    """None if PyAV cannot write it, or FFmpeg does not play what it has written."""
+    samples = np.tile(cached_speech(SECONDS, rate), (av.AudioLayout(layout).nb_channels, 1))
+    options = None
+    if not seekable and container in ("mp4", "mov", "ipod", "3gp", "3g2", "psp", "f4v"):
+        options = {"movflags": "empty_moov+delay_moov", "frag_duration": "300000"}
+    path = folder / f"speech.{min(av.ContainerFormat(container).extensions, default=container)}"
+    try:
+        path.write_bytes(
+            encode(samples, rate, container, codec, layout, seekable=seekable, options=options)
+        )
+        with av.open(str(path)) as file:
+            played = [(frame.samples, frame.rate) for frame in file.decode(audio=0)]
+    except (av.FFmpegError, ValueError, OSError, IndexError):
+        return None
+    is_whole = sum(count / its_rate for count, its_rate in played) > SECONDS - 0.1
+    return path if is_whole or container in IMPLIED else None
+
+
+def check(path, draw, about):
+    source = audio.Source(path)
+    header = audio.survey(source)
+    assert isinstance(header, audio.Header) and not header.damage, (about, header)
+    # An encoder adds a delay and fills its last block, and not every container can say so.
+    assert -0.04 < header.seconds - SECONDS < 0.3, (about, header.seconds)
+
+    def read(first, count):
+        return audio.read(source, header.route(first, count), *header[1:3], first, count)
+
+    whole = read(0, header.frames)
+    assert whole.shape == (header.channels, header.frames), about
+    lag, likeness = lag_and_likeness(audio.mono(whole), cached_speech(SECONDS, header.rate))
+    most_lag = max(0, header.seconds - SECONDS) + 0.04
+    assert likeness > 0.7 and -0.04 <= lag / header.rate <= most_lag, (about, lag, likeness)
+    first, count = (
+        draw.randrange(header.frames * 2 // 3, header.frames * 4 // 5),
+        header.frames // 5,
+    )
+    error = read(first, count) - whole[:, first : first + count]
+    tolerance = 2e-3  # some codecs add random noise, or forget a wrong start only slowly
+    assert np.square(error).sum() <= tolerance * np.square(whole[:, first:][:, :count]).sum(), about
+    if about[1] in ("flac", "alac", "wavpack", "tta") or about[1].startswith("pcm_"):
+        assert not error.any(), about
+
+
+@pytest.fixture(autouse=True)
+def _every_recording_is_long(monkeypatch):
+    monkeypatch.setattr(marking, "LONG_SECONDS", 0.5)
+
+
+def sweep(folder, some_pairs, seed, tries):
+    """Each pair as a file and as a stream, at a drawn rate and layout; return what was read."""
+    draw, done = random.Random(seed), []
+    for (container, codec), seekable in product(some_pairs, (True, False)):
+        drawn = draw.sample(all_shapes := shapes(container, codec), min(tries, len(all_shapes)))
+        plain = [(rate, layout) for rate, layout in all_shapes if layout in ("mono", "stereo")]
+        for shape in [*drawn, *plain[:2], *plain[-4:]]:
+            if path := written(folder, container, codec, *shape, seekable):
+                check(path, draw, about := (container, codec, *shape, seekable))
+                done.append(about)
+                break
+    return done
+
+
+@pytest.mark.parametrize("third", range(3))
+def test_every_codec_in_every_container(tmp_path, third):
+    done = sweep(tmp_path, pairs()[third::3], seed=third, tries=1)
+    assert len(done) > 150 and sum(not seekable for *_, seekable in done) > 50
+    assert {layout for *_, layout, _ in done} == set(LAYOUTS)
+    assert {rate for _, _, rate, _, _ in done} >= set(RATES)
+
+
+@pytest.mark.long
+def test_every_codec_at_every_rate_in_every_layout(tmp_path):
+    draw, count = random.Random(0), 0
+    for codec in sorted({codec for _, codec in pairs()}):
+        containers = [container for container, each in pairs() if each == codec]
+        for shape in product(encoders()[codec].audio_rates or RATES, LAYOUTS):
+            for container in draw.sample(containers, min(3, len(containers))):
+                seekable = draw.random() < 0.5
+                if shape in shapes(container, codec) and (
+                    path := written(tmp_path, container, codec, *shape, seekable)
+                ):
+                    check(path, draw, (container, codec, *shape, seekable))
+                    count += 1
+                    break
+    assert count > 1000
