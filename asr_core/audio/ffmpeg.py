@@ -11,9 +11,10 @@ import numpy as np
 from av.container import InputContainer
 from av.format import Flags
 
+from asr_core.audio import matroska
 from asr_core.audio.header import Mark, Route
 from asr_core.audio.samples import Samples, mono
-from asr_core.audio.source import Source, outruns_its_header
+from asr_core.audio.source import Source, Span, outruns_its_header
 
 # Telephone audio without a header, for which FFmpeg would assume 44.1 kHz.
 _RAW = {".al": "alaw", ".alaw": "alaw", ".ul": "mulaw", ".ulaw": "mulaw", ".mulaw": "mulaw"}
@@ -22,7 +23,7 @@ _TYPES = {"u8": ("u1", 128, 2**7), "s16": ("i2", 0, 2**15), "s32": ("i4", 0, 2**
 _TYPES |= {"s64": ("i8", 0, 2**63), "flt": ("f4", 0, 1), "dbl": ("f8", 0, 1)}
 _STEPS_BACK = (0, 1 << 13, 1 << 16, 1 << 19, 1 << 22)  # bytes
 # In these, and in streams without a container, a seek by time may read all that comes before.
-_MAY_LACK_AN_INDEX = ("matroska", "ogg", "mpeg", "flv")
+_MAY_LACK_AN_INDEX = ("ogg", "mpeg", "flv")
 Packet = Any
 
 
@@ -33,12 +34,14 @@ class Undecodable(OSError):
 class Decoder:
     """Gives (channels, time) for each packet, at one rate and in one layout whatever it holds."""
 
-    def __init__(self, container: InputContainer, rate: int, channels: int) -> None:
+    def __init__(
+        self, container: InputContainer, rate: int, channels: int, gap: Span | None
+    ) -> None:
         stream: Any = container.streams.best("audio")
         if stream is None or stream.codec_context is None:
             raise Undecodable("Format not recognised, or it has no audio")
         self.container, self.stream, self.rate, self.channels = container, stream, rate, channels
-        self.lost_seconds = 0.0
+        self.lost_seconds, self._gap = 0.0, gap
         self._codec = stream.codec_context
         self._codec.thread_count = 1
         if self._codec.name == "flac":  # else a damaged frame is a burst of noise
@@ -54,6 +57,8 @@ class Decoder:
 
     def packets_from(self, mark: Mark) -> Iterator[Packet] | None:
         """Containers differ in how they can seek, so the packet is known by its bytes."""
+        if self._gap:
+            return self._up_to(mark.position - self._gap[1], mark.checksum)
         form, second = self.container.format, round(1 / self.stream.time_base)
         ways: list[tuple[int, Any]] = []
         if Flags.generic_index in Flags(form.flags) or form.name.startswith(_MAY_LACK_AN_INDEX):
@@ -63,11 +68,16 @@ class Decoder:
         for target, how in ways:
             with suppress(av.FFmpegError):
                 self.container.seek(target, **how)
-                for packet in (packets := self.packets()):
-                    if packet.pos == mark.position and zlib.crc32(packet) == mark.checksum:
-                        return chain([packet], packets)
-                    if (packet.pos or 0) > mark.position:
-                        break
+                if packets := self._up_to(mark.position, mark.checksum):
+                    return packets
+        return None
+
+    def _up_to(self, position: int, checksum: int) -> Iterator[Packet] | None:
+        for packet in (packets := self.packets()):
+            if packet.pos == position and zlib.crc32(packet) == checksum:
+                return chain([packet], packets)
+            if (packet.pos or 0) > position:
+                break
         return None
 
     def decode(self, packet: Packet) -> list[Samples]:
@@ -115,9 +125,16 @@ class Decoder:
 
 
 @contextmanager
-def opened(source: Source, rate: int = 0, channels: int = 0) -> Iterator[Decoder]:
-    """Without a `rate`, that and the channels are those of the first samples."""
+def opened(
+    source: Source, rate: int = 0, channels: int = 0, start: Mark | None = None
+) -> Iterator[Decoder]:
+    """Without a `rate`, that and the channels are those of the first samples.
+
+    With a `start`, the decoder can only give the packets from there.
+    """
     with source.open() as window:
+        if gap := start and matroska.clusters_before(window, start.position):
+            window.leave_out(gap)
         window.name = source.path.name  # type: ignore[attr-defined]  # some formats have no header
         # A playlist must not make FFmpeg open other files, or addresses.
         options = {"protocol_whitelist": "none", "ignore_length": str(+outruns_its_header(window))}
@@ -125,7 +142,7 @@ def opened(source: Source, rate: int = 0, channels: int = 0) -> Iterator[Decoder
             options["sample_rate"] = "8000"
         try:
             with av.open(window, "r", raw, options, metadata_errors="ignore") as container:
-                yield Decoder(container, rate, channels)
+                yield Decoder(container, rate, channels, gap or None)
         except av.FFmpegError as error:
             if isinstance(error, MemoryError):
                 raise
@@ -140,7 +157,7 @@ def follow(
     for span in route["parts"]:
         part = Source(source.path, span)
         if marks:
-            with opened(part, rate, channels) as decoder:
+            with opened(part, rate, channels, marks[0]) as decoder:
                 if (pieces := from_marks(decoder, *marks)) is not None:
                     sample = yield from _skipping(pieces, marks[1].sample, first)
             marks = []

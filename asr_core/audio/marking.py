@@ -134,7 +134,7 @@ def _seeks_rightly(
     for _, sample, expected in candidates[:: -1 - len(candidates) // 3]:
         if (route := header.route(sample, 1)) and route["marks"]:
             part = Source(source.path, route["parts"][0])
-            with ffmpeg.opened(part, header.rate, header.channels) as decoder:
+            with ffmpeg.opened(part, header.rate, header.channels, route["marks"][0]) as decoder:
                 found = next(ffmpeg.from_marks(decoder, *route["marks"]) or iter(()), None)
             if found is None or (found := found[:, :_EXCERPT]).shape != expected.shape:
                 return False

@@ -15,7 +15,8 @@ from asr_core.audio.samples import Samples
 from asr_core.audio.source import Source
 
 ERRORS = (OSError, soundfile.SoundFileError)  # of `read` and `blocks`
-_MP3, _VOC = (b"ID3", b"\xff"), b"Creative"  # how the formats begin that libsndfile may misread
+# How the formats begin that libsndfile misreads without a word: some MP3, VOC and Wave64 files.
+_MP3, _VOC_OR_W64 = (b"ID3", b"\xff"), (b"Creative", b"riff")
 _BLOCK = 1 << 16
 _SAME_SECONDS = 0.05  # two decoders may differ by the padding of a last block
 
@@ -30,9 +31,9 @@ def survey(source: Source, *, trusts_header: bool = False) -> Header | Unreadabl
             return libsndfile.claim(source)
         with source.open() as window:
             start = window.at(0, 8)
-        if start.startswith((*_MP3, _VOC)):
+        if start.startswith(_MP3 + _VOC_OR_W64):
             return _ffmpeg_first(source, start.startswith(_MP3))
-        return _libsndfile_first(source)
+        return _libsndfile_first(source, is_exact=start.startswith((b"fLaC", b"OggS")))
     except OSError as error:
         return Unreadable.of(error, source)
 
@@ -50,7 +51,8 @@ def _ffmpeg_first(source: Source, is_mp3: bool) -> Header | Unreadable:
     return header._replace(libsndfile=isinstance(claim, Header) and claim[:3] == header[:3])
 
 
-def _libsndfile_first(source: Source) -> Header | Unreadable:
+def _libsndfile_first(source: Source, *, is_exact: bool) -> Header | Unreadable:
+    """`is_exact`: the format states its length, so a file that gives less has lost some."""
     claim = libsndfile.claim(source)
     if isinstance(claim, Header) and (confirmed := libsndfile.confirm(source, claim)):
         return confirmed
@@ -63,12 +65,13 @@ def _libsndfile_first(source: Source) -> Header | Unreadable:
     header = found[0]
     if isinstance(claim, Unreadable):
         return header
-    if header.seconds < claim.seconds - _SAME_SECONDS or (claim.damage and not header.damage):
+    damage = header.damage or claim.damage
+    if is_exact and not damage and header.seconds < claim.seconds - _SAME_SECONDS:
         reason = f"cut short or damaged, with {header.seconds:.2f} of {claim.seconds:.2f} s"
-        return header._replace(
-            damage=header.damage or claim.damage or Damage(header.frames, reason)
-        )
-    is_alike = header.seconds < claim.seconds + _SAME_SECONDS and libsndfile.can_seek(source)
+        damage = Damage(header.frames, reason)
+    if damage:
+        return header._replace(damage=damage)
+    is_alike = abs(header.seconds - claim.seconds) < _SAME_SECONDS and libsndfile.can_seek(source)
     if is_alike and libsndfile.count(source) == claim.frames:
         return header._replace(libsndfile=True) if claim[:3] == header[:3] else claim
     return header

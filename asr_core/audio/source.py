@@ -14,6 +14,7 @@ SUFFIXES = tuple(
     for name in "wav flac mp3 ogg oga opus m4a m4b aac webm mka mkv mp4 mov 3gp amr wma aif aiff "  # noqa: SIM905
     "aifc caf au sph w64 wv mp2 ac3 gsm g722 avi ts".split()
 )
+EBML = b"\x1a\x45\xdf\xa3"  # how WebM and Matroska begin
 # How the formats begin whose decoders stop, or stumble, where a second file has been appended.
 _BEGINNINGS = [
     re.compile(pattern, re.DOTALL)
@@ -21,7 +22,7 @@ _BEGINNINGS = [
         rb"RIFF....WAVE(?:fmt |JUNK|bext)",
         rb"fLaC[\x00\x80]\x00\x00\x22",
         rb"OggS\x00[\x00-\x07]",  # any page
-        rb"\x1a\x45\xdf\xa3.{1,8}\x42\x86\x81",
+        EBML + rb".{1,8}\x42\x86\x81",
         rb"\x00\x00\x00.ftyp[ -~]{4}",
         rb"#!AMR(?:-WB)?\n",
     )
@@ -52,11 +53,18 @@ class Window(io.RawIOBase):
         whole = os.fstat(self._file.fileno()).st_size
         self.offset, size = source.span or (0, whole)
         self.size, self._position = max(0, min(size, whole - self.offset)), 0
+        self._gap = 0, 0
+
+    def leave_out(self, gap: Span) -> None:
+        self._gap, self.size = gap, self.size - gap[1]
 
     def at(self, position: int, count: int) -> bytes:
         assert self._file is not None
         count = max(0, min(count, self.size - position))
-        return os.pread(self._file.fileno(), count, self.offset + position)
+        before = min(count, max(0, self._gap[0] - position))
+        start, file = self.offset + position, self._file.fileno()
+        head = os.pread(file, before, start) if before else b""
+        return head + os.pread(file, count - before, start + before + self._gap[1])
 
     def readinto(self, buffer: Any) -> int:
         content = self.at(self._position, len(buffer))

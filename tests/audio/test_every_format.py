@@ -52,6 +52,10 @@ def pairs():
 def shapes(container, codec):
     if container in IMPLIED:
         return [IMPLIED[container]]
+    if codec.startswith("g726"):  # at other rates, a file does not say how wide its samples are
+        return [(8000, "mono")]
+    if container == "voc":  # it rounds other rates, and FFmpeg loses samples of other layouts
+        return [(8000, "mono"), (8000, "stereo")]
     if container == "flv" and codec != "aac":  # its writer aborts the process on others
         return [(8000 if "law" in codec else 22_050, "mono")]
     return list(product(encoders()[codec].audio_rates or RATES, LAYOUTS))
@@ -107,26 +111,35 @@ def _every_recording_is_long(monkeypatch):
     monkeypatch.setattr(marking, "LONG_SECONDS", 0.5)
 
 
-def sweep(folder, some_pairs, seed, tries):
-    """Each pair as a file and as a stream, at a drawn rate and layout; return what was read."""
-    draw, done = random.Random(seed), []
-    for (container, codec), seekable in product(some_pairs, (True, False)):
-        drawn = draw.sample(all_shapes := shapes(container, codec), min(tries, len(all_shapes)))
-        plain = [(rate, layout) for rate, layout in all_shapes if layout in ("mono", "stereo")]
-        for shape in [*drawn, *plain[:2], *plain[-4:]]:
+def both_ways(folder, container, codec, draw):
+    """As a file and as a stream, at a drawn rate and layout, or else at any that PyAV takes."""
+    possible = shapes(container, codec)
+    plain = [(rate, layout) for rate, layout in possible if layout in LAYOUTS[:2]]
+    for seekable in (True, False):
+        for shape in [draw.choice(possible), *plain[:2], *plain[-4:]]:
             if path := written(folder, container, codec, *shape, seekable):
                 check(path, draw, about := (container, codec, *shape, seekable))
-                done.append(about)
+                yield about
                 break
-    return done
 
 
-@pytest.mark.parametrize("third", range(3))
-def test_every_codec_in_every_container(tmp_path, third):
-    done = sweep(tmp_path, pairs()[third::3], seed=third, tries=1)
-    assert len(done) > 150 and sum(not seekable for *_, seekable in done) > 50
-    assert {layout for *_, layout, _ in done} == set(LAYOUTS)
-    assert {rate for _, _, rate, _, _ in done} >= set(RATES)
+def test_every_container_every_codec_every_rate_and_every_layout(tmp_path):
+    draw, done, containers, codecs = random.Random(0), [], set(), set()
+    for container, codec in draw.sample(pairs(), len(pairs())):
+        if container not in containers or codec not in codecs:
+            for about in both_ways(tmp_path, container, codec, draw):
+                done.append(about)
+                containers.add(container), codecs.add(codec)
+    assert len(containers) > 55 and containers >= {"mp4", "webm", "ogg", "mp3", "3gp", "wav"}
+    assert len(codecs) > 55 and codecs >= {"aac", "libopus", "libmp3lame", "pcm_mulaw", "g722"}
+    assert {about[2] for about in done} >= set(RATES) and {x[3] for x in done} == set(LAYOUTS)
+    assert sum(not seekable for *_, seekable in done) > 60
+
+
+@pytest.mark.long
+def test_every_codec_in_every_container(tmp_path):
+    draw = random.Random(1)
+    assert sum(1 for pair in pairs() for _ in both_ways(tmp_path, *pair, draw)) > 600
 
 
 @pytest.mark.long

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 from asr_core import audio
 from asr_core.audio import ffmpeg, marking
+from asr_core.audio.source import Window
 from asr_core.data import NoiseMixer
 from asr_core.inference import Recognizer
 from tests.audio.encoding import encode, lag_and_likeness, speech
@@ -169,6 +170,35 @@ def test_a_segment_costs_its_own_length_and_starts_at_its_sample(tmp_path, monke
         assert 1 / 25 < len(decoded) / once < 2.1 / 20
     longer = cut.extend_by(duration=0.5, direction="left").load_audio()[0]
     assert_alike(longer, whole[first - rate // 2 : first + rate])
+
+
+@pytest.mark.parametrize(
+    ("container", "codec", "seekable"),
+    [
+        ("mp3", "libmp3lame", False),
+        ("adts", "aac", False),
+        ("webm", "libopus", False),
+        ("matroska", "mp2", True),
+        ("mpegts", "mp2", False),
+        ("flv", "aac", False),
+    ],
+)
+def test_a_late_segment_reads_no_more_of_the_file_than_an_early_one(
+    tmp_path, monkeypatch, container, codec, seekable
+):
+    quick = {"compression_level": 0} if codec == "libopus" else {"aac_coder": "fast"}
+    content = encode(np.tile(FIRST, 40), 16_000, container, codec, seekable=seekable, **quick)
+    (tmp_path / "long").write_bytes(content)
+    header, counted, at = audio.survey(source := audio.Source(tmp_path / "long")), [], Window.at
+    monkeypatch.setattr(Window, "at", lambda *x: counted.append(len(got := at(*x))) or got)
+
+    def cost(second):
+        counted.clear()
+        route = header.route(first := second * header.rate, header.rate)
+        assert audio.read(source, route, *header[1:3], first, header.rate).shape[1] == header.rate
+        return sum(counted)
+
+    assert cost(105) < cost(20) + len(content) / 10
 
 
 def test_a_playlist_opens_no_other_file(tmp_path):
