@@ -3,12 +3,16 @@
 import json
 import re
 import shutil
+from pathlib import Path
 
+import av
 import numpy as np
 import pytest
 import soundfile
 import yaml
 
+from asr_core.data import Manifest
+from asr_core.data.sources import to_lhotse
 from tests.support import FIXTURES, ROOT, Run, asr, audio_of, read_lines, write_part
 
 RECIPES = FIXTURES / "recipes-0.1.0"
@@ -176,3 +180,19 @@ def test_a_checkpoint_without_a_language_has_the_text_settings_that_every_releas
     config = yaml.safe_load((unbroken.checkpoint() / "config.yaml").read_text())
     assert list(config["text"]) == ["case", "unicode", "remove", "punctuation"]
     assert config["data"]["text_rules"] == 2 and unbroken.state()["format_version"] == 1
+
+
+def test_a_set_of_version_2_still_leads_to_its_samples():
+    """Its cuts store how FFmpeg gets to them: a whole file, a segment, and a member of an archive."""
+    manifest = Manifest(FIXTURES / "prepared-0.6.0")
+    recordings = FIXTURES / "misread-0.1.0/recordings"
+    assert len(manifest) == 3
+    for entry in map(manifest.entry, range(3)):
+        source, text = entry["recording"]["sources"][0], entry["supervisions"][0]["text"]
+        name = Path(source["source"]).name
+        source["source"] = str((manifest.folder if name.endswith(".tar") else recordings) / name)
+        with av.open(str(recordings / text.lower())) as file:
+            whole = np.concatenate([frame.to_ndarray()[0] for frame in file.decode(audio=0)])
+        cut = to_lhotse(entry)
+        expected = whole[round(16_000 * cut.start) :][: cut.num_samples]
+        assert np.allclose(cut.load_audio()[0], expected, atol=1e-5) and expected.std() > 0.005

@@ -16,6 +16,7 @@ import av
 import lhotse
 import numpy as np
 import soundfile
+from lhotse.shar import SharWriter
 
 from asr_core import audio
 from asr_core.corpora import ReadOptions, read_corpus
@@ -77,7 +78,7 @@ def measure_shards(folder: Path, speech: np.ndarray, shards: int) -> float:
     soundfile.write(folder / "clip.flac", speech[:16_000], 16_000)
     cut = lhotse.Recording.from_file(folder / "clip.flac").to_cut()
     (shar := folder / f"shar-{shards}").mkdir()
-    with lhotse.shar.SharWriter(shar, {"recording": "flac"}, CUTS_IN_A_SHARD) as writer:
+    with SharWriter(shar, {"recording": "flac"}, CUTS_IN_A_SHARD) as writer:
         for name in map(str, range(shards * CUTS_IN_A_SHARD)):
             cut.id, cut.supervisions = name, [lhotse.SupervisionSegment(name, name, 0, 1, text="A")]
             writer.write(cut)

@@ -1,7 +1,7 @@
 """Audio files of any format, and the one way in which their samples become a model's input."""
 
 from asr_core.audio.header import Header, Route, Unreadable
-from asr_core.audio.reading import ERRORS, blocks, read, survey
+from asr_core.audio.reading import ERRORS, blocks, load_ffmpeg, read, survey
 from asr_core.audio.samples import Samples, mono, resample
 from asr_core.audio.source import SUFFIXES, Source
 
@@ -14,6 +14,7 @@ __all__ = [
     "Source",
     "Unreadable",
     "blocks",
+    "load_ffmpeg",
     "mono",
     "read",
     "resample",

@@ -1,26 +1,22 @@
 """Decoding with FFmpeg, through PyAV: one part of a recording, from its start or from a mark."""
 
 import zlib
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager, suppress
 from itertools import chain
 from typing import Any
 
 import av
-import numpy as np
 from av.container import InputContainer
 from av.format import Flags
 
 from asr_core.audio import matroska
+from asr_core.audio.frames import Frame
 from asr_core.audio.header import Mark, Route
-from asr_core.audio.samples import Samples, mono
 from asr_core.audio.source import Source, Span, outruns_its_header
 
 # Telephone audio without a header, for which FFmpeg would assume 44.1 kHz.
 _RAW = {".al": "alaw", ".alaw": "alaw", ".ul": "mulaw", ".ulaw": "mulaw", ".mulaw": "mulaw"}
-# For each of FFmpeg's sample formats: NumPy's type, its silence, and its full scale.
-_TYPES = {"u8": ("u1", 128, 2**7), "s16": ("i2", 0, 2**15), "s32": ("i4", 0, 2**31)}
-_TYPES |= {"s64": ("i8", 0, 2**63), "flt": ("f4", 0, 1), "dbl": ("f8", 0, 1)}
 _STEPS_BACK = (0, 1 << 13, 1 << 16, 1 << 19, 1 << 22)  # bytes
 # In these, and in streams without a container, a seek by time may read all that comes before.
 _MAY_LACK_AN_INDEX = ("ogg", "mpeg", "flv")
@@ -32,7 +28,7 @@ class Undecodable(OSError):
 
 
 class Decoder:
-    """Gives (channels, time) for each packet, at one rate and in one layout whatever it holds."""
+    """Gives the frames of each packet, at one rate whatever it holds."""
 
     def __init__(
         self, container: InputContainer, rate: int, channels: int, gap: Span | None
@@ -66,10 +62,13 @@ class Decoder:
             ways += [(max(0, mark.position - back), by_bytes) for back in _STEPS_BACK]
         ways += [(mark.time - back, {"stream": self.stream}) for back in (0, second)]
         for target, how in ways:
-            with suppress(av.FFmpegError):
+            try:
                 self.container.seek(target, **how)
                 if packets := self._up_to(mark.position, mark.checksum):
                     return packets
+            except av.FFmpegError as error:
+                if isinstance(error, MemoryError):
+                    raise
         return None
 
     def _up_to(self, position: int, checksum: int) -> Iterator[Packet] | None:
@@ -80,9 +79,9 @@ class Decoder:
                 break
         return None
 
-    def decode(self, packet: Packet) -> list[Samples]:
+    def decode(self, packet: Packet) -> list[Frame]:
         try:
-            frames = self._codec.decode(packet if packet.size else None)
+            frames: list[Frame] = self._codec.decode(packet if packet.size else None)
         except av.FFmpegError as error:  # players go on too
             if isinstance(error, MemoryError):
                 raise
@@ -92,9 +91,9 @@ class Decoder:
             self.rate, self.channels = frames[0].rate, frames[0].layout.nb_channels
         if self._resampler or (frames and frames[-1].rate != self.rate):
             frames = list(self._resampled(frames if packet.size else [*frames, None]))
-        return [self._samples(frame) for frame in frames]
+        return frames
 
-    def _resampled(self, frames: list[Any]) -> Iterator[Any]:
+    def _resampled(self, frames: list[Frame]) -> Iterator[Frame]:
         for frame in frames:
             kind = frame and (frame.rate, frame.format.name, frame.layout.name)
             if kind != self._resampled_from:
@@ -105,23 +104,6 @@ class Decoder:
             if frame:
                 frame.pts = None
                 yield from self._resampler.resample(frame) if self._resampler else [frame]
-
-    def _samples(self, frame: Any) -> Samples:
-        """`to_ndarray` would take about as long as decoding."""
-        name, count, planes = frame.format.name, frame.samples, frame.planes
-        kind, silence, scale = _TYPES[name.removesuffix("p")]
-        if not name.endswith("p"):
-            channels = frame.layout.nb_channels
-            samples = np.frombuffer(planes[0], kind, count * channels).reshape(count, channels).T
-        elif len(planes) == 1:
-            samples = np.frombuffer(planes[0], kind, count)[None]
-        else:
-            samples = np.array([np.frombuffer(plane, kind, count) for plane in planes])
-        if kind != "f4":
-            samples = (samples.astype(np.float32) - np.float32(silence)) / np.float32(scale)
-        if len(samples) != self.channels:
-            samples = np.tile(mono(samples), (self.channels, 1))
-        return samples
 
 
 @contextmanager
@@ -150,38 +132,28 @@ def opened(
 
 
 def follow(
-    source: Source, route: Route, rate: int, channels: int, first: int
-) -> Generator[Samples, None, None]:
-    """The samples from `first` to the end of the route's parts."""
+    source: Source, route: Route, rate: int, channels: int
+) -> Generator[tuple[int, Frame], None, None]:
+    """The frames up to the end of the route's parts, each with its first sample."""
     sample, marks = route["sample"], [Mark(*each) for each in route["marks"]]
     for span in route["parts"]:
-        part = Source(source.path, span)
-        if marks:
-            with opened(part, rate, channels, marks[0]) as decoder:
-                if (pieces := from_marks(decoder, *marks)) is not None:
-                    sample = yield from _skipping(pieces, marks[1].sample, first)
-            marks = []
-            if pieces is not None:
-                continue
-        with opened(part, rate, channels) as decoder:
-            pieces = chain.from_iterable(map(decoder.decode, decoder.packets()))
-            sample = yield from _skipping(pieces, sample, first)
+        # If the marks cannot be found, the part is decoded from its start.
+        for way in [marks, []] if marks else [[]]:
+            with opened(Source(source.path, span), rate, channels, *way[:1]) as decoder:
+                if (packets := warmed_up(decoder, *way) if way else decoder.packets()) is None:
+                    continue
+                sample = way[1].sample if way else sample
+                for packet in packets:
+                    for frame in decoder.decode(packet):
+                        yield sample, frame
+                        sample += frame.samples
+            break
+        marks = []
 
 
-def from_marks(decoder: Decoder, start: Mark, right: Mark) -> Iterator[Samples] | None:
-    """What follows `right`. Packets are counted, as some give nothing in a decoder's warm-up."""
-    if (packets := decoder.packets_from(start)) is None:
-        return None
-    for _, packet in zip(range(start.number, right.number), packets, strict=False):
-        decoder.decode(packet)
-    return chain.from_iterable(map(decoder.decode, packets))
-
-
-def _skipping(pieces: Iterable[Samples], sample: int, first: int) -> Generator[Samples, None, int]:
-    for piece in pieces:
-        if sample >= first:
-            yield piece
-        elif sample + piece.shape[1] > first:
-            yield piece[:, first - sample :]
-        sample += piece.shape[1]
-    return sample
+def warmed_up(decoder: Decoder, start: Mark, right: Mark) -> Iterator[Packet] | None:
+    """The packets from `right`. They are counted, as some give nothing in a decoder's warm-up."""
+    if (packets := decoder.packets_from(start)) is not None:
+        for _, packet in zip(range(start.number, right.number), packets, strict=False):
+            decoder.decode(packet)
+    return packets

@@ -13,6 +13,7 @@ from array import array
 import numpy as np
 
 from asr_core.audio import ffmpeg
+from asr_core.audio.frames import Frame, samples_of
 from asr_core.audio.header import Damage, Header, Index, Mark, Unreadable
 from asr_core.audio.samples import Samples
 from asr_core.audio.source import Source, Span, joined_parts
@@ -61,31 +62,36 @@ class _Findings:
 
     def add(self, span: Span, decoder: ffmpeg.Decoder) -> None:
         start, next_mark, position, first_loss = self.frames, 0.0, None, None
-        last = None
         self._parts.append(span)
         self._starts.append(start)
         codec = decoder.stream.codec_context.name
+        last, is_float = None, codec.startswith("pcm_f")
         if _NEVER_RECOVER.search(codec):
             next_mark = math.inf
         for number, packet in enumerate(decoder.packets()):
-            pieces = decoder.decode(packet)
+            frames = decoder.decode(packet)
             # Packets may share a position, as those of an Ogg page do.
-            if pieces and self.frames >= next_mark and packet.pos not in (None, position):
+            if frames and self.frames >= next_mark and packet.pos not in (None, position):
                 time = packet.dts or packet.pts or 0
-                self._mark(Mark(self.frames, number, packet.pos, time, zlib.crc32(packet)), pieces)
+                mark = Mark(self.frames, number, packet.pos, time, zlib.crc32(packet))
+                self._mark(mark, _excerpt(frames, decoder))
                 next_mark = self.frames + _MARK_SECONDS * decoder.rate
             position, last = packet.pos, packet if packet.size else last
             if decoder.lost_seconds and first_loss is None:
                 first_loss = self.frames
-            if codec.startswith("pcm_f") and not all(np.isfinite(x).all() for x in pieces):
-                self.note_damage("it has samples that are not finite")
-            self.frames += sum(piece.shape[1] for piece in pieces)
+            for frame in frames:
+                if is_float and not np.isfinite(samples_of(frame, decoder.channels)).all():
+                    self.note_damage("it has samples that are not finite")
+                self.frames += frame.samples
         self.rate, self.channels = decoder.rate, decoder.channels
         self.stated_seconds = stated = _stated_seconds(decoder)
+        seconds = (self.frames - start) / max(1, self.rate)
+        seems_short = stated is not None and seconds < stated - _MOST_MISSING_SECONDS
         if decoder.lost_seconds > _MOST_LOST_SECONDS:
             self.note_damage(f"{decoder.lost_seconds:.2f} s of it cannot be decoded", first_loss)
-        elif stated and last is not None and _is_cut_short(decoder, last, stated, span[1]):
-            seconds = (self.frames - start) / max(1, self.rate)
+        elif (
+            stated and seems_short and (last is None or _ends_early(decoder, last, stated, span[1]))
+        ):
             self.note_damage(f"cut short, at {seconds:.2f} of {stated:.2f} s")
 
     def note_damage(self, reason: str, sample: int | None = None) -> None:
@@ -97,12 +103,16 @@ class _Findings:
         index = Index(self._parts, self._starts, marks if is_worth_it else marks[:0].copy())
         return Header(self.frames, self.rate, self.channels, index, False, self._damage)
 
-    def _mark(self, mark: Mark, pieces: list[Samples]) -> None:
-        group, excerpt = len(self._marks) // len(mark) // _TRIAL_MARKS, pieces[0][:, :_EXCERPT]
+    def _mark(self, mark: Mark, excerpt: Samples) -> None:
+        group = len(self._marks) // len(mark) // _TRIAL_MARKS
         loudness = float(np.abs(excerpt).sum())
         if loudness > self.excerpts.get(group, (0,))[0]:
-            self.excerpts[group] = loudness, mark.sample, excerpt.copy()
+            self.excerpts[group] = loudness, mark.sample, excerpt
         self._marks.extend(mark)
+
+
+def _excerpt(frames: list[Frame], decoder: ffmpeg.Decoder) -> Samples:
+    return samples_of(frames[0], decoder.channels)[:, :_EXCERPT].copy()
 
 
 def _stated_seconds(decoder: ffmpeg.Decoder) -> float | None:
@@ -117,7 +127,7 @@ def _stated_seconds(decoder: ffmpeg.Decoder) -> float | None:
     return None
 
 
-def _is_cut_short(decoder: ffmpeg.Decoder, last: ffmpeg.Packet, stated: float, size: int) -> bool:
+def _ends_early(decoder: ffmpeg.Decoder, last: ffmpeg.Packet, stated: float, size: int) -> bool:
     """By the time of the last packet, since a recording may have pauses without samples."""
     stream = decoder.stream
     if decoder.container.format.name == "mp3" and stated * stream.bit_rate / 8 < 1.02 * size:
@@ -135,8 +145,9 @@ def _seeks_rightly(
         if (route := header.route(sample, 1)) and route["marks"]:
             part = Source(source.path, route["parts"][0])
             with ffmpeg.opened(part, header.rate, header.channels, route["marks"][0]) as decoder:
-                found = next(ffmpeg.from_marks(decoder, *route["marks"]) or iter(()), None)
-            if found is None or (found := found[:, :_EXCERPT]).shape != expected.shape:
+                packets = ffmpeg.warmed_up(decoder, *route["marks"])
+                frames = next(map(decoder.decode, packets or ()), None)
+            if not frames or (found := _excerpt(frames, decoder)).shape != expected.shape:
                 return False
             # Not equality: AAC and others fill some bands with random noise.
             if np.square(found - expected).sum() > 0.05 * np.square(expected).sum():

@@ -3,13 +3,13 @@
 PyAV is imported where it is needed, so that a corpus of WAV or FLAC files never loads FFmpeg.
 """
 
-from collections.abc import Generator, Iterator
+import importlib
+from collections.abc import Iterator
 from contextlib import closing
 
-import numpy as np
 import soundfile
 
-from asr_core.audio import libsndfile
+from asr_core.audio import frames, libsndfile
 from asr_core.audio.header import Damage, Header, Route, Unreadable
 from asr_core.audio.samples import Samples
 from asr_core.audio.source import Source
@@ -77,6 +77,11 @@ def _libsndfile_first(source: Source, *, is_exact: bool) -> Header | Unreadable:
     return header
 
 
+def load_ffmpeg() -> None:
+    """Before a memory cap is set, under which loading it could fail like a bad file."""
+    importlib.import_module("asr_core.audio.ffmpeg")
+
+
 def read(
     source: Source, route: Route | None, rate: int, channels: int, first: int, count: int
 ) -> Samples:
@@ -85,8 +90,8 @@ def read(
         return libsndfile.read(source, first, count)
     from asr_core.audio import ffmpeg
 
-    with closing(ffmpeg.follow(source, route, rate, channels, first)) as pieces:
-        return _take(pieces, channels, count)[:, :count]
+    with closing(ffmpeg.follow(source, route, rate, channels)) as decoded:
+        return frames.stretch_of(decoded, channels, first, count)
 
 
 def blocks(source: Source, header: Header) -> Iterator[Samples]:
@@ -97,16 +102,5 @@ def blocks(source: Source, header: Header) -> Iterator[Samples]:
     from asr_core.audio import ffmpeg
 
     route = Route(parts=header.ffmpeg.parts, sample=0, marks=[])
-    with closing(ffmpeg.follow(source, route, header.rate, header.channels, 0)) as pieces:
-        while (block := _take(pieces, header.channels, _BLOCK)).size:
-            yield block
-
-
-def _take(pieces: Generator[Samples, None, None], channels: int, count: int) -> Samples:
-    """Whole pieces, until they have `count` samples."""
-    taken = [np.zeros((channels, 0), np.float32)]
-    for piece in pieces:
-        taken.append(piece)
-        if (count := count - piece.shape[1]) <= 0:
-            break
-    return np.concatenate(taken, axis=1)
+    with closing(ffmpeg.follow(source, route, header.rate, header.channels)) as decoded:
+        yield from frames.blocks_of(decoded, header.channels, _BLOCK)

@@ -89,7 +89,7 @@ def length(start: float | None, end: float | None, where: str) -> float | None:
 def in_seconds(start: float, end: float, duration: float | None, where: str) -> tuple[float, float]:
     """The start and the length. They count samples or milliseconds if the duration shows that."""
     size = length(start, end, where) or 0.0
-    if duration and start.is_integer() and end.is_integer():
+    if duration and duration > 0.1 and start.is_integer() and end.is_integer():
         unit = min(_UNITS_A_SECOND, key=lambda each: abs(size / each - duration))
         if abs(size / unit - duration) <= max(0.011, 0.02 * duration):
             return start / unit, size / unit

@@ -189,7 +189,11 @@ def _overlap(tracks: list[Record]) -> bool:
 def _channels(cut: Record, said: Record) -> list[int]:
     """The supervision's. Of several, those that the cut has kept."""
     own, kept = (_listed(each.get("channel", cut["channel"])) for each in (said, cut))
-    return [each for each in own if each in kept] or own
+    if shared := [each for each in own if each in kept]:
+        return shared
+    recorded = {each for source in cut["recording"]["sources"] for each in source["channels"]}
+    is_the_default = all(each.get("channel", 0) == 0 for each in cut["supervisions"])
+    return kept if is_the_default or not recorded >= set(own) else own
 
 
 def _listed(channel: Any) -> list[int]:

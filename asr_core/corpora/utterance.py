@@ -54,13 +54,12 @@ class Listing:
     key: str
     read: Callable[[], Iterable[Utterance | LeftOut]]
     # The keys that releases up to 0.5 gave the same manifests, given the `data.*` of an older run.
-    # By default, `key`.
-    former_keys: Callable[[Mapping[str, Any]], Iterable[str]] | None = field(
-        default=None, kw_only=True
+    former_keys: Callable[[Mapping[str, Any]], Iterable[str]] = field(
+        default=lambda settings: (), kw_only=True
     )
 
     def keys_of_version_1(self, settings: Mapping[str, Any]) -> Iterable[str]:
-        return self.former_keys(settings) if self.former_keys else [self.key]
+        return [*self.former_keys(settings), self.key]
 
     def __iter__(self) -> Iterator[Utterance | LeftOut]:
         return iter(self.read())

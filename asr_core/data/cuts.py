@@ -166,6 +166,10 @@ def file_of(cut: Cut) -> Path:
     return features_file(cut["features"])
 
 
+def needs_ffmpeg(cut: Cut) -> bool:
+    return any(route for _, route in cut.get("custom", {}).get(ACCESS, ()))
+
+
 def place_of(cut: Cut) -> tuple[object, ...]:
     """Where in that file they are."""
     span = cut.get("custom", {}).get(ACCESS, [[None]])[0][0]

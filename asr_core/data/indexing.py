@@ -18,7 +18,7 @@ from asr_core.audio import Unreadable
 from asr_core.corpora.paths import locate
 from asr_core.corpora.utterance import LeftOut, Place, Utterance
 from asr_core.data import commands, manifest
-from asr_core.data.cuts import DAMAGED, OUTSIDE, Cut, CutMaker, file_of, said_of
+from asr_core.data.cuts import DAMAGED, OUTSIDE, Cut, CutMaker, file_of, needs_ffmpeg, said_of
 from asr_core.data.manifest import LEFT_OUT, Manifest
 from asr_core.errors import Refused
 from asr_core.tokenizer import Tokenizer, frames_needed
@@ -48,8 +48,10 @@ def write_set(
     unreadable: dict[str, dict[str, Any]] = {}
     counts, causes, example, began = Counter[str](), Counter[str](), "", time.time_ns()
 
+    uses_ffmpeg = False
+
     def kept_cuts(note: Callable[[str], object], used: _Outputs) -> Iterator[Cut]:
-        nonlocal example
+        nonlocal example, uses_ffmpeg
         pairs = _with_cuts(utterances, make_cut, without or {})
         for each, cut in tqdm(pairs, name, unit=" utterances", leave=False, disable=None):
             if isinstance(cut, Unreadable):
@@ -66,6 +68,7 @@ def write_set(
             else:
                 _check_length(name, cut)
                 counts["kept"] += 1
+                uses_ffmpeg = uses_ffmpeg or needs_ffmpeg(cut)
                 used.note(each, cut)
                 yield cut
                 continue
@@ -75,7 +78,7 @@ def write_set(
     with (folder / LEFT_OUT).open("w", encoding="utf-8") as notes, _Outputs(folder) as outputs:
         fingerprint = manifest.write_manifest(folder, kept_cuts(notes.write, outputs))
     info = {"fingerprint": fingerprint, "filtered": counts["filtered"], "unreadable": unreadable}
-    info |= {"version": make_cut.version, "columns": True, "causes": causes}
+    info |= {"version": make_cut.version, "columns": True, "causes": causes, "ffmpeg": uses_ffmpeg}
     files.write_json(folder / "info.json", info)
     listed = counts.total() + len(unreadable)
     return Written(fingerprint, counts["kept"], listed, unreadable, example)

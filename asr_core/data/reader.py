@@ -44,6 +44,8 @@ class Reader:
     only_decodes: bool = False  # and leaves the rest to a `FrontEnd`, but for stored features
 
     def __post_init__(self) -> None:
+        if self.manifest.info.get("ffmpeg"):
+            audio.load_ffmpeg()
         self._given_up: set[int] = set()
 
     def read(self, item: Item, tick: Callable[[], None]) -> Example | Unreadable:

@@ -92,6 +92,13 @@ def test_a_supervision_of_several_channels_gets_just_those(tmp_path, in_files):
     assert_each_once(saved(cuts(tmp_path, said, in_files=in_files), tmp_path / "cuts.jsonl"), said)
 
 
+@pytest.mark.parametrize(("of_the_cut", "of_the_supervision"), [(1, 0), (0, 1), (1, 7)])
+def test_a_channel_that_was_left_at_its_default_gives_way(tmp_path, of_the_cut, of_the_supervision):
+    said = list(supervisions([("b1", 0.0, 1.4, of_the_supervision)]))
+    cut = lhotse.MonoCut("cut", 0, 1.4, of_the_cut, said, recording=recording(tmp_path))
+    assert_each_once(saved(CutSet([cut]), tmp_path / "cuts.jsonl"), SAID[1:2])
+
+
 @pytest.mark.parametrize("named", ["recordings", "supervisions"])
 def test_recordings_and_supervisions_need_no_cuts(tmp_path, named):
     RecordingSet.from_recordings([recording(tmp_path)]).to_file(tmp_path / "x_recordings.jsonl.gz")

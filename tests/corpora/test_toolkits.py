@@ -1,4 +1,4 @@
-"""The manifests of Kaldi, NeMo, WeNet, SpeechBrain, fairseq and Common Voice, and people's tables."""
+"""Manifests of Kaldi, NeMo, WeNet, SpeechBrain, fairseq and Common Voice, and people's tables."""
 
 import io
 import json
@@ -168,6 +168,11 @@ def test_speechbrains_times_count_samples_as_their_duration_shows(folder, unit):
     assert spans(prepared(table_of(folder, *({"ID": k} | x for k, x in records.items())))) == THREE
     whole = json.dumps(records, indent=2).replace("three", "{data_root}/three")
     assert spans(prepared(write(folder / "train.json", whole))) == THREE
+
+
+def test_a_duration_in_hours_does_not_change_the_times(folder):
+    row = {"path": "three.flac", "start": 0, "end": 2, "duration": 0.0006, "text": "A"}
+    assert spans(prepared(table_of(folder, row))) == [("three", 0, 2, "A")]
 
 
 def test_fairseqs_letters_stand_in_for_its_words(folder):

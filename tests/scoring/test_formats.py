@@ -1,4 +1,4 @@
-"""sclite's formats. Where sclite is installed (Debian's sctk), it is asked for the right figures."""
+"""sclite's formats. Where sclite is installed (Debian's sctk), it gives the right figures."""
 
 import json
 import random

@@ -68,8 +68,9 @@ def test_a_sentence_keeps_its_words_up_to_its_score(tmp_path, language, sentence
     lower, upper = (
         TextConfig(x, punctuation="remove", language=language) for x in ("lower", "upper")
     )
+    text = upper.normalize(sentence)
     assert lower.normalize(sentence) == lower.normalize(unicodedata.normalize("NFD", sentence))
-    assert lower.normalize(sentence) == words == lower.normalize(text := upper.normalize(sentence))
+    assert lower.normalize(sentence) == words == lower.normalize(text)
     for kind in ("char", "unigram", "bpe"):
         tokenizer = Tokenizer.train([text], TokenizerConfig(kind, 100))
         assert UNKNOWN not in (tokens := tokenizer.encode(text))
