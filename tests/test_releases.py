@@ -183,7 +183,7 @@ def test_a_checkpoint_without_a_language_has_the_text_settings_that_every_releas
 
 
 def test_a_set_of_version_2_still_leads_to_its_samples():
-    """Its cuts store how FFmpeg gets to them: a whole file, a segment, and a member of an archive."""
+    """Its cuts store how FFmpeg gets to a whole file, a segment, and a member of an archive."""
     manifest = Manifest(FIXTURES / "prepared-0.6.0")
     recordings = FIXTURES / "misread-0.1.0/recordings"
     assert len(manifest) == 3

@@ -9,6 +9,7 @@ import random
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -74,7 +75,8 @@ def measure_segments(path: Path, hours: float) -> list[str]:
     return [f"{preparing:.1f} s", f"{reading:.1f} s", *once, ""][:4]
 
 
-def measure_shards(folder: Path, speech: np.ndarray, shards: int) -> float:
+def measure_shards(folder: Path, speech: np.ndarray, shards: int) -> tuple[float, float]:
+    """The best of three times: for the index alone, and for all of preparation."""
     soundfile.write(folder / "clip.flac", speech[:16_000], 16_000)
     cut = lhotse.Recording.from_file(folder / "clip.flac").to_cut()
     (shar := folder / f"shar-{shards}").mkdir()
@@ -82,13 +84,15 @@ def measure_shards(folder: Path, speech: np.ndarray, shards: int) -> float:
         for name in map(str, range(shards * CUTS_IN_A_SHARD)):
             cut.id, cut.supervisions = name, [lhotse.SupervisionSegment(name, name, 0, 1, text="A")]
             writer.write(cut)
-    return min(timed(lambda n=n: prepared(shar, shar / str(n)))[0] for n in range(3))  # type: ignore[misc]
+    listing = read_corpus([shar], TextConfig(), ReadOptions())
+    indexing = min(timed(partial(list, listing))[0] for _ in range(3))
+    return indexing, min(timed(partial(prepared, shar, shar / n))[0] for n in "abc")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--speech", type=Path, required=True, help="is repeated as needed")
-    parser.add_argument("--hours", type=float, default=2.0)
+    parser.add_argument("--hours", type=float, default=2.0, help="0 for Shar alone")
     parser.add_argument("--dir", type=Path, help="keeps the long recordings for another run")
     arguments = parser.parse_args()
     logging.disable(logging.WARNING)
@@ -97,7 +101,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         kinds = ("mp3", 16_000, 1), ("mp3", 44_100, 2), ("m4a", 16_000, 1), ("webm", 48_000, 1)
-        for suffix, rate, channels in kinds:
+        for suffix, rate, channels in kinds if arguments.hours else ():
             made = (arguments.dir or folder) / f"made-{arguments.hours}-{rate}.{suffix}"
             if not made.exists():
                 write_long(made, speech, rate, channels, arguments.hours)
@@ -106,7 +110,8 @@ def main() -> None:
         header = ["format", "rate", "channels", "preparing", f"{SEGMENTS} segments"]
         print(format_table([*header, "once with PyAV (ratio)", "once with libsndfile"], rows))
         few, many = (measure_shards(folder, speech, shards) for shards in (20, 200))
-        print(f"\nShar: 20 shards in {few:.2f} s, 200 in {many:.2f} s: {many / few:.1f} times")
+        for name, a, b in zip(("index", "prepare"), few, many, strict=True):
+            print(f"To {name} Shar: 20 shards {a:.2f} s, 200 shards {b:.2f} s, {b / a:.1f} times")
 
 
 if __name__ == "__main__":
