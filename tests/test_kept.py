@@ -22,6 +22,7 @@ from asr_core.decoding.config import DecodeConfig
 from asr_core.decoding.language import Language
 from asr_core.errors import Refused, Stopped
 from asr_core.tokenizer import TextConfig, TokenizerConfig
+from tests.seams import train_with
 from tests.support import FIXTURES, Run, audio_of
 
 LAST = "graph" if find_spec("k2") else "lexicon"
@@ -166,6 +167,15 @@ def test_a_set_damaged_under_a_run_stops_it_and_the_same_command_goes_on(tmp_pat
     assert "The next start prepares it again" in run.status["message"]
     assert run.steps == [len(run.metrics)]
     assert "is made again" in run.here(train__max_steps=run.steps[0] + 1).output
+
+
+def test_a_set_damaged_while_an_update_is_computed_costs_no_update(tmp_path, corpus):
+    def empty_it(loss, model, batch):
+        if batch.step == 2:
+            harm(next(tmp_path.glob("data/prepared/*/train-*/cuts.jsonl")), "emptied")
+
+    run = train_with(Run(tmp_path, corpus), loss=empty_it, expect=75)
+    assert run.steps == [2] and len(run.column("utterances")) == 2
 
 
 def test_a_read_only_folder_works_until_something_must_be_written(tmp_path, own_corpus, caplog):

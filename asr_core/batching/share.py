@@ -115,6 +115,7 @@ class Share:
         self.loaded: Loaded | None = None
         self.loading_seconds = 0.0
         self.set_aside: dict[Item, SetAside] = {}
+        self.ids: dict[Item, str] = {}  # so that a committed update needs the manifest no more
 
     @property
     def items(self) -> list[Item]:
@@ -156,4 +157,6 @@ class Share:
         usable = [item for item in items if item in loaded.places]
         if not usable or not loaded.examples:
             return None
-        return usable, loaded.examples.select([loaded.places[item] for item in usable])
+        examples = loaded.examples.select([loaded.places[item] for item in usable])
+        self.ids.update(zip(usable, examples.ids, strict=True))
+        return usable, examples

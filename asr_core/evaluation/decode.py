@@ -158,7 +158,7 @@ class _Job:
                 utterances.append((found, [count_errors(each.text, c.text, rate) for c in found]))
         weights = choose_weights(utterances, grid)
         chosen = " ".join(f"decode.{key}={getattr(weights, key):g}" for key in config.free_weights)
-        log.info(f"Chosen on {'+'.join(self.dev)} by {rate.label}: {chosen}")
+        log.info(f"Chosen on {'+'.join(self.dev)}: {chosen}, by {rate.label}")
         return weights
 
     def _decode(self, name: str, weights: list[Weights]) -> list[Prediction]:

@@ -148,8 +148,7 @@ def assemble(
     if beginning.origin.kind == "resume":
         saver.mark_saved()
     adviser = Adviser(group.device, workers.count, group.cores, group.size)
-    names = data.train, cfg.data.dev_name
-    reporter = Reporter(records, adviser, *names, cfg.train, group, incidents, memory)
+    reporter = Reporter(records, adviser, cfg.data.dev_name, cfg.train, group, incidents, memory)
     if accelerates:
         reporter.flush_incidents(state.progress.step)
     clip_norm = cfg.train.clip_norm

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from asr_core.checkpoint.ranking import Ranking
 from asr_core.config import TrainConfig
-from asr_core.data.manifest import Manifest
 from asr_core.distributed.group import Group
 from asr_core.evaluation.validation import Verdict
 from asr_core.records import timing
@@ -25,7 +24,6 @@ class Reporter:
         self,
         records: Records,
         adviser: timing.Adviser,
-        manifest: Manifest,
         dev_name: str,
         config: TrainConfig,
         group: Group,
@@ -36,7 +34,7 @@ class Reporter:
         self.records = records
         self.report = incidents.report
         self.make_room = memory.make_room_to_report
-        self._adviser, self._manifest, self._config = adviser, manifest, config
+        self._adviser, self._config = adviser, config
         self._group, self._incidents, self._memory = group, incidents, memory
         self._display: Display | None = None
 
@@ -93,7 +91,8 @@ class Reporter:
         # Unlike our other names, this is one that a recipe may have for a metric of its own.
         line.setdefault("accelerated", all(outcome.accelerated for outcome in outcomes))
         if self._config.log_utterances:
-            line["utterances"] = [self._manifest.id(item.row) for item in used]
+            ids = {item: name for outcome in outcomes for item, name in outcome.ids.items()}
+            line["utterances"] = [ids[item] for item in used]
         self.records.update(line)
         if self._display:
             self._display.update(line)

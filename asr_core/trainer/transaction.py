@@ -45,6 +45,7 @@ class Outcome:
     micro_batches: int
     padded_seconds: float
     used: list[Item]
+    ids: dict[Item, str]
     set_aside: list[SetAside]
     accelerated: bool
 
@@ -143,6 +144,7 @@ class Transaction:
             micro_batches=work.micro_batches,
             padded_seconds=work.padded_seconds,
             used=self._share.items,
+            ids=self._share.ids,
             set_aside=list(self._share.set_aside.values()),
             accelerated=accelerated,
         )

@@ -82,9 +82,10 @@ def test_a_share_with_stored_features_among_its_audio_is_made_by_the_worker(
     cut = Recording.from_file(reader.manifest.audio_path(0)).to_cut()
     cut.supervisions = [SupervisionSegment("0", cut.recording_id, 0, cut.duration, text="DO")]
     with NumpyFilesWriter(tmp_path / "stored") as writer:
-        stored, cut_of = cut.compute_and_store_features(Fbank(), writer), reader.manifest.cut
+        stored, entry_of = cut.compute_and_store_features(Fbank(), writer), reader.manifest.entry
+    bare = stored.drop_recording()
     monkeypatch.setattr(
-        reader.manifest, "cut", lambda row: cut_of(row) if row else stored.drop_recording()
+        reader.manifest, "entry", lambda row: entry_of(row) if row else bare.to_dict()
     )
     assert "stored features" in why_not(reader.manifest, reader.extractor, Augmentation())
     items = [item_at(reader.manifest, row) for row in (3, 0)]

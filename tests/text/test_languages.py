@@ -187,7 +187,7 @@ def test_a_chinese_run_is_ranked_and_decoded_by_characters(tmp_path, beeps):
     assert min(rates, key=rates.get) in run.steps and "characters without spaces" in run.output
 
     run.here("decode.py", recipe=custom, decode__method="prefix_beam", decode__lm="train")
-    assert "Chosen on dev by CER" in run.output and "greedy, step 60: CER" in run.output
+    assert ", by CER" in run.output and "greedy, step 60: CER" in run.output
     assert run.result("greedy")["cer"] == rates[60]
     (model,) = tmp_path.glob("data/prepared/custom/lm*/lm.arpa")
     assert "\t输 入" in model.read_text(encoding="utf-8")

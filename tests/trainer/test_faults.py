@@ -47,9 +47,10 @@ def test_the_rest_of_an_update_is_normalised_by_its_own_frames(tmp_path, own_cor
     options = {"model__dropout": 0, "train__max_steps": 1}
     traced = Run(tmp_path / "traced", own_corpus, **options)
     traced.train(faults=[{"at": "backward", "do": "nan", "utterance": name}])
+    unread = Run(tmp_path / "unread", own_corpus, **options).here("prepare.py")
     path = audio_of(own_corpus, name)
     path.write_bytes(path.read_bytes()[:5000])
-    assert gradient_gap(traced, Run(tmp_path / "unread", own_corpus, **options).train()) < 1e-5
+    assert gradient_gap(traced, unread.train()) < 1e-5
 
 
 @pytest.mark.parametrize(
