@@ -31,7 +31,7 @@ setup(
     },
     install_requires=[
         "torch>=2.6",
-        "av>=15",
+        "av>=17",
         "babel>=2.12",
         "filelock>=3.12",
         "hydra-core>=1.3,<1.4",

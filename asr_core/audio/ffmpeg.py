@@ -7,6 +7,7 @@ from itertools import chain
 from typing import Any
 
 import av
+import numpy as np
 from av.container import InputContainer
 from av.format import Flags
 
@@ -85,8 +86,12 @@ class Decoder:
         except av.FFmpegError as error:  # players go on too
             if isinstance(error, MemoryError):
                 raise
-            self.lost_seconds += float((packet.duration or 0) * self.stream.time_base)
-            return []
+            seconds = float((packet.duration or 0) * self.stream.time_base)
+            if not self._codec.name.startswith("amr"):
+                self.lost_seconds += seconds
+                return []
+            # A phone marks its pauses with frames that FFmpeg does not know, and would drop.
+            frames = [_silence(seconds, self._codec.rate)]
         if frames and not self.rate:
             self.rate, self.channels = frames[0].rate, frames[0].layout.nb_channels
         if self._resampler or (frames and frames[-1].rate != self.rate):
@@ -104,6 +109,13 @@ class Decoder:
             if frame:
                 frame.pts = None
                 yield from self._resampler.resample(frame) if self._resampler else [frame]
+
+
+def _silence(seconds: float, rate: int) -> Frame:
+    zeros = np.zeros((1, max(1, round(seconds * rate))), np.float32)
+    frame = av.AudioFrame.from_ndarray(zeros, "fltp", "mono")
+    frame.rate = rate
+    return frame
 
 
 @contextmanager

@@ -82,10 +82,13 @@ def _key(record: Record, usual: str, others: str) -> str:
 
 def _add_as_in_wenet(entry: Entry, record: Record) -> None:
     entry.id = entry.id or name_of(record.get("key"))
-    if entry.start is None and record.get("start") is not None:
-        entry.start = seconds(record["start"], "start", entry.where) or 0.0
-        if (end := seconds(record.get("end", record.get("stop")), "end", entry.where)) is not None:
-            entry.start, entry.duration = in_seconds(entry.start, end, entry.duration, entry.where)
+    if entry.start is not None:
+        return
+    entry.start = seconds(record.get("start"), "start", entry.where)
+    if (end := seconds(record.get("end", record.get("stop")), "end", entry.where)) is not None:
+        if entry.start is None:
+            raise Refused(f"{entry.where} has an end, and no start. Give both, or neither.")
+        entry.start, entry.duration = in_seconds(entry.start, end, entry.duration, entry.where)
 
 
 def _add_channel(entry: Entry, record: Record) -> None:

@@ -15,13 +15,13 @@ _JSON, _YAML = {".json", ".jsonl"}, {".yaml", ".yml"}
 
 
 def has_records(path: Path) -> bool:
-    return _opening(path).startswith("{") or bool((_JSON | _YAML) & set(path.suffixes[-2:]))
+    return _opening(path).startswith("{") or bool((_JSON | _YAML) & _suffixes(path))
 
 
 def read_records(path: Path) -> Iterator[tuple[str, Record]]:
     """Each with its place. JSON Lines are streamed; the others must fit in memory."""
     opening = _opening(path)
-    if _YAML & set(path.suffixes[-2:]) and not opening.startswith("{"):
+    if _YAML & _suffixes(path) and not opening.startswith("{"):
         yield from _items(str(path), _parse_yaml(path))
     elif opening.startswith("[") or opening.split("\n")[0].strip() == "{":
         yield from _items(str(path), _parse_json(str(path), read_text(path)))
@@ -42,6 +42,10 @@ def text_of(value: object, where: str) -> str | None:
 
 def name_of(value: object) -> str | None:
     return None if value is None or value == "" else str(value)
+
+
+def _suffixes(path: Path) -> set[str]:
+    return {suffix.lower() for suffix in path.suffixes[-2:]}
 
 
 def _opening(path: Path) -> str:

@@ -111,6 +111,18 @@ def test_a_telephone_codec_in_which_libsndfile_cannot_seek(tmp_path):
     assert len(found) == 16_000 and abs(lag) < 3 and likeness > 0.9
 
 
+def test_the_pauses_of_an_amr_file_keep_their_length(tmp_path):
+    voice, comfort_noise, no_data = (
+        b"\x04" + b"\x55" * 12,
+        b"\x44" + bytes(5),
+        b"\x7c",
+    )  # 20 ms each
+    found = heard(
+        tmp_path, "call.amr", b"#!AMR\n" + voice * 25 + comfort_noise + no_data * 49 + voice * 25
+    )
+    assert len(found) == 32_000 and found[24_100:].any() and not found[8100:23_900].any()
+
+
 @pytest.mark.parametrize("written_samples", [0, 4000])
 def test_a_wav_file_that_was_never_closed(tmp_path, written_samples):
     samples = (SECOND[:12_800] * 32768).astype("<i2")

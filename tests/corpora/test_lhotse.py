@@ -56,6 +56,8 @@ def saved(some, path):
 def test_each_side_of_a_call_has_its_channel_in_every_serialisation(tmp_path, suffix):
     manifest = saved(cuts(tmp_path), tmp_path / f"cuts.{suffix}")
     assert_each_once(manifest)
+    shouting = (tmp_path / f"cuts.{suffix}").rename(tmp_path / f"CUTS.{suffix.upper()}")
+    assert prepared(shouting).fingerprint == manifest.fingerprint
     assert spans(manifest)[:2] == [("a1", 0, 1.4, "A1"), ("b1", 0, 1.4, "B1")]
     assert [manifest.cut(row).channel for row in (0, 1)] == [0, 1]
 

@@ -156,6 +156,8 @@ def test_wenets_segments(folder, options):
         for name, start, seconds, text in THREE
     )
     assert spans(prepared(write(folder / "data.list", *lines), **options)) == THREE
+    with pytest.raises(Refused, match=r"data\.list:1 has an end, and no start"):
+        prepared(write(folder / "data.list", {"wav": "three.flac", "txt": "A", "end": 1}))
 
 
 @pytest.mark.parametrize("unit", [16_000, 1000])
