@@ -21,6 +21,7 @@ _RAW = {".al": "alaw", ".alaw": "alaw", ".ul": "mulaw", ".ulaw": "mulaw", ".mula
 _STEPS_BACK = (0, 1 << 13, 1 << 16, 1 << 19, 1 << 22)  # bytes
 # In these, and in streams without a container, a seek by time may read all that comes before.
 _MAY_LACK_AN_INDEX = ("ogg", "mpeg", "flv")
+_ROOM_BYTES = 8 << 20
 Packet = Any
 
 
@@ -126,6 +127,7 @@ def opened(
 
     With a `start`, the decoder can only give the packets from there.
     """
+    np.empty(_ROOM_BYTES, np.uint8)  # where PyAV and FFmpeg run out of memory, they may crash
     with source.open() as window:
         if gap := start and matroska.clusters_before(window, start.position):
             window.leave_out(gap)
@@ -138,8 +140,8 @@ def opened(
             with av.open(window, "r", raw, options, metadata_errors="ignore") as container:
                 yield Decoder(container, rate, channels, gap or None)
         except av.FFmpegError as error:
-            if isinstance(error, MemoryError):
-                raise
+            if isinstance(error, MemoryError):  # of a class that lhotse could not pass on
+                raise MemoryError(str(error)) from error
             raise Undecodable(f"Format not recognised, or damaged ({error.strerror})") from error
 
 

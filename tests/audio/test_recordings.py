@@ -19,7 +19,8 @@ from asr_core.data import NoiseMixer
 from asr_core.inference import Recognizer
 from tests.audio.encoding import encode, lag_and_likeness, speech
 from tests.corpora.support import prepared, samples_of, table_of
-from tests.support import audio_of
+from tests.support import ENVIRONMENT, audio_of
+from tests.warm import run_warm
 
 FIRST, SECOND = speech(3.0), speech(1.4, seed=1)
 KINDS = {
@@ -211,6 +212,42 @@ def test_a_late_segment_reads_no_more_of_the_file_than_an_early_one(
         return sum(counted)
 
     assert cost(105) < cost(20) + len(content) / 10
+
+
+UNDER_CAPS = """
+import pathlib, resource, sys, psutil
+from asr_core.data import Manifest
+from asr_core.oom import is_out_of_memory
+
+manifest, lifted = Manifest(pathlib.Path(sys.argv[1])), resource.getrlimit(resource.RLIMIT_DATA)
+cuts, outcomes, ballast = [manifest.cut(row) for row in range(len(manifest))], set(), []
+expected = [cut.load_audio().tobytes() for cut in cuts]
+used = psutil.Process().memory_info().data
+resource.setrlimit(resource.RLIMIT_DATA, (used + (24 << 20), lifted[1]))
+try:
+    while True:
+        ballast.append(bytes(1 << 16))
+except MemoryError:
+    del ballast[-2:]
+while ballast:
+    del ballast[-1 - len(outcomes) ** 6 :]
+    for cut, samples in zip(cuts, expected):
+        try:
+            outcomes.add("read" if cut.load_audio().tobytes() == samples else "wrong")
+        except Exception as error:
+            outcomes.add("no memory" if is_out_of_memory(error) else repr(error))
+print(sorted(outcomes))
+"""
+
+
+def test_under_a_memory_cap_a_file_is_read_rightly_or_memory_is_blamed(tmp_path):
+    rows = [{"path": f"{suffix}.{suffix}", "text": "A"} for suffix in ("m4a", "webm", "aac")]
+    for row in rows:
+        (tmp_path / row["path"]).write_bytes(as_kind(row["path"].partition(".")[0], SECOND[:4000]))
+    (tmp_path / "capped.py").write_text(UNDER_CAPS)
+    arguments = tmp_path / "capped.py", prepared(table_of(tmp_path, *rows)).folder
+    done = run_warm(*arguments, cwd=tmp_path, env=os.environ | ENVIRONMENT)
+    assert done.stdout == "['no memory', 'read']\n"
 
 
 def test_a_playlist_opens_no_other_file(tmp_path):
