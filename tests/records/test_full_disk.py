@@ -1,7 +1,6 @@
 """A real disk that fills up: a small tmpfs, where this user may mount one."""
 
 import os
-import shutil
 import subprocess
 import sys
 from contextlib import suppress
@@ -24,8 +23,9 @@ def disk(tmp_path):
 
 
 def fill(disk):
-    with (disk / "filler").open("wb") as file, suppress(OSError):
-        os.posix_fallocate(file.fileno(), 0, shutil.disk_usage(disk).free)
+    with (disk / "filler").open("ab", buffering=0) as file, suppress(OSError):
+        while True:
+            file.write(bytes(1 << 20))
     return disk / "filler"
 
 
@@ -61,6 +61,7 @@ def test_a_run_that_cannot_save_says_so_and_so_does_a_start(disk, corpus, ranks)
     run = run_on(disk, corpus, distributed__nproc=ranks, checkpoint__every_steps=1)
     process = run.start(faults=[{"at": "forward", "do": "slow"}], train__max_steps=10_000)
     wait_until(lambda: run.steps)
+    wait_until(lambda: fill(disk) and process.poll() is not None)  # a run also deletes files
     filler = fill(disk)
     run.finish(process, expect=1)
     assert run.status["status"] == "failed" and "Cannot save" in run.status["message"]
