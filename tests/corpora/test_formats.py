@@ -75,7 +75,7 @@ def clips(tmp_path):
 @needs_speech
 def test_an4_is_the_same_in_every_format(tmp_path):
     an4 = load_recipe("an4")
-    config = an4.DataConfig(str(SPEECH / "an4"), str(tmp_path), train=["dev", "test"])
+    config = an4.DataConfig(str(SPEECH / "an4"), str(tmp_path), train=["train", "dev", "test"])
     expected = an4.training_data(config, TextConfig(), an4.Config().tokenizer).train
     rows = range(len(expected))
     utterances = [
@@ -84,10 +84,8 @@ def test_an4_is_the_same_in_every_format(tmp_path):
     write_formats(tmp_path, utterances)
     for name in FORMATS:
         manifest = prepared(tmp_path / name)
-        assert len(manifest) == len(rows) > 200 and manifest.fingerprint == expected.fingerprint, (
-            name
-        )
-        assert np.array_equal(features(manifest, 150), features(expected, 150))
+        assert len(manifest) == 1078 and manifest.fingerprint == expected.fingerprint, name
+        assert np.array_equal(features(manifest, 500), features(expected, 500))
 
 
 @pytest.mark.parametrize(
