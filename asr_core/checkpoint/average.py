@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from asr_core.checkpoint.format import EMA, MODEL, Checkpoint, Contents, write_checkpoint
-from asr_core.checkpoint.ranking import Ranking
-from asr_core.checkpoint.store import Store
 from asr_core.errors import Refused
+from asr_core.stored.format import EMA, MODEL, Checkpoint, Contents, write_checkpoint
+from asr_core.stored.ranking import Ranking
+from asr_core.stored.store import Store
 
 
 def select(

@@ -6,9 +6,9 @@ from typing import Any
 
 from asr_core import files
 from asr_core.checkpoint.config import CheckpointConfig
-from asr_core.checkpoint.format import CHECKSUMS, MODEL, OPTIMIZER, STATE, Checkpoint
-from asr_core.checkpoint.store import Store, open_checkpoint
 from asr_core.errors import Refused
+from asr_core.stored.format import CHECKSUMS, MODEL, OPTIMIZER, STATE, Checkpoint
+from asr_core.stored.store import Store, open_checkpoint
 
 
 @dataclass(frozen=True)

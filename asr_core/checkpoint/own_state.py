@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from asr_core import trees
-from asr_core.checkpoint.format import EXTRA, OPTIMIZER, Checkpoint
 from asr_core.checkpoint.tensors import DROP_OPTIMIZER, listed, other_optimizer
 from asr_core.errors import Refused
 from asr_core.oom import is_out_of_memory
 from asr_core.optim.own import REST, OwnOptimizer
+from asr_core.stored.format import EXTRA, OPTIMIZER, Checkpoint
 
 
 class Stateful(Protocol):

@@ -14,12 +14,12 @@ from types import ModuleType
 from typing import Any
 
 from asr_core import files
-from asr_core.checkpoint.format import MODULES, SOURCE, Checkpoint
 from asr_core.checkpoint.tensors import load_for_use
 from asr_core.errors import Refused
 from asr_core.layers import SpeechModel
 from asr_core.layers.speech_model import building_for
 from asr_core.resources import RECIPES
+from asr_core.stored.format import MODULES, SOURCE, Checkpoint
 
 # The recipes' model.py in each release, which is the project's own code and needs no trust.
 _RELEASED_SOURCES = {

@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterable
 import torch
 from torch import Tensor, nn
 
-from asr_core.checkpoint.format import EMA, MODEL, OPTIMIZER, Checkpoint
 from asr_core.errors import Refused, require_choice
+from asr_core.stored.format import EMA, MODEL, OPTIMIZER, Checkpoint
 
 DROP_OPTIMIZER = "Set checkpoint.reset_optimizer=true to go on with fresh optimizer state."
 

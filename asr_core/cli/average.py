@@ -5,9 +5,9 @@ from pathlib import Path
 
 from asr_core import files
 from asr_core.checkpoint import average
-from asr_core.checkpoint.format import STATE
-from asr_core.checkpoint.store import open_checkpoint, passed_over
 from asr_core.errors import Refused, require
+from asr_core.stored.format import STATE
+from asr_core.stored.store import open_checkpoint, passed_over
 
 
 def average_checkpoints(

@@ -10,9 +10,9 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator, MaxNLocator
 
-from asr_core.checkpoint.ranking import Ranking
 from asr_core.errors import Refused
 from asr_core.records.journal import EVENTS, METRICS, read_records
+from asr_core.stored.ranking import Ranking
 
 _PANELS = {
     "loss": "training loss per frame",

@@ -7,10 +7,10 @@ import torch
 
 from asr_core import files
 from asr_core.checkpoint.source import load_model
-from asr_core.checkpoint.store import open_model
 from asr_core.checkpoint.tensors import uses_average
 from asr_core.errors import Refused
 from asr_core.layers import Wav2Vec2
+from asr_core.stored.store import open_model
 from asr_core.tokenizer import BLANK, FIRST_PIECE, SOS_EOS, WORD_START
 
 

@@ -4,12 +4,12 @@ import math
 from collections import deque
 from pathlib import Path
 
-from asr_core.checkpoint.format import CHECKSUMS, MODEL, OPTIMIZER, STATE, Checkpoint
-from asr_core.checkpoint.ranking import Ranking
-from asr_core.checkpoint.store import Store
 from asr_core.errors import Refused
 from asr_core.records import status
 from asr_core.records.journal import EVENTS, METRICS, describe_incidents, read_records
+from asr_core.stored.format import CHECKSUMS, MODEL, OPTIMIZER, STATE, Checkpoint
+from asr_core.stored.ranking import Ranking
+from asr_core.stored.store import Store
 
 _RECENT_EVENTS = 15
 

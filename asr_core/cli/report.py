@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import yaml
 
 from asr_core import files
-from asr_core.checkpoint.ranking import Ranking
 from asr_core.cli.curves import draw_curves, validation_scores
 from asr_core.config import flatten
 from asr_core.errors import Refused
 from asr_core.records import status
 from asr_core.records.journal import EVENTS, count_incidents, read_records
+from asr_core.stored.ranking import Ranking
 from asr_core.tables import format_table
 
 _PLACES = ("exp_dir", "data.prepared_dir")  # these may follow the seed, and change no result

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from asr_core import files
-from asr_core.checkpoint.format import Checkpoint
+from asr_core.stored.format import Checkpoint
 
 log = logging.getLogger(__name__)
 RECORD = "sets.json"  # in exp_dir

@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any
 
 from asr_core import files, processes
-from asr_core.checkpoint.store import open_checkpoint
 from asr_core.config import RunConfig
 from asr_core.drill import probes
 from asr_core.drill.orders import SAVE_EVERY, UPDATES, VALIDATE_EVERY, Orders
@@ -23,6 +22,7 @@ from asr_core.drill.patching import around
 from asr_core.errors import Refused
 from asr_core.launcher import settings, task
 from asr_core.records import status
+from asr_core.stored.store import open_checkpoint
 
 _BRIEF = {
     "train.max_epochs": None,

@@ -21,7 +21,6 @@ from torch import Tensor, nn
 
 from asr_core.batching.batcher import Batcher
 from asr_core.batching.sets import Batchers
-from asr_core.checkpoint import format as layout
 from asr_core.config import RunConfig
 from asr_core.data.batch import Examples
 from asr_core.data.cuts import Cut
@@ -41,6 +40,7 @@ from asr_core.optim.optimization import Optimization
 from asr_core.records import status
 from asr_core.run.incidents import Incidents
 from asr_core.run.memory import MB, Memory
+from asr_core.stored import format as layout
 from asr_core.trainer import start
 from asr_core.trainer.backward import Accumulation, Backward
 from asr_core.trainer.extra_state import ExtraState

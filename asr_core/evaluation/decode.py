@@ -11,7 +11,6 @@ from typing import Any
 from asr_core import processes
 from asr_core.batching.sets import Batchers, make_reader
 from asr_core.batching.share import start_workers
-from asr_core.checkpoint.format import Checkpoint
 from asr_core.checkpoint.tensors import load_for_use, uses_average
 from asr_core.config import RunConfig
 from asr_core.data.augment import Augmentation
@@ -38,6 +37,7 @@ from asr_core.run.joining import join
 from asr_core.run.pulse import RANKS_FOLDER, Pulse
 from asr_core.scoring.alignment import count_errors
 from asr_core.scoring.rates import WER
+from asr_core.stored.format import Checkpoint
 
 log = logging.getLogger(__name__)
 

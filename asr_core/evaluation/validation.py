@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from asr_core.batching.batcher import Batcher
-from asr_core.checkpoint.ranking import Ranking
 from asr_core.data.batch import Batch, Examples
 from asr_core.decoding.greedy import greedy_search
 from asr_core.distributed.group import Group
@@ -27,6 +26,7 @@ from asr_core.run.incidents import Incident
 from asr_core.scoring.alignment import character_error_rate, score
 from asr_core.scoring.rates import WER, Rate
 from asr_core.seeds import derive_seed
+from asr_core.stored.ranking import Ranking
 from asr_core.tokenizer import Tokenizer
 
 _SAMPLES = 3

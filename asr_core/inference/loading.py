@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from asr_core.checkpoint import source
-from asr_core.checkpoint.store import open_model
 from asr_core.layers import SpeechModel
+from asr_core.stored.store import open_model
 
 
 def load_model(

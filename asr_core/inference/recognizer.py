@@ -15,7 +15,6 @@ from numpy.typing import ArrayLike
 from asr_core import audio as audio_files
 from asr_core.audio import Samples
 from asr_core.checkpoint.source import load_model
-from asr_core.checkpoint.store import open_model
 from asr_core.config import text_rules_of
 from asr_core.data.features import FeatureConfig, FeatureExtractor
 from asr_core.decoding.candidates import best_text
@@ -28,6 +27,7 @@ from asr_core.inference.windows import windows
 from asr_core.lattices.install import require_k2
 from asr_core.oom import is_out_of_memory
 from asr_core.run.memory import set_library_defaults
+from asr_core.stored.store import open_model
 from asr_core.tokenizer import TextConfig
 
 log = logging.getLogger(__name__)

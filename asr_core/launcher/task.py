@@ -14,8 +14,6 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from asr_core import processes
-from asr_core.checkpoint.format import Checkpoint
-from asr_core.checkpoint.store import Store
 from asr_core.config import RunConfig, text_rules_of
 from asr_core.data import pins
 from asr_core.distributed import rendezvous, slurm
@@ -26,6 +24,8 @@ from asr_core.launcher.endings import noting_endings
 from asr_core.launcher.settings import C
 from asr_core.launcher.spawn import spawn_ranks
 from asr_core.records import status
+from asr_core.stored.format import Checkpoint
+from asr_core.stored.store import Store
 
 
 @dataclass

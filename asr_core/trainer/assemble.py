@@ -18,9 +18,7 @@ from asr_core.batching.batcher import Batcher
 from asr_core.batching.limits import Limits
 from asr_core.batching.sets import Batchers, make_reader
 from asr_core.batching.share import start_workers
-from asr_core.checkpoint import format as layout
 from asr_core.checkpoint.source import source_files
-from asr_core.checkpoint.store import Store
 from asr_core.checkpoint.writer import Writer
 from asr_core.config import RunConfig, to_yaml
 from asr_core.data import front_end
@@ -39,6 +37,8 @@ from asr_core.run.crashes import CrashLog
 from asr_core.run.incidents import Incidents
 from asr_core.run.memory import Memory
 from asr_core.run.pulse import RANKS_FOLDER, Pulse
+from asr_core.stored import format as layout
+from asr_core.stored.store import Store
 from asr_core.tokenizer import Tokenizer
 from asr_core.trainer.accelerator import Accelerator
 from asr_core.trainer.backward import Backward

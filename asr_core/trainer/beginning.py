@@ -15,8 +15,6 @@ from asr_core.batching.share import SetAside
 from asr_core.batching.tolerance import check_share
 from asr_core.checkpoint.config import CheckpointConfig
 from asr_core.checkpoint.origin import Origin, find_origin
-from asr_core.checkpoint.ranking import Ranking
-from asr_core.checkpoint.store import Store
 from asr_core.config import RunConfig
 from asr_core.data import pins
 from asr_core.data.mix import Mix
@@ -31,6 +29,8 @@ from asr_core.randomness import seed_all
 from asr_core.run.fitting import under_the_cap
 from asr_core.run.memory import Memory
 from asr_core.seeds import derive_seed
+from asr_core.stored.ranking import Ranking
+from asr_core.stored.store import Store
 from asr_core.trainer import restore
 from asr_core.trainer.extra_state import ExtraState
 from asr_core.trainer.recipe import Recipe

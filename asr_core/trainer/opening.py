@@ -3,10 +3,10 @@
 from typing import Any
 
 from asr_core import files
-from asr_core.checkpoint.store import Store, passed_over
 from asr_core.records.journal import Records
 from asr_core.run.history import History, review
 from asr_core.run.pulse import RANKS_FOLDER
+from asr_core.stored.store import Store, passed_over
 from asr_core.trainer.beginning import Beginning
 
 

@@ -5,7 +5,6 @@ from typing import Any
 
 from torch import Tensor
 
-from asr_core.checkpoint.ranking import Ranking
 from asr_core.config import TrainConfig
 from asr_core.distributed.group import Group
 from asr_core.evaluation.validation import Verdict
@@ -14,6 +13,7 @@ from asr_core.records.display import Display
 from asr_core.records.journal import Records
 from asr_core.run.incidents import Incident, Incidents
 from asr_core.run.memory import Memory
+from asr_core.stored.ranking import Ranking
 from asr_core.trainer.transaction import Outcome
 
 log = logging.getLogger(__name__)

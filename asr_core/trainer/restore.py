@@ -9,7 +9,6 @@ import torch
 
 from asr_core.checkpoint.config import CheckpointConfig
 from asr_core.checkpoint.foreign import load_foreign
-from asr_core.checkpoint.format import EMA
 from asr_core.checkpoint.origin import Origin
 from asr_core.checkpoint.own_state import saved_extras
 from asr_core.checkpoint.tensors import listed, load_weights, model_tensors
@@ -17,6 +16,7 @@ from asr_core.config import RunConfig, differences
 from asr_core.data.prepare import TrainingData, warn_of_characters
 from asr_core.errors import Refused
 from asr_core.layers import SpeechModel
+from asr_core.stored.format import EMA
 from asr_core.tokenizer import Tokenizer
 from asr_core.trainer.state import Meters, Progress, RunState
 from asr_core.trainer.trained import Trained

@@ -11,7 +11,6 @@ from torch.optim import Optimizer
 
 from asr_core import disk, logs, processes
 from asr_core.checkpoint.own_state import Stateful
-from asr_core.checkpoint.store import Store
 from asr_core.config import RunConfig
 from asr_core.data.prepare import TrainingData
 from asr_core.distributed.group import Group, PeerLost
@@ -28,6 +27,7 @@ from asr_core.run.incidents import Incidents, Report
 from asr_core.run.joining import join
 from asr_core.run.memory import Memory
 from asr_core.run.pulse import RANKS_FOLDER, Pulse
+from asr_core.stored.store import Store
 from asr_core.tokenizer import Tokenizer
 from asr_core.trainer.assemble import assemble
 from asr_core.trainer.recipe import Recipe

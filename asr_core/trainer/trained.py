@@ -6,10 +6,10 @@ from typing import Any
 
 from asr_core import trees
 from asr_core.checkpoint import own_state, tensors
-from asr_core.checkpoint.format import EMA, EXTRA, Checkpoint, Contents
 from asr_core.layers import SpeechModel
 from asr_core.optim.optimization import Optimization
 from asr_core.optim.own import OwnOptimizer
+from asr_core.stored.format import EMA, EXTRA, Checkpoint, Contents
 from asr_core.trainer.extra_state import ExtraState
 
 

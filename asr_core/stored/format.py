@@ -15,8 +15,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from asr_core import __version__, files
-from asr_core.checkpoint.ranking import Ranking
 from asr_core.errors import Refused
+from asr_core.stored.ranking import Ranking
 from asr_core.tokenizer import Tokenizer
 
 FORMAT_VERSION = 3

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from asr_core import files
-from asr_core.checkpoint.format import CHECKSUMS, MODEL, STATE, Checkpoint
-from asr_core.checkpoint.ranking import Ranking
 from asr_core.errors import Refused
+from asr_core.stored.format import CHECKSUMS, MODEL, STATE, Checkpoint
+from asr_core.stored.ranking import Ranking
 
 log = logging.getLogger(__name__)
 _NAME = re.compile(r"step-(\d{8,})")

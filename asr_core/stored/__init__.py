@@ -1,0 +1,1 @@
+"""Checkpoints as they lie on a disk: ours, and those of fairseq."""
