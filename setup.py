@@ -55,6 +55,7 @@ setup(
     ],
     extras_require={
         "demo": ["espeakng-loader>=0.2.4"],  # GPL
+        "lora": ["peft>=0.18", "transformers>=5,<6"],
         "sweeps": [
             "hydra-joblib-launcher>=1.2,<1.4",
             "hydra-optuna-sweeper>=1.2,<1.4",

@@ -18,6 +18,9 @@ from asr_core.optim.schedules import ScheduleConfig
 from asr_core.run.memory import MemoryConfig
 from asr_core.tokenizer import TextConfig, TokenizerConfig
 
+# Earlier releases cannot load a run whose config has a key that they do not know.
+_WRITTEN_IF_SET = (("text", "language"), ("model", "lora_rank"), ("distributed", "shard_optimizer"))
+
 
 @dataclass
 class TrainConfig:
@@ -101,8 +104,9 @@ def text_rules_of(saved: Mapping[str, Any]) -> int:
 
 def to_yaml(cfg: RunConfig) -> str:
     settings = asdict(cfg)
-    if not cfg.text.language:  # so that earlier releases can load the model
-        del settings["text"]["language"]
+    for section, key in _WRITTEN_IF_SET:
+        if key in settings.get(section, ()) and not settings[section][key]:
+            del settings[section][key]
     return yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
 
 

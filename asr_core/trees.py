@@ -1,6 +1,6 @@
 """A nested `state_dict` as an outline that JSON can hold, and the tensors that it names."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -63,6 +63,16 @@ def join(outline: Any, tensor: Callable[[str], Tensor]) -> Any:
             return {join(key, tensor): join(value, tensor) for key, value in content}
     items = [join(each, tensor) for each in content]
     return items if kind == "list" else tuple(items)
+
+
+def names_in(outline: Any) -> Iterator[str]:
+    """Those of the tensors that `join` will ask for."""
+    if isinstance(outline, list):
+        for each in outline:
+            yield from names_in(each)
+    elif isinstance(outline, dict):
+        ((kind, content),) = outline.items()
+        yield from [content] if kind in ("tensor", "array") else names_in(content)
 
 
 def apart(tensors: dict[str, Tensor]) -> dict[str, Tensor]:

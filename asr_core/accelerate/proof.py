@@ -151,7 +151,8 @@ class _Exact:
     """The gradient that is in the buffer now, kept on the host."""
 
     def __init__(self, model: SpeechModel, optimization: Optimization, loss: float) -> None:
-        self._params, self._gradients = dict(model.named_parameters()), optimization.gradients
+        self._gradients, frozen = optimization.gradients, optimization.frozen
+        self._params = {name: x for name, x in model.named_parameters() if x not in frozen}
         self._loss, self._touched, self._norms = loss, self._gradients.touched, self._norms_now()
         self._flat = self._gradients.flat.to("cpu", copy=True)
 

@@ -134,7 +134,9 @@ class Batcher:
             f"The model cannot fit on rank {current_rank()}: with its gradients and "
             f"optimizer state {memory.used_mb():.0f} MB are in use, of {memory.describe_limit()}, "
             f"and the rest does not hold one utterance of {self.smallest.seconds:.1f} s. "
-            "Free or allow more memory, or choose a smaller model." + self._last_error
+            "Free or allow more memory, or choose a smaller model."
+            + memory.remedy
+            + self._last_error
         )
 
     def _limit_splits(self, items: Sequence[Item]) -> bool:

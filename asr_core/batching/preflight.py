@@ -50,7 +50,7 @@ def preflight(
             if batcher is train and too_long > max(1, max_set_aside * len(train.loader.manifest)):
                 raise Refused(
                     f"{finding}: more than train.max_set_aside allows. Allow more memory, choose a "
-                    "smaller model, or leave them out with data.max_seconds."
+                    "smaller model, or leave them out with data.max_seconds." + memory.remedy
                 )
             report("preflight", f"{finding}, and may be set aside.")
         if memory.capacity_mb is not None:  # without a cap, too large a batch would be fatal

@@ -16,16 +16,9 @@ from torch import Tensor, nn
 
 from asr_core.checkpoint.tensors import listed, model_tensors
 from asr_core.errors import Refused
-from asr_core.layers.pretrained import FAIRSEQ_ADVICE
 from asr_core.oom import is_out_of_memory
+from asr_core.stored.pickles import SETTINGS, holds_code
 
-# Trainers keep their settings beside the weights. These are read as empty stand-ins.
-_SETTINGS = re.compile(
-    r"(argparse|omegaconf|pathlib|numpy|typing|fairseq|icefall|collections)\.[\w.]+"
-    r"|(builtins|__builtin__)\.(dict|list|tuple|int|long|float|str|unicode|bool)"
-)
-_FAIRSEQ_WAV2VEC = re.compile(rb"feature_extractor\.conv_layers\.0\.0\.weight")
-_PICKLE_BYTES = 1 << 22
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")  # from DistributedDataParallel and compile
 
 
@@ -66,9 +59,6 @@ def load_foreign(path: Path, model: nn.Module, skip: Collection[str] = ()) -> Re
 
 
 def _read(path: Path) -> dict[str, Tensor]:
-    with path.open("rb") as file:
-        if _FAIRSEQ_WAV2VEC.search(file.read(_PICKLE_BYTES)):
-            raise Refused(f"{path} is a wav2vec model from fairseq. {FAIRSEQ_ADVICE}")
     try:
         contents = load_file(path) if path.suffix == ".safetensors" else _unpickle(path)
     except Exception as error:  # a damaged pickle raises all kinds
@@ -98,9 +88,6 @@ def _unpickle(path: Path) -> Any:
         except pickle.UnpicklingError as error:
             if not (match := re.search(r"GLOBAL (\S+)", str(error))) or match[1] in stand_ins:
                 raise
-            if not _SETTINGS.fullmatch(match[1]):
-                raise Refused(
-                    f"{path} holds code ({match[1]}), which is never run. Where you trust it, "
-                    "write its weights alone with torch.save(model.state_dict(), path)."
-                ) from error
+            if not SETTINGS.fullmatch(match[1]):
+                raise holds_code(path, match[1]) from error
             stand_ins[match[1]] = _InertMapping if match[1].lower().endswith("dict") else _Inert

@@ -7,8 +7,10 @@ from typing import Any
 from asr_core import files
 from asr_core.checkpoint.config import CheckpointConfig
 from asr_core.errors import Refused
+from asr_core.stored.fairseq import FairseqFile, is_fairseq
 from asr_core.stored.format import CHECKSUMS, MODEL, OPTIMIZER, STATE, Checkpoint
 from asr_core.stored.store import Store, open_checkpoint
+from asr_core.text import TextConfig
 
 
 @dataclass(frozen=True)
@@ -21,8 +23,17 @@ class Origin:
     damaged_source: dict[Path, str] = field(default_factory=dict)  # in the run restored from
     foreign: Path | None = None  # a file of weights to fine-tune from, in place of a checkpoint
 
+    @property
+    def imported(self) -> FairseqFile | None:
+        return self.checkpoint if isinstance(self.checkpoint, FairseqFile) else None
 
-def find_origin(store: Store, config: CheckpointConfig) -> Origin:
+    @property
+    def goes_on(self) -> Checkpoint | None:
+        """The checkpoint, if it is ours and this start keeps its place in the data."""
+        return None if self.kind == "finetune" or self.imported else self.checkpoint
+
+
+def find_origin(store: Store, config: CheckpointConfig, text: TextConfig | None = None) -> Origin:
     own, damaged = store.newest_whole()
     done = own.state["requests"] if own else {"source": None, "resets": []}
     given = config.restore_file or config.finetune_from_model
@@ -36,10 +47,12 @@ def find_origin(store: Store, config: CheckpointConfig) -> Origin:
     path, source, damaged_source = Path(given).expanduser(), None, dict[Path, str]()
     if not _is_foreign(path):
         source, damaged_source = open_checkpoint(path, key)
+    elif is_fairseq(path, of_any_model=kind == "restore"):
+        source = FairseqFile(path, text)
     elif kind == "restore":
         raise Refused(
-            f"{key}={given} is not one of our checkpoints, so only its weights can be "
-            "used. Set checkpoint.finetune_from_model to it instead."
+            f"{key}={given} is not one of our checkpoints or a whole one of fairseq's, so only "
+            "its weights can be used. Set checkpoint.finetune_from_model to it instead."
         )
     step = source.step if source and kind == "restore" else 0
     digest = source.digest if source else files.sha256(path)

@@ -1,6 +1,6 @@
 """The state of what a recipe brings: its optimizer, and other objects with a `state_dict`."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol
 
@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from asr_core import trees
-from asr_core.checkpoint.tensors import DROP_OPTIMIZER, listed, other_optimizer
-from asr_core.errors import Refused
+from asr_core.checkpoint.tensors import Apart, listed, other_optimizer
+from asr_core.errors import Failed, Refused
 from asr_core.oom import is_out_of_memory
 from asr_core.optim.own import REST, OwnOptimizer
-from asr_core.stored.format import EXTRA, OPTIMIZER, Checkpoint
+from asr_core.stored.format import DROP_OPTIMIZER, EXTRA, OPTIMIZER, Checkpoint
 
 
 class Stateful(Protocol):
@@ -22,38 +22,56 @@ class Stateful(Protocol):
 
 
 def split_optimizer(optimizer: OwnOptimizer) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """Tensors that belong to no parameter are left to the first shard."""
     outline, tensors = trees.split(optimizer.state_dict(), f"The state of {optimizer.name}")
+    if (group := optimizer.shard.group) and not group.is_main:
+        tensors = {key: x for key, x in tensors.items() if not key.startswith(REST)}
     return {"name": optimizer.name, "layout": optimizer.layout, "outline": outline}, tensors
 
 
-def load_own_optimizer(
-    checkpoint: Checkpoint, optimizer: OwnOptimizer, fresh: Collection[str]
-) -> list[str]:
-    """Load its state, but for `fresh` parameters; return the repairs."""
+def joined(shards: Sequence[dict[str, Any] | None]) -> dict[str, Any] | None:
+    """One description from each rank's, as `split_optimizer` gives them."""
+    if not (described := list(filter(None, shards))):
+        return None
+    outlines = [dict(each["outline"]["dict"]) for each in described]
+    if any(repr(each[REST]) != repr(outlines[0][REST]) for each in outlines):
+        raise Failed(
+            f"{described[0]['name']} keeps figures for whole groups, and they differ between its "
+            "shards. Set distributed.shard_optimizer=false."
+        )
+    layout = {name: x for each in described for name, x in each["layout"].items()}
+    items = {name: x for each in outlines for name, x in each.items()}.items()
+    return described[0] | {"layout": layout, "outline": {"dict": list(map(list, items))}}
+
+
+def load_own_optimizer(checkpoint: Checkpoint, optimizer: OwnOptimizer, apart: Apart) -> list[str]:
+    """Load this rank's state; return the repairs, also those on other ranks."""
     if "averaged" in checkpoint.state:
         return ["the optimizer's state starts fresh, as an average has none"]
     if (saved := checkpoint.state.get("optimizer", {})).get("name") != optimizer.name:
         raise other_optimizer(checkpoint, optimizer.name)
     theirs, ours = saved["layout"], optimizer.layout
-    for name in ours.keys() & theirs.keys() - set(fresh):
+    usable = theirs.keys() - set(apart.fresh)
+    for name in ours.keys() & usable:
         if ours[name] != theirs[name]:
             raise Refused(
                 f"With its options of today, {optimizer.name} keeps {ours[name]} for {name}, but "
                 f"{checkpoint} has {theirs[name]}. Put the options back. Or: {DROP_OPTIMIZER}"
             )
-    usable = ours.keys() & theirs.keys() - set(fresh)
 
     def read() -> dict[str, Any]:
-        each = checkpoint.read_each(OPTIMIZER, checkpoint.shapes(OPTIMIZER))
+        names = {REST, *ours.keys() & usable}
+        outline = {"dict": [item for item in saved["outline"]["dict"] if item[0] in names]}
+        each = checkpoint.read_each(OPTIMIZER, set(trees.names_in(outline)))
         tensors = {key: tensor.to(optimizer.device_for(key)) for key, tensor in each}
-        state = trees.join(saved["outline"], tensors.__getitem__)
-        return {name: x for name, x in state.items() if name in usable or name == REST}
+        return trees.join(outline, tensors.__getitem__)
 
     with _refusing(checkpoint, optimizer.name):
         optimizer.load_state_dict(read)
+    wanted = {*ours, *apart.elsewhere} if ours else set()
     repairs = {
-        "state starts fresh for": ours.keys() - usable,
-        "state that is no longer needed is dropped for": theirs.keys() - ours.keys(),
+        "state starts fresh for": wanted - usable,
+        "state that is no longer needed is dropped for": theirs.keys() - {*wanted, *apart.frozen},
     }
     return [f"{repair} {listed(sorted(names))}" for repair, names in repairs.items() if names]
 

@@ -16,10 +16,10 @@ from typing import Any
 from asr_core import files
 from asr_core.checkpoint.tensors import load_for_use
 from asr_core.errors import Refused
-from asr_core.layers import SpeechModel
+from asr_core.layers import PretrainingConfig, SpeechModel, Wav2Vec2
 from asr_core.layers.speech_model import building_for
 from asr_core.resources import RECIPES
-from asr_core.stored.format import MODULES, SOURCE, Checkpoint
+from asr_core.stored.format import DESCRIPTION, MODULES, SOURCE, Checkpoint
 
 # The recipes' model.py in each release, which is the project's own code and needs no trust.
 _RELEASED_SOURCES = {
@@ -35,6 +35,8 @@ def source_files(model: SpeechModel, build: Callable[..., SpeechModel]) -> dict[
     while isinstance(build, functools.partial):
         build = build.func
     is_the_librarys = type(model).__module__.startswith("asr_core.")
+    if is_the_librarys and getattr(build, "__module__", "").startswith("asr_core."):
+        return {}
     try:
         path = Path(inspect.getfile(build if is_the_librarys else type(model)))
         sources = {SOURCE: path.read_bytes()}
@@ -56,6 +58,24 @@ def source_files(model: SpeechModel, build: Callable[..., SpeechModel]) -> dict[
 def load_model(
     checkpoint: Checkpoint, *, trust_code: bool, weights: str | None = None
 ) -> SpeechModel:
+    with building_for(checkpoint.folder):
+        if checkpoint.has(DESCRIPTION) and not checkpoint.has(SOURCE):
+            model = _of_the_library(checkpoint)
+        else:
+            model = _of_the_recipe(checkpoint, trust_code)
+    load_for_use(checkpoint, model, weights)
+    return model
+
+
+def _of_the_library(checkpoint: Checkpoint) -> SpeechModel:
+    """A pretraining run and a file of fairseq's need no code but ours."""
+    if size := len(checkpoint.pieces):
+        rank = checkpoint.config.get("model", {}).get("lora_rank", 0)
+        return Wav2Vec2(str(checkpoint), size, lora_rank=rank)
+    return PretrainingConfig().build()
+
+
+def _of_the_recipe(checkpoint: Checkpoint, trust_code: bool) -> SpeechModel:
     _check_trust(checkpoint, trust_code)
     with _imported(checkpoint.folder / SOURCE, checkpoint.folder / MODULES) as module:
         classes = [
@@ -70,10 +90,7 @@ def load_model(
                 "build_model(config, num_bins, vocab_size) or one SpeechModel that takes those."
             )
         config = _from_settings(module.ModelConfig, checkpoint.config["model"])
-        with building_for(checkpoint.folder):
-            model = build(config, checkpoint.config["features"]["num_bins"], len(checkpoint.pieces))
-    load_for_use(checkpoint, model, weights)
-    return model
+        return build(config, checkpoint.config["features"]["num_bins"], len(checkpoint.pieces))
 
 
 def _check_trust(checkpoint: Checkpoint, trust_code: bool) -> None:

@@ -2,14 +2,23 @@
 
 import zlib
 from collections.abc import Collection, Iterable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from asr_core.errors import Refused, require_choice
-from asr_core.stored.format import EMA, MODEL, OPTIMIZER, Checkpoint
+from asr_core.stored.format import DESCRIPTION, DROP_OPTIMIZER, EMA, MODEL, OPTIMIZER, Checkpoint
 
-DROP_OPTIMIZER = "Set checkpoint.reset_optimizer=true to go on with fresh optimizer state."
+_OTHER_TASK = " To train its encoder for another task, use checkpoint.finetune_from_model."
+
+
+class Apart(NamedTuple):
+    """The parameters whose optimizer state this rank is not to load."""
+
+    fresh: Collection[str] = ()
+    elsewhere: Collection[str] = ()  # in the shards of other ranks
+    frozen: Collection[str] = ()  # for the whole run
 
 
 def model_tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -24,7 +33,7 @@ def optimizer_tensors(model: nn.Module, optimizer: torch.optim.Optimizer) -> dic
     return {
         f"{name}/{entry}": tensor
         for name, param in model.named_parameters()
-        for entry, tensor in optimizer.state[param].items()
+        for entry, tensor in optimizer.state.get(param, {}).items()
     }
 
 
@@ -48,7 +57,7 @@ def load_weights(
 ) -> tuple[list[str], list[str]]:
     """Load the model; return the names left fresh, and those that only the checkpoint has.
 
-    Names in `skip` stay fresh. Unless `partial`, any other such name is refused.
+    Names in `skip` are not loaded. Unless `partial`, any other such name is refused.
     """
     saved, targets = checkpoint.shapes(MODEL), model_tensors(model)
     fresh = [name for name, t in targets.items() if saved.get(name) != t.shape or name in skip]
@@ -58,7 +67,7 @@ def load_weights(
             f"The model's shape has changed, and not one tensor of {checkpoint} fits it. Put the "
             "model settings back, or train from scratch in another exp_dir."
         )
-    if (set(fresh) - set(skip) or removed) and not partial:
+    if {*fresh, *removed} - set(skip) and not partial:
         changes = [
             f"{name} (saved {saved.get(name)}, now {tuple(targets[name].shape)})" for name in fresh
         ] + [f"{name} (removed)" for name in removed]
@@ -66,6 +75,7 @@ def load_weights(
             f"The model's shape differs from that of {checkpoint}: {listed(changes)}. Put the "
             "model settings back, or set checkpoint.partial_weights=true to load the tensors that "
             "fit and start the others fresh."
+            + (_OTHER_TASK if checkpoint.has(DESCRIPTION) and fresh and removed else "")
         )
     checkpoint.read_into(MODEL, {name: t for name, t in targets.items() if name not in fresh})
     return fresh, removed
@@ -94,17 +104,20 @@ def load_optimizer(
     model: nn.Module,
     optimizer: torch.optim.Optimizer,
     name: str,
-    fresh: Collection[str],
+    apart: Apart,
 ) -> list[str]:
-    """Fill the optimizer's allocated state, but for `fresh` parameters; return the repairs."""
+    """Fill the optimizer's allocated state; return the repairs, also those on other ranks."""
     is_madam = checkpoint.config["optim"]["name"] == "madam"
     if "optimizer" in checkpoint.state or is_madam != (name == "madam"):
         raise other_optimizer(checkpoint, f"optim={name}")
     saved, everything = checkpoint.shapes(OPTIMIZER), optimizer_tensors(model, optimizer)
-    stateful = {_parameter(key) for key in saved} - set(fresh)
-    targets = {key: t for key, t in everything.items() if _parameter(key) in stateful}
+    entries = {key.rpartition("/")[2] for key in everything}
+    wanted = everything.keys() | {f"{name}/{x}" for name in apart.elsewhere for x in entries}
+    stateful = {_parameter(key) for key in saved} - set(apart.fresh)
+    usable = {key for key in wanted if _parameter(key) in stateful}
+    targets = {key: tensor for key, tensor in everything.items() if key in usable}
     unfit = [key for key, target in targets.items() if saved.get(key) != target.shape]
-    maxima = [key for key in unfit if key.endswith("/max_exp_avg_sq") and key not in saved]
+    maxima = [key for key in usable if key.endswith("/max_exp_avg_sq") and key not in saved]
     histories = [key for key in unfit if key.endswith("/grad_norm_history")]
     if broken := sorted(set(unfit) - set(maxima) - set(histories)):
         raise Refused(
@@ -112,13 +125,15 @@ def load_optimizer(
             + DROP_OPTIMIZER
         )
     checkpoint.read_into(OPTIMIZER, {key: targets[key] for key in targets.keys() - set(unfit)})
-    for key in maxima:
+    for key in targets.keys() & maxima:
         targets[key].copy_(targets[f"{_parameter(key)}/exp_avg_sq"])
     repairs = {
         "max_exp_avg_sq starts from exp_avg_sq for": maxima,
         "the limiter's history starts empty for": histories,
-        "state starts fresh for": everything.keys() - targets.keys(),
-        "state that is no longer needed is dropped for": saved.keys() - everything.keys(),
+        "state starts fresh for": wanted - usable,
+        "state that is no longer needed is dropped for": [
+            key for key in saved.keys() - wanted if _parameter(key) not in apart.frozen
+        ],
     }
     return [
         f"{repair} {listed(sorted(set(map(_parameter, keys))))}"

@@ -1,16 +1,18 @@
 """Saving, in the background where memory allows."""
 
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent import futures
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+
+from torch import Tensor
 
 from asr_core import cgroups, threads
 from asr_core.checkpoint.config import CheckpointConfig
 from asr_core.errors import Failed
 from asr_core.oom import is_out_of_memory
-from asr_core.stored.format import Contents, write_checkpoint
+from asr_core.stored.format import Contents, write_checkpoint, write_tensors
 from asr_core.stored.store import Store
 
 
@@ -33,6 +35,22 @@ class Writer:
         self._pending = self._thread.submit(self._write, step, copy or contents)
         return copy is not None
 
+    def write_part(
+        self, step: int, rank: int, tensors: dict[str, Tensor], tick: Callable[[], None]
+    ) -> None:
+        """Write this rank's shard of the optimizer's state. Raises `SaveFailed`."""
+
+        def write() -> None:
+            with self._failing(step, sum(each.nbytes for each in tensors.values())):
+                (path := self.store.part(step, rank)).parent.mkdir(parents=True, exist_ok=True)
+                write_tensors(path, tensors)
+
+        self._pending = self._thread.submit(write)
+        self.finish(tick)
+
+    def drop_parts(self, step: int) -> None:
+        shutil.rmtree(self.store.part(step, 0).parents[1], ignore_errors=True)
+
     @property
     def is_busy(self) -> bool:
         return self._pending is not None
@@ -54,16 +72,27 @@ class Writer:
         self._thread.shutdown()
 
     def _write(self, step: int, contents: Contents) -> None:
+        try:
+            size = contents.size + sum(
+                x.stat().st_size for x in contents.optimizer_parts if x.exists()
+            )
+            with self._failing(step, size):
+                write_checkpoint(self.store.path(step), contents)
+                self.store.prune(self.config.keep_last, self.config.keep_best, contents.state)
+        finally:
+            self.drop_parts(step)
+
+    @contextmanager
+    def _failing(self, step: int, size: int) -> Iterator[None]:
         path = self.store.path(step)
         try:
-            write_checkpoint(path, contents)
-            self.store.prune(self.config.keep_last, self.config.keep_best, contents.state)
+            yield
         except OSError as error:
             free = "an unknown amount"
             with suppress(OSError):
                 free = f"{shutil.disk_usage(self.store.folder.parent).free / 1e6:.1f} MB"
             raise SaveFailed(
-                f"Cannot save {path}: {error}. It needs {contents.size / 1e6:.1f} MB, and the disk "
+                f"Cannot save {path}: {error}. It needs {size / 1e6:.1f} MB, and the disk "
                 f"has {free} free. Earlier checkpoints are whole. Free some space there."
             ) from None
         except Exception as error:

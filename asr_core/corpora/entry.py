@@ -33,6 +33,10 @@ class ReadOptions:
     allow_commands: bool = False
 
 
+class AudioAlone(ReadOptions):
+    """With these, a manifest need not have transcripts."""
+
+
 @dataclass(slots=True)
 class Entry:
     """An utterance as its file has it. The fields mean what those of `Utterance` and `Place` do."""

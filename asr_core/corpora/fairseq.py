@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from itertools import islice
+from itertools import islice, repeat
 from pathlib import Path
 
 from asr_core.corpora.entry import Entry
@@ -25,12 +25,12 @@ def is_fairseq(path: Path) -> bool:
     return len(lines) == 2 and "\t" not in lines[0] and bool(_ROW.fullmatch(lines[1]))
 
 
-def read_fairseq(path: Path) -> Iterator[Entry]:
+def read_fairseq(path: Path, needs_text: bool) -> Iterator[Entry]:
     rows = read_lines(path)
     where, root = next(rows, (f"{path}:1", ""))
     if not root or _ROW.fullmatch(root):
         raise Refused(f"{where} must be the folder of the audio, as in any fairseq manifest.")
-    texts = _transcripts(path, sum(1 for _ in read_lines(path)) - 1)
+    texts = _transcripts(path, sum(1 for _ in read_lines(path)) - 1) if needs_text else repeat("")
     if transcripts_of(path).suffix == ".ltr":
         texts = (letters.replace(" ", "").replace("|", " ") for letters in texts)
     for (where, line), text in zip(rows, texts, strict=False):

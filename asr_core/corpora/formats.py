@@ -8,7 +8,8 @@ from pathlib import Path
 
 from asr_core.corpora import fairseq, kaldi, lhotse, nemo, table
 from asr_core.corpora.archives import Archives
-from asr_core.corpora.entry import Entry, ReadOptions
+from asr_core.corpora.entry import AudioAlone, Entry, ReadOptions
+from asr_core.corpora.folder import read_folder
 from asr_core.corpora.records import has_records, read_records
 from asr_core.errors import Refused
 
@@ -30,7 +31,7 @@ def files_of(path: Path) -> list[Path]:
     if path.is_dir():
         parts = _shards(path) or [path / name for name in kaldi.FILES]
     else:
-        parts = list(_pair(path) or [path, fairseq.transcripts_of(path)])
+        parts = list(_pair(path, is_needed=False) or [path, fairseq.transcripts_of(path)])
     return [each for each in parts if each.is_file()]
 
 
@@ -43,14 +44,23 @@ def more_inputs(path: Path) -> list[Path]:
     return [*filter(None, in_shar), *nemo.archives_of(path)]
 
 
+def is_of_audio(path: Path, options: ReadOptions) -> bool:
+    """Whether it is a folder that stands for all the recordings in it."""
+    is_bare = path.is_dir() and not (path / "wav.scp").exists() and not _shards(path)
+    return is_bare and isinstance(options, AudioAlone)
+
+
 def entries(path: Path, options: ReadOptions) -> Iterator[Entry]:
+    needs_text = not isinstance(options, AudioAlone)
+    if is_of_audio(path, options):
+        return read_folder(path)
     if path.is_dir():
         shards = _shards(path)
-        return _of_records(path, shards, options) if shards else kaldi.read_kaldi(path)
+        return _of_records(path, shards, options) if shards else kaldi.read_kaldi(path, needs_text)
     if has_records(path):
         return _of_records(path, [path], options)
     if not table.has_header(path, options) and fairseq.is_fairseq(path):
-        return fairseq.read_fairseq(path)
+        return fairseq.read_fairseq(path, needs_text)
     return table.read_table(path, options)
 
 
@@ -58,11 +68,11 @@ def _shards(folder: Path) -> list[Path]:
     return [] if (folder / "wav.scp").exists() else lhotse.shards_in(folder)
 
 
-def _pair(path: Path) -> tuple[Path, Path] | None:
+def _pair(path: Path, *, is_needed: bool) -> tuple[Path, Path] | None:
     if not {"recordings", "supervisions"} & set(re.split(r"[\W_]", path.name)):
         return None
     _, first = next(read_records(path), ("", {})) if has_records(path) else ("", {})
-    return lhotse.pair_of(path, first)
+    return lhotse.pair_of(path, first, is_needed=is_needed)
 
 
 def _of_records(path: Path, files: list[Path], options: ReadOptions) -> Iterator[Entry]:
@@ -73,8 +83,10 @@ def _of_records(path: Path, files: list[Path], options: ReadOptions) -> Iterator
             nemo.NemoReader(path, options, archives),
         )
         for file in files:
-            pair = _pair(file)
+            pair = _pair(file, is_needed=not isinstance(options, AudioAlone))
             for where, record in cuts.cuts_of(*pair) if pair else read_records(file):
+                if isinstance(options, AudioAlone):
+                    record = lhotse.heard_whole(record)
                 if lhotse.is_cut(record):
                     yield from cuts.entries(file, where, record)
                 else:

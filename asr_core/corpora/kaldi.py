@@ -19,13 +19,13 @@ _TABLES = dict(
 _IN_AN_ARCHIVE = re.compile(r"(?:ark:)?(.+):(\d+)")
 
 
-def read_kaldi(folder: Path) -> Iterator[Entry]:
+def read_kaldi(folder: Path, needs_text: bool) -> Iterator[Entry]:
     """The files are joined in a database on the disk, so their order and size do not matter."""
     if (folder / "feats.scp").exists() and not (folder / "wav.scp").exists():
         raise Refused(
             f"{folder} has Kaldi's features, which are not ours, and no wav.scp. Add that."
         )
-    for name in FILES[:2]:
+    for name in FILES[: 2 if needs_text else 1]:
         if not (folder / name).is_file():
             raise Refused(
                 f"{folder} has no file {name}, so it is not a Kaldi directory. For a folder of "
@@ -37,12 +37,13 @@ def read_kaldi(folder: Path) -> Iterator[Entry]:
             load_table(database, table, keyed_rows(path if path.exists() else None))
         spans = "segments" if (folder / "segments").exists() else "audio"
         untold = f"SELECT id, place FROM {spans} WHERE id NOT IN (SELECT id FROM texts)"
-        for name, where in database.execute(untold):
+        for name, where in database.execute(untold) if needs_text else ():
             raise Refused(
                 f"{where}: {name} has no line in {folder / 'text'}. Add one, with the id alone if "
                 "there is no speech."
             )
-        for name, text, where in database.execute("SELECT id, value, place FROM texts"):
+        listed = "id, value, place FROM texts" if needs_text else f"id, '', place FROM {spans}"
+        for name, text, where in database.execute(f"SELECT {listed}"):
             entry = Entry(where, "", text, name, _look_up(database, "speakers", name)[0])
             _add_audio(database, entry, name, is_segment=spans == "segments")
             yield entry

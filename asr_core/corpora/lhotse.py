@@ -37,7 +37,7 @@ def archive_of(shard: Path, field: str) -> Path | None:
     return shard.with_name(f"{field}.{match[1]}.tar") if match else None
 
 
-def pair_of(path: Path, first: Record) -> tuple[Path, Path] | None:
+def pair_of(path: Path, first: Record, *, is_needed: bool) -> tuple[Path, Path] | None:
     """The recordings and the supervisions, if `path` holds either. Their names differ in that."""
     kinds = ["recordings", "supervisions"]
     is_supervision = {"recording_id", "start", "duration"} <= first.keys()
@@ -46,11 +46,25 @@ def pair_of(path: Path, first: Record) -> tuple[Path, Path] | None:
     own, other = reversed(kinds) if is_supervision else kinds
     partner = path.with_name(path.name.replace(own, other))
     if partner == path or not partner.is_file():
+        if not (is_needed or is_supervision):
+            return None
         raise Refused(
             f"{path} holds lhotse's {own}. Put the {other} beside it, under the same name but with "
             f"`{other}` for `{own}`; or make cuts of the two."
         )
     return (partner, path) if is_supervision else (path, partner)
+
+
+def heard_whole(record: Record) -> Record:
+    """A recording, or a cut without supervisions, as a cut with one for all its audio."""
+    if {"id", "sources", "duration"} <= record.keys():
+        channels = record.get("channel_ids", 0)
+        cut = {"type": "MultiCut", "start": 0, "channel": channels, "recording": record}
+        record = cut | {"id": record["id"], "duration": record["duration"]}
+    if not is_cut(record) or record.get("supervisions") or "duration" not in record:
+        return record
+    whole = {key: record[key] for key in ("id", "duration", "channel") if key in record}
+    return record | {"supervisions": [whole | {"start": 0, "text": ""}]}
 
 
 class CutReader:

@@ -15,7 +15,8 @@ from typing import Any
 
 from asr_core import files
 from asr_core.corpora import formats
-from asr_core.corpora.entry import NOTE, Entry, ReadOptions
+from asr_core.corpora.entry import NOTE, AudioAlone, Entry, ReadOptions
+from asr_core.corpora.folder import recordings_in
 from asr_core.corpora.paths import choose_base, locate
 from asr_core.corpora.utterance import LeftOut, Listing, Place, Utterance, features_file
 from asr_core.errors import Refused
@@ -25,15 +26,24 @@ _VERSION = 2  # of the readers: prepared sets are made again when it changes
 _SAMPLED_ENTRIES = 50
 
 
-def read_corpus(paths: Sequence[str | Path], text: TextConfig, options: ReadOptions) -> Listing:
-    """Each path is a manifest in any of the formats, or the folder of one."""
+def read_corpus(
+    paths: Sequence[str | Path], text: TextConfig | None, options: ReadOptions
+) -> Listing:
+    """Each path is a manifest in any of the formats, or the folder of one.
+
+    Without `text`, all transcripts are empty and none is needed, so a folder of audio will do.
+    """
+    # `options` may be a whole data config, of which only these change what is read.
+    chosen = {x.name: getattr(options, x.name) for x in fields(ReadOptions)}
+    own = ReadOptions(**chosen) if text else AudioAlone(**chosen)
     manifests = [formats.checked(Path(path).expanduser().absolute()) for path in paths]
     contents = [files.sha256(each) for path in manifests for each in formats.files_of(path)]
+    contents += [_digest_of_names(path) for path in manifests if formats.is_of_audio(path, own)]
     others = [_stamp(each) for path in manifests for each in formats.more_inputs(path)]
-    bases = [_bases(path, options) for path in manifests]
+    bases = [_bases(path, own) for path in manifests]
 
     def key(version: int, settings: object) -> str:
-        described = f"{version} {manifests} {contents} {bases} {text.key} {settings}"
+        described = f"{version} {manifests} {contents} {bases} {text and text.key} {settings}"
         return hashlib.sha256(described.encode(errors="replace")).hexdigest()
 
     def read() -> Iterator[Utterance | LeftOut]:
@@ -41,11 +51,10 @@ def read_corpus(paths: Sequence[str | Path], text: TextConfig, options: ReadOpti
             database.execute("CREATE TABLE seen (id TEXT PRIMARY KEY, place TEXT, span TEXT)")
             for part, (path, folders) in enumerate(zip(manifests, bases, strict=True)):
                 audio, stored = [lru_cache(1024)(partial(locate, folder)) for folder in folders]
-                for entry in formats.entries(path, options):
-                    yield _utterance(entry, part, audio, stored, text, options, database)
-
-    # `options` may be a whole data config, of which only these change what is read.
-    own = ReadOptions(**{x.name: getattr(options, x.name) for x in fields(ReadOptions)})
+                for entry in formats.entries(path, own):
+                    if not (text or entry.unusable):
+                        entry.text = ""
+                    yield _utterance(entry, part, audio, stored, text, own, database)
 
     def former_keys(saved: Mapping[str, Any]) -> Iterator[str]:
         return (key(1, settings) for settings in (own, *_former(options, saved)))
@@ -65,6 +74,13 @@ def _former(options: ReadOptions, saved: Mapping[str, Any]) -> Iterator[str]:
         yield settings.replace("num_workers=None", "num_workers=0")
         for default in (0, 2):  # of those releases
             yield re.sub(r"num_workers=\w+", f"num_workers={default}", settings)
+
+
+def _digest_of_names(folder: Path) -> str:
+    digest = hashlib.sha256()
+    for path in recordings_in(folder):
+        digest.update(bytes(path) + b"\0")
+    return digest.hexdigest()
 
 
 def _stamp(path: Path) -> tuple[int, int] | None:
@@ -92,7 +108,7 @@ def _utterance(
     part: int,
     find_audio: Callable[[str], Path],
     find_features: Callable[[str], Path],
-    text: TextConfig,
+    text: TextConfig | None,
     options: ReadOptions,
     database: sqlite3.Connection,
 ) -> Utterance | LeftOut:
@@ -112,7 +128,7 @@ def _utterance(
     name, first_place = _claim_id(database, entry, audio)
     if first_place:
         return LeftOut(name, f"{entry.where} repeats the id of {first_place}", cause="repeated id")
-    words = text.normalize(entry.text or "", entry.language)
+    words = text.normalize(entry.text or "", entry.language) if text else ""
     if entry.unusable:
         return LeftOut(name, entry.unusable, words, entry.cause)
     speaker = entry.speaker and unicodedata.normalize("NFC", entry.speaker)
@@ -121,7 +137,7 @@ def _utterance(
         storage = str(find_features(entry.features["storage_path"]))
         audio = features_file(features := entry.features | {"storage_path": storage})
     span = entry.start, entry.duration, entry.channel
-    about = entry.language or text.language, entry.columns or None, part
+    about = entry.language or (text.language if text else None), entry.columns or None, part
     more = tuple(str(find_audio(each).absolute()) for each in entry.more_audio)
     place = Place(entry.side, entry.within, more)
     return Utterance(name, audio, words, speaker, *span, command, features, *about, _place=place)

@@ -1,8 +1,8 @@
-"""CSV and TSV tables with an audio column and a text column."""
+"""CSV and TSV tables with an audio column, and mostly a text column."""
 
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -10,8 +10,8 @@ from itertools import islice
 from pathlib import Path
 
 from asr_core.audio.source import SUFFIXES
-from asr_core.corpora.cells import Cell, Lines, split_cells, split_rows
-from asr_core.corpora.entry import NAMES, NOTE, Entry, ReadOptions, in_seconds, plain
+from asr_core.corpora.cells import Cell, split_cells, split_rows
+from asr_core.corpora.entry import NAMES, NOTE, AudioAlone, Entry, ReadOptions, in_seconds, plain
 from asr_core.corpora.numbers import Channels, Times
 from asr_core.errors import Refused
 from asr_core.lines import numbered_lines
@@ -20,6 +20,7 @@ _NEEDED = ("audio", "text")
 _DELIMITERS = "\t;,|"
 _MOST_TITLE_LINES = 100
 _AUDIO_NAME = re.compile(f".+({'|'.join(map(re.escape, SUFFIXES))})", re.IGNORECASE)
+_NAMES_AUDIO = re.compile(rf"{_AUDIO_NAME.pattern}\b", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -37,17 +38,17 @@ class _Header:
 
     def is_row(self, cells: list[Cell]) -> bool:
         """Whether a line can stand alone, with a file's name in place."""
-        if len(cells) <= max(self.columns["audio"], self.columns["text"]):
+        if len(cells) <= max(self.columns["audio"], self.columns.get("text", 0)):
             return False
         return bool(_AUDIO_NAME.fullmatch(cells[self.columns["audio"]].value))
 
 
 def has_header(path: Path, options: ReadOptions) -> bool:
-    return _find_header(path, numbered_lines(path), options) is not None
+    return _find_header(path, options) is not None
 
 
 def read_table(path: Path, options: ReadOptions) -> Iterator[Entry]:
-    if (header := _find_header(path, numbered_lines(path), options)) is None:
+    if (header := _find_header(path, options)) is None:
         raise _no_header(path, options)
 
     def cells(*columns: int | None) -> Iterator[str]:
@@ -69,18 +70,30 @@ def _rows(path: Path, header: _Header) -> Iterator[tuple[str, list[str]]]:
             yield f"{path}:{number}", values
 
 
-def _find_header(path: Path, lines: Lines, options: ReadOptions) -> _Header | None:
+def _find_header(path: Path, options: ReadOptions) -> _Header | None:
     wanted = {role: names.split() for role, names in NAMES.items()}
     for role in _NEEDED:
         if name := getattr(options, f"{role}_column"):
             wanted[role] = [plain(name)]
-    for number, line in islice(lines, _MOST_TITLE_LINES):
+    if header := next(_headers(path, wanted, _NEEDED), None):
+        return header
+    if not isinstance(options, AudioAlone):
+        return None
+    # One name is a header with any delimiter, and a title line may be just such a name.
+    headers = _headers(path, wanted, ["audio"])
+    return max(headers, key=lambda each: (len(each.names), each.line), default=None)
+
+
+def _headers(path: Path, wanted: dict[str, list[str]], needed: Sequence[str]) -> Iterator[_Header]:
+    for number, line in islice(numbered_lines(path), _MOST_TITLE_LINES):
+        if "text" not in needed and _NAMES_AUDIO.search(line):
+            return
         for delimiter in _DELIMITERS:
             written = [unicodedata.normalize("NFC", x.value) for x in split_cells(line, delimiter)]
             names = list(map(plain, written))
             found = {role: [n for n, x in enumerate(names) if x in wanted[role]] for role in wanted}
-            if found["audio"] and found["text"]:
-                for role in _NEEDED:
+            if all(found[role] for role in needed):
+                for role in needed:
                     if found[role][1:]:
                         rivals = " and ".join(names[n] for n in found[role])
                         raise Refused(
@@ -89,16 +102,18 @@ def _find_header(path: Path, lines: Lines, options: ReadOptions) -> _Header | No
                         )
                 columns = {role: at[0] for role, at in found.items() if at}
                 others = {x: n for n, x in enumerate(written) if x and n not in columns.values()}
-                return _Header(number, delimiter, names, columns, others)
-    return None
+                yield _Header(number, delimiter, names, columns, others)
 
 
 def _no_header(path: Path, options: ReadOptions) -> Refused:
     number, line = next((each for each in numbered_lines(path) if each[1].strip()), (1, ""))
     audio, text = options.audio_column or "path", options.text_column or "text"
+    columns = (
+        f"column {audio}" if isinstance(options, AudioAlone) else f"columns {audio} and {text}"
+    )
     return Refused(
-        f"{path}:{number} ({line[:60]!r}) is no header with the columns {audio} and {text}, and "
-        "none follows. Add one, or name your columns with data.audio_column and data.text_column."
+        f"{path}:{number} ({line[:60]!r}) is no header with the {columns}, and none follows. Add "
+        "one, or name your columns with data.audio_column and data.text_column."
     )
 
 
@@ -114,7 +129,8 @@ def _entry_or_note(
     where: str, values: list[str], header: _Header, times: Times, channels: Channels
 ) -> Entry:
     """A row without words that names no audio, such as a total, must not spoil the table."""
-    audio, text = ("".join(values[n : n + 1]) for n in map(header.columns.__getitem__, _NEEDED))
+    places = (header.columns.get(role, len(values)) for role in _NEEDED)
+    audio, text = ("".join(values[n : n + 1]) for n in places)
     has_no_audio = not _AUDIO_NAME.fullmatch(audio) and "/" not in audio
     may_be_a_note = has_no_audio and not any(map(str.isalpha, text))
     try:

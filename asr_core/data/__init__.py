@@ -14,6 +14,7 @@ from asr_core.data.prepare import (
     warn_of_characters,
     warn_of_overlap,
 )
+from asr_core.data.untranscribed import prepare_untranscribed
 from asr_core.lines import read_lines
 
 __all__ = [
@@ -31,6 +32,7 @@ __all__ = [
     "missing_corpus",
     "prepare_set",
     "prepare_training",
+    "prepare_untranscribed",
     "read_lines",
     "warn_of_characters",
     "warn_of_overlap",

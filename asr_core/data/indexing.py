@@ -52,7 +52,7 @@ def write_set(
 
     def kept_cuts(note: Callable[[str], object], used: _Outputs) -> Iterator[Cut]:
         nonlocal example, uses_ffmpeg
-        pairs = _with_cuts(utterances, make_cut, without or {})
+        pairs = with_cuts(utterances, make_cut, without or {})
         for each, cut in tqdm(pairs, name, unit=" utterances", leave=False, disable=None):
             if isinstance(cut, Unreadable):
                 reason = cut.reason
@@ -155,7 +155,7 @@ def write_with_columns(folder: Path, old: Manifest, listed: Iterable[Utterance |
     files.write_text(folder / LEFT_OUT, "".join(f"{name}\t{why}\n" for name, why in old.left_out()))
 
 
-def _with_cuts(
+def with_cuts(
     utterances: Iterable[Utterance | LeftOut], make_cut: CutMaker, without: Mapping[str, str]
 ) -> Iterator[tuple[Utterance | LeftOut, Cut | Unreadable]]:
     def cut_of(each: Utterance | LeftOut) -> Cut | Unreadable:

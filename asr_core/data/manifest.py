@@ -54,6 +54,8 @@ class Manifest:
     Nothing is memory-mapped, since a mapped file that is cut short kills its reader with SIGBUS.
     """
 
+    crop_seconds: float | None = None
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         try:
@@ -77,6 +79,11 @@ class Manifest:
 
     def __len__(self) -> int:
         return len(self.milliseconds)
+
+    def crop(self, seconds: float) -> None:
+        """From now on no utterance counts, or is read, as longer than this."""
+        self.crop_seconds = seconds
+        self.milliseconds = self.milliseconds.clip(max=round(1000 * seconds))
 
     @property
     def hours(self) -> float:

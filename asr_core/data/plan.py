@@ -81,6 +81,8 @@ class Plan:
         }
         if mix:
             self.identity |= {"version": 2, "shares": mix.shares, "parts": mix.digest}
+        if manifest.crop_seconds:
+            self.identity["crop_seconds"] = manifest.crop_seconds
 
     def updates_in(self, epoch: int) -> int:
         return len(self._epoch(epoch).spans)

@@ -59,6 +59,7 @@ def prepare_training(
     dev: Sequence[Utterance] | Listing,
     augmentation: Augmentation,
     frame_rate: float | None = None,
+    _crop_seconds: float | None = None,
 ) -> TrainingData:
     """Prepare all that training needs, or find it prepared. The filters apply to `train` alone.
 
@@ -82,8 +83,12 @@ def prepare_training(
     applied = augmentation if data.augment else Augmentation()
     if whole.version == 1 and isinstance(applied.waveform, NoiseMixer):
         applied = replace(applied, waveform=applied.waveform.of_version_1())
+    if _crop_seconds:
+        train_set.crop(_crop_seconds)
+        dev_set.crop(_crop_seconds)
     given = TrainingData(train_set, dev_set, pieces, applied)
     inputs = {"train": train, "dev": dev, "augmentation": augmentation, "frame_rate": frame_rate}
+    inputs["_crop_seconds"] = _crop_seconds
     again = partial(prepare_training, data, tokenizer, **inputs)  # type: ignore[arg-type]
     found = {"train": sets.pin(whole), "dev": dev_pin}
     return replace(given, _source=_Source(given, found, run, again))

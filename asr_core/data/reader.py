@@ -93,6 +93,8 @@ class Reader:
         if self.manifest.version == 1:
             loaded = loaded.mean(axis=0, dtype=np.float32)
         samples = audio.resample(audio.mono(loaded), cut.sampling_rate, rate)
+        if crop := self.manifest.crop_seconds:
+            samples = _cropped(samples, round(crop * rate), at_random=item.epoch is not None)
         if self.only_decodes:
             return torch.from_numpy(samples)
         if item.speed != 1:
@@ -127,6 +129,12 @@ class Reader:
     def _storage_is_gone(self) -> bool:
         rows = set(np.linspace(0, len(self.manifest) - 1, _SAMPLED_FILES, dtype=int).tolist())
         return 2 * sum(bool(_io_error(self.manifest.audio_path(row))) for row in rows) > len(rows)
+
+
+def _cropped(samples: Samples, count: int, *, at_random: bool) -> Samples:
+    spare = max(0, len(samples) - count)
+    start = int(torch.randint(spare + 1, ())) if at_random else spare // 2
+    return samples[start : start + count]
 
 
 def _decoded(load: Callable[[], np.ndarray]) -> np.ndarray | Unreadable:

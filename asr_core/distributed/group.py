@@ -3,7 +3,7 @@
 import logging
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -35,6 +35,7 @@ class DistributedConfig:
     threads: int | None = None
     timeout_seconds: float = 300.0
     join_seconds: float | None = None  # by default `timeout_seconds`
+    shard_optimizer: bool = False
 
     def __post_init__(self) -> None:
         require_positive("distributed", self, "nproc", "threads", "timeout_seconds", "join_seconds")
@@ -51,6 +52,11 @@ def current_rank() -> int:
 def _explain(error: RuntimeError) -> str:
     """torch gives NCCL's cause in later lines, and may end with its own C++ stack."""
     return " ".join(str(error).partition("\nException raised from")[0].split())
+
+
+def _in_memory_order(tensor: Tensor) -> Tensor:
+    """A contiguous view, also of a weight whose channels come last."""
+    return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
 
 
 class Group:
@@ -176,6 +182,15 @@ class Group:
                     dist.all_reduce(piece)
                 if flat.is_cuda:  # NCCL has only queued it, and the wait belongs here
                     torch.cuda.current_stream(flat.device).synchronize()
+
+    def broadcast_(self, tensors: Sequence[Tensor], sources: Sequence[int]) -> None:
+        """Give each tensor, in place, the values that it has on the rank which is its source."""
+        with self._collective():
+            pairs = zip(tensors, sources, strict=True)
+            for work in [dist.broadcast(_in_memory_order(x), n, async_op=True) for x, n in pairs]:
+                work.wait()
+            if self.device.type == "cuda":
+                torch.cuda.current_stream(self.device).synchronize()
 
     def gather_from(self, work: Callable[[], T]) -> list[T]:
         """Every rank's result of local `work`. If it ends the run on any rank, it does on all."""

@@ -84,7 +84,7 @@ def decode_sets(
 
         def load() -> tuple[SpeechModel, Search]:
             build = partial(build_model, len(tokenizer))
-            with building_for(checkpoint.folder), under_the_cap(memory, build, copies=1):
+            with building_for(checkpoint.folder), under_the_cap(memory, build):
                 model = build().to(group.device)
                 load_for_use(checkpoint, model, cfg.decode.weights)
                 return model, build_search(model, language)

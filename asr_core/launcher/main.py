@@ -33,10 +33,16 @@ from asr_core.launcher.task import Task
 from asr_core.resources import CONF
 
 
-def launch(task: Callable[[C], Any], schema: type[C], *, stage: str = "train") -> None:
+def launch(
+    task: Callable[[C], Any],
+    schema: type[C],
+    *,
+    stage: str = "train",
+    defaults: str = "defaults.yaml",
+) -> None:
     """Compose a `schema` from the command line, run `task` on it, and exit if that ends early.
 
-    The recipe is the folder of `task`'s file. Its `defaults.yaml` goes over `conf/config.yaml`,
+    The recipe is the folder of `task`'s file. Its file `defaults` goes over `conf/config.yaml`,
     and its own `conf/` is searched before the library's. `stage` is "prepare" (one process),
     "train" (ranks), or "decode" (ranks, with the config of the run in `exp_dir`). What `task`
     returns on rank 0 goes to Hydra's sweeper.
@@ -51,7 +57,7 @@ def launch(task: Callable[[C], Any], schema: type[C], *, stage: str = "train") -
         require_linux()
         processes.stop_on_signals(first=apart.stop_jobs)
         with as_endings():
-            _run_under_hydra(recipe, Path(inspect.getfile(task)).resolve().parent)
+            _run_under_hydra(recipe, Path(inspect.getfile(task)).resolve().parent, defaults)
     except SweepStopped as stop:
         _exit(stop.args[0])
     except Ended as ending:
@@ -62,7 +68,7 @@ def launch(task: Callable[[C], Any], schema: type[C], *, stage: str = "train") -
     native.exit_with(0)
 
 
-def _run_under_hydra(recipe: Task[C], folder: Path) -> None:
+def _run_under_hydra(recipe: Task[C], folder: Path, defaults: str) -> None:
     schema, stage = recipe.schema, recipe.stage
     if apart.serve(recipe.run_request):
         return
@@ -77,7 +83,7 @@ def _run_under_hydra(recipe: Task[C], folder: Path) -> None:
         return job(composed)
 
     try:
-        _register(schema, folder)
+        _register(schema, folder, folder / defaults)
         hydra.main(config_path=str(CONF), config_name="config", version_base="1.3")(run_job)()
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         if recipe.is_running or processes.stop_signal():
@@ -93,8 +99,7 @@ class _RecipeConf(SearchPathPlugin):
             search_path.prepend("recipe", f"file://{self.folder}")
 
 
-def _register(schema: type[C], recipe: Path) -> None:
-    path = recipe / "defaults.yaml"
+def _register(schema: type[C], recipe: Path, path: Path) -> None:
     defaults = OmegaConf.load(path) if path.exists() else OmegaConf.create()
     store = ConfigStore.instance()
     store.store(name="schema", node=settings.plain_defaults(schema))

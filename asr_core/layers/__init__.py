@@ -8,6 +8,7 @@ from asr_core.layers.dropout import Dropout
 from asr_core.layers.feed_forward import FeedForward
 from asr_core.layers.positions import padding_mask, relative_positions
 from asr_core.layers.pretrained import pretrained_tokenizer, require_transformers
+from asr_core.layers.pretraining import PretrainingConfig, PretrainingModel
 from asr_core.layers.recompute import Recomputable
 from asr_core.layers.speech_model import Encoding, SpeechModel
 from asr_core.layers.subsampling import ConvSubsampling
@@ -21,6 +22,8 @@ __all__ = [
     "Encoding",
     "FeedForward",
     "ModelConfig",
+    "PretrainingConfig",
+    "PretrainingModel",
     "Recomputable",
     "RelativeAttention",
     "SpeechModel",

@@ -28,17 +28,20 @@ class ModelConfig:
     layer_drop: float = 0.1
     mask_time: float = 0.3
     mask_channels: float = 0.25
+    lora_rank: int = 0  # above 0, adapters of this rank are trained in place of the transformer
 
     def __post_init__(self) -> None:
         require_choice("model.head", self.head, ("new", "own"))
         require_fraction("model", self, "dropout", "layer_drop", "mask_time", "mask_channels")
         given = {name: x for name, x in vars(self).items() if isinstance(x, int | float)}
         require_positive("model", self, *filter(given.__contains__, _SIZES))
-        counts = ("attention_locality", "decoder_layers", "freeze_updates")
+        counts = ("attention_locality", "decoder_layers", "freeze_updates", "lora_rank")
         require_not_negative("model", self, *filter(given.__contains__, counts))
         dim, heads, kernel = given.get("dim", 0), given.get("heads", 1), given.get("kernel_size", 1)
         require(dim % heads == 0, "model.dim", dim, f"a multiple of model.heads={heads}")
         require(kernel % 2 == 1, "model.kernel_size", kernel, "odd")
+        has_effect = bool(self.pretrained) or not self.lora_rank
+        require(has_effect, "model.lora_rank", self.lora_rank, "0 without model.pretrained")
 
     def build_pretrained(self, vocab_size: int) -> Wav2Vec2:
         require(bool(self.pretrained), "model.pretrained", "null", "a model's name or folder")
@@ -52,6 +55,7 @@ class ModelConfig:
             layer_drop=self.layer_drop,
             mask_time=self.mask_time,
             mask_channels=self.mask_channels,
+            lora_rank=self.lora_rank,
         )
 
     def own_tokenizer(self, text: TextConfig) -> Tokenizer | None:

@@ -1,18 +1,25 @@
-"""A `transformers` model's files, from a hub, from a folder, or from one of our checkpoints."""
+"""What `model.pretrained` names: a model for transformers, a fairseq file or a run of ours."""
 
 import importlib.util
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
-from logging import getLogger
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from asr_core.errors import Refused
-from asr_core.layers.speech_model import saved_file
-from asr_core.tokenizer import WORD_START, TextConfig, Tokenizer
+import torch
+from torch import nn
 
-DESCRIPTION = "pretrained.json"  # in a checkpoint, which therefore needs neither hub nor folder
+from asr_core.errors import Refused
+from asr_core.layers import hub
+from asr_core.layers.speech_model import being_built_for, saved_file
+from asr_core.stored.fairseq import FairseqFile
+from asr_core.stored.format import CHECKSUMS, DESCRIPTION, MODEL, TOKENIZER, Checkpoint
+from asr_core.stored.store import open_checkpoint, warn_of_damage
+from asr_core.tokenizer import FIRST_PIECE, TextConfig, Tokenizer
+
+ENCODER = "wav2vec2."  # how the names of its tensors begin, also for HuBERT and WavLM
+HEADS = ("ctc_output.", "quantizer.", "project_q.", "project_hid.")
+ADAPTER = ".lora_"  # in the names of LoRA's tensors
 
 
 def require_transformers() -> None:
@@ -23,94 +30,119 @@ def require_transformers() -> None:
         )
 
 
-def describe(name: str) -> tuple[dict[str, Any], bool]:
-    """The architecture and the audio it takes; and whether a checkpoint has supplied them."""
-    if stored := saved_file(DESCRIPTION):
-        return json.loads(stored), True
-    if Path(name).expanduser().is_file():
-        raise Refused(f"model.pretrained={name} is a file. {FAIRSEQ_ADVICE}")
-    config = _read(name, "config.json") or {}
-    if config.get("model_type") != "wav2vec2" or config.get("add_adapter"):
-        kind = "one with an adapter" if config.get("add_adapter") else config.get("model_type")
-        raise Refused(
-            f"model.pretrained={name} must be a wav2vec 2.0 or XLSR model with its config.json, "
-            f"such as facebook/wav2vec2-base. It is: {kind or 'no such model'}."
+@dataclass
+class Source:
+    """An architecture, and where its weights are."""
+
+    description: dict[str, Any]  # what a checkpoint keeps as DESCRIPTION
+    name: str | None = None  # None: a checkpoint will supply the weights, or they start at random
+    stored: Checkpoint | None = None  # None: the name is for transformers
+    is_origin: bool = False  # if so, the trainer will take any head from it
+
+    @property
+    def family(self) -> str:
+        """How the names of transformers' classes begin."""
+        return hub.FAMILIES[self.description["config"]["model_type"]]
+
+    def config(self, **settings: Any) -> Any:
+        import transformers
+
+        saved = {
+            k: v for k, v in self.description["config"].items() if k != "gradient_checkpointing"
+        }
+        # Any mask_time_prob above 0 gives the model its vector for masked frames.
+        ours = {"mask_time_prob": 0.05, "vocab_size": saved.get("vocab_size") or 32}
+        return getattr(transformers, f"{self.family}Config")(**saved | ours | settings)
+
+    def build(self, head: str, config: Any) -> tuple[Any, set[str]]:
+        """transformers' class of that ending; and the names of its head that got no weights."""
+        import transformers
+
+        kind = getattr(transformers, self.family + head)
+        if self.name is None or torch.empty(0).is_meta:
+            return kind(config), set()
+        model, missing = (
+            self._read(kind, config) if self.stored else hub.load(self.name, kind, config)
         )
-    audio = _read(name, "preprocessor_config.json")
-    audio = audio or (_read(name, "processor_config.json") or {}).get("feature_extractor", {})
-    rate, normalize = audio.get("sampling_rate", 16_000), audio.get("do_normalize", True)
-    return {"config": config, "sampling_rate": rate, "normalize": normalize}, False
+        mask = f"{model.base_model_prefix}.masked_spec_embed"
+        if mask in missing:  # dropped from some fine-tuned models
+            nn.init.uniform_(model.base_model.masked_spec_embed)
+        if lost := sorted(x for x in missing - {mask} if x.startswith(model.base_model_prefix)):
+            raise Refused(
+                f"{self.name} lacks {len(lost)} of its weights, such as {lost[0]}. Restore it."
+            )
+        return model, missing - {mask}
+
+    def own_rows(self) -> list[int | None]:
+        """For each of our tokens its row in the model's own CTC head, if it has one."""
+        if self.stored:
+            return list(range(len(self.stored.pieces)))
+        return [row for _, row in hub.own_vocabulary(self.name or "")]
+
+    def _read(self, kind: Any, config: Any) -> tuple[Any, set[str]]:
+        assert self.stored
+        saved = self.stored.shapes(MODEL)
+        if any(ADAPTER in name for name in saved):
+            raise Refused(
+                f"{self.name} has LoRA's adapters. Merge them with `asr export`, and name that "
+                "folder; or go on with them by checkpoint.finetune_from_model."
+            )
+        config.vocab_size = saved.get("ctc_output.bias", [config.vocab_size])[0]
+        model = kind(config)
+        tensors = model.state_dict()
+        for name, shape in saved.items():
+            target = tensors.get(their_name(name, model))
+            expected = None if target is None else tuple(target.shape)
+            if shape != expected and not (name.startswith(HEADS) and expected is None):
+                raise Refused(
+                    f"{self.name} is not the {self.family} model that its settings describe: it "
+                    f"has {name} of shape {shape}, where that has {expected or 'no such tensor'}."
+                )
+        names = {name: x for name in saved if (x := their_name(name, model)) in tensors}
+        self.stored.read_into(MODEL, {name: tensors[x] for name, x in names.items()})
+        return model, tensors.keys() - names.values()
 
 
-FAIRSEQ_ADVICE = (
-    "fairseq's wav2vec files cannot be loaded. Take the same model in the transformers format: "
-    "+exp=wav2vec2 model.pretrained=facebook/wav2vec2-base for wav2vec_small.pt, or "
-    "facebook/wav2vec2-large-lv60, facebook/wav2vec2-large-xlsr-53, facebook/wav2vec2-xls-r-300m. "
-    "For a model of your own, run transformers' script "
-    "convert_wav2vec2_original_pytorch_checkpoint_to_pytorch.py, and name the folder it writes."
-)
+def their_name(ours: str, model: Any) -> str:
+    """That of one of our tensors in transformers' `model`."""
+    return ours.replace(ENCODER, f"{model.base_model_prefix}.").replace("ctc_output.", "lm_head.")
 
 
-def own_vocabulary(name: str) -> list[tuple[str, int | None]]:
-    """Our tokens in order, each with its row in the model's own CTC head, if it has one."""
-    vocabulary = _read(name, "vocab.json")
-    if not vocabulary or not all(isinstance(row, int) for row in vocabulary.values()):
-        raise no_head(name)
-    settings = _read(name, "tokenizer_config.json") or {}
-
-    def special(role: str, default: str) -> str:
-        token = settings.get(f"{role}_token") or default
-        return token["content"] if isinstance(token, dict) else token
-
-    first = [special("pad", "<pad>"), special("bos", "<s>"), special("unk", "<unk>")]
-    if first[0] not in vocabulary:
-        raise Refused(f"The vocabulary of {name} lacks its blank, {first[0]}. Use model.head=new.")
-    names = {special("word_delimiter", "|"): WORD_START, special("eos", "</s>"): "</s>"}
-    rest = sorted(vocabulary.keys() - set(first), key=vocabulary.__getitem__)
-    return [(names.get(token, token), vocabulary.get(token)) for token in first + rest]
+def find(name: str) -> Source:
+    """The checkpoint that the model is being built for wins over `name`."""
+    require_transformers()
+    if (origin := being_built_for()) and origin.is_file():
+        file = FairseqFile(origin, verify=False)
+        return Source(file.description, str(origin), file, is_origin=True)
+    if saved := saved_file(DESCRIPTION):
+        return Source(json.loads(saved), is_origin=True)
+    if stored := _open_stored(name):
+        return Source(json.loads(stored.attachments[DESCRIPTION]), name, stored)
+    return Source(hub.describe(name), name)
 
 
 def pretrained_tokenizer(name: str, text: TextConfig) -> Tokenizer:
     """The tokenizer of the model's own head, with its letters in the case of our transcripts."""
-    symbols = [symbol for symbol, _ in own_vocabulary(name)[3:]]
-    cased = [text.in_case(x) if len(x) == len(text.in_case(x)) == 1 else x for x in symbols]
-    return Tokenizer.of_symbols(cased if len(set(cased)) == len(cased) else symbols)
+    stored = _open_stored(name)
+    if stored and not stored.has(TOKENIZER):
+        raise hub.no_head(name)
+    if stored and not isinstance(stored, FairseqFile):
+        return stored.tokenizer
+    symbols = stored.pieces if stored else [symbol for symbol, _ in hub.own_vocabulary(name)]
+    return Tokenizer.of_symbols(text.symbols_in_case(symbols[FIRST_PIECE:]))
 
 
-def no_head(name: str) -> Refused:
-    return Refused(f"{name} has no CTC head with one vocabulary of its own. Use model.head=new.")
-
-
-@contextmanager
-def loading(name: str) -> Iterator[None]:
-    """Around calls into transformers, whose reports would drown ours."""
-    from safetensors import SafetensorError
-    from transformers.utils import logging
-
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    for client in ("httpx", "httpx2"):  # these log a line for each request
-        getLogger(client).setLevel("WARNING")
-    try:
-        yield
-    except (OSError, ValueError, SafetensorError) as error:
-        cause = " ".join(str(error).split())[:300]
-        raise Refused(
-            f"Cannot load model.pretrained={name}. It must be a model's name on the Hugging Face "
-            f"hub, or a folder that save_pretrained has written. The cause: {cause}"
-        ) from error
-    finally:
-        logging.set_verbosity(verbosity)
-
-
-def location(name: str) -> str:
-    return str(Path(name).expanduser()) if name.startswith("~") else name
-
-
-def _read(name: str, file: str) -> dict[str, Any] | None:
-    from transformers.utils import cached_file
-
-    with loading(name):
-        path = cached_file(location(name), file, _raise_exceptions_for_missing_entries=False)
-        return json.loads(Path(path).read_bytes()) if path else None
+def _open_stored(name: str) -> Checkpoint | None:
+    path = Path(name).expanduser()
+    home = path.parent if path.is_file() else path
+    is_a_run = any(x.exists() for x in (path / "checkpoints", path / "status.json"))
+    if (home / CHECKSUMS).exists() or (is_a_run and not (path / "config.json").exists()):
+        checkpoint, damaged = open_checkpoint(path, "model.pretrained")
+        warn_of_damage(damaged)
+        if not checkpoint.has(DESCRIPTION):
+            raise Refused(
+                f"model.pretrained={name} is no run of wav2vec 2.0. To start from another model, "
+                "use its own experiment with checkpoint.finetune_from_model."
+            )
+        return checkpoint
+    return FairseqFile(path) if path.is_file() or path.suffix == ".pt" else None

@@ -27,6 +27,7 @@ class SpeechModel(nn.Module):
 
     has_ctc = True  # whether `forward` gives an `Encoding` that CTC's searches can decode
     freeze_updates = 0  # for so many, some layers are not trained, and less memory is needed
+    thaws = True  # if not, parameters that start frozen get no gradient buffer and no state
     sampling_rate: int | None = None  # if the weights depend on it
     current_step = PROBE_STEP  # as last given to `set_step`
 
@@ -55,6 +56,10 @@ class SpeechModel(nn.Module):
         """Called before each forward pass, with the `step` of its batch."""
         self.current_step = step
 
+    def is_optional(self, name: str) -> bool:
+        """Whether a checkpoint to fine-tune from may lack that tensor, or have it in addition."""
+        return False
+
     def attachments(self) -> dict[str, bytes]:
         """Files for each checkpoint, which `saved_file` gives back when the model is rebuilt."""
         return {}
@@ -68,12 +73,16 @@ def attention_cost(seconds: float, characters: int) -> float:
 
 @contextmanager
 def building_for(checkpoint: Path | None) -> Iterator[None]:
-    """Around building a model whose weights will come from that folder."""
+    """Around building a model whose weights will come from that folder, or file of fairseq's."""
     token = _checkpoint.set(checkpoint)
     try:
         yield
     finally:
         _checkpoint.reset(token)
+
+
+def being_built_for() -> Path | None:
+    return _checkpoint.get()
 
 
 def saved_file(name: str) -> bytes | None:

@@ -1,30 +1,25 @@
-"""wav2vec 2.0 and XLSR, from `transformers`, under a CTC head."""
-
-import json
-from functools import cache
-from typing import Any
+"""wav2vec 2.0, XLSR, HuBERT or WavLM, from `transformers`, under a CTC head."""
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from asr_core.errors import Refused
-from asr_core.layers import pretrained
+from asr_core.layers import hub, lora, pretrained
 from asr_core.layers.dropout import Dropout
-from asr_core.layers.positions import padding_mask
-from asr_core.layers.recompute import Recomputable
-from asr_core.layers.speech_model import PROBE_STEP, Encoding, SpeechModel
-from asr_core.layers.waveform_encoder import PaddedEncoder, encode_singly, encode_together
+from asr_core.layers.speech_model import PROBE_STEP, Encoding
+from asr_core.layers.waveform_model import WaveformModel
 
 _TIME_SPAN, _CHANNEL_SPAN = 10, 64
 _NEVER = -1e4  # the logit of a token of ours that the model's own head lacks
 
 
-class Wav2Vec2(SpeechModel):
+class Wav2Vec2(WaveformModel):
     """Takes samples as (batch, time, 1). `dropout` of 0 also turns masks and layer drop off.
 
     `mask_time` and `mask_channels` are about the shares of frames and of channels to mask. For
-    the first `freeze_updates`, only the head is trained.
+    the first `freeze_updates`, only the head is trained. With a `lora_rank`, adapters are trained
+    in place of the transformer.
     """
 
     def __init__(
@@ -39,51 +34,37 @@ class Wav2Vec2(SpeechModel):
         layer_drop: float = 0.0,
         mask_time: float = 0.0,
         mask_channels: float = 0.0,
+        lora_rank: int = 0,
     ) -> None:
-        super().__init__()
-        pretrained.require_transformers()
-        self.description, is_saved = pretrained.describe(name)
-        self.sampling_rate, self.freeze_updates = self.description["sampling_rate"], freeze_updates
+        source = pretrained.find(name)
+        super().__init__(source.description)
+        self.freeze_updates, self._has_adapters = freeze_updates, lora_rank > 0
         random = (layer_drop, mask_time, mask_channels) if dropout else (0.0, 0.0, 0.0)
         self._layer_drop, self._mask_time, self._mask_channels = random
-        config = _config(self.description["config"], dropout)
+        rates = dict.fromkeys(("hidden_dropout", "activation_dropout", "final_dropout"), dropout)
+        config = source.config(**rates, attention_dropout=0.0, feat_proj_dropout=0.0)
         self.dropout, self.ctc_output = Dropout(dropout), nn.Linear(config.hidden_size, vocab_size)
-        if is_saved or self.ctc_output.weight.is_meta:  # no weights are wanted
-            from transformers import Wav2Vec2Model
-
-            self.wav2vec2 = Wav2Vec2Model(config)
-        else:
-            self.wav2vec2 = self._load(name, config, own_head)
-        extractor = self.wav2vec2.feature_extractor
-        self.wav2vec2.freeze_feature_encoder()  # which also spares the audio's gradient
-        extractor.requires_grad_(not freeze_feature_extractor)
-        extractor.__class__ = _with_bases(extractor.__class__, Recomputable, PaddedEncoder)
-        for layer in self.wav2vec2.encoder.layers:
-            layer.__class__ = _with_bases(layer.__class__, Recomputable)
+        theirs, missing = source.build("ForCTC", config)
+        if own_head and not (source.is_origin or self.ctc_output.weight.is_meta):
+            if missing:
+                raise hub.no_head(name)
+            self._take_head(theirs.lm_head, source.own_rows())
+        if lora_rank:
+            lora.add_adapters(theirs.base_model, lora_rank)
+        self._adopt(theirs.base_model, trains_convolutions=not freeze_feature_extractor)
         self.train()
 
-    def attachments(self) -> dict[str, bytes]:
-        return {pretrained.DESCRIPTION: json.dumps(self.description, indent=2).encode()}
-
-    def output_lengths(self, lengths: Tensor) -> Tensor:
-        config = self.wav2vec2.config
-        for kernel, stride in zip(config.conv_kernel, config.conv_stride, strict=True):
-            lengths = (lengths - kernel) // stride + 1
-        return lengths.clamp(min=0)
+    def is_optional(self, name: str) -> bool:
+        return super().is_optional(name) or (self._has_adapters and pretrained.ADAPTER in name)
 
     def forward(self, features: Tensor, lengths: Tensor) -> Encoding:
         frames, is_frozen = self.output_lengths(lengths), self.current_step <= self.freeze_updates
         # A memory probe must meet the worst case, in which no layer is dropped.
         self.wav2vec2.config.layerdrop = self._layer_drop * (self.current_step != PROBE_STEP)
         with torch.set_grad_enabled(torch.is_grad_enabled() and not is_frozen):
-            encode = encode_singly if features.is_cpu else encode_together
-            encoder, normalize = self.wav2vec2.feature_extractor, self.description["normalize"]
-            x = encode(encoder, features[:, :, 0], lengths, normalize)
-            x, _ = self.wav2vec2.feature_projection(x)
-            if self.training:
-                x = self._masked(x)
-            valid = ~padding_mask(frames.clamp(min=1), x)
-            hidden = self.wav2vec2.encoder(x, attention_mask=valid)[0]
+            x = self.wav2vec2.feature_projection(self._convolve(features, lengths))
+            x = x[0] if isinstance(x, tuple) else x  # HuBERT's gives no pair
+            hidden = self._attend(self._masked(x) if self.training else x, frames)
         logits = self.ctc_output(self.dropout(hidden))
         log_probs = logits.log_softmax(-1, dtype=torch.promote_types(logits.dtype, torch.float32))
         return Encoding(log_probs, frames, hidden)
@@ -100,29 +81,6 @@ class Wav2Vec2(SpeechModel):
         return x
 
     @torch.no_grad()
-    def _load(self, name: str, config: Any, own_head: bool) -> Any:
-        from transformers import Wav2Vec2ForCTC
-
-        with pretrained.loading(name):
-            loaded, report = Wav2Vec2ForCTC.from_pretrained(
-                pretrained.location(name),
-                config=config,
-                dtype=torch.float32,
-                output_loading_info=True,
-            )
-        missing = set(report["missing_keys"])
-        if "wav2vec2.masked_spec_embed" in missing:  # dropped from some fine-tuned models
-            nn.init.uniform_(loaded.wav2vec2.masked_spec_embed)
-        if lost := sorted(x for x in missing if not x.startswith("lm_head.") and "masked" not in x):
-            raise Refused(
-                f"{name} lacks {len(lost)} of its weights, such as {lost[0]}. Restore it."
-            )
-        if own_head:
-            if "lm_head.weight" in missing:
-                raise pretrained.no_head(name)
-            self._take_head(loaded.lm_head, [row for _, row in pretrained.own_vocabulary(name)])
-        return loaded.wav2vec2
-
     def _take_head(self, head: nn.Linear, rows: list[int | None]) -> None:
         if len(rows) != self.ctc_output.out_features:
             raise Refused("The model's own head needs its own vocabulary. Use model.head=new.")
@@ -132,23 +90,6 @@ class Wav2Vec2(SpeechModel):
             else:
                 self.ctc_output.weight[token] = head.weight[row]
                 self.ctc_output.bias[token] = head.bias[row]
-
-
-def _config(saved: dict[str, Any], dropout: float) -> Any:
-    from transformers import Wav2Vec2Config
-
-    rates = {"hidden_dropout": dropout, "activation_dropout": dropout, "final_dropout": dropout}
-    rates |= {"attention_dropout": 0.0, "feat_proj_dropout": 0.0}
-    # Any mask_time_prob above 0 gives the model its vector for masked frames.
-    ours = {"mask_time_prob": 0.05, "vocab_size": saved.get("vocab_size") or 32}
-    return Wav2Vec2Config(
-        **{k: v for k, v in saved.items() if k != "gradient_checkpointing"} | rates | ours
-    )
-
-
-@cache
-def _with_bases(kind: type[nn.Module], *bases: type[nn.Module]) -> type[nn.Module]:
-    return type(kind.__name__, (*bases, kind), {})
 
 
 def _spans(shape: tuple[int, int], share: float, width: int, device: torch.device) -> Tensor:

@@ -10,10 +10,12 @@ from torch.nn.utils.rnn import pad_sequence
 
 from asr_core.layers.positions import padding_mask
 
-_EPS = 1e-7  # of transformers' normalisation of the samples
+FLOOR = 1e-7  # what transformers adds to the samples' variance
 
 
-def encode_singly(encoder: Any, samples: Tensor, lengths: Tensor, normalize: bool) -> Tensor:
+def encode_singly(
+    encoder: Any, samples: Tensor, lengths: Tensor, normalize: bool, floor: float = FLOOR
+) -> Tensor:
     """`samples` (batch, time) -> (batch, frames, channels), with one frame at least.
 
     Best on a CPU, where it skips the padding and stays in the cache.
@@ -23,12 +25,14 @@ def encode_singly(encoder: Any, samples: Tensor, lengths: Tensor, normalize: boo
         if length < least:
             encoded.append(samples.new_zeros(1, channels))
         else:
-            audio = F.layer_norm(row[:length], [length], eps=_EPS) if normalize else row[:length]
+            audio = F.layer_norm(row[:length], [length], eps=floor) if normalize else row[:length]
             encoded.append(encoder(audio[None])[0].T)
     return pad_sequence(encoded, batch_first=True)
 
 
-def encode_together(encoder: Any, samples: Tensor, lengths: Tensor, normalize: bool) -> Tensor:
+def encode_together(
+    encoder: Any, samples: Tensor, lengths: Tensor, normalize: bool, floor: float = FLOOR
+) -> Tensor:
     """The same in the valid frames. Best on a GPU, which pays for each launch and each new shape.
 
     `encoder` must have `PaddedEncoder` among its classes.
@@ -36,7 +40,7 @@ def encode_together(encoder: Any, samples: Tensor, lengths: Tensor, normalize: b
     time = max(int(lengths.max()), _reach(encoder))
     samples = F.pad(samples, (0, time - samples.size(1)))
     if normalize:
-        centred, inverse_deviation = _statistics(samples[:, None], lengths, _EPS)
+        centred, inverse_deviation = _statistics(samples[:, None], lengths, floor)
         samples = (centred * inverse_deviation)[:, 0]
     return encoder(samples, lengths).mT
 

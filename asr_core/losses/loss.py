@@ -13,12 +13,14 @@ from asr_core.layers import SpeechModel
 class Metric:
     """A sum and its count, which are added up over micro-batches and ranks, and then divided.
 
-    A `total` with dimensions is not logged, and only returned by `Trainer.step`.
+    A `total` with dimensions is not logged, and only returned by `Trainer.step`; unless
+    `summary`, a function at a module's top level, makes one number of the quotient.
     """
 
     total: Tensor | float
     count: Tensor | float = 1
     higher_is_better: bool = False
+    summary: Callable[[Tensor], Tensor | float] | None = field(default=None, kw_only=True)
 
 
 @dataclass

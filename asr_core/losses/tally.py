@@ -73,10 +73,13 @@ def merged(first: Mapping[str, Metric], second: Mapping[str, Metric]) -> dict[st
 
 def means(metrics: Mapping[str, Metric]) -> dict[str, Any]:
     """Numbers, or tensors where the total has dimensions. One that counts nothing is left out."""
-    quotients = {name: x.total / x.count for name, x in metrics.items() if x.count}
-    return {
-        name: x if isinstance(x, Tensor) and x.dim() else float(x) for name, x in quotients.items()
-    }
+
+    def mean(metric: Metric) -> Any:
+        x = metric.total / metric.count
+        x = metric.summary(torch.as_tensor(x)) if metric.summary else x
+        return x if isinstance(x, Tensor) and x.dim() else float(x)
+
+    return {name: mean(metric) for name, metric in metrics.items() if metric.count}
 
 
 def _add_metrics(sums: dict[str, Metric], more: Mapping[str, Metric]) -> None:

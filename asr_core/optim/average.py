@@ -6,6 +6,8 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
+from asr_core.optim.groups import frozen_for_good
+
 
 class MovingAverage:
     """The mean of the weights after each update, of which one `n` updates old counts `decay` ** n.
@@ -14,22 +16,24 @@ class MovingAverage:
     """
 
     def __init__(self, model: nn.Module, decay: float) -> None:
-        self._params, self._decay = list(model.parameters()), decay
-        self.tensors = {name: param.detach().clone() for name, param in model.named_parameters()}
+        frozen, named = frozen_for_good(model), dict(model.named_parameters())
+        self.moving = {name: x.detach().clone() for name, x in named.items() if x not in frozen}
+        self.tensors = {name: self.moving.get(name, x.detach()) for name, x in named.items()}
+        self._params, self._decay = [named[name] for name in self.moving], decay
         self.updates = 0
 
     @torch.no_grad()
     def update(self) -> None:
         self.updates += 1
         share = (1 - self._decay) / (1 - self._decay**self.updates)
-        torch._foreach_lerp_(list(self.tensors.values()), list(self._params), share)
+        torch._foreach_lerp_(list(self.moving.values()), list(self._params), share)
 
     @contextmanager
     def in_place_of_the_weights(self) -> Iterator[None]:
         """Nothing is copied, so this takes no memory and cannot fail half-way."""
         raw = [param.data for param in self._params]
         try:
-            for param, averaged in zip(self._params, self.tensors.values(), strict=True):
+            for param, averaged in zip(self._params, self.moving.values(), strict=True):
                 param.data = averaged
             yield
         finally:

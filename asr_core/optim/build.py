@@ -1,11 +1,12 @@
 """The `optim` settings, and optimizers whose state exists before the first batch."""
 
 import math
+from collections.abc import Container
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from asr_core.errors import Refused, require, require_choice, require_not_negative, require_positive
 from asr_core.optim import madam
@@ -54,10 +55,15 @@ class OptimConfig:
             raise Refused(f"optim.{error}") from error
 
 
-def build_optimizer(model: nn.Module, config: OptimConfig) -> torch.optim.Optimizer:
-    """Ours have their state at once, also for frozen parameters, which may be unfrozen later."""
+def build_optimizer(
+    model: nn.Module, config: OptimConfig, own: Container[Tensor] | None = None
+) -> torch.optim.Optimizer:
+    """Ours have their state at once: for a rank's `own` parameters, or else for all."""
     groups = parameter_groups(model, config.groups, config.lr)
-    optimizer = _custom(groups, config) if config.name == "custom" else _ours(groups, config)
+    stateful = {x for group in groups for x in group["params"] if own is None or x in own}
+    optimizer = (
+        _custom(groups, config) if config.name == "custom" else _ours(groups, config, stateful)
+    )
     if (
         any("weight_decay" in group for group in groups)
         and "weight_decay" not in optimizer.defaults
@@ -66,18 +72,20 @@ def build_optimizer(model: nn.Module, config: OptimConfig) -> torch.optim.Optimi
     return optimizer
 
 
-def _ours(groups: list[dict[str, Any]], config: OptimConfig) -> torch.optim.Optimizer:
+def _ours(
+    groups: list[dict[str, Any]], config: OptimConfig, stateful: set[Tensor]
+) -> torch.optim.Optimizer:
     options = {key: getattr(config, key) for key in ("lr", *OPTIMIZER_KEYS[config.name])}
     options["betas"] = tuple(config.betas)
     if config.name == "madam":
         stacked = madam.Madam(groups, **options)
-        madam.allocate(stacked)
+        madam.allocate(stacked, stateful)
         return stacked
     # The fused kernels work in place, so the step has nothing to allocate.
     kind = torch.optim.AdamW if config.name == "adamw" else torch.optim.Adam
     optimizer = kind(groups, fused=True, **options)
     moments = ["exp_avg", "exp_avg_sq"] + (["max_exp_avg_sq"] if config.amsgrad else [])
-    for param in (param for group in groups for param in group["params"]):
+    for param in (param for group in groups for param in group["params"] if param in stateful):
         step = torch.zeros((), dtype=torch.float32, device=param.device)
         optimizer.state[param] = {"step": step} | {key: torch.zeros_like(param) for key in moments}
     return optimizer

@@ -13,17 +13,19 @@ _ALIGNMENT, _ROW = 64, 4096
 
 class Gradients:
     def __init__(self, parameters: Iterable[Tensor]) -> None:
-        self._params = list(parameters)
-        if len({param.dtype for param in self._params}) != 1:
+        self.params = list(parameters)
+        if not self.params:
+            raise Refused("All the model's parameters are frozen, so there is nothing to train.")
+        if len({param.dtype for param in self.params}) != 1:
             raise Refused("The model's parameters must share one dtype. Use the key `precision`.")
-        sizes = [_round_up(param.numel(), _ALIGNMENT) for param in self._params]
-        self.flat = self._params[0].new_zeros(_round_up(sum(sizes), _ROW))
+        sizes = [_round_up(param.numel(), _ALIGNMENT) for param in self.params]
+        self.flat = self.params[0].new_zeros(_round_up(sum(sizes), _ROW))
         starts = accumulate(sizes[:-1], initial=0)
         # Through `data`, each view has a version counter of its own, which autograd advances when
         # it adds a gradient. Unlike a hook for each parameter, that runs no Python in a pass.
         self._views = [
             self.flat[start : start + param.numel()].view_as(param).data
-            for param, start in zip(self._params, starts, strict=True)
+            for param, start in zip(self.params, starts, strict=True)
         ]
         self.zero()
 
@@ -36,7 +38,7 @@ class Gradients:
     def zero(self) -> None:
         self.flat.zero_()
         self._versions = [view._version for view in self._views]
-        for param, view in zip(self._params, self._views, strict=True):
+        for param, view in zip(self.params, self._views, strict=True):
             if param.grad is not view:
                 param.grad = view
 
@@ -48,7 +50,7 @@ class Gradients:
 
     def keep_only(self, touched: int) -> None:
         """Hide the others until `zero`, so the optimizer neither moves nor decays their weights."""
-        for number, param in enumerate(self._params):
+        for number, param in enumerate(self.params):
             if not touched >> number & 1:
                 param.grad = None
 

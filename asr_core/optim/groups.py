@@ -20,11 +20,18 @@ class GroupConfig:
         require_not_negative("optim.groups", self, "lr_scale", "weight_decay")
 
 
+def frozen_for_good(model: nn.Module) -> dict[nn.Parameter, str]:
+    """With their names. Unless a model says otherwise, any may be unfrozen later."""
+    named = () if getattr(model, "thaws", True) else model.named_parameters()
+    return {param: name for name, param in named if not param.requires_grad}
+
+
 def parameter_groups(
     model: nn.Module, rules: Sequence[GroupConfig], lr: float
 ) -> list[dict[str, Any]]:
     """For an optimizer. Those that no rule matches come first, and the first match wins."""
-    left, groups = dict(model.named_parameters()), []
+    left, frozen = dict(model.named_parameters()), frozen_for_good(model)
+    groups: list[dict[str, Any]] = []
     for rule in rules:
         if not (names := [name for name in left if fnmatchcase(name, rule.match)]):
             beginnings = dict.fromkeys(
@@ -37,4 +44,7 @@ def parameter_groups(
         options = {} if rule.weight_decay is None else {"weight_decay": rule.weight_decay}
         members = [left.pop(name) for name in names]
         groups.append({"params": members, "lr": lr * rule.lr_scale, **options})
-    return [{"params": list(left.values()), "lr": lr}, *groups] if left else groups
+    groups = [{"params": list(left.values()), "lr": lr}, *groups] if left else groups
+    for group in groups:
+        group["params"] = [param for param in group["params"] if param not in frozen]
+    return groups

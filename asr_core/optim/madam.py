@@ -1,7 +1,7 @@
 """Madam (Povey, 2021): Adam that holds each weight matrix near its first RMS."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from asr_core.optim.stacks import EMPTY, Stack, Stacks
 
 _FATAL_NON_FINITE_STEPS = 20
 Numbers = Sequence[Any]  # floats, or tensors without dimensions
+Sums = Sequence[float]  # the squared norm of a group's gradient, and what it has been lately
 
 
 class Madam(torch.optim.Optimizer):
@@ -55,11 +56,11 @@ class Madam(torch.optim.Optimizer):
             "l2_period": l2_period,
         }
         super().__init__(params, defaults)
-        self._stacks = Stacks()
+        self._stacks, self._pooled = Stacks(), dict[int, Sums]()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._stacks = Stacks()
+        self._stacks, self._pooled = Stacks(), {}
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         check_options({**self.defaults, **param_group})
@@ -81,10 +82,13 @@ class Madam(torch.optim.Optimizer):
             loss = closure() if closure else None
         for group in self.param_groups:
             stacks = self._active_stacks(group)
-            if stacks and (scale := _gradient_scale(stacks, group)) is not None:
+            if stacks and (scale := self._scale(stacks, group)) is not None:
                 for stack in stacks:
                     self._update(stack, group, *_advance(stack, scale, group))
         return loss
+
+    def _scale(self, stacks: list[Stack], group: dict[str, Any]) -> float | None:
+        return _gradient_scale(stacks, group, self._pooled.pop(id(group), None))
 
     def _active_stacks(self, group: dict[str, Any]) -> list[Stack]:
         active = [param for param in group["params"] if param.grad is not None]
@@ -154,7 +158,7 @@ class Planner:
             self._stacks, self._touched = list(map(self._optimizer._active_stacks, groups)), touched
         for group, stacks in zip(groups, self._stacks, strict=True):
             is_limited = bool(stacks) and math.isfinite(group["limit_grad_factor"])
-            scale = _gradient_scale(stacks, group) if is_limited else 1.0
+            scale = self._optimizer._scale(stacks, group) if is_limited else 1.0
             for stack in stacks:
                 form, values = _advance(stack, scale or 0.0, group)
                 moves.append(Move(stack, group, form._replace(is_scaled=is_limited)))
@@ -177,17 +181,36 @@ def _advance(stack: Stack, scale: float, group: dict[str, Any]) -> tuple[Form, N
     return form, (scale, rate, (1 - beta2**step) ** -0.5, gain)
 
 
-def allocate(optimizer: Madam) -> None:
+def allocate(optimizer: Madam, only: Container[Tensor] | None = None) -> None:
     """Take now all the memory that steps will need, also for parameters that are frozen."""
     for group in optimizer.param_groups:
-        optimizer._stacks.add(optimizer.state, group["params"], group["grad_norm_buffer_size"])
+        params = [param for param in group["params"] if only is None or param in only]
+        optimizer._stacks.add(optimizer.state, params, group["grad_norm_buffer_size"])
+
+
+def is_limited(optimizer: Madam) -> bool:
+    return any(math.isfinite(group["limit_grad_factor"]) for group in optimizer.param_groups)
+
+
+def limiter_sums(optimizer: Madam) -> list[Sums]:
+    """For each group, over the parameters that have gradients here."""
+    by_group = map(optimizer._active_stacks, optimizer.param_groups)
+    return [_sums(stacks, _squared_norms(stacks)) if stacks else (0, 0) for stacks in by_group]
+
+
+def take_sums(optimizer: Madam, by_rank: list[list[Sums]]) -> None:
+    """For the next step, in which the limiter is to judge all ranks' parameters together."""
+    totals = np.sum(by_rank, axis=0).tolist()
+    optimizer._pooled = dict(zip(map(id, optimizer.param_groups), totals, strict=True))
 
 
 def _gradients(stack: Stack) -> list[Any]:
     return [param.grad for param in stack.params]
 
 
-def _gradient_scale(stacks: list[Stack], group: dict[str, Any]) -> float | None:
+def _gradient_scale(
+    stacks: list[Stack], group: dict[str, Any], pooled: Sums | None
+) -> float | None:
     """The limiter's factor for the group's gradients, or None to skip the step."""
     squares = _squared_norms(stacks)
     total = float(squares.sum())
@@ -201,18 +224,23 @@ def _gradient_scale(stacks: list[Stack], group: dict[str, Any]) -> float | None:
     if math.isinf(group["limit_grad_factor"]):
         return 1.0 if math.isfinite(total) else None
 
-    histories = [stack.grad_norm_history.numpy() for stack in stacks]
-    history = np.concatenate(histories)
-    filled = (history != EMPTY).sum(axis=1)
-    means = np.where(filled, history.clip(min=0).sum(axis=1) / filled.clip(min=1), squares)
-    allowed = group["limit_grad_factor"] ** 2 * float(means.sum())
+    total, usual = pooled or _sums(stacks, squares)
+    allowed = group["limit_grad_factor"] ** 2 * usual
     # A history of zeros allows nothing, and scaling by it would stop learning for good.
     shrink = allowed / total if 0 < allowed < total else 1.0
     kept = shrink * squares if math.isfinite(total) else np.full_like(squares, EMPTY)
-    for stack, rows in zip(stacks, histories, strict=True):
+    for stack in stacks:
+        rows = stack.grad_norm_history.numpy()
         slot = stack.step.numpy()[0] % rows.shape[1]
         rows[:, slot], kept = kept[: len(rows)], kept[len(rows) :]
     return math.sqrt(shrink) if math.isfinite(total) else 0.0
+
+
+def _sums(stacks: list[Stack], squares: np.ndarray) -> Sums:
+    history = np.concatenate([stack.grad_norm_history.numpy() for stack in stacks])
+    filled = (history != EMPTY).sum(axis=1)
+    means = np.where(filled, history.clip(min=0).sum(axis=1) / filled.clip(min=1), squares)
+    return float(squares.sum()), float(means.sum())
 
 
 def _squared_norms(stacks: list[Stack]) -> np.ndarray:

@@ -7,13 +7,16 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from asr_core.distributed.group import Group
 from asr_core.errors import Refused
 from asr_core.optim.average import MovingAverage
 from asr_core.optim.build import OptimConfig, build_optimizer
 from asr_core.optim.gradients import Gradients
+from asr_core.optim.groups import frozen_for_good
 from asr_core.optim.own import OwnOptimizer
 from asr_core.optim.precision import LossScale
 from asr_core.optim.schedules import Factor, Schedule, ScheduleConfig, own_factor
+from asr_core.optim.sharding import Shard, Together
 
 BuildOptimizer = Callable[[Any], Optimizer | Sequence[Optimizer]]
 
@@ -21,7 +24,8 @@ BuildOptimizer = Callable[[Any], Optimizer | Sequence[Optimizer]]
 class Optimization:
     """Takes all its memory when it is made, so that later only activations can fail to fit.
 
-    `build` and `factor` are a recipe's own, in place of what `optim` and `schedule` choose.
+    `build` and `factor` are a recipe's own, in place of what `optim` and `schedule` choose. The
+    optimizer's state is divided among the ranks of `shards`.
     """
 
     def __init__(
@@ -34,7 +38,9 @@ class Optimization:
         ema_decay: float | None = None,
         build: BuildOptimizer | None = None,
         factor: Factor | None = None,
+        shards: Group | None = None,
     ) -> None:
+        self.frozen = frozen_for_good(model)
         factor = own_factor(schedule, factor)
         if build and (optim.groups or optim.name == "custom"):
             key = "optim.groups" if optim.groups else "optim=custom"
@@ -44,18 +50,25 @@ class Optimization:
             if schedule.factor is not None and not factor:
                 raise Refused("schedule.factor would replace your optimizer's lr. Drop it.")
             build = build or partial(build_optimizer, config=optim)
-            self.optimizer = OwnOptimizer(model, partial(build, model))
+            self.optimizer = OwnOptimizer(model, partial(build, model), shards)
+            self.shard, self._parts = self.optimizer.shard, self.optimizer.parts
             self.name, self.gradients = self.optimizer.name, self.optimizer.gradients
             self.schedule = Schedule(schedule, 1.0, factor)
             self._scales = [float(group["lr"]) for group in self.optimizer.param_groups]
-            self._logged_scale = self._scales[0]
+            self.logged_scale = self._scales[0]
         else:
-            self.name, self.gradients = optim.name, Gradients(model.parameters())
-            self.optimizer = build_optimizer(model, optim)
+            trained = [param for param in model.parameters() if param not in self.frozen]
+            self.name, self.gradients, self.shard = (
+                optim.name,
+                Gradients(trained),
+                Shard(trained, shards),
+            )
+            self.optimizer = build_optimizer(model, optim, self.shard.own)
+            self._parts = [self.optimizer]
             self.schedule = Schedule(schedule, optim.lr, factor)
             scales = [1.0, *(rule.lr_scale for rule in optim.groups)]
             self._scales = scales[-len(self.optimizer.param_groups) :]  # the first may be empty
-            self._logged_scale = 1.0
+            self.logged_scale = 1.0
         self._rates = [group["lr"] for group in self.optimizer.param_groups]
         self._rate = 0.0
         self.scale = LossScale(precision)
@@ -69,27 +82,37 @@ class Optimization:
                 "The optimizer's groups or their lr have been changed from outside, which a resume "
                 "could not repeat. Give start_training a `schedule` in place of a scheduler."
             )
+        if thawed := [name for param, name in self.frozen.items() if param.requires_grad]:
+            raise Refused(
+                f"{thawed[0]} was frozen for the whole run, and has no optimizer state. Have it "
+                "trained from the start, or set the model's `thaws` to True."
+            )
         self._rate = self.schedule.next_rate
         self._rates = [self._rate * scale for scale in self._scales]
         for group, rate in zip(groups, self._rates, strict=True):
             group["lr"] = rate
 
     def step(
-        self, gradient_factor: float, touched: int, replayed: Callable[[int], None] | None = None
+        self,
+        gradient_factor: float,
+        touched: int,
+        replayed: Callable[[int], None] | None = None,
+        together: Together = lambda work: work(),
     ) -> dict[str, float]:
         """Move the parameters whose bits are set in `touched`; return the step's metrics.
 
-        `replayed` stands in for the optimizer's own step.
+        `replayed` stands in for the optimizer's own step. `together` runs local work, and returns
+        once that has succeeded on all ranks.
         """
+        touched &= self.shard.bits
         self.gradients.keep_only(touched)
         self.gradients.flat.mul_(gradient_factor)
-        if replayed:
-            replayed(touched)
-        else:
-            self.optimizer.step()
+        self.shard.pool_limits(self._parts, together)
+        together(partial(replayed, touched) if replayed else self.optimizer.step)
+        self.shard.share_weights()
         if self.average:
             self.average.update()
-        metrics = {"lr": self._rate * self._logged_scale}
+        metrics = {"lr": self._rate * self.logged_scale}
         if self.scale.enabled:
             metrics["loss_scale"] = self.scale.value
         self.schedule.steps += 1

@@ -17,9 +17,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from asr_core import trees
+from asr_core.distributed.group import Group
 from asr_core.errors import Ended, Refused
 from asr_core.oom import is_out_of_memory
 from asr_core.optim.gradients import Gradients
+from asr_core.optim.groups import frozen_for_good
+from asr_core.optim.sharding import Shard, require_separable
 
 Build = Callable[[], Optimizer | Sequence[Optimizer]]
 REST = "(optimizers)"  # in a state, beside the parameters' names
@@ -29,34 +32,42 @@ _NOT_STATE = ("params", "param_names", "lr")
 class OwnOptimizer:
     """One optimizer, or several that divide the parameters. Its state goes by their names."""
 
-    def __init__(self, model: nn.Module, build: Build) -> None:
-        self._named = dict(model.named_parameters())
+    def __init__(self, model: nn.Module, build: Build, group: Group | None = None) -> None:
+        """With a `group`, it has only this rank's shard of the state."""
+        self._named, self._frozen = dict(model.named_parameters()), frozen_for_good(model)
         self._device = next(model.parameters()).device
         self._held: dict[str, Tensor] = {}  # in place of state that is still to come
-        self._try_out(build)
+        self._take(build())
+        self.gradients = Gradients(self._trained())
+        self.shard = Shard(self.gradients.params, group)
+        self._try_out()
+        if group:
+            require_separable(lambda: _listed(build()), self.gradients.params)
+            self.gradients.zero()
         gc.collect()  # an optimizer with hooks refers to itself
         self._take(build())
+        self._drop_state_of_others()
         self._reserve()
 
     @property
     def name(self) -> str:
-        return "+".join(type(part).__name__ for part in self._parts)
+        return "+".join(type(part).__name__ for part in self.parts)
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
-        return [group for part in self._parts for group in part.param_groups]
+        return [group for part in self.parts for group in part.param_groups]
 
     def step(self) -> None:
         for name in list(self._held):
             if name == REST or self._named[name].grad is not None:
                 del self._held[name]
-        for part in self._parts:
+        for part in self.parts:
             part.step()
 
     def state_dict(self) -> dict[str, Any]:
         """Without the options, which come from the recipe; with what steps write beside them."""
         by_name, rest = dict[str, Any](), []
-        for part, built in zip(self._parts, self._as_built, strict=True):
+        for part, built in zip(self.parts, self._as_built, strict=True):
             whole, names = dict(part.state_dict()), self._names_in(part)
             state, groups = dict(whole.pop("state")), whole.pop("param_groups")
             by_name |= {name: state.pop(n) for n, name in enumerate(names) if n in state}
@@ -76,7 +87,7 @@ class OwnOptimizer:
         """`read` gives the state, once there is room for it."""
         self._held = {}
         state = read()
-        for part, rest in zip(self._parts, state[REST], strict=True):
+        for part, rest in zip(self.parts, state[REST], strict=True):
             names, whole = self._names_in(part), part.state_dict()
             groups = whole["param_groups"] if _has_own_format(part) else part.param_groups
             changes = dict(rest["groups"])
@@ -96,15 +107,15 @@ class OwnOptimizer:
         self._reserve()
 
     def _take(self, built: Optimizer | Sequence[Optimizer]) -> None:
-        self._parts = list(built) if isinstance(built, Sequence) else [built]
-        if not self._parts or not all(isinstance(part, Optimizer) for part in self._parts):
+        self.parts = _listed(built)
+        if not self.parts or not all(isinstance(part, Optimizer) for part in self.parts):
             raise Refused("build_optimizer must return a torch optimizer, or a list of them.")
         self._as_built = [
             [
                 copy.deepcopy({k: group[k] for k in group if k not in _NOT_STATE})
                 for group in part.param_groups
             ]
-            for part in self._parts
+            for part in self.parts
         ]
 
     def _names_in(self, part: Optimizer) -> list[str]:
@@ -117,10 +128,17 @@ class OwnOptimizer:
                 "trained into the model."
             ) from None
 
-    def _try_out(self, build: Build) -> None:
-        weights = [param.detach().to("cpu", copy=True) for param in self._named.values()]
-        self._take(build())
-        self.gradients = Gradients(self._trained())
+    def _drop_state_of_others(self) -> None:
+        """Some optimizers make theirs when they are built."""
+        for part in self.parts:
+            for param in [*self.shard.elsewhere, *self._frozen]:
+                part.state.pop(param, None)
+
+    def _try_out(self) -> None:
+        here = set(self._named.values()) - self.shard.elsewhere - self._frozen.keys()
+        weights = {param: param.detach().to("cpu", copy=True) for param in here}
+        self._drop_state_of_others()
+        self.gradients.keep_only(self.shard.bits)
         rates = [group.get("lr") for group in self.param_groups]
         self.gradients.flat.normal_(0, 1e-3)
         try:
@@ -145,13 +163,13 @@ class OwnOptimizer:
             for name, entries in state.items()
             if name != REST
         }
-        for param, before in zip(self._named.values(), weights, strict=True):
+        for param, before in weights.items():
             param.detach().copy_(before)
         self.gradients.zero()
-        self._parts = []
+        self.parts = []
 
     def _trained(self) -> list[nn.Parameter]:
-        names = [name for part in self._parts for name in self._names_in(part)]
+        names = [name for part in self.parts for name in self._names_in(part)]
         counts = Counter(names)
         for name, param in self._named.items():
             if counts[name] > 1 or (param.requires_grad and not counts[name]):
@@ -159,7 +177,11 @@ class OwnOptimizer:
                     f"{name} is in {counts[name]} of the optimizer's groups. Put each parameter "
                     "into one, or freeze it with requires_grad_(False)."
                 )
-        return [param for name, param in self._named.items() if counts[name]]
+        return [
+            param
+            for name, param in self._named.items()
+            if counts[name] and param not in self._frozen
+        ]
 
     def _bytes_by_name(self, state: dict[str, Any]) -> dict[str, int]:
         return {
@@ -177,6 +199,10 @@ class OwnOptimizer:
             for name, size in missing.items()
             if size > 0
         }
+
+
+def _listed(built: Optimizer | Sequence[Optimizer]) -> list[Optimizer]:
+    return list(built) if isinstance(built, Sequence) else [built]
 
 
 def _has_own_format(optimizer: Optimizer) -> bool:

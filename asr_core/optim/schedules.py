@@ -22,6 +22,7 @@ SCHEDULE_KEYS = {
     "epoch_decay": _BY_EPOCH,
     "tri_stage": ("warmup_steps", "hold_steps", "decay_steps", "initial_scale", "final_scale"),
     "cosine": ("warmup_steps", "decay_steps", "final_scale"),
+    "linear": ("warmup_steps", "decay_steps", "final_scale"),
     "custom": ("target", "args"),
 }
 Factor = Callable[[int, int], float]  # of the step, from 1, and the epoch, from 0
@@ -53,7 +54,8 @@ class ScheduleConfig:
             has_target, "schedule.target", "null", "a function's dotted name, as schedule=custom"
         )
         for key in ("decay_per_epoch", "final_scale"):
-            if (value := getattr(self, key)) == 0 and (self.name, key) == ("cosine", "final_scale"):
+            may_be_zero = key == "final_scale" and self.name in ("cosine", "linear")
+            if (value := getattr(self, key)) == 0 and may_be_zero:
                 continue
             require(0 < value <= 1, f"schedule.{key}", value, "above 0 and at most 1")
 
@@ -81,9 +83,9 @@ def learning_rate(config: ScheduleConfig, peak: float, step: int, epoch: int) ->
                 return peak * (config.initial_scale + (1 - config.initial_scale) * warmed)
             decayed = (step - config.warmup_steps - config.hold_steps) / config.decay_steps
             return float(peak * config.final_scale ** min(1.0, max(0.0, decayed)))
-        case "cosine":
+        case "cosine" | "linear":
             decayed = min(1.0, (step - config.warmup_steps) / config.decay_steps)
-            left = (1 + math.cos(math.pi * decayed)) / 2
+            left = 1 - decayed if config.name == "linear" else (1 + math.cos(math.pi * decayed)) / 2
             return peak * (warmed if warmed < 1 else left + (1 - left) * config.final_scale)
     return peak
 

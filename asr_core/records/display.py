@@ -7,7 +7,10 @@ from typing import Any
 
 from tqdm import tqdm
 
+from asr_core.records.journal import own_metrics
+
 log = logging.getLogger(__name__)
+_MOST_METRICS = 3  # of the recipe's own
 _LONGEST_SILENCE_SECONDS = 60
 
 
@@ -45,9 +48,11 @@ class Display:
             return float(sum(metrics[key] for metrics in self._recent))
 
         count, wall = len(self._recent), total("wall_seconds")
+        names = [x for x in own_metrics(last) if all(x in each for each in self._recent)]
+        own = "".join(f"{name} {total(name) / count:.4g}  " for name in names[:_MOST_METRICS])
         return (
             f"step {last['step']}/{self._last_step}  epoch {last['epoch']}  "
-            f"loss {total('loss') / count:.4f}  lr {last['lr']:.2e}  "
+            f"loss {total('loss') / count:.4f}  {own}lr {last['lr']:.2e}  "
             f"{total('audio_seconds') / wall:.1f} audio s/s  "
             f"padding {total('padding') / count:.0%}  "
             f"data wait {total('data_wait_seconds') / wall:.0%}  "

@@ -56,6 +56,11 @@ def check_names(metrics: Iterable[str], taken: Collection[str] = _OUR_NAMES) -> 
             raise Refused(f"The records have a {name} of their own. Give the metric another name.")
 
 
+def own_metrics(line: dict[str, Any]) -> list[str]:
+    """The names of the recipe's in an update's line, without its losses."""
+    return [x for x in line if x not in {*_OUR_NAMES, "accelerated"} and not x.endswith("loss")]
+
+
 def read_records(path: Path) -> Iterator[dict[str, Any]]:
     """The lines of a JSON Lines file, but for any that a crash has torn."""
     if path.exists():

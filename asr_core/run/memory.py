@@ -61,6 +61,7 @@ class Memory:
     def __init__(self, device: torch.device, limit_mb: float | None) -> None:
         self.device = device
         self.limit_mb = limit_mb
+        self.remedy = ""  # a sentence for any refusal for want of memory, if a setting would help
         self._sampled_mb = 0.0
         self._previous_limits = resource.getrlimit(resource.RLIMIT_DATA)
 

@@ -1,8 +1,9 @@
 """One checkpoint on disk: a self-describing folder without pickles."""
 
+import json
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -16,15 +17,18 @@ from torch import Tensor
 
 from asr_core import __version__, files
 from asr_core.errors import Refused
+from asr_core.stored import parts
 from asr_core.stored.ranking import Ranking
 from asr_core.tokenizer import Tokenizer
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 MODEL, OPTIMIZER = "model.safetensors", "optimizer.safetensors"
 EMA, EXTRA = "ema.safetensors", "extra.safetensors"  # the moving average; a recipe's own state
 STATE, CONFIG, TOKENIZER, SOURCE = "state.json", "config.yaml", "tokenizer.model", "model.py"
 MODULES = "modules.zip"  # the neighbours that SOURCE imports, if any
+DESCRIPTION = "pretrained.json"  # so that a pretrained model needs neither hub nor folder again
 CHECKSUMS = "checksums.sha256"
+DROP_OPTIMIZER = "Set checkpoint.reset_optimizer=true to go on with fresh optimizer state."
 _FILE_NAME = re.compile(r"\w[\w.-]*")
 _FILES_OF_VERSION_1 = (MODEL, OPTIMIZER, STATE, CONFIG, TOKENIZER)
 _TENSOR_FILES = (MODEL, OPTIMIZER, EMA, EXTRA)
@@ -37,6 +41,9 @@ class Contents:
     state: dict[str, Any]
     attachments: dict[str, bytes]  # the config, the tokenizer and the model's source
     more: dict[str, dict[str, Tensor]] = field(default_factory=dict)  # EMA and EXTRA, if any
+    optimizer_parts: Sequence[
+        Path
+    ] = ()  # files that the ranks have written, in place of `optimizer`
 
     @property
     def tensor_files(self) -> dict[str, dict[str, Tensor]]:
@@ -45,8 +52,11 @@ class Contents:
     @property
     def version(self) -> int:
         """The lowest that can hold it."""
-        state = self.state
-        if "language" in yaml.safe_load(self.attachments[CONFIG]).get("text", {}):
+        state, config = self.state, yaml.safe_load(self.attachments[CONFIG])
+        description = json.loads(self.attachments.get(DESCRIPTION, "{}"))
+        if "version" in description or "lora_rank" in (config.get("model") or {}):
+            return 4
+        if "language" in config.get("text", {}):
             return 3
         is_plain = TOKENIZER in self.attachments and not self.more and "optimizer" not in state
         is_as_in_1 = is_plain and state["plan"]["version"] == 1 and Ranking.of(state) == Ranking()
@@ -58,16 +68,23 @@ class Contents:
         return sum(t.nbytes for t in tensors) + sum(map(len, self.attachments.values()))
 
 
+def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
+    try:
+        save_file({key: t.contiguous() for key, t in tensors.items()}, path)
+    except safetensors.SafetensorError as error:
+        raise OSError(str(error)) from error
+
+
 def write_checkpoint(folder: Path, contents: Contents) -> None:
     with files.whole_folder(folder) as partial:
         versions = {"format_version": contents.version, "written_by": __version__}
         names = sorted([STATE, *contents.tensor_files, *contents.attachments])
         files.write_json(partial / STATE, contents.state | versions | {"files": names})
         for name, tensors in contents.tensor_files.items():
-            try:
-                save_file({key: t.contiguous() for key, t in tensors.items()}, partial / name)
-            except safetensors.SafetensorError as error:
-                raise OSError(str(error)) from error
+            if name == OPTIMIZER and contents.optimizer_parts:
+                parts.join(contents.optimizer_parts, partial / name)
+            else:
+                write_tensors(partial / name, tensors)
             os.chmod(partial / name, (partial / STATE).stat().st_mode)  # it ignores the umask
         for name, content in contents.attachments.items():
             (partial / name).write_bytes(content)
@@ -148,8 +165,7 @@ class Checkpoint:
         return {name: (self.folder / name).read_bytes() for name in names}
 
     def read(self, name: str, key: str) -> Tensor:
-        with self._open(name) as file:
-            return file.get_tensor(key)
+        return dict(self.read_each(name, [key]))[key]
 
     def read_each(self, name: str, keys: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
         with self._open(name) as file:

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from asr_core import files
 from asr_core.errors import Refused
-from asr_core.stored.format import CHECKSUMS, MODEL, STATE, Checkpoint
+from asr_core.stored.fairseq import FairseqFile, is_fairseq
+from asr_core.stored.format import CHECKSUMS, MODEL, OPTIMIZER, STATE, Checkpoint
 from asr_core.stored.ranking import Ranking
 
 log = logging.getLogger(__name__)
@@ -27,6 +28,10 @@ class Store:
 
     def path(self, step: int) -> Path:
         return self.folder / f"step-{step:08d}"
+
+    def part(self, step: int, rank: int) -> Path:
+        """Where a rank puts its shard of the optimizer's state, until the checkpoint is written."""
+        return self.folder / f".{self.path(step).name}.parts" / str(rank) / OPTIMIZER
 
     def steps(self) -> list[int]:
         """Newest first."""
@@ -116,6 +121,8 @@ def warn_of_damage(damaged: dict[Path, str]) -> None:
 
 def open_model(path: str | Path) -> Checkpoint:
     """For a command that uses a finished model."""
-    checkpoint, damaged = open_checkpoint(Path(path).expanduser(), "the model")
+    if (path := Path(path).expanduser()).is_file() and is_fairseq(path):
+        return FairseqFile(path)
+    checkpoint, damaged = open_checkpoint(path, "the model")
     warn_of_damage(damaged)
     return checkpoint

@@ -62,5 +62,10 @@ class TextConfig:
             return text.upper() if self.case == "upper" else text.lower()
         return (case.upper if self.case == "upper" else case.lower)(text, self._code(language))
 
+    def symbols_in_case(self, symbols: list[str]) -> list[str]:
+        """A vocabulary with its single letters in the chosen case, unless that would merge some."""
+        cased = [self.in_case(x) if len(x) == len(self.in_case(x)) == 1 else x for x in symbols]
+        return cased if len(set(cased)) == len(cased) else symbols
+
     def _code(self, own: str | None) -> str | None:
         return next(filter(None, map(code_of, filter(None, (own, self.language)))), None)

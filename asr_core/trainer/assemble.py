@@ -1,5 +1,6 @@
 """Wiring a trainer. This is the one place that sees all its parts."""
 
+import copy
 import logging
 import math
 from collections.abc import Callable
@@ -91,7 +92,9 @@ def assemble(
     writer = stack.enter_context(closing(Writer(Store(exp_dir), cfg.checkpoint)))
     clock = stack.enter_context(closing(DeviceClock.of(group.device)))
 
-    trained, events = group.together_untimed(lambda: allocate(cfg, recipe, beginning, memory))
+    trained, events = group.together_untimed(
+        lambda: allocate(cfg, recipe, beginning, memory, group)
+    )
     model, objective = trained.model, partial(loss, **trained.extra.objects)
     rate = rate_for_validation(data.dev, cfg.text)
     measure = Measure(
@@ -186,10 +189,15 @@ def _introduce(
     cfg: RunConfig, trained: Trained, tokenizer: Tokenizer | None, group: Group, workers: int
 ) -> None:
     count = sum(param.numel() for param in trained.model.parameters())
+    trainable = sum(param.numel() for param in trained.optimization.gradients.params)
+    of_which = f" ({trainable / 1e6:.2f} M trained)" if trainable < count else ""
+    sharded = " in shards" if trained.optimization.shard.group else ""
     schedule = "its own schedule" if trained.optimization.schedule.factor else cfg.schedule.name
     log.info(
-        f"{count / 1e6:.2f} M parameters, {len(tokenizer) if tokenizer else 'no'} tokens, "
-        f"{trained.optimization.name} with {schedule}, {cfg.train.batch_seconds:g} s an update; "
+        f"{count / 1e6:.2f} M parameters{of_which}, "
+        f"{len(tokenizer) if tokenizer else 'no'} tokens, "
+        f"{trained.optimization.name}{sharded} with {schedule}, "
+        f"{cfg.train.batch_seconds:g} s an update; "
         f"{cfg.precision} on {group.size} x {group.device.type}, {torch.get_num_threads()} threads "
         f"and {workers} loader workers each; writing to {cfg.exp_dir}"
     )
@@ -209,6 +217,8 @@ def _limits(
     # Left out where they are as in 0.1, whose limits then still hold.
     if isinstance(optimization.optimizer, OwnOptimizer) or optimization.average or extra:
         conditions["beside"] = [optimization.name, bool(optimization.average), extra]
+    if shards := optimization.shard.group:
+        conditions["shards"] = shards.size
     if (cost := trained.model.utterance_cost(10.0, 100)) != attention_cost(10.0, 100):
         conditions["cost"] = float(cost)
     return Limits({"train": train.budget, "dev": dev.budget}, conditions)
@@ -220,7 +230,9 @@ def _attachments(
     model: SpeechModel,
     build: Callable[..., SpeechModel],
 ) -> dict[str, bytes]:
-    attachments = {layout.CONFIG: to_yaml(cfg).encode()}
+    unsharded = copy.copy(cfg)  # a checkpoint is the same either way
+    unsharded.distributed = replace(cfg.distributed, shard_optimizer=False)
+    attachments = {layout.CONFIG: to_yaml(unsharded).encode()}
     if tokenizer:
         attachments[layout.TOKENIZER] = tokenizer.model
     return attachments | source_files(model, build) | model.attachments()

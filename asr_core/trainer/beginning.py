@@ -13,7 +13,6 @@ import torch
 from asr_core import processes
 from asr_core.batching.share import SetAside
 from asr_core.batching.tolerance import check_share
-from asr_core.checkpoint.config import CheckpointConfig
 from asr_core.checkpoint.origin import Origin, find_origin
 from asr_core.config import RunConfig
 from asr_core.data import pins
@@ -26,12 +25,12 @@ from asr_core.layers.speech_model import SpeechModel, building_for
 from asr_core.optim import precision
 from asr_core.optim.optimization import Optimization
 from asr_core.randomness import seed_all
-from asr_core.run.fitting import under_the_cap
-from asr_core.run.memory import Memory
+from asr_core.run.fitting import Copies, under_the_cap
+from asr_core.run.memory import MB, Memory
 from asr_core.seeds import derive_seed
 from asr_core.stored.ranking import Ranking
 from asr_core.stored.store import Store
-from asr_core.trainer import restore
+from asr_core.trainer import imported, restore
 from asr_core.trainer.extra_state import ExtraState
 from asr_core.trainer.recipe import Recipe
 from asr_core.trainer.state import RunState
@@ -54,8 +53,10 @@ def settle(
 ) -> Beginning:
     """All that can be decided and checked without the model. This settles parts of `cfg` too."""
     store = Store(Path(cfg.exp_dir))
-    origin = _agree_on_origin(group, store, cfg.checkpoint)
-    goes_on = origin.checkpoint if origin.kind != "finetune" else None
+    origin = _agree_on_origin(group, store, cfg)
+    goes_on = origin.goes_on
+    if origin.imported:
+        imported.check_settings(cfg, origin.imported, keeps_step=origin.kind == "restore")
     cfg.keep_text_rules(goes_on.config if goes_on else None)
     if goes_on and cfg.text.rules == 1:
         log.info(
@@ -88,7 +89,7 @@ def settle(
 
 
 def allocate(
-    cfg: RunConfig, recipe: Recipe, beginning: Beginning, memory: Memory
+    cfg: RunConfig, recipe: Recipe, beginning: Beginning, memory: Memory, group: Group
 ) -> tuple[Trained, list[dict[str, Any]]]:
     """Build and restore all that lasts, under the cap; also return the events that say how.
 
@@ -99,7 +100,9 @@ def allocate(
     build_model = building_for(folder)(recipe.build_model)
     pieces = tokenizer.pieces if tokenizer else []
     build = partial(build_model, len(pieces))
-    with under_the_cap(memory, build, copies=4 + cfg.optim.amsgrad + bool(cfg.train.ema_decay)):
+    is_sharded = cfg.distributed.shard_optimizer and group.size > 1
+    copies = Copies(1 + bool(cfg.train.ema_decay), 2 + cfg.optim.amsgrad, group.size, is_sharded)
+    with under_the_cap(memory, build, copies):
         seed_all(derive_seed(cfg.seed, "weights"), device)
         model = build().to(device)
         _check_model(model, cfg.features.sampling_rate)
@@ -114,17 +117,19 @@ def allocate(
             ema_decay=cfg.train.ema_decay,
             build=recipe.build_optimizer,
             factor=recipe.schedule,
+            shards=group if is_sharded else None,
         )
+    memory.remedy = copies.remedy(optimization.gradients.flat.nbytes / MB)
     trained = Trained(model, optimization, extra)
     events = restore.restore_the_rest(cfg, origin, weights, trained, beginning.state)
     extra.check()  # which also finds what no checkpoint could hold
     return trained, events
 
 
-def _agree_on_origin(group: Group, store: Store, config: CheckpointConfig) -> Origin:
+def _agree_on_origin(group: Group, store: Store, cfg: RunConfig) -> Origin:
     """Each rank verifies the checkpoints for itself, as it sees them."""
     group.from_main(store.tidy)
-    origin = group.together_untimed(lambda: find_origin(store, config))
+    origin = group.together_untimed(lambda: find_origin(store, cfg.checkpoint, cfg.text))
     seen = group.gather(origin.checkpoint and (origin.checkpoint.step, origin.checkpoint.digest))
     if len(set(seen)) > 1:
         steps = [each and each[0] for each in seen]
@@ -137,9 +142,9 @@ def _agree_on_origin(group: Group, store: Store, config: CheckpointConfig) -> Or
 
 def _begun_with(cfg: RunConfig, origin: Origin) -> pins.Begun | None:
     """None if this start is to take the data as it is today."""
-    if not origin.checkpoint or origin.kind == "finetune":
+    if not origin.goes_on:
         return None
-    return pins.Begun.of(origin.checkpoint, Path(cfg.exp_dir), origin.resets)
+    return pins.Begun.of(origin.goes_on, Path(cfg.exp_dir), origin.resets)
 
 
 def _agree_on_sets(

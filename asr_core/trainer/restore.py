@@ -16,8 +16,9 @@ from asr_core.config import RunConfig, differences
 from asr_core.data.prepare import TrainingData, warn_of_characters
 from asr_core.errors import Refused
 from asr_core.layers import SpeechModel
-from asr_core.stored.format import EMA
+from asr_core.stored.format import DESCRIPTION, EMA, MODEL
 from asr_core.tokenizer import Tokenizer
+from asr_core.trainer.imported import compare_options
 from asr_core.trainer.state import Meters, Progress, RunState
 from asr_core.trainer.trained import Trained
 
@@ -29,6 +30,7 @@ _PARTS = {
 }
 _PLAN_KEYS = {"seed": "seed", "batch_seconds": "train.batch_seconds", "speeds": "data.speeds"}
 _PLAN_KEYS |= {"shares": "the shares of data.weights", "parts": "their corpora"}
+_PLAN_KEYS |= {"crop_seconds": "data.crop_seconds"}
 
 
 def choose_tokenizer(
@@ -36,7 +38,9 @@ def choose_tokenizer(
 ) -> Tokenizer | None:
     """Weights keep their tokenizer, even on another corpus, unless its settings have changed."""
     if (checkpoint := origin.checkpoint) is None or not checkpoint.pieces:
-        tokenizer = own() or data.tokenizer
+        # Such a model has the architecture that it was saved with, and no head to keep.
+        is_described = checkpoint is not None and checkpoint.has(DESCRIPTION)
+        tokenizer = data.tokenizer if is_described else own() or data.tokenizer
     elif data.tokenizer is None:
         tokenizer = own() and checkpoint.tokenizer
     elif _wants_new_vocabulary(cfg.checkpoint, origin):
@@ -68,8 +72,9 @@ def check_compatible(cfg: RunConfig, origin: Origin, plan: dict[str, Any]) -> No
             f"The features differ from those of {checkpoint} ({listed(changes)}). Put the settings "
             "back, or set checkpoint.partial_weights=true to use the weights all the same."
         )
-    saved = checkpoint.state["plan"]
-    if origin.kind == "finetune" or "reset_dataloader" in origin.resets or saved == plan:
+    if not origin.goes_on or "reset_dataloader" in origin.resets:
+        return
+    if (saved := checkpoint.state["plan"]) == plan:
         return
     changes = [
         f"{key}: {saved.get(name)} -> {plan.get(name)}"
@@ -112,6 +117,8 @@ def restore_weights(
     if checkpoint is None:
         events = [_take_foreign(origin.foreign, model, skip)] if origin.foreign else []
         return Weights([], [], events)
+    if origin.kind == "finetune":
+        skip += filter(model.is_optional, checkpoint.shapes(MODEL).keys() ^ model_tensors(model))
     fresh, removed = load_weights(checkpoint, model, partial=config.partial_weights, skip=skip)
     changes = {"start fresh": fresh, "are dropped": removed}
     return Weights(fresh, [f"weights {k} for {listed(x)}" for k, x in changes.items() if x], [])
@@ -125,6 +132,8 @@ def restore_the_rest(
         return weights.events
     saved, repairs = checkpoint.state, list(weights.repairs)
     resets = list(_PARTS) if origin.kind == "finetune" else origin.resets
+    if origin.imported:  # its data position is in an order of fairseq's
+        resets = [flag for flag in _PARTS if flag in (*resets, "reset_dataloader")]
     if origin.kind != "finetune":
         state.progress = Progress(**saved["progress"])
         state.dev = saved["dev"] if origin.kind == "resume" and not repairs else None
@@ -152,7 +161,9 @@ def restore_the_rest(
     if origin.kind != "finetune" and (done := set(cfg.checkpoint.resets) - set(resets)):
         message += f" Done at an earlier start, and not again: {', '.join(sorted(done))}."
     events = [{"event": origin.kind, "message": message, "kept": kept, "reset": reset}]
-    if changes := differences(checkpoint.config, asdict(cfg)):
+    if origin.imported:
+        events.append(compare_options(cfg, origin.imported, trained.optimization))
+    elif changes := differences(checkpoint.config, asdict(cfg)):
         message = "The config differs from the checkpoint's:\n  " + "\n  ".join(changes)
         events.append({"event": "config_changed", "message": message})
     return events + [{"event": "repair", "message": f"Repaired: {each}."} for each in repairs]

@@ -3,7 +3,10 @@
 import logging
 import time
 from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from asr_core.batching.limits import Limits
 from asr_core.checkpoint import tensors
@@ -32,8 +35,18 @@ def compare_ranks(group: Group, trained: Trained, when: str) -> None:
             )
 
 
+class _Part(NamedTuple):
+    described: dict[str, Any] | None
+    failure: str | None
+
+
+def _require_finite(step: int, saved: dict[str, Tensor]) -> None:
+    if name := tensors.first_non_finite(saved):
+        raise Diverged(step, f"{name} is not finite, so it has not been saved")
+
+
 class Saver:
-    """`save` is a collective; rank 0 writes."""
+    """`save` is a collective; rank 0 writes the checkpoint."""
 
     def __init__(
         self,
@@ -86,7 +99,8 @@ class Saver:
         started = time.perf_counter()
         compare_ranks(group, self._trained, f"at step {step}")
         memory = group.gather(self._limits.state_dict())
-        how = group.from_main(lambda: self._write(memory, wait, last))
+        parts = self._write_parts(step) if self._trained.optimization.shard.group else []
+        how = group.from_main(lambda: self._write(memory, parts, wait, last))
         self._saved_at = time.monotonic()
         if how:
             stall = time.perf_counter() - started
@@ -99,10 +113,7 @@ class Saver:
                 self._writer.finish(self._alive)
                 self._failures = 0
             except SaveFailed as failure:
-                self._failures, self._saved = self._failures + 1, None
-                if last or self._failures >= _FAILURES_IN_A_ROW:
-                    raise
-                self._report("save_failed", str(failure))
+                self._fail(failure, last=last)
         return self._saved
 
     @property
@@ -110,15 +121,42 @@ class Saver:
         """A step is saved a second time only to add its scores."""
         return self._state.progress.step, self._state.dev is not None
 
-    def _write(self, memory: list[dict[str, Any]], wait: bool, last: bool) -> str | None:
+    def _fail(self, failure: SaveFailed, *, last: bool) -> None:
+        self._failures, self._saved = self._failures + 1, None
+        if last or self._failures >= _FAILURES_IN_A_ROW:
+            raise failure
+        self._report("save_failed", str(failure))
+
+    def _write_parts(self, step: int) -> list[_Part]:
+        """Each rank writes its own shard of the optimizer's state, so that none holds it all."""
+
+        def write() -> _Part:
+            described, moments = self._trained.optimizer_state()
+            _require_finite(step, {} if described else moments)
+            try:
+                self._writer.write_part(step, self._group.rank, moments, self._alive)
+            except SaveFailed as failure:
+                return _Part(described, str(failure))
+            return _Part(described, None)
+
+        return self._group.gather_from(write)
+
+    def _write(
+        self, memory: list[dict[str, Any]], parts: list[_Part], wait: bool, last: bool
+    ) -> str | None:
         step = self._state.progress.step
-        contents = self._trained.contents(
-            self._state.state_dict() | {"memory": memory}, self._attachments
-        )
+        if failure := next((part.failure for part in parts if part.failure), None):
+            self._writer.drop_parts(step)
+            self._fail(SaveFailed(failure), last=last)
+            return None
+        state = self._state.state_dict() | {"memory": memory}
+        contents = self._trained.contents(state, self._attachments, [x.described for x in parts])
+        paths = [self._writer.store.part(step, rank) for rank in range(len(parts))]
+        contents = replace(contents, optimizer_parts=paths)
         # In the state of a recipe's own optimizer an infinity may have a meaning.
-        moments = {} if "optimizer" in contents.state else contents.optimizer
-        if name := tensors.first_non_finite(contents.model | moments):
-            raise Diverged(step, f"{name} is not finite, so it has not been saved")
+        _require_finite(
+            step, contents.model | ({} if "optimizer" in contents.state else contents.optimizer)
+        )
         self.mark_saved()
         if self._writer.start(step, contents, may_copy=self._may_copy and not wait):
             return "Saving"

@@ -1,8 +1,10 @@
 """All that updates change, and so all that a checkpoint must hold beside the run's progress."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+from torch import Tensor
 
 from asr_core import trees
 from asr_core.checkpoint import own_state, tensors
@@ -19,17 +21,26 @@ class Trained:
     optimization: Optimization
     extra: ExtraState
 
-    def contents(self, state: dict[str, Any], attachments: dict[str, bytes]) -> Contents:
+    def optimizer_state(self) -> tuple[dict[str, Any] | None, dict[str, Tensor]]:
+        """This rank's: what describes that of a recipe's own optimizer, and the tensors."""
+        optimization = self.optimization
+        if not isinstance(optimizer := optimization.optimizer, OwnOptimizer):
+            return None, tensors.optimizer_tensors(self.model, optimizer)
+        described, moments = own_state.split_optimizer(optimizer)
+        return described, trees.apart(moments)
+
+    def contents(
+        self, state: dict[str, Any], attachments: dict[str, bytes], shards: Sequence[Any] = ()
+    ) -> Contents:
+        """Given what describes each of the optimizer's `shards`, it lacks their tensors."""
         optimization, more = self.optimization, {}
         state = state | {
             "schedule": optimization.schedule.state_dict(),
             "loss_scale": optimization.scale.state_dict(),
         }
-        if isinstance(optimizer := optimization.optimizer, OwnOptimizer):
-            state["optimizer"], moments = own_state.split_optimizer(optimizer)
-            moments = trees.apart(moments)
-        else:
-            moments = tensors.optimizer_tensors(self.model, optimizer)
+        described, moments = (own_state.joined(shards), {}) if shards else self.optimizer_state()
+        if described:
+            state["optimizer"] = described
         if average := optimization.average:
             state["ema_updates"], more[EMA] = average.updates, average.tensors
         if self.extra.objects:
@@ -45,15 +56,19 @@ class Trained:
     def load(self, checkpoint: Checkpoint, fresh: Collection[str]) -> list[str]:
         """All that reset_optimizer would drop, but for `fresh` parameters; return the repairs."""
         optimization, device = self.optimization, self.optimization.gradients.flat.device
+        named = self.model.named_parameters()
+        elsewhere = {name for name, param in named if param in optimization.shard.elsewhere}
+        apart = tensors.Apart(fresh, elsewhere, set(optimization.frozen.values()))
         if isinstance(optimizer := optimization.optimizer, OwnOptimizer):
-            repairs = own_state.load_own_optimizer(checkpoint, optimizer, fresh)
+            repairs = own_state.load_own_optimizer(checkpoint, optimizer, apart)
         else:
             name = optimization.name
-            repairs = tensors.load_optimizer(checkpoint, self.model, optimizer, name, fresh)
-        optimization.scale.load_state_dict(checkpoint.state["loss_scale"])
+            repairs = tensors.load_optimizer(checkpoint, self.model, optimizer, name, apart)
+        if "loss_scale" in checkpoint.state:  # fairseq's is on another loss
+            optimization.scale.load_state_dict(checkpoint.state["loss_scale"])
         if (average := optimization.average) and checkpoint.has(EMA):
             known = checkpoint.shapes(EMA).keys() - set(fresh)
-            checkpoint.read_into(EMA, {k: x for k, x in average.tensors.items() if k in known})
+            checkpoint.read_into(EMA, {k: x for k, x in average.moving.items() if k in known})
             average.updates = checkpoint.state["ema_updates"]
         elif average or checkpoint.has(EMA):
             repairs.append(f"the moving average {'starts here' if average else 'is dropped'}")

@@ -202,20 +202,25 @@ class Transaction:
         factor = (self._clip_norm / norm if norm > self._clip_norm else 1) / normaliser
         touched = reduce(operator.or_, (outcome.touched for outcome in outcomes))
         accelerated = all(outcome.accelerated for outcome in outcomes)
-        stepped = self._group.together(lambda: self._step_optimizer(factor, touched, accelerated))
+        started, waited = time.perf_counter(), self._group.collective_seconds
+        self._passes.seed_alike(self._step)
+        replayed = self._accelerator.optimizer_step(all_accelerated=accelerated)
+        stepped = self._optimization.step(factor, touched, replayed, self._together)
+        waited = self._group.collective_seconds - waited
+        self._optimizer_seconds = time.perf_counter() - started - waited
         return means(sums.as_metrics()) | stepped | {"grad_norm": norm}
 
-    def _step_optimizer(self, factor: float, touched: int, accelerated: bool) -> dict[str, float]:
-        started = time.perf_counter()
-        self._passes.seed_alike(self._step)
-        try:
-            replayed = self._accelerator.optimizer_step(all_accelerated=accelerated)
-            metrics = self._optimization.step(factor, touched, replayed)
-        except Exception as error:
-            if not is_out_of_memory(error):
-                raise
-            message = f"Rank {self._group.rank} ran out of memory in the optimizer's step."
-            self._report("oom", message, phase="optimizer")
-            raise Stopped(f"{message} The half-made update is discarded, unsaved.") from error
-        self._optimizer_seconds = time.perf_counter() - started
-        return metrics
+    def _together(self, work: Callable[[], object]) -> None:
+        """For a part of the optimizer's step."""
+
+        def attempt() -> None:
+            try:
+                work()
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                message = f"Rank {self._group.rank} ran out of memory in the optimizer's step."
+                self._report("oom", message, phase="optimizer")
+                raise Stopped(f"{message} The half-made update is discarded, unsaved.") from error
+
+        self._group.together(attempt)

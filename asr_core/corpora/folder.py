@@ -1,0 +1,31 @@
+"""A folder of recordings without transcripts."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from asr_core.audio.source import SUFFIXES
+from asr_core.corpora.entry import Entry
+from asr_core.errors import Refused
+
+
+def recordings_in(folder: Path) -> Iterator[Path]:
+    """At any depth, in a fixed order. Hidden files, such as macOS leaves, are passed over."""
+    seen = set()
+    for parent, folders, names in os.walk(folder, onerror=_refuse, followlinks=True):
+        if (real := os.path.realpath(parent)) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        for name in sorted(names):
+            if name.lower().endswith(SUFFIXES) and not name.startswith("."):
+                yield Path(parent, name)
+
+
+def read_folder(folder: Path) -> Iterator[Entry]:
+    return (Entry(str(path), str(path), None) for path in recordings_in(folder))
+
+
+def _refuse(error: OSError) -> None:
+    raise Refused(f"Cannot list {error.filename}: {error.strerror}. Check the storage.")

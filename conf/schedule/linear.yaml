@@ -1,0 +1,2 @@
+name: linear
+final_scale: 0.0

@@ -1,0 +1,67 @@
+"""Pretrain wav2vec 2.0 on LibriSpeech's audio alone. The same command again resumes."""
+
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from asr_core.corpora import ReadOptions, read_corpus
+from asr_core.data import Listing, TrainingData, missing_corpus, prepare_untranscribed
+from asr_core.errors import require_choice
+from asr_core.launcher import launch
+from asr_core.layers import PretrainingConfig, require_transformers
+from asr_core.losses import CodeUsage, ContrastiveConfig, contrastive_loss
+from asr_core.trainer import RunConfig, start_training
+
+import data
+
+
+@dataclass
+class DataConfig(data.DataConfig):
+    max_seconds: float | None = None
+    crop_seconds: float = 15.6
+
+
+@dataclass
+class Config(RunConfig):
+    data: DataConfig = field(default_factory=DataConfig)
+    model: PretrainingConfig = field(default_factory=PretrainingConfig)
+    loss: ContrastiveConfig = field(default_factory=ContrastiveConfig)
+
+    def check_installed(self, stage: str) -> None:
+        require_choice("features.kind", self.features.kind, ["waveform"])
+        require_transformers()
+
+
+def untranscribed(cfg: DataConfig) -> TrainingData:
+    """A part is any folder of audio in the corpus, such as one of Libri-Light's."""
+
+    def read(parts: list[str]) -> Listing:
+        folders = [Path(cfg.corpus_dir, part) for part in parts]
+        for folder in folders:
+            if not folder.is_dir():
+                raise missing_corpus(folder, "the parts in data.train and data.dev")
+        return read_corpus(folders, None, ReadOptions())
+
+    train, dev = read(cfg.train), read(cfg.dev)
+    return prepare_untranscribed(cfg, train=train, dev=dev, crop_seconds=cfg.crop_seconds)
+
+
+def pretrain(cfg: Config) -> float:
+    with start_training(
+        cfg,
+        prepare_data=partial(untranscribed, cfg.data),
+        build_model=cfg.model.build,
+        compute_loss=partial(contrastive_loss, cfg.loss, cfg.seed),
+        build_state=lambda model: {"usage": CodeUsage(model)},
+    ) as trainer:
+        for update in trainer.updates():
+            trainer.state["usage"].update(trainer.step(update))
+            if trainer.validation_due:
+                trainer.validate()
+            if trainer.checkpoint_due:
+                trainer.save()
+    return trainer.best_score
+
+
+if __name__ == "__main__":
+    launch(pretrain, Config, defaults="pretrain.yaml")

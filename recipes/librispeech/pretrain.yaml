@@ -1,0 +1,7 @@
+# The defaults of pretrain.py.
+defaults:
+  - /exp/wav2vec2_pretrain@_global_
+  - _self_
+
+data:
+  subset: 960h
