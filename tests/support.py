@@ -123,9 +123,9 @@ class Run:
 
     started = []  # noqa: RUF012 (shared on purpose: conftest ends what a failed test leaves)
 
-    def __init__(self, folder, corpus, **overrides):
+    def __init__(self, folder, corpus, script=None, **overrides):
         folder.mkdir(parents=True, exist_ok=True)
-        self.folder, self.exp_dir = folder, folder / "exp"
+        self.folder, self.exp_dir, self.script = folder, folder / "exp", script
         self.overrides = MICRO | {"exp_dir": self.exp_dir, "data.corpus_dir": corpus}
         self.overrides |= _dotted(overrides)
         self.output = ""
@@ -138,7 +138,8 @@ class Run:
         self, *extra, script=None, faults=(), runner=(), cold=False, supervises=False, **overrides
     ):
         """`faults` are described in `tests/faulty_train.py`, the two flags in `tests/warm.py`."""
-        script = script or (ROOT / "tests" / "faulty_train.py" if faults else RECIPE / "train.py")
+        usual = ROOT / "tests" / "faulty_train.py" if faults else RECIPE / "train.py"
+        script = script or self.script or usual
         arguments = [*runner, script, *extra, *self.arguments(**overrides)]
         environment = os.environ | ENVIRONMENT | {"FAULTS": json.dumps(faults)}
         place = {"cwd": self.folder, "env": environment}
@@ -168,9 +169,11 @@ class Run:
     def decode(self, expect=0, **overrides):
         return self.train(script=RECIPE / "decode.py", expect=expect, **overrides)
 
-    def here(self, script="train.py", expect=0, recipe=RECIPE, **overrides):
+    def here(self, script=None, expect=0, recipe=RECIPE, **overrides):
         """Run a recipe's script in this process, which saves the seconds of importing torch."""
-        output, root = io.StringIO(), logging.getLogger()
+        if self.script and not script:
+            recipe, script = self.script.parent, self.script.name
+        script, output, root = script or "train.py", io.StringIO(), logging.getLogger()
         handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
         with pytest.MonkeyPatch.context() as patch, _bare_names(recipe), redirect_stderr(output):
             patch.chdir(self.folder)
@@ -217,7 +220,7 @@ class Run:
         return self
 
     def copy(self, folder):
-        other = Run(folder, self.overrides["data.corpus_dir"])
+        other = Run(folder, self.overrides["data.corpus_dir"], self.script)
         other.overrides = self.overrides | {"exp_dir": other.exp_dir}
         other.overrides["data.prepared_dir"] = folder / "data/prepared/librispeech"
         shutil.copytree(self.exp_dir, other.exp_dir)
@@ -249,6 +252,14 @@ class Run:
 
     def tensors(self, name="model", step=None):
         return load_file(self.checkpoint(step) / f"{name}.safetensors")
+
+
+def pretraining(folder, corpus, script=RECIPE / "pretrain.py", **overrides):
+    unknown = dict.fromkeys(["model__kernel_size", "model__subsampling_channels"])
+    options = {"+exp": "wav2vec2_pretrain", "model__decoder_layers": None, "data__test": "[]"}
+    options |= {"model__conv_channels": 8, "model__position_kernel": 8, "model__codes": 12}
+    options |= {"model__final_dim": 8, "schedule__warmup_steps": 2}
+    return Run(folder, corpus, script, **unknown | options | overrides)
 
 
 def run_sh(recipe, folder, *arguments):
@@ -323,7 +334,8 @@ def write_wav2vec2(folder, kind="Wav2Vec2ForCTC", norm="group", **sizes):
     config |= {"feat_extract_norm": norm, "do_stable_layer_norm": norm == "layer"}
     config |= {"initializer_range": 0.3, **sizes}
     torch.manual_seed(0)
-    getattr(transformers, kind)(transformers.Wav2Vec2Config(**config)).save_pretrained(folder)
+    model = getattr(transformers, kind)
+    model(model.config_class(**config)).save_pretrained(folder)
     transformers.Wav2Vec2FeatureExtractor().save_pretrained(folder)
     (folder / "vocab.json").write_text(json.dumps({x: n for n, x in enumerate(symbols)}))
     transformers.Wav2Vec2CTCTokenizer(folder / "vocab.json").save_pretrained(folder)

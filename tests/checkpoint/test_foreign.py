@@ -47,14 +47,6 @@ def test_a_files_code_is_never_run(tmp_path, monkeypatch, function, code):
         ({"epoch": 3}, "has no tensors"),
         ({"bias": torch.full((2,), torch.nan)}, "not finite"),
         (b"half a file", "cannot be read"),
-        (
-            {
-                "model": {
-                    "w2v_encoder.w2v_model.feature_extractor.conv_layers.0.0.weight": torch.ones(1)
-                }
-            },
-            "model.pretrained=facebook/wav2vec2-base",
-        ),
     ],
 )
 def test_a_file_that_gives_nothing_is_refused(tmp_path, saved, words):

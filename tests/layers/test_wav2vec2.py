@@ -4,6 +4,7 @@ import transformers
 
 from asr_core import layers
 from asr_core.errors import Refused
+from asr_core.layers import lora
 from asr_core.layers.recompute import recomputing
 from asr_core.layers.wav2vec2 import _spans
 from asr_core.layers.waveform_encoder import encode_singly, encode_together
@@ -14,16 +15,19 @@ from tests.support import write_wav2vec2
 LENGTHS = torch.tensor([9001, 4000, 399, 6543])
 
 
-@pytest.fixture(scope="module", params=["group", "layer"])
+@pytest.fixture(
+    scope="module", params=["Wav2Vec2 group", "Wav2Vec2 layer", "Hubert group", "WavLM layer"]
+)
 def folder(request, tmp_path_factory):
-    return str(write_wav2vec2(tmp_path_factory.mktemp("wav2vec2"), norm=request.param))
+    family, norm = request.param.split()
+    return str(write_wav2vec2(tmp_path_factory.mktemp(family), f"{family}ForCTC", norm=norm))
 
 
 @pytest.fixture(params=["singly", "together"])
 def either_way(request, monkeypatch):
     """A GPU encodes the waveforms together."""
     if request.param == "together":
-        monkeypatch.setattr("asr_core.layers.wav2vec2.encode_singly", encode_together)
+        monkeypatch.setattr("asr_core.layers.waveform_model.encode_singly", encode_together)
 
 
 def batch():
@@ -38,7 +42,7 @@ def gradients(model, features, lengths):
 
 
 def test_a_padded_batch_gives_what_transformers_gives_for_each_utterance_alone(folder, either_way):
-    theirs = transformers.Wav2Vec2ForCTC.from_pretrained(folder).eval()
+    theirs = transformers.AutoModelForCTC.from_pretrained(folder).eval()
     processor = transformers.Wav2Vec2Processor.from_pretrained(folder)
     pieces = layers.pretrained_tokenizer(folder, TextConfig("lower")).pieces
     assert pieces[3:7] == ["</s>", "▁", "e", "o"]
@@ -97,6 +101,27 @@ def test_waveforms_encoded_together_are_as_alone_in_as_few_operations(folder, no
     assert gap < (1e-5 if dtype == torch.float32 else 0.05) and together.isfinite().all()
 
 
+def test_adapters_all_learn_start_as_the_model_and_merge_without_a_change(folder):
+    plain = layers.Wav2Vec2(folder, 13, own_head=True, dropout=0)
+    model = layers.Wav2Vec2(folder, 13, own_head=True, dropout=0, lora_rank=2)
+    torch.testing.assert_close(model(batch(), LENGTHS), plain(batch(), LENGTHS))
+    assert {x for x in model.state_dict() if "lora_" not in x} == plain.state_dict().keys()
+    model.load_state_dict(model.state_dict())
+    trained = {name: param for name, param in model.named_parameters() if param.requires_grad}
+    with recomputing(True):
+        found = gradients(model, batch(), LENGTHS)
+    assert found.keys() == trained.keys() and all("lora_" in x or "ctc_" in x for x in found)
+    for name, param in trained.items():
+        if "lora_B" in name:
+            assert found[name].any()
+            param.data.normal_(0, 0.1)
+    adapted = model(batch(), LENGTHS)
+    assert not adapted.hidden.allclose(plain(batch(), LENGTHS).hidden, atol=0.01)
+    lora.merge_adapters(model.wav2vec2)
+    plain.load_state_dict(model.state_dict())
+    torch.testing.assert_close(plain(batch(), LENGTHS), adapted, atol=1e-4, rtol=1e-4)
+
+
 def test_masks_cover_about_their_share_in_whole_spans():
     torch.manual_seed(0)
     spans = _spans((50, 2000), 0.3, 10, torch.device("cpu"))
@@ -125,7 +150,8 @@ def test_what_is_no_whole_wav2vec2_model_is_refused(tmp_path):
             layers.Wav2Vec2(str(folder), 7)
     for path, words in [
         (tmp_path / "nowhere", "Cannot load"),
-        (folder / "vocab.json", "is a file"),
+        (folder / "vocab.json", "is no file of torch.save"),
+        (tmp_path / "gone.pt", "No such file"),
     ]:
         with pytest.raises(Refused, match=words):
             layers.Wav2Vec2(str(path), 7)

@@ -7,6 +7,7 @@ import soundfile
 import transformers
 from safetensors.torch import load_file
 
+from tests.seams import train_with
 from tests.support import (
     Run,
     asr,
@@ -76,12 +77,23 @@ def test_the_memory_jump_at_unfreezing_is_survived(tmp_path):
     assert_same_objective(run, reference)
 
 
-@pytest.mark.parametrize("head", ["new", "own"])
-def test_transformers_reads_the_exported_model_and_hears_the_same(
-    tmp_path, corpus, pretrained, head
+@pytest.mark.parametrize(
+    ("family", "head", "rank"),
+    [("Wav2Vec2", "new", 0), ("Wav2Vec2", "own", 2), ("Hubert", "own", 0), ("WavLM", "new", 0)],
+)
+def test_each_family_resumes_exactly_and_transformers_hears_the_same_in_its_export(
+    tmp_path, corpus, family, head, rank
 ):
-    run = fine_tune(tmp_path, corpus, pretrained, model__head=head, model__freeze_updates=0)
-    run.here(train__max_steps=2, optim__lr=1e-6)
+    pretrained = write_wav2vec2(tmp_path / "pretrained", f"{family}ForCTC")
+    options = {"model__head": head, "model__freeze_updates": 0, "model__lora_rank": rank}
+    options |= {"train__max_steps": 2, "optim__lr": 1e-3 if rank else 1e-6}
+    run = fine_tune(tmp_path, corpus, pretrained, **options).here(train__max_steps=1).here()
+    assert_identical(run, fine_tune(tmp_path / "reference", corpus, pretrained, **options).here())
+    assert not run.events("repair") and run.column("grad_norm")[1] > 0
+    assert run.state()["format_version"] == (4 if rank or family != "Wav2Vec2" else 1)
+    stateful = {key.rpartition("/")[0] for key in run.tensors("optimizer")}
+    frozen = "feature_extractor" if not rank else r"wav2vec2(?!.*lora_)"
+    assert stateful == {name for name in run.tensors() if not re.search(frozen, name)}
     asr("export", run.exp_dir, tmp_path / "exported")
     model = transformers.AutoModelForCTC.from_pretrained(tmp_path / "exported").eval()
     processor = transformers.AutoProcessor.from_pretrained(tmp_path / "exported")
@@ -91,6 +103,31 @@ def test_transformers_reads_the_exported_model_and_hears_the_same(
     expected = re.sub("</?s>", "", heard).split()
     assert asr("transcribe", run.exp_dir, path).split()[1:] == expected != []
     assert "in use" in asr("export", run.exp_dir, tmp_path / "exported", expect=2)
+
+
+def test_adapters_start_on_a_full_run_and_are_never_dropped_unasked(tmp_path, corpus, pretrained):
+    full = fine_tune(tmp_path / "full", corpus, pretrained).here(train__max_steps=1)
+    options = {"model__lora_rank": 2, "train__ema_decay": 0.5, "model__freeze_updates": 0}
+    options |= {"checkpoint__finetune_from_model": full.exp_dir, "optim": "custom"}
+    run = fine_tune(tmp_path, corpus, pretrained, optim__target="torch.optim.Adagrad", **options)
+    ours, theirs = run.here(train__max_steps=1).here(train__max_steps=2).tensors(), full.tensors()
+    assert [x for x in theirs if not ours[x].equal(theirs[x])] == [
+        "ctc_output.bias",
+        "ctc_output.weight",
+    ]
+    assert all("lora_" in key or "ctc_" in key for key in run.tensors("optimizer"))
+    asr("export", run.exp_dir, tmp_path / "exported")
+    other = fine_tune(tmp_path / "other", corpus, pretrained)
+    assert "(removed)" in other.here(expect=2, checkpoint__finetune_from_model=run.exp_dir).output
+    assert "asr export" in other.here(expect=2, model__pretrained=run.exp_dir).output
+
+
+def test_thawing_what_was_frozen_for_the_whole_run_is_refused(tmp_path, corpus, pretrained):
+    def thaw(trainer, metrics):
+        trainer.model.requires_grad_(True)
+
+    run = train_with(fine_tune(tmp_path, corpus, pretrained), after_step=thaw, expect=2)
+    assert "conv.weight was frozen for the whole run" in run.output
 
 
 def test_an_export_has_the_moving_average_unless_asked_for_the_raw_weights(
@@ -118,5 +155,11 @@ def test_settings_that_do_not_suit_the_model_are_refused(tmp_path, corpus, pretr
     run = fine_tune(tmp_path, corpus, pretrained)
     assert "must be 16000" in run.here(expect=2, features__sampling_rate=8000).output
     assert "add +exp=wav2vec2" in run.here(expect=2, **{"+exp": "tiny"}).output
+    assert (
+        "0 without model.pretrained"
+        in Run(tmp_path, corpus).here(expect=2, model__lora_rank=2).output
+    )
+    monkeypatch.setitem(sys.modules, "peft", None)
+    assert "pip install '.[lora]'" in run.here(expect=2, model__lora_rank=2).output
     monkeypatch.setitem(sys.modules, "transformers", None)
     assert "pip install '.[wav2vec2]'" in run.here(expect=2).output
