@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from functools import partial
 from pathlib import Path
 
 import av
@@ -13,7 +14,7 @@ import yaml
 
 from asr_core.data import Manifest
 from asr_core.data.sources import to_lhotse
-from tests.support import FIXTURES, ROOT, Run, asr, audio_of, read_lines, write_part
+from tests.support import FIXTURES, ROOT, Run, asr, audio_of, pretraining, read_lines, write_part
 
 RECIPES = FIXTURES / "recipes-0.1.0"
 SMALL = {"model__dropout": 0, "model__dim": 8, "model__hidden_dim": 8, "model__layers": 1}
@@ -41,6 +42,18 @@ def old_run(name, folder, corpus):
         (an4 / "etc/an4_train.fileids").write_text("".join(files))
         (an4 / "etc/an4_train.transcription").write_text("".join(texts))
     return run
+
+
+def fine_tuning(folder, corpus, **overrides):
+    options = {"+exp": "wav2vec2", "model__pretrained": "model", "model__freeze_updates": 0}
+    options |= {"model__dropout": 0, "optim__lr": 1e-3, "schedule__warmup_steps": 1}
+    return Run(folder, corpus, **options | overrides)
+
+
+VERSION_4 = {
+    "pretraining": partial(pretraining, model__dropout=0, model__layers=1, data__crop_seconds=1.2),
+    "lora": partial(fine_tuning, model__lora_rank=2),
+}
 
 
 def assert_as_then(run, expected, first_step):
@@ -174,6 +187,26 @@ def test_a_checkpoint_with_a_language_is_of_version_3_and_goes_on(tmp_path, corp
     assert (
         "m\u0131" in run.here("decode.py").exp_dir.joinpath("decode/dev/greedy/ref.txt").read_text()
     )
+
+
+@pytest.mark.parametrize("name", VERSION_4)
+def test_checkpoints_of_pretraining_and_with_adapters_are_of_version_4_and_go_on(
+    tmp_path, corpus, name
+):
+    folder, run = FIXTURES / "version-4" / name, VERSION_4[name](tmp_path, corpus)
+    shutil.copytree(folder / "step-00000004", run.checkpoint(4))
+    assert_as_then(run.here(), json.loads((folder / "expected.json").read_text()), 5)
+    assert run.state()["format_version"] == 4
+    asr("export", folder / "step-00000004", tmp_path / "exported")
+
+
+def test_a_fine_tuning_run_of_0_6_0_goes_on_without_its_frozen_layers_state(tmp_path, corpus):
+    folder, run = FIXTURES / "wav2vec2-0.6.0", fine_tuning(tmp_path, corpus)
+    shutil.copytree(folder / "step-00000004", run.checkpoint(4))
+    assert any("feature_extractor" in key for key in run.tensors("optimizer"))
+    assert_as_then(run.here(), json.loads((folder / "expected.json").read_text()), 5)
+    assert not any("feature_extractor" in key for key in run.tensors("optimizer"))
+    assert run.state()["format_version"] == 1
 
 
 def test_a_checkpoint_without_a_language_has_the_text_settings_that_every_release_knows(unbroken):

@@ -43,7 +43,7 @@ def _parser() -> argparse.ArgumentParser:
     add("overrides", nargs=argparse.REMAINDER, help="the settings of the run that you plan")
 
     add = command("inspect", "inspection:inspect_path", "show a run's state").add_argument
-    add("path", type=Path, help="an exp_dir, or one checkpoint's folder")
+    add("path", type=Path, help="an exp_dir, one checkpoint's folder, or a fairseq file")
 
     add = command("report", "report:report_runs", "compare runs: a table, a picture").add_argument
     add("paths", metavar="exp_dir", type=Path, nargs="+", help="runs, or folders of runs")

@@ -7,6 +7,7 @@ from pathlib import Path
 from asr_core.errors import Refused
 from asr_core.records import status
 from asr_core.records.journal import EVENTS, METRICS, describe_incidents, read_records
+from asr_core.stored.fairseq import FairseqFile, is_fairseq
 from asr_core.stored.format import CHECKSUMS, MODEL, OPTIMIZER, STATE, Checkpoint
 from asr_core.stored.ranking import Ranking
 from asr_core.stored.store import Store
@@ -20,6 +21,8 @@ def inspect_path(path: Path) -> None:
         _show_checkpoint(Checkpoint(path))
     elif any((path / name).exists() for name in ("checkpoints", "status.json", METRICS)):
         _show_run(path)
+    elif path.is_file() and is_fairseq(path, of_any_model=True):
+        _show_fairseq(FairseqFile(path))
     else:
         raise Refused(
             f"{path} is neither a run nor a checkpoint. Give an exp_dir, or a folder such as "
@@ -33,7 +36,6 @@ def _show_checkpoint(checkpoint: Checkpoint) -> None:
     state, config = checkpoint.state, checkpoint.config
     progress, meters, source = state["progress"], state["meters"], state["requests"]["source"]
     weights, tokens = checkpoint.shapes(MODEL), len(checkpoint.pieces)
-    entries = sorted({key.rpartition("/")[2] for key in checkpoint.shapes(OPTIMIZER)})
     sizes = (f"{f.name} {f.stat().st_size / 1e6:.2f}" for f in sorted(checkpoint.folder.iterdir()))
     rows = {
         "checkpoint": checkpoint,
@@ -44,7 +46,7 @@ def _show_checkpoint(checkpoint: Checkpoint) -> None:
         f"{progress['epoch']}; ranks: {len(state['memory'])}",
         "model": f"{sum(map(math.prod, weights.values())):,} values in {len(weights)} tensors",
         "tokenizer": f"{config['tokenizer']['kind']}, {tokens} tokens" if tokens else "none",
-        "optimizer": f"{state.get('optimizer', config['optim'])['name']}: {', '.join(entries)}",
+        "optimizer": f"{state.get('optimizer', config['optim'])['name']}: {_entries(checkpoint)}",
         "schedule": f"{config['schedule']['name']}, at its step {state['schedule']['steps']}",
         "plan": ", ".join(f"{key} {str(value)[:16]}" for key, value in state["plan"].items()),
         "trained on": f"{meters['audio_seconds'] / 3600:.2f} h of audio in "
@@ -61,6 +63,23 @@ def _show_checkpoint(checkpoint: Checkpoint) -> None:
         rows["average of"] = "steps " + ", ".join(str(each["step"]) for each in inputs)
     for name, value in rows.items():
         print(f"{name:<12} {value}")
+
+
+def _show_fairseq(file: FairseqFile) -> None:
+    config, weights = file.description["config"], file.shapes(MODEL)
+    print(
+        f"checkpoint   {file}, from fairseq\nstep         {file.step}\n"
+        f"model        {config['model_type']}: {config['num_hidden_layers']} layers of width "
+        f"{config['hidden_size']}, {sum(map(math.prod, weights.values())):,} values"
+    )
+    print(f"tokenizer    {f'{len(file.pieces)} tokens' if file.pieces else 'none'}")
+    print(f"optimizer    {_entries(file) or 'no state'}\n\nIts settings, under our keys:")
+    for key, value in sorted(file.options.items()):
+        print(f"  {key}={value}")
+
+
+def _entries(checkpoint: Checkpoint) -> str:
+    return ", ".join(sorted({key.rpartition("/")[2] for key in checkpoint.shapes(OPTIMIZER)}))
 
 
 def _show_run(exp_dir: Path) -> None:

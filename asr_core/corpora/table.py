@@ -85,8 +85,9 @@ def _find_header(path: Path, options: ReadOptions) -> _Header | None:
 
 
 def _headers(path: Path, wanted: dict[str, list[str]], needed: Sequence[str]) -> Iterator[_Header]:
+    has_found = False
     for number, line in islice(numbered_lines(path), _MOST_TITLE_LINES):
-        if "text" not in needed and _NAMES_AUDIO.search(line):
+        if has_found and _NAMES_AUDIO.search(line):  # the rows have begun
             return
         for delimiter in _DELIMITERS:
             written = [unicodedata.normalize("NFC", x.value) for x in split_cells(line, delimiter)]
@@ -102,6 +103,7 @@ def _headers(path: Path, wanted: dict[str, list[str]], needed: Sequence[str]) ->
                         )
                 columns = {role: at[0] for role, at in found.items() if at}
                 others = {x: n for n, x in enumerate(written) if x and n not in columns.values()}
+                has_found = True
                 yield _Header(number, delimiter, names, columns, others)
 
 

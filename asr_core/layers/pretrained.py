@@ -2,6 +2,8 @@
 
 import importlib.util
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,7 @@ from torch import nn
 from asr_core.errors import Refused
 from asr_core.layers import hub
 from asr_core.layers.speech_model import being_built_for, saved_file
+from asr_core.oom import is_out_of_memory
 from asr_core.stored.fairseq import FairseqFile
 from asr_core.stored.format import CHECKSUMS, DESCRIPTION, MODEL, TOKENIZER, Checkpoint
 from asr_core.stored.store import open_checkpoint, warn_of_damage
@@ -52,7 +55,8 @@ class Source:
         }
         # Any mask_time_prob above 0 gives the model its vector for masked frames.
         ours = {"mask_time_prob": 0.05, "vocab_size": saved.get("vocab_size") or 32}
-        return getattr(transformers, f"{self.family}Config")(**saved | ours | settings)
+        with self._refusing():
+            return getattr(transformers, f"{self.family}Config")(**saved | ours | settings)
 
     def build(self, head: str, config: Any) -> tuple[Any, set[str]]:
         """transformers' class of that ending; and the names of its head that got no weights."""
@@ -79,6 +83,16 @@ class Source:
             return list(range(len(self.stored.pieces)))
         return [row for _, row in hub.own_vocabulary(self.name or "")]
 
+    @contextmanager
+    def _refusing(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # transformers' checks raise all kinds
+            if self.name is None or is_out_of_memory(error):
+                raise
+            cause = " ".join(str(error).split())[:300]
+            raise Refused(f"{self.name} has settings that give no model: {cause}") from error
+
     def _read(self, kind: Any, config: Any) -> tuple[Any, set[str]]:
         assert self.stored
         saved = self.stored.shapes(MODEL)
@@ -88,7 +102,8 @@ class Source:
                 "folder; or go on with them by checkpoint.finetune_from_model."
             )
         config.vocab_size = saved.get("ctc_output.bias", [config.vocab_size])[0]
-        model = kind(config)
+        with self._refusing():
+            model = kind(config)
         tensors = model.state_dict()
         for name, shape in saved.items():
             target = tensors.get(their_name(name, model))

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from asr_core import trees
 from asr_core.distributed.group import Group
 from asr_core.errors import Refused
 from asr_core.optim.average import MovingAverage
@@ -73,6 +74,13 @@ class Optimization:
         self._rate = 0.0
         self.scale = LossScale(precision)
         self.average = MovingAverage(model, ema_decay) if ema_decay else None
+
+    @property
+    def state_bytes(self) -> int:
+        """Of the optimizer's state on this rank, with any that is still to come."""
+        states = [entries for part in self._parts for entries in part.state.values()]
+        held = self.optimizer.held if isinstance(self.optimizer, OwnOptimizer) else {}
+        return sum(x.nbytes for x in trees.split([states, held], "The state")[1].values())
 
     def set_rates(self) -> None:
         """For the next step."""

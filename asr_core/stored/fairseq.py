@@ -47,20 +47,23 @@ class FairseqFile(Checkpoint):
                 raise Unsupported("no checkpoint of fairseq's")
             self._settings = Settings.of(self._saved.get("cfg") or self._saved.get("args"))
             self.description = self._settings.description()
+            self._theirs: dict[str, Unread] = {
+                our_name(name): each for name, each in self._saved["model"].items()
+            }
+            self.state, self.options = self._state(), self._options()
+            self.shapes(MODEL)
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            raise pickles.damaged(path, f"{type(error).__name__}: {error}") from error
         except Unsupported as reason:
             raise Refused(
                 f"{path} cannot be used: it is {reason}. Of fairseq's models, those of wav2vec 2.0 "
                 "(with XLSR and XLS-R), HuBERT and WavLM can be read, also with a CTC head."
             ) from None
-        self._theirs: dict[str, Unread] = {
-            our_name(name): each for name, each in self._saved["model"].items()
-        }
 
     def damage(self) -> str | None:
         return None  # opening it has refused any
 
-    @cached_property
-    def state(self) -> dict[str, Any]:
+    def _state(self) -> dict[str, Any]:
         """Its position in the data and its scores mean nothing here."""
         last = (self._saved.get("optimizer_history") or [{}])[-1]
         extra, step = self._saved.get("extra_state") or {}, int(last.get("num_updates") or 0)
@@ -83,8 +86,7 @@ class FairseqFile(Checkpoint):
             "text": {},
         }
 
-    @property
-    def options(self) -> dict[str, Any]:
+    def _options(self) -> dict[str, Any]:
         """How it was trained, under our keys."""
         amsgrad = {"optim.amsgrad": self._group["amsgrad"]} if "amsgrad" in self._group else {}
         return self._settings.as_ours() | amsgrad

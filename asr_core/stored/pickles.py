@@ -10,7 +10,7 @@ import re
 import struct
 import zipfile
 from collections import OrderedDict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
@@ -55,24 +55,24 @@ class Unread:
 
     storage: _Storage
     offset: int
+    count: int  # of the values from its first to its last
     shape: tuple[int, ...]
     stride: tuple[int, ...]
 
     def read(self) -> Tensor:
-        storage, steps = self.storage, zip(self.shape, self.stride, strict=True)
-        count = 1 + sum((n - 1) * step for n, step in steps) if math.prod(self.shape) else 0
-        values, width = torch.empty(count, dtype=storage.dtype), storage.dtype.itemsize
+        storage, width = self.storage, self.storage.dtype.itemsize
+        values = torch.empty(self.count, dtype=storage.dtype)
         with storage.path.open("rb") as file:
             file.seek(storage.position + self.offset * width)
             size = file.readinto(values.view(torch.uint8).numpy().data)
-        if size != values.nbytes or (self.offset + count) * width > storage.size:
-            raise _damaged(storage.path, "a tensor is cut short")
+        if size != values.nbytes:
+            raise damaged(storage.path, "a tensor is cut short")
         return values.as_strided(self.shape, self.stride)
 
     def part(self, start: int, shape: tuple[int, ...]) -> "Unread":
         """Of a flat tensor."""
         stride = tuple(math.prod(shape[n + 1 :]) for n in range(len(shape)))
-        return replace(self, offset=self.offset + start, shape=shape, stride=stride)
+        return Unread(self.storage, self.offset + start, math.prod(shape), shape, stride)
 
 
 class StandIn:
@@ -104,7 +104,7 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         known = {
             "collections.OrderedDict": OrderedDict,
-            "torch._utils._rebuild_tensor_v2": lambda *given: Unread(*given[:4]),
+            "torch._utils._rebuild_tensor_v2": _unread,
             "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
             **_DTYPES,
         }
@@ -117,6 +117,17 @@ class _Unpickler(pickle.Unpickler):
     def persistent_load(self, pid: Any) -> _Storage:
         _, dtype, key, _, count = pid[:5]
         return self._storages.setdefault(key, _Storage(self._path, dtype, count * dtype.itemsize))
+
+
+def _unread(storage: _Storage, offset: int, shape: Any, stride: Any, *_: Any) -> Unread:
+    steps = [(int(n), int(step)) for n, step in zip(shape, stride, strict=True)]
+    count = 1 + sum((n - 1) * step for n, step in steps) if math.prod(shape) else 0
+    if (
+        min(offset, *shape, *stride, 0) < 0
+        or (offset + count) * storage.dtype.itemsize > storage.size
+    ):
+        raise ValueError("a tensor lies outside its storage")
+    return Unread(storage, offset, count, shape, stride)
 
 
 def holds_code(path: Path, name: str) -> Refused:
@@ -138,7 +149,7 @@ def read_outline(path: Path, *, verify: bool) -> Any:
     except Exception as error:  # a damaged pickle raises all kinds
         if isinstance(error, Refused) or is_out_of_memory(error):
             raise
-        raise _damaged(path, f"{type(error).__name__}: {str(error)[:200]}") from error
+        raise damaged(path, f"{type(error).__name__}: {str(error)[:200]}") from error
 
 
 def _of_zip(file: IO[bytes], path: Path, verify: bool) -> Any:
@@ -175,7 +186,7 @@ def _of_legacy(file: IO[bytes], path: Path) -> Any:
     return outline
 
 
-def _damaged(path: Path, problem: str) -> Refused:
+def damaged(path: Path, problem: str) -> Refused:
     return Refused(
         f"{path} is damaged, or is no file of torch.save ({problem}). Copy or download it again."
     )

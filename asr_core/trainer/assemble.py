@@ -36,7 +36,7 @@ from asr_core.records.timing import Adviser
 from asr_core.run.clock import DeviceClock
 from asr_core.run.crashes import CrashLog
 from asr_core.run.incidents import Incidents
-from asr_core.run.memory import Memory
+from asr_core.run.memory import MB, Memory
 from asr_core.run.pulse import RANKS_FOLDER, Pulse
 from asr_core.stored import format as layout
 from asr_core.stored.store import Store
@@ -191,16 +191,18 @@ def _introduce(
     count = sum(param.numel() for param in trained.model.parameters())
     trainable = sum(param.numel() for param in trained.optimization.gradients.params)
     of_which = f" ({trainable / 1e6:.2f} M trained)" if trainable < count else ""
-    sharded = " in shards" if trained.optimization.shard.group else ""
     schedule = "its own schedule" if trained.optimization.schedule.factor else cfg.schedule.name
     log.info(
         f"{count / 1e6:.2f} M parameters{of_which}, "
         f"{len(tokenizer) if tokenizer else 'no'} tokens, "
-        f"{trained.optimization.name}{sharded} with {schedule}, "
+        f"{trained.optimization.name} with {schedule}, "
         f"{cfg.train.batch_seconds:g} s an update; "
         f"{cfg.precision} on {group.size} x {group.device.type}, {torch.get_num_threads()} threads "
         f"and {workers} loader workers each; writing to {cfg.exp_dir}"
     )
+    if trained.optimization.shard.group:
+        sizes = (f"{x / MB:.1f}" for x in group.gather(trained.optimization.state_bytes))
+        log.info(f"The optimizer's state by rank, in MB: {', '.join(sizes)}")
 
 
 def _limits(

@@ -21,6 +21,7 @@ RATE = 4000
 MANIFESTS = {
     "bare.csv": "path\nsub/a.wav\nb, c.WAV\n".replace("b, c.WAV", '"b, c.WAV"'),
     "saved.csv": "\ufeffAudio\r\n\r\nPath;Speaker;\r\nsub/a.wav;x;\r\nb, c.WAV;y;\r\n;;\r\n",
+    "joined.csv": "All my .wav files\npath\nsub/a.wav\npath\nb, c.WAV\n",
     "partly.csv": 'path,text\nsub/a.wav,hello\n"b, c.WAV"\n',
     "fairseq.tsv": ".\nsub/a.wav\t4000\nb, c.WAV\t4000\n",
     "nemo.json": "".join(

@@ -104,18 +104,10 @@ def test_an_optimizer_that_couples_its_parameters_is_refused():
 
 @pytest.mark.parametrize("name", ["adam", "madam", "Adagrad", "Adafactor", "NAdam"])
 def test_each_of_four_ranks_takes_memory_for_a_quarter_of_the_state(name):
-    def size(optimization):
-        own = optimization.optimizer
-        made = [x for part in getattr(own, "parts", [own]) for x in part.state.values()]
-        held = getattr(own, "_held", {})
-        return sum(x.nbytes for entries in (*made, held) for x in entries.values())
-
-    config = (
-        OptimConfig(name) if name.islower() else OptimConfig("custom", target=f"torch.optim.{name}")
-    )
-    assert [4 * size(shard_of(n, 4, config)) for n in range(4)] == [
-        size(shard_of(0, 1, config))
-    ] * 4
+    custom = OptimConfig("custom", target=f"torch.optim.{name}")
+    config = OptimConfig(name) if name.islower() else custom
+    whole = shard_of(0, 1, config).state_bytes
+    assert [4 * shard_of(n, 4, config).state_bytes for n in range(4)] == [whole] * 4 and whole
 
 
 @given(st.lists(st.integers(1, 10**6), min_size=1), st.integers(1, 9))

@@ -127,7 +127,7 @@ def test_flat_moments_are_cut_in_the_files_order_and_half_weights_are_widened(
     torch.save(fp16_run(backwards), tmp_path / "a.pt", _use_new_zipfile_serialization=zipped)
     file = FairseqFile(tmp_path / "a.pt")
     ours = layers.PretrainingConfig(pretrained=str(file)).build().state_dict()
-    assert len(ours) == len(weights)
+    assert len(ours) == len(weights) and "step         7\n" in asr("inspect", file)
     for name, tensor in weights.items():
         assert ours[our_name(name)].equal(tensor.half().float())
         assert file.read(OPTIMIZER, f"{our_name(name)}/exp_avg_sq").equal(tensor.square())
@@ -197,6 +197,7 @@ def test_an_old_fine_tuned_file_takes_the_dictionary_beside_it(tmp_path, weights
         ({"conv_feature_layers": "__import__('os').mkdir('ran')"}, "conv_feature_layers=__import"),
         ({"conv_feature_layers": "[(8, 3, 2)] * 10000000000"}, "conv_feature_layers="),
         ({"encoder_layers": 2}, r"has wav2vec2\.encoder\.layers\.2\..* no such tensor"),
+        ({"encoder_attention_heads": 3}, "give no model: .*divisible"),
         ({"encoder_layers": 4}, "lacks 16 of its weights"),
         ({"encoder_ffn_embed_dim": 32}, r"of shape \(24, 16\), where that has \(32, 16\)"),
         ({"hook": Payload(os.mkdir, "ran")}, r"holds code \(posix.mkdir\)"),
