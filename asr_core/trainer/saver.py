@@ -24,7 +24,7 @@ _FAILURES_IN_A_ROW = 3
 
 
 def compare_ranks(group: Group, trained: Trained, when: str) -> None:
-    """Ranks never send each other weights, so they check that theirs are the same."""
+    """Each rank loads its weights itself, so they check that theirs are the same."""
     if group.size > 1:
         sums = group.gather(trained.checksum())
         if odd := [number for number, checksum in enumerate(sums) if checksum != sums[0]]:

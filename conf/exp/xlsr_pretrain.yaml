@@ -2,7 +2,7 @@
 # For pretrain.py: going on from XLSR or another large model, with the options that those had.
 defaults:
   - wav2vec2_pretrain
-  - override /schedule: constant
+  - override /schedule: tri_stage
   - _self_
 
 exp_dir: exp/${recipe}/xlsr_pretrain
@@ -16,6 +16,9 @@ data:
   crop_seconds: 20.0
 optim:
   lr: 5.0e-5
+schedule:  # a warm-up if the run starts at step 0, and then a constant rate
+  warmup_steps: 5000
+  hold_steps: 10000000
 train:
   batch_seconds: 1200
   max_steps: 850000  # XLSR-53 is at 800,000

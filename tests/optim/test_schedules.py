@@ -40,3 +40,9 @@ def test_cosine_rises_falls_and_stays():
     assert rates == pytest.approx([1, 2, 1.5, 1, 0, 0])
     config.final_scale = 0.1
     assert [learning_rate(config, 2, step, 0) for step in (25, 99)] == pytest.approx([1.1, 0.2])
+
+
+def test_linear_rises_falls_and_stays():
+    config = ScheduleConfig("linear", 10, decay_steps=40, final_scale=0)
+    rates = [learning_rate(config, 2, step, 0) for step in (5, 10, 20, 50, 99)]
+    assert rates == pytest.approx([1, 2, 1.5, 0, 0])

@@ -85,6 +85,18 @@ def test_wav2vec2_trains_as_on_a_cpu(tmp_path, corpus):
         assert run.column(key) == pytest.approx(reference.column(key), rel=1e-3)
 
 
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_pretraining_validates_as_on_a_cpu_and_trains(tmp_path, corpus, precision):
+    pytest.importorskip("transformers")
+    options = {"precision": "fp32", "train__max_steps": 0}
+    reference = support.pretraining(tmp_path / "reference", corpus, **options).here()
+    options |= {"checkpoint__restore_file": reference.exp_dir, "checkpoint__reset_meters": True}
+    run = support.pretraining(tmp_path / "run", corpus, device=KIND, **options).here()
+    assert run.state()["dev"]["loss"] == pytest.approx(reference.state()["dev"]["loss"], rel=1e-3)
+    run.here(train__max_steps=3, precision=precision)
+    assert run.column("step") == [1, 2, 3] and min(run.column("diversity_loss")[1:]) > 0
+
+
 def test_madam_steps_as_on_a_cpu():
     results, shapes = [], [(), (7,), (300, 270), (20, 30), (8, 1, 31), (16, 8, 3, 3)] * 2
     for device in (torch.device("cpu"), DEVICE):
@@ -159,8 +171,10 @@ def test_a_real_cuda_oom_costs_no_utterance(tmp_path):
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_two_gpus_reduce_the_same_gradient_as_one(tmp_path, corpus):
+@pytest.mark.parametrize("sharded", [False, True])
+def test_two_gpus_reduce_the_same_gradient_as_one(tmp_path, corpus, sharded):
     options = {"device": KIND, "precision": "fp32", "model__dropout": 0}
+    options |= {"distributed__shard_optimizer": sharded}
     one, two = (Run(tmp_path / str(n), corpus, **options) for n in (1, 2))
     assert_same_objective(two.train(distributed__nproc=2), one.here())
 

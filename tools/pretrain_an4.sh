@@ -1,0 +1,19 @@
+#!/usr/bin/env bash
+# Usage: pretrain_an4.sh AN4 DIR [overrides for every run]
+# Pretrain a small wav2vec 2.0 on AN4's audio. Fine-tune it, and its random initial weights too,
+# on a tenth of the transcripts.
+set -euo pipefail
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+python=$root/.venv/bin/python
+folder=$(realpath -m "$2")
+"$python" "$root/tools/an4_tables.py" "$1" "$folder"
+shift 2
+common=("data.corpus_dir=$folder" "data.prepared_dir=$folder/prepared" 'data.dev=[dev.csv]' "$@")
+
+pretrain=("$python" "$root/recipes/custom/pretrain.py" +exp=tiny_pretrain 'data.train=[audio.csv]')
+"${pretrain[@]}" "${common[@]}" "exp_dir=$folder/random" train.max_steps=0
+"${pretrain[@]}" "${common[@]}" "exp_dir=$folder/pretrained"
+for start in pretrained random; do
+  "$root/recipes/custom/run.sh" +exp=tiny_finetune 'data.train=[tenth.csv]' 'data.test=[test.csv]' \
+    "${common[@]}" "model.pretrained=$folder/$start" "exp_dir=$folder/$start-tuned"
+done
