@@ -80,10 +80,11 @@ class Manifest:
     def __len__(self) -> int:
         return len(self.milliseconds)
 
-    def crop(self, seconds: float) -> None:
+    def crop(self, seconds: float | None) -> None:
         """From now on no utterance counts, or is read, as longer than this."""
-        self.crop_seconds = seconds
-        self.milliseconds = self.milliseconds.clip(max=round(1000 * seconds))
+        if seconds:
+            self.crop_seconds = seconds
+            self.milliseconds = self.milliseconds.clip(max=round(1000 * seconds))
 
     @property
     def hours(self) -> float:

@@ -77,15 +77,13 @@ def prepare_training(
             train_set = _alignable(train_set, pieces, frame_rate)
         if run and train_set.fingerprint == run.fingerprint:
             break
+    train_set.crop(_crop_seconds)
     _announce("train", train_set)
     sets.warn_if_outdated(whole)
     dev_set, dev_pin = _dev_set(data, dev, train_set, run)
     applied = augmentation if data.augment else Augmentation()
     if whole.version == 1 and isinstance(applied.waveform, NoiseMixer):
         applied = replace(applied, waveform=applied.waveform.of_version_1())
-    if _crop_seconds:
-        train_set.crop(_crop_seconds)
-        dev_set.crop(_crop_seconds)
     given = TrainingData(train_set, dev_set, pieces, applied)
     inputs = {"train": train, "dev": dev, "augmentation": augmentation, "frame_rate": frame_rate}
     inputs["_crop_seconds"] = _crop_seconds
@@ -179,7 +177,9 @@ def _dev_set(
     """The set to validate on now, and the one that the run is to remember."""
     sets = _sets(data, "dev", utterances, lambda seconds: True, None)
     found, pin = sets.for_validation(run, train, data.io_retry_seconds)
-    _announce("dev", prepared := _with_columns(found, utterances))
+    prepared = _with_columns(found, utterances)
+    prepared.crop(train.crop_seconds)
+    _announce("dev", prepared)
     sets.warn_if_outdated(found)
     return prepared, pin
 

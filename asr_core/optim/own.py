@@ -22,7 +22,7 @@ from asr_core.errors import Ended, Refused
 from asr_core.oom import is_out_of_memory
 from asr_core.optim.gradients import Gradients
 from asr_core.optim.groups import frozen_for_good
-from asr_core.optim.sharding import Shard, require_separable
+from asr_core.optim.sharding import Shard, inseparable, require_separable
 
 Build = Callable[[], Optimizer | Sequence[Optimizer]]
 REST = "(optimizers)"  # in a state, beside the parameters' names
@@ -154,6 +154,8 @@ class OwnOptimizer:
         if None in rates or rates != [group["lr"] for group in self.param_groups]:
             raise Refused(f"The schedule sets each group's lr, so {self.name} must not set it too.")
         state = self.state_dict()
+        if any(state.get(name) for name, x in self._named.items() if x in self.shard.elsewhere):
+            raise inseparable(self.name, "keeps state for parameters that have no gradient")
         tensors = trees.split(state, f"The state of {self.name}")[1]
         self._devices = {key: tensor.device for key, tensor in tensors.items()}
         self._sizes = self._bytes_by_name(state)

@@ -70,11 +70,15 @@ def require_separable(build: Callable[[], Sequence[Optimizer]], params: Sequence
         together, alone = (_trial(build()[number], params, x) for x in (few, few[::2]))
         for ours, theirs in zip(together[::2], alone, strict=True):
             if (ours - theirs).norm() > 1e-3 * theirs.norm():
-                raise Refused(
-                    f"{type(optimizer).__name__} steps each parameter by what the others do too, "
-                    "or at random, so its shards would not give the same updates. Set "
-                    "distributed.shard_optimizer=false."
-                )
+                how = "steps each parameter by what the others do too, or at random"
+                raise inseparable(type(optimizer).__name__, how)
+
+
+def inseparable(name: str, how: str) -> Refused:
+    return Refused(
+        f"{name} {how}, so its shards would not give the same updates. Set "
+        "distributed.shard_optimizer=false."
+    )
 
 
 def _trial(optimizer: Optimizer, params: Sequence[Any], chosen: list[Any]) -> list[Tensor]:

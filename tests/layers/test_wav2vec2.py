@@ -107,6 +107,10 @@ def test_adapters_all_learn_start_as_the_model_and_merge_without_a_change(folder
     torch.testing.assert_close(model(batch(), LENGTHS), plain(batch(), LENGTHS))
     assert {x for x in model.state_dict() if "lora_" not in x} == plain.state_dict().keys()
     model.load_state_dict(model.state_dict())
+    with torch.device("meta"):  # as for a refusal, or to find what follows the vocabulary
+        assert (
+            layers.Wav2Vec2(folder, 9, lora_rank=2).state_dict().keys() == model.state_dict().keys()
+        )
     trained = {name: param for name, param in model.named_parameters() if param.requires_grad}
     with recomputing(True):
         found = gradients(model, batch(), LENGTHS)

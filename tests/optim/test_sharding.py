@@ -90,6 +90,12 @@ class NormalisedSgd(torch.optim.SGD):
         super().step()
 
 
+class BatchingSgd(torch.optim.SGD):
+    def step(self):
+        self.state[self.param_groups[0]["params"][0]]["of_all"] = torch.ones(16)
+        super().step()
+
+
 def shard_of(rank, ranks, config=None, build=None):
     model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(8)))
     group = SimpleNamespace(rank=rank, size=ranks)
@@ -97,9 +103,10 @@ def shard_of(rank, ranks, config=None, build=None):
     return Optimization(model, *settings, precision="fp32", build=build, shards=group)
 
 
-def test_an_optimizer_that_couples_its_parameters_is_refused():
-    with pytest.raises(Refused, match=r"NormalisedSgd .*shard_optimizer=false"):
-        shard_of(0, 2, build=lambda model: NormalisedSgd(model.parameters(), 0.1))
+@pytest.mark.parametrize("kind", [NormalisedSgd, BatchingSgd])
+def test_an_optimizer_that_couples_its_parameters_is_refused(kind):
+    with pytest.raises(Refused, match=f"{kind.__name__} .*shard_optimizer=false"):
+        shard_of(1, 2, build=lambda model: kind(model.parameters(), 0.1))
 
 
 @pytest.mark.parametrize("name", ["adam", "madam", "Adagrad", "Adafactor", "NAdam"])

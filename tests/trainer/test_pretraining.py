@@ -143,7 +143,8 @@ def test_a_real_cap_changes_no_update(tmp_path):
     write_part(tmp_path / "corpus/train", [6 + 0.1 * n for n in range(16)])
     write_part(tmp_path / "corpus/dev", [2.0], speaker=2)
     options = {"checkpoint__restore_file": FAIRSEQ / "xlsr-cfg.pt", "model__dropout": 0}
-    options |= {"train__batch_seconds": 50, "train__max_steps": 23, "memory__preflight": False}
+    options |= {"train__batch_seconds": 120, "train__micro_batch_seconds": 130}
+    options |= {"train__max_steps": 22, "memory__preflight": False}
     reference = pretraining(tmp_path / "reference", tmp_path / "corpus", **options).train()
     cap = min(reference.column("peak_memory_mb")) - 60
     run = pretraining(tmp_path, tmp_path / "corpus", memory__limit_mb=cap, **options).train()
