@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 import torch
@@ -40,6 +40,11 @@ def under_the_cap(
     memory: Memory, build: Callable[[], nn.Module], copies: Copies | None = None
 ) -> Iterator[None]:
     """Around building a model, and any `copies` of its parameters."""
+    if not memory.host_is_free:
+        # Building may import libraries, and under a cap OpenBLAS then retries for ever. Any error
+        # will show in the real build.
+        with suppress(Exception), torch.device("meta"):
+            build()
     memory.apply_cap()
     baseline = memory.used_mb()
     try:

@@ -130,6 +130,17 @@ def test_thawing_what_was_frozen_for_the_whole_run_is_refused(tmp_path, corpus, 
     assert "conv.weight was frozen for the whole run" in run.output
 
 
+def test_transformers_is_imported_before_the_cap_under_which_it_could_hang(
+    tmp_path, corpus, pretrained
+):
+    outputs = [
+        run.train(memory__limit_mb=50, expect=2).output
+        for run in (Run(tmp_path, corpus), fine_tune(tmp_path, corpus, pretrained))
+    ]
+    without, with_it = (int(re.search(r"alone take (\d+) MB", each)[1]) for each in outputs)
+    assert with_it > without + 15
+
+
 def test_an_export_has_the_moving_average_unless_asked_for_the_raw_weights(
     tmp_path, corpus, pretrained
 ):
