@@ -32,6 +32,8 @@ def start_workers(
     readers: Sequence[Reader], count: int | None, timeout: float, group: Group, memory: Memory
 ) -> Workers:
     """Call this before the cap and the model."""
+    for reader in () if memory.host_is_free else readers:
+        reader.load_resampler()
     if count is None:
         count = default_count(group.device, group.cores, torch.get_num_threads())
     return Workers(readers, count, timeout, group.device, receives_ahead=memory.host_is_free)

@@ -28,7 +28,7 @@ from asr_core.randomness import seed_all
 from asr_core.seeds import derive_seed
 from asr_core.tokenizer import Tokenizer
 
-_SAMPLED_FILES = 9
+_SAMPLED_FILES, _SAMPLED_RATES = 9, 100
 _MOST_TRIED_BYTES = 1 << 30  # an archive may be far larger
 _FILE_ERRORS = (*audio.ERRORS, AudioLoadingError, DurationMismatchError)
 
@@ -47,6 +47,15 @@ class Reader:
         if self.manifest.info.get("ffmpeg"):
             audio.load_ffmpeg()
         self._given_up: set[int] = set()
+
+    def load_resampler(self) -> None:
+        """If a sample of the files needs it. Under a cap, importing SciPy can hang."""
+        rate = self.extractor.config.sampling_rate
+        recordings = (
+            self.manifest.entry(row).get("recording") for row in self._some_rows(_SAMPLED_RATES)
+        )
+        if other := next((x for x in recordings if x and x["sampling_rate"] != rate), None):
+            audio.resample(np.zeros(100, np.float32), other["sampling_rate"], rate)
 
     def read(self, item: Item, tick: Callable[[], None]) -> Example | Unreadable:
         """The same result in any process at any time. `tick` is a sign of life while waiting."""
@@ -126,8 +135,11 @@ class Reader:
             features = self.augmentation.features(features)
         return features.contiguous().numpy()
 
+    def _some_rows(self, most: int) -> set[int]:
+        return set(np.linspace(0, len(self.manifest) - 1, most, dtype=int).tolist())
+
     def _storage_is_gone(self) -> bool:
-        rows = set(np.linspace(0, len(self.manifest) - 1, _SAMPLED_FILES, dtype=int).tolist())
+        rows = self._some_rows(_SAMPLED_FILES)
         return 2 * sum(bool(_io_error(self.manifest.audio_path(row))) for row in rows) > len(rows)
 
 

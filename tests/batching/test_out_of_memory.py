@@ -170,3 +170,13 @@ def test_validation_gets_its_micro_batches_back_after_a_shortage(tmp_path, corpu
     run.train(faults=[{"at": "validation", "do": "oom", "times": 3}])
     limits = [run.state(step)["memory"][0]["dev"]["limit"] for step in (1, 6)]
     assert limits[0] < 3 and limits[1] > 7  # which holds the largest micro-batch
+
+
+@pytest.mark.long
+def test_the_resampler_is_imported_before_the_cap_under_which_it_could_hang(tmp_path, corpus):
+    run = Run(tmp_path, corpus, memory__limit_mb=50)
+    outputs = [
+        run.train(features__sampling_rate=x, cold=True, expect=2).output for x in (16_000, 8000)
+    ]
+    without, with_it = (int(re.search(r"alone take (\d+) MB", each)[1]) for each in outputs)
+    assert with_it > without + 15
