@@ -22,7 +22,7 @@ from asr_core.drill.patching import around
 from asr_core.errors import Refused
 from asr_core.launcher import settings, task
 from asr_core.records import status
-from asr_core.stored.store import open_checkpoint
+from asr_core.stored.store import open_model
 
 _BRIEF = {
     "train.max_epochs": None,
@@ -100,7 +100,7 @@ def _origin(cfg: RunConfig, path: Path) -> dict[str, Any]:
         for key in ("restore_file", "finetune_from_model"):
             if given := getattr(cfg.checkpoint, key):
                 with suppress(Refused):  # the trainer will refuse it too, or take a foreign file
-                    checkpoint, _ = open_checkpoint(Path(given).expanduser(), key)
+                    checkpoint = open_model(given)
                     origin[f"checkpoint.{key}"] = str(checkpoint.folder)
                     origin["train.max_steps"] += checkpoint.step if key == "restore_file" else 0
         files.write_json(path, origin)

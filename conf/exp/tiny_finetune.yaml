@@ -10,12 +10,12 @@ model:
   freeze_updates: 0
   freeze_feature_extractor: false
   layer_drop: 0.0
-  mask_time: 0.3
+  mask_time: 0.15
   mask_channels: 0.0
 data:
   speeds: [0.9, 1.0, 1.1]
 optim:
-  lr: 1.0e-3
+  lr: 3.0e-3
 schedule:
   warmup_steps: 200
   hold_steps: 800
