@@ -6,6 +6,7 @@ from asr_core.layers.convolution import ConvolutionModule
 from asr_core.layers.decoder import AttentionDecoder
 from asr_core.layers.dropout import Dropout
 from asr_core.layers.feed_forward import FeedForward
+from asr_core.layers.freezing import freeze
 from asr_core.layers.positions import padding_mask, relative_positions
 from asr_core.layers.pretrained import pretrained_tokenizer, require_transformers
 from asr_core.layers.pretraining import PretrainingConfig, PretrainingModel
@@ -28,6 +29,7 @@ __all__ = [
     "RelativeAttention",
     "SpeechModel",
     "Wav2Vec2",
+    "freeze",
     "padding_mask",
     "pretrained_tokenizer",
     "relative_positions",

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from asr_core.errors import Refused
+from asr_core.layers.freezing import freeze
 
 _ATTENTION = ["q_proj", "k_proj", "v_proj", "out_proj"]
 _FEED_FORWARD = ["intermediate_dense", "output_dense"]
@@ -28,6 +29,7 @@ def add_adapters(encoder: Any, rank: int) -> None:
     # WavLM's attention reads its projections' weights without calling them, past any adapter.
     targets = _FEED_FORWARD + ([] if encoder.config.model_type == "wavlm" else _ATTENTION)
     config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=targets)
+    freeze(encoder)
     peft.inject_adapter_in_model(config, encoder)
     for layer in _adapted(encoder).values():
         layer.register_state_dict_post_hook(_unwrap_names)

@@ -27,7 +27,6 @@ class SpeechModel(nn.Module):
 
     has_ctc = True  # whether `forward` gives an `Encoding` that CTC's searches can decode
     freeze_updates = 0  # for so many, some layers are not trained, and less memory is needed
-    thaws = True  # if not, parameters that start frozen get no gradient buffer and no state
     sampling_rate: int | None = None  # if the weights depend on it
     current_step = PROBE_STEP  # as last given to `set_step`
 

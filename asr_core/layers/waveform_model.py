@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from asr_core.layers import pretrained
+from asr_core.layers.freezing import freeze
 from asr_core.layers.positions import padding_mask
 from asr_core.layers.recompute import Recomputable
 from asr_core.layers.speech_model import SpeechModel
@@ -17,7 +18,6 @@ from asr_core.stored.format import DESCRIPTION
 class WaveformModel(SpeechModel):
     """Takes samples as (batch, time, 1)."""
 
-    thaws = False
     wav2vec2: Any
 
     def __init__(self, description: dict[str, Any]) -> None:
@@ -39,7 +39,9 @@ class WaveformModel(SpeechModel):
     def _adopt(self, encoder: Any, *, trains_convolutions: bool) -> None:
         self.wav2vec2, extractor = encoder, encoder.feature_extractor
         extractor._freeze_parameters()  # which also spares the audio's gradient
-        extractor.requires_grad_(trains_convolutions)
+        extractor.requires_grad_(True)
+        if not trains_convolutions:
+            freeze(extractor)
         extractor.__class__ = _with_bases(extractor.__class__, Recomputable, PaddedEncoder)
         for layer in encoder.encoder.layers:
             layer.__class__ = _with_bases(layer.__class__, Recomputable)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-from asr_core.optim.groups import frozen_for_good
+from asr_core.layers.freezing import frozen_for_good
 
 
 class MovingAverage:

@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from asr_core.errors import Refused, require_not_negative
+from asr_core.layers.freezing import frozen_for_good
 
 
 @dataclass
@@ -18,12 +19,6 @@ class GroupConfig:
 
     def __post_init__(self) -> None:
         require_not_negative("optim.groups", self, "lr_scale", "weight_decay")
-
-
-def frozen_for_good(model: nn.Module) -> dict[nn.Parameter, str]:
-    """With their names. Unless a model says otherwise, any may be unfrozen later."""
-    named = () if getattr(model, "thaws", True) else model.named_parameters()
-    return {param: name for name, param in named if not param.requires_grad}
 
 
 def parameter_groups(

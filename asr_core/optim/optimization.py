@@ -10,10 +10,10 @@ from torch.optim import Optimizer
 from asr_core import trees
 from asr_core.distributed.group import Group
 from asr_core.errors import Refused
+from asr_core.layers.freezing import frozen_for_good
 from asr_core.optim.average import MovingAverage
 from asr_core.optim.build import OptimConfig, build_optimizer
 from asr_core.optim.gradients import Gradients
-from asr_core.optim.groups import frozen_for_good
 from asr_core.optim.own import OwnOptimizer
 from asr_core.optim.precision import LossScale
 from asr_core.optim.schedules import Factor, Schedule, ScheduleConfig, own_factor
@@ -92,8 +92,9 @@ class Optimization:
             )
         if thawed := [name for param, name in self.frozen.items() if param.requires_grad]:
             raise Refused(
-                f"{thawed[0]} was frozen for the whole run, and has no optimizer state. Have it "
-                "trained from the start, or set the model's `thaws` to True."
+                f"{thawed[0]} was frozen for the whole run, and has no optimizer state. To thaw it "
+                "later, freeze it with requires_grad_(False) alone. For a pretrained model's "
+                "convolutions, also set model.freeze_feature_extractor=false."
             )
         self._rate = self.schedule.next_rate
         self._rates = [self._rate * scale for scale in self._scales]

@@ -19,9 +19,9 @@ from torch.optim import Optimizer
 from asr_core import trees
 from asr_core.distributed.group import Group
 from asr_core.errors import Ended, Refused
+from asr_core.layers.freezing import frozen_for_good
 from asr_core.oom import is_out_of_memory
 from asr_core.optim.gradients import Gradients
-from asr_core.optim.groups import frozen_for_good
 from asr_core.optim.sharding import Shard, inseparable, require_separable
 
 Build = Callable[[], Optimizer | Sequence[Optimizer]]

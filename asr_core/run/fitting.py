@@ -10,8 +10,8 @@ from torch import nn
 
 from asr_core.distributed.group import current_rank
 from asr_core.errors import Refused
+from asr_core.layers.freezing import frozen_for_good
 from asr_core.oom import is_out_of_memory
-from asr_core.optim.groups import frozen_for_good
 from asr_core.run.memory import MB, Memory
 
 

@@ -21,6 +21,7 @@ from asr_core.data.plan import Plan
 from asr_core.data.prepare import TrainingData, as_begun, forget_utterances, pins_of
 from asr_core.distributed.group import Group
 from asr_core.errors import Refused, require
+from asr_core.layers.freezing import spare_those_that_thaw
 from asr_core.layers.speech_model import SpeechModel, building_for
 from asr_core.optim import precision
 from asr_core.optim.optimization import Optimization
@@ -106,6 +107,7 @@ def allocate(
         seed_all(derive_seed(cfg.seed, "weights"), device)
         model = build().to(device)
         _check_model(model, cfg.features.sampling_rate)
+        spare_those_that_thaw(model)
         weights = restore.restore_weights(cfg.checkpoint, origin, model, pieces, build_model)
         seed_all(derive_seed(cfg.seed, "state"), device)
         extra = ExtraState(recipe.build_state(model) if recipe.build_state else {}, device)

@@ -7,6 +7,7 @@ import soundfile
 import transformers
 from safetensors.torch import load_file
 
+from asr_core import layers
 from tests.seams import train_with
 from tests.support import (
     Run,
@@ -128,6 +129,29 @@ def test_thawing_what_was_frozen_for_the_whole_run_is_refused(tmp_path, corpus, 
 
     run = train_with(fine_tune(tmp_path, corpus, pretrained), after_step=thaw, expect=2)
     assert "conv.weight was frozen for the whole run" in run.output
+
+
+def test_what_a_recipe_freezes_itself_or_thaws_by_the_step_is_trained_later(
+    tmp_path, corpus, pretrained
+):
+    def edit(model):
+        def set_step(step):
+            model.current_step = step
+            if step > 1:
+                model.wav2vec2.requires_grad_(True)
+
+        model.set_step = set_step
+        model.wav2vec2.requires_grad_(False)
+        layers.freeze(model.ctc_output.bias)
+
+    options = {"model__freeze_updates": 0, "model__dropout": 0, "memory__preflight": False}
+    run = train_with(
+        fine_tune(tmp_path, corpus, pretrained, train__max_steps=2, **options), model=edit
+    )
+    steps = {key: x for key, x in run.tensors("optimizer").items() if key.endswith("/step")}
+    assert steps.pop("ctc_output.weight/step") == 2 and "ctc_output.bias/step" not in steps
+    assert steps["wav2vec2.feature_extractor.conv_layers.0.conv.weight/step"] == 1
+    assert steps["wav2vec2.encoder.layer_norm.bias/step"] == 1
 
 
 def test_transformers_is_imported_before_the_cap_under_which_it_could_hang(

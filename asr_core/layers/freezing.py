@@ -1,0 +1,34 @@
+"""Parameters that are frozen for the whole run, and so need no gradient buffer and no state.
+
+`requires_grad_(False)` alone does not say that: a recipe may undo it at any step.
+"""
+
+from torch import nn
+
+from asr_core.layers.speech_model import PROBE_STEP, SpeechModel
+
+_MARK = "is_frozen_for_good"
+
+
+def freeze(part: nn.Module | nn.Parameter) -> None:
+    """Call this while the model is built."""
+    for param in part.parameters() if isinstance(part, nn.Module) else [part]:
+        setattr(param.requires_grad_(False), _MARK, True)
+
+
+def frozen_for_good(model: nn.Module) -> dict[nn.Parameter, str]:
+    """With their names."""
+    named = model.named_parameters()
+    return {x: name for name, x in named if getattr(x, _MARK, False) and not x.requires_grad}
+
+
+def spare_those_that_thaw(model: SpeechModel) -> None:
+    """A subclass may unfreeze in `set_step` what its base has frozen for good."""
+    if not (frozen := frozen_for_good(model)):
+        return
+    before = {param: param.requires_grad for param in model.parameters()}
+    model.set_step(PROBE_STEP)
+    for param in frozen:
+        setattr(param, _MARK, not param.requires_grad)
+    for param, was_trained in before.items():
+        param.requires_grad_(was_trained)
