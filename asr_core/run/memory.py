@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import logging
 import math
 import os
 import platform
@@ -16,6 +17,7 @@ from torch import Tensor
 from asr_core import processes
 from asr_core.errors import Refused, require, require_not_negative
 
+log = logging.getLogger(__name__)
 MB = 1 << 20
 _MARGIN, _LEAST_MARGIN_MB = 0.02, 16
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
@@ -102,6 +104,12 @@ class Memory:
             soft, hard = int(self.limit_mb * MB), self._previous_limits[1]
             unlimited = hard == resource.RLIM_INFINITY
             resource.setrlimit(resource.RLIMIT_DATA, (soft if unlimited else min(soft, hard), hard))
+
+    def avoid_onednn(self) -> None:
+        """Under a CPU's cap. It generates code for each shape, and may crash if that finds no room."""
+        if not self.host_is_free:
+            torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
+            log.info("oneDNN is off, since under a cap its convolutions of samples can crash.")
 
     def make_room_to_report(self) -> None:
         """Lift the cap once the work is over: saying why it ended must not run out of memory."""

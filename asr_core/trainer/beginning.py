@@ -101,6 +101,8 @@ def allocate(
     build_model = building_for(folder)(recipe.build_model)
     pieces = tokenizer.pieces if tokenizer else []
     build = partial(build_model, len(pieces))
+    if cfg.features.kind == "waveform":  # where each utterance brings many new shapes
+        memory.avoid_onednn()
     is_sharded = cfg.distributed.shard_optimizer and group.size > 1
     copies = Copies(1 + bool(cfg.train.ema_decay), 2 + cfg.optim.amsgrad, group.size, is_sharded)
     with under_the_cap(memory, build, copies):

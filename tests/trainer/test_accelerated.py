@@ -40,7 +40,9 @@ def test_with_dropout_it_resumes_exactly_and_no_split_changes_it(tmp_path, corpu
     whole, killed, split = (Run(tmp_path / name, corpus, **options) for name in "abc")
     killed.train(faults=[{"at": "loss", "step": 5, "do": "kill"}], expect=-9)
     assert_identical(killed.here(train__accelerate=None), whole.here())  # it keeps its setting
-    split.train(distributed__nproc=2, train__micro_batch_seconds=2)
+    split.train(
+        distributed__nproc=2, distributed__shard_optimizer=True, train__micro_batch_seconds=2
+    )
     assert max(split.column("micro_batches")) > 3 and max(whole.column("micro_batches")) == 1
     assert all(killed.column("accelerated") + split.column("accelerated"))
     assert_same_objective(split, whole)
