@@ -13,7 +13,10 @@ common=("data.corpus_dir=$folder" "data.prepared_dir=$folder/prepared" 'data.dev
 pretrain=("$python" "$root/recipes/custom/pretrain.py" +exp=tiny_pretrain 'data.train=[audio.csv]')
 "${pretrain[@]}" "${common[@]}" "exp_dir=$folder/random" train.max_steps=0
 "${pretrain[@]}" "${common[@]}" "exp_dir=$folder/pretrained"
-for start in pretrained random; do
+
+fine_tune() {
   "$root/recipes/custom/run.sh" +exp=tiny_finetune 'data.train=[tenth.csv]' 'data.test=[test.csv]' \
-    "${common[@]}" "model.pretrained=$folder/$start" "exp_dir=$folder/$start-tuned"
-done
+    "${common[@]}" "model.pretrained=$folder/$1" "exp_dir=$folder/$1-tuned" "${@:2}"
+}
+fine_tune pretrained
+fine_tune random model.freeze_feature_extractor=false

@@ -106,7 +106,7 @@ class Memory:
             resource.setrlimit(resource.RLIMIT_DATA, (soft if unlimited else min(soft, hard), hard))
 
     def avoid_onednn(self) -> None:
-        """Under a CPU's cap. It generates code for each shape, and may crash if that finds no room."""
+        """Under a CPU's cap. It generates code for each shape, and may crash for want of room."""
         if not self.host_is_free:
             torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
             log.info("oneDNN is off, since under a cap its convolutions of samples can crash.")

@@ -8,7 +8,6 @@ exp_dir: exp/${recipe}/tiny_finetune
 model:
   pretrained: exp/${recipe}/tiny_pretrain
   freeze_updates: 0
-  freeze_feature_extractor: false
   layer_drop: 0.0
   mask_time: 0.15
   mask_channels: 0.0
