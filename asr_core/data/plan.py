@@ -66,6 +66,7 @@ class Plan:
         batch_seconds: float,
         speeds: Sequence[float],
         mix: Mix | None = None,
+        crop_seconds: float | None = None,
     ) -> None:
         self._manifest, self._mix = manifest, mix
         self._seed = seed
@@ -81,8 +82,8 @@ class Plan:
         }
         if mix:
             self.identity |= {"version": 2, "shares": mix.shares, "parts": mix.digest}
-        if manifest.crop_seconds:
-            self.identity["crop_seconds"] = manifest.crop_seconds
+        if crop_seconds:  # which has shortened the manifest's durations
+            self.identity["crop_seconds"] = crop_seconds
 
     def updates_in(self, epoch: int) -> int:
         return len(self._epoch(epoch).spans)

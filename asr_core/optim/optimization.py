@@ -79,8 +79,8 @@ class Optimization:
     def state_bytes(self) -> int:
         """Of the optimizer's state on this rank, with any that is still to come."""
         states = [entries for part in self._parts for entries in part.state.values()]
-        held = self.optimizer.held if isinstance(self.optimizer, OwnOptimizer) else {}
-        return sum(x.nbytes for x in trees.split([states, held], "The state")[1].values())
+        held = self.optimizer.held_bytes if isinstance(self.optimizer, OwnOptimizer) else 0
+        return held + sum(x.nbytes for x in trees.split(states, "The state")[1].values())
 
     def set_rates(self) -> None:
         """For the next step."""

@@ -36,7 +36,7 @@ class OwnOptimizer:
         """With a `group`, it has only this rank's shard of the state."""
         self._named, self._frozen = dict(model.named_parameters()), frozen_for_good(model)
         self._device = next(model.parameters()).device
-        self.held: dict[str, Tensor] = {}  # in place of state that is still to come
+        self._held: dict[str, Tensor] = {}  # in place of state that is still to come
         self._take(build())
         self.gradients = Gradients(self._trained())
         self.shard = Shard(self.gradients.params, group)
@@ -57,10 +57,14 @@ class OwnOptimizer:
     def param_groups(self) -> list[dict[str, Any]]:
         return [group for part in self.parts for group in part.param_groups]
 
+    @property
+    def held_bytes(self) -> int:
+        return sum(each.nbytes for each in self._held.values())
+
     def step(self) -> None:
-        for name in list(self.held):
+        for name in list(self._held):
             if name == REST or self._named[name].grad is not None:
-                del self.held[name]
+                del self._held[name]
         for part in self.parts:
             part.step()
 
@@ -85,7 +89,7 @@ class OwnOptimizer:
 
     def load_state_dict(self, read: Callable[[], dict[str, Any]]) -> None:
         """`read` gives the state, once there is room for it."""
-        self.held = {}
+        self._held = {}
         state = read()
         for part, rest in zip(self.parts, state[REST], strict=True):
             names, whole = self._names_in(part), part.state_dict()
@@ -196,7 +200,7 @@ class OwnOptimizer:
     def _reserve(self) -> None:
         there = self._bytes_by_name(self.state_dict())
         missing = {name: size - there.get(name, 0) for name, size in self._sizes.items()}
-        self.held = {
+        self._held = {
             name: torch.zeros(size, dtype=torch.uint8, device=self._device)
             for name, size in missing.items()
             if size > 0

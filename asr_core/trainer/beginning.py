@@ -77,7 +77,14 @@ def settle(
     if mix := Mix(data.train, cfg.data.train, cfg.data.weights) if cfg.data.weights else None:
         log.info(mix)
     speeds, seconds = data.augmentation.speeds, cfg.train.batch_seconds
-    plan = Plan(data.train, seed=cfg.seed, batch_seconds=seconds, speeds=speeds, mix=mix)
+    plan = Plan(
+        data.train,
+        seed=cfg.seed,
+        batch_seconds=seconds,
+        speeds=speeds,
+        mix=mix,
+        crop_seconds=data.train.crop_seconds,
+    )
     choose = partial(restore.choose_tokenizer, cfg, origin, data, recipe.build_tokenizer)
     data = replace(data, tokenizer=group.together_untimed(choose))
     restore.check_compatible(cfg, origin, plan.identity)
