@@ -1,9 +1,9 @@
 """Dividing utterances up by what they cost in memory and time."""
 
-import heapq
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from asr_core.data.plan import Item
+from asr_core.distributed.balance import least_loaded
 from asr_core.layers.speech_model import attention_cost
 
 
@@ -27,11 +27,9 @@ class Cost:
         The costliest item left goes to the least loaded rank.
         """
         shares: list[list[Item]] = [[] for _ in range(ranks)]
-        loads = [(0.0, rank) for rank in range(ranks)]
-        for item in self.costliest_first(items):
-            load, rank = loads[0]
+        ordered = self.costliest_first(items)
+        for item, rank in zip(ordered, least_loaded(map(self.alone, ordered), ranks), strict=True):
             shares[rank].append(item)
-            heapq.heapreplace(loads, (load + self.alone(item), rank))
         return shares
 
     def costliest_first(self, items: Iterable[Item]) -> list[Item]:

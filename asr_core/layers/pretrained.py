@@ -138,16 +138,15 @@ def find(name: str) -> Source:
 
 def pretrained_tokenizer(name: str, text: TextConfig) -> Tokenizer:
     """The tokenizer of the model's own head, with its letters in the case of our transcripts."""
-    stored = _open_stored(name)
-    if stored and not stored.has(TOKENIZER):
-        raise hub.no_head(name)
-    if stored and not isinstance(stored, FairseqFile):
+    if stored := _open_stored(name, text):
+        if not stored.has(TOKENIZER):
+            raise hub.no_head(name)
         return stored.tokenizer
-    symbols = stored.pieces if stored else [symbol for symbol, _ in hub.own_vocabulary(name)]
+    symbols = [symbol for symbol, _ in hub.own_vocabulary(name)]
     return Tokenizer.of_symbols(text.symbols_in_case(symbols[FIRST_PIECE:]))
 
 
-def _open_stored(name: str) -> Checkpoint | None:
+def _open_stored(name: str, text: TextConfig | None = None) -> Checkpoint | None:
     path = Path(name).expanduser()
     home = path.parent if path.is_file() else path
     is_a_run = any(x.exists() for x in (path / "checkpoints", path / "status.json"))
@@ -160,4 +159,4 @@ def _open_stored(name: str) -> Checkpoint | None:
                 "use its own experiment with checkpoint.finetune_from_model."
             )
         return checkpoint
-    return FairseqFile(path) if path.is_file() or path.suffix == ".pt" else None
+    return FairseqFile(path, text) if path.is_file() or path.suffix == ".pt" else None

@@ -54,10 +54,8 @@ class PretrainingConfig:
         require_fraction("model", self, "dropout", "layer_drop")
         require_not_negative("model", self, "feature_grad_scale")
         require_positive("model", self, *_SIZES, *_SIZES_OF_TARGETS)
-        dim, expected = (
-            self.dim,
-            f"a multiple of {_POSITION_GROUPS} and of model.heads={self.heads}",
-        )
+        dim = self.dim
+        expected = f"a multiple of {_POSITION_GROUPS} and of model.heads={self.heads}"
         require(dim % self.heads == dim % _POSITION_GROUPS == 0, "model.dim", dim, expected)
         expected = f"a multiple of model.codebooks={self.codebooks}"
         require(self.final_dim % self.codebooks == 0, "model.final_dim", self.final_dim, expected)

@@ -49,10 +49,8 @@ class WaveformModel(SpeechModel):
     def _convolve(self, features: Tensor, lengths: Tensor) -> Tensor:
         """(batch, frames, channels)."""
         encode = encode_singly if features.is_cpu else encode_together
-        normalize, floor = (
-            self.description["normalize"],
-            self.description.get("variance_floor", FLOOR),
-        )
+        normalize = self.description["normalize"]
+        floor = self.description.get("variance_floor", FLOOR)
         return encode(self.wav2vec2.feature_extractor, features[:, :, 0], lengths, normalize, floor)
 
     def _attend(self, x: Tensor, frames: Tensor) -> Tensor:

@@ -153,10 +153,8 @@ def candidates(
     a copy of each negative would.
     """
     own = torch.arange(negatives.size(1), device=negatives.device).expand(negatives.shape[:2])
-    index, wide = (
-        torch.cat([own[:, :, None], negatives], 2),
-        torch.promote_types(guesses.dtype, torch.float32),
-    )
+    index = torch.cat([own[:, :, None], negatives], 2)
+    wide = torch.promote_types(guesses.dtype, torch.float32)
     with torch.autocast(guesses.device.type, enabled=False):
         guesses, vectors = (F.normalize(x.to(wide), dim=-1, eps=1e-8) for x in (guesses, vectors))
         cosines = (guesses @ vectors.mT).gather(2, index)

@@ -59,11 +59,8 @@ class Optimization:
             self.logged_scale = self._scales[0]
         else:
             trained = [param for param in model.parameters() if param not in self.frozen]
-            self.name, self.gradients, self.shard = (
-                optim.name,
-                Gradients(trained),
-                Shard(trained, shards),
-            )
+            self.name, self.gradients = optim.name, Gradients(trained)
+            self.shard = Shard(trained, shards)
             self.optimizer = build_optimizer(model, optim, self.shard.own)
             self._parts = [self.optimizer]
             self.schedule = Schedule(schedule, optim.lr, factor)

@@ -5,7 +5,6 @@ torch's `ZeroRedundancyOptimizer` is not used. Its step ends in a broadcast, in 
 would wait for ever for a rank that has run out of memory; and it saves by gathering all state.
 """
 
-import heapq
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from asr_core.distributed.balance import least_loaded
 from asr_core.distributed.group import Group
 from asr_core.errors import Refused
 from asr_core.optim import madam
@@ -49,11 +49,9 @@ class Shard:
 
 def _owners(sizes: list[int], ranks: int) -> list[int]:
     """The largest parameter left goes to the rank that has the least."""
-    owners, loads = [0] * len(sizes), [(0, rank) for rank in range(ranks)]
-    for place in sorted(range(len(sizes)), key=lambda place: -sizes[place]):
-        load, owners[place] = loads[0]
-        heapq.heapreplace(loads, (load + sizes[place], owners[place]))
-    return owners
+    places = sorted(range(len(sizes)), key=lambda place: -sizes[place])
+    chosen = least_loaded((sizes[place] for place in places), ranks)
+    return [rank for _, rank in sorted(zip(places, chosen, strict=True))]
 
 
 def require_separable(build: Callable[[], Sequence[Optimizer]], params: Sequence[Tensor]) -> None:

@@ -41,9 +41,7 @@ class Contents:
     state: dict[str, Any]
     attachments: dict[str, bytes]  # the config, the tokenizer and the model's source
     more: dict[str, dict[str, Tensor]] = field(default_factory=dict)  # EMA and EXTRA, if any
-    optimizer_parts: Sequence[
-        Path
-    ] = ()  # files that the ranks have written, in place of `optimizer`
+    optimizer_parts: Sequence[Path] = ()  # the ranks' own files, in place of `optimizer`
 
     @property
     def tensor_files(self) -> dict[str, dict[str, Tensor]]:

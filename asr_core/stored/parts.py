@@ -23,10 +23,8 @@ def join(parts: Sequence[Path], whole: Path) -> None:
         header, end = {}, 0
         for name, each, _, _ in entries:
             first, last = each["data_offsets"]
-            header[name], end = (
-                each | {"data_offsets": [end, end + last - first]},
-                end + last - first,
-            )
+            header[name] = each | {"data_offsets": [end, end + last - first]}
+            end += last - first
         text = json.dumps(header, separators=(",", ":")).encode()
         text += b" " * (-len(text) % 8)
         output = stack.enter_context(whole.open("wb"))
