@@ -16,6 +16,7 @@ from tests.support import (
     asr,
     assert_identical,
     assert_same_objective,
+    kill_job,
     needs_speech,
     pretraining,
     write_part,
@@ -117,8 +118,7 @@ def test_xlsr_goes_on_at_step_21_on_real_speech_and_resumes_exactly_after_a_kill
     run = pretraining(tmp_path / "killed", tmp_path, **options)
     process = run.start(train__max_steps=10_000)
     run.wait_for_step(5, process)
-    process.send_signal(9)
-    process.wait()
+    kill_job(process)
     last = run.metrics[-1]["step"] + 3
     reference = pretraining(tmp_path / "unbroken", tmp_path, **options).here(train__max_steps=last)
     assert_identical(run.here(train__max_steps=last), reference)

@@ -80,7 +80,13 @@ def test_the_memory_jump_at_unfreezing_is_survived(tmp_path):
 
 @pytest.mark.parametrize(
     ("family", "head", "rank"),
-    [("Wav2Vec2", "new", 0), ("Wav2Vec2", "own", 2), ("Hubert", "own", 0), ("WavLM", "new", 0)],
+    [
+        ("Wav2Vec2", "new", 0),
+        ("Wav2Vec2", "own", 0),
+        ("Wav2Vec2", "own", 2),
+        ("Hubert", "own", 0),
+        ("WavLM", "new", 0),
+    ],
 )
 def test_each_family_resumes_exactly_and_transformers_hears_the_same_in_its_export(
     tmp_path, corpus, family, head, rank
