@@ -33,6 +33,20 @@ def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
             yield number, _checked(line.removesuffix("\n"), path, number)
 
 
+def numbered_blocks(path: Path) -> Iterator[tuple[int, str]]:
+    """For a very long file: many whole lines at a time, with the number of the first."""
+    with opened(path) as text:
+        number = 1
+        while block := text.read(LONGEST_LINE):
+            block = (block + text.readline(LONGEST_LINE + 1)).removesuffix("\n")
+            is_too_long = len(block) - block.rfind("\n") > LONGEST_LINE
+            if is_too_long or any(sign in block for sign in "\0\ud800" + _STRAY):
+                lines = enumerate(block.split("\n"), number)
+                block = "\n".join(_checked(line, path, n) for n, line in lines)
+            yield number, block
+            number += block.count("\n") + 1
+
+
 def read_text(path: Path) -> str:
     """For a format that is not one of lines, and so has no limit on their length."""
     with opened(path) as text:

@@ -100,6 +100,13 @@ class Tokenizer:
     def encode(self, text: str) -> list[int]:
         return list(self._processor.encode(text))
 
+    def encode_all(self, texts: list[str]) -> list[list[int]]:
+        return list(self._processor.encode(texts, num_threads=1)) if texts else []
+
+    def split(self, text: str) -> list[str]:
+        """The text that each of its tokens stands for, also an unknown one."""
+        return list(self._processor.encode(text, out_type=str))
+
     def decode(self, tokens: Sequence[int]) -> str:
         return " ".join(self._processor.decode(list(tokens)).split())
 

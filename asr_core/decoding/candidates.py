@@ -18,7 +18,7 @@ class Weights(NamedTuple):
 
 class Candidate(NamedTuple):
     text: str
-    acoustic: float
+    acoustic: float  # with the bonus for hotwords
     lm: float = 0.0
     words: int = 0
     attention: float = 0.0

@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -14,10 +14,11 @@ from asr_core import files, kept
 from asr_core.data.manifest import Manifest
 from asr_core.decoding.config import DecodeConfig
 from asr_core.errors import Refused
-from asr_core.lm.arpa import read_arpa, write_arpa
+from asr_core.lm.arpa import write_arpa
+from asr_core.lm.cache import ArpaFile
 from asr_core.lm.kneser_ney import estimate
 from asr_core.lm.ngram import NGram
-from asr_core.lm.words import WordModel, read_word_list, spell, word_ids
+from asr_core.lm.words import WordModel, read_word_list, spell
 from asr_core.text.scripts import lacks_word_spaces, split_mixed
 from asr_core.tokenizer import TextConfig, Tokenizer
 
@@ -59,12 +60,15 @@ class Language:
 
     @cached_property
     def ngram(self) -> NGram | None:
-        return read_arpa(self.arpa) if self.arpa else None
+        return self._file.ngram if self._file else None
 
     @cached_property
     def digest(self) -> str:
         """Identifies all that the lexicon and the graph are made from."""
-        inputs = [files.sha256(path) if path else None for path in (self.arpa, self._word_list)]
+        inputs = [
+            self._file and self._file.sha256,
+            self._word_list and files.sha256(self._word_list),
+        ]
         described = f"{_VERSION} {inputs} {bool(self.config.lexicon_source)} {self._text.key}"
         return hashlib.sha256(described.encode() + self.tokenizer.model).hexdigest()[:16]
 
@@ -75,8 +79,8 @@ class Language:
             return None
         if self._word_list:
             words = read_word_list(self._word_list, self._text)
-        elif self.ngram:
-            words = set(word_ids(self.ngram, self._text))
+        elif self._file:
+            words = set(self._file.word_ids)
         else:
             raise Refused("decode.lexicon=lm takes the words of decode.lm. Set that as well.")
         spellings = spell(words, self.tokenizer, str(self._word_list or self.arpa))
@@ -95,9 +99,9 @@ class Language:
             self._kept(f"lexicon-{self.digest}", "lexicon.txt", write, check)
         return spellings
 
-    @cached_property
-    def words(self) -> WordModel:
-        return WordModel(self.ngram, self.lexicon, self._text)
+    def words(self, added: Iterable[str] = ()) -> WordModel:
+        ids = self._file.word_ids if self._file else None
+        return WordModel(self.ngram, self.lexicon, self._text, ids=ids, added=added)
 
     @cached_property
     def graph(self) -> dict[str, np.ndarray] | None:
@@ -106,7 +110,7 @@ class Language:
         from asr_core.lattices.graph import compile_graph
 
         def build() -> dict[str, np.ndarray]:
-            return compile_graph(self.words, self.lexicon or {}, self.tokenizer)
+            return compile_graph(self.words(), self.lexicon or {}, self.tokenizer)
 
         if not self._folder:
             return build()
@@ -123,6 +127,10 @@ class Language:
             getattr(self, part)
             if stage == last_stage:
                 return
+
+    @cached_property
+    def _file(self) -> ArpaFile | None:
+        return ArpaFile(self.arpa, self._text) if self.arpa else None
 
     @property
     def _word_list(self) -> Path | None:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from asr_core.decoding.candidates import Candidate, Weights
+from asr_core.decoding.hotwords import NO_MATCH, Hotwords, Match
 from asr_core.lm.words import History, WordModel
 from asr_core.text.scripts import set_apart
 from asr_core.tokenizer import BLANK, WORD_START, Tokenizer
@@ -28,6 +29,7 @@ class _Prefix:
     history: History
     lm: float = 0.0  # of the whole words
     words: int = 0
+    match: Match = NO_MATCH  # of hotwords
     bias: float = 0.0  # what pruning adds to the acoustic score
     children: dict[int, "_Prefix | None"] = field(default_factory=dict)
 
@@ -41,8 +43,11 @@ class _Prefix:
 
 
 class PrefixBeamSearch:
-    def __init__(self, tokenizer: Tokenizer, words: WordModel, beam: int) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, words: WordModel, beam: int, hotwords: Hotwords | None = None
+    ) -> None:
         self._tokenizer, self._words, self._beam = tokenizer, words, beam
+        self._hotwords = hotwords
         self._surfaces = tokenizer.surfaces
         if words.is_by_characters:
             self._surfaces = [set_apart(each, WORD_START) for each in self._surfaces]
@@ -105,6 +110,9 @@ class PrefixBeamSearch:
         if (lm := child.lm + self._words.outlook(letters)) == _NEVER:
             return None
         child.bias = weights.lm_weight * lm + weights.word_bonus * (child.words + bool(letters))
+        if self._hotwords:
+            child.match = self._hotwords.advance(parent.match, token)
+            child.bias += self._hotwords.outlook(child.match)
         return child
 
     def _end(self, prefix: _Prefix, acoustic: float) -> Candidate:
@@ -113,6 +121,8 @@ class PrefixBeamSearch:
             last, history = self._words.score(history, prefix.letters)
         lm = prefix.lm + last + self._words.score_end(history)
         words = prefix.words + bool(prefix.letters)
+        if self._hotwords:
+            acoustic += self._hotwords.bonus(prefix.match)
         return Candidate(self._tokenizer.decode(tokens), acoustic, lm, words, tokens=tokens)
 
 

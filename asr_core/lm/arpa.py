@@ -2,21 +2,39 @@
 
 import math
 import re
-from array import array
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from asr_core.errors import Refused
-from asr_core.lines import numbered_lines
+from asr_core.lines import numbered_blocks
 from asr_core.lm.ngram import END, SPECIAL_WORDS, START, UNSEEN, Ids, Level, NGram
 
 _LN_10 = math.log(10)
 _NEVER = -99.0
 _BINARY = (b"mmap lm ", b"SRILM_BINARY")
-_Lines = Iterator[tuple[str, str]]
+_HEADING = re.compile(r"^[ \t]*(\\.*?|ngram[ \t].*?)[ \t]*$", re.MULTILINE)
+_LINE_END = "\0"  # which no text has
+
+
+class _Part(NamedTuple):
+    """A heading or a count by itself, or else any number of other lines."""
+
+    path: Path
+    line: int
+    text: str
+
+    def where(self, row: int = 0) -> str:
+        return f"{self.path}:{self.line + row}"
+
+
+class _Entries(NamedTuple):
+    words: NDArray[np.int32]  # (count, order)
+    weights: NDArray[np.float32]  # (count, 2): the log probability, and the back-off weight
 
 
 def write_arpa(model: NGram, path: Path) -> None:
@@ -35,39 +53,40 @@ def write_arpa(model: NGram, path: Path) -> None:
 
 def read_arpa(path: Path) -> NGram:
     """A model that lacks <unk> gets one, as likely as its rarest word."""
-    lines = _lines(path)
-    if not any(line == "\\data\\" for _, line in lines):
+    parts = _parts(path)
+    if not any(part.text == "\\data\\" for part in parts):
         raise Refused(f"{path} is not an ARPA model: it has no line \\data\\.")
-    counts, (where, heading) = [], _next(lines, path)
-    while match := re.fullmatch(r"ngram\s+\d+\s*=\s*(\d+)", heading):
+    counts, part = [], _next(parts, path)
+    while match := re.fullmatch(r"ngram\s+\d+\s*=\s*(\d+)", part.text):
         counts.append(int(match[1]))
-        where, heading = _next(lines, path)
+        part = _next(parts, path)
     if not counts:
-        raise Refused(f"{where} must be `ngram 1=COUNT`. Correct the ARPA model.")
+        raise Refused(f"{part.where()} must be `ngram 1=COUNT`. Correct the ARPA model.")
     ids = {word: n for n, word in enumerate(SPECIAL_WORDS)}
     model = NGram([], [])
     for order, count in enumerate(counts, 1):
-        if heading != f"\\{order}-grams:" and not any(counts[order - 1 :]):
+        heading = f"\\{order}-grams:"
+        if part.text != heading and not any(counts[order - 1 :]):
             break  # pruning has emptied the highest orders
-        if heading != f"\\{order}-grams:":
-            raise Refused(f"{where} must be \\{order}-grams:, as the header has {count} of them.")
-        words, weights = array("i"), array("f")
-        where, heading = _next(lines, path)
-        while not heading.startswith("\\"):
-            _parse(where, heading, order, ids, words, weights)
-            where, heading = _next(lines, path)
-        if (found := len(words) // order) != count:
+        if part.text != heading:
+            raise Refused(f"{part.where()} must be {heading}, as the header has {count} of them.")
+        parsed = [_Entries(np.zeros((0, order), np.int32), np.zeros((0, 2), np.float32))]
+        while not (part := _next(parts, path)).text.startswith("\\"):
+            parsed.append(_parse(part, order, ids))
+        entries = _Entries(*map(np.concatenate, zip(*parsed, strict=True)))
+        del parsed
+        if (found := len(entries.words)) != count:
             raise Refused(f"{path} has {found} {order}-grams, and its header says {count}.")
         if order == 1:
-            _settle_unknown(path, ids, words, weights)
+            entries = _settle_unknown(path, ids, entries)
             model.words = [*SPECIAL_WORDS, *(word for word, n in ids.items() if n > UNSEEN)]
-        model.levels.append(_level(path, model, order, words, weights))
-    if heading != "\\end\\":
-        raise Refused(f"{where} must be \\end\\, as the header has {len(counts)} orders.")
+        model.levels.append(_level(path, model, entries))
+    if part.text != "\\end\\":
+        raise Refused(f"{part.where()} must be \\end\\, as the header has {len(counts)} orders.")
     return model
 
 
-def _lines(path: Path) -> _Lines:
+def _parts(path: Path) -> Iterator[_Part]:
     if path.is_file():
         with suppress(OSError), path.open("rb") as file:
             if file.read(32).startswith(_BINARY):
@@ -75,72 +94,88 @@ def _lines(path: Path) -> _Lines:
                     f"{path} is in KenLM's or SRILM's binary format. Give the ARPA file that it "
                     "was made from."
                 )
-    for number, line in numbered_lines(path):
-        if line.strip():  # but only spaces and tabs are stripped: a word may be any other blank
-            yield f"{path}:{number}", line.strip(" \t")
+    for number, block in numbered_blocks(path):
+        has_headings = "\\" in block or "ngram" in block
+        for text in _HEADING.split(block) if has_headings else [block]:
+            if text.strip():
+                lines = text.lstrip(" \t\n")  # but a word may be any other blank
+                yield _Part(path, number + text.count("\n", 0, len(text) - len(lines)), lines)
+            number += text.count("\n")
 
 
-def _next(lines: _Lines, path: Path) -> tuple[str, str]:
-    if (line := next(lines, None)) is None:
+def _next(parts: Iterator[_Part], path: Path) -> _Part:
+    if (part := next(parts, None)) is None:
         raise Refused(f"{path} is cut short: it has no line \\end\\. Restore the file.")
-    return line
+    return part
 
 
-def _parse(
-    where: str,
-    line: str,
-    order: int,
-    ids: dict[str, int],
-    words: "array[int]",
-    weights: "array[float]",
-) -> None:
+def _parse(part: _Part, order: int, ids: dict[str, int]) -> _Entries:
+    """All lines at once. Only if that fails are they tried in turn, to name the faulty one."""
+    with suppress(ValueError, KeyError):
+        return _parse_lines(part.text, order, ids)
+    lines = [(row, line) for row, line in enumerate(part.text.split("\n")) if line.strip()]
+    for row, line in lines:
+        try:
+            _parse_lines(line, order, ids)
+        except KeyError as error:
+            problem = f"has the word {error.args[0]}, which is not among the 1-grams"
+            raise Refused(f"{part.where(row)} {problem}.") from None
+        except ValueError:
+            expected = f"a log probability, {order} words, and perhaps a back-off weight"
+            raise Refused(f"{part.where(row)} must hold {expected}.") from None
+    return _parse_lines("\n".join(line for _, line in lines), order, ids)  # the rest were blank
+
+
+def _parse_lines(text: str, order: int, ids: dict[str, int]) -> _Entries:
     # Not at all white space: a word may hold a no-break space.
-    first, *fields = filter(None, line.replace("\t", " ").split(" "))
-    try:
-        (backoff,) = map(float, fields[order:] or "0")
-        if len(fields) < order or not (float(first) < math.inf and backoff < math.inf):
-            raise ValueError
-    except ValueError:
-        raise Refused(
-            f"{where} must hold a log probability, {order} words, and perhaps a back-off weight."
-        ) from None
-    weights.extend((max(float(first), _NEVER) * _LN_10, max(backoff, _NEVER) * _LN_10))
-    for word in fields[:order]:
-        if order > 1 and word not in ids:
-            raise Refused(f"{where} has the word {word}, which is not among the 1-grams.")
-        words.append(ids.setdefault(word, len(ids)))
+    spaced = f"{text}\n".replace("\t", " ").replace("\n", f" {_LINE_END} ")
+    fields = np.array(list(filter(None, spaced.split(" "))), object)
+    ends = np.flatnonzero(fields == np.array(_LINE_END, object))
+    sizes = np.diff(ends, prepend=-1) - 1
+    starts, sizes = (ends - sizes)[sizes > 0], sizes[sizes > 0]
+    if not np.isin(sizes, (order + 1, order + 2)).all():
+        raise ValueError
+    weights, has_backoff = np.zeros((len(starts), 2)), sizes == order + 2
+    weights[:, 0] = fields[starts].astype(float)
+    weights[has_backoff, 1] = fields[starts[has_backoff] + order + 1].astype(float)
+    if not (weights < math.inf).all():
+        raise ValueError
+    words: Any = fields[starts[:, None] + np.arange(1, order + 1)].ravel().tolist()
+    if order == 1:
+        for word in words:
+            ids.setdefault(word, len(ids))
+    numbers = np.fromiter(map(ids.__getitem__, words), np.int32, len(words))
+    return _Entries(numbers.reshape(-1, order), (weights.clip(min=_NEVER) * _LN_10).astype("f"))
 
 
-def _settle_unknown(
-    path: Path, ids: dict[str, int], words: "array[int]", weights: "array[float]"
-) -> None:
+def _settle_unknown(path: Path, ids: dict[str, int], unigrams: _Entries) -> _Entries:
     """Kaldi's recipes call it <UNK>. Beside KenLM's own <unk>, that is a word like any other."""
+    words, weights = unigrams
     if START not in words or END not in words:
         raise Refused(f"{path} lacks <s> or </s>. Estimate the model on whole sentences.")
-    if UNSEEN not in words and (other := ids.get("<UNK>")):
+    if UNSEEN in words:
+        return unigrams
+    if other := ids.get("<UNK>"):
         renumbered = [*range(other), UNSEEN, *range(other, len(ids) - 1)]
         ids.update({word: renumbered[n] for word, n in ids.items()})
-        words[:] = array("i", (renumbered[n] for n in words))
-    if UNSEEN not in words:
-        rarest = min(p for word, p in zip(words, weights[::2], strict=True) if word != START)
-        words.append(UNSEEN)
-        weights.extend((rarest, 0.0))
+        return _Entries(np.array(renumbered, np.int32)[words], weights)
+    rarest = weights[words[:, 0] != START, 0].min()
+    added = np.array([[rarest, 0]], np.float32)
+    return _Entries(np.insert(words, len(words), UNSEEN, axis=0), np.concatenate([weights, added]))
 
 
-def _level(
-    path: Path, model: NGram, order: int, words: "array[int]", weights: "array[float]"
-) -> Level:
-    ngrams = np.asarray(words).reshape(-1, order)
+def _level(path: Path, model: NGram, entries: _Entries) -> Level:
+    ngrams, weights = entries
     keys = _prefixes(model, ngrams[:, :-1]) * len(model.words) + ngrams[:, -1]
     rows = keys.argsort()
     keys = keys[rows]
     if len(twice := rows[1:][keys[1:] == keys[:-1]]):
         ngram = " ".join(model.words[word] for word in ngrams[twice[0]])
         raise Refused(f'{path} has "{ngram}" twice. Correct the model.')
-    return Level(keys, np.asarray(weights)[::2][rows], np.asarray(weights)[1::2][rows])
+    return Level(keys, weights[rows, 0], weights[rows, 1])
 
 
-def _prefixes(model: NGram, ngrams: Ids) -> Ids:
+def _prefixes(model: NGram, ngrams: NDArray[np.integer]) -> Ids:
     """The index of each in its level. Those that pruning has taken out are put back.
 
     They get the probability that backing off gives them, and no weight, so no score changes.
@@ -149,10 +184,9 @@ def _prefixes(model: NGram, ngrams: Ids) -> Ids:
     if not len(missing := np.unique(ngrams[indices < 0], axis=0)):
         return indices
     order, keys = ngrams.shape[1], _prefixes(model, missing[:, :-1]) * size + missing[:, -1]
-    log_probs = [model.log_prob(tuple(each[:-1]), each[-1]) for each in missing.tolist()]
     old = model.levels[order - 1]
     places = old.keys.searchsorted(keys)  # `missing` is sorted as the keys are
-    added = zip(old, (keys, np.array(log_probs), np.zeros(len(keys))), strict=True)
+    added = zip(old, (keys, model.log_probs(missing), np.zeros(len(keys))), strict=True)
     model.levels[order - 1] = new = Level(*(np.insert(x, places, more) for x, more in added))
     if order < model.order:  # the next level's keys hold indices into this one
         above = model.levels[order].keys

@@ -43,7 +43,7 @@ class NGram:
             columns.append(words)
         return np.column_stack(columns[::-1])
 
-    def locate(self, ngrams: Ids) -> Ids:
+    def locate(self, ngrams: NDArray[np.integer]) -> Ids:
         """The index of each of (count, order) in its level, or -1."""
         indices = np.zeros(len(ngrams), np.int64)
         for level, words in zip(self.levels, ngrams.T, strict=False):
@@ -53,6 +53,18 @@ class NGram:
             found = level.keys.searchsorted(keys).clip(max=len(level.keys) - 1)
             indices = np.where(level.keys[found] == keys, found, -1)
         return indices
+
+    def log_probs(self, ngrams: NDArray[np.integer]) -> NDArray[np.float64]:
+        """As `log_prob`, for the last word of each of (count, order)."""
+        order, own = ngrams.shape[1], self.locate(ngrams)
+        log_probs = np.zeros(len(ngrams))
+        log_probs[own >= 0] = self.levels[order - 1].log_probs[own[own >= 0]]
+        if len(rows := np.flatnonzero(own < 0)):
+            histories = self.locate(ngrams[rows, :-1])
+            is_known = histories >= 0
+            log_probs[rows[is_known]] = self.levels[order - 2].backoffs[histories[is_known]]
+            log_probs[rows] += self.log_probs(ngrams[rows, 1:])
+        return log_probs
 
     def _log_prob(self, history: tuple[int, ...], word: int) -> float:
         if (index := self._find((*history, word))) is not None:

@@ -2,9 +2,13 @@
 
 import math
 import re
+from bisect import bisect_left
 from collections.abc import Iterable
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
 
 from asr_core.errors import Refused
 from asr_core.lines import read_lines
@@ -17,23 +21,37 @@ from asr_core.tokenizer import UNKNOWN, TextConfig, Tokenizer
 _LOG_PROB_OF_A_LETTER = -math.log(30)
 _NOT_A_WORD = re.compile(r"<.*>|\[.*\]|#\d+|!SIL|;;;.*", re.IGNORECASE)
 _VARIANT = re.compile(r"(?<=.)\(\d+\)$")
+_LAST_LETTER = chr(0x10FFFF)
 History = tuple[int, ...]
 
 
 class WordModel:
-    """An optional n-gram model, and an optional lexicon outside of which no word is allowed."""
+    """An optional n-gram model, and an optional lexicon outside of which no word is allowed.
 
-    def __init__(self, ngram: NGram | None, lexicon: Iterable[str] | None, text: TextConfig):
-        self.ngram = ngram
-        self.lexicon = None if lexicon is None else set(lexicon)
+    `ids` are the model's `word_ids`, if those are at hand. The `added` words are allowed in any
+    case, and cost no more than <unk>.
+    """
+
+    def __init__(
+        self,
+        ngram: NGram | None,
+        lexicon: Iterable[str] | None,
+        text: TextConfig,
+        *,
+        ids: dict[str, int] | None = None,
+        added: Iterable[str] = (),
+    ) -> None:
+        self.ngram, self._added = ngram, set(added)
+        self.lexicon = None if lexicon is None else self._added.union(lexicon)
         self.start: History = ngram.advance((), START) if ngram else ()
-        self.ids = word_ids(ngram, text) if ngram else {}
+        self.ids = ids or (word_ids(ngram, text) if ngram else {})
+        self.outlook = lru_cache(1 << 18)(self._outlook)
 
     @cached_property
     def is_by_characters(self) -> bool:
         """Whether each character of Chinese, Thai and the like is a word here, as is usual."""
-        words = self.ids if self.lexicon is None else self.lexicon
-        sizes = [len(word) for word in words if count_mixed(word)[0]]
+        words = self.ids if self.lexicon is None else self.lexicon - self._added
+        sizes = [len(word) for word in words if not word.isascii() and count_mixed(word)[0]]
         return sizes.count(1) > 0.95 * len(sizes)
 
     def score(self, history: History, word: str) -> tuple[float, History]:
@@ -43,28 +61,31 @@ class WordModel:
         if self.ngram is None:
             return 0.0, history
         number = self.ids.get(word, UNSEEN)
-        spelling = self._spelling(word) if number == UNSEEN and self.lexicon is None else 0.0
+        is_new = number == UNSEEN and self.lexicon is None and word not in self._added
+        spelling = self._spelling(word) if is_new else 0.0
         return self.ngram.log_prob(history, number) + spelling, self.ngram.advance(history, number)
 
     def score_end(self, history: History) -> float:
         return self.ngram.log_prob(history, END) if self.ngram else 0.0
 
-    def outlook(self, letters: str) -> float:
+    def _outlook(self, letters: str) -> float:
         """A guess at the score of the best word that begins so; -inf if none is allowed."""
-        if (known := self._outlooks.get(letters)) is not None:
-            return known
+        if not letters:
+            return 0.0
+        words, unigrams = self._sorted
+        first, last = bisect_left(words, letters), bisect_left(words, letters + _LAST_LETTER)
+        if first < last:
+            return float(unigrams[first:last].max())
         if self.lexicon is not None:
             return -math.inf
         return self._unigram(letters) + self._spelling(letters) if self.ngram else 0.0
 
     @cached_property
-    def _outlooks(self) -> dict[str, float]:
-        outlooks = {"": 0.0}
-        words = self.ids if self.lexicon is None else self.lexicon
-        for word in sorted(words, key=self._unigram, reverse=True):
-            for length in range(1, len(word) + 1):
-                outlooks.setdefault(word[:length], self._unigram(word))
-        return outlooks
+    def _sorted(self) -> tuple[list[str], NDArray[np.float32]]:
+        words = sorted([*self.ids, *self._added] if self.lexicon is None else self.lexicon)
+        if self.ngram is None:
+            return words, np.zeros(len(words), np.float32)
+        return words, self.ngram.levels[0].log_probs[[self.ids.get(x, UNSEEN) for x in words]]
 
     def _unigram(self, word: str) -> float:
         ngram = self.ngram
@@ -80,7 +101,7 @@ def word_ids(ngram: NGram, text: TextConfig) -> dict[str, int]:
     rarest_first = ngram.levels[0].log_probs.argsort(kind="stable").tolist()
     real = (n for n in rarest_first if n >= len(SPECIAL_WORDS) and ngram.words[n] != "<UNK>")
     ids = {text.normalize(ngram.words[n]): n for n in real}
-    return {word: n for word, n in ids.items() if len(word.split()) == 1}
+    return {word: n for word, n in sorted(ids.items()) if len(word.split()) == 1}
 
 
 def read_word_list(path: Path, text: TextConfig) -> set[str]:
@@ -92,7 +113,8 @@ def read_word_list(path: Path, text: TextConfig) -> set[str]:
 
 def spell(words: Iterable[str], tokenizer: Tokenizer, source: str) -> dict[str, list[int]]:
     """The tokens of each word for which the tokenizer has all characters."""
-    spellings = {word: tokenizer.encode(word) for word in sorted(words)}
+    ordered = sorted(words)
+    spellings = dict(zip(ordered, tokenizer.encode_all(ordered), strict=True))
     usable = {word: tokens for word, tokens in spellings.items() if UNKNOWN not in tokens}
     if not usable:
         raise Refused(
