@@ -56,6 +56,7 @@ setup(
     extras_require={
         "demo": ["espeakng-loader>=0.2.4"],  # GPL
         "lora": ["peft>=0.18", "transformers>=5,<6"],
+        "onnx": ["onnx>=1.17", "onnxruntime>=1.20", "onnxscript>=0.5"],
         "sweeps": [
             "hydra-joblib-launcher>=1.2,<1.4",
             "hydra-optuna-sweeper>=1.2,<1.4",
@@ -69,10 +70,12 @@ setup(
             "kaldi-native-io",
             "kaldialign",
             "mypy==2.5.0",
+            "pysubs2",
             "pytest>=9",
             "pytest-xdist",
             "ruff==0.17.8",
             "setuptools>=77",
+            "sherpa-onnx",
             "triton>=3.6,<3.8; sys_platform == 'linux'",  # a CUDA torch brings its own
         ],
     },

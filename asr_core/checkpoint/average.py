@@ -56,11 +56,20 @@ def write_average(checkpoints: list[Checkpoint], folder: Path) -> Checkpoint:
     *_, newest = checkpoints = sorted(checkpoints, key=lambda checkpoint: checkpoint.step)
     _check_one_run(checkpoints)
     more = {EMA: _mean(checkpoints, EMA)} if all(each.has(EMA) for each in checkpoints) else {}
-    state = {key: x for key, x in newest.state.items() if key not in ("optimizer", "extra")}
-    state |= {"dev": None, "averaged": inputs_of(checkpoints)}
+    state = _without_optimizer(newest) | {"dev": None, "averaged": inputs_of(checkpoints)}
     contents = Contents(_mean(checkpoints, MODEL), {}, state, newest.attachments, more)
     write_checkpoint(folder, contents)
     return Checkpoint(folder)
+
+
+def write_weights(checkpoint: Checkpoint, weights: dict[str, torch.Tensor], folder: Path) -> None:
+    """As an average of that one checkpoint, which is how every release reads weights alone."""
+    state = {"averaged": inputs_of([checkpoint])} | _without_optimizer(checkpoint)
+    write_checkpoint(folder, Contents(weights, {}, state, checkpoint.attachments))
+
+
+def _without_optimizer(checkpoint: Checkpoint) -> dict[str, Any]:
+    return {key: x for key, x in checkpoint.state.items() if key not in ("optimizer", "extra")}
 
 
 def _mean(checkpoints: list[Checkpoint], file: str) -> dict[str, torch.Tensor]:

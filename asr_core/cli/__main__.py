@@ -49,14 +49,19 @@ def _parser() -> argparse.ArgumentParser:
     add("paths", metavar="exp_dir", type=Path, nargs="+", help="runs, or folders of runs")
     add("-o", "--picture", type=Path, default=Path("report.png"), help="(./report.png)")
 
-    add = command("export", "export:export_model", "save wav2vec 2.0 for transformers").add_argument
+    add = command("export", "export:export_model", "save a model to hand on").add_argument
     add("model", type=Path, help="a checkpoint, an average, or an exp_dir")
     add("folder", type=Path, help="a new or empty folder")
+    formats = ("plain", "transformers", "onnx")
+    add("--format", choices=formats, help="(transformers for wav2vec 2.0, else plain)")
+    add("--int8", action="store_true", help="with onnx: a quantised model too")
     _add_loading(add)
 
     _add_average(command("average", "average:average_checkpoints", "average checkpoints"))
     _add_score(command("score", "score:score_files", "score one system, or compare two"))
     _add_transcribe(command("transcribe", "transcribe:transcribe_files", "turn audio into text"))
+    _add_align(command("align", "align:align_text", "find a text's lines in a long recording"))
+    _add_audit(command("audit", "audit:audit_corpus", "find the wrong transcripts of a corpus"))
     return parser
 
 
@@ -84,14 +89,42 @@ def _add_score(parser: argparse.ArgumentParser) -> None:
     add("--json", dest="as_json", action="store_true", help="print the figures as JSON")
 
 
-def _add_transcribe(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
+def _add_listening(add: Any) -> None:
     add("model", type=Path, help="a checkpoint, an average, or an exp_dir")
-    add("audio", type=Path, nargs="+", help="audio or video files, in any format")
-    add("--times", action="store_true", help="a line for each window, with its start and end")
     _add_loading(add)
     add("--device", help="auto, cpu or cuda")
-    add("--window-seconds", type=float, help="longer audio is cut at pauses (20)")
+    add("--window-seconds", type=float, help="longer audio is cut, in its pauses if it can be (20)")
+
+
+def _add_align(parser: argparse.ArgumentParser) -> None:
+    _add_listening(add := parser.add_argument)
+    add("audio", type=Path, help="an audio or video file, of any length")
+    add("text", type=Path, help="what is said in it, a sentence or so on each line")
+    add("--format", choices=("json", "csv"), default="json", help="csv is for data.train (json)")
+    add("--min-confidence", type=float, default=0.0, help="of the lines that go into the csv (0)")
+
+
+def _add_audit(parser: argparse.ArgumentParser) -> None:
+    _add_listening(add := parser.add_argument)
+    add("manifest", type=Path, help="in any format that data.train reads")
+    add("--format", choices=("table", "json"), default="table", help="(table)")
+    add("--top", type=int, metavar="N", help="show the N worst alone")
+    add("--cleaned", type=Path, metavar="CSV", help="write a table of the utterances that fit")
+    add("--max-misfit", type=float, default=0.5, help="of an utterance that fits (%(default)s)")
+    for name in ("audio-dir", "audio-column", "text-column"):
+        add(f"--{name}", help=f"as data.{name.replace('-', '_')}")
+    add("--allow-commands", action="store_true", help="as data.allow_commands")
+
+
+def _add_transcribe(parser: argparse.ArgumentParser) -> None:
+    _add_listening(add := parser.add_argument)
+    add("audio", type=Path, nargs="+", help="audio or video files in any format, or folders")
+    formats = ("text", "json", "srt", "vtt", "ctm")
+    add("--format", dest="formats", choices=formats, action="append", help="may be repeated (text)")
+    add("-o", "--output", type=Path, metavar="DIR", help="write files there; a rerun skips them")
+    add("--times", action="store_true", help="a line for each window, with its start and end")
+    add("--hotwords", metavar="FILE", help="words or phrases to favour, one on each line")
+    add("--hotword-weight", type=float, help="the bonus for each of their letters (1)")
     add("--method", help="greedy, prefix_beam, attention_rescoring or hlg")
     add("--lm", help="an ARPA model; makes prefix_beam the default method")
     add("--lexicon", help="a file of the allowed words, or `lm` for those of the model")

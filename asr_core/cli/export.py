@@ -1,70 +1,9 @@
-"""`asr export`: a model of the wav2vec 2.0 family as a `transformers` folder."""
+"""`asr export`: a model to hand on."""
 
-import tempfile
-from pathlib import Path
 from typing import Any
 
-import torch
-
-from asr_core import files
-from asr_core.checkpoint.source import load_model
-from asr_core.checkpoint.tensors import uses_average
-from asr_core.errors import Refused
-from asr_core.layers import Wav2Vec2, lora, pretrained
-from asr_core.layers.waveform_model import WaveformModel
-from asr_core.stored.store import open_model
-from asr_core.tokenizer import BLANK, FIRST_PIECE, SOS_EOS, WORD_START, Tokenizer
+from asr_core import inference
 
 
-def export_model(model: Path, folder: Path, *, trust_code: bool, weights: str | None) -> None:
-    files.require_unused(folder)
-    checkpoint = open_model(model)
-    ours = load_model(checkpoint, trust_code=trust_code, weights=weights)
-    if not isinstance(ours, WaveformModel):
-        raise Refused(f"{checkpoint} is no wav2vec 2.0 model. Its own folder is all that it needs.")
-    import transformers
-
-    config, has_head = ours.wav2vec2.config, isinstance(ours, Wav2Vec2)
-    extractor = transformers.Wav2Vec2FeatureExtractor(
-        sampling_rate=ours.sampling_rate,
-        do_normalize=ours.description["normalize"],
-        return_attention_mask=config.feat_extract_norm == "layer",
-    )
-    parts = [extractor, _tokenizer(checkpoint.tokenizer, config)] if has_head else [extractor]
-    name = pretrained.Source(ours.description).family + ("ForCTC" if has_head else "ForPreTraining")
-    parts.append(_as_theirs(ours, getattr(transformers, name)))
-    files.make_folder(folder.absolute().parent, "the folder")
-    with files.whole_folder(folder.resolve()) as partial:
-        for part in parts:
-            part.save_pretrained(partial)
-    what = "the moving average at step" if uses_average(checkpoint, weights) else "step"
-    print(
-        f"Wrote {what} {checkpoint.step} to {folder}, for transformers' {name} and "
-        f"Wav2Vec2{'Processor' if has_head else 'FeatureExtractor'}."
-    )
-
-
-def _as_theirs(ours: WaveformModel, kind: Any) -> Any:
-    lora.merge_adapters(ours.wav2vec2)
-    with torch.device("meta"):
-        theirs = kind(ours.wav2vec2.config)
-    tensors = {pretrained.their_name(name, theirs): x for name, x in ours.state_dict().items()}
-    theirs.load_state_dict(tensors, assign=True)
-    return theirs
-
-
-def _tokenizer(ours: Tokenizer, config: Any) -> Any:
-    """This also puts the vocabulary into `config`."""
-    import transformers
-
-    pieces = ours.pieces[FIRST_PIECE:]
-    if any(WORD_START in piece[1:] or (piece[1:] and piece[0] == WORD_START) for piece in pieces):
-        raise Refused("transformers has no word pieces for CTC. Train with tokenizer.kind=char.")
-    space = " " if "|" in pieces else "|"
-    tokens = ["<pad>", "<s>", "<unk>", *(space if x == WORD_START else x for x in pieces)]
-    end = "</s>" if "</s>" in tokens else None
-    config.vocab_size, config.pad_token_id, config.bos_token_id = len(tokens), BLANK, SOS_EOS
-    config.eos_token_id = tokens.index(end) if end else None
-    with tempfile.TemporaryDirectory() as scratch:
-        files.write_json(path := Path(scratch, "vocab.json"), {x: n for n, x in enumerate(tokens)})
-        return transformers.Wav2Vec2CTCTokenizer(path, eos_token=end, word_delimiter_token=space)
+def export_model(**options: Any) -> None:
+    print(inference.export_model(**options))

@@ -22,7 +22,7 @@ from asr_core.data.features import FeatureExtractor
 from asr_core.data.front_end import MARGIN, left_to_do
 from asr_core.data.manifest import About, Manifest
 from asr_core.data.plan import Item
-from asr_core.data.sources import to_lhotse
+from asr_core.data.sources import decoded, to_lhotse
 from asr_core.oom import is_out_of_memory
 from asr_core.randomness import seed_all
 from asr_core.seeds import derive_seed
@@ -97,7 +97,7 @@ class Reader:
     def _load(self, cut: DataCut, item: Item) -> Tensor | Unreadable:
         """The features of the augmented waveform, or the decoder's complaint."""
         rate = self.extractor.config.sampling_rate
-        if isinstance(loaded := _decoded(cut.load_audio), Unreadable):
+        if isinstance(loaded := decoded(cut.load_audio), Unreadable):
             return loaded
         if self.manifest.version == 1:
             loaded = loaded.mean(axis=0, dtype=np.float32)
@@ -121,7 +121,7 @@ class Reader:
         """Without the audio, a speed can only stretch the features in time."""
         if difference := self.extractor.unlike(cut.features):
             return Unreadable(difference)
-        if isinstance(loaded := _decoded(cut.load_features), Unreadable):
+        if isinstance(loaded := decoded(cut.load_features), Unreadable):
             return loaded
         features = torch.tensor(loaded, dtype=torch.float32)
         if item.speed != 1:
@@ -147,15 +147,6 @@ def _cropped(samples: Samples, count: int, *, at_random: bool) -> Samples:
     spare = max(0, len(samples) - count)
     start = int(torch.randint(spare + 1, ())) if at_random else spare // 2
     return samples[start : start + count]
-
-
-def _decoded(load: Callable[[], np.ndarray]) -> np.ndarray | Unreadable:
-    try:
-        return load()
-    except Exception as error:  # decoders raise all kinds
-        if is_out_of_memory(error):
-            raise
-        return Unreadable(str(error).partition("\n")[0] or type(error).__name__)
 
 
 def _io_error(path: Path) -> str | None:

@@ -13,9 +13,10 @@ from lhotse.cut.set import deserialize_cut
 from lhotse.features.io import FeaturesReader, register_reader
 
 from asr_core import audio
-from asr_core.audio import Header, Route, Samples, Source
+from asr_core.audio import Header, Route, Samples, Source, Unreadable
 from asr_core.corpora.utterance import IN_AN_ARCHIVE
 from asr_core.data.cuts import ACCESS, Cut
+from asr_core.oom import is_out_of_memory
 
 
 def to_lhotse(entry: Cut, *, plain_if_possible: bool = False) -> DataCut:
@@ -34,6 +35,15 @@ def to_lhotse(entry: Cut, *, plain_if_possible: bool = False) -> DataCut:
             find = partial(_stored_route, source, route, *stretch)
             recording.sources[number] = _Source(source, header, each.channels, find)
     return cut
+
+
+def decoded(load: Callable[[], np.ndarray]) -> np.ndarray | Unreadable:
+    try:
+        return load()
+    except Exception as error:  # decoders raise all kinds
+        if is_out_of_memory(error):
+            raise
+        return Unreadable(str(error).partition("\n")[0] or type(error).__name__)
 
 
 def recording_of(path: Path, header: Header) -> Recording:

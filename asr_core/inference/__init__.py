@@ -1,6 +1,20 @@
 """Using a trained model."""
 
+from asr_core.inference.alignment import Line
+from asr_core.inference.audit import Finding
+from asr_core.inference.export import export_model
 from asr_core.inference.loading import load_model
-from asr_core.inference.recognizer import Recognizer, Segment
+from asr_core.inference.recognizer import Recognizer
+from asr_core.inference.transcript import Segment, Transcript
+from asr_core.inference.words import Word
 
-__all__ = ["Recognizer", "Segment", "load_model"]
+__all__ = [
+    "Finding",
+    "Line",
+    "Recognizer",
+    "Segment",
+    "Transcript",
+    "Word",
+    "export_model",
+    "load_model",
+]

@@ -1,44 +1,38 @@
 """From audio to text, with nothing but a checkpoint's folder."""
 
-import logging
-import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-import torch
-from numpy.typing import ArrayLike
-
-from asr_core import audio as audio_files
-from asr_core.audio import Samples
 from asr_core.checkpoint.source import load_model
 from asr_core.config import text_rules_of
+from asr_core.corpora import ReadOptions
 from asr_core.data.features import FeatureConfig, FeatureExtractor
-from asr_core.decoding.candidates import best_text
 from asr_core.decoding.config import DecodeConfig
+from asr_core.decoding.hotwords import Hotwords
 from asr_core.decoding.language import Language
 from asr_core.decoding.search import build_search
 from asr_core.distributed.group import select_device
 from asr_core.errors import Refused, require, require_choice
-from asr_core.inference.windows import windows
+from asr_core.inference.alignment import Line, align
+from asr_core.inference.audit import Auditor, Finding, worst_first
+from asr_core.inference.cleaning import cleaned_table
+from asr_core.inference.listener import SHORTEST_WINDOW_SECONDS, Listener, Progress
+from asr_core.inference.recordings import Audio
+from asr_core.inference.script import Speller
+from asr_core.inference.timeline import Timeline
+from asr_core.inference.transcript import Segment, Transcript
+from asr_core.inference.transcription import Transcriber
 from asr_core.lattices.install import require_k2
-from asr_core.oom import is_out_of_memory
+from asr_core.lines import read_lines
 from asr_core.run.memory import set_library_defaults
 from asr_core.stored.store import open_model
 from asr_core.tokenizer import TextConfig
 
-log = logging.getLogger(__name__)
-_SHORTEST_WINDOW_SECONDS = 1.0
-Audio = str | Path | ArrayLike
-
-
-class Segment(NamedTuple):
-    start: float  # in seconds
-    end: float
-    text: str
+_BATCH_SECONDS = {"cpu": 30.0, "cuda": 600.0}
+Lines = str | Path | Iterable[str]  # a file, or the lines themselves
 
 
 class Recognizer:
@@ -56,99 +50,114 @@ class Recognizer:
         device: str = "auto",
         trust_code: bool = False,
         window_seconds: float = 20.0,
+        hotwords: Lines | None = None,
+        hotword_weight: float = 1.0,
         **decode: Any,
     ) -> None:
         require_choice("device", device, ("auto", "cpu", "cuda"))
-        usable = _SHORTEST_WINDOW_SECONDS <= window_seconds <= 3600
+        usable = SHORTEST_WINDOW_SECONDS <= window_seconds <= 3600
         require(usable, "window_seconds", window_seconds, "from 1 to 3600")
+        require(0 <= hotword_weight <= 100, "hotword_weight", hotword_weight, "from 0 to 100")
         if {"checkpoint", "average", "stop_after", "name"} & decode.keys():
             raise Refused("A Recognizer decodes with the model it is given. See `asr average`.")
-        if decode.get("lm") or decode.get("lexicon"):
+        phrases = [] if hotwords is None else _lines(hotwords)
+        if decode.get("lm") or decode.get("lexicon") or phrases:
             decode.setdefault("method", "prefix_beam")
         config = DecodeConfig(**decode)
         if config.method == "hlg":
             require_k2("The method hlg", device)
         set_library_defaults()
-        checkpoint = open_model(model)
-        self._device, self._window_seconds = select_device(device, 0, 1), window_seconds
+        checkpoint, chosen = open_model(model), select_device(device, 0, 1)
         loaded = load_model(checkpoint, trust_code=trust_code, weights=config.weights)
-        self._model = loaded.to(self._device).eval()
-        self._extractor = FeatureExtractor(FeatureConfig(**checkpoint.config["features"]))
+        self._model, tokenizer = loaded.to(chosen).eval(), checkpoint.tokenizer
         text = TextConfig(**checkpoint.config["text"])
         text.rules = text_rules_of(checkpoint.config)
-        language = Language(config, checkpoint.tokenizer, text)
-        self._search, self._weights = build_search(self._model, language), config.search_weights
+        self._speller, language = Speller(tokenizer, text), Language(config, tokenizer, text)
+        favoured = Hotwords(map(self._speller.sounded, phrases), tokenizer, hotword_weight)
+        search = build_search(self._model, language, favoured)
+        extractor = FeatureExtractor(FeatureConfig(**checkpoint.config["features"]))
+        sizes = window_seconds, _BATCH_SECONDS[chosen.type]
+        self._listener = Listener(self._model, extractor, chosen, *sizes)
+        self._transcriber = Transcriber(self._listener, tokenizer, search, config.search_weights)
+        self._auditor = Auditor(self._listener, tokenizer, self._speller)
 
     def transcribe(self, audio: Audio, sampling_rate: int | None = None) -> str:
         """`audio` is a file, or samples as (time,) or (time, channels) with their rate."""
         return " ".join(each.text for each in self.segments(audio, sampling_rate) if each.text)
 
     def segments(self, audio: Audio, sampling_rate: int | None = None) -> Iterator[Segment]:
-        """The text of each window as it is ready. Only that window is in memory."""
-        with _opened(audio, sampling_rate) as (blocks, rate):
-            done = 0
-            for samples, text in self._recognise(blocks, rate, self._window_seconds):
-                yield Segment(done / rate, (done + samples) / rate, text)
-                done += samples
+        """The text of each window as it is ready. Only that and the next are in memory."""
+        return self._transcriber.segments(audio, sampling_rate)
 
-    def _recognise(
-        self, blocks: Iterable[Samples], rate: int, seconds: float
-    ) -> Iterator[tuple[int, str]]:
-        for window in windows(blocks, rate, seconds):
-            try:
-                text = self._text(window, rate)
-            except Exception as error:
-                if not is_out_of_memory(error) or len(window) < rate * _SHORTEST_WINDOW_SECONDS:
-                    raise
-                text = None  # the traceback holds the activations until this block is left
-            if text is None:
-                log.warning(f"Out of memory on {len(window) / rate:.1f} s, so that is cut again.")
-                yield from self._recognise([window], rate, len(window) / rate / 2)
-            else:
-                yield len(window), text
+    def recognize(self, audio: Audio, sampling_rate: int | None = None) -> Transcript:
+        """The words, each with its times and a confidence."""
+        (result,) = self.recognize_all([audio], sampling_rate)
+        if isinstance(result, Refused):
+            raise result
+        return result
 
-    @torch.no_grad()
-    def _text(self, samples: Samples, rate: int) -> str:
-        if not np.isfinite(samples).all():
-            raise Refused("The audio has samples that are not finite. Restore or convert it.")
-        if not np.ptp(samples):  # digital silence, which no model has been trained on
-            return ""
-        wanted = self._extractor.config.sampling_rate
-        features = self._extractor(audio_files.resample(samples, rate, wanted))
-        encoding = self._model(features[None].to(self._device), torch.tensor([len(features)]))
-        return best_text(self._search(encoding, [self._weights])[0], self._weights)
+    def recognize_all(
+        self,
+        recordings: Iterable[Audio],
+        sampling_rate: int | None = None,
+        *,
+        progress: Progress | None = None,
+    ) -> Iterator[Transcript | Refused]:
+        """One result for each, in order, from batches across them. A bad one gives its refusal."""
+        if isinstance(recordings, str | Path):
+            raise Refused("recognize_all takes a list of recordings. For one, call recognize.")
+        return self._transcriber.transcripts(recordings, sampling_rate, progress)
+
+    def align(
+        self,
+        audio: Audio,
+        text: Lines,
+        sampling_rate: int | None = None,
+        *,
+        progress: Progress | None = None,
+    ) -> list[Line]:
+        """Where each line is spoken. A file's blank lines do not count."""
+        lines = _lines(text)
+        scripts = list(map(self._speller, lines))
+        if not any(script.is_spelt for script in scripts):
+            where = text if isinstance(text, str | Path) else "The text"
+            raise Refused(f"{where} has no word that the model can spell. Check its language.")
+        windows = self._listener.windows_of(audio, sampling_rate, progress, whole_if_short=False)
+        return align(Timeline.of(self._listener.hear(windows)), lines, scripts)
+
+    def audit(
+        self,
+        manifest: str | Path,
+        options: ReadOptions | None = None,
+        *,
+        cleaned: str | Path | None = None,
+        max_misfit: float = 0.5,
+        progress: Progress | None = None,
+    ) -> list[Finding]:
+        """All utterances, the worst first. `cleaned` is a new table for those that fit."""
+        require(max_misfit >= 0, "max_misfit", max_misfit, "0 or more")
+        findings = []
+        with ExitStack() as stack:
+            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            table = cleaned and stack.enter_context(
+                cleaned_table(Path(cleaned).expanduser(), scratch)
+            )
+            path = Path(manifest).expanduser()
+            for finding, utterance, cut in self._auditor.check(
+                path, options or ReadOptions(), scratch
+            ):
+                findings.append(finding)
+                if table and utterance and cut and (finding.misfit or 0) <= max_misfit:
+                    table.add(utterance, cut)
+                if progress:
+                    progress(1)
+            if all(each.problem for each in findings):
+                why = f", such as {findings[0].id}: {findings[0].problem}" if findings else ""
+                raise Refused(f"{manifest} has no utterance that can be checked{why}.")
+        return sorted(findings, key=worst_first)
 
 
-@contextmanager
-def _opened(audio: Audio, rate: int | None) -> Iterator[tuple[Iterable[Samples], int]]:
-    if not isinstance(audio, str | Path):
-        samples = np.asarray(audio)
-        if np.issubdtype(samples.dtype, np.signedinteger):
-            samples = samples / -float(np.iinfo(samples.dtype).min)
-        is_shaped = samples.ndim == 1 or (samples.ndim == 2 and 0 < samples.shape[1] <= 64)
-        if not rate or rate < 0 or not is_shaped:
-            raise Refused("Samples must be (time,) or (time, channels), with a sampling_rate.")
-        yield [audio_files.mono(samples.T)], rate
-        return
-    with _seekable(Path(audio).expanduser()) as path:
-        source = audio_files.Source(path)
-        if isinstance(header := audio_files.survey(source), audio_files.Unreadable):
-            raise Refused(f"Cannot read {header.reason.replace(str(path), str(audio))}")
-        if header.damage:
-            log.warning(f"{audio}: {header.damage.reason}. The rest is transcribed.")
-        try:
-            yield map(audio_files.mono, audio_files.blocks(source, header)), header.rate
-        except audio_files.ERRORS as error:
-            raise Refused(f"Cannot read {audio}: {error}") from error
-
-
-@contextmanager
-def _seekable(path: Path) -> Iterator[Path]:
-    """What comes through a pipe is put in a file first."""
-    if not path.is_fifo():
-        yield path
-        return
-    with path.open("rb") as pipe, tempfile.NamedTemporaryFile(suffix=path.suffix) as copy:
-        shutil.copyfileobj(pipe, copy)
-        copy.flush()
-        yield Path(copy.name)
+def _lines(given: Lines) -> list[str]:
+    if isinstance(given, str | Path):
+        return [line for _, line in read_lines(Path(given).expanduser())]
+    return list(given)

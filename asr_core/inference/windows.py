@@ -1,31 +1,92 @@
-"""Cutting audio of any length into windows, at its quietest moments."""
+"""Cutting audio of any length into windows: in its pauses, and else with an overlap."""
 
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from asr_core.audio import Samples
+from asr_core.inference.pauses import find_pauses, has_digital_silence, quietest
 
-_PAUSE_SECONDS = 0.3
-
-
-def windows(blocks: Iterable[Samples], rate: int, seconds: float) -> Iterator[Samples]:
-    """All samples once, in order. No window is longer than `seconds`."""
-    size, held = max(2, round(seconds * rate)), np.zeros(0, np.float32)
-    for block in blocks:
-        held = np.concatenate([held, block])
-        while len(held) > size:
-            # Not near the start, for progress, and not near the end, or a scrap could be left.
-            start, stop = size // 3, size - size // 10
-            cut = start + _quietest(held[start:stop], round(_PAUSE_SECONDS * rate))
-            yield held[: max(1, cut)]
-            held = held[max(1, cut) :]
-    if len(held):
-        yield held
+_CONTEXT_SECONDS = 2.0  # on each side of a cut in unbroken speech, and a fifth of a window at most
+_SIGHT_SECONDS = 1.5  # a pause is known only with so much of the audio before and after it
+_QUIET_SECONDS = 0.3
 
 
-def _quietest(samples: Samples, width: int) -> int:
-    """The middle of the stretch of `width` samples that varies least."""
-    width = max(1, min(width, len(samples) // 2))
-    energy = np.cumsum(np.square(np.diff(samples, prepend=samples[0])), dtype=np.float64)
-    return int((energy[width:] - energy[:-width]).argmin()) + width // 2 if len(samples) > 1 else 0
+class Window(NamedTuple):
+    """Places are in samples of the recording."""
+
+    start: int  # the shares from `start` to `end` follow each other without a gap
+    end: int
+    first: int  # where `samples` begin: after a pause, or before `start` to overlap
+    samples: Samples  # what the model hears, perhaps nothing
+    rate: int
+
+    @property
+    def seconds(self) -> float:
+        return len(self.samples) / self.rate
+
+    @property
+    def heard(self) -> tuple[float, float]:
+        """From when to when, in seconds."""
+        return self.first / self.rate, self.first / self.rate + self.seconds
+
+
+def windows(
+    blocks: Iterable[Samples], rate: int, seconds: float, *, whole_if_short: bool = True
+) -> Iterator[Window]:
+    """Neither the share nor the samples of any are longer than `seconds`."""
+    size, sight = max(5, round(seconds * rate)), round(_SIGHT_SECONDS * rate)
+    context = min(round(_CONTEXT_SECONDS * rate), size // 5)
+    blocks, held = iter(blocks), np.zeros(0, np.float32)
+    base = start = first = 0  # `held` begins at `base`, from which the other two count
+    while True:
+        while len(held) <= start + size + sight and (block := next(blocks, None)) is not None:
+            held = np.concatenate([held, block])
+        if start == len(held):
+            return
+        is_short = not base + start and len(held) <= size
+        if whole_if_short and is_short and not has_digital_silence(held, rate):
+            yield Window(0, len(held), 0, held, rate)
+            return
+        first, last, end = _next_cut(
+            held[: start + size + sight], rate, start, first, size, context
+        )
+        yield Window(base + start, base + end, base + first, held[first:last].copy(), rate)
+        dropped = max(0, end - max(context, sight))
+        held, base, start = held[dropped:], base + dropped, end - dropped
+        first = start - context if last > end else start
+
+
+def _next_cut(
+    samples: Samples, rate: int, start: int, first: int, size: int, context: int
+) -> tuple[int, int, int]:
+    """Where what is heard begins and ends, and where the share ends."""
+    limit = min(start + size, len(samples))
+    for begins, ends in find_pauses(samples, rate):
+        if begins <= start + rate // 50:  # they are found to within a step
+            first = max(first, ends)
+        elif begins <= min(limit, first + size):
+            middle = ends if ends == len(samples) else (begins + ends) // 2
+            return first, begins, min(middle, limit)
+    if first >= limit:
+        return limit, limit, limit
+    if len(samples) <= min(start, first) + size:
+        return first, len(samples), len(samples)
+    if first > start + size // 3:  # the pause gets a share of its own
+        return first, first, first
+    # Not near the start, for progress.
+    low, high = max(start, first) + size // 4, min(start, first) + size - context
+    cut = low + quietest(samples[low:high], round(_QUIET_SECONDS * rate))
+    return first, cut + context, cut
+
+
+def cut_again(window: Window) -> Iterator[Window]:
+    """Shorter ones with the same share between them."""
+    start = window.start
+    for part in windows([window.samples], window.rate, window.seconds / 2):
+        is_last = part.end == len(window.samples) or window.first + part.end >= window.end
+        end = window.end if is_last else window.first + part.end
+        if end > start:
+            yield part._replace(start=start, end=end, first=window.first + part.first)
+            start = end

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from asr_core.kernels.attention import Pattern, Relative, attention
-from asr_core.layers import packing
+from asr_core.layers import packing, portable
 from asr_core.layers.blocked_attention import BLOCK, BlockedAttention
 
 
@@ -40,11 +40,9 @@ class RelativeAttention(nn.Module):
         content_query = query + self.content_bias[:, None].to(query.dtype)
         position_query = (query + self.position_bias[:, None]) * query.size(-1) ** -0.5
         inputs = content_query, position_query, key, value, codes, self._penalties(codes)
-        # Blocks save work on long audio, but they take Python's time, and cannot mix precisions.
-        suits = (
-            x.size(1) > BLOCK and x.device.type == "cpu" and not torch.is_autocast_enabled("cpu")
-        )
-        if suits and not (padding[:, :-1] > padding[:, 1:]).any():  # all padding is at the end
+        if portable.is_on():
+            attended = _attend_plainly(*inputs, padding)
+        elif _suits_blocks(x, padding):
             attended = BlockedAttention.apply(*inputs, (~padding).sum(dim=1).tolist())
         else:
             attended = _attend(*inputs, padding)
@@ -67,6 +65,33 @@ class RelativeAttention(nn.Module):
         distances = torch.arange(-reach, reach + 1, device=codes.device).abs()
         slopes = self.locality * 0.5 ** torch.arange(self.heads, device=codes.device)
         return (slopes[:, None, None] * distances).to(codes.dtype)
+
+
+def _suits_blocks(x: Tensor, padding: Tensor) -> bool:
+    """Blocks save work on long audio, but they take Python's time, and cannot mix precisions."""
+    suits = x.size(1) > BLOCK and x.device.type == "cpu" and not torch.is_autocast_enabled("cpu")
+    return suits and not (padding[:, :-1] > padding[:, 1:]).any()  # all padding is at the end
+
+
+def _attend_plainly(
+    content_query: Tensor,
+    position_query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    codes: Tensor,
+    penalties: Tensor | None,
+    padding: Tensor,
+) -> Tensor:
+    """As `_attend`, without its views, which an exporter cannot follow."""
+    batch, heads, time, size = key.shape
+    by_distance = position_query @ codes.mT
+    if penalties is not None:
+        by_distance = by_distance - penalties
+    steps = torch.arange(time, device=key.device)
+    bias = by_distance.gather(3, (time - 1 - steps[:, None] + steps).expand(batch, heads, -1, -1))
+    scores = (content_query * size**-0.5) @ key.mT + bias
+    scores = scores.masked_fill(padding[:, None, None], torch.finfo(scores.dtype).min / 2)
+    return scores.softmax(-1) @ value
 
 
 def _attend(

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from asr_core.kernels.depthwise import depthwise
-from asr_core.layers import packing
+from asr_core.layers import packing, portable
 
 _LONG_KERNEL = 15
 
@@ -35,7 +35,7 @@ class ConvolutionModule(nn.Module):
 
     def _convolve(self, x: Tensor) -> Tensor:
         conv = self.depthwise
-        if x.device.type != "cpu":
+        if x.device.type != "cpu" or portable.is_on():
             return conv(x.transpose(1, 2)).transpose(1, 2)
         if x.element_size() < 4:
             # In bf16, oneDNN's code generator never returns from a narrow layer with a long kernel.

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from asr_core.kernels.first_layer import PATCH, first_layer
-from asr_core.layers import packing
+from asr_core.layers import packing, portable
 from asr_core.layers.recompute import Recomputable
 
 _RECEPTIVE_FIELD = 7
@@ -33,9 +33,11 @@ class ConvSubsampling(Recomputable):
         """(batch, time, bins) -> (batch, about time / 4, dim)."""
         if packing.current():
             return self._on_packed(features[0])[None]
-        if features.size(1) < _RECEPTIVE_FIELD:
-            features = F.pad(features, (0, 0, 0, _RECEPTIVE_FIELD - features.size(1)))
-        if features.device.type == "cpu" and self.first.out_channels >= _LEAST_CHANNELS:
+        lacking = torch.sym_max(0, _RECEPTIVE_FIELD - features.size(1))
+        if portable.is_on() or lacking:
+            features = F.pad(features, (0, 0, 0, lacking))
+        is_wide = self.first.out_channels >= _LEAST_CHANNELS
+        if is_wide and features.device.type == "cpu" and not portable.is_on():
             return self._as_products(features)
         x = self.second(self.first(features[:, None]).relu_()).relu_()
         return self.project(x.transpose(1, 2).flatten(2))

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
+from asr_core.layers import portable
 from asr_core.layers.positions import padding_mask
 
 FLOOR = 1e-7  # what transformers adds to the samples' variance
@@ -37,7 +38,8 @@ def encode_together(
 
     `encoder` must have `PaddedEncoder` among its classes.
     """
-    time = max(int(lengths.max()), _reach(encoder))
+    longest = samples.size(1) if portable.is_on() else int(lengths.max())
+    time = torch.sym_max(longest, _reach(encoder))
     samples = F.pad(samples, (0, time - samples.size(1)))
     if normalize:
         centred, inverse_deviation = _statistics(samples[:, None], lengths, floor)

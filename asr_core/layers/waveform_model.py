@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from asr_core.layers import pretrained
+from asr_core.layers import portable, pretrained
 from asr_core.layers.freezing import freeze
 from asr_core.layers.positions import padding_mask
 from asr_core.layers.recompute import Recomputable
@@ -48,7 +48,7 @@ class WaveformModel(SpeechModel):
 
     def _convolve(self, features: Tensor, lengths: Tensor) -> Tensor:
         """(batch, frames, channels)."""
-        encode = encode_singly if features.is_cpu else encode_together
+        encode = encode_singly if features.is_cpu and not portable.is_on() else encode_together
         normalize = self.description["normalize"]
         floor = self.description.get("variance_floor", FLOOR)
         return encode(self.wav2vec2.feature_extractor, features[:, :, 0], lengths, normalize, floor)

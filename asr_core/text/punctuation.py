@@ -38,7 +38,12 @@ _APOSTROPHES = {0x2018: "'", 0x2019: "'"}
 
 def remove(text: str, language: str | None) -> str:
     between = _BETWEEN_NORDIC_WORDS if language in ("fi", "sv") else _BETWEEN_WORDS
-    return between.sub(" ", _WITHOUT_A_GAP.sub("", text).translate(_APOSTROPHES))
+    return between.sub(" ", plain(text))
+
+
+def plain(text: str) -> str:
+    """With straight apostrophes, and without the signs that leave no gap."""
+    return _WITHOUT_A_GAP.sub("", text).translate(_APOSTROPHES)
 
 
 def remove_by_category(text: str) -> str:

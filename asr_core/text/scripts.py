@@ -11,6 +11,7 @@ _UNSPACED = (
 )
 _CHARACTER = regex.compile(rf"(?V1){_UNSPACED}")
 _AROUND_CHARACTERS = regex.compile(rf"(?V1)({_UNSPACED})")
+_UNIT = regex.compile(rf"(?V1)(?={_UNSPACED})\X|(?:(?!{_UNSPACED})\S)+")
 _LONGEST_MEAN_WORD = 5  # characters, in Thai; words of Chinese have about 2
 _LETTER = regex.compile(r"\p{L}")
 
@@ -23,6 +24,11 @@ def set_apart(text: str, mark: str = " ") -> str:
 def split_mixed(text: str) -> list[str]:
     """Each character of an unspaced script by itself, and the words of all other scripts."""
     return set_apart(text).split()
+
+
+def word_spans(text: str) -> list[tuple[int, int]]:
+    """Where the parts of `split_mixed` are, but that a character keeps its marks."""
+    return [each.span() for each in _UNIT.finditer(text)]
 
 
 def count_mixed(text: str) -> tuple[int, int]:

@@ -7,15 +7,12 @@ import numpy as np
 import pytest
 import soundfile
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from scipy.signal import resample_poly
 
 from asr_core import files
 from asr_core.checkpoint.source import _RELEASED_SOURCES
 from asr_core.errors import Refused
 from asr_core.inference import Recognizer
-from asr_core.inference.windows import windows
 from tests.support import FIXTURES, RECIPE, ROOT, Run, asr, audio_of
 
 
@@ -45,14 +42,6 @@ def test_any_rate_and_speech_in_either_channel_give_the_same_words(
     expected = recognizer.transcribe(speech, 16_000)
     assert recognizer.transcribe(tmp_path / f"a é.{suffix}") == expected != ""
     assert recognizer.transcribe((speech * 32768).astype(np.int16), 16_000) == expected
-
-
-@given(st.integers(0, 3000), st.integers(1, 700), st.floats(0.01, 9))
-def test_windows_hold_each_sample_once_and_keep_to_their_length(count, block, seconds):
-    samples = np.random.default_rng(count).normal(size=count).astype(np.float32)
-    pieces = list(windows((samples[n : n + block] for n in range(0, count, block)), 100, seconds))
-    assert np.array_equal(np.concatenate([[], *pieces]), samples)
-    assert all(0 < len(piece) <= max(2, round(100 * seconds)) for piece in pieces)
 
 
 def test_a_long_file_is_cut_in_its_pauses_and_never_held_whole(tmp_path, trained, speech):

@@ -1,0 +1,53 @@
+"""`asr audit`: the utterances of a corpus whose transcripts fit worst."""
+
+import json
+import sys
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from asr_core.cli.listening import progress_bar, recognizer_for
+from asr_core.corpora import ReadOptions
+from asr_core.errors import require
+from asr_core.inference import Finding
+from asr_core.tables import format_table
+
+
+def audit_corpus(
+    model: Path,
+    manifest: Path,
+    *,
+    format: str,
+    top: int | None,
+    cleaned: Path | None,
+    max_misfit: float,
+    **options: Any,
+) -> None:
+    require(top is None or top > 0, "--top", top, "above 0")
+    reading = ReadOptions(**{each.name: options.pop(each.name) for each in fields(ReadOptions)})
+    recognizer = recognizer_for(model, options)
+    with progress_bar(None) as bar:
+        findings = recognizer.audit(
+            manifest, reading, cleaned=cleaned, max_misfit=max_misfit, progress=bar.update
+        )
+    if format == "json":
+        utterances = [each._asdict() for each in findings[:top]]
+        print(json.dumps({"utterances": utterances}, ensure_ascii=False))
+    else:
+        header = ["id", "misfit", "worst at (s)", "transcript", "heard"]
+        print(format_table(header, map(_row, findings[:top])))
+    misfits = [each.misfit for each in findings if each.misfit is not None]
+    kept = sum(each <= max_misfit for each in misfits)
+    summary = f"{len(misfits) - kept} of {len(misfits)} have a misfit above {max_misfit:g}."
+    if unchecked := len(findings) - len(misfits):
+        summary += f" {unchecked} more could not be checked."
+    if cleaned:
+        summary += f" Wrote the other {kept} to {cleaned}."
+    print(summary, file=sys.stderr)
+
+
+def _row(finding: Finding) -> list[str]:
+    if finding.misfit is None:
+        return [finding.id, "", "", finding.text, f"(not checked: {finding.problem})"]
+    worst = "{:.2f}-{:.2f}".format(*finding.worst) if finding.worst else ""
+    return [finding.id, f"{finding.misfit:.3f}", worst, finding.text, finding.heard]

@@ -1,0 +1,27 @@
+"""What the commands that run a model over audio share."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+from tqdm.contrib.logging import logging_redirect_tqdm
+
+from asr_core.inference import Recognizer
+
+_SHARES = "{l_bar}{bar}| {elapsed}, {remaining} left{postfix}"
+
+
+def recognizer_for(model: Path, options: dict[str, Any]) -> Recognizer:
+    """An option that has not been given keeps its default."""
+    return Recognizer(model, **{key: x for key, x in options.items() if x is not None})
+
+
+@contextmanager
+def progress_bar(total: float | None) -> Iterator[Any]:
+    """On a terminal alone. Without a `total` it counts utterances."""
+    layout = _SHARES if total else None
+    bar = tqdm(total=total, unit=" utterances", bar_format=layout, disable=None, leave=False)
+    with bar, logging_redirect_tqdm():
+        yield bar

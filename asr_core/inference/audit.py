@@ -1,0 +1,108 @@
+"""Judging how well each transcript of a corpus fits its audio."""
+
+import copy
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from asr_core import audio
+from asr_core.audio import Unreadable
+from asr_core.corpora import ReadOptions, read_corpus
+from asr_core.corpora.entry import NOTE
+from asr_core.corpora.utterance import LeftOut, Utterance
+from asr_core.data import manifest
+from asr_core.data.cuts import Cut, CutMaker
+from asr_core.data.sources import decoded, to_lhotse
+from asr_core.decoding import forced
+from asr_core.errors import Refused
+from asr_core.inference.alignment import worst_stretch
+from asr_core.inference.listener import Heard, Listener
+from asr_core.inference.recordings import Recording, of_samples
+from asr_core.inference.script import Speller
+from asr_core.inference.timeline import Timeline
+from asr_core.inference.windows import Window, windows
+from asr_core.text import TextConfig
+from asr_core.tokenizer import Tokenizer
+
+_AS_WRITTEN = TextConfig(case="keep")
+
+
+class Finding(NamedTuple):
+    id: str
+    misfit: float | None  # 0 if the model hears just that text; None if there is a `problem`
+    text: str  # as the manifest has it
+    heard: str
+    worst: tuple[float, float] | None = None  # the stretch that fits least, in seconds
+    problem: str | None = None
+
+
+class Checked(NamedTuple):
+    finding: Finding
+    utterance: Utterance | None = None  # these two unless there is a problem
+    cut: Cut | None = None
+
+
+def worst_first(finding: Finding) -> float:
+    return -np.inf if finding.misfit is None else -finding.misfit
+
+
+class Auditor:
+    def __init__(self, listener: Listener, tokenizer: Tokenizer, speller: Speller) -> None:
+        self._listener, self._tokenizer, self._speller = listener, tokenizer, speller
+
+    def check(self, path: Path, options: ReadOptions, scratch: Path) -> Iterator[Checked]:
+        """In the manifest's order. The output of its commands is kept in `scratch`."""
+        if not path.exists():
+            raise Refused(f"{path} does not exist. Name a manifest, such as train.csv.")
+        heard: list[Heard] = []
+        for item in self._listener.hear(self._items(path, options, scratch)):
+            if isinstance(item, Heard):
+                heard.append(item)
+                continue
+            if item.utterance:
+                item = item._replace(finding=self._judge(item.utterance, Timeline.of(heard)))
+            yield item
+            heard = []
+
+    def _items(self, path: Path, options: ReadOptions, scratch: Path) -> Iterator[Window | Checked]:
+        make_cut = CutMaker(scratch, version=manifest.VERSION)
+        for each in read_corpus([path], _AS_WRITTEN, options).read():
+            finding = Finding(each.id, None, each.text or "", "")
+            if isinstance(each, LeftOut):
+                if each.cause != NOTE:
+                    yield Checked(finding._replace(problem=each.reason))
+            elif isinstance(cut := make_cut(each), Unreadable):
+                yield Checked(finding._replace(problem=cut.reason))
+            elif isinstance(recording := load(cut), Unreadable):
+                yield Checked(finding._replace(problem=recording.reason))
+            else:
+                yield from windows(recording.blocks, recording.rate, self._listener.window_seconds)
+                yield Checked(finding, each, cut)
+
+    def _judge(self, utterance: Utterance, timeline: Timeline | None) -> Finding:
+        tokens = self._speller(utterance.text, utterance.language).tokens
+        if timeline is None:
+            return Finding(utterance.id, forced.MOST_COST if tokens else 0.0, utterance.text, "")
+        heard = self._tokenizer.decode(timeline.scores.greedy()[0].tolist())
+        if (path := forced.force(timeline.scores, [tokens] if tokens else [])) is None:
+            return Finding(utterance.id, forced.MOST_COST, utterance.text, heard)
+        stretch, _ = worst_stretch(path, timeline, 0, len(path.costs))
+        times = timeline.starts[stretch.start], timeline.ends[stretch.stop - 1]
+        worst = (round(float(times[0]), 2), round(float(times[1]), 2)) if path.costs.any() else None
+        return Finding(
+            utterance.id, round(float(path.costs.mean()), 4), utterance.text, heard, worst
+        )
+
+
+def load(cut: Cut) -> Recording | Unreadable:
+    if "recording" not in cut:
+        return Unreadable("it has stored features, and no audio")
+    own = to_lhotse(copy.deepcopy(cut))
+    if isinstance(samples := decoded(own.load_audio), Unreadable):
+        return samples
+    try:
+        return of_samples(audio.mono(samples), own.sampling_rate)
+    except Refused as refusal:
+        return Unreadable(str(refusal))

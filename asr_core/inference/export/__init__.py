@@ -1,0 +1,60 @@
+"""Handing a model on: as a checkpoint of weights alone, for transformers, or as ONNX."""
+
+from pathlib import Path
+
+from asr_core import files
+from asr_core.checkpoint.average import write_weights
+from asr_core.checkpoint.source import load_model
+from asr_core.checkpoint.tensors import model_tensors, uses_average
+from asr_core.data.features import FeatureConfig
+from asr_core.errors import Refused, require_choice
+from asr_core.inference.export.hugging_face import write_for_transformers
+from asr_core.inference.export.onnx import require_onnx, write_onnx
+from asr_core.layers.waveform_model import WaveformModel
+from asr_core.stored.fairseq import FairseqFile
+from asr_core.stored.store import open_model
+
+
+def export_model(
+    model: str | Path,
+    folder: str | Path,
+    *,
+    format: str | None = None,
+    int8: bool = False,
+    trust_code: bool = False,
+    weights: str | None = None,
+) -> str:
+    """Write `folder` whole or not at all, and return a few sentences on what it holds.
+
+    The default `format` is transformers for the wav2vec 2.0 family, and plain for all others.
+    """
+    folder = Path(folder).expanduser()
+    if format is not None:
+        require_choice("format", format, ("plain", "transformers", "onnx"))
+    if format == "onnx":
+        require_onnx()
+    elif int8:
+        raise Refused("Only ONNX models are written in int8. Add --format onnx.")
+    files.require_unused(folder)
+    checkpoint = open_model(model)
+    if format == "plain" and isinstance(checkpoint, FairseqFile):
+        raise Refused(f"{checkpoint} is fairseq's. Choose the format transformers or onnx.")
+    loaded = load_model(checkpoint, trust_code=trust_code, weights=weights).eval()
+    format = format or ("transformers" if isinstance(loaded, WaveformModel) else "plain")
+    files.make_folder(folder.absolute().parent, "the folder")
+    what = "the moving average at step" if uses_average(checkpoint, weights) else "step"
+    done = f"Wrote {what} {checkpoint.step} to {folder}"
+    if format == "plain":
+        write_weights(checkpoint, model_tensors(loaded), folder.resolve())
+        return f"{done}, without optimizer state."
+    with files.whole_folder(folder.resolve()) as partial:
+        if format == "transformers":
+            return (
+                f"{done}, for transformers' {write_for_transformers(loaded, checkpoint, partial)}."
+            )
+        features = FeatureConfig(**checkpoint.config["features"])
+        checked = write_onnx(loaded, features, checkpoint.tokenizer, partial, int8=int8)
+    if features.kind == "waveform":
+        return f"{done}, for ONNX Runtime, with samples at {features.sampling_rate} Hz. {checked}"
+    settings = f"sample_rate={features.sampling_rate}, feature_dim={features.num_bins}"
+    return f"{done}, for sherpa-onnx's from_zipformer_ctc({settings}). {checked}"

@@ -1,0 +1,42 @@
+"""A text as people write it, in the tokens that a model would hear."""
+
+import unicodedata
+from dataclasses import dataclass
+from functools import lru_cache
+
+from asr_core.inference.words import Spelling, spellings
+from asr_core.text import TextConfig, punctuation
+from asr_core.tokenizer import UNKNOWN, Tokenizer
+
+
+@dataclass(frozen=True)
+class Script:
+    tokens: list[int]  # the unknown one for what is spoken somehow, such as a number
+    words: list[Spelling]
+
+    @property
+    def is_spelt(self) -> bool:
+        """Whether the model could recognise any of it."""
+        return any(set(self.tokens[x.first : x.end]) != {UNKNOWN} for x in self.words)
+
+
+class Speller:
+    def __init__(self, tokenizer: Tokenizer, text: TextConfig) -> None:
+        self._tokenizer, self._text = tokenizer, text
+        self._is_known = lru_cache(None)(lambda sign: UNKNOWN not in tokenizer.encode(sign))
+
+    def __call__(self, line: str, language: str | None = None) -> Script:
+        text = self.sounded(line, language)
+        return Script(self._tokenizer.encode(text), spellings(self._tokenizer.split(text)))
+
+    def sounded(self, line: str, language: str | None = None) -> str:
+        """Normalised, and without punctuation that the model has never seen."""
+        text = self._text.normalize(line, language)
+        if all(map(self._is_known, text)):
+            return text
+        return " ".join("".join(map(self._sound, punctuation.plain(text))).split())
+
+    def _sound(self, sign: str) -> str:
+        if self._is_known(sign) or not unicodedata.category(sign).startswith(("P", "C")):
+            return sign
+        return "" if sign == "'" else " "

@@ -1,0 +1,121 @@
+"""From windows to words: searching each, and joining those that overlap."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from asr_core.decoding.candidates import Candidate, Weights
+from asr_core.decoding.forced import Path, force
+from asr_core.decoding.search import Search
+from asr_core.errors import Refused
+from asr_core.inference.listener import Heard, Listener, Progress
+from asr_core.inference.recordings import Audio
+from asr_core.inference.transcript import Segment, Transcript
+from asr_core.inference.windows import Window
+from asr_core.inference.words import Word, drawn_out, spellings, text_of, timed
+from asr_core.layers import Encoding
+from asr_core.tokenizer import Tokenizer
+
+_AMPLE_GAP_SECONDS = 0.1
+
+
+class _Part(NamedTuple):
+    window: Window
+    words: list[Word]
+
+    @property
+    def segment(self) -> Segment:
+        start, end, *_, rate = self.window
+        return Segment(start / rate, end / rate, text_of(self.words))
+
+
+class _End(NamedTuple):
+    problem: Refused | None = None
+
+
+class Transcriber:
+    def __init__(
+        self, listener: Listener, tokenizer: Tokenizer, search: Search, weights: Weights
+    ) -> None:
+        self._listener, self._tokenizer, self._surfaces = listener, tokenizer, tokenizer.surfaces
+        self._search, self._weights = search, weights
+
+    def segments(self, audio: Audio, rate: int | None) -> Iterator[Segment]:
+        """Without reading ahead."""
+        found = self._listener.windows_of(audio, rate, None)
+        heard = (x for window in found for x in self._listener.hear_alone(window, self._best))
+        return (part.segment for part in _joined(map(self._part, heard)))
+
+    def transcripts(
+        self, recordings: Iterable[Audio], rate: int | None, progress: Progress | None
+    ) -> Iterator[Transcript | Refused]:
+        def items() -> Iterator[Window | _End]:
+            for audio in recordings:
+                try:
+                    yield from self._listener.windows_of(audio, rate, progress)
+                except Refused as refusal:
+                    yield _End(refusal)
+                else:
+                    yield _End()
+
+        parts: list[_Part] = []
+        for item in self._listener.hear(items(), self._best):
+            if isinstance(item, Heard):
+                parts.append(self._part(item))
+            else:
+                yield item.problem or _transcript(list(_joined(parts)))
+                parts = []
+
+    def _best(self, encoding: Encoding) -> list[Candidate | None]:
+        found = self._search(encoding, [self._weights])
+        return [max(x, key=lambda each: each.total(self._weights), default=None) for x in found]
+
+    def _part(self, heard: Heard) -> _Part:
+        best, edges = heard.found, heard.edges
+        tokens = best and (best.tokens or self._tokenizer.encode(best.text))
+        if not tokens or not heard.scores:
+            return _Part(heard.window, [])
+        path = force(heard.scores, [tokens]) or Path.even(len(edges) - 1, len(tokens))
+        words = spellings([self._surfaces[token] for token in tokens])
+        return _Part(heard.window, timed(words, path, edges[:-1], edges[1:]))
+
+
+def _transcript(parts: list[_Part]) -> Transcript:
+    words = [word for part in parts for word in part.words]
+    return Transcript(words, parts[-1].segment.end if parts else 0.0)
+
+
+def _joined(parts: Iterable[_Part]) -> Iterator[_Part]:
+    """Where two have heard the same audio, each keeps the words on its side of a seam."""
+    held = None
+    for part in parts:
+        if held:
+            limit = held.window.heard[1]
+            if part.window.heard[0] < limit:
+                seam = _seam(held, part)
+                held = _Part(held.window, [x for x in held.words if x.start + x.end < 2 * seam])
+                part = _Part(part.window, [x for x in part.words if x.start + x.end >= 2 * seam])
+                limit = min([limit, *(word.start for word in part.words)])
+            yield _finished(held, limit)
+        held = part
+        if part.window.heard[1] <= part.segment.end:  # the next one does not overlap it
+            yield _finished(part, part.window.heard[1])
+            held = None
+    if held:
+        yield _finished(held, held.window.heard[1])
+
+
+def _seam(before: _Part, after: _Part) -> float:
+    """A time near the cut that is between words for both, so none is lost or doubled."""
+    cut, first, last = after.segment.start, after.window.heard[0], before.window.heard[1]
+    times = np.linspace((first + cut) / 2, (cut + last) / 2, 201)
+    clearance = np.full(len(times), _AMPLE_GAP_SECONDS)
+    for word in (*before.words, *after.words):
+        clearance = np.minimum(clearance, np.maximum(word.start - times, times - word.end))
+    return float(times[(clearance - 0.01 * abs(times - cut)).argmax()])
+
+
+def _finished(part: _Part, limit: float) -> _Part:
+    words = [word._replace(spaced=True) for word in part.words[:1]] + part.words[1:]
+    return _Part(part.window, drawn_out(words, limit))

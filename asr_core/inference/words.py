@@ -1,0 +1,69 @@
+"""Words with their times and confidences, from a path through the frames."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from asr_core.decoding.forced import Floats, Path
+from asr_core.text.scripts import word_spans
+from asr_core.tokenizer import WORD_START
+
+_TAIL_SECONDS = 0.2
+
+
+class Word(NamedTuple):
+    text: str
+    start: float  # in seconds
+    end: float
+    confidence: float  # from 0 to 1
+    spaced: bool = True  # whether a space comes before it, as none does between Chinese characters
+
+
+class Spelling(NamedTuple):
+    """A word, and the places of its tokens."""
+
+    text: str
+    first: int
+    end: int
+    spaced: bool
+
+
+def text_of(words: Iterable[Word]) -> str:
+    return "".join(f" {word.text}" if word.spaced else word.text for word in words).lstrip(" ")
+
+
+def spellings(surfaces: Sequence[str]) -> list[Spelling]:
+    """From the text that each token stands for. A token that is a mere space is in no word."""
+    text = "".join(surfaces).replace(WORD_START, " ")
+    owners = [place for place, surface in enumerate(surfaces) for _ in surface]
+    return [
+        Spelling(text[a:b], owners[a], owners[b - 1] + 1, a == 0 or text[a - 1].isspace())
+        for a, b in word_spans(text)
+    ]
+
+
+def timed(words: Iterable[Spelling], path: Path, starts: Floats, ends: Floats) -> list[Word]:
+    """Those that the path has not passed over. `starts` and `ends` are the times of its frames."""
+    found = []
+    for word in words:
+        frames = path.frames[word.first : word.end]
+        if len(frames := frames[frames[:, 0] >= 0]):
+            surest = [path.log_probs[first:end].max() for first, end in frames]
+            times = float(starts[frames[0, 0]]), float(ends[frames[-1, 1] - 1])
+            found.append(Word(word.text, *times, float(np.exp(np.sum(surest))), word.spaced))
+    return found
+
+
+def drawn_out(words: Sequence[Word], limit: float) -> list[Word]:
+    """CTC marks a sound, and not how long it lasts. So each word gets some of the time after it.
+
+    No two overlap, even if they share a token, as Chinese characters may.
+    """
+    finished: list[Word] = []
+    for word in reversed(words):
+        end = min(word.end + _TAIL_SECONDS, finished[-1].start if finished else limit)
+        start = max(0.0, min(word.start, end - 0.01))
+        numbers = round(start, 3), round(end, 3), round(word.confidence, 4)
+        finished.append(Word(word.text, *numbers, word.spaced))
+    return finished[::-1]

@@ -1,0 +1,23 @@
+"""The switch that makes the layers compute in a way that can be exported.
+
+Their shortcuts for a CPU, and their branches on sizes, would hold for the example's length alone.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_is_on = False  # not a ContextVar, which compiled code could not read
+
+
+def is_on() -> bool:
+    return _is_on
+
+
+@contextmanager
+def switched_on() -> Iterator[None]:
+    global _is_on
+    _is_on = True
+    try:
+        yield
+    finally:
+        _is_on = False

@@ -1,0 +1,94 @@
+import json
+import os
+import pty
+import subprocess
+import sys
+import termios
+from contextlib import suppress
+
+import pysubs2
+import pytest
+
+from tests.inference.beeping import record
+from tests.support import asr
+
+SAID = {"a.wav": "DO RE MI", "b/a.flac": "FA FA RE", "b/é 1.wav": "MI DO", "b/é 1.ogg": "RE FA DO"}
+
+
+@pytest.fixture
+def archive(tmp_path):
+    (tmp_path / "archive/b").mkdir(parents=True)
+    for name, text in SAID.items():
+        record(tmp_path / "archive" / name, [text])
+    (tmp_path / "archive/notes.txt").write_text("no recording")
+    return tmp_path / "archive"
+
+
+def subtitles(folder):
+    paths = folder.rglob("*.srt")
+    return {str(x.relative_to(folder)): pysubs2.load(x)[0].plaintext for x in paths}
+
+
+def test_a_folder_is_mirrored_and_a_rerun_does_only_what_is_new(tmp_path, trained, archive):
+    def rerun(*more, expect=0):
+        return asr(
+            "transcribe", trained.exp_dir, archive, "--format=srt", "-o", out, *more, expect=expect
+        )
+
+    out = tmp_path / "out"
+    (archive / "a broken.mp3").write_text("no audio")
+    printed = rerun(expect=2)
+    assert "a broken.mp3" in printed and "1 of the 5 files" in printed
+    names = ["a.srt", "b/a.srt", "b/é 1.wav.srt", "b/é 1.ogg.srt"]
+    assert subtitles(out) == dict(zip(names, SAID.values(), strict=True))
+    (archive / "a broken.mp3").unlink()
+    assert "Wrote 0 files" in rerun() and "4 were done before" in rerun("--device=cpu")
+
+    record(archive / "a.wav", ["FA MI RE DO"])
+    (out / "b/a.srt").unlink()
+    with (out / ".transcribed.jsonl").open("a") as file:
+        file.write('\n{"output": "torn')
+    assert "Wrote 2 files" in rerun() and subtitles(out)["a.srt"] == "FA MI RE DO"
+    assert "Wrote 4 files" in rerun("--format=json")
+    assert json.loads((out / "b/a.json").read_text())["text"] == SAID["b/a.flac"]
+
+    (out / "a.srt").write_text((out / "a.srt").read_text().replace("FA", "Corrected"))
+    printed = rerun("--method=prefix_beam")
+    assert "Wrote 3 files" in printed and "Kept 1 that were edited" in printed
+    assert subtitles(out)["a.srt"] == "Corrected MI RE DO"
+
+
+def test_the_transcript_of_another_recording_is_not_overwritten(tmp_path, trained, archive):
+    command = ["transcribe", trained.exp_dir, "-o", tmp_path / "out"]
+    asr(*command, archive / "a.wav")
+    assert "is the transcript of" in asr(*command, archive / "b/a.flac", expect=2)
+    assert "1 were done" in asr(*command, archive.rename(tmp_path / "moved") / "a.wav")
+    assert (tmp_path / "out/a.txt").read_text() == "a\tDO RE MI\n"
+
+
+def test_without_a_folder_to_write_to_the_results_are_printed(trained, archive):
+    command, two = ["transcribe", trained.exp_dir], [archive / "b/é 1.wav", archive / "a.wav"]
+    records = map(json.loads, asr(*command, archive, "--format=json").splitlines())
+    assert {x["name"]: x["text"] for x in records} == {str(archive / k): x for k, x in SAID.items()}
+    rows = [line.split() for line in asr(*command, *two, "--format=ctm").splitlines()]
+    assert [row[0] + row[4] for row in rows] == ["aDO", "aRE", "aMI", "é_1MI", "é_1DO"]
+    assert asr(*command, two[1], "--format=vtt").startswith("WEBVTT\n\n00:00:00.")
+    assert asr(*command, two[1], "--times") == "a\t0.00\t2.50\tDO RE MI\n"
+    assert "--output" in asr(*command, *two, "--format=srt", expect=2)
+    (archive / "empty").mkdir()
+    assert "holds no file" in asr(*command, archive / "empty", expect=2)
+
+
+def test_a_terminal_gets_a_progress_bar_that_stays_out_of_the_results(trained, archive):
+    ours, theirs = pty.openpty()
+    termios.tcsetwinsize(theirs, (24, 100))
+    command = [sys.executable, "-m", "asr_core.cli", "transcribe", trained.exp_dir, archive]
+    environment = os.environ | {"TQDM_MININTERVAL": "0", "TQDM_MINITERS": "1"}
+    printed = subprocess.check_output(command, stderr=theirs, env=environment, text=True)
+    os.close(theirs)
+    shown = b""
+    with suppress(OSError), open(ours, "rb", buffering=0) as terminal:
+        while more := terminal.read(4096):
+            shown += more
+    assert b"100%" in shown and b"file 4 of 4" in shown
+    assert sorted(line.split("\t")[1] for line in printed.splitlines()) == sorted(SAID.values())

@@ -1,0 +1,86 @@
+import csv
+import json
+
+import numpy as np
+import pytest
+
+from asr_core.inference import Recognizer
+from asr_core.inference.table import as_csv
+from tests.corpora.support import prepared, spans
+from tests.inference.beeping import RATE, record, say, sentences
+from tests.support import ROOT, Run, asr
+
+
+def as_prose(text):
+    return "“{}, {}.”".format(*text.capitalize().split(" ", 1))
+
+
+def test_a_loose_text_gives_timed_lines_and_a_table_that_trains(tmp_path, trained):
+    said = sentences(14)
+    times = record(tmp_path / "talk, 1.flac", said)
+    lines = [as_prose(text) for text in said]
+    lines[9:9], lines[5:7], lines[:1] = ["Dame Ida roamed far."], ["* * *"], []
+    (tmp_path / "talk.txt").write_text("\r\n\r\n".join(lines), encoding="utf-16")
+    command = ["align", trained.exp_dir, tmp_path / "talk, 1.flac", tmp_path / "talk.txt"]
+    printed, summary = asr(*command, "--format", "json").splitlines()
+    segments = json.loads(printed)["segments"]
+    assert [each["text"] for each in segments] == lines and "11 of 13" in summary
+    for unspoken in (segments.pop(7), segments.pop(4)):
+        assert [unspoken[x] for x in ("start", "end", "confidence", "words")] == [None, None, 0, []]
+    rows = [1, 2, 3, 4, *range(7, 14)]
+    assert np.array([[x["start"], x["end"]] for x in segments]) == pytest.approx(
+        times[rows], abs=0.1
+    )
+    for each, row in zip(segments, rows, strict=True):
+        assert [word["word"] for word in each["words"]] == said[row].split()
+        assert each["start"] <= each["words"][0]["start"] < each["words"][-1]["end"] <= each["end"]
+
+    (tmp_path / "talk.csv").write_text(
+        asr(*command, "--format=csv").rpartition("Found")[0], "utf-8"
+    )
+    lists = {"data__train": "[talk.csv]", "data__dev": "[talk.csv]", "data__test": None}
+    run = Run(tmp_path, None, train__max_steps=2, **lists).here(recipe=ROOT / "recipes/custom")
+    assert "train: 11 utterances" in run.output and run.steps == [2]
+
+
+def test_a_wrong_word_lowers_its_line_and_a_number_takes_the_speech_in_its_place(tmp_path, trained):
+    record(tmp_path / "a.wav", ["DO RE MI FA DO RE", "FA FA MI DO RE MI", "RE DO FA MI MI FA"])
+    text = ["DO RE MI FA DO RE", "FA FA MI FA RE MI", "RE DO 1984 MI FA"]
+    right, wrong, number = Recognizer(trained.exp_dir).align(tmp_path / "a.wav", text)
+    assert 0 < wrong.confidence < 0.9 * right.confidence
+    assert min(wrong.words, key=lambda word: word.confidence) == wrong.words[3]
+    assert number.words[2].text == "1984" and 9 < number.words[2].start < 9.5 < number.words[2].end
+    (tmp_path / "a.txt").write_text("\n".join(text[:2]))
+    least = f"--min-confidence={0.9 * right.confidence}"
+    table = asr(
+        "align", trained.exp_dir, tmp_path / "a.wav", tmp_path / "a.txt", "--format=csv", least
+    )
+    assert text[0] in table and text[1] not in table
+
+
+def test_one_long_line_of_unbroken_speech_is_timed_word_by_word(trained):
+    (text,) = sentences(1, words=(700, 701))
+    (line,) = Recognizer(trained.exp_dir, window_seconds=6).align(say(text), [text], RATE)
+    assert [x.start for x in line.words] == pytest.approx(0.25 + np.arange(700) / 2, abs=0.2)
+
+
+def test_silence_has_no_lines_and_a_text_that_the_model_cannot_spell_is_refused(tmp_path, trained):
+    for silence in ([], np.zeros(RATE)):
+        (line,) = Recognizer(trained.exp_dir).align(silence, ["DO"], RATE)
+        assert line == (None, None, 0, "DO", [])
+    for text in ("", "你好"):
+        (tmp_path / "a.txt").write_text(text, encoding="utf-8")
+        printed = asr("align", trained.exp_dir, "a.wav", tmp_path / "a.txt", expect=2)
+        assert "a.txt has no word that the model can spell" in printed
+
+
+def test_a_spreadsheet_runs_no_cell_of_a_table_and_training_reads_the_same_text(tmp_path):
+    record(tmp_path / "a.wav", ["DO RE MI FA DO RE"])
+    texts = ["=1+1", '- "YES", NO', "@ALL"]
+    rows = [
+        {"path": "a.wav", "start": n + 0.125, "end": n + 1, "text": x} for n, x in enumerate(texts)
+    ]
+    (tmp_path / "a.csv").write_text(table := as_csv(list(rows[0]), rows))
+    assert all(row["text"][0] == " " for row in csv.DictReader(table.splitlines()))
+    expected = [(row["start"], 0.875, row["text"]) for row in rows]
+    assert [each[1:] for each in spans(prepared(tmp_path / "a.csv"))] == expected

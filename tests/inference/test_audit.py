@@ -1,0 +1,70 @@
+import json
+
+import numpy as np
+import pytest
+import soundfile
+
+from asr_core.corpora import ReadOptions
+from asr_core.inference import Recognizer
+from tests.corpora.support import prepared, samples_of, spans, table_of
+from tests.inference.beeping import RATE, say, sentences
+from tests.support import asr
+
+
+def test_wrong_transcripts_come_first_and_the_cleaned_table_has_the_rest(tmp_path, trained):
+    said = [*sentences(11, words=(4, 6)), "DO RE MI FA DO", " ".join(sentences(9))]
+    rows = [
+        {"file": f"{n}.wav", "sentence": f"{x.lower()}.", "topic": n} for n, x in enumerate(said)
+    ]
+    for row, text in zip(rows, said, strict=True):
+        soundfile.write(tmp_path / row["file"], say(text), RATE)
+    wrong = {2: said[7], 7: said[2], 4: "", 5: "DO RE " * 50, 11: "DO RE MI FA RE"}
+    for number, text in wrong.items():
+        rows[number]["sentence"] = text
+    (tmp_path / "9.wav").write_text("no audio")
+    command = ["audit", trained.exp_dir, table_of(tmp_path, *rows), "--max-misfit=0.05"]
+    printed, summary = asr(
+        *command, "--format=json", "--cleaned", tmp_path / "new/a.csv"
+    ).splitlines()
+    lost, *found = json.loads(printed)["utterances"]
+    assert (lost["id"], lost["misfit"]) == ("9", None) and "9.wav" in lost["problem"]
+    assert {int(x["id"]) for x in found[:5]} == wrong.keys() and found[0]["id"] == "5"
+    assert all(each["heard"] == said[int(each["id"])] for each in found)
+    assert found[4]["id"] == "11" and found[4]["worst"][0] < 2.25 < found[4]["worst"][1]
+    assert "5 of 12 have a misfit above 0.05. 1 more could not" in summary
+
+    cleaned, kept = prepared(tmp_path / "new/a.csv"), [0, 1, 3, 6, 8, 10, 12]
+    assert [(x[0], x[3]) for x in spans(cleaned)] == [(str(n), f"{said[n]}.") for n in kept]
+    assert cleaned.about(2).columns == {"topic": "3"}
+    assert rows[3]["sentence"] in (tmp_path / "new/a.csv").read_text()
+    assert "exists" in asr(*command, "--cleaned", tmp_path / "list.csv", expect=2)
+    table = asr(*command, "--top=2").splitlines()
+    assert len(table) == 5 and "not checked" in table[2] and said[5] in table[3]
+
+
+@pytest.mark.parametrize("source", ["call.wav", "cat call.wav |", "wav.ark:2"])
+def test_a_cleaned_table_leads_to_the_same_samples(tmp_path, trained, source, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    sides = np.column_stack([say("DO RE MI FA DO RE"), say("FA MI MI DO RE FA")])
+    soundfile.write("call.wav", sides, RATE)
+    (tmp_path / "wav.ark").write_bytes(b"c " + (tmp_path / "call.wav").read_bytes())
+    (kaldi := tmp_path / "kaldi").mkdir()
+    (kaldi / "wav.scp").write_text(f"c {source}\n")
+    (kaldi / "segments").write_text("a c 0 1.5 0\nb c 1.0000625 3 1\n")
+    (kaldi / "text").write_text("a DO RE MI\nb MI DO RE FA\n")
+    (kaldi / "utt2spk").write_text("a left\nb right\n")
+    options = ReadOptions(allow_commands=True)
+    found = Recognizer(trained.exp_dir).audit(kaldi, options, cleaned="cleaned.csv")
+    assert [each.heard == each.text for each in found] == [True, True]
+    before, after = prepared(kaldi, allow_commands=True), prepared(tmp_path / "cleaned.csv")
+    for row in (0, 1):
+        assert after.about(row)[:2] == before.about(row)[:2] and after.id(row) == before.id(row)
+        assert np.array_equal(samples_of(after, row), samples_of(before, row))
+    assert (tmp_path / "cleaned-audio").exists() == (source != "call.wav")
+
+
+def test_a_manifest_without_any_usable_audio_is_refused_and_nothing_is_written(tmp_path, trained):
+    table = table_of(tmp_path, {"path": "lost.wav", "text": "DO"})
+    printed = asr("audit", trained.exp_dir, table, "--cleaned", tmp_path / "a.csv", expect=2)
+    assert "no utterance that can be checked, such as lost" in printed
+    assert list(tmp_path.iterdir()) == [table]

@@ -1,0 +1,115 @@
+import shutil
+import sys
+
+import numpy as np
+import onnxruntime
+import pytest
+import sherpa_onnx
+import torch
+from safetensors.torch import load_file
+
+from asr_core import layers
+from asr_core.data.features import FeatureConfig
+from asr_core.errors import Refused
+from asr_core.inference import Recognizer
+from asr_core.inference.export.onnx import write_onnx
+from asr_core.layers import portable
+from tests.exhaustive import small_tokenizer
+from tests.inference.beeping import RATE, say, sentences
+from tests.support import ROOT, Run, asr, load_recipe, write_wav2vec2
+
+
+def test_sherpa_onnx_hears_our_words_with_its_own_features(tmp_path, trained):
+    printed = asr("export", trained.exp_dir, tmp_path / "out", "--format=onnx", "--int8")
+    assert "from_zipformer_ctc(sample_rate=16000, feature_dim=80)" in printed
+    texts = [*sentences(3), *sentences(1, words=(90, 91))]
+    ours = [Recognizer(trained.exp_dir, window_seconds=60).transcribe(say(x), RATE) for x in texts]
+    for name in ("model.onnx", "model.int8.onnx"):
+        paths = [str(tmp_path / "out" / each) for each in (name, "tokens.txt")]
+        theirs = sherpa_onnx.OfflineRecognizer.from_zipformer_ctc(*paths)
+        streams = [theirs.create_stream() for _ in range(5)]
+        for stream, sound in zip(streams, [*map(say, texts), say("DO")[:500]], strict=True):
+            stream.accept_waveform(RATE, sound.astype(np.float32))
+        theirs.decode_streams(streams[:4])
+        theirs.decode_stream(streams[4])  # too short for a frame
+        assert [each.result.text.strip() for each in streams] == [*ours, ""]
+        assert str(ROOT).encode() not in (tmp_path / "out" / name).read_bytes()
+    assert ours[:3] == texts[:3]
+
+
+@pytest.mark.parametrize("frames", [3, 7, 90, 700])
+def test_the_layers_give_the_same_with_their_shortcuts_off(frames):
+    module = load_recipe("librispeech")
+    sizes = {"dim": 16, "heads": 2, "hidden_dim": 16, "layers": 1, "subsampling_channels": 128}
+    config = module.ModelConfig(**sizes, attention_locality=1.0, decoder_layers=0)
+    model = module.build_model(config, 11, 6).eval()
+    inputs = torch.randn(2, frames, 11), torch.tensor([frames, frames // 2])
+    expected = model(*inputs)
+    with portable.switched_on():
+        found = model(*inputs)
+    for row, length in enumerate(expected.lengths):
+        torch.testing.assert_close(found.log_probs[row, :length], expected.log_probs[row, :length])
+    assert found.log_probs.shape == expected.log_probs.shape
+
+
+@pytest.mark.parametrize(
+    ("kind", "norm", "rank"),
+    [
+        ("Wav2Vec2ForCTC", "group", 2),
+        pytest.param("Wav2Vec2ForCTC", "layer", 0, marks=pytest.mark.long),
+        pytest.param("HubertForCTC", "group", 0, marks=pytest.mark.long),
+        pytest.param("WavLMForCTC", "layer", 0, marks=pytest.mark.long),
+    ],
+)
+def test_a_model_of_waveforms_runs_in_onnx_runtime_at_another_length(tmp_path, kind, norm, rank):
+    source = write_wav2vec2(tmp_path / "source", kind, norm, num_hidden_layers=1)
+    model, x = layers.Wav2Vec2(str(source), 6, lora_rank=rank).eval(), torch.randn(1, 12_345)
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(parameter, std=0.1)
+    expected = model(x[:, :, None], torch.tensor([12_345])).log_probs.detach().numpy()
+    write_onnx(model, FeatureConfig(kind="waveform"), small_tokenizer(), tmp_path, int8=False)
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    log_probs, lengths = session.run(None, {"x": x.numpy(), "x_lens": np.array([12_345])})
+    assert log_probs == pytest.approx(expected, abs=1e-3) and lengths == [38]
+
+
+@pytest.mark.parametrize(
+    ("condition", "message"),
+    [
+        (lambda x: x.size(1) > 1000, "at (30|11.3|7.04) s the graph's probabilities are off"),
+        (lambda x: x.mean() > 0, "cannot be written as ONNX"),
+    ],
+)
+def test_a_model_that_branches_is_refused(tmp_path, condition, message):
+    class Branching(layers.SpeechModel):
+        def forward(self, features, lengths):
+            x = -features if condition(features) else features
+            return layers.Encoding(x[:, :, :6].log_softmax(-1), lengths + 0, x)
+
+    with pytest.raises(Refused, match=message):
+        write_onnx(Branching(), FeatureConfig(), small_tokenizer(), tmp_path, int8=False)
+
+
+def test_a_plain_export_is_the_chosen_weights_alone_and_can_be_fine_tuned(tmp_path, corpus):
+    run = Run(tmp_path, corpus, train__max_steps=2, train__ema_decay=0.5).here()
+    assert "moving average at step 2" in asr("export", run.exp_dir, tmp_path / "ema")
+    asr("export", run.exp_dir, tmp_path / "model", "--format=plain", "--weights=raw")
+    for name in ("ema", "model"):
+        stored = {x.stem: load_file(x) for x in (tmp_path / name).glob("*.safetensors")}
+        assert stored.keys() == {"model", "optimizer"} and not stored["optimizer"]
+        assert all(x.equal(stored["model"][key]) for key, x in run.tensors(name).items())
+    expected = Recognizer(run.exp_dir).recognize(say("DO RE MI"), RATE)
+    shutil.rmtree(run.exp_dir)
+    assert Recognizer(tmp_path / "ema").recognize(say("DO RE MI"), RATE) == expected
+    assert "weights alone" in asr("inspect", tmp_path / "ema")
+    assert run.here(checkpoint__finetune_from_model=tmp_path / "ema").steps == [2]
+
+
+def test_what_cannot_be_exported_is_refused_and_leaves_no_folder(tmp_path, trained, monkeypatch):
+    command = ["export", trained.exp_dir, tmp_path / "out"]
+    assert "no wav2vec 2.0 model" in asr(*command, "--format=transformers", expect=2)
+    assert "Add --format onnx" in asr(*command, "--int8", expect=2)
+    monkeypatch.setitem(sys.modules, "onnxscript", None)
+    assert "pip install '.[onnx]'" in asr(*command, "--format=onnx", expect=2)
+    assert not list(tmp_path.iterdir())

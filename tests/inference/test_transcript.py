@@ -1,0 +1,78 @@
+import json
+from itertools import pairwise
+
+import pysubs2
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from asr_core.inference import Transcript, Word
+from asr_core.inference.words import spellings
+from tests.support import asr
+
+SAID = st.tuples(st.text("ABé'", min_size=1, max_size=14), st.integers(0, 900), st.integers(1, 900))
+
+
+def transcript(said, start=0):
+    """From each word's text, the milliseconds before it, and its own."""
+    words, end = [], start
+    for text, gap, length in said:
+        words.append(Word(text, (end + gap) / 1000, (end := end + gap + length) / 1000, 0.5))
+    return Transcript(words, end / 1000 + 0.3)
+
+
+def read_back(found, kind):
+    return list(pysubs2.SSAFile.from_string(found.format(kind), kind))
+
+
+@given(st.lists(SAID, max_size=60), st.sampled_from(["srt", "vtt"]), st.sampled_from([0, 3599_000]))
+def test_cues_are_readable_and_show_each_word_while_it_is_said(said, kind, start):
+    found = transcript(said, start)
+    cues, words = read_back(found, kind), iter(found.words)
+    assert all(before.end <= after.start for before, after in pairwise(cues))
+    for cue in cues:
+        lines, own = cue.plaintext.split("\n"), [next(words) for _ in cue.plaintext.split()]
+        assert len(lines) <= 2 and max(map(len, lines)) <= 42 and 0 < cue.duration <= 7000
+        assert cue.plaintext.split() == [word.text for word in own]
+        assert cue.start == round(1000 * own[0].start) and cue.end >= round(1000 * own[-1].end)
+        assert all(after.start - before.end < 0.51 for before, after in pairwise(own))
+    assert next(words, None) is None
+
+
+def test_a_long_stretch_breaks_where_a_sentence_ends():
+    text = (
+        "THIS IS THE FIRST SENTENCE OF TWO. THE OTHER ONE IS A GOOD DEAL LONGER THAN THAT ONE WAS"
+    )
+    cues = read_back(transcript((word, 0, 200) for word in text.split()), "srt")
+    assert [cue.plaintext for cue in cues] == [
+        "THIS IS THE FIRST SENTENCE OF TWO.",
+        "THE OTHER ONE IS A GOOD DEAL\nLONGER THAN THAT ONE WAS",
+    ]
+
+
+def test_words_that_look_like_markup_stay_text():
+    found = transcript((x, 0, 100) for x in ("<unk>", "<i>", "R&D", "-->", "{\\an8}"))
+    (cue,) = read_back(found, "srt")
+    assert cue.text.replace("\u2060", "") == found.text and found.format("srt").count("-->") == 1
+    assert "\n&lt;unk&gt; &lt;i&gt; R&amp;D --&gt; {\\an8}\n" in found.format("vtt")
+
+
+def test_text_without_spaces_is_timed_by_characters_and_stays_as_it_is():
+    parts = spellings(["▁", "今天", "用", "▁G", "PU", "ที่", "▁好"])
+    assert [x[:3] for x in parts[:4]] == [("今", 1, 2), ("天", 1, 2), ("用", 2, 3), ("GPU", 3, 5)]
+    found = Transcript([Word(x.text, n, n + 1, 1, x.spaced) for n, x in enumerate(parts)], 9)
+    assert found.text == "今天用 GPUที่ 好" and len(found.words) == 6
+    long = Transcript([Word("字", n / 10, (n + 1) / 10, 1, False) for n in range(40)], 9)
+    assert [cue.plaintext for cue in read_back(long, "srt")] == [f"{'字' * 20}\n{'字' * 20}"]
+
+
+def test_json_and_ctm_have_each_word_and_the_ctm_can_be_scored(tmp_path):
+    found = transcript([("A", 1500, 250), ('"é', 0, 100)])
+    record = json.loads(found.format("json", "my talk"))
+    assert (record["name"], record["text"]) == ("my talk", 'A "é')
+    assert record["duration"] == pytest.approx(2.15)
+    assert record["words"][0] == {"word": "A", "start": 1.5, "end": 1.75, "confidence": 0.5}
+    assert found.format("ctm", "my talk").startswith("my_talk 1 1.500 0.250 A 0.5000\n")
+    (tmp_path / "hyp.ctm").write_text(found.format("ctm", "my talk"), encoding="utf-8")
+    (tmp_path / "ref.stm").write_text("my_talk 1 someone 1 2 A B\n")
+    assert "1 errors in 2 words" in asr("score", tmp_path / "ref.stm", tmp_path / "hyp.ctm")

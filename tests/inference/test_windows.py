@@ -1,0 +1,78 @@
+from itertools import pairwise
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from asr_core.inference.windows import cut_again, windows
+
+RATE = 1000
+KINDS = st.sampled_from(["speech", "faint speech", "room", "silence"])
+
+
+def sound(*parts):
+    random, pieces = np.random.default_rng(0), [[]]
+    for kind, seconds in parts:
+        times = np.arange(round(RATE * seconds)) / RATE
+        syllables = np.sin(2 * np.pi * 2 * times) ** 4
+        level = {"speech": 0.3 * syllables + 3e-4, "faint speech": 3e-3 * syllables + 3e-4}
+        level |= {"room": 3e-4, "silence": 0, "note": 0.2}
+        pieces.append(level[kind] * random.normal(size=len(times)))
+    return np.concatenate(pieces).astype(np.float32)
+
+
+def cut(samples, seconds, block=4096):
+    return list(windows(np.split(samples, range(block, len(samples), block)), RATE, seconds))
+
+
+def assert_tiled(found, samples, start, end, size):
+    assert [start, *(x.end for x in found)] == [*(x.start for x in found), end]
+    for each in found:
+        assert 0 < each.end - each.start <= size and len(each.samples) <= size
+        assert np.array_equal(each.samples, samples[each.first :][: len(each.samples)])
+
+
+@given(
+    st.lists(st.tuples(KINDS, st.floats(0, 9)), max_size=8), st.floats(1, 9), st.integers(9, 9999)
+)
+def test_the_shares_tile_the_audio_and_all_speech_is_heard_in_its_share(parts, seconds, block):
+    samples = sound(*parts)
+    found, is_heard = cut(samples, seconds, block), np.zeros(len(samples), bool)
+    assert_tiled(found, samples, 0, len(samples), round(RATE * seconds))
+    for each in found:
+        is_heard[max(each.start, each.first) : min(each.end, each.first + len(each.samples))] = True
+        if each.seconds >= 1:
+            assert_tiled(list(cut_again(each)), samples, each.start, each.end, RATE * seconds)
+    assert is_heard[abs(samples) > 5e-3].all()
+    assert [x[:3] for x in cut(samples, seconds)] == [x[:3] for x in found]
+
+
+@pytest.mark.parametrize("pause", ["room", "silence"])
+def test_each_utterance_is_a_window_without_the_pauses_around_it(pause):
+    parts = [
+        (pause, 30),
+        ("speech", 3),
+        (pause, 1),
+        ("faint speech", 2),
+        (pause, 50),
+        ("speech", 4),
+    ]
+    heard = [x.heard for x in cut(sound(*parts), 20) if x.seconds]
+    expected = np.array([(30, 33), (34, 36), (86, 90)])
+    assert np.array(heard) == pytest.approx(expected, abs=0.02 if pause == "silence" else 0.45)
+
+
+@pytest.mark.parametrize("kind", ["speech", "note"])
+def test_unbroken_sound_is_heard_twice_around_each_cut(kind):
+    found = cut(sound((kind, 70)), 20)
+    assert len(found) > 3 and found[0].first == 0 and found[-1].heard[1] == 70
+    for before, after in pairwise(found):
+        assert (after.heard[0], before.heard[1]) == pytest.approx(
+            after.start / RATE + np.array([-2, 2])
+        )
+
+
+def test_a_recording_that_fits_is_heard_whole():
+    (window,) = cut(sound(("room", 3), ("speech", 3), ("room", 3), ("speech", 3)), 20)
+    assert window.heard == (0, 12)

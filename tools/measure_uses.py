@@ -1,0 +1,196 @@
+"""Measure transcription, alignment, hotwords, the ONNX export or the audit, with a model of AN4."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pysubs2
+import sherpa_onnx
+import soundfile
+
+from asr_core.data import Utterance
+from asr_core.inference import Recognizer, Transcript, export_model
+
+from an4_joined import PAUSES, RATE, Spoken, auc, counterparts, join, read_set, shuffled, wer
+
+_SLACK_SECONDS = 0.25  # by which a line may reach into the pauses beside its utterance
+_RARE = 20  # so often at most the training set has a rare word
+
+
+@dataclass
+class Bench:
+    model: Path
+    corpus: Path
+    utterances: list[Utterance]
+    folder: Path
+
+    @property
+    def texts(self) -> list[str]:
+        return [each.text for each in self.utterances]
+
+    def singly(self, **options: Any) -> list[str]:
+        found = Recognizer(self.model, **options).recognize_all(x.audio for x in self.utterances)
+        return [each.text if isinstance(each, Transcript) else "" for each in found]
+
+
+def transcription(bench: Bench) -> None:
+    recognizer, audio = Recognizer(bench.model), bench.folder / "joined.wav"
+    print(f"singly: WER {wer(bench.texts, bench.singly()):.2f} %")
+    for name, noise in PAUSES.items():
+        spoken = join(iter(bench.utterances), audio, noise)
+        found = recognizer.recognize(audio)
+        said = [(word, each) for each in spoken for word in each.text.split()]
+        places = counterparts([word for word, _ in said], [word.text for word in found.words])
+        inside, confidences = 0, {True: list[float](), False: list[float]()}
+        for word, place in zip(found.words, places, strict=True):
+            owners = spoken if place is None else [said[place][1]]  # an inserted one has none
+            inside += any(x.start <= word.start and word.end <= x.end for x in owners)
+            confidences[place is not None and said[place][0] == word.text].append(word.confidence)
+        for kind in ("srt", "vtt"):
+            cues = pysubs2.SSAFile.from_string(found.format(kind), kind)
+            assert " ".join(cue.plaintext for cue in cues).split() == found.text.split()
+        print(
+            f"joined by {name}: WER {wer([' '.join(bench.texts)], [found.text]):.2f} %; "
+            f"{inside} of {len(found.words)} words in their utterance; "
+            f"AUC {auc(*confidences.values()):.3f}; {len(cues)} cues read back"
+        )
+
+
+def is_in_place(start: float | None, end: float | None, spoken: Spoken) -> bool:
+    if start is None or end is None:
+        return False
+    return spoken.start - _SLACK_SECONDS <= start and end <= spoken.end + _SLACK_SECONDS
+
+
+def alignment(bench: Bench) -> None:
+    """A line of another speaker is planted. In the loose text, each tenth line is replaced too."""
+    recognizer, audio = Recognizer(bench.model), bench.folder / "joined.wav"
+    others = (
+        x.text for x in shuffled(read_set(bench.corpus, "train")) if x.text not in bench.texts
+    )
+    for name, noise in PAUSES.items():
+        spoken = join(iter(bench.utterances), audio, noise)
+        samples = soundfile.read(audio)[0]
+        for is_loose in (False, True):
+            lines = [None if is_loose and n % 10 == 3 else x for n, x in enumerate(spoken)]
+            lines.insert(len(lines) // 2, None)
+            found = recognizer.align(audio, [x.text if x else next(others) for x in lines])
+            true = [(line, x) for line, x in zip(found, lines, strict=True) if x]
+            false = [line for line, x in zip(found, lines, strict=True) if not x]
+            placed = sum(is_in_place(line.start, line.end, x) for line, x in true)
+            cuts = [samples[int(RATE * (x.start or 0)) : int(RATE * (x.end or 0))] for x, _ in true]
+            heard = [recognizer.transcribe(cut, RATE) for cut in cuts]
+            print(
+                f"joined by {name}, {'loose' if is_loose else 'exact'} text: "
+                f"{placed} of {len(true)} lines in place, "
+                f"with confidences from {min(x.confidence for x, _ in true)}; "
+                f"{sum(x.start is None for x in false)} of {len(false)} unspoken ones untimed, "
+                f"with confidences to {max(x.confidence for x in false)}; "
+                f"WER of the cuts {wer([x.text for _, x in true], heard):.2f} %"
+            )
+
+
+def long_alignment(bench: Bench) -> None:
+    audio, text, result = (bench.folder / name for name in ("long.flac", "long.txt", "long.json"))
+    for minutes in (18, 180):
+        spoken = join(
+            shuffled(bench.utterances), audio, PAUSES["faint noise"], seconds=60 * minutes
+        )
+        text.write_text("".join(f"{each.text}\n" for each in spoken))
+        with result.open("w") as file:
+            started = time.monotonic()
+            command = [sys.executable, "-m", "asr_core.cli", "align", bench.model, audio, text]
+            _, status, usage = os.wait4(subprocess.Popen(map(str, command), stdout=file).pid, 0)
+            seconds = time.monotonic() - started
+        assert status == 0
+        lines = zip(json.loads(result.read_text())["segments"], spoken, strict=True)
+        placed = sum(is_in_place(line["start"], line["end"], each) for line, each in lines)
+        print(
+            f"{minutes} minutes: {seconds:.1f} s, {usage.ru_maxrss / 1024:.0f} MB; {placed} of "
+            f"{len(spoken)} lines in place"
+        )
+
+
+def hotwords(bench: Bench) -> None:
+    """The hotwords come from the training text, so most of them are not spoken."""
+    counts = Counter(word for x in read_set(bench.corpus, "train") for word in x.text.split())
+    rare = {word for word, count in counts.items() if count <= _RARE}
+    for weight in (0, 0.5, 1, 1.5, 2, 3):
+        heard = bench.singly(hotwords=rare, hotword_weight=weight)
+        right, said, made = Counter[bool](), Counter[bool](), 0
+        for ours, theirs in zip(map(str.split, heard), map(str.split, bench.texts), strict=True):
+            pairs = zip(ours, counterparts(theirs, ours), strict=True)
+            right.update(word in rare for word, n in pairs if n is not None and theirs[n] == word)
+            said.update(word in rare for word in theirs)
+            made += sum(word in rare for word in ours)
+        print(
+            f"{len(rare)} hotwords at {weight}: {right[True]} of {said[True]} found, and "
+            f"{made - right[True]} false; {right[False]} of {said[False]} other words right; WER "
+            f"{wer(bench.texts, heard):.2f} %"
+        )
+
+
+def onnx(bench: Bench) -> None:
+    """The real-time factor is on one thread, from samples to text, and the best of three passes."""
+    print(export_model(bench.model, folder := bench.folder / "onnx", format="onnx", int8=True))
+    print(f"torch: WER {wer(bench.texts, ours := bench.singly()):.2f} %")
+    sounds = [soundfile.read(each.audio, dtype="float32")[0] for each in bench.utterances]
+    for name in ("model.onnx", "model.int8.onnx"):
+        paths = str(folder / name), str(folder / "tokens.txt")
+        theirs, times = sherpa_onnx.OfflineRecognizer.from_zipformer_ctc(*paths, num_threads=1), []
+        for _ in range(3):
+            started, heard = time.perf_counter(), []
+            for sound in sounds:
+                (stream := theirs.create_stream()).accept_waveform(RATE, sound)
+                theirs.decode_stream(stream)
+                heard.append(" ".join(stream.result.text.split()))
+            times.append(time.perf_counter() - started)
+        print(
+            f"{name}, {(folder / name).stat().st_size / 1e6:.1f} MB: "
+            f"WER {wer(bench.texts, heard):.2f} %, "
+            f"{sum(map(str.__eq__, heard, ours))} of {len(ours)} utterances as torch's; real-time "
+            f"factor {min(times) * RATE / sum(map(len, sounds)):.4f}"
+        )
+
+
+def audit(bench: Bench) -> None:
+    """The corpus is one that `an4_swapped.py` has written."""
+    swapped = set((bench.corpus / "swapped.txt").read_text().split())
+    findings = Recognizer(bench.model).audit(
+        bench.corpus / "train.csv", cleaned=bench.folder / "a.csv"
+    )
+    ranks = [rank for rank, each in enumerate(findings, 1) if each.id in swapped]
+    kept = {row.partition(",")[0] for row in (bench.folder / "a.csv").read_text().splitlines()[1:]}
+    print(
+        f"{sum(10 * rank <= len(findings) for rank in ranks)} of {len(swapped)} swapped ones "
+        f"are in the top tenth of {len(findings)}, the last at {ranks[-5:]}. The cleaned table has "
+        f"{len(kept & swapped)} of them, and lacks {len(findings) - len(kept | swapped)} others."
+    )
+
+
+def main() -> None:
+    parts = {
+        x.__name__: x for x in (transcription, alignment, long_alignment, hotwords, onnx, audit)
+    }
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", type=Path)
+    parser.add_argument("corpus", type=Path, help="the folder with etc/ and wav/")
+    parser.add_argument("parts", nargs="+", choices=parts)
+    parser.add_argument("--set", choices=("dev", "test"), default="dev")
+    arguments = parser.parse_args()
+    utterances = read_set(arguments.corpus, arguments.set)
+    for part in arguments.parts:
+        with tempfile.TemporaryDirectory() as folder:
+            parts[part](Bench(arguments.model, arguments.corpus, utterances, Path(folder)))
+
+
+if __name__ == "__main__":
+    main()
