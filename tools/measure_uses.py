@@ -123,7 +123,7 @@ def hotwords(bench: Bench) -> None:
     """The hotwords come from the training text, so most of them are not spoken."""
     counts = Counter(word for x in read_set(bench.corpus, "train") for word in x.text.split())
     rare = {word for word, count in counts.items() if count <= _RARE}
-    for weight in (0, 0.5, 1, 1.5, 2, 3):
+    for weight in (0, 0.5, 1, 2):
         heard = bench.singly(hotwords=rare, hotword_weight=weight)
         right, said, made = Counter[bool](), Counter[bool](), 0
         for ours, theirs in zip(map(str.split, heard), map(str.split, bench.texts), strict=True):
@@ -164,16 +164,15 @@ def onnx(bench: Bench) -> None:
 def audit(bench: Bench) -> None:
     """The corpus is one that `an4_swapped.py` has written."""
     swapped = set((bench.corpus / "swapped.txt").read_text().split())
-    findings = Recognizer(bench.model).audit(
-        bench.corpus / "train.csv", cleaned=bench.folder / "a.csv"
-    )
+    findings = Recognizer(bench.model).audit(bench.corpus / "train.csv")
     ranks = [rank for rank, each in enumerate(findings, 1) if each.id in swapped]
-    kept = {row.partition(",")[0] for row in (bench.folder / "a.csv").read_text().splitlines()[1:]}
     print(
-        f"{sum(10 * rank <= len(findings) for rank in ranks)} of {len(swapped)} swapped ones "
-        f"are in the top tenth of {len(findings)}, the last at {ranks[-5:]}. The cleaned table has "
-        f"{len(kept & swapped)} of them, and lacks {len(findings) - len(kept | swapped)} others."
+        f"{sum(10 * rank <= len(findings) for rank in ranks)} of {len(swapped)} swapped ones are "
+        f"in the top tenth of {len(findings)}; the last are at {ranks[-5:]}"
     )
+    for limit in (2, 0.5, 0.1, 0.02):
+        above = Counter(each.id in swapped for each in findings if (each.misfit or 0) > limit)
+        print(f"above {limit}: {above[True]} swapped ones, and {above[False]} others")
 
 
 def main() -> None:

@@ -110,7 +110,7 @@ def _add_audit(parser: argparse.ArgumentParser) -> None:
     add("--format", choices=("table", "json"), default="table", help="(table)")
     add("--top", type=int, metavar="N", help="show the N worst alone")
     add("--cleaned", type=Path, metavar="CSV", help="write a table of the utterances that fit")
-    add("--max-misfit", type=float, default=0.5, help="of an utterance that fits (%(default)s)")
+    add("--max-misfit", type=float, help="with --cleaned: the most that an utterance may have")
     for name in ("audio-dir", "audio-column", "text-column"):
         add(f"--{name}", help=f"as data.{name.replace('-', '_')}")
     add("--allow-commands", action="store_true", help="as data.allow_commands")
@@ -124,7 +124,7 @@ def _add_transcribe(parser: argparse.ArgumentParser) -> None:
     add("-o", "--output", type=Path, metavar="DIR", help="write files there; a rerun skips them")
     add("--times", action="store_true", help="a line for each window, with its start and end")
     add("--hotwords", metavar="FILE", help="words or phrases to favour, one on each line")
-    add("--hotword-weight", type=float, help="the bonus for each of their letters (1)")
+    add("--hotword-weight", type=float, help="the bonus for each of their letters (0.5)")
     add("--method", help="greedy, prefix_beam, attention_rescoring or hlg")
     add("--lm", help="an ARPA model; makes prefix_beam the default method")
     add("--lexicon", help="a file of the allowed words, or `lm` for those of the model")

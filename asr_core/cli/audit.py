@@ -6,6 +6,8 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from asr_core.cli.listening import progress_bar, recognizer_for
 from asr_core.corpora import ReadOptions
 from asr_core.errors import require
@@ -20,7 +22,7 @@ def audit_corpus(
     format: str,
     top: int | None,
     cleaned: Path | None,
-    max_misfit: float,
+    max_misfit: float | None,
     **options: Any,
 ) -> None:
     require(top is None or top > 0, "--top", top, "above 0")
@@ -37,12 +39,12 @@ def audit_corpus(
         header = ["id", "misfit", "worst at (s)", "transcript", "heard"]
         print(format_table(header, map(_row, findings[:top])))
     misfits = [each.misfit for each in findings if each.misfit is not None]
-    kept = sum(each <= max_misfit for each in misfits)
-    summary = f"{len(misfits) - kept} of {len(misfits)} have a misfit above {max_misfit:g}."
+    levels = "{:.3f}, {:.3f} and {:.3f}".format(*np.percentile(misfits, [50, 90, 99]))
+    summary = f"Of {len(misfits)} utterances, 50, 90 and 99 % have a misfit up to {levels}."
     if unchecked := len(findings) - len(misfits):
         summary += f" {unchecked} more could not be checked."
-    if cleaned:
-        summary += f" Wrote the other {kept} to {cleaned}."
+    if max_misfit is not None:
+        summary += f" Wrote {sum(each <= max_misfit for each in misfits)} to {cleaned}."
     print(summary, file=sys.stderr)
 
 

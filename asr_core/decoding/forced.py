@@ -51,9 +51,12 @@ class Scores(NamedTuple):
 class Looseness(NamedTuple):
     """What it costs to depart from the text."""
 
-    other_speech: float = 1.5  # for each frame between two lines that is no blank
-    unspoken: float = 1.0  # for each token of a line that is passed over
-    waiting: float = 0.01  # for each blank frame within a line, which keeps its words together
+    other_speech: float = 1.0  # for each frame between two lines that is no blank
+    unspoken: float = 4.0  # for each token of a line that is passed over
+    # These two keep a line's words together. More would give up one with a pause after each word.
+    waiting: float = 0.01  # for each blank frame within a line
+    pausing: float = 4.0  # for each of the `pauses` within a line
+    pauses: Sequence[int] = ()  # the frames before which audio has been left out
 
 
 class Path(NamedTuple):
@@ -99,7 +102,9 @@ def _costs_by_label(scores: Scores, gap: int, looseness: Looseness | None) -> It
     """A row for each frame, and one before and after them in which only a gap is possible."""
     outside = np.where(np.arange(gap + 1) == gap, 0.0, np.inf)
     yield outside
-    costs = scores.costs
+    costs, tolls = scores.costs, np.zeros((len(scores.tokens), 1))
+    if looseness:
+        tolls[list(looseness.pauses)] = looseness.pausing
     for start in range(0, len(costs), _BLOCK):
         tokens = scores.tokens[start : start + _BLOCK]
         rows = np.full((len(tokens), gap + 1), MOST_COST)
@@ -109,6 +114,7 @@ def _costs_by_label(scores: Scores, gap: int, looseness: Looseness | None) -> It
         if looseness:
             rows[:, gap] = rows[:, gap].clip(max=looseness.other_speech)
             rows[:, BLANK] += looseness.waiting
+            rows[:, :gap] += tolls[start : start + _BLOCK]
         yield from rows
     yield outside
 

@@ -9,7 +9,7 @@ import numpy as np
 from asr_core.decoding.forced import LONGEST_LOOSE_LINE, MOST_COST, Floats, Looseness, Path, force
 from asr_core.inference.script import Script
 from asr_core.inference.timeline import Timeline
-from asr_core.inference.words import Word, drawn_out, timed
+from asr_core.inference.words import Word, drawn_out, rounded, timed
 from asr_core.tokenizer import BLANK
 
 _MARGIN_SECONDS = 0.4
@@ -31,7 +31,8 @@ def align(timeline: Timeline | None, lines: Sequence[str], scripts: Sequence[Scr
     spelt = {number: script for number, script in enumerate(scripts) if script.is_spelt}
     if timeline is None or not spelt:
         return found
-    path = force(timeline.scores, [x for each in spelt.values() for x in _parts(each)], Looseness())
+    parts = [part for script in spelt.values() for part in _parts(script)]
+    path = force(timeline.scores, parts, Looseness(pauses=timeline.pauses))
     assert path is not None
     is_speech = timeline.scores.tokens[:, 0] != BLANK
     is_speech[path.frames[path.frames[:, 0] >= 0, 0]] = True
@@ -85,4 +86,4 @@ def _with_margins(
         earliest = max(earliest, (timeline.ends[speech[before - 1]] + start) / 2)
     if (after := speech.searchsorted(end)) < len(speech):
         latest = min(latest, (stop + timeline.starts[speech[after]]) / 2)
-    return round(float(earliest), 3), round(float(latest), 3)
+    return rounded(earliest, latest)

@@ -18,11 +18,12 @@ from asr_core.data.sources import decoded, to_lhotse
 from asr_core.decoding import forced
 from asr_core.errors import Refused
 from asr_core.inference.alignment import worst_stretch
-from asr_core.inference.listener import Heard, Listener
+from asr_core.inference.listener import Heard, Listener, Progress
 from asr_core.inference.recordings import Recording, of_samples
 from asr_core.inference.script import Speller
 from asr_core.inference.timeline import Timeline
 from asr_core.inference.windows import Window, windows
+from asr_core.inference.words import rounded
 from asr_core.text import TextConfig
 from asr_core.tokenizer import Tokenizer
 
@@ -31,7 +32,9 @@ _AS_WRITTEN = TextConfig(case="keep")
 
 class Finding(NamedTuple):
     id: str
-    misfit: float | None  # 0 if the model hears just that text; None if there is a `problem`
+    misfit: (
+        float | None
+    )  # from 0, if the model hears just that text, to 12; None if there is a `problem`
     text: str  # as the manifest has it
     heard: str
     worst: tuple[float, float] | None = None  # the stretch that fits least, in seconds
@@ -52,19 +55,27 @@ class Auditor:
     def __init__(self, listener: Listener, tokenizer: Tokenizer, speller: Speller) -> None:
         self._listener, self._tokenizer, self._speller = listener, tokenizer, speller
 
-    def check(self, path: Path, options: ReadOptions, scratch: Path) -> Iterator[Checked]:
+    def check(
+        self, path: Path, options: ReadOptions, scratch: Path, progress: Progress | None
+    ) -> Iterator[Checked]:
         """In the manifest's order. The output of its commands is kept in `scratch`."""
         if not path.exists():
             raise Refused(f"{path} does not exist. Name a manifest, such as train.csv.")
-        heard: list[Heard] = []
+        heard, judged, why = list[Heard](), 0, "it lists none"
         for item in self._listener.hear(self._items(path, options, scratch)):
             if isinstance(item, Heard):
                 heard.append(item)
                 continue
             if item.utterance:
                 item = item._replace(finding=self._judge(item.utterance, Timeline.of(heard)))
+                heard, judged = [], judged + 1
+            else:
+                why = f"{item.finding.id}, for one: {item.finding.problem}"
             yield item
-            heard = []
+            if progress:
+                progress(1)
+        if not judged:
+            raise Refused(f"{path} has no utterance that can be checked ({why}).")
 
     def _items(self, path: Path, options: ReadOptions, scratch: Path) -> Iterator[Window | Checked]:
         make_cut = CutMaker(scratch, version=manifest.VERSION)
@@ -85,15 +96,18 @@ class Auditor:
         tokens = self._speller(utterance.text, utterance.language).tokens
         if timeline is None:
             return Finding(utterance.id, forced.MOST_COST if tokens else 0.0, utterance.text, "")
-        heard = self._tokenizer.decode(timeline.scores.greedy()[0].tolist())
-        if (path := forced.force(timeline.scores, [tokens] if tokens else [])) is None:
-            return Finding(utterance.id, forced.MOST_COST, utterance.text, heard)
-        stretch, _ = worst_stretch(path, timeline, 0, len(path.costs))
-        times = timeline.starts[stretch.start], timeline.ends[stretch.stop - 1]
-        worst = (round(float(times[0]), 2), round(float(times[1]), 2)) if path.costs.any() else None
-        return Finding(
-            utterance.id, round(float(path.costs.mean()), 4), utterance.text, heard, worst
+        greedy = timeline.scores.greedy()[0].tolist()
+        finding = Finding(
+            utterance.id, forced.MOST_COST, utterance.text, self._tokenizer.decode(greedy)
         )
+        if (path := forced.force(timeline.scores, [tokens] if tokens else [])) is None:
+            return finding
+        if path.costs.any():
+            stretch, _ = worst_stretch(path, timeline, 0, len(path.costs))
+            times = rounded(timeline.starts[stretch.start], timeline.ends[stretch.stop - 1])
+            finding = finding._replace(worst=times)
+        misfit = float(path.costs.sum()) / max(1, len(tokens), len(greedy))
+        return finding._replace(misfit=round(min(misfit, forced.MOST_COST), 4))
 
 
 def load(cut: Cut) -> Recording | Unreadable:

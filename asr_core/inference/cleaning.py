@@ -1,8 +1,7 @@
 """A manifest of any format, written again as a table of the utterances that are to stay."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +13,7 @@ from asr_core.corpora.entry import NAMES, plain
 from asr_core.corpora.utterance import Utterance
 from asr_core.data.cuts import ACCESS, Cut, file_of
 from asr_core.errors import Refused
-from asr_core.inference.audit import load
+from asr_core.inference.audit import Checked, load
 from asr_core.inference.table import as_csv
 
 _OURS = ["id", "path", "start", "end", "channel", "speaker", "language", "text"]
@@ -22,7 +21,7 @@ _TAKEN = {name for names in NAMES.values() for name in names.split()}
 _Row = dict[str, str | float]
 
 
-class CleanedTable:
+class _Table:
     """What a table cannot point to, such as audio in an archive, is saved in `audio_folder`."""
 
     def __init__(self, audio_folder: Path, partial: Path, scratch: Path) -> None:
@@ -63,16 +62,21 @@ class CleanedTable:
         return str(self._audio_folder / name)
 
 
-@contextmanager
-def cleaned_table(path: Path, scratch: Path) -> Iterator[CleanedTable]:
-    """Written if the block succeeds. The output of a manifest's commands is in `scratch`."""
+def cleaning(
+    checked: Iterable[Checked], path: Path, max_misfit: float, scratch: Path
+) -> Iterator[Checked]:
+    """Passes all on, and then writes the table. The output of commands is in `scratch`."""
     audio_folder = path.absolute().with_name(f"{path.stem}-audio")
     if path.exists():
         raise Refused(f"{path} exists. Name a new file for the cleaned table.")
     files.require_unused(audio_folder)
     files.make_folder(audio_folder.parent, "the cleaned table")
     with files.scratch_for(audio_folder) as partial:
-        yield (table := CleanedTable(audio_folder, partial, scratch))
+        table = _Table(audio_folder, partial, scratch)
+        for each in checked:
+            if each.utterance and each.cut and (each.finding.misfit or 0) <= max_misfit:
+                table.add(each.utterance, each.cut)
+            yield each
         if any(partial.iterdir()):
             files.publish(partial, audio_folder)
     used = {"path": None, "text": None} | {name: None for row in table.rows for name in row}

@@ -1,4 +1,8 @@
-"""Finding the pauses in audio, by its level alone."""
+"""Finding the pauses in audio, by its level alone.
+
+A pause is digital silence, or a stretch that is both steady and faint. Either test alone would
+take something else for one: a held note, or a speaker who is far from the microphone.
+"""
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -6,46 +10,56 @@ from numpy.typing import NDArray
 
 from asr_core.audio import Samples
 
-_STEP_SECONDS = 0.01
-_SMOOTHED_STEPS = 5
-_STILL_STEPS, _STILL_DB = 50, 8.0  # even faint speech varies by more than this in such a time
-_PAUSE_STEPS = 50
-_BELOW_THE_PEAK_DB, _FAINT_DB = 20.0, -60.0  # a still sound that is louder may be a held note
-_MARGIN_STEPS = 30  # so much of a pause stays with the speech beside it
-_SCRAP_STEPS = 15
-_NOTHING_DB, _SILENCE_SECONDS = -120.0, 0.25
+_STEP_SECONDS = 0.01  # levels are known for each step, and the counts below are of steps
+_SMOOTHED = 5
+_STEADY, _STEADY_DB = 40, 8.0  # even faint speech varies by more than this in such a time
+_BELOW_THE_PEAK_DB, _FAINT_DB = 20.0, -60.0  # either makes a sound faint
+_SPEECH_DB = 20.0  # between two pauses, what is so near the loudest is speech
+_LEAST_GAP = 70  # from speech to speech. A cut within a sentence costs words.
+_MARGIN = 25  # so much stays on each side of speech
+_FOREIGN_DB = 6.0
+_SCRAP = 15  # no word is shorter, and shorter digital silence is left alone
+_Levels = NDArray[np.float64]
+_Marks = NDArray[np.bool_]
 Span = tuple[int, int]
 
 
 def find_pauses(samples: Samples, rate: int) -> list[Span]:
     """The stretches that a model need not hear. One may be empty, and is then a place to cut."""
-    step = max(1, round(_STEP_SECONDS * rate))
-    if len(samples) < (_STILL_STEPS + _SMOOTHED_STEPS) * step:
-        return []
+    step, silences = max(1, round(_STEP_SECONDS * rate)), digital_silences(samples, rate)
+    if len(samples) < (_STEADY + _SMOOTHED) * step:
+        return silences
     power = _power(samples[: len(samples) // step * step].reshape(-1, step))
-    padded = np.pad(power, _SMOOTHED_STEPS // 2, "edge")
-    levels = _decibels(sliding_window_view(padded, _SMOOTHED_STEPS).mean(axis=1))
-    is_loud = levels > max(levels.max() - _BELOW_THE_PEAK_DB, _FAINT_DB)
-    is_empty = _decibels(power) <= _NOTHING_DB
-    is_still = _still(levels, is_loud) | _at_least(is_empty, _SCRAP_STEPS)
-    is_still |= ~_at_least(~is_still, _SCRAP_STEPS) & ~is_loud & is_still.any()
-    near_speech = np.convolve(is_loud, np.ones(2 * _MARGIN_STEPS + 1), "full")
-    is_spare = (near_speech[_MARGIN_STEPS:-_MARGIN_STEPS] == 0) | is_empty
-    pauses = []
-    for first, end in _runs(is_still):
-        if end - first >= _PAUSE_STEPS or is_empty[first:end].sum() >= _SCRAP_STEPS:
-            spare = first + np.flatnonzero(is_spare[first:end])
-            first, end = (spare[0], spare[-1] + 1) if len(spare) else [(first + end) // 2] * 2
-            pauses.append(
-                (int(first) * step, len(samples) if end == len(levels) else int(end) * step)
-            )
+    padded = np.pad(power, _SMOOTHED // 2, "edge")
+    levels = _decibels(sliding_window_view(padded, _SMOOTHED).mean(axis=1))
+    is_faint = levels < max(levels.max() - _BELOW_THE_PEAK_DB, _FAINT_DB)
+    is_pause = _steady(levels, is_faint)
+    for first, end in silences:
+        is_pause[first // step : -(-end // step)] = True
+    for first, end in _runs(~is_pause):
+        is_pause[first:end] = end - first < _SCRAP and is_faint[first:end].all()
+    runs, pauses = _runs(is_pause), []
+    edges = [0, *(edge for run in runs for edge in run), len(levels)]
+    for n, (first, end) in enumerate(runs):
+        sides = levels[edges[2 * n] : first][::-1], levels[end : edges[2 * n + 3]]
+        within = [each for each in silences if first * step <= each[0] < end * step]
+        if not within and end - first + sum(map(_quiet_steps, sides)) < _LEAST_GAP:
+            continue
+        own = _decibels(power[first:end])
+        begins = step * (first + _needed(sides[0], own))
+        ends = len(samples) if end == len(levels) else step * (end - _needed(sides[1], own[::-1]))
+        if within:  # to the sample, as an editor has put it between whole recordings
+            begins = within[0][0] if begins + _SMOOTHED * step > within[0][0] else begins
+            ends = within[-1][1] if ends - _SMOOTHED * step < within[-1][1] else ends
+        pauses.append((begins, ends) if begins <= ends else ((begins + ends) // 2,) * 2)
     return pauses
 
 
-def has_digital_silence(samples: Samples, rate: int) -> bool:
-    """Enough to upset the normalisation of its features."""
-    changes = np.flatnonzero(np.diff(samples))
-    return bool(np.diff(changes, prepend=-1, append=len(samples)).max() > _SILENCE_SECONDS * rate)
+def digital_silences(samples: Samples, rate: int) -> list[Span]:
+    """No model has been trained on these, and they upset the normalisation of its features."""
+    changes = np.flatnonzero(np.diff(samples, prepend=np.nan, append=np.nan))
+    long = np.flatnonzero(np.diff(changes) >= _SCRAP * _STEP_SECONDS * rate)
+    return [(int(changes[n]), int(changes[n + 1])) for n in long]
 
 
 def quietest(samples: Samples, width: int) -> int:
@@ -55,28 +69,33 @@ def quietest(samples: Samples, width: int) -> int:
     return int((energy[width:] - energy[:-width]).argmin()) + width // 2 if len(samples) > 1 else 0
 
 
-def _power(frames: Samples) -> NDArray[np.float64]:
+def _power(steps: Samples) -> _Levels:
     """Of the slopes, in which hum and rumble count for little."""
-    return np.square(np.diff(frames, prepend=frames[:, :1])).mean(axis=1, dtype=np.float64)
+    return np.square(np.diff(steps, prepend=steps[:, :1])).mean(axis=1, dtype=np.float64)
 
 
-def _decibels(power: NDArray[np.float64]) -> NDArray[np.float64]:
+def _decibels(power: _Levels) -> _Levels:
     return 10 * np.log10(power.clip(min=1e-15))
 
 
-def _still(levels: NDArray[np.float64], is_loud: NDArray[np.bool_]) -> NDArray[np.bool_]:
-    is_even = np.ptp(sliding_window_view(levels, _STILL_STEPS), axis=1) < _STILL_DB
-    begins = is_even & ~sliding_window_view(is_loud, _STILL_STEPS).any(axis=1)
-    return np.convolve(begins, np.ones(_STILL_STEPS), "full") > 0
+def _steady(levels: _Levels, is_faint: _Marks) -> _Marks:
+    is_even = np.ptp(sliding_window_view(levels, _STEADY), axis=1) < _STEADY_DB
+    begins = is_even & sliding_window_view(is_faint, _STEADY).all(axis=1)
+    return np.convolve(begins, np.ones(_STEADY), "full") > 0
 
 
-def _at_least(marks: NDArray[np.bool_], length: int) -> NDArray[np.bool_]:
-    """Without the runs that are shorter."""
-    kept = np.zeros_like(marks)
-    for first, end in _runs(marks):
-        kept[first:end] = end - first >= length
-    return kept
+def _quiet_steps(side: _Levels) -> int:
+    """Between a pause and the speech on one side. The levels lead away from the pause."""
+    return min(_MARGIN, int(np.argmax(side > side.max() - _SPEECH_DB))) if len(side) else _MARGIN
 
 
-def _runs(marks: NDArray[np.bool_]) -> list[list[int]]:
+def _needed(side: _Levels, pause: _Levels) -> int:
+    """The steps of a pause that stay with the speech on one side. Both lead away from the edge."""
+    if not len(side):
+        return 0
+    is_foreign = pause > side[: 2 * _SMOOTHED].min() + _FOREIGN_DB  # above its own background
+    return min(_MARGIN - _quiet_steps(side), int(np.append(is_foreign, True).argmax()))
+
+
+def _runs(marks: _Marks) -> list[list[int]]:
     return np.flatnonzero(np.diff(marks, prepend=False, append=False)).reshape(-1, 2).tolist()

@@ -2,7 +2,6 @@
 
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,7 @@ from asr_core.distributed.group import select_device
 from asr_core.errors import Refused, require, require_choice
 from asr_core.inference.alignment import Line, align
 from asr_core.inference.audit import Auditor, Finding, worst_first
-from asr_core.inference.cleaning import cleaned_table
+from asr_core.inference.cleaning import cleaning
 from asr_core.inference.listener import SHORTEST_WINDOW_SECONDS, Listener, Progress
 from asr_core.inference.recordings import Audio
 from asr_core.inference.script import Speller
@@ -51,7 +50,7 @@ class Recognizer:
         trust_code: bool = False,
         window_seconds: float = 20.0,
         hotwords: Lines | None = None,
-        hotword_weight: float = 1.0,
+        hotword_weight: float = 0.5,
         **decode: Any,
     ) -> None:
         require_choice("device", device, ("auto", "cpu", "cuda"))
@@ -131,30 +130,22 @@ class Recognizer:
         options: ReadOptions | None = None,
         *,
         cleaned: str | Path | None = None,
-        max_misfit: float = 0.5,
+        max_misfit: float | None = None,
         progress: Progress | None = None,
     ) -> list[Finding]:
-        """All utterances, the worst first. `cleaned` is a new table for those that fit."""
-        require(max_misfit >= 0, "max_misfit", max_misfit, "0 or more")
-        findings = []
-        with ExitStack() as stack:
-            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            table = cleaned and stack.enter_context(
-                cleaned_table(Path(cleaned).expanduser(), scratch)
+        """All utterances, the worst first. `cleaned` is a new table of those to `max_misfit`."""
+        if (cleaned is None) != (max_misfit is None):
+            raise Refused(
+                "A cleaned table and --max-misfit go together. Choose that from the ranking: about "
+                "2 suits a corpus that is new to the model, and far less one that it has learnt."
             )
-            path = Path(manifest).expanduser()
-            for finding, utterance, cut in self._auditor.check(
-                path, options or ReadOptions(), scratch
-            ):
-                findings.append(finding)
-                if table and utterance and cut and (finding.misfit or 0) <= max_misfit:
-                    table.add(utterance, cut)
-                if progress:
-                    progress(1)
-            if all(each.problem for each in findings):
-                why = f", such as {findings[0].id}: {findings[0].problem}" if findings else ""
-                raise Refused(f"{manifest} has no utterance that can be checked{why}.")
-        return sorted(findings, key=worst_first)
+        require(max_misfit is None or max_misfit >= 0, "max_misfit", max_misfit, "0 or more")
+        with tempfile.TemporaryDirectory() as scratch:
+            path, reading = Path(manifest).expanduser(), options or ReadOptions()
+            checked = self._auditor.check(path, reading, Path(scratch), progress)
+            if cleaned is not None and max_misfit is not None:
+                checked = cleaning(checked, Path(cleaned).expanduser(), max_misfit, Path(scratch))
+            return sorted((each.finding for each in checked), key=worst_first)
 
 
 def _lines(given: Lines) -> list[str]:

@@ -17,6 +17,11 @@ class Timeline(NamedTuple):
     ends: Floats
     bounds: Floats  # (frames, 2): the audio around each that has been heard
 
+    @property
+    def pauses(self) -> list[int]:
+        """The frames that come after one."""
+        return list(1 + np.flatnonzero(self.bounds[1:, 0] >= self.bounds[:-1, 1]))
+
     @classmethod
     def of(cls, windows: Iterable[Heard]) -> "Timeline | None":
         """None if there is no frame. Where windows overlap, each gives those of its share."""

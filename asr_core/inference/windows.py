@@ -6,10 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from asr_core.audio import Samples
-from asr_core.inference.pauses import find_pauses, has_digital_silence, quietest
+from asr_core.inference.pauses import digital_silences, find_pauses, quietest
 
 _CONTEXT_SECONDS = 2.0  # on each side of a cut in unbroken speech, and a fifth of a window at most
 _SIGHT_SECONDS = 1.5  # a pause is known only with so much of the audio before and after it
+_NEAR_SECONDS = 20.0  # a longer window is searched further only if it has no pause so near
 _QUIET_SECONDS = 0.3
 
 
@@ -32,6 +33,12 @@ class Window(NamedTuple):
         return self.first / self.rate, self.first / self.rate + self.seconds
 
 
+class _Cut(NamedTuple):
+    first: int  # what is heard is from here
+    last: int  # up to here
+    end: int  # of the share
+
+
 def windows(
     blocks: Iterable[Samples], rate: int, seconds: float, *, whole_if_short: bool = True
 ) -> Iterator[Window]:
@@ -39,46 +46,51 @@ def windows(
     size, sight = max(5, round(seconds * rate)), round(_SIGHT_SECONDS * rate)
     context = min(round(_CONTEXT_SECONDS * rate), size // 5)
     blocks, held = iter(blocks), np.zeros(0, np.float32)
-    base = start = first = 0  # `held` begins at `base`, from which the other two count
-    while True:
-        while len(held) <= start + size + sight and (block := next(blocks, None)) is not None:
-            held = np.concatenate([held, block])
-        if start == len(held):
-            return
-        is_short = not base + start and len(held) <= size
-        if whole_if_short and is_short and not has_digital_silence(held, rate):
+    if whole_if_short:
+        held = _filled(held, blocks, size + 1)
+        if 0 < len(held) <= size and not digital_silences(held, rate):
             yield Window(0, len(held), 0, held, rate)
             return
-        first, last, end = _next_cut(
-            held[: start + size + sight], rate, start, first, size, context
-        )
-        yield Window(base + start, base + end, base + first, held[first:last].copy(), rate)
-        dropped = max(0, end - max(context, sight))
-        held, base, start = held[dropped:], base + dropped, end - dropped
-        first = start - context if last > end else start
+    base = start = first = 0  # `held` begins at `base`, from which the other two count
+    reach = nearest = min(size, round(_NEAR_SECONDS * rate))
+    while start < len(held := _filled(held, blocks, start + reach + sight)):
+        cut = _next_cut(held[: start + reach + sight], rate, start, first, reach, context)
+        if cut.last > cut.end and reach < size:
+            reach = min(size, 2 * reach)
+            continue
+        heard = held[cut.first : cut.last].copy()
+        yield Window(base + start, base + cut.end, base + cut.first, heard, rate)
+        dropped = max(0, cut.end - max(context, sight))
+        held, base, start, reach = held[dropped:], base + dropped, cut.end - dropped, nearest
+        first = start - context if cut.last > cut.end else start
 
 
-def _next_cut(
-    samples: Samples, rate: int, start: int, first: int, size: int, context: int
-) -> tuple[int, int, int]:
-    """Where what is heard begins and ends, and where the share ends."""
+def _filled(held: Samples, blocks: Iterator[Samples], size: int) -> Samples:
+    parts, count = [held], len(held)
+    while count < size and (block := next(blocks, None)) is not None:
+        parts.append(block)
+        count += len(block)
+    return np.concatenate(parts) if parts[1:] else held
+
+
+def _next_cut(samples: Samples, rate: int, start: int, first: int, size: int, context: int) -> _Cut:
     limit = min(start + size, len(samples))
     for begins, ends in find_pauses(samples, rate):
         if begins <= start + rate // 50:  # they are found to within a step
             first = max(first, ends)
         elif begins <= min(limit, first + size):
             middle = ends if ends == len(samples) else (begins + ends) // 2
-            return first, begins, min(middle, limit)
+            return _Cut(first, begins, min(middle, limit))
     if first >= limit:
-        return limit, limit, limit
+        return _Cut(limit, limit, limit)
     if len(samples) <= min(start, first) + size:
-        return first, len(samples), len(samples)
+        return _Cut(first, len(samples), len(samples))
     if first > start + size // 3:  # the pause gets a share of its own
-        return first, first, first
+        return _Cut(first, first, first)
     # Not near the start, for progress.
     low, high = max(start, first) + size // 4, min(start, first) + size - context
     cut = low + quietest(samples[low:high], round(_QUIET_SECONDS * rate))
-    return first, cut + context, cut
+    return _Cut(first, cut + context, cut)
 
 
 def cut_again(window: Window) -> Iterator[Window]:

@@ -1,5 +1,6 @@
 """Words with their times and confidences, from a path through the frames."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from asr_core.decoding.forced import Floats, Path
 from asr_core.text.scripts import word_spans
 from asr_core.tokenizer import WORD_START
 
-_TAIL_SECONDS = 0.2
+_TAIL_SECONDS = 0.1
 
 
 class Word(NamedTuple):
@@ -51,7 +52,7 @@ def timed(words: Iterable[Spelling], path: Path, starts: Floats, ends: Floats) -
         if len(frames := frames[frames[:, 0] >= 0]):
             surest = [path.log_probs[first:end].max() for first, end in frames]
             times = float(starts[frames[0, 0]]), float(ends[frames[-1, 1] - 1])
-            found.append(Word(word.text, *times, float(np.exp(np.sum(surest))), word.spaced))
+            found.append(Word(word.text, *times, float(np.exp(min(surest))), word.spaced))
     return found
 
 
@@ -63,7 +64,12 @@ def drawn_out(words: Sequence[Word], limit: float) -> list[Word]:
     finished: list[Word] = []
     for word in reversed(words):
         end = min(word.end + _TAIL_SECONDS, finished[-1].start if finished else limit)
-        start = max(0.0, min(word.start, end - 0.01))
-        numbers = round(start, 3), round(end, 3), round(word.confidence, 4)
-        finished.append(Word(word.text, *numbers, word.spaced))
+        times = rounded(max(0.0, min(word.start, end - 0.01)), end)
+        finished.append(Word(word.text, *times, round(word.confidence, 4), word.spaced))
     return finished[::-1]
+
+
+def rounded(start: float, end: float) -> tuple[float, float]:
+    """To milliseconds, and inwards."""
+    first = math.ceil(round(1000 * start, 3))
+    return first / 1000, max(first, math.floor(round(1000 * end, 3))) / 1000

@@ -22,22 +22,24 @@ def test_wrong_transcripts_come_first_and_the_cleaned_table_has_the_rest(tmp_pat
     for number, text in wrong.items():
         rows[number]["sentence"] = text
     (tmp_path / "9.wav").write_text("no audio")
-    command = ["audit", trained.exp_dir, table_of(tmp_path, *rows), "--max-misfit=0.05"]
+    command = ["audit", trained.exp_dir, table_of(tmp_path, *rows)]
+    assert "go together" in asr(*command, "--cleaned", tmp_path / "a.csv", expect=2)
+    cleaning = ["--max-misfit=0.3", "--cleaned"]
     printed, summary = asr(
-        *command, "--format=json", "--cleaned", tmp_path / "new/a.csv"
+        *command, "--format=json", *cleaning, tmp_path / "new/a.csv"
     ).splitlines()
     lost, *found = json.loads(printed)["utterances"]
     assert (lost["id"], lost["misfit"]) == ("9", None) and "9.wav" in lost["problem"]
     assert {int(x["id"]) for x in found[:5]} == wrong.keys() and found[0]["id"] == "5"
     assert all(each["heard"] == said[int(each["id"])] for each in found)
     assert found[4]["id"] == "11" and found[4]["worst"][0] < 2.25 < found[4]["worst"][1]
-    assert "5 of 12 have a misfit above 0.05. 1 more could not" in summary
+    assert "Of 12 utterances" in summary and "1 more could not be checked. Wrote 7" in summary
 
     cleaned, kept = prepared(tmp_path / "new/a.csv"), [0, 1, 3, 6, 8, 10, 12]
     assert [(x[0], x[3]) for x in spans(cleaned)] == [(str(n), f"{said[n]}.") for n in kept]
     assert cleaned.about(2).columns == {"topic": "3"}
     assert rows[3]["sentence"] in (tmp_path / "new/a.csv").read_text()
-    assert "exists" in asr(*command, "--cleaned", tmp_path / "list.csv", expect=2)
+    assert "exists" in asr(*command, *cleaning, tmp_path / "list.csv", expect=2)
     table = asr(*command, "--top=2").splitlines()
     assert len(table) == 5 and "not checked" in table[2] and said[5] in table[3]
 
@@ -54,7 +56,7 @@ def test_a_cleaned_table_leads_to_the_same_samples(tmp_path, trained, source, mo
     (kaldi / "text").write_text("a DO RE MI\nb MI DO RE FA\n")
     (kaldi / "utt2spk").write_text("a left\nb right\n")
     options = ReadOptions(allow_commands=True)
-    found = Recognizer(trained.exp_dir).audit(kaldi, options, cleaned="cleaned.csv")
+    found = Recognizer(trained.exp_dir).audit(kaldi, options, cleaned="cleaned.csv", max_misfit=1)
     assert [each.heard == each.text for each in found] == [True, True]
     before, after = prepared(kaldi, allow_commands=True), prepared(tmp_path / "cleaned.csv")
     for row in (0, 1):
@@ -65,6 +67,7 @@ def test_a_cleaned_table_leads_to_the_same_samples(tmp_path, trained, source, mo
 
 def test_a_manifest_without_any_usable_audio_is_refused_and_nothing_is_written(tmp_path, trained):
     table = table_of(tmp_path, {"path": "lost.wav", "text": "DO"})
-    printed = asr("audit", trained.exp_dir, table, "--cleaned", tmp_path / "a.csv", expect=2)
-    assert "no utterance that can be checked, such as lost" in printed
+    cleaning = ["--max-misfit=1", "--cleaned", tmp_path / "a.csv"]
+    printed = asr("audit", trained.exp_dir, table, *cleaning, expect=2)
+    assert "no utterance that can be checked (lost, for one" in printed
     assert list(tmp_path.iterdir()) == [table]

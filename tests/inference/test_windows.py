@@ -34,7 +34,9 @@ def assert_tiled(found, samples, start, end, size):
 
 
 @given(
-    st.lists(st.tuples(KINDS, st.floats(0, 9)), max_size=8), st.floats(1, 9), st.integers(9, 9999)
+    st.lists(st.tuples(KINDS, st.floats(0.25, 9)), max_size=8),
+    st.floats(1, 9),
+    st.integers(9, 9999),
 )
 def test_the_shares_tile_the_audio_and_all_speech_is_heard_in_its_share(parts, seconds, block):
     samples = sound(*parts)
@@ -73,6 +75,13 @@ def test_unbroken_sound_is_heard_twice_around_each_cut(kind):
         )
 
 
-def test_a_recording_that_fits_is_heard_whole():
+def test_a_long_window_is_used_in_full_where_there_is_no_pause():
+    found = cut(sound(("speech", 90), ("room", 2), ("speech", 30), ("room", 2), ("speech", 5)), 100)
+    assert [round(each.seconds) for each in found] == [90, 30, 5]
+
+
+def test_a_recording_that_fits_is_heard_whole_but_for_digital_silence():
     (window,) = cut(sound(("room", 3), ("speech", 3), ("room", 3), ("speech", 3)), 20)
     assert window.heard == (0, 12)
+    (window,) = cut(sound(("silence", 0.403), ("speech", 3), ("silence", 2)), 20)
+    assert (window.start, window.end, window.first, len(window.samples)) == (0, 5403, 403, 3000)

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,18 +17,12 @@ _BATCHES = ([0.01], [0.08], [0.93], [4.21, 0.01, 2.57], [7.04, 11.3], [30.0])
 _PADDING = -23.03  # sherpa-onnx's
 
 
-class Gap(NamedTuple):
-    """By how much a frame's probabilities differ: half the sum over the tokens, so at most 1."""
-
-    largest: float
-    where: str
-    mean: float
-    tried: str = f"from {_BATCHES[0][0]:g} to {_BATCHES[-1][0]:g} s"
-
-
 @torch.no_grad()
-def compare(path: Path, model: SpeechModel, features: FeatureConfig) -> Gap:
-    """The graph gets padded batches, and torch each recording alone."""
+def compare(path: Path, model: SpeechModel, features: FeatureConfig) -> dict[float, np.ndarray]:
+    """For each length, how each frame's probabilities differ: half the sum, so at most 1.
+
+    The graph gets padded batches, and torch each recording alone.
+    """
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -48,9 +41,9 @@ def compare(path: Path, model: SpeechModel, features: FeatureConfig) -> Gap:
             if frames != wanted.lengths[0]:
                 raise ValueError(f"{seconds:g} s give {frames} frames, not {wanted.lengths[0]}")
             theirs, ours = np.exp(log_probs[:frames]), wanted.log_probs[0, :frames].exp().numpy()
-            gaps[f"{seconds:g} s"] = np.nan_to_num(np.abs(theirs - ours).sum(-1) / 2, nan=1.0)
-    where = max(gaps, key=lambda name: gaps[name].max(initial=0))
-    return Gap(float(gaps[where].max()), where, float(np.concatenate([*gaps.values()]).mean()))
+            if frames:
+                gaps[seconds] = np.nan_to_num(np.abs(theirs - ours).sum(-1) / 2, nan=1.0)
+    return gaps
 
 
 def _babble(seconds: float, rate: int) -> Samples:

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -21,7 +22,8 @@ from asr_core.tokenizer import Tokenizer
 
 MODEL, QUANTIZED, TOKENS = "model.onnx", "model.int8.onnx", "tokens.txt"
 _MOST_BYTES = 1900 << 20  # one file holds 2 GiB; a larger model has its weights beside it
-_TOLERANCE, _INT8_TOLERANCE = 1e-3, 0.25
+# Rounding alone can move one frame of a large model by 0.005, so it is the mean that tells.
+_MOST_MEAN, _MOST_IN_A_FRAME, _MOST_IN_INT8 = 1e-3, 0.05, 0.25
 
 
 def require_onnx() -> None:
@@ -45,19 +47,24 @@ def write_onnx(
             folder / MODEL, external_data=is_large
         )
     with _explained("the ONNX graph fails"):
-        gap = compare(folder / MODEL, model, features)
-    if not gap.largest <= _TOLERANCE:
-        raise _refusal(f"at {gap.where} the graph's probabilities are off by {gap.largest:.2g}")
-    found = f"Its probabilities are within {gap.largest:.0e} of torch's, {gap.tried}."
+        gaps = compare(folder / MODEL, model, features)
+    for seconds, gap in gaps.items():
+        if gap.mean() > _MOST_MEAN or gap.max() > _MOST_IN_A_FRAME:
+            raise _refusal(f"at {seconds:g} s the graph's probabilities are off by {gap.max():.2g}")
+    found = f"From {min(gaps):g} to {max(gaps):g} s, its probabilities differ from torch's by "
+    found += f"{_mean(gaps):.1g} on average."
     if int8:
         _quantize(folder, is_large)
-        mean = compare(folder / QUANTIZED, model, features).mean
-        if not mean <= _INT8_TOLERANCE:
+        if (mean := _mean(compare(folder / QUANTIZED, model, features))) > _MOST_IN_INT8:
             raise Refused(f"In int8 the probabilities are off by {mean:.2g}. Export without it.")
-        found += f" Those of {QUANTIZED} are off by {mean:.1g} on average."
+        found += f" Those of {QUANTIZED} differ by {mean:.1g}."
     lines = (f"{piece} {token}\n" for token, piece in enumerate(tokenizer.pieces))
     files.write_text(folder / TOKENS, "".join(lines))
     return found
+
+
+def _mean(gaps: dict[float, np.ndarray]) -> float:
+    return float(np.concatenate([*gaps.values()]).mean())
 
 
 class _Deployed(nn.Module):
@@ -113,6 +120,7 @@ def _quantize(folder: Path, is_large: bool) -> None:
             folder / QUANTIZED,
             op_types_to_quantize=["MatMul"],
             per_channel=True,
+            reduce_range=True,  # or sums overflow on x86 processors without VNNI
             weight_type=QuantType.QInt8,
             use_external_data_format=is_large,
         )
