@@ -2,7 +2,7 @@
 
 import argparse
 import json
-import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -98,6 +98,17 @@ def alignment(bench: Bench) -> None:
             )
 
 
+def peak_megabytes(process: subprocess.Popen[bytes]) -> float:
+    """Not by `wait4`, whose figure starts from that of this process."""
+    peak = 0
+    while process.poll() is None:
+        status = Path(f"/proc/{process.pid}/status").read_text()
+        peak = max([peak, *map(int, re.findall(r"VmHWM:\s*(\d+)", status))])
+        time.sleep(0.02)
+    assert process.returncode == 0
+    return peak * 1024 / 1e6
+
+
 def long_alignment(bench: Bench) -> None:
     audio, text, result = (bench.folder / name for name in ("long.flac", "long.txt", "long.json"))
     for minutes in (18, 180):
@@ -108,13 +119,12 @@ def long_alignment(bench: Bench) -> None:
         with result.open("w") as file:
             started = time.monotonic()
             command = [sys.executable, "-m", "asr_core.cli", "align", bench.model, audio, text]
-            _, status, usage = os.wait4(subprocess.Popen(map(str, command), stdout=file).pid, 0)
+            peak = peak_megabytes(subprocess.Popen(list(map(str, command)), stdout=file))
             seconds = time.monotonic() - started
-        assert status == 0
         lines = zip(json.loads(result.read_text())["segments"], spoken, strict=True)
         placed = sum(is_in_place(line["start"], line["end"], each) for line, each in lines)
         print(
-            f"{minutes} minutes: {seconds:.1f} s, {usage.ru_maxrss / 1024:.0f} MB; {placed} of "
+            f"{minutes} minutes: {seconds:.1f} s, {peak:.0f} MB; {placed} of "
             f"{len(spoken)} lines in place"
         )
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import regex
 
 from asr_core.cli.listening import progress_bar, recognizer_for
 from asr_core.corpora import ReadOptions
@@ -37,7 +38,7 @@ def audit_corpus(
         print(json.dumps({"utterances": utterances}, ensure_ascii=False))
     else:
         header = ["id", "misfit", "worst at (s)", "transcript", "heard"]
-        print(format_table(header, map(_row, findings[:top])))
+        print(format_table(header, ([*map(_shown, _row(x))] for x in findings[:top])))
     misfits = [each.misfit for each in findings if each.misfit is not None]
     levels = "{:.3f}, {:.3f} and {:.3f}".format(*np.percentile(misfits, [50, 90, 99]))
     summary = f"Of {len(misfits)} utterances, 50, 90 and 99 % have a misfit up to {levels}."
@@ -53,3 +54,8 @@ def _row(finding: Finding) -> list[str]:
         return [finding.id, "", "", finding.text, f"(not checked: {finding.problem})"]
     worst = "{:.2f}-{:.2f}".format(*finding.worst) if finding.worst else ""
     return [finding.id, f"{finding.misfit:.3f}", worst, finding.text, finding.heard]
+
+
+def _shown(text: str) -> str:
+    """A terminal would obey control characters."""
+    return regex.sub(r"\p{Cc}", lambda sign: ascii(sign[0])[1:-1], text)

@@ -73,6 +73,11 @@ def _names(paths: list[Path]) -> list[str]:
     return stems if len(set(stems)) == len(stems) else list(map(str, paths))
 
 
+def _unicode(name: str) -> str:
+    """A file's name may hold any bytes."""
+    return os.fsencode(name).decode(errors="replace")
+
+
 def _print_segments(recognizer: Recognizer, paths: list[Path], failures: _Failures) -> None:
     for name, path in zip(_names(paths), paths, strict=True):
         try:
@@ -87,7 +92,9 @@ def _print(recognizer: Recognizer, paths: list[Path], kind: str, failures: _Fail
     if kind == "ctm":  # sclite wants it sorted
         named.sort(key=lambda each: ctm_name(each[0]))
     for name, _, transcript in _recognized(recognizer, named, failures):
-        tqdm.write(transcript.format(kind, name), sys.stdout, end="")
+        tqdm.write(
+            transcript.format(kind, name if kind == "text" else _unicode(name)), sys.stdout, end=""
+        )
         sys.stdout.flush()
 
 
@@ -118,10 +125,9 @@ def _write(
         for name, path, transcript in _recognized(
             recognizer, [(ids[x], x) for x in wanted], failures
         ):
-            printable = os.fsencode(name).decode(errors="replace")
             try:
                 for file, kind in wanted[path].items():
-                    outputs.write(file, transcript.format(kind, printable), path, stamps[path])
+                    outputs.write(file, transcript.format(kind, _unicode(name)), path, stamps[path])
                     counts["written"] += 1
             except (Refused, OSError) as error:
                 if disk.as_failure(error):

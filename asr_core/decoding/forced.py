@@ -74,7 +74,7 @@ class Path(NamedTuple):
 def force(
     scores: Scores, lines: Sequence[Sequence[int]], looseness: Looseness | None = None
 ) -> Path | None:
-    """None if there are too few frames, which cannot happen with a `looseness`.
+    """None if the scores are not finite, or without a `looseness` if the frames are too few.
 
     No line may be empty. The unknown token stands for any speech.
     """

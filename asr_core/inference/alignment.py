@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from asr_core.decoding.forced import LONGEST_LOOSE_LINE, MOST_COST, Floats, Looseness, Path, force
+from asr_core.errors import Refused
 from asr_core.inference.script import Script
 from asr_core.inference.timeline import Timeline
 from asr_core.inference.words import Word, drawn_out, rounded, timed
@@ -33,7 +34,8 @@ def align(timeline: Timeline | None, lines: Sequence[str], scripts: Sequence[Scr
         return found
     parts = [part for script in spelt.values() for part in _parts(script)]
     path = force(timeline.scores, parts, Looseness(pauses=timeline.pauses))
-    assert path is not None
+    if path is None:
+        raise Refused("The model's output is not finite. Take another checkpoint.")
     is_speech = timeline.scores.tokens[:, 0] != BLANK
     is_speech[path.frames[path.frames[:, 0] >= 0, 0]] = True
     is_speech[path.frames[path.frames[:, 0] >= 0, 1] - 1] = True

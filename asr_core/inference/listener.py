@@ -16,7 +16,7 @@ from asr_core.errors import Refused
 from asr_core.inference.recordings import Audio, opened
 from asr_core.inference.windows import Window, cut_again, windows
 from asr_core.layers import Encoding, SpeechModel
-from asr_core.oom import is_out_of_memory
+from asr_core.oom import is_onednn_failure, is_out_of_memory
 
 log = logging.getLogger(__name__)
 SHORTEST_WINDOW_SECONDS = 1.0
@@ -113,6 +113,8 @@ class Listener:
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
+            if is_onednn_failure(error):  # it would go on failing
+                torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
             return None
         return list(map(Heard, batch, scores, found))
 

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from asr_core.inference.words import Spelling, spellings
 from asr_core.text import TextConfig, punctuation
-from asr_core.tokenizer import UNKNOWN, Tokenizer
+from asr_core.tokenizer import UNKNOWN, WORD_START, Tokenizer
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,17 @@ class Speller:
 
     def __call__(self, line: str, language: str | None = None) -> Script:
         text = self.sounded(line, language)
-        return Script(self._tokenizer.encode(text), spellings(self._tokenizer.split(text)))
+        tokens, surfaces = list[int](), list[str]()
+        for token, surface in zip(
+            self._tokenizer.encode(text), self._tokenizer.split(text), strict=True
+        ):
+            if token == UNKNOWN and surfaces[-1:] == [WORD_START]:
+                # Word pieces have that space within the word, so it would not be heard by itself.
+                tokens[-1], surfaces[-1] = token, WORD_START + surface
+            else:
+                tokens.append(token)
+                surfaces.append(surface)
+        return Script(tokens, spellings(surfaces))
 
     def sounded(self, line: str, language: str | None = None) -> str:
         """Normalised, and without punctuation that the model has never seen."""
@@ -37,6 +47,9 @@ class Speller:
         return " ".join("".join(map(self._sound, punctuation.plain(text))).split())
 
     def _sound(self, sign: str) -> str:
-        if self._is_known(sign) or not unicodedata.category(sign).startswith(("P", "C")):
-            return sign
-        return "" if sign == "'" else " "
+        """A file of fairseq's does not say which case its letters are in, so both are tried."""
+        if known := next(filter(self._is_known, (sign, sign.swapcase())), None):
+            return known
+        if unicodedata.category(sign).startswith(("P", "C")):
+            return "" if sign == "'" else " "
+        return sign

@@ -5,7 +5,9 @@ import numpy as np
 import pytest
 
 from asr_core.inference import Recognizer
+from asr_core.inference.script import Speller
 from asr_core.inference.table import as_csv
+from asr_core.tokenizer import UNKNOWN, TextConfig, Tokenizer
 from tests.corpora.support import prepared, spans
 from tests.inference.beeping import RATE, record, say, sentences
 from tests.support import ROOT, Run, asr
@@ -58,6 +60,14 @@ def test_a_wrong_word_lowers_its_line_and_a_number_takes_the_speech_in_its_place
     assert text[0] in table and text[1] not in table
 
 
+def test_a_line_that_ends_in_words_that_cannot_be_spelt_leaves_the_next_speech_alone(
+    tmp_path, trained
+):
+    times = record(tmp_path / "a.wav", ["DO RE MI FA DO RE", "FA FA MI DO RE MI"])
+    (line,) = Recognizer(trained.exp_dir).align(tmp_path / "a.wav", ["DO RE MI FA 1 2"])
+    assert line.start < 0.2 and line.end <= times[0, 1] and line.confidence > 0.5
+
+
 def test_one_long_line_of_unbroken_speech_is_timed_word_by_word(trained):
     (text,) = sentences(1, words=(700, 701))
     (line,) = Recognizer(trained.exp_dir, window_seconds=6).align(say(text), [text], RATE)
@@ -84,3 +94,10 @@ def test_a_spreadsheet_runs_no_cell_of_a_table_and_training_reads_the_same_text(
     assert all(row["text"][0] == " " for row in csv.DictReader(table.splitlines()))
     expected = [(row["start"], 0.875, row["text"]) for row in rows]
     assert [each[1:] for each in spans(prepared(tmp_path / "a.csv"))] == expected
+
+
+def test_a_line_is_spelt_with_the_letters_that_the_model_has():
+    speller = Speller(Tokenizer.of_symbols([*"▁adilnostw'"]), TextConfig())
+    script = speller("\u201cDon\u2019t\u201d\u2014said Wil\xadson, 42!")
+    assert [word.text for word in script.words] == ["don't", "said", "wilson", "42"]
+    assert script.tokens.count(UNKNOWN) == 1 and not speller("42 ...").is_spelt

@@ -1,9 +1,12 @@
+from itertools import pairwise
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from asr_core.decoding.candidates import Candidate
 from asr_core.errors import Refused
 from asr_core.inference import Recognizer, Word, windows
 from asr_core.inference.transcription import _joined, _Part
@@ -78,3 +81,14 @@ def test_hotwords_tip_the_balance_and_need_a_search_that_takes_them(trained, tmp
         assert recognizer.transcribe(sound, RATE) == expected
     with pytest.raises(Refused, match="greedy takes no hotwords"):
         Recognizer(trained.exp_dir, hotwords=["DO"], method="greedy")
+
+
+def test_a_search_that_gives_words_without_tokens_gets_times_even_if_they_cannot_fit(trained):
+    """As the one through a graph does."""
+    recognizer, sound = Recognizer(trained.exp_dir), say("DO RE MI")
+    expected = recognizer.recognize(sound, RATE)
+    recognizer._transcriber._search = lambda *_: [[Candidate(expected.text, 0.0)]]
+    assert recognizer.recognize(sound, RATE) == expected
+    recognizer._transcriber._search = lambda *_: [[Candidate("DO " * 30, 0.0)]]
+    words = recognizer.recognize(sound, RATE).words
+    assert len(words) == 30 and all(a.end <= b.start < b.end <= 1.5 for a, b in pairwise(words))
