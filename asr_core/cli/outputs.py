@@ -2,9 +2,11 @@
 
 import hashlib
 import json
+import os
 from collections import Counter, defaultdict
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from asr_core import files
 from asr_core.errors import Refused
@@ -15,7 +17,7 @@ RECORD = ".transcribed.jsonl"
 def output_names(recordings: dict[Path, Path]) -> dict[Path, str]:
     """Each one's path within its folder, without the suffix. Where two agree, more of it stays."""
     names = {path: str(inner.with_suffix("")) for path, inner in recordings.items()}
-    for longer in (lambda x: str(recordings[x]), lambda x: str(x.resolve()).lstrip("/")):
+    for longer in (lambda x: str(recordings[x]), lambda x: os.path.realpath(x).lstrip("/")):
         counts = Counter(names.values())
         names = {path: longer(path) if counts[x] > 1 else x for path, x in names.items()}
     return names
@@ -29,11 +31,15 @@ def stamp(path: Path) -> list[int] | None:
 
 
 class Outputs:
-    """A file is replaced only if it is as we wrote it, and its recording or `settings` are new."""
+    """A file is replaced only if it is as we wrote it, and what it is made from has changed.
 
-    def __init__(self, folder: Path, settings: str) -> None:
+    `model` is the checkpoint's digest, and `options` are those of the `Recognizer`.
+    """
+
+    def __init__(self, folder: Path, model: str, options: dict[str, Any]) -> None:
         files.make_folder(folder, "--output")
-        self._folder, self._settings = folder, settings
+        self._folder, self._settings = folder, _digest(model, options)
+        self._counts, self._stamps = Counter[str](), dict[Path, list[int] | None]()
         self._records = defaultdict[str, dict[str, dict[str, object]]](dict)
         with suppress(FileNotFoundError), (folder / RECORD).open("rb") as lines:
             for line in lines:
@@ -41,24 +47,46 @@ class Outputs:
                     record = json.loads(line)
                     self._records[record["output"]][record["sha256"]] = record
 
-    def state(self, name: str, audio: Path) -> str:
-        """missing, done, outdated, or edited, which is also any file that is not ours."""
+    def needs(self, name: str, audio: Path) -> bool:
+        """Ask before the recording is read, since it may be growing."""
+        self._stamps[audio] = stamp(audio)
+        self._counts[state := self._state(name, audio)] += 1
+        return state in ("missing", "outdated")
+
+    def write(self, name: str, text: str, audio: Path) -> None:
+        digest = hashlib.sha256(text.encode()).hexdigest()
+        record = {"output": name, "sha256": digest, "audio": os.path.realpath(audio)}
+        inputs = {"stamp": self._stamps[audio], "settings": self._settings}
+        # The record comes first, so that no kill leaves a file that seems to be somebody else's.
+        with (self._folder / RECORD).open("a") as lines:
+            lines.write("\n" + json.dumps(record | inputs))
+        files.make_folder((self._folder / name).parent, "--output")
+        files.write_text(self._folder / name, text)
+        self._counts["written"] += 1
+
+    def summary(self) -> str:
+        written, done, edited = (self._counts[x] for x in ("written", "done", "edited"))
+        text = f"Wrote {written} files to {self._folder}; {done} were done before."
+        if edited:
+            text += f" Kept {edited} that were edited or are not ours. Delete one to redo it."
+        return text
+
+    def _state(self, name: str, audio: Path) -> str:
         if not (path := self._folder / name).exists():
             return "missing"
         if not path.is_file() or not (record := self._records[name].get(files.sha256(path))):
             return "edited"
-        if record.get("stamp") == stamp(audio):
+        if record.get("stamp") == self._stamps[audio]:
             return "done" if record.get("settings") == self._settings else "outdated"
-        if record.get("audio") != str(audio.resolve()):
+        if record.get("audio") != os.path.realpath(audio):
             raise Refused(f"{path} is the transcript of {record.get('audio')}. Move it away.")
         return "outdated"
 
-    def write(self, name: str, text: str, audio: Path, read_at: list[int] | None) -> None:
-        """`read_at` is the recording's stamp from before it was read, as it may be growing."""
-        digest = hashlib.sha256(text.encode()).hexdigest()
-        record = {"output": name, "sha256": digest, "audio": str(audio.resolve())}
-        # The record comes first, so that no kill leaves a file that seems to be somebody else's.
-        with (self._folder / RECORD).open("a") as lines:
-            lines.write("\n" + json.dumps(record | {"stamp": read_at, "settings": self._settings}))
-        files.make_folder((self._folder / name).parent, "--output")
-        files.write_text(self._folder / name, text)
+
+def _digest(model: str, options: dict[str, Any]) -> str:
+    """Of all that the words depend on, apart from the audio."""
+    chosen = {key: value for key, value in options.items() if value is not None}
+    for key in chosen.keys() & {"lm", "lexicon", "hotwords"}:
+        chosen[key] = stamp(Path(chosen[key]).expanduser()) or chosen[key]
+    relevant = sorted(x for x in chosen.items() if x[0] not in ("device", "trust_code"))
+    return hashlib.sha256(ascii((model, relevant)).encode()).hexdigest()[:16]

@@ -1,10 +1,9 @@
 """`asr transcribe`: the words of audio files, as text, JSON, subtitles or CTM."""
 
-import hashlib
 import os
 import sys
-from collections import Counter
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +19,24 @@ from asr_core.inference.transcript import ctm_name
 from asr_core.stored.store import open_model
 
 
+class _Failures:
+    count = 0
+
+    def add(self, name: object, problem: object) -> None:
+        tqdm.write(f"{name}: {problem}", file=sys.stderr)
+        self.count += 1
+
+    @contextmanager
+    def of(self, name: object) -> Iterator[None]:
+        """A full disk is not one file's fault."""
+        try:
+            yield
+        except (Refused, OSError) as error:
+            if disk.as_failure(error):
+                raise
+            self.add(name, error)
+
+
 def transcribe_files(
     model: Path,
     audio: list[Path],
@@ -29,19 +46,18 @@ def transcribe_files(
     output: Path | None,
     **options: Any,
 ) -> None:
-    """A file that cannot be read does not stop the others."""
-    formats = list(dict.fromkeys(formats or ["text"]))
-    found = [
-        (x, x.relative_to(given.parent if x == given else given))
-        for given in audio
-        for x in _files(given)
-    ]
-    paths, failures = [path for path, _ in found], _Failures()
+    """A file or a folder that cannot be read does not stop the others."""
+    formats, failures = list(dict.fromkeys(formats or ["text"])), _Failures()
+    found = [each for given in audio for each in _recordings(given, failures)]
+    paths, total = [path for path, _ in found], len(found) + failures.count
     if times and (output or formats != ["text"]):
         raise Refused("--times prints text. For the times of words, use --format json alone.")
     if output:
-        once = {path.resolve(): (path, inner) for path, inner in found}
-        _write(model, options, output_names(dict(once.values())), formats, output, failures)
+        checkpoint = open_model(model)
+        outputs = Outputs(output, checkpoint.digest, options)
+        if wanted := _wanted(found, formats, outputs, failures):
+            _write(recognizer_for(checkpoint.folder, options), wanted, outputs, failures)
+        print(outputs.summary())
     elif formats[1:] or (paths[1:] and formats[0] in ("srt", "vtt")):
         raise Refused("That makes several files. Name a folder for them with --output.")
     elif times:
@@ -49,25 +65,20 @@ def transcribe_files(
     else:
         _print(recognizer_for(model, options), paths, formats[0], failures)
     if failures.count:
-        raise Refused(f"{failures.count} of the {len(paths)} files could not be transcribed.")
+        raise Refused(f"{failures.count} of the {total} files could not be transcribed.")
 
 
-class _Failures:
-    count = 0
-
-    def add(self, name: str, problem: object) -> None:
-        tqdm.write(f"{name}: {problem}", file=sys.stderr)
-        self.count += 1
-
-
-def _files(given: Path) -> list[Path]:
-    paths = list(recordings_in(given)) if given.is_dir() else [given]
+def _recordings(given: Path, failures: _Failures) -> list[tuple[Path, Path]]:
+    """Each with its path within what has been given."""
+    if not os.path.isdir(given):
+        return [(given, Path(given.name))]
+    paths = list(recordings_in(given, lambda error: failures.add(error.filename, error.strerror)))
     if not paths:
-        raise Refused(f"{given} holds no file with the suffix of a recording. Name the files.")
-    return paths
+        failures.add(given, "it holds no file with the suffix of a recording. Name the files.")
+    return [(path, path.relative_to(given)) for path in paths]
 
 
-def _names(paths: list[Path]) -> list[str]:
+def _ids(paths: list[Path]) -> list[str]:
     """Bare names are ids that `asr score` can match, but they must tell the files apart."""
     stems = ["_".join(path.stem.split()) for path in paths]
     return stems if len(set(stems)) == len(stems) else list(map(str, paths))
@@ -79,94 +90,66 @@ def _unicode(name: str) -> str:
 
 
 def _print_segments(recognizer: Recognizer, paths: list[Path], failures: _Failures) -> None:
-    for name, path in zip(_names(paths), paths, strict=True):
-        try:
+    for name, path in zip(_ids(paths), paths, strict=True):
+        with failures.of(name):
             for start, end, text in recognizer.segments(path):
                 print(f"{name}\t{start:.2f}\t{end:.2f}\t{text}", flush=True)
-        except Refused as refusal:
-            failures.add(name, refusal)
 
 
 def _print(recognizer: Recognizer, paths: list[Path], kind: str, failures: _Failures) -> None:
-    named = list(zip(_names(paths), paths, strict=True))
+    names = dict(zip(paths, _ids(paths), strict=True))
     if kind == "ctm":  # sclite wants it sorted
-        named.sort(key=lambda each: ctm_name(each[0]))
-    for name, _, transcript in _recognized(recognizer, named, failures):
-        tqdm.write(
-            transcript.format(kind, name if kind == "text" else _unicode(name)), sys.stdout, end=""
-        )
+        paths = sorted(paths, key=lambda path: ctm_name(names[path]))
+    for path, result in _recognized(recognizer, paths):
+        if isinstance(result, Refused):
+            failures.add(names[path], result)
+            continue
+        name = names[path] if kind == "text" else _unicode(names[path])
+        tqdm.write(result.format(kind, name), sys.stdout, end="")
         sys.stdout.flush()
 
 
+def _wanted(
+    found: list[tuple[Path, Path]], formats: list[str], outputs: Outputs, failures: _Failures
+) -> dict[Path, dict[str, str]]:
+    """The files that each recording still needs, with their formats."""
+    once, wanted = {os.path.realpath(path): (path, inner) for path, inner in found}, {}
+    for path, name in output_names(dict(once.values())).items():
+        own = {f"{name}.{'txt' if kind == 'text' else kind}": kind for kind in formats}
+        with failures.of(path):
+            if needed := {file: kind for file, kind in own.items() if outputs.needs(file, path)}:
+                wanted[path] = needed
+    return wanted
+
+
 def _write(
-    model: Path,
-    options: dict[str, Any],
-    names: dict[Path, str],
-    formats: list[str],
-    folder: Path,
+    recognizer: Recognizer,
+    wanted: dict[Path, dict[str, str]],
+    outputs: Outputs,
     failures: _Failures,
 ) -> None:
-    checkpoint = open_model(model)
-    outputs = Outputs(folder, _settings(checkpoint.digest, options))
-    ids, stamps = dict(zip(names, _names([*names]), strict=True)), {x: stamp(x) for x in names}
-    counts, wanted = Counter[str](), dict[Path, dict[str, str]]()
-    for path, name in names.items():
-        own = {f"{name}.{'txt' if kind == 'text' else kind}": kind for kind in formats}
-        try:
-            states = {file: outputs.state(file, path) for file in own}
-        except (Refused, OSError) as error:
-            failures.add(ids[path], error)
-            continue
-        counts.update(states.values())
-        if needed := {x: own[x] for x, state in states.items() if state in ("missing", "outdated")}:
-            wanted[path] = needed
-    if wanted:
-        recognizer = recognizer_for(checkpoint.folder, options)
-        for name, path, transcript in _recognized(
-            recognizer, [(ids[x], x) for x in wanted], failures
-        ):
-            try:
-                for file, kind in wanted[path].items():
-                    outputs.write(file, transcript.format(kind, _unicode(name)), path, stamps[path])
-                    counts["written"] += 1
-            except (Refused, OSError) as error:
-                if disk.as_failure(error):
-                    raise
-                failures.add(name, error)
-    print(f"Wrote {counts['written']} files to {folder}; {counts['done']} were done before.")
-    if counts["edited"]:
-        print(f"Kept {counts['edited']} that were edited or are not ours. Delete one to redo it.")
-
-
-def _settings(model: str, options: dict[str, Any]) -> str:
-    """All that the words depend on, apart from the audio."""
-    chosen = {
-        k: x for k, x in options.items() if x is not None and k not in ("device", "trust_code")
-    }
-    for key in chosen.keys() & {"lm", "lexicon", "hotwords"}:
-        chosen[key] = stamp(Path(chosen[key]).expanduser()) or chosen[key]
-    return hashlib.sha256(ascii((model, sorted(chosen.items()))).encode()).hexdigest()[:16]
+    for path, result in _recognized(recognizer, list(wanted)):
+        with failures.of(path):
+            if isinstance(result, Refused):
+                raise result
+            for file, kind in wanted[path].items():
+                outputs.write(file, result.format(kind, _unicode(*_ids([path]))), path)
 
 
 def _recognized(
-    recognizer: Recognizer, named: list[tuple[str, Path]], failures: _Failures
-) -> Iterator[tuple[str, Path, Transcript]]:
+    recognizer: Recognizer, paths: list[Path]
+) -> Iterator[tuple[Path, Transcript | Refused]]:
     """The bar takes the files' sizes for their lengths, since those are not known beforehand."""
-    sizes = [1 + (stamp(path) or [0])[0] for _, path in named]
-    begun = 0
+    sizes, begun = [1 + (stamp(path) or [0])[0] for path in paths], 0
 
-    def paths() -> Iterator[Path]:
+    def in_turn() -> Iterator[Path]:
         nonlocal begun
-        for begun, (_, path) in enumerate(named):
-            bar.set_postfix_str(f"file {begun + 1} of {len(named)}", refresh=False)
+        for begun, path in enumerate(paths):
+            bar.set_postfix_str(f"file {begun + 1} of {len(paths)}", refresh=False)
             yield path
 
+    def advance(share: float) -> None:
+        bar.update(int(share * sizes[begun]))
+
     with progress_bar(sum(sizes)) as bar:
-        results = recognizer.recognize_all(
-            paths(), progress=lambda x: bar.update(int(x * sizes[begun]))
-        )
-        for (name, path), result in zip(named, results, strict=True):
-            if isinstance(result, Refused):
-                failures.add(name, result)
-            else:
-                yield name, path, result
+        yield from zip(paths, recognizer.recognize_all(in_turn(), progress=advance), strict=True)

@@ -1,7 +1,7 @@
 """A folder of recordings without transcripts."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from asr_core.audio.source import SUFFIXES
@@ -9,10 +9,12 @@ from asr_core.corpora.entry import Entry
 from asr_core.errors import Refused
 
 
-def recordings_in(folder: Path) -> Iterator[Path]:
+def recordings_in(
+    folder: Path, on_error: Callable[[OSError], object] | None = None
+) -> Iterator[Path]:
     """At any depth, in a fixed order. Hidden files, such as macOS leaves, are passed over."""
     seen = set()
-    for parent, folders, names in os.walk(folder, onerror=_refuse, followlinks=True):
+    for parent, folders, names in os.walk(folder, onerror=on_error or _refuse, followlinks=True):
         if (real := os.path.realpath(parent)) in seen:
             folders.clear()
             continue

@@ -22,7 +22,7 @@ from asr_core.inference.listener import Heard, Listener, Progress
 from asr_core.inference.recordings import Recording, of_samples
 from asr_core.inference.script import Speller
 from asr_core.inference.timeline import Timeline
-from asr_core.inference.windows import Window, windows
+from asr_core.inference.windows import Window
 from asr_core.inference.words import rounded
 from asr_core.text import TextConfig
 from asr_core.tokenizer import Tokenizer
@@ -89,7 +89,7 @@ class Auditor:
             elif isinstance(recording := load(cut), Unreadable):
                 yield Checked(finding._replace(problem=recording.reason))
             else:
-                yield from windows(recording.blocks, recording.rate, self._listener.window_seconds)
+                yield from self._listener.cut(recording)
                 yield Checked(finding, each, cut)
 
     def _judge(self, utterance: Utterance, timeline: Timeline | None) -> Finding:

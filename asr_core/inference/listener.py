@@ -13,7 +13,7 @@ from asr_core import audio
 from asr_core.data.features import FeatureExtractor
 from asr_core.decoding.forced import Floats, Scores
 from asr_core.errors import Refused
-from asr_core.inference.recordings import Audio, opened
+from asr_core.inference.recordings import Audio, Recording, opened
 from asr_core.inference.windows import Window, cut_again, windows
 from asr_core.layers import Encoding, SpeechModel
 from asr_core.oom import is_onednn_failure, is_out_of_memory
@@ -47,13 +47,23 @@ class Listener:
     batch_seconds: float  # with the padding. It falls when memory runs out.
 
     def windows_of(
-        self, audio: Audio, rate: int | None, progress: Progress | None, **options: bool
+        self, audio: Audio, rate: int | None, progress: Progress | None, whole_if_short: bool = True
     ) -> Iterator[Window]:
-        with opened(audio, rate) as (blocks, own_rate, samples):
-            for window in windows(blocks, own_rate, self.window_seconds, **options):
+        with opened(audio, rate) as recording:
+            for window in self.cut(recording, whole_if_short):
                 yield window
                 if progress:
-                    progress((window.end - window.start) / max(1, samples))
+                    progress((window.end - window.start) / max(1, recording.samples))
+
+    def cut(self, recording: Recording, whole_if_short: bool = True) -> Iterator[Window]:
+        features = self.extractor.config
+        return windows(
+            recording.blocks,
+            recording.rate,
+            self.window_seconds,
+            whole_if_short=whole_if_short,
+            avoids_silence=features.kind == "fbank" and features.normalize == "utterance",
+        )
 
     def hear(
         self, items: Iterable[Window | _Mark], work: Work | None = None
@@ -120,5 +130,4 @@ class Listener:
 
 
 def _is_silent(window: Window) -> bool:
-    """Digital silence, which no model has been trained on."""
     return not len(window.samples) or not np.ptp(window.samples)

@@ -16,34 +16,33 @@ _STEADY, _STEADY_DB = 40, 8.0  # even faint speech varies by more than this in s
 _BELOW_THE_PEAK_DB, _FAINT_DB = 20.0, -60.0  # either makes a sound faint
 _SPEECH_DB = 20.0  # between two pauses, what is so near the loudest is speech
 _LEAST_GAP = 70  # from speech to speech. A cut within a sentence costs words.
-_MARGIN = 25  # so much stays on each side of speech
-_FOREIGN_DB = 6.0
+_MARGIN = 25  # so much stays on each side of speech,
+_FOREIGN_DB = 6.0  # but not of a pause that is so much louder than its own background
 _SCRAP = 15  # no word is shorter, and shorter digital silence is left alone
 _Levels = NDArray[np.float64]
 _Marks = NDArray[np.bool_]
 Span = tuple[int, int]
 
 
-def find_pauses(samples: Samples, rate: int) -> list[Span]:
-    """The stretches that a model need not hear. One may be empty, and is then a place to cut."""
-    step, silences = max(1, round(_STEP_SECONDS * rate)), digital_silences(samples, rate)
+def find_pauses(samples: Samples, rate: int, *, avoids_silence: bool) -> list[Span]:
+    """The stretches that a model need not hear. One may be empty, and is then a place to cut.
+
+    With `avoids_silence`, digital silence is one even where the gap in the speech is short.
+    """
+    step = max(1, round(_STEP_SECONDS * rate))
+    silences = digital_silences(samples, _SCRAP * step)
     if len(samples) < (_STEADY + _SMOOTHED) * step:
-        return silences
+        return silences if avoids_silence else []
     power = _power(samples[: len(samples) // step * step].reshape(-1, step))
     padded = np.pad(power, _SMOOTHED // 2, "edge")
     levels = _decibels(sliding_window_view(padded, _SMOOTHED).mean(axis=1))
-    is_faint = levels < max(levels.max() - _BELOW_THE_PEAK_DB, _FAINT_DB)
-    is_pause = _steady(levels, is_faint)
-    for first, end in silences:
-        is_pause[first // step : -(-end // step)] = True
-    for first, end in _runs(~is_pause):
-        is_pause[first:end] = end - first < _SCRAP and is_faint[first:end].all()
-    runs, pauses = _runs(is_pause), []
+    runs, pauses = _still_runs(levels, [(a // step, -(-b // step)) for a, b in silences]), []
     edges = [0, *(edge for run in runs for edge in run), len(levels)]
     for n, (first, end) in enumerate(runs):
         sides = levels[edges[2 * n] : first][::-1], levels[end : edges[2 * n + 3]]
         within = [each for each in silences if first * step <= each[0] < end * step]
-        if not within and end - first + sum(map(_quiet_steps, sides)) < _LEAST_GAP:
+        is_long = end - first + sum(map(_quiet_steps, sides)) >= _LEAST_GAP
+        if not (is_long or (within and avoids_silence)):
             continue
         own = _decibels(power[first:end])
         begins = step * (first + _needed(sides[0], own))
@@ -55,10 +54,10 @@ def find_pauses(samples: Samples, rate: int) -> list[Span]:
     return pauses
 
 
-def digital_silences(samples: Samples, rate: int) -> list[Span]:
-    """No model has been trained on these, and they upset the normalisation of its features."""
+def digital_silences(samples: Samples, least: float) -> list[Span]:
+    """Where so many samples or more are all the same."""
     changes = np.flatnonzero(np.diff(samples, prepend=np.nan, append=np.nan))
-    long = np.flatnonzero(np.diff(changes) >= _SCRAP * _STEP_SECONDS * rate)
+    long = np.flatnonzero(np.diff(changes) >= least)
     return [(int(changes[n]), int(changes[n + 1])) for n in long]
 
 
@@ -78,10 +77,17 @@ def _decibels(power: _Levels) -> _Levels:
     return 10 * np.log10(power.clip(min=1e-15))
 
 
-def _steady(levels: _Levels, is_faint: _Marks) -> _Marks:
+def _still_runs(levels: _Levels, silences: list[Span]) -> list[list[int]]:
+    """The steps that are silent, or steady and faint, with any faint scraps between them."""
+    is_faint = levels < max(levels.max() - _BELOW_THE_PEAK_DB, _FAINT_DB)
     is_even = np.ptp(sliding_window_view(levels, _STEADY), axis=1) < _STEADY_DB
     begins = is_even & sliding_window_view(is_faint, _STEADY).all(axis=1)
-    return np.convolve(begins, np.ones(_STEADY), "full") > 0
+    is_still = np.convolve(begins, np.ones(_STEADY), "full") > 0
+    for first, end in silences:
+        is_still[first:end] = True
+    for first, end in _runs(~is_still):
+        is_still[first:end] = end - first < _SCRAP and is_faint[first:end].all()
+    return _runs(is_still)
 
 
 def _quiet_steps(side: _Levels) -> int:
@@ -93,7 +99,7 @@ def _needed(side: _Levels, pause: _Levels) -> int:
     """The steps of a pause that stay with the speech on one side. Both lead away from the edge."""
     if not len(side):
         return 0
-    is_foreign = pause > side[: 2 * _SMOOTHED].min() + _FOREIGN_DB  # above its own background
+    is_foreign = pause > side[: 2 * _SMOOTHED].min() + _FOREIGN_DB
     return min(_MARGIN - _quiet_steps(side), int(np.append(is_foreign, True).argmax()))
 
 

@@ -21,13 +21,13 @@ _AMPLE_GAP_SECONDS = 0.1
 
 
 class _Part(NamedTuple):
-    window: Window
-    words: list[Word]
+    """A window's words, without its samples. Times are in seconds."""
 
-    @property
-    def segment(self) -> Segment:
-        start, end, *_, rate = self.window
-        return Segment(start / rate, end / rate, text_of(self.words))
+    start: float  # of its share
+    end: float
+    first: float  # of what it has heard
+    last: float
+    words: list[Word]
 
 
 class _End(NamedTuple):
@@ -45,7 +45,7 @@ class Transcriber:
         """Without reading ahead."""
         found = self._listener.windows_of(audio, rate, None)
         heard = (x for window in found for x in self._listener.hear_alone(window, self._best))
-        return (part.segment for part in _joined(map(self._part, heard)))
+        return (Segment(x.start, x.end, text_of(x.words)) for x in _joined(map(self._part, heard)))
 
     def transcripts(
         self, recordings: Iterable[Audio], rate: int | None, progress: Progress | None
@@ -64,7 +64,7 @@ class Transcriber:
             if isinstance(item, Heard):
                 parts.append(self._part(item))
             else:
-                yield item.problem or _transcript(list(_joined(parts)))
+                yield item.problem or _transcript(parts)
                 parts = []
 
     def _best(self, encoding: Encoding) -> list[Candidate | None]:
@@ -72,18 +72,23 @@ class Transcriber:
         return [max(x, key=lambda each: each.total(self._weights), default=None) for x in found]
 
     def _part(self, heard: Heard) -> _Part:
+        window = heard.window
+        share = window.start / window.rate, window.end / window.rate
+        return _Part(*share, *window.heard, self._words(heard))
+
+    def _words(self, heard: Heard) -> list[Word]:
         best, edges = heard.found, heard.edges
         tokens = best and (best.tokens or self._tokenizer.encode(best.text))
         if not tokens or not heard.scores:
-            return _Part(heard.window, [])
+            return []
         path = force(heard.scores, [tokens]) or Path.even(len(edges) - 1, len(tokens))
         words = spellings([self._surfaces[token] for token in tokens])
-        return _Part(heard.window, timed(words, path, edges[:-1], edges[1:]))
+        return timed(words, path, edges[:-1], edges[1:])
 
 
 def _transcript(parts: list[_Part]) -> Transcript:
-    words = [word for part in parts for word in part.words]
-    return Transcript(words, parts[-1].segment.end if parts else 0.0)
+    words = [word for part in _joined(parts) for word in part.words]
+    return Transcript(words, parts[-1].end if parts else 0.0)
 
 
 def _joined(parts: Iterable[_Part]) -> Iterator[_Part]:
@@ -91,25 +96,23 @@ def _joined(parts: Iterable[_Part]) -> Iterator[_Part]:
     held = None
     for part in parts:
         if held:
-            limit = held.window.heard[1]
-            if part.window.heard[0] < limit:
+            if part.first < held.last:
                 seam = _seam(held, part)
-                held = _Part(held.window, [x for x in held.words if x.start + x.end < 2 * seam])
-                part = _Part(part.window, [x for x in part.words if x.start + x.end >= 2 * seam])
-                limit = min([limit, *(word.start for word in part.words)])
-            yield _finished(held, limit)
+                held = held._replace(words=[x for x in held.words if x.start + x.end < 2 * seam])
+                part = part._replace(words=[x for x in part.words if x.start + x.end >= 2 * seam])
+            yield _finished(held, min([held.last, *(word.start for word in part.words)]))
         held = part
-        if part.window.heard[1] <= part.segment.end:  # the next one does not overlap it
-            yield _finished(part, part.window.heard[1])
+        if part.last <= part.end:  # the next one does not overlap it
+            yield _finished(part, part.last)
             held = None
     if held:
-        yield _finished(held, held.window.heard[1])
+        yield _finished(held, held.last)
 
 
 def _seam(before: _Part, after: _Part) -> float:
-    """A time near the cut that is between words for both, so none is lost or doubled."""
-    cut, first, last = after.segment.start, after.window.heard[0], before.window.heard[1]
-    times = np.linspace((first + cut) / 2, (cut + last) / 2, 201)
+    """A time near the cut that is between words for both, so that none is lost or doubled."""
+    cut = after.start
+    times = np.linspace((after.first + cut) / 2, (cut + before.last) / 2, 201)
     clearance = np.full(len(times), _AMPLE_GAP_SECONDS)
     for word in (*before.words, *after.words):
         clearance = np.minimum(clearance, np.maximum(word.start - times, times - word.end))
@@ -118,4 +121,4 @@ def _seam(before: _Part, after: _Part) -> float:
 
 def _finished(part: _Part, limit: float) -> _Part:
     words = [word._replace(spaced=True) for word in part.words[:1]] + part.words[1:]
-    return _Part(part.window, drawn_out(words, limit))
+    return part._replace(words=drawn_out(words, limit))

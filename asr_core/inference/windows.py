@@ -6,12 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from asr_core.audio import Samples
-from asr_core.inference.pauses import digital_silences, find_pauses, quietest
+from asr_core.inference.pauses import Span, digital_silences, find_pauses, quietest
 
 _CONTEXT_SECONDS = 2.0  # on each side of a cut in unbroken speech, and a fifth of a window at most
 _SIGHT_SECONDS = 1.5  # a pause is known only with so much of the audio before and after it
 _NEAR_SECONDS = 20.0  # a longer window is searched further only if it has no pause so near
 _QUIET_SECONDS = 0.3
+_UPSETTING_SECONDS = 0.45  # with less digital silence, a short recording is heard as in training
 
 
 class Window(NamedTuple):
@@ -30,7 +31,7 @@ class Window(NamedTuple):
     @property
     def heard(self) -> tuple[float, float]:
         """From when to when, in seconds."""
-        return self.first / self.rate, self.first / self.rate + self.seconds
+        return self.first / self.rate, (self.first + len(self.samples)) / self.rate
 
 
 class _Cut(NamedTuple):
@@ -40,21 +41,32 @@ class _Cut(NamedTuple):
 
 
 def windows(
-    blocks: Iterable[Samples], rate: int, seconds: float, *, whole_if_short: bool = True
+    blocks: Iterable[Samples],
+    rate: int,
+    seconds: float,
+    *,
+    whole_if_short: bool = True,
+    avoids_silence: bool = False,
 ) -> Iterator[Window]:
-    """Neither the share nor the samples of any are longer than `seconds`."""
+    """Neither the share nor the samples of any are longer than `seconds`.
+
+    `avoids_silence` is for features that are normalised, which digital silence would upset.
+    """
     size, sight = max(5, round(seconds * rate)), round(_SIGHT_SECONDS * rate)
     context = min(round(_CONTEXT_SECONDS * rate), size // 5)
     blocks, held = iter(blocks), np.zeros(0, np.float32)
     if whole_if_short:
         held = _filled(held, blocks, size + 1)
-        if 0 < len(held) <= size and not digital_silences(held, rate):
+        is_upset = avoids_silence and digital_silences(held, _UPSETTING_SECONDS * rate)
+        if 0 < len(held) <= size and not is_upset:
             yield Window(0, len(held), 0, held, rate)
             return
     base = start = first = 0  # `held` begins at `base`, from which the other two count
     reach = nearest = min(size, round(_NEAR_SECONDS * rate))
     while start < len(held := _filled(held, blocks, start + reach + sight)):
-        cut = _next_cut(held[: start + reach + sight], rate, start, first, reach, context)
+        seen = held[: start + reach + sight]
+        pauses = find_pauses(seen, rate, avoids_silence=avoids_silence)
+        cut = _next_cut(seen, pauses, rate, start, first, reach, context)
         if cut.last > cut.end and reach < size:
             reach = min(size, 2 * reach)
             continue
@@ -73,9 +85,11 @@ def _filled(held: Samples, blocks: Iterator[Samples], size: int) -> Samples:
     return np.concatenate(parts) if parts[1:] else held
 
 
-def _next_cut(samples: Samples, rate: int, start: int, first: int, size: int, context: int) -> _Cut:
+def _next_cut(
+    samples: Samples, pauses: list[Span], rate: int, start: int, first: int, size: int, context: int
+) -> _Cut:
     limit = min(start + size, len(samples))
-    for begins, ends in find_pauses(samples, rate):
+    for begins, ends in pauses:
         if begins <= start + rate // 50:  # they are found to within a step
             first = max(first, ends)
         elif begins <= min(limit, first + size):

@@ -76,7 +76,8 @@ def test_without_a_folder_to_write_to_the_results_are_printed(trained, archive):
     assert asr(*command, two[1], "--times") == "a\t0.00\t2.50\tDO RE MI\n"
     assert "--output" in asr(*command, *two, "--format=srt", expect=2)
     (archive / "empty").mkdir()
-    assert "holds no file" in asr(*command, archive / "empty", expect=2)
+    printed = asr(*command, archive / "empty", two[1], expect=2)
+    assert "holds no file" in printed and "a\tDO RE MI\n" in printed
 
 
 def test_a_terminal_gets_a_progress_bar_that_stays_out_of_the_results(trained, archive):

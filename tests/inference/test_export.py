@@ -2,6 +2,7 @@ import shutil
 import sys
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import sherpa_onnx
@@ -35,6 +36,9 @@ def test_sherpa_onnx_hears_our_words_with_its_own_features(tmp_path, trained):
         assert [each.result.text.strip() for each in streams] == [*ours, ""]
         assert str(ROOT).encode() not in (tmp_path / "out" / name).read_bytes()
     assert ours[:3] == texts[:3]
+    # With more than seven bits, a large model gives nonsense on an x86 processor without VNNI.
+    tensors = map(onnx.numpy_helper.to_array, onnx.load(paths[0]).graph.initializer)
+    assert {int(abs(x).max()) for x in tensors if x.dtype == np.int8 and x.ndim == 2} == {64}
 
 
 @pytest.mark.parametrize("frames", [3, 7, 90, 700])

@@ -51,6 +51,8 @@ def test_a_long_file_is_cut_in_its_pauses_and_never_held_whole(tmp_path, trained
     tracemalloc.start()
     segments = list(recognizer.segments(tmp_path / "long.wav"))
     peak = tracemalloc.get_traced_memory()[1]
+    assert recognizer.recognize(tmp_path / "long.wav").text == " ".join(x.text for x in segments)
+    assert tracemalloc.get_traced_memory()[1] < 200 * sentence.nbytes * 2 / 3  # it reads ahead
     tracemalloc.stop()
     assert peak < 200 * sentence.nbytes / 3 and segments[-1].end == 540
     assert all(each.text and each.end % 2.7 > 2.2 for each in segments[:-1])

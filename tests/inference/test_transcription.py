@@ -51,7 +51,7 @@ def test_windows_that_time_a_word_differently_give_it_once(offset, seed):
     def part(start, end, first, last):
         times = said + random.uniform(-0.05, 0.05, len(said))
         words = [Word(str(n), x, x + 0.04, 1) for n, x in enumerate(times) if first <= x < last]
-        return _Part(windows.Window(start, end, first, np.ones(last - first), 1), words)
+        return _Part(start, end, first, last, words)
 
     parts = _joined([part(0, 6, -1, 8), part(6, 12, 4, 14), part(12, 20, 10, 20)])
     assert [word.text for each in parts for word in each.words] == list(map(str, range(60)))

@@ -22,8 +22,9 @@ def sound(*parts):
     return np.concatenate(pieces).astype(np.float32)
 
 
-def cut(samples, seconds, block=4096):
-    return list(windows(np.split(samples, range(block, len(samples), block)), RATE, seconds))
+def cut(samples, seconds, block=4096, avoids_silence=True):
+    blocks = np.split(samples, range(block, len(samples), block))
+    return list(windows(blocks, RATE, seconds, avoids_silence=avoids_silence))
 
 
 def assert_tiled(found, samples, start, end, size):
@@ -37,17 +38,20 @@ def assert_tiled(found, samples, start, end, size):
     st.lists(st.tuples(KINDS, st.floats(0.25, 9)), max_size=8),
     st.floats(1, 9),
     st.integers(9, 9999),
+    st.booleans(),
 )
-def test_the_shares_tile_the_audio_and_all_speech_is_heard_in_its_share(parts, seconds, block):
+def test_the_shares_tile_the_audio_and_all_speech_is_heard_in_its_share(
+    parts, seconds, block, avoids
+):
     samples = sound(*parts)
-    found, is_heard = cut(samples, seconds, block), np.zeros(len(samples), bool)
+    found, is_heard = cut(samples, seconds, block, avoids), np.zeros(len(samples), bool)
     assert_tiled(found, samples, 0, len(samples), round(RATE * seconds))
     for each in found:
         is_heard[max(each.start, each.first) : min(each.end, each.first + len(each.samples))] = True
         if each.seconds >= 1:
             assert_tiled(list(cut_again(each)), samples, each.start, each.end, RATE * seconds)
     assert is_heard[abs(samples) > 5e-3].all()
-    assert [x[:3] for x in cut(samples, seconds)] == [x[:3] for x in found]
+    assert [x[:3] for x in cut(samples, seconds, 4096, avoids)] == [x[:3] for x in found]
 
 
 @pytest.mark.parametrize("pause", ["room", "silence"])
@@ -85,3 +89,10 @@ def test_a_recording_that_fits_is_heard_whole_but_for_digital_silence():
     assert window.heard == (0, 12)
     (window,) = cut(sound(("silence", 0.403), ("speech", 3), ("silence", 2)), 20)
     assert (window.start, window.end, window.first, len(window.samples)) == (0, 5403, 403, 3000)
+    for samples, avoids in ((sound(("speech", 3), ("silence", x)), x < 1) for x in (0.3, 2)):
+        assert [len(x.samples) for x in cut(samples, 20, 4096, avoids)] == [len(samples)]
+
+
+def test_the_gaps_of_a_noise_gate_are_pauses_only_for_normalised_features():
+    samples = sound(*[("note", 0.8), ("silence", 0.2)] * 30)
+    assert len(cut(samples, 20)) == 30 and len(cut(samples, 20, 4096, False)) < 5

@@ -13,12 +13,14 @@ from asr_core.data.loading import load
 from asr_core.data.plan import item_at
 from asr_core.data.transport import Uploader
 from asr_core.data.workers import Workers
+from asr_core.inference import Recognizer
 from asr_core.losses import Metric
 from asr_core.optim import Madam
 from asr_core.run.clock import DeviceClock
 from asr_core.trainer import Trainer
 from tests import support
 from tests.data.test_reader import make_reader
+from tests.inference.beeping import RATE, say, sentences
 from tests.seams import train_with
 from tests.support import assert_same_objective, write_part, write_wav2vec2
 
@@ -199,3 +201,9 @@ def test_the_host_waits_no_more_often_for_a_deeper_model_or_more_utterances(
         sizes = {"model__layers": layers, "train__batch_seconds": seconds}
         Run(tmp_path / str(layers), corpus, device="cuda", optim=optim, **sizes).here()
     assert 0 < waits[7] == waits[15] <= 12
+
+
+def test_a_gpu_transcribes_in_batches_and_aligns(trained):
+    recognizer, texts = Recognizer(trained.exp_dir, device=KIND), sentences(6)
+    assert [each.text for each in recognizer.recognize_all(map(say, texts), RATE)] == texts
+    assert recognizer.align(say(texts[0]), texts[:1], RATE)[0].confidence > 0.5
