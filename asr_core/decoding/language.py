@@ -65,10 +65,8 @@ class Language:
     @cached_property
     def digest(self) -> str:
         """Identifies all that the lexicon and the graph are made from."""
-        inputs = [
-            self._file and self._file.sha256,
-            self._word_list and files.sha256(self._word_list),
-        ]
+        listed = self._word_list
+        inputs = [self._file and self._file.sha256, listed and files.sha256(listed)]
         described = f"{_VERSION} {inputs} {bool(self.config.lexicon_source)} {self._text.key}"
         return hashlib.sha256(described.encode() + self.tokenizer.model).hexdigest()[:16]
 

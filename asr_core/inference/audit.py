@@ -32,9 +32,7 @@ _AS_WRITTEN = TextConfig(case="keep")
 
 class Finding(NamedTuple):
     id: str
-    misfit: (
-        float | None
-    )  # from 0, if the model hears just that text, to 12; None if there is a `problem`
+    misfit: float | None  # from 0, if just that text is heard, to 12; None with a `problem`
     text: str  # as the manifest has it
     heard: str
     worst: tuple[float, float] | None = None  # the stretch that fits least, in seconds
@@ -84,6 +82,8 @@ class Auditor:
             if isinstance(each, LeftOut):
                 if each.cause != NOTE:
                     yield Checked(finding._replace(problem=each.reason))
+            elif (script := self._speller(each.text, each.language)).words and not script.is_spelt:
+                yield Checked(finding._replace(problem="the model can spell none of its words"))
             elif isinstance(cut := make_cut(each), Unreadable):
                 yield Checked(finding._replace(problem=cut.reason))
             elif isinstance(recording := load(cut), Unreadable):
@@ -97,9 +97,8 @@ class Auditor:
         if timeline is None:
             return Finding(utterance.id, forced.MOST_COST if tokens else 0.0, utterance.text, "")
         greedy = timeline.scores.greedy()[0].tolist()
-        finding = Finding(
-            utterance.id, forced.MOST_COST, utterance.text, self._tokenizer.decode(greedy)
-        )
+        heard = self._tokenizer.decode(greedy)
+        finding = Finding(utterance.id, forced.MOST_COST, utterance.text, heard)
         if (path := forced.force(timeline.scores, [tokens] if tokens else [])) is None:
             return finding
         if path.costs.any():

@@ -27,10 +27,9 @@ class Speller:
 
     def __call__(self, line: str, language: str | None = None) -> Script:
         text = self.sounded(line, language)
+        spelt = zip(self._tokenizer.encode(text), self._tokenizer.split(text), strict=True)
         tokens, surfaces = list[int](), list[str]()
-        for token, surface in zip(
-            self._tokenizer.encode(text), self._tokenizer.split(text), strict=True
-        ):
+        for token, surface in spelt:
             if token == UNKNOWN and surfaces[-1:] == [WORD_START]:
                 # Word pieces have that space within the word, so it would not be heard by itself.
                 tokens[-1], surfaces[-1] = token, WORD_START + surface

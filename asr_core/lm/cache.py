@@ -5,6 +5,7 @@ import logging
 import os
 import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from asr_core import files, kept
+from asr_core.errors import Refused
 from asr_core.lm.arpa import read_arpa
 from asr_core.lm.ngram import Level, NGram
 from asr_core.lm.words import word_ids
@@ -24,14 +26,17 @@ _INFO, _IDS = "info.json", "ids.json"
 
 
 class ArpaFile:
-    """Each part is read when it is first needed."""
+    """Each part is read when it is first needed.
+
+    It is kept by its contents, so that the copy which each job makes on its node finds it too.
+    """
 
     def __init__(self, path: Path, text: TextConfig) -> None:
         self._path, self._text, found = path, text, path.stat()
-        self._stamp = _digest(_VERSION, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
-        self._is_kept = found.st_size >= LEAST_BYTES
-        root = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-        self._home = Path(root, "asr-core", "lm", _digest(path.resolve()))
+        self._stamp = [found.st_size, found.st_mtime_ns, found.st_ctime_ns]
+        self._is_large = found.st_size >= LEAST_BYTES
+        cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+        self._root = Path(cache, "asr-core", "lm")
 
     @cached_property
     def ngram(self) -> NGram:
@@ -40,7 +45,7 @@ class ArpaFile:
         vars(self).pop("_parsed", None)  # for the mapped arrays, which are shared
 
         def mapped(name: str, order: int) -> Any:
-            return np.asarray(np.load(self._home / self._stamp / f"{name}-{order}.npy", "r"))
+            return np.asarray(np.load(self._folder("arrays") / f"{name}-{order}.npy", "r"))
 
         orders = range(1, self._info["order"] + 1)
         levels = [Level(*(mapped(name, order) for name in Level._fields)) for order in orders]
@@ -48,14 +53,27 @@ class ArpaFile:
 
     @cached_property
     def sha256(self) -> str:
-        return str(self._info["sha256"]) if self._info else files.sha256(self._path)
+        """It is noted, so that the file is not read again while it has its size and its times."""
+        if not self._is_large:
+            return self._read_sha256()
+        note = self._root / "paths" / f"{_digest(self._path.resolve())}.json"
+        known = files.read_json_or(note, {})
+        if known.get("stamp") == self._stamp:
+            return str(known["sha256"])
+        sha256 = self._read_sha256()
+        if (earlier := known.get("sha256", sha256)) != sha256:
+            shutil.rmtree(self._root / _digest(earlier), ignore_errors=True)
+        with suppress(OSError):  # `_kept` warns of a cache that cannot be written to
+            note.parent.mkdir(parents=True, exist_ok=True)
+            files.write_json(note, {"stamp": self._stamp, "sha256": sha256})
+        return sha256
 
     @cached_property
     def word_ids(self) -> dict[str, int]:
         def write(path: Path) -> None:
             files.write_json(path, word_ids(self.ngram, self._text))
 
-        ids = self._info and self._kept(f"{self._stamp}-{_digest(self._text.key)}", _IDS, write)
+        ids = self._info and self._kept(f"words-{_digest(self._text.key)}", _IDS, write)
         return ids or word_ids(self.ngram, self._text)
 
     @cached_property
@@ -64,28 +82,33 @@ class ArpaFile:
 
     @cached_property
     def _info(self) -> dict[str, Any] | None:
-        return self._kept(self._stamp, _INFO, self._write) if self._is_kept else None
+        return self._kept("arrays", _INFO, self._write) if self._is_large else None
+
+    def _read_sha256(self) -> str:
+        try:
+            return files.sha256(self._path)
+        except OSError as error:
+            raise Refused(f"Cannot read {self._path}: {error.strerror}. Check the file.") from error
 
     def _write(self, path: Path) -> None:
-        log.warning(f"Parsing {self._path}, which takes a while. It is kept in {self._home}")
-        for outdated in self._home.glob("[!.]*"):  # of earlier contents of that file
-            if not outdated.name.startswith(self._stamp):
-                shutil.rmtree(outdated, ignore_errors=True)
+        log.warning(f"Parsing {self._path}, which takes a while. It is kept in {self._root}")
         model = self._parsed
         for order, level in enumerate(model.levels, 1):
             for name, array in level._asdict().items():
                 np.save(path.with_name(f"{name}-{order}.npy"), array)
-        info = {"source": ascii(str(self._path)), "sha256": files.sha256(self._path)}
-        files.write_json(path, info | {"order": model.order, "words": model.words})
+        files.write_json(path, {"order": model.order, "words": model.words})
 
-    def _kept(self, key: str, name: str, write: Callable[[Path], None]) -> Any:
+    def _folder(self, part: str) -> Path:
+        return self._root / _digest(self.sha256) / f"{part}-{_VERSION}"
+
+    def _kept(self, part: str, name: str, write: Callable[[Path], None]) -> Any:
         """The contents of that JSON file, or None if the cache cannot be written to."""
         try:
-            return files.read_json(kept.make_once(self._home / key, name, write, _distrust))
+            return files.read_json(kept.make_once(self._folder(part), name, write, _distrust))
         except (OSError, kept.Unwritable) as error:
             log.warning(
                 f"{self._path} is parsed anew at each start, since it cannot be kept in "
-                f"{self._home}: {error.__cause__ or error}. Set XDG_CACHE_HOME to another folder."
+                f"{self._root}: {error.__cause__ or error}. Set XDG_CACHE_HOME to another folder."
             )
             return None
 
@@ -94,5 +117,5 @@ def _distrust(path: Path) -> None:
     raise ValueError(f"{kept.CHECKSUMS} is missing")
 
 
-def _digest(*parts: object) -> str:
-    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
+def _digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:24]

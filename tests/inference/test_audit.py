@@ -65,9 +65,15 @@ def test_a_cleaned_table_leads_to_the_same_samples(tmp_path, trained, source, mo
     assert (tmp_path / "cleaned-audio").exists() == (source != "call.wav")
 
 
-def test_a_manifest_without_any_usable_audio_is_refused_and_nothing_is_written(tmp_path, trained):
-    table = table_of(tmp_path, {"path": "lost.wav", "text": "DO"})
+def test_a_manifest_without_anything_to_check_is_refused_and_nothing_is_written(tmp_path, trained):
+    table = table_of(
+        tmp_path, {"path": "a.wav", "text": "你好"}, {"path": "lost.wav", "text": "DO"}
+    )
     cleaning = ["--max-misfit=1", "--cleaned", tmp_path / "a.csv"]
     printed = asr("audit", trained.exp_dir, table, *cleaning, expect=2)
     assert "no utterance that can be checked (lost, for one" in printed
     assert list(tmp_path.iterdir()) == [table]
+    for name in ("a.wav", "lost.wav"):
+        soundfile.write(tmp_path / name, say("DO RE"), RATE)
+    foreign, other = Recognizer(trained.exp_dir).audit(table)
+    assert "can spell none of its words" in foreign.problem and other.heard == "DO RE"

@@ -2,6 +2,7 @@ import gzip
 import hashlib
 import os
 import random
+import shutil
 
 import numpy as np
 import psutil
@@ -38,6 +39,9 @@ def test_the_second_start_maps_the_same_model_without_reading_the_file(arpa, mon
     monkeypatch.setattr(cache, "read_arpa", None)
     assert "été" in ArpaFile(arpa, TextConfig("lower")).word_ids
     monkeypatch.setattr(cache, "word_ids", None)
+    copy = shutil.copy(arpa, arpa.with_name("copy"))
+    assert ArpaFile(copy, TextConfig()).word_ids == first.word_ids
+    monkeypatch.setattr(cache.files, "sha256", None)
     second = ArpaFile(arpa, TextConfig())
     assert_same(second.ngram, read_arpa(arpa))
     assert second.word_ids == first.word_ids

@@ -43,9 +43,8 @@ def write_onnx(
     lora.merge_adapters(model)
     is_large = sum(each.nbytes for each in model.parameters()) > _MOST_BYTES
     with _explained("it cannot be written as ONNX"):
-        _trace(_Deployed(model, features).eval(), features).save(
-            folder / MODEL, external_data=is_large
-        )
+        program = _trace(_Deployed(model, features).eval(), features)
+        program.save(folder / MODEL, external_data=is_large)
     with _explained("the ONNX graph fails"):
         gaps = compare(folder / MODEL, model, features)
     for seconds, gap in gaps.items():
@@ -107,7 +106,7 @@ def _trace(deployed: _Deployed, features: FeatureConfig) -> Any:
     program.model.metadata_props.update({key: str(value) for key, value in about.items()})
     program.model.doc_string = f"A CTC model from asr-core {__version__}"
     for node in program.model.graph.all_nodes():
-        node.metadata_props.clear()  # stack traces, with this machine's paths
+        node.metadata_props.clear()  # stack traces, with the user's paths
     return program
 
 
