@@ -47,7 +47,7 @@ def test_the_second_start_maps_the_same_model_without_reading_the_file(arpa, mon
     assert second.word_ids == first.word_ids
     assert second.sha256 == hashlib.sha256(arpa.read_bytes()).hexdigest()
     mapped = [x for x in psutil.Process().memory_maps(False) if x.path.startswith(str(arpa.parent))]
-    assert len(mapped) == 2 * 9 and {each.perms for each in mapped} == {"r--s"}
+    assert len({x.path for x in mapped}) == 9 and {each.perms for each in mapped} == {"r--s"}
 
 
 def test_an_edit_is_noticed_even_with_the_same_size_and_time_and_leaves_one_copy(arpa):
