@@ -1,6 +1,8 @@
+import fcntl
 import json
 import os
 import pty
+import struct
 import subprocess
 import sys
 import termios
@@ -82,7 +84,7 @@ def test_without_a_folder_to_write_to_the_results_are_printed(trained, archive):
 
 def test_a_terminal_gets_a_progress_bar_that_stays_out_of_the_results(trained, archive):
     ours, theirs = pty.openpty()
-    termios.tcsetwinsize(theirs, (24, 100))
+    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 100, 0, 0))
     command = [sys.executable, "-m", "asr_core.cli", "transcribe", trained.exp_dir, archive]
     environment = os.environ | {"TQDM_MININTERVAL": "0", "TQDM_MINITERS": "1"}
     printed = subprocess.check_output(command, stderr=theirs, env=environment, text=True)
