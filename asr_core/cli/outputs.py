@@ -76,11 +76,11 @@ class Outputs:
             return "missing"
         if not path.is_file() or not (record := self._records[name].get(files.sha256(path))):
             return "edited"
-        if record.get("stamp") == self._stamps[audio]:
-            return "done" if record.get("settings") == self._settings else "outdated"
-        if record.get("audio") != os.path.realpath(audio):
-            raise Refused(f"{path} is the transcript of {record.get('audio')}. Move it away.")
-        return "outdated"
+        source, is_alike = str(record.get("audio")), record.get("stamp") == self._stamps[audio]
+        has_moved = is_alike and not os.path.exists(source)
+        if source != os.path.realpath(audio) and not has_moved:
+            raise Refused(f"{path} is the transcript of {source}. Move it away.")
+        return "done" if is_alike and record.get("settings") == self._settings else "outdated"
 
 
 def _digest(model: str, options: dict[str, Any]) -> str:

@@ -2,6 +2,7 @@ import fcntl
 import json
 import os
 import pty
+import shutil
 import struct
 import subprocess
 import sys
@@ -63,7 +64,9 @@ def test_a_folder_is_mirrored_and_a_rerun_does_only_what_is_new(tmp_path, traine
 def test_the_transcript_of_another_recording_is_not_overwritten(tmp_path, trained, archive):
     command = ["transcribe", trained.exp_dir, "-o", tmp_path / "out"]
     asr(*command, archive / "a.wav")
-    assert "is the transcript of" in asr(*command, archive / "b/a.flac", expect=2)
+    record(other := archive / "b/a.wav", ["MI RE DO"])  # of the same size, and given the same time
+    shutil.copystat(archive / "a.wav", other)
+    assert "is the transcript of" in asr(*command, other, expect=2)
     assert "1 were done" in asr(*command, archive.rename(tmp_path / "moved") / "a.wav")
     assert (tmp_path / "out/a.txt").read_text() == "a\tDO RE MI\n"
 
