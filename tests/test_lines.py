@@ -23,7 +23,7 @@ def test_a_file_opens_by_its_contents_whatever_its_name(tmp_path, encoding, name
     ("content", "message"),
     [
         (b"a\nb\n\xe9\n", "a:3 is not valid Unicode"),
-        (gzip.compress(b"ab" * 99)[:-9], "Cannot read"),
+        (gzip.compress(b"ab" * 99, mtime=0)[:-9], "Cannot read"),
     ],
 )
 def test_what_is_no_text_is_refused(tmp_path, read, content, message):
