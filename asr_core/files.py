@@ -7,7 +7,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +58,13 @@ def sha256(path: Path) -> str:
         while chunk := file.read(1 << 18):
             digest.update(chunk)
     return digest.hexdigest()
+
+
+def stamp(path: Path) -> tuple[int, int] | None:
+    """Tells a file from its earlier contents without reading it; None if it is not there."""
+    with suppress(OSError):
+        return (found := path.stat()).st_size, found.st_mtime_ns
+    return None
 
 
 def make_folder(folder: Path, key: str) -> None:

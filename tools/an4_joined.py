@@ -1,6 +1,5 @@
 """AN4's utterances as one long recording, and counting errors, for `measure_uses.py`."""
 
-import runpy
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -11,23 +10,18 @@ from rapidfuzz.distance import Levenshtein
 from scipy.stats import mannwhitneyu
 
 from asr_core.data import Utterance
-from asr_core.resources import RECIPES
-from asr_core.tokenizer import TextConfig
+from asr_core.scoring.alignment import count_errors
+from asr_core.scoring.rates import WER
 
 RATE = 16_000
 PAUSES = {"silence": 0.0, "faint noise": 1e-4, "noise": 2e-3}  # the deviation of their samples
+_PAUSE_SECONDS = 0.5, 1.5
 
 
 class Spoken(NamedTuple):
     text: str
     start: float
     end: float
-
-
-def read_set(corpus: Path, name: str) -> list[Utterance]:
-    recipe = runpy.run_path(str(RECIPES / "an4" / "data.py"))
-    config = recipe["DataConfig"](corpus_dir=str(corpus.absolute()))
-    return list(recipe["read_parts"](config, [name], TextConfig()))
 
 
 def shuffled(utterances: Sequence[Utterance]) -> Iterator[Utterance]:
@@ -42,7 +36,6 @@ def join(
     path: Path,
     noise: float,
     *,
-    pauses: tuple[float, float] = (0.5, 1.5),
     seconds: float = np.inf,
 ) -> list[Spoken]:
     random, spoken = np.random.default_rng(0), []
@@ -51,16 +44,14 @@ def join(
             start = file.frames / RATE
             file.write(soundfile.read(each.audio)[0])
             spoken.append(Spoken(each.text, start, file.frames / RATE))
-            file.write(random.normal(0, noise, round(RATE * random.uniform(*pauses))))
+            file.write(random.normal(0, noise, round(RATE * random.uniform(*_PAUSE_SECONDS))))
             if file.frames >= seconds * RATE:
                 break
     return spoken
 
 
 def wer(said: Sequence[str], heard: Sequence[str]) -> float:
-    errors = sum(
-        Levenshtein.distance(a.split(), b.split()) for a, b in zip(said, heard, strict=True)
-    )
+    errors = sum(count_errors(a, b, WER) for a, b in zip(said, heard, strict=True))
     return 100 * errors / sum(len(each.split()) for each in said)
 
 

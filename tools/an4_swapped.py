@@ -6,12 +6,10 @@
 import argparse
 import csv
 import random
-import runpy
 import shutil
 from pathlib import Path
 
-from asr_core.resources import RECIPES
-from asr_core.tokenizer import TextConfig
+from an4_tables import read_set
 
 
 def main() -> None:
@@ -20,9 +18,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="where to write")
     arguments = parser.parse_args()
     corpus, folder = arguments.corpus.absolute(), arguments.folder
-    recipe = runpy.run_path(str(RECIPES / "an4" / "data.py"))
-    config = recipe["DataConfig"](corpus_dir=str(corpus))
-    train, dev = (recipe["read_parts"](config, [x], TextConfig()) for x in ("train", "dev"))
+    train, dev = read_set(corpus, "train"), read_set(corpus, "dev")
 
     by_text = {each.text: each for each in train}  # equal transcripts would be no damage
     chosen = random.Random(0).sample(list(by_text.values()), round(0.05 * len(train)))

@@ -4,9 +4,17 @@ import argparse
 import csv
 import runpy
 from pathlib import Path
+from typing import Any
 
+from asr_core.data import Utterance
 from asr_core.resources import RECIPES
 from asr_core.tokenizer import TextConfig
+
+
+def read_set(corpus: Path, name: str) -> list[Utterance]:
+    recipe = runpy.run_path(str(RECIPES / "an4" / "data.py"))
+    config = recipe["DataConfig"](corpus_dir=str(corpus.absolute()))
+    return list(recipe["read_parts"](config, [name], TextConfig()))
 
 
 def main() -> None:
@@ -14,11 +22,9 @@ def main() -> None:
     parser.add_argument("corpus", type=Path, help="the folder with etc/ and wav/")
     parser.add_argument("folder", type=Path, help="where to write")
     arguments = parser.parse_args()
-    recipe = runpy.run_path(str(RECIPES / "an4" / "data.py"))
-    config = recipe["DataConfig"](corpus_dir=str(arguments.corpus.absolute()))
-    sets = {x: recipe["read_parts"](config, [x], TextConfig()) for x in ("train", "dev", "test")}
+    sets = {name: read_set(arguments.corpus, name) for name in ("train", "dev", "test")}
     tables = {"tenth": sets["train"][::10], "dev": sets["dev"], "test": sets["test"]}
-    rows = {
+    rows: dict[str, list[Any]] = {
         name: [["path", "text"], *([x.audio, x.text] for x in each)]
         for name, each in tables.items()
     }

@@ -19,7 +19,8 @@ import soundfile
 from asr_core.data import Utterance
 from asr_core.inference import Recognizer, Transcript, export_model
 
-from an4_joined import PAUSES, RATE, Spoken, auc, counterparts, join, read_set, shuffled, wer
+from an4_joined import PAUSES, RATE, Spoken, auc, counterparts, join, shuffled, wer
+from an4_tables import read_set
 
 _SLACK_SECONDS = 0.25  # by which a line may reach into the pauses beside its utterance
 _RARE = 20  # so often at most the training set has a rare word

@@ -23,13 +23,6 @@ def output_names(recordings: dict[Path, Path]) -> dict[Path, str]:
     return names
 
 
-def stamp(path: Path) -> list[int] | None:
-    """Tells a file from its earlier contents, without reading it."""
-    with suppress(OSError):
-        return [(found := path.stat()).st_size, found.st_mtime_ns]
-    return None
-
-
 class Outputs:
     """A file is replaced only if it is as we wrote it, and what it is made from has changed.
 
@@ -39,7 +32,7 @@ class Outputs:
     def __init__(self, folder: Path, model: str, options: dict[str, Any]) -> None:
         files.make_folder(folder, "--output")
         self._folder, self._settings = folder, _digest(model, options)
-        self._counts, self._stamps = Counter[str](), dict[Path, list[int] | None]()
+        self._counts, self._stamps = Counter[str](), dict[Path, tuple[int, int] | None]()
         self._records = defaultdict[str, dict[str, dict[str, object]]](dict)
         with suppress(FileNotFoundError), (folder / RECORD).open("rb") as lines:
             for line in lines:
@@ -49,7 +42,7 @@ class Outputs:
 
     def needs(self, name: str, audio: Path) -> bool:
         """Ask before the recording is read, since it may be growing."""
-        self._stamps[audio] = stamp(audio)
+        self._stamps[audio] = files.stamp(audio)
         self._counts[state := self._state(name, audio)] += 1
         return state in ("missing", "outdated")
 
@@ -76,7 +69,8 @@ class Outputs:
             return "missing"
         if not path.is_file() or not (record := self._records[name].get(files.sha256(path))):
             return "edited"
-        source, is_alike = str(record.get("audio")), record.get("stamp") == self._stamps[audio]
+        source, stamp = str(record.get("audio")), self._stamps[audio]
+        is_alike = record.get("stamp") == (stamp and list(stamp))  # as JSON has it
         has_moved = is_alike and not os.path.exists(source)
         if source != os.path.realpath(audio) and not has_moved:
             raise Refused(f"{path} is the transcript of {source}. Move it away.")
@@ -87,6 +81,6 @@ def _digest(model: str, options: dict[str, Any]) -> str:
     """Of all that the words depend on, apart from the audio."""
     chosen = {key: value for key, value in options.items() if value is not None}
     for key in chosen.keys() & {"lm", "lexicon", "hotwords"}:
-        chosen[key] = stamp(Path(chosen[key]).expanduser()) or chosen[key]
+        chosen[key] = files.stamp(Path(chosen[key]).expanduser()) or chosen[key]
     relevant = sorted(x for x in chosen.items() if x[0] not in ("device", "trust_code"))
     return hashlib.sha256(ascii((model, relevant)).encode()).hexdigest()[:16]

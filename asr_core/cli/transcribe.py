@@ -9,9 +9,9 @@ from typing import Any
 
 from tqdm import tqdm
 
-from asr_core import disk
+from asr_core import disk, files
 from asr_core.cli.listening import progress_bar, recognizer_for
-from asr_core.cli.outputs import Outputs, output_names, stamp
+from asr_core.cli.outputs import Outputs, output_names
 from asr_core.corpora.folder import recordings_in
 from asr_core.errors import Refused
 from asr_core.inference import Recognizer, Transcript
@@ -140,7 +140,7 @@ def _recognized(
     recognizer: Recognizer, paths: list[Path]
 ) -> Iterator[tuple[Path, Transcript | Refused]]:
     """The bar takes the files' sizes for their lengths, since those are not known beforehand."""
-    sizes, begun = [1 + (stamp(path) or [0])[0] for path in paths], 0
+    sizes, begun = [1 + (files.stamp(path) or [0])[0] for path in paths], 0
 
     def in_turn() -> Iterator[Path]:
         nonlocal begun

@@ -39,7 +39,7 @@ def read_corpus(
     manifests = [formats.checked(Path(path).expanduser().absolute()) for path in paths]
     contents = [files.sha256(each) for path in manifests for each in formats.files_of(path)]
     contents += [_digest_of_names(path) for path in manifests if formats.is_of_audio(path, own)]
-    others = [_stamp(each) for path in manifests for each in formats.more_inputs(path)]
+    others = [files.stamp(each) for path in manifests for each in formats.more_inputs(path)]
     bases = [_bases(path, own) for path in manifests]
 
     def key(version: int, settings: object) -> str:
@@ -81,12 +81,6 @@ def _digest_of_names(folder: Path) -> str:
     for path in recordings_in(folder):
         digest.update(bytes(path) + b"\0")
     return digest.hexdigest()
-
-
-def _stamp(path: Path) -> tuple[int, int] | None:
-    with suppress(OSError):
-        return (found := path.stat()).st_size, found.st_mtime_ns
-    return None
 
 
 def _bases(path: Path, options: ReadOptions) -> tuple[Path, Path]:

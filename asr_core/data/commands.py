@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from asr_core import kept
+from asr_core import files, kept
 from asr_core.audio import Source, Unreadable, survey
 
 log = logging.getLogger(__name__)
@@ -55,7 +55,7 @@ def mend_outputs(set_folder: Path) -> str | None:
     with (set_folder / LIST).open(encoding="utf-8") as lines:
         for command, where, output, size, time in map(json.loads, lines):
             total += size
-            if total > kept.ALWAYS_READ_BYTES and _size_and_time(output) == (size, time):
+            if total > kept.ALWAYS_READ_BYTES and files.stamp(Path(output)) == (size, time):
                 continue
             if not kept.damage(Path(output).parent, _OUTPUT, _check):
                 continue
@@ -65,14 +65,6 @@ def mend_outputs(set_folder: Path) -> str | None:
                 Path(output).unlink(missing_ok=True)  # to be set aside, and not trained on
                 log.warning(f"{output} cannot be made again: {result.reason}")
     return None
-
-
-def _size_and_time(path: str) -> tuple[int, int] | None:
-    try:
-        found = os.stat(path)
-    except OSError:
-        return None
-    return found.st_size, found.st_mtime_ns
 
 
 def _check(path: Path) -> None:

@@ -39,8 +39,13 @@ _GRID = {
 }
 
 
+def best_of(candidates: Sequence[Candidate], weights: Weights) -> Candidate:
+    """Without any, one that has no words."""
+    return max(candidates, key=lambda each: each.total(weights), default=Candidate("", 0.0))
+
+
 def best_text(candidates: Sequence[Candidate], weights: Weights) -> str:
-    return max(candidates, key=lambda each: each.total(weights)).text if candidates else ""
+    return best_of(candidates, weights).text
 
 
 def weight_grid(start: Weights, free: Iterable[str]) -> list[Weights]:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from asr_core.decoding.band import Band, Integers, find_band
+from asr_core.decoding.greedy import begins_a_token
 from asr_core.tokenizer import BLANK, UNKNOWN
 
 Floats = NDArray[np.floating]
@@ -40,7 +41,7 @@ class Scores(NamedTuple):
     def greedy(self) -> tuple[Integers, Integers]:
         """Its tokens, and the frame at which each begins."""
         best = self.tokens[:, 0].astype(np.int64)
-        frames = np.flatnonzero((best != BLANK) & (np.diff(best, prepend=BLANK) != 0))
+        frames = np.flatnonzero(begins_a_token(best))
         return best[frames], frames
 
     @property

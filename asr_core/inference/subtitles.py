@@ -71,10 +71,11 @@ def _split(words: list[Word]) -> Iterator[list[Word]]:
 
 def _lines(words: list[Word]) -> list[str]:
     """One, or two that are about equally long."""
-    if len(words) == 1 or _columns(text := text_of(words)) <= _LINE_COLUMNS:
-        return [text_of(words)]
+    width = _columns(text := text_of(words))
+    if len(words) == 1 or width <= _LINE_COLUMNS:
+        return [text]
     ends = list(accumulate(_columns(word.text) + word.spaced for word in words))
-    cut = min(range(1, len(words)), key=lambda n: abs(2 * ends[n - 1] - _columns(text) - 1))
+    cut = min(range(1, len(words)), key=lambda n: abs(2 * ends[n - 1] - width - 1))
     return [text_of(words[:cut]), text_of(words[cut:])]
 
 

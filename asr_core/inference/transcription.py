@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from asr_core.decoding.candidates import Candidate, Weights
+from asr_core.decoding.candidates import Candidate, Weights, best_of
 from asr_core.decoding.forced import Path, force
 from asr_core.decoding.search import Search
 from asr_core.errors import Refused
@@ -67,9 +67,8 @@ class Transcriber:
                 yield item.problem or _transcript(parts)
                 parts = []
 
-    def _best(self, encoding: Encoding) -> list[Candidate | None]:
-        found = self._search(encoding, [self._weights])
-        return [max(x, key=lambda each: each.total(self._weights), default=None) for x in found]
+    def _best(self, encoding: Encoding) -> list[Candidate]:
+        return [best_of(each, self._weights) for each in self._search(encoding, [self._weights])]
 
     def _part(self, heard: Heard) -> _Part:
         window = heard.window

@@ -40,9 +40,7 @@ class RelativeAttention(nn.Module):
         content_query = query + self.content_bias[:, None].to(query.dtype)
         position_query = (query + self.position_bias[:, None]) * query.size(-1) ** -0.5
         inputs = content_query, position_query, key, value, codes, self._penalties(codes)
-        if portable.is_on():
-            attended = _attend_plainly(*inputs, padding)
-        elif _suits_blocks(x, padding):
+        if not portable.is_on() and _suits_blocks(x, padding):
             attended = BlockedAttention.apply(*inputs, (~padding).sum(dim=1).tolist())
         else:
             attended = _attend(*inputs, padding)
@@ -73,27 +71,6 @@ def _suits_blocks(x: Tensor, padding: Tensor) -> bool:
     return suits and not (padding[:, :-1] > padding[:, 1:]).any()  # all padding is at the end
 
 
-def _attend_plainly(
-    content_query: Tensor,
-    position_query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    codes: Tensor,
-    penalties: Tensor | None,
-    padding: Tensor,
-) -> Tensor:
-    """As `_attend`, without its views, which an exporter cannot follow."""
-    batch, heads, time, size = key.shape
-    by_distance = position_query @ codes.mT
-    if penalties is not None:
-        by_distance = by_distance - penalties
-    steps = torch.arange(time, device=key.device)
-    bias = by_distance.gather(3, (time - 1 - steps[:, None] + steps).expand(batch, heads, -1, -1))
-    scores = (content_query * size**-0.5) @ key.mT + bias
-    scores = scores.masked_fill(padding[:, None, None], torch.finfo(scores.dtype).min / 2)
-    return scores.softmax(-1) @ value
-
-
 def _attend(
     content_query: Tensor,
     position_query: Tensor,
@@ -103,14 +80,22 @@ def _attend(
     penalties: Tensor | None,
     padding: Tensor,
 ) -> Tensor:
-    """With torch's fused kernel, to which the scores that depend on distance are a bias."""
-    batch, heads, time, _ = key.shape
+    """With torch's fused kernel, to which the scores that depend on distance are a bias.
+
+    An exporter can follow neither that kernel nor the sliding view, so it gets their plain forms.
+    """
+    batch, heads, time, size = key.shape
     bias = position_query @ codes.mT
     if penalties is not None:
         bias -= penalties
-    if time > 1:
+    if portable.is_on():
+        steps = torch.arange(time, device=key.device)
+        bias = bias.gather(3, (time - 1 - steps[:, None] + steps).expand(batch, heads, -1, -1))
+    elif time > 1:
         # Row i needs the columns from time - 1 - i on. Rows read one shorter slide that way.
         bias = bias.flatten(2)[:, :, time - 1 : -1].view(batch, heads, time, -1)[..., :time]
     # Finite, so that an utterance without frames gives no NaN, and far from overflowing.
     bias = bias.masked_fill(padding[:, None, None], torch.finfo(bias.dtype).min / 2)
+    if portable.is_on():
+        return ((content_query * size**-0.5) @ key.mT + bias).softmax(-1) @ value
     return F.scaled_dot_product_attention(content_query, key, value, attn_mask=bias)

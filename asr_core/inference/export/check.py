@@ -28,7 +28,8 @@ def compare(path: Path, model: SpeechModel, features: FeatureConfig) -> dict[flo
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
     session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
-    plain, gaps = FeatureExtractor(replace(features, normalize="none")), {}
+    own, plain = FeatureExtractor(features), FeatureExtractor(replace(features, normalize="none"))
+    gaps = {}
     for batch in _BATCHES:
         sounds = [plain(_babble(seconds, features.sampling_rate)) for seconds in batch]
         rows = [x[: features.shape(seconds)[0]] for x, seconds in zip(sounds, batch, strict=True)]
@@ -36,8 +37,7 @@ def compare(path: Path, model: SpeechModel, features: FeatureConfig) -> dict[flo
         inputs = x[:, :, 0] if features.kind == "waveform" else x, torch.tensor([*map(len, rows)])
         outputs = session.run(OUTPUTS, {k: v.numpy() for k, v in zip(INPUTS, inputs, strict=True)})
         for seconds, row, log_probs, frames in zip(batch, rows, *outputs, strict=True):
-            normalized = FeatureExtractor(features).normalized(row)
-            wanted = model(normalized[None], torch.tensor([len(row)]))
+            wanted = model(own.normalized(row)[None], torch.tensor([len(row)]))
             if frames != wanted.lengths[0]:
                 raise ValueError(f"{seconds:g} s give {frames} frames, not {wanted.lengths[0]}")
             theirs, ours = np.exp(log_probs[:frames]), wanted.log_probs[0, :frames].exp().numpy()
