@@ -17,6 +17,7 @@ from asr_core.accelerate.compiler import Compiler
 from asr_core.accelerate.graphed import Graphed
 from asr_core.accelerate.layout import Layout
 from asr_core.errors import Ended
+from asr_core.kernels import transducer
 from asr_core.kernels.ctc import ctc
 from asr_core.kernels.spans import Spans
 from asr_core.layers import AttentionDecoder, ConvSubsampling, Encoding, SpeechModel, packing
@@ -56,7 +57,7 @@ class Stages:
     def standing_in(self) -> Iterator[None]:
         """Around one pass over the micro-batch that the layout shows."""
         self._calls.clear()
-        with ExitStack() as stack:
+        with ExitStack() as stack, transducer.accelerated():
             for module in (self._model, *self._decoders):
                 stand_in = self._encode if module is self._model else self._decode
                 vars(module)["forward"] = partial(_forward, module, stand_in)

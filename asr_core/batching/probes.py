@@ -1,6 +1,5 @@
 """Made-up utterances for trying memory out."""
 
-import math
 from collections.abc import Callable, Sequence
 from functools import cache
 
@@ -15,17 +14,17 @@ from asr_core.tokenizer import FIRST_PIECE, UNKNOWN
 
 
 def make_probe(
-    model: SpeechModel, reader: Reader, run: Callable[[Examples, int], object]
+    model: SpeechModel,
+    reader: Reader,
+    tokens_of: Callable[[Item], int],
+    run: Callable[[Examples, int], object],
 ) -> Callable[[Sequence[Item]], None]:
     """A function that puts noise of the given sizes through `run`, and leaves no trace."""
-    manifest, tokens_per_character = reader.manifest, 0.0
-    if reader.tokenizer:
-        text = manifest.text(int(manifest.characters.argmax()))
-        tokens_per_character = len(reader.tokenizer.encode(text)) / max(1, len(text))
+    manifest = reader.manifest
 
     def example(item: Item) -> Example:
         shape = reader.extractor.config.shape(item.seconds)
-        count = math.ceil(item.characters * tokens_per_character)
+        count = tokens_of(item)
         if model.has_ctc:
             count = min(count, int(model.output_lengths(torch.tensor(shape[:1]))))
         noise = np.random.default_rng(0).standard_normal(shape, dtype=np.float32)

@@ -9,6 +9,7 @@ from asr_core.batching.cost import Cost
 from asr_core.batching.preflight import preflight
 from asr_core.batching.probes import make_probe
 from asr_core.batching.share import Loader
+from asr_core.batching.tokens import TokenCounts
 from asr_core.config import RunConfig
 from asr_core.data.augment import Augmentation
 from asr_core.data.batch import Examples
@@ -72,10 +73,13 @@ class Batchers:
         crashes, tick, report = self.crashes, self.tick, self.report
         if self.group.device.type == "cpu":
             most_seconds = min(most_seconds, CPU_MICRO_BATCH_SECONDS)
+        tokens, cost = TokenCounts(reader), Cost(model.utterance_cost)
+        if model.token_cost(10.0, 100):
+            cost = Cost(model.utterance_cost, model.token_cost, tokens)
         loader = Loader(
             reader,
             self.workers,
-            Cost(model.utterance_cost),
+            cost,
             group=self.group,
             crashes=crashes,
             tick=tick,
@@ -83,7 +87,7 @@ class Batchers:
         )
         return Batcher(
             loader,
-            make_probe(model, reader, run),
+            make_probe(model, reader, tokens, run),
             max_seconds=self.cfg.train.micro_batch_seconds or most_seconds,
             wait_seconds=self.cfg.memory.wait_seconds,
             work=work,

@@ -15,6 +15,7 @@ from asr_core.data.prepare import (
     warn_of_overlap,
 )
 from asr_core.data.untranscribed import prepare_untranscribed
+from asr_core.data.views import TwoViews, for_two_views
 from asr_core.lines import read_lines
 
 __all__ = [
@@ -26,9 +27,11 @@ __all__ = [
     "NoiseMixer",
     "SpecAugmentConfig",
     "TrainingData",
+    "TwoViews",
     "Utterance",
     "download_folder",
     "fetch_archive",
+    "for_two_views",
     "missing_corpus",
     "prepare_set",
     "prepare_training",

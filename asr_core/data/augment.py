@@ -3,7 +3,7 @@
 import math
 import random
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ class Augmentation:
     speeds: Sequence[float] = (1.0,)
     waveform: Callable[[Samples, int], Samples] | None = None  # samples, rate -> as many samples
     features: Callable[[Tensor], Tensor] | None = None  # (time, bins) -> (time, bins)
+    view_masks: "SpecAugmentConfig | None" = field(default=None, kw_only=True)  # for `TwoViews`
 
     @property
     def spec_augment(self) -> "SpecAugmentConfig | None":
@@ -92,3 +93,20 @@ def _masks(count: int, widest: int, size: int) -> list[int]:
     widths = torch.randint(0, widest, (count,))
     starts = (torch.rand(count) * (size - widths)).long()
     return torch.stack([starts, starts + widths], 1).flatten().tolist()
+
+
+def masked(x: Tensor, lengths: Tensor, bounds: Tensor, frequency_masks: int) -> Tensor:
+    """Fill masks with each utterance's mean. `x` (batch, time, bins) stays padded with zeros.
+
+    `lengths` is (batch, 1). `bounds` has each mask's start and end, first those over frequency.
+    """
+
+    def within(bounds: Tensor, size: int) -> Tensor:
+        at = torch.arange(size, device=x.device)
+        return ((at >= bounds[:, ::2, None]) & (at < bounds[:, 1::2, None])).any(1)
+
+    bins = within(bounds[:, : 2 * frequency_masks], x.size(2))
+    times = within(bounds[:, 2 * frequency_masks :], x.size(1))
+    means = x.sum((1, 2), keepdim=True) / (lengths[:, None] * x.size(2))
+    is_real = torch.arange(x.size(1), device=x.device) < lengths
+    return torch.where((bins[:, None] | times[:, :, None]) & is_real[:, :, None], means, x)

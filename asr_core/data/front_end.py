@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from asr_core.data.augment import Augmentation
+from asr_core.data.augment import Augmentation, masked
 from asr_core.data.batch import Examples, Ragged
 from asr_core.data.features import FRAMES_PER_SECOND, FeatureExtractor
 from asr_core.data.manifest import Manifest
@@ -115,7 +115,7 @@ class FrontEnd:
         if settings := self._settings:
             if settings.time_warp:
                 x = _warp(x, lengths, drawn[:, :1], drawn[:, 1:2]).masked_fill_(padding, 0)
-            x = _mask(x, lengths, drawn[:, 2:], settings.frequency_masks).masked_fill_(padding, 0)
+            x = masked(x, lengths, drawn[:, 2:], settings.frequency_masks)
         features = Ragged(x.flatten(0, 1), len(times) * np.arange(count), frames.copy())
         return replace(examples, features=features, left_to_do=None)
 
@@ -186,16 +186,3 @@ def _warp(x: Tensor, lengths: Tensor, centre: Tensor, moved: Tensor) -> Tensor:
     index = first[:, :, None] + near.long().clamp_(min=0).clamp_(max=size[:, :, None] - 1)
     rows = torch.arange(len(x), device=x.device)[:, None, None]
     return (x[rows, index] * weights[..., None]).sum(2)
-
-
-def _mask(x: Tensor, lengths: Tensor, bounds: Tensor, frequency_masks: int) -> Tensor:
-    """Fill the masks with each utterance's mean."""
-
-    def within(bounds: Tensor, size: int) -> Tensor:
-        at = torch.arange(size, device=x.device)
-        return ((at >= bounds[:, ::2, None]) & (at < bounds[:, 1::2, None])).any(1)
-
-    bins = within(bounds[:, : 2 * frequency_masks], x.size(2))
-    times = within(bounds[:, 2 * frequency_masks :], x.size(1))
-    means = x.sum((1, 2), keepdim=True) / (lengths[:, None] * x.size(2))
-    return torch.where(bins[:, None] | times[:, :, None], means, x)

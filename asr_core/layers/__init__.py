@@ -12,22 +12,29 @@ from asr_core.layers.pretrained import pretrained_tokenizer, require_transformer
 from asr_core.layers.pretraining import PretrainingConfig, PretrainingModel
 from asr_core.layers.recompute import Recomputable
 from asr_core.layers.speech_model import Encoding, SpeechModel
+from asr_core.layers.streaming import Chunking, Chunks
 from asr_core.layers.subsampling import ConvSubsampling
+from asr_core.layers.transducer import Joiner, StatelessDecoder, Transducer
 from asr_core.layers.wav2vec2 import Wav2Vec2
 
 __all__ = [
     "AttentionDecoder",
+    "Chunking",
+    "Chunks",
     "ConvSubsampling",
     "ConvolutionModule",
     "Dropout",
     "Encoding",
     "FeedForward",
+    "Joiner",
     "ModelConfig",
     "PretrainingConfig",
     "PretrainingModel",
     "Recomputable",
     "RelativeAttention",
     "SpeechModel",
+    "StatelessDecoder",
+    "Transducer",
     "Wav2Vec2",
     "freeze",
     "padding_mask",

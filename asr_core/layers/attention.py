@@ -5,8 +5,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from asr_core.kernels.attention import Pattern, Relative, attention
-from asr_core.layers import packing, portable
+from asr_core.layers import packing, portable, streaming
 from asr_core.layers.blocked_attention import BLOCK, BlockedAttention
+from asr_core.layers.streaming import Chunks
 
 
 class RelativeAttention(nn.Module):
@@ -30,21 +31,33 @@ class RelativeAttention(nn.Module):
         for bias in (self.query_key_value.bias, self.project.bias):
             nn.init.zeros_(bias)
 
-    def forward(self, x: Tensor, positions: Tensor, padding: Tensor) -> Tensor:
+    def forward(
+        self, x: Tensor, positions: Tensor, padding: Tensor, chunks: Chunks | None = None
+    ) -> Tensor:
         """`x` (batch, time, dim), its `relative_positions` and `padding` (batch, time) -> as x."""
         if packed := packing.current():
             return self._on_packed(packed, x, positions)
-        together = self.query_key_value(x).unflatten(-1, (3, self.heads, -1))
-        query, key, value = together.permute(2, 0, 3, 1, 4)  # each (batch, heads, time, head size)
-        codes = self.position(positions).unflatten(-1, (self.heads, -1)).transpose(0, 1)
+        query, key, value = self.query_key_value(x).chunk(3, dim=2)
+        unseen = padding[:, None]  # (batch, queries or 1, keys)
+        if step := streaming.current():
+            key, value = (step.with_past("attention", each, step.left) for each in (key, value))
+            places = torch.arange(-step.left, x.size(1), device=x.device)
+            unseen = places < -step.frames_before[:, None, None]
+        elif chunks:
+            unseen = unseen | chunks.unseen(x.size(1), x.device)
+        query, key, value, codes = map(self._by_head, (query, key, value, self.position(positions)))
         content_query = query + self.content_bias[:, None].to(query.dtype)
         position_query = (query + self.position_bias[:, None]) * query.size(-1) ** -0.5
-        inputs = content_query, position_query, key, value, codes, self._penalties(codes)
-        if not portable.is_on() and _suits_blocks(x, padding):
+        inputs = content_query, position_query, key, value, codes, self._penalties(codes, x.size(1))
+        if not (portable.is_on() or step or chunks) and _suits_blocks(x, padding):
             attended = BlockedAttention.apply(*inputs, (~padding).sum(dim=1).tolist())
         else:
-            attended = _attend(*inputs, padding)
+            attended = _attend(*inputs, unseen)
         return self.project(attended.transpose(1, 2).flatten(2))
+
+    def _by_head(self, x: Tensor) -> Tensor:
+        """(..., time, dim) -> (..., heads, time, head size)."""
+        return x.unflatten(-1, (self.heads, -1)).transpose(-2, -3)
 
     def _on_packed(self, packed: packing.Packing, x: Tensor, positions: Tensor) -> Tensor:
         query, key, value = self.query_key_value(packed.rows_of(x, "attention")).chunk(3, dim=1)
@@ -55,12 +68,11 @@ class RelativeAttention(nn.Module):
         relative = Relative(self.position(positions), self.content_bias, self.position_bias)
         return self.project(attention(query, key, value, pattern, relative))[None]
 
-    def _penalties(self, codes: Tensor) -> Tensor | None:
-        """(heads, 1, 2 * time - 1), by distance."""
+    def _penalties(self, codes: Tensor, queries: int) -> Tensor | None:
+        """(heads, 1, codes), by distance."""
         if not self.locality:
             return None
-        reach = codes.size(1) // 2
-        distances = torch.arange(-reach, reach + 1, device=codes.device).abs()
+        distances = torch.arange(queries - codes.size(1), queries, device=codes.device).abs()
         slopes = self.locality * 0.5 ** torch.arange(self.heads, device=codes.device)
         return (slopes[:, None, None] * distances).to(codes.dtype)
 
@@ -78,24 +90,24 @@ def _attend(
     value: Tensor,
     codes: Tensor,
     penalties: Tensor | None,
-    padding: Tensor,
+    unseen: Tensor,
 ) -> Tensor:
     """With torch's fused kernel, to which the scores that depend on distance are a bias.
 
     An exporter can follow neither that kernel nor the sliding view, so it gets their plain forms.
     """
-    batch, heads, time, size = key.shape
+    (batch, heads, time, size), keys = content_query.shape, key.size(2)
     bias = position_query @ codes.mT
     if penalties is not None:
         bias -= penalties
     if portable.is_on():
-        steps = torch.arange(time, device=key.device)
-        bias = bias.gather(3, (time - 1 - steps[:, None] + steps).expand(batch, heads, -1, -1))
+        rows, columns = (torch.arange(count, device=key.device) for count in (time, keys))
+        bias = bias.gather(3, (time - 1 - rows[:, None] + columns).expand(batch, heads, -1, -1))
     elif time > 1:
         # Row i needs the columns from time - 1 - i on. Rows read one shorter slide that way.
-        bias = bias.flatten(2)[:, :, time - 1 : -1].view(batch, heads, time, -1)[..., :time]
+        bias = bias.flatten(2)[:, :, time - 1 : -1].view(batch, heads, time, -1)[..., :keys]
     # Finite, so that an utterance without frames gives no NaN, and far from overflowing.
-    bias = bias.masked_fill(padding[:, None, None], torch.finfo(bias.dtype).min / 2)
+    bias = bias.masked_fill(unseen[:, None], torch.finfo(bias.dtype).min / 2)
     if portable.is_on():
         return ((content_query * size**-0.5) @ key.mT + bias).softmax(-1) @ value
     return F.scaled_dot_product_attention(content_query, key, value, attn_mask=bias)

@@ -14,6 +14,7 @@ from asr_core.layers.wav2vec2 import Wav2Vec2
 from asr_core.tokenizer import TextConfig, Tokenizer
 
 _SIZES = ("dim", "heads", "hidden_dim", "layers", "kernel_size", "subsampling_channels")
+_COUNTS = ("attention_locality", "decoder_layers", "freeze_updates", "lora_rank", "joiner_dim")
 
 
 @dataclass(kw_only=True)
@@ -35,8 +36,7 @@ class ModelConfig:
         require_fraction("model", self, "dropout", "layer_drop", "mask_time", "mask_channels")
         given = {name: x for name, x in vars(self).items() if isinstance(x, int | float)}
         require_positive("model", self, *filter(given.__contains__, _SIZES))
-        counts = ("attention_locality", "decoder_layers", "freeze_updates", "lora_rank")
-        require_not_negative("model", self, *filter(given.__contains__, counts))
+        require_not_negative("model", self, *filter(given.__contains__, _COUNTS))
         dim, heads, kernel = given.get("dim", 0), given.get("heads", 1), given.get("kernel_size", 1)
         require(dim % heads == 0, "model.dim", dim, f"a multiple of model.heads={heads}")
         require(kernel % 2 == 1, "model.kernel_size", kernel, "odd")

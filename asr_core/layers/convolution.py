@@ -6,17 +6,24 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from asr_core.errors import Refused
 from asr_core.kernels.depthwise import depthwise
-from asr_core.layers import packing, portable
+from asr_core.layers import packing, portable, streaming
 
 _LONG_KERNEL = 15
 
 
 class ConvolutionModule(nn.Module):
-    """Pointwise, GLU, depthwise, LayerNorm if `norm`, Swish, pointwise."""
+    """Pointwise, GLU, depthwise, LayerNorm if `norm`, Swish, pointwise.
 
-    def __init__(self, dim: int, kernel_size: int, *, norm: bool = False) -> None:
+    If `causal`, the kernel ends at its frame, and is not centred on it.
+    """
+
+    def __init__(
+        self, dim: int, kernel_size: int, *, norm: bool = False, causal: bool = False
+    ) -> None:
         super().__init__()
+        self.causal = causal
         self.expand = nn.Linear(dim, 2 * dim)
         self.depthwise = nn.Conv1d(dim, dim, kernel_size, padding=kernel_size // 2, groups=dim)
         self.norm = nn.LayerNorm(dim) if norm else nn.Identity()
@@ -27,11 +34,23 @@ class ConvolutionModule(nn.Module):
         x, conv = F.glu(self.expand(x)), self.depthwise
         if packed := packing.current():
             rows = packed.rows_of(x, "the convolution")
-            x = depthwise(rows, conv.weight[:, 0].T, packed.frames)[None]
-            x = x + cast(Tensor, conv.bias)
+            taps = conv.weight[:, 0].T
+            taps = F.pad(taps, (0, 0, 0, len(taps) - 1)) if self.causal else taps
+            x = depthwise(rows, taps, packed.frames)[None] + cast(Tensor, conv.bias)
+        elif self.causal:
+            x = self._convolve_causally(x.masked_fill(padding[:, :, None], 0.0))
+        elif streaming.current():
+            raise Refused("This model cannot stream: one of its convolutions is not causal.")
         else:
             x = self._convolve(x.masked_fill(padding[:, :, None], 0.0))
         return self.project(F.silu(self.norm(x)))
+
+    def _convolve_causally(self, x: Tensor) -> Tensor:
+        """The centred convolution of frames that come late by its reach."""
+        reach, time = self.depthwise.kernel_size[0] // 2, x.size(1)
+        if step := streaming.current():
+            return self._convolve(step.with_past("convolution", x, 2 * reach)).narrow(1, reach, time)
+        return self._convolve(F.pad(x, (0, 0, reach, 0))).narrow(1, 0, time)
 
     def _convolve(self, x: Tensor) -> Tensor:
         conv = self.depthwise

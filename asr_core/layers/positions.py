@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from asr_core.layers import packing
+from asr_core.layers import packing, streaming
 
 
 def padding_mask(lengths: Tensor, like: Tensor) -> Tensor:
@@ -30,4 +30,5 @@ def relative_positions(x: Tensor) -> Tensor:
     """(2 * time - 1, dim) codes for the distances from time - 1 down to 1 - time within `x`."""
     if packed := packing.current():  # one more, so that the kernels' tiles are whole
         return sinusoids(packed.longest - 1, -packed.longest - 1, -1, x)
-    return sinusoids(x.size(1) - 1, -x.size(1), -1, x)
+    past = step.left if (step := streaming.current()) else 0
+    return sinusoids(past + x.size(1) - 1, -x.size(1), -1, x)

@@ -19,7 +19,7 @@ _checkpoint = ContextVar[Path | None]("checkpoint", default=None)
 class Encoding(NamedTuple):
     log_probs: Tensor  # (batch, frames, vocabulary), for CTC
     lengths: Tensor  # (batch,), on the CPU
-    hidden: Tensor  # (batch, frames, dim), for an attention decoder
+    hidden: Tensor  # (batch, frames, dim), for an attention decoder or a transducer
 
 
 class SpeechModel(nn.Module):
@@ -50,6 +50,10 @@ class SpeechModel(nn.Module):
     def utterance_cost(self, seconds: float, characters: int) -> float:
         """The memory of one utterance that is padded to this size, in any unit."""
         return attention_cost(seconds, characters)
+
+    def token_cost(self, seconds: float, tokens: int) -> float:
+        """What so many tokens add to that, in the same unit. If nothing, they are never counted."""
+        return 0.0
 
     def set_step(self, step: int) -> None:
         """Called before each forward pass, with the `step` of its batch."""

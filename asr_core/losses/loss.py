@@ -1,12 +1,12 @@
 """What a recipe's objective returns."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
 from asr_core.data.batch import Batch
-from asr_core.layers import SpeechModel
+from asr_core.layers import Encoding, SpeechModel
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,18 @@ class Loss:
     frames: int
     parts: dict[str, Tensor] = field(default_factory=dict)  # logged as `<name>_loss`
     metrics: dict[str, Metric] = field(default_factory=dict)
+    encoding: Encoding | None = field(default=None, kw_only=True)  # for a loss between two views
+
+    def mean_with(self, other: "Loss") -> "Loss":
+        """Of two views of the same utterances."""
+        parts = {name: (x + other.parts[name]) / 2 for name, x in self.parts.items()}
+        metrics = {name: _mean(x, other.metrics[name]) for name, x in self.metrics.items()}
+        return Loss((self.total + other.total) / 2, self.frames, parts, metrics)
+
+
+def _mean(first: Metric, second: Metric) -> Metric:
+    total, count = first.total + second.total, first.count + second.count
+    return replace(first, total=total / 2, count=count / 2)
 
 
 Objective = Callable[[SpeechModel, Batch], Loss]

@@ -221,7 +221,8 @@ def _limits(
         conditions["beside"] = [optimization.name, bool(optimization.average), extra]
     if shards := optimization.shard.group:
         conditions["shards"] = shards.size
-    if (cost := trained.model.utterance_cost(10.0, 100)) != attention_cost(10.0, 100):
+    cost = trained.model.utterance_cost(10.0, 100) + trained.model.token_cost(10.0, 100)
+    if cost != attention_cost(10.0, 100):
         conditions["cost"] = float(cost)
     return Limits({"train": train.budget, "dev": dev.budget}, conditions)
 

@@ -1,6 +1,6 @@
-"""The conformer, with a CTC head and an optional attention decoder; or a pretrained model."""
+"""The conformer, with CTC and optionally a decoder and a transducer; or a pretrained model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +23,12 @@ class ModelConfig(layers.ModelConfig):
     attention_locality: float = 0.0
     shallow_start: bool = False
     decoder_layers: int = 6
+    joiner_dim: int = 0  # above 0, there is a transducer of this width
+    context_size: int = 2  # the tokens that its decoder sees
+    prune_range: int = 5
+    streaming: bool = False
+    chunk_ms: list[int] = field(default_factory=lambda: [320, 640, 1280])
+    left_context_ms: list[int] = field(default_factory=lambda: [1280, 2560, 5120])
 
     @property
     def frame_rate(self) -> float:
@@ -38,14 +44,18 @@ class ConformerBlock(layers.Recomputable):
         dim = cfg.dim
         self.first_half = layers.FeedForward(dim, cfg.hidden_dim, cfg.dropout)
         self.attention = layers.RelativeAttention(dim, cfg.heads, locality=cfg.attention_locality)
-        self.convolution = layers.ConvolutionModule(dim, cfg.kernel_size, norm=cfg.conv_norm)
+        self.convolution = layers.ConvolutionModule(
+            dim, cfg.kernel_size, norm=cfg.conv_norm, causal=cfg.streaming
+        )
         self.second_half = layers.FeedForward(dim, cfg.hidden_dim, cfg.dropout)
         self.norms = nn.ModuleList(nn.LayerNorm(dim) for _ in range(5))
         self.dropout = layers.Dropout(cfg.dropout)
 
-    def forward(self, x: Tensor, positions: Tensor, padding: Tensor) -> Tensor:
+    def forward(
+        self, x: Tensor, positions: Tensor, padding: Tensor, chunks: layers.Chunks | None = None
+    ) -> Tensor:
         x = x + 0.5 * self.dropout(self.first_half(self.norms[0](x)))
-        x = x + self.dropout(self.attention(self.norms[1](x), positions, padding))
+        x = x + self.dropout(self.attention(self.norms[1](x), positions, padding, chunks))
         x = x + self.dropout(self.convolution(self.norms[2](x), padding))
         x = x + 0.5 * self.dropout(self.second_half(self.norms[3](x)))
         return self.norms[4](x)
@@ -69,6 +79,15 @@ class Conformer(layers.SpeechModel):
                 layers=cfg.decoder_layers,
                 dropout=cfg.dropout,
             )
+        self.transducer: layers.Transducer | None = None
+        if cfg.joiner_dim:
+            self.transducer = layers.Transducer(
+                layers.StatelessDecoder(vocab_size, cfg.joiner_dim, context=cfg.context_size),
+                layers.Joiner(cfg.dim, cfg.joiner_dim, cfg.joiner_dim, vocab_size),
+                prune_range=cfg.prune_range,
+            )
+        self.chunking = layers.Chunking(cfg.chunk_ms, cfg.left_context_ms) if cfg.streaming else None
+        self._floats_per_frame = cfg.layers * (25 * cfg.dim + 5 * cfg.hidden_dim)
         if cfg.shallow_start:
             self._start_shallow()
 
@@ -89,12 +108,18 @@ class Conformer(layers.SpeechModel):
     def output_lengths(self, lengths: Tensor) -> Tensor:
         return self.subsampling.output_lengths(lengths)
 
+    def token_cost(self, seconds: float, tokens: int) -> float:
+        """The transducer's memory, in the seconds of audio for which the blocks take as much."""
+        floats = self.transducer.floats(25 * seconds, tokens) if self.transducer else 0
+        return floats / (25 * self._floats_per_frame)
+
     def forward(self, features: Tensor, lengths: Tensor) -> layers.Encoding:
         x = self.dropout(self.subsampling(features))
         lengths = self.output_lengths(lengths)
         positions, padding = layers.relative_positions(x), layers.padding_mask(lengths, x)
+        chunks = self.chunking.chunks(self.current_step, self.training) if self.chunking else None
         for block in self.blocks:
-            x = block(x, positions, padding)
+            x = block(x, positions, padding, chunks)
         hidden = self.norm(x)
         logits = self.ctc_output(self.dropout(hidden))
         log_probs = logits.log_softmax(-1, dtype=torch.promote_types(logits.dtype, torch.float32))
