@@ -19,7 +19,12 @@ from asr_core.run.memory import MemoryConfig
 from asr_core.tokenizer import TextConfig, TokenizerConfig
 
 # Earlier releases cannot load a run whose config has a key that they do not know.
-_WRITTEN_IF_SET = (("text", "language"), ("model", "lora_rank"), ("distributed", "shard_optimizer"))
+_WRITTEN_IF_SET = (
+    ("text", "language"),
+    ("model", "lora_rank"),
+    ("distributed", "shard_optimizer"),
+    ("decode", "chunk_ms"),
+)
 
 
 @dataclass

@@ -92,6 +92,10 @@ class Tokenizer:
         return [self._processor.id_to_piece(token) for token in range(len(self))]
 
     @property
+    def scores(self) -> list[float]:
+        return [self._processor.get_score(token) for token in range(len(self))]
+
+    @property
     def surfaces(self) -> list[str]:
         """The pieces, but empty for those that stand for no text, such as the blank."""
         is_control = self._processor.is_control

@@ -132,17 +132,31 @@ def opened(
         if gap := start and matroska.clusters_before(window, start.position):
             window.leave_out(gap)
         window.name = source.path.name  # type: ignore[attr-defined]  # some formats have no header
-        # A playlist must not make FFmpeg open other files, or addresses.
-        options = {"protocol_whitelist": "none", "ignore_length": str(+outruns_its_header(window))}
+        options = {"ignore_length": str(+outruns_its_header(window))}
         if raw := _RAW.get(source.path.suffix.lower()):
             options["sample_rate"] = "8000"
-        try:
-            with av.open(window, "r", raw, options, metadata_errors="ignore") as container:
-                yield Decoder(container, rate, channels, gap or None)
-        except av.FFmpegError as error:
-            if isinstance(error, MemoryError):  # of a class that lhotse could not pass on
-                raise MemoryError(str(error)) from error
-            raise Undecodable(f"Format not recognised, or damaged ({error.strerror})") from error
+        with decoder_of(window, raw, options, rate, channels, gap or None) as decoder:
+            yield decoder
+
+
+@contextmanager
+def decoder_of(
+    file: Any,
+    form: str | None,
+    options: dict[str, str],
+    rate: int = 0,
+    channels: int = 0,
+    gap: Span | None = None,
+) -> Iterator[Decoder]:
+    # A playlist must not make FFmpeg open other files, or addresses.
+    options = options | {"protocol_whitelist": "none"}
+    try:
+        with av.open(file, "r", form, options, metadata_errors="ignore") as container:
+            yield Decoder(container, rate, channels, gap)
+    except av.FFmpegError as error:
+        if isinstance(error, MemoryError):  # of a class that lhotse could not pass on
+            raise MemoryError(str(error)) from error
+        raise Undecodable(f"Format not recognised, or damaged ({error.strerror})") from error
 
 
 def follow(

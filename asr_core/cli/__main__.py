@@ -55,6 +55,7 @@ def _parser() -> argparse.ArgumentParser:
     formats = ("plain", "transformers", "onnx")
     add("--format", choices=formats, help="(transformers for wav2vec 2.0, else plain)")
     add("--int8", action="store_true", help="with onnx: a quantised model too")
+    add("--chunk-ms", type=int, help="with onnx: a streaming transducer, for chunks of this size")
     _add_loading(add)
 
     _add_average(command("average", "average:average_checkpoints", "average checkpoints"))
@@ -118,15 +119,17 @@ def _add_audit(parser: argparse.ArgumentParser) -> None:
 
 def _add_transcribe(parser: argparse.ArgumentParser) -> None:
     _add_listening(add := parser.add_argument)
-    add("audio", type=Path, nargs="+", help="audio or video files in any format, or folders")
+    add("audio", type=Path, nargs="+", help="audio or video files, or folders; - is standard input")
     formats = ("text", "json", "srt", "vtt", "ctm")
     add("--format", dest="formats", choices=formats, action="append", help="may be repeated (text)")
     add("-o", "--output", type=Path, metavar="DIR", help="write files there; a rerun skips them")
     add("--times", action="store_true", help="a line for each window, with its start and end")
     add("--hotwords", metavar="FILE", help="words or phrases to favour, one on each line")
     add("--hotword-weight", type=float, help="the bonus for each of their letters (0.5)")
-    add("--method", help="greedy, prefix_beam, attention_rescoring or hlg")
-    add("--lm", help="an ARPA model; makes prefix_beam the default method")
+    add("--method", help="as decode.method (greedy)")
+    add("--chunk-ms", type=int, help="of a streaming model (offline; for -, its smallest)")
+    add("--raw-rate", type=int, metavar="HZ", help="for -: bare 16-bit samples of one channel")
+    add("--lm", help="an ARPA model; makes a beam search the default method")
     add("--lexicon", help="a file of the allowed words, or `lm` for those of the model")
     add("--beam", type=int, help="as decode.beam")
     for name in ("lm-weight", "word-bonus", "attention-weight"):

@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 from asr_core import disk, files
 from asr_core.cli.listening import progress_bar, recognizer_for
+from asr_core.cli.live import transcribe_input
 from asr_core.cli.outputs import Outputs, output_names
 from asr_core.corpora.folder import recordings_in
 from asr_core.errors import Refused
@@ -44,14 +45,22 @@ def transcribe_files(
     times: bool,
     formats: list[str] | None,
     output: Path | None,
+    raw_rate: int | None,
     **options: Any,
 ) -> None:
     """A file or a folder that cannot be read does not stop the others."""
     formats, failures = list(dict.fromkeys(formats or ["text"])), _Failures()
-    found = [each for given in audio for each in _recordings(given, failures)]
-    paths, total = [path for path, _ in found], len(found) + failures.count
     if times and (output or formats != ["text"]):
         raise Refused("--times prints text. For the times of words, use --format json alone.")
+    if Path("-") in audio:
+        if audio[1:] or formats[1:] or output or times:
+            raise Refused("Standard input (-) goes alone, in one format, without -o and --times.")
+        transcribe_input(recognizer_for(model, options), formats[0], raw_rate)
+        return
+    if raw_rate is not None:
+        raise Refused("--raw-rate is for standard input. Give - in place of the files.")
+    found = [each for given in audio for each in _recordings(given, failures)]
+    paths, total = [path for path, _ in found], len(found) + failures.count
     if output:
         checkpoint = open_model(model)
         outputs = Outputs(output, checkpoint.digest, options)

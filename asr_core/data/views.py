@@ -58,4 +58,6 @@ def _bounds(how: SpecAugmentConfig, seeds: np.ndarray, frames: np.ndarray, bins:
     is_drawn = (chance[:, :, :1] < how.probability) & (is_time.cumsum() <= count)
     width = np.floor(width * np.where(is_time, widest, min(how.frequency_mask_bins, bins)))
     start = np.floor(start * (np.where(is_time, frames[:, None], bins) - width))
-    return np.stack([start, start + width * is_drawn], 3).reshape(2, len(seeds), -1).astype(np.int64)
+    return (
+        np.stack([start, start + width * is_drawn], 3).reshape(2, len(seeds), -1).astype(np.int64)
+    )

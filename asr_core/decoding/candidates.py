@@ -16,6 +16,11 @@ class Weights(NamedTuple):
     attention_weight: float = 1.0
 
 
+class Emission(NamedTuple):
+    frame: int
+    log_prob: float
+
+
 class Candidate(NamedTuple):
     text: str
     acoustic: float  # with the bonus for hotwords
@@ -23,6 +28,7 @@ class Candidate(NamedTuple):
     words: int = 0
     attention: float = 0.0
     tokens: tuple[int, ...] = ()
+    emissions: tuple[Emission, ...] = ()  # of the tokens, if the search knows them
 
     @property
     def parts(self) -> tuple[float, float, float, float]:

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from asr_core.decoding.candidates import Weights
 from asr_core.errors import require, require_choice, require_not_negative, require_positive
 
-METHODS = ("greedy", "prefix_beam", "attention_rescoring", "hlg")
+# `greedy` reads a model's transducer if it has one. `modified_beam` needs that, and the rest CTC.
+METHODS = ("greedy", "ctc_greedy", "prefix_beam", "modified_beam", "attention_rescoring", "hlg")
 STAGES = ("lm", "lexicon", "graph")
 
 
@@ -29,11 +30,12 @@ class DecodeConfig:
     stop_after: str | None = None
     weights: str | None = None  # "ema" or "raw"; None: the moving average, if there is one
     name: str | None = None  # added to the names of the output folders
+    chunk_ms: int | None = None  # one that a streaming model was trained with; None: offline
 
     def __post_init__(self) -> None:
         require_choice("decode.method", self.method, METHODS)
         require_positive("decode", self, "average", "beam", "search_beam", "lattice_beam")
-        require_positive("decode", self, "max_active_states")
+        require_positive("decode", self, "max_active_states", "chunk_ms")
         require_not_negative("decode", self, "lm_weight", "attention_weight")
         require(1 <= self.lm_order <= 9, "decode.lm_order", self.lm_order, "from 1 to 9")
         require(math.isfinite(self.word_bonus or 0), "decode.word_bonus", self.word_bonus, "finite")
@@ -45,13 +47,17 @@ class DecodeConfig:
             require_choice("decode.stop_after", self.stop_after, STAGES)
 
     @property
+    def is_greedy(self) -> bool:
+        return self.method in ("greedy", "ctc_greedy")
+
+    @property
     def lm_source(self) -> str | None:
         """The language model that the method uses. A graph cannot do without one."""
-        return None if self.method == "greedy" else self.lm or self._for_a_graph("train")
+        return None if self.is_greedy else self.lm or self._for_a_graph("train")
 
     @property
     def lexicon_source(self) -> str | None:
-        return None if self.method == "greedy" else self.lexicon or self._for_a_graph("lm")
+        return None if self.is_greedy else self.lexicon or self._for_a_graph("lm")
 
     @property
     def search_weights(self) -> Weights:

@@ -1,36 +1,67 @@
 """The decoding methods behind one interface."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TypeAlias
 
+from asr_core.decoding import greedy, transducer
+from asr_core.decoding.beam import Beam
 from asr_core.decoding.candidates import Candidate, Weights
-from asr_core.decoding.greedy import greedy_search
 from asr_core.decoding.hotwords import Hotwords
 from asr_core.decoding.language import Language
 from asr_core.decoding.prefix_beam import PrefixBeamSearch
+from asr_core.decoding.prefixes import Prefixes
 from asr_core.decoding.rescoring import add_attention_scores
 from asr_core.errors import Refused
-from asr_core.layers import Encoding, SpeechModel
+from asr_core.layers import Encoding, SpeechModel, Transducer
+from asr_core.layers.transducer import transducer_of
+from asr_core.tokenizer import Tokenizer
 
 # Gives each utterance's candidates. The first weights guide it; the others may be tried on them.
 Search: TypeAlias = Callable[[Encoding, Sequence[Weights]], list[list[Candidate]]]
 
 
+def can_decode(model: SpeechModel) -> bool:
+    return model.has_ctc or transducer_of(model) is not None
+
+
+def beam_method(model: SpeechModel) -> str:
+    """The method for a language model or hotwords, if none is named."""
+    return "modified_beam" if transducer_of(model) else "prefix_beam"
+
+
+def head_for(model: SpeechModel, method: str) -> Transducer | None:
+    """The transducer that the method reads, or None if it reads CTC."""
+    if method in ("greedy", "modified_beam") and (head := transducer_of(model)):
+        return head
+    if method == "modified_beam":
+        raise Refused(
+            "decode.method=modified_beam needs a transducer, and this model has none. Use "
+            "prefix_beam, or train with model.joiner_dim above 0."
+        )
+    if not model.has_ctc:
+        raise Refused(f"This model has no CTC output, and the method {method} needs one.")
+    return None
+
+
+def search_greedily(
+    head: Transducer | None, encoding: Encoding, tokenizer: Tokenizer
+) -> list[Candidate]:
+    if head:
+        return transducer.greedy_search(head, encoding, tokenizer)
+    paths = greedy.greedy_search(encoding)
+    return [Candidate(tokenizer.decode(path), 0.0, tokens=tuple(path)) for path in paths]
+
+
 def build_search(
     model: SpeechModel, language: Language, hotwords: Hotwords | None = None
 ) -> Search:
-    if not model.has_ctc:
-        raise Refused("This model has no CTC output, and all the searches need one.")
     config, tokenizer = language.config, language.tokenizer
-    if hotwords and config.method in ("greedy", "hlg"):
-        raise Refused(
-            f"The method {config.method} takes no hotwords. Use prefix_beam or attention_rescoring."
-        )
-    if config.method == "greedy":
-        return lambda encoding, weights: [
-            [Candidate(tokenizer.decode(path), 0.0, tokens=tuple(path))]
-            for path in greedy_search(encoding)
-        ]
+    head = head_for(model, config.method)
+    if hotwords and (config.is_greedy or config.method == "hlg"):
+        raise Refused(f"The method {config.method} takes no hotwords. Use {beam_method(model)}.")
+    if config.is_greedy:
+        return lambda encoding, _: [[x] for x in search_greedily(head, encoding, tokenizer)]
     if language.graph is not None:
         from asr_core.decoding.hlg import GraphSearch
 
@@ -44,6 +75,8 @@ def build_search(
             "none. Use prefix_beam, or train with model.decoder_layers above 0."
         )
     words = language.words(hotwords.words if hotwords else ())
+    if head:
+        return partial(_modified_beam, head, Prefixes(tokenizer, words, hotwords), config.beam)
     beam_search = PrefixBeamSearch(tokenizer, words, config.beam, hotwords)
 
     def search(encoding: Encoding, weights: Sequence[Weights]) -> list[list[Candidate]]:
@@ -53,3 +86,11 @@ def build_search(
         return list(found)
 
     return search
+
+
+def _modified_beam(
+    head: Transducer, prefixes: Prefixes, size: int, encoding: Encoding, weights: Sequence[Weights]
+) -> list[list[Candidate]]:
+    beams = [Beam(prefixes, size, weights[0], head.decoder.start) for _ in encoding.lengths]
+    transducer.advance(head, encoding, beams)
+    return [beam.candidates() for beam in beams]

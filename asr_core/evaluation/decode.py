@@ -17,9 +17,8 @@ from asr_core.data.augment import Augmentation
 from asr_core.data.batch import Examples
 from asr_core.data.manifest import Manifest
 from asr_core.decoding.candidates import Weights, best_text, choose_weights, weight_grid
-from asr_core.decoding.greedy import greedy_search
 from asr_core.decoding.language import Language
-from asr_core.decoding.search import Search, build_search
+from asr_core.decoding.search import Search, build_search, head_for, search_greedily
 from asr_core.distributed.group import Group
 from asr_core.errors import Refused
 from asr_core.evaluation import results
@@ -28,6 +27,7 @@ from asr_core.evaluation.rating import rate_of
 from asr_core.evaluation.runner import Prediction, evaluating, not_decoded, run_set
 from asr_core.layers import SpeechModel
 from asr_core.layers.speech_model import building_for
+from asr_core.layers.streaming import choose_chunks
 from asr_core.losses.tally import Sums
 from asr_core.optim import precision
 from asr_core.run.crashes import CrashLog
@@ -87,6 +87,7 @@ def decode_sets(
             with building_for(checkpoint.folder), under_the_cap(memory, build):
                 model = build().to(group.device)
                 load_for_use(checkpoint, model, cfg.decode.weights)
+                choose_chunks(model, cfg.decode.chunk_ms)
                 return model, build_search(model, language)
 
         model, search = group.together_untimed(load)
@@ -100,8 +101,8 @@ def decode_sets(
                     batch = examples.batch(group.device, step)
                     encoding = model(batch.features, batch.feature_lengths)
                     found = search(encoding, weights)
-                texts = map(tokenizer.decode, greedy_search(encoding))
-                return list(zip(texts, found, strict=True)), Sums()
+                    greedy = search_greedily(head_for(model, "greedy"), encoding, tokenizer)
+                return [(x.text, y) for x, y in zip(greedy, found, strict=True)], Sums()
 
             batcher = batchers.for_evaluation(readers[name], model, compute)
             at_step = partial(compute, step=checkpoint.step)
@@ -177,8 +178,11 @@ class _Job:
             settings["weights"] = "ema"
         if (rate := rate_of(manifest)) != WER:
             settings["rate"] = rate.name
+        if cfg.decode.chunk_ms:
+            settings["chunk_ms"] = cfg.decode.chunk_ms
         if method != "greedy":
-            search = {k: v for k, v in asdict(cfg.decode).items() if k not in ("weights", "name")}
+            apart = ("weights", "name", "chunk_ms")
+            search = {k: v for k, v in asdict(cfg.decode).items() if k not in apart}
             settings["decode"], settings["language"] = search, self.language_digest
             settings["dev"] = [each.fingerprint for each in self.dev.values()]
         return {
@@ -191,4 +195,5 @@ class _Job:
 
 
 def _suffix(cfg: RunConfig) -> str:
-    return f"__{cfg.decode.name}" if cfg.decode.name else ""
+    parts = cfg.decode.chunk_ms and f"{cfg.decode.chunk_ms}ms", cfg.decode.name
+    return "".join(f"__{part}" for part in parts if part)

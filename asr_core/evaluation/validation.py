@@ -12,7 +12,7 @@ from torch import Tensor
 
 from asr_core.batching.batcher import Batcher
 from asr_core.data.batch import Batch, Examples
-from asr_core.decoding.greedy import greedy_search
+from asr_core.decoding.search import can_decode, head_for, search_greedily
 from asr_core.distributed.group import Group
 from asr_core.errors import Refused
 from asr_core.evaluation.runner import Prediction, evaluating, not_decoded, run_set
@@ -34,7 +34,7 @@ _SAMPLES = 3
 
 @dataclass(frozen=True)
 class Validation:
-    """A recipe's own, in place of greedy CTC decoding.
+    """A recipe's own, in place of greedy decoding.
 
     `predict(model, batch)` gives an output for each utterance. It may be called again for the
     same ones. `score` is given those of the whole set. Without it they must be texts, and are
@@ -70,7 +70,9 @@ class Measure:
 
     @property
     def gives_text(self) -> bool:
-        return self.own.score is None if self.own else bool(self.tokenizer and self.model.has_ctc)
+        return (
+            self.own.score is None if self.own else bool(self.tokenizer and can_decode(self.model))
+        )
 
     @property
     def certain_scores(self) -> list[str]:
@@ -94,10 +96,11 @@ class Measure:
         if self.own:
             made.clear()
             return _one_each(self.own.predict(self.model, batch), len(batch.ids))
-        if not (self.tokenizer and self.model.has_ctc):
+        if not (self.tokenizer and can_decode(self.model)):
             return [None] * len(batch.ids)
         encoding = made[0] if made else self.model(batch.features, batch.feature_lengths)
-        return [self.tokenizer.decode(path) for path in greedy_search(encoding)]
+        head = head_for(self.model, "greedy")
+        return [each.text for each in search_greedily(head, encoding, self.tokenizer)]
 
 
 def validate(

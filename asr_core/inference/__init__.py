@@ -5,14 +5,17 @@ from asr_core.inference.audit import Finding
 from asr_core.inference.export import export_model
 from asr_core.inference.loading import load_model
 from asr_core.inference.recognizer import Recognizer
+from asr_core.inference.stream import Partial, Stream
 from asr_core.inference.transcript import Segment, Transcript
 from asr_core.inference.words import Word
 
 __all__ = [
     "Finding",
     "Line",
+    "Partial",
     "Recognizer",
     "Segment",
+    "Stream",
     "Transcript",
     "Word",
     "export_model",

@@ -12,7 +12,7 @@ from asr_core.data.features import FeatureConfig, FeatureExtractor
 from asr_core.decoding.config import DecodeConfig
 from asr_core.decoding.hotwords import Hotwords
 from asr_core.decoding.language import Language
-from asr_core.decoding.search import build_search
+from asr_core.decoding.search import beam_method, build_search
 from asr_core.distributed.group import select_device
 from asr_core.errors import Refused, require, require_choice
 from asr_core.inference.alignment import Line, align
@@ -21,10 +21,12 @@ from asr_core.inference.cleaning import cleaning
 from asr_core.inference.listener import SHORTEST_WINDOW_SECONDS, Listener, Progress
 from asr_core.inference.recordings import Audio
 from asr_core.inference.script import Speller
+from asr_core.inference.stream import Stream, Streams
 from asr_core.inference.timeline import Timeline
 from asr_core.inference.transcript import Segment, Transcript
 from asr_core.inference.transcription import Transcriber
 from asr_core.lattices.install import require_k2
+from asr_core.layers import streaming
 from asr_core.lines import read_lines
 from asr_core.run.memory import set_library_defaults
 from asr_core.stored.store import open_model
@@ -60,8 +62,6 @@ class Recognizer:
         if {"checkpoint", "average", "stop_after", "name"} & decode.keys():
             raise Refused("A Recognizer decodes with the model it is given. See `asr average`.")
         phrases = [] if hotwords is None else _lines(hotwords)
-        if decode.get("lm") or decode.get("lexicon") or phrases:
-            decode.setdefault("method", "prefix_beam")
         config = DecodeConfig(**decode)
         if config.method == "hlg":
             require_k2("The method hlg", device)
@@ -69,6 +69,9 @@ class Recognizer:
         checkpoint, chosen = open_model(model), select_device(device, 0, 1)
         loaded = load_model(checkpoint, trust_code=trust_code, weights=config.weights)
         self._model, tokenizer = loaded.to(chosen).eval(), checkpoint.tokenizer
+        streaming.choose_chunks(self._model, config.chunk_ms)
+        if "method" not in decode and (config.lm or config.lexicon or phrases):
+            config.method = beam_method(self._model)
         text = TextConfig(**checkpoint.config["text"])
         text.rules = text_rules_of(checkpoint.config)
         self._speller, language = Speller(tokenizer, text), Language(config, tokenizer, text)
@@ -79,6 +82,7 @@ class Recognizer:
         self._listener = Listener(self._model, extractor, chosen, *sizes)
         self._transcriber = Transcriber(self._listener, tokenizer, search, config.search_weights)
         self._auditor = Auditor(self._listener, tokenizer, self._speller)
+        self._streams = Streams(self._model, extractor, language, favoured)
 
     def transcribe(self, audio: Audio, sampling_rate: int | None = None) -> str:
         """`audio` is a file, or samples as (time,) or (time, channels) with their rate."""
@@ -106,6 +110,15 @@ class Recognizer:
         if isinstance(recordings, str | Path):
             raise Refused("recognize_all takes a list of recordings. For one, call recognize.")
         return self._transcriber.transcripts(recordings, sampling_rate, progress)
+
+    @property
+    def can_stream(self) -> bool:
+        """Whether the model was trained with model.streaming."""
+        return streaming.can_stream(self._model)
+
+    def stream(self, sampling_rate: int) -> Stream:
+        """For audio that comes piece by piece. Without a `chunk_ms` it has the model's smallest."""
+        return self._streams.open(sampling_rate)
 
     def align(
         self,

@@ -18,6 +18,7 @@ from asr_core.errors import Refused
 log = logging.getLogger(__name__)
 Audio = str | Path | ArrayLike
 _BLOCK = 1 << 16
+_SHAPES = "Samples must be (time,) or (time, channels), with a sampling_rate."
 
 
 class Recording(NamedTuple):
@@ -51,14 +52,20 @@ def opened(audio: Audio, rate: int | None) -> Iterator[Recording]:
 
 
 def of_samples(audio: ArrayLike, rate: int | None) -> Recording:
+    if not rate or rate < 0:
+        raise Refused(_SHAPES)
+    whole = audio_files.mono(as_channels(audio))
+    return Recording(np.split(whole, range(_BLOCK, len(whole), _BLOCK)), rate, len(whole))
+
+
+def as_channels(audio: ArrayLike) -> np.ndarray:
+    """(time,) or (time, channels), of floats or integers -> (channels, time), from -1 to 1."""
     samples = np.asarray(audio)
     if np.issubdtype(samples.dtype, np.signedinteger):
         samples = samples / -float(np.iinfo(samples.dtype).min)
-    is_shaped = samples.ndim == 1 or (samples.ndim == 2 and 0 < samples.shape[1] <= 64)
-    if not rate or rate < 0 or not is_shaped:
-        raise Refused("Samples must be (time,) or (time, channels), with a sampling_rate.")
-    whole = _finite(audio_files.mono(samples.T))
-    return Recording(np.split(whole, range(_BLOCK, len(whole), _BLOCK)), rate, len(whole))
+    if not (samples.ndim == 1 or (samples.ndim == 2 and 0 < samples.shape[1] <= 64)):
+        raise Refused(_SHAPES)
+    return _finite(np.atleast_2d(samples.T))
 
 
 def _finite(samples: Samples) -> Samples:

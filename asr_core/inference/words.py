@@ -1,11 +1,12 @@
 """Words with their times and confidences, from a path through the frames."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from asr_core.decoding.candidates import Emission
 from asr_core.decoding.forced import Floats, Path
 from asr_core.text.scripts import word_spans
 from asr_core.tokenizer import WORD_START
@@ -56,8 +57,20 @@ def timed(words: Iterable[Spelling], path: Path, starts: Floats, ends: Floats) -
     return found
 
 
+def emitted(
+    words: Iterable[Spelling], emissions: Sequence[Emission], time_of: Callable[[int], float]
+) -> list[Word]:
+    """For a search that says when each token came. `time_of` gives a frame's start."""
+    found = []
+    for word in words:
+        own = emissions[word.first : word.end]
+        times = float(time_of(own[0].frame)), float(time_of(own[-1].frame + 1))
+        found.append(Word(word.text, *times, math.exp(min(x.log_prob for x in own)), word.spaced))
+    return found
+
+
 def drawn_out(words: Sequence[Word], limit: float) -> list[Word]:
-    """CTC marks a sound, and not how long it lasts. So each word gets some of the time after it.
+    """A token marks a sound, not how long it lasts. So each word gets some of the time after it.
 
     No two overlap, even if they share a token, as Chinese characters may.
     """

@@ -65,9 +65,9 @@ class _Sum(torch.autograd.Function):
         rows = torch.arange(inside.size(1), device=inside.device)[:, None]
         times = torch.arange(inside.size(2), device=inside.device)
         is_last = (rows == counts[:, None, None]) & (times == lengths[:, None, None] - 1) & inside
-        up = tokens.where(inside & F.pad(inside[:, 1:], (0, 0, 0, 1)), _NEVER)
-        on = blanks.where(inside & F.pad(inside[:, :, 1:], (0, 1)), _NEVER)
-        out = blanks.where(is_last, _NEVER)
+        up = torch.where(inside & F.pad(inside[:, 1:], (0, 0, 0, 1)), tokens, _NEVER)
+        on = torch.where(inside & F.pad(inside[:, :, 1:], (0, 1)), blanks, _NEVER)
+        out = torch.where(is_last, blanks, _NEVER)
         to_here, from_here = walk(up, on, out, counts, lengths)
         totals = from_here[:, 0, 0]
         to_here -= totals.nan_to_num(neginf=0.0)[:, None, None]

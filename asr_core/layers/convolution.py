@@ -49,7 +49,9 @@ class ConvolutionModule(nn.Module):
         """The centred convolution of frames that come late by its reach."""
         reach, time = self.depthwise.kernel_size[0] // 2, x.size(1)
         if step := streaming.current():
-            return self._convolve(step.with_past("convolution", x, 2 * reach)).narrow(1, reach, time)
+            return self._convolve(step.with_past("convolution", x, 2 * reach)).narrow(
+                1, reach, time
+            )
         return self._convolve(F.pad(x, (0, 0, reach, 0))).narrow(1, 0, time)
 
     def _convolve(self, x: Tensor) -> Tensor:

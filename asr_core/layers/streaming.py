@@ -7,8 +7,9 @@ the packed layout: the layers that mix frames ask for their past, and no other n
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -68,11 +69,15 @@ class Chunking:
         return Chunks(chunk_ms // FRAME_MS, max(self._lefts))
 
 
+def can_stream(model: nn.Module) -> bool:
+    return isinstance(getattr(model, "chunking", None), Chunking)
+
+
 def chunking_of(model: nn.Module) -> Chunking:
-    if isinstance(found := getattr(model, "chunking", None), Chunking):
-        return found
+    if can_stream(model):
+        return cast(Chunking, model.chunking)
     raise Refused(
-        "This model cannot stream or decode in chunks: it was not trained with model.streaming=true."
+        "This model cannot stream, or decode in chunks: it was trained without model.streaming."
     )
 
 
@@ -108,18 +113,14 @@ class Step:
         return joined
 
 
-_current: Step | None = None  # not a ContextVar, which compiled code could not read
-
-
-def current() -> Step | None:
-    return _current
+_current = ContextVar[Step | None]("step", default=None)  # each thread may have a stream
+current = _current.get
 
 
 @contextmanager
 def stepping(step: Step) -> Iterator[None]:
-    global _current
-    _current = step
+    token = _current.set(step)
     try:
         yield
     finally:
-        _current = None
+        _current.reset(token)

@@ -20,7 +20,7 @@ class StatelessDecoder(nn.Module):
         super().__init__()
         require(dim % _GROUP == 0, "model.joiner_dim", dim, f"a multiple of {_GROUP}")
         require(context > 0, "model.context_size", context, "above 0")
-        self.context = context
+        self.context, self.start = context, (*[NO_TOKEN] * (context - 1), BLANK)
         self.embedding = nn.Embedding(vocab_size, dim)
         self.convolution = nn.Conv1d(dim, dim, context, groups=dim // _GROUP, bias=False)
 

@@ -1,15 +1,24 @@
 # @package _global_
 # The tiny model with a transducer, trained on two views, for a CPU. Chosen on AN4's dev speakers.
 defaults:
-  - tiny
-  - override /optim: madam
-  - _self_
+  - override /optim: muon
+  - override /schedule: linear
 
 exp_dir: exp/${recipe}/tiny_transducer
 model:
+  dim: 96
+  heads: 4
+  hidden_dim: 384
+  layers: 4
+  kernel_size: 7
+  subsampling_channels: 32
+  conv_norm: true
   attention_locality: 1.0
+  shallow_start: true
+  decoder_layers: 0
   joiner_dim: 96
   context_size: 1
+  dropout: 0.1
 loss:
   ctc_weight: 1.0
   consistency_weight: 0.2
@@ -17,17 +26,32 @@ loss:
 tokenizer:
   kind: bpe
   vocab_size: 64
+features:
+  normalize: utterance
 data:
   speeds: [0.85, 0.9, 0.95, 1.0, 1.05, 1.1, 1.15]
   spec_augment:
     probability: 0.9
+    time_warp: 0
+    frequency_masks: 2
+    frequency_mask_bins: 15
+    time_masks: 10
+    time_mask_frames: 10
+    time_mask_fraction: 0.1
 optim:
-  lr: 2.0e-3
+  lr: 4.0e-3
 schedule:
-  hold_steps: 2800
-  decay_steps: 4000
+  warmup_steps: 200
+  decay_steps: 4800
 train:
   batch_seconds: 16
-  max_steps: 7000
+  max_steps: 5000
+  max_epochs: null
   log_every_steps: 250
   validate_every_steps: 500
+  validate_every_epochs: null
+decode:
+  method: modified_beam
+  beam: 8
+  lm: train
+  lexicon: lm

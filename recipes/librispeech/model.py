@@ -86,7 +86,9 @@ class Conformer(layers.SpeechModel):
                 layers.Joiner(cfg.dim, cfg.joiner_dim, cfg.joiner_dim, vocab_size),
                 prune_range=cfg.prune_range,
             )
-        self.chunking = layers.Chunking(cfg.chunk_ms, cfg.left_context_ms) if cfg.streaming else None
+        self.chunking = (
+            layers.Chunking(cfg.chunk_ms, cfg.left_context_ms) if cfg.streaming else None
+        )
         self._floats_per_frame = cfg.layers * (25 * cfg.dim + 5 * cfg.hidden_dim)
         if cfg.shallow_start:
             self._start_shallow()
@@ -104,6 +106,8 @@ class Conformer(layers.SpeechModel):
             if ".project." in name:  # the last layer of each residual branch
                 parameter.mul_(0.1)
         self.ctc_output.bias[BLANK] = 3.0
+        if transducer := self.transducer:
+            transducer.joiner.output.bias[BLANK] = transducer.simple_decoder.bias[BLANK] = 6.0
 
     def output_lengths(self, lengths: Tensor) -> Tensor:
         return self.subsampling.output_lengths(lengths)

@@ -8,8 +8,9 @@ from asr_core.checkpoint.source import load_model
 from asr_core.checkpoint.tensors import model_tensors, uses_average
 from asr_core.data.features import FeatureConfig
 from asr_core.errors import Refused, require_choice
+from asr_core.inference.export.graphs import require_onnx
 from asr_core.inference.export.hugging_face import write_for_transformers
-from asr_core.inference.export.onnx import require_onnx, write_onnx
+from asr_core.inference.export.onnx import loader_for, write_onnx
 from asr_core.layers.waveform_model import WaveformModel
 from asr_core.stored.fairseq import FairseqFile
 from asr_core.stored.store import open_model
@@ -21,12 +22,14 @@ def export_model(
     *,
     format: str | None = None,
     int8: bool = False,
+    chunk_ms: int | None = None,
     trust_code: bool = False,
     weights: str | None = None,
 ) -> str:
     """Write `folder` whole or not at all, and return a few sentences on what it holds.
 
     The default `format` is transformers for the wav2vec 2.0 family, and plain for all others.
+    With `chunk_ms`, the ONNX graphs are those of a streaming transducer.
     """
     folder = Path(folder).expanduser()
     if format is not None:
@@ -35,6 +38,8 @@ def export_model(
         require_onnx()
     elif int8:
         raise Refused("Only ONNX models are written in int8. Add --format onnx.")
+    elif chunk_ms is not None:
+        raise Refused("Only ONNX models are written for one size of chunk. Add --format onnx.")
     files.require_unused(folder)
     checkpoint = open_model(model)
     if format == "plain" and isinstance(checkpoint, FairseqFile):
@@ -53,8 +58,6 @@ def export_model(
                 f"{done}, for transformers' {write_for_transformers(loaded, checkpoint, partial)}."
             )
         features = FeatureConfig(**checkpoint.config["features"])
-        checked = write_onnx(loaded, features, checkpoint.tokenizer, partial, int8=int8)
-    if features.kind == "waveform":
-        return f"{done}, for ONNX Runtime, with samples at {features.sampling_rate} Hz. {checked}"
-    settings = f"sample_rate={features.sampling_rate}, feature_dim={features.num_bins}"
-    return f"{done}, for sherpa-onnx's from_zipformer_ctc({settings}). {checked}"
+        tokenizer = checkpoint.tokenizer
+        checked = write_onnx(loaded, features, tokenizer, partial, int8=int8, chunk_ms=chunk_ms)
+    return f"{done}, for {loader_for(loaded, features, chunk_ms)}. {checked}"

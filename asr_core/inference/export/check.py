@@ -1,33 +1,35 @@
-"""Comparing an ONNX graph with the model that it was made from, at many lengths."""
+"""Comparing ONNX graphs with the model that they were made from, at many lengths."""
 
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from asr_core.audio import Samples
 from asr_core.data.features import FeatureConfig, FeatureExtractor
-from asr_core.layers import SpeechModel
+from asr_core.inference.export.deployed import Online
+from asr_core.inference.export.graphs import Graph
+from asr_core.inference.hearing import LOOKAHEAD, SUBSAMPLING
+from asr_core.layers import Encoding, SpeechModel
+from asr_core.layers.transducer import transducer_of
 
-INPUTS, OUTPUTS = ["x", "x_lens"], ["log_probs", "log_probs_len"]
 # In seconds. The first is too short for any frame, and the second gives one or two.
 _BATCHES = ([0.01], [0.08], [0.93], [4.21, 0.01, 2.57], [7.04, 11.3], [30.0])
 _PADDING = -23.03  # sherpa-onnx's
 
 
 @torch.no_grad()
-def compare(path: Path, model: SpeechModel, features: FeatureConfig) -> dict[float, np.ndarray]:
+def compare(
+    paths: list[Path], model: SpeechModel, features: FeatureConfig, online: Online | None
+) -> dict[float, np.ndarray]:
     """For each length, how each frame's probabilities differ: half the sum, so at most 1.
 
-    The graph gets padded batches, and torch each recording alone.
+    The graphs get padded batches, a chunk at a time if `online`; torch gets each recording whole.
     """
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
-    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    encoder, *head = map(Graph, paths)
     own, plain = FeatureExtractor(features), FeatureExtractor(replace(features, normalize="none"))
     gaps = {}
     for batch in _BATCHES:
@@ -35,15 +37,39 @@ def compare(path: Path, model: SpeechModel, features: FeatureConfig) -> dict[flo
         rows = [x[: features.shape(seconds)[0]] for x, seconds in zip(sounds, batch, strict=True)]
         x = pad_sequence(rows, batch_first=True, padding_value=_PADDING)
         inputs = x[:, :, 0] if features.kind == "waveform" else x, torch.tensor([*map(len, rows)])
-        outputs = session.run(OUTPUTS, {k: v.numpy() for k, v in zip(INPUTS, inputs, strict=True)})
-        for seconds, row, log_probs, frames in zip(batch, rows, *outputs, strict=True):
+        outputs = _in_chunks(encoder, online, *inputs) if online else encoder(*inputs)
+        for seconds, row, found, frames in zip(batch, rows, *outputs, strict=True):
             wanted = model(own.normalized(row)[None], torch.tensor([len(row)]))
-            if frames != wanted.lengths[0]:
+            if frames != wanted.lengths[0] and not online:
                 raise ValueError(f"{seconds:g} s give {frames} frames, not {wanted.lengths[0]}")
-            theirs, ours = np.exp(log_probs[:frames]), wanted.log_probs[0, :frames].exp().numpy()
             if frames:
-                gaps[seconds] = np.nan_to_num(np.abs(theirs - ours).sum(-1) / 2, nan=1.0)
+                theirs, ours = _probabilities(found[:frames], head, wanted, model)
+                gaps[seconds] = ((theirs - ours).abs().sum(1) / 2).nan_to_num(1.0).numpy()
     return gaps
+
+
+def _in_chunks(encoder: Graph, online: Online, x: Tensor, lengths: Tensor) -> list[Tensor]:
+    """An unfinished last chunk is left out, as in sherpa-onnx."""
+    caches, stride = online.empty_caches(len(x)), SUBSAMPLING * online.chunks.size
+    found = [torch.zeros(len(x), 0, online.joiner.output.in_features)]
+    for start in range(0, x.size(1) - online.features + 1, stride):
+        chunk = x[:, start : start + online.features]
+        frames, *caches = encoder(chunk, *caches, torch.full_like(lengths, start))
+        found.append(frames)
+    return [torch.cat(found, 1), (lengths - LOOKAHEAD).clamp(min=0) // stride * online.chunks.size]
+
+
+def _probabilities(
+    found: Tensor, graphs: list[Graph], wanted: Encoding, model: SpeechModel
+) -> tuple[Tensor, Tensor]:
+    """The graphs' and torch's. A transducer's are those after one made-up token for each frame."""
+    if not (head := transducer_of(model)):
+        return found.exp(), wanted.log_probs[0, : len(found)].exp()
+    tokens = torch.arange(1, len(found)) * 7 % head.joiner.output.out_features
+    (contexts,), (decoder, joiner) = head.decoder.contexts(tokens[None]), graphs
+    frames = head.joiner.from_encoder(wanted.hidden[0, : len(found)])
+    ours = head.joiner(frames, head.predict(contexts))
+    return joiner(found, *decoder(contexts))[0].softmax(1), ours.softmax(1)
 
 
 def _babble(seconds: float, rate: int) -> Samples:

@@ -1,157 +1,133 @@
-"""A CTC model as an ONNX graph, which is checked against torch before it is handed over."""
+"""A model as ONNX graphs, which are checked against torch before they are handed over."""
 
-import importlib.util
-import logging
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
 
-from asr_core import __version__, files
+from asr_core import files
 from asr_core.data.features import FeatureConfig
 from asr_core.errors import Refused
-from asr_core.inference.export.check import INPUTS, OUTPUTS, compare
-from asr_core.layers import SpeechModel, lora, padding_mask, portable
-from asr_core.oom import is_out_of_memory
+from asr_core.inference.export.check import compare
+from asr_core.inference.export.deployed import Decoder, Offline, Online
+from asr_core.inference.export.graphs import explained, quantize, refusal, write_graph
+from asr_core.inference.hearing import SUBSAMPLING, check_streams
+from asr_core.layers import SpeechModel, Transducer, lora
+from asr_core.layers.streaming import chunking_of, choose_chunks
+from asr_core.layers.transducer import transducer_of
 from asr_core.tokenizer import Tokenizer
 
-MODEL, QUANTIZED, TOKENS = "model.onnx", "model.int8.onnx", "tokens.txt"
-_MOST_BYTES = 1900 << 20  # one file holds 2 GiB; a larger model has its weights beside it
 # Rounding alone can move one frame of a large model by 0.005, so it is the mean that tells.
 _MOST_MEAN, _MOST_IN_A_FRAME, _MOST_IN_INT8 = 1e-3, 0.05, 0.25
 
 
-def require_onnx() -> None:
-    if not all(map(importlib.util.find_spec, ("onnx", "onnxruntime", "onnxscript"))):
-        raise Refused(
-            "--format onnx needs more packages. Run `pip install '.[onnx]'` in a checkout of "
-            "asr-core, or `pip install onnx onnxruntime onnxscript`."
-        )
-
-
 def write_onnx(
-    model: SpeechModel, features: FeatureConfig, tokenizer: Tokenizer, folder: Path, *, int8: bool
+    model: SpeechModel,
+    features: FeatureConfig,
+    tokenizer: Tokenizer,
+    folder: Path,
+    *,
+    int8: bool,
+    chunk_ms: int | None = None,
 ) -> str:
     """Return what the check has found."""
-    if not model.has_ctc:
-        raise Refused("This model has no CTC output, and the ONNX export needs one.")
     lora.merge_adapters(model)
-    is_large = sum(each.nbytes for each in model.parameters()) > _MOST_BYTES
-    with _explained("it cannot be written as ONNX"):
-        program = _trace(_Deployed(model, features).eval(), features)
-        program.save(folder / MODEL, external_data=is_large)
-    with _explained("the ONNX graph fails"):
-        gaps = compare(folder / MODEL, model, features)
+    head, online = transducer_of(model), None
+    if not (head or model.has_ctc):
+        raise Refused("This model has no CTC output or transducer, and the ONNX export needs one.")
+    names = ("encoder", "decoder", "joiner") if head else ("model",)
+    paths = [folder / f"{name}.onnx" for name in names]
+    if chunk_ms is None:
+        _write_offline(paths[0], model, features)
+    elif head:
+        chunks = chunking_of(model).of(chunk_ms)
+        check_streams(model, features, chunks)
+        choose_chunks(model, chunk_ms)
+        _write_online(paths[0], online := Online(model, head, features.num_bins, chunks), features)
+    else:
+        raise Refused("Only a transducer is exported for streaming. Leave --chunk-ms out.")
+    if head:
+        _write_head(*paths[1:], head=head)
+        scored = zip(tokenizer.pieces, tokenizer.scores, strict=True)
+        files.write_text(folder / "bpe.vocab", "".join(f"{x}\t{y:g}\n" for x, y in scored))
+    lines = (f"{piece} {token}\n" for token, piece in enumerate(tokenizer.pieces))
+    files.write_text(folder / "tokens.txt", "".join(lines))
+
+    with explained("the ONNX graph fails"):
+        found = _judge(compare(paths, model, features, online))
+    if int8:
+        mean = _mean(compare(list(map(quantize, paths)), model, features, online))
+        if mean > _MOST_IN_INT8:
+            raise Refused(f"In int8 the probabilities are off by {mean:.2g}. Export without it.")
+        found += f" Those of {'*' if head else 'model'}.int8.onnx differ by {mean:.1g}."
+    return found
+
+
+def loader_for(model: SpeechModel, features: FeatureConfig, chunk_ms: int | None) -> str:
+    """What runs the graphs."""
+    if features.kind == "waveform":
+        return f"ONNX Runtime, with samples at {features.sampling_rate} Hz"
+    kind = "OnlineRecognizer" if chunk_ms else "OfflineRecognizer"
+    method = f"{kind}.from_transducer" if transducer_of(model) else "from_zipformer_ctc"
+    settings = f"sample_rate={features.sampling_rate}, feature_dim={features.num_bins}"
+    return f"sherpa-onnx's {method}({settings})"
+
+
+def _judge(gaps: dict[float, np.ndarray]) -> str:
     for seconds, gap in gaps.items():
         if gap.mean() > _MOST_MEAN or gap.max() > _MOST_IN_A_FRAME:
-            raise _refusal(f"at {seconds:g} s the graph's probabilities are off by {gap.max():.2g}")
-    found = f"From {min(gaps):g} to {max(gaps):g} s, its probabilities differ from torch's by "
-    found += f"{_mean(gaps):.1g} on average."
-    if int8:
-        _quantize(folder, is_large)
-        if (mean := _mean(compare(folder / QUANTIZED, model, features))) > _MOST_IN_INT8:
-            raise Refused(f"In int8 the probabilities are off by {mean:.2g}. Export without it.")
-        found += f" Those of {QUANTIZED} differ by {mean:.1g}."
-    lines = (f"{piece} {token}\n" for token, piece in enumerate(tokenizer.pieces))
-    files.write_text(folder / TOKENS, "".join(lines))
-    return found
+            raise refusal(f"at {seconds:g} s the graph's probabilities are off by {gap.max():.2g}")
+    return (
+        f"From {min(gaps):g} to {max(gaps):g} s, its probabilities differ from torch's by "
+        f"{_mean(gaps):.1g} on average."
+    )
 
 
 def _mean(gaps: dict[float, np.ndarray]) -> float:
     return float(np.concatenate([*gaps.values()]).mean())
 
 
-class _Deployed(nn.Module):
-    """Takes a padded batch of what any runtime has: plain log-mel features, or samples."""
-
-    def __init__(self, model: SpeechModel, features: FeatureConfig) -> None:
-        super().__init__()
-        self.model, self._features = model, features
-
-    def forward(self, x: Tensor, x_lens: Tensor) -> tuple[Tensor, Tensor]:
-        if self._features.kind == "waveform":
-            x = x[:, :, None]
-        padding = padding_mask(x_lens, x)[:, :, None]
-        x = x.masked_fill(padding, 0.0)
-        if self._features.normalize == "utterance":  # as `FeatureExtractor.normalized`
-            frames = x_lens[:, None, None].clamp(min=1)
-            x = (x - x.sum(1, keepdim=True) / frames).masked_fill(padding, 0.0)
-            variance = x.square().sum((1, 2), keepdim=True) / (frames * x.size(2) - 1).clamp(min=1)
-            x = x / variance.sqrt().clamp(min=1e-3)
-        encoding = self.model(x, x_lens)
-        return encoding.log_probs, encoding.lengths
+def _about(features: FeatureConfig) -> dict[str, object]:
+    bins = features.shape(1)[1]
+    return {"kind": features.kind, "sample_rate": features.sampling_rate, "feature_dim": bins}
 
 
-def _trace(deployed: _Deployed, features: FeatureConfig) -> Any:
-    """With two rows of unequal lengths, since a size of 1 would be taken for a constant."""
+def _write_offline(path: Path, model: SpeechModel, features: FeatureConfig) -> None:
     time, bins = features.shape(2.03)
     x = torch.randn(2, time) if features.kind == "waveform" else torch.randn(2, time, bins)
-    free = torch.export.Dim.DYNAMIC
-    with portable.switched_on(), torch.no_grad(), _quiet():
-        program: Any = torch.onnx.export(
-            deployed,
-            (x, torch.tensor([time, time // 2])),
-            input_names=INPUTS,
-            output_names=OUTPUTS,
-            dynamic_shapes=({0: free, 1: free}, {0: free}),
-            dynamo=True,
-            verbose=False,
-        )
-    about = {"kind": features.kind, "sample_rate": features.sampling_rate, "feature_dim": bins}
-    program.model.metadata_props.update({key: str(value) for key, value in about.items()})
-    program.model.doc_string = f"A CTC model from asr-core {__version__}"
-    for node in program.model.graph.all_nodes():
-        node.metadata_props.clear()  # stack traces, with the user's paths
-    return program
+    inputs = {"x": (x, [0, 1]), "x_lens": (torch.tensor([time, time // 2]), [0])}
+    outputs, about = ["log_probs", "log_probs_len"], _about(features)
+    if transducer_of(model):
+        outputs, about["model_type"] = ["encoder_out", "encoder_out_lens"], "conformer"
+    write_graph(path, Offline(model, features), inputs, outputs, about)
 
 
-def _quantize(folder: Path, is_large: bool) -> None:
-    from onnxruntime.quantization import QuantType, quantize_dynamic
-
-    with _quiet():
-        quantize_dynamic(
-            folder / MODEL,
-            folder / QUANTIZED,
-            op_types_to_quantize=["MatMul"],
-            per_channel=True,
-            reduce_range=True,  # or sums overflow on x86 processors without VNNI
-            weight_type=QuantType.QInt8,
-            use_external_data_format=is_large,
-        )
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """The exporter warns of much that concerns no model of ours. The check is what counts."""
-    before = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logging.disable(before)
+def _write_online(path: Path, online: Online, features: FeatureConfig) -> None:
+    batch, stride = 3, SUBSAMPLING * online.chunks.size
+    attention, convolution = online.empty_caches(batch)
+    inputs = {
+        "x": (torch.randn(batch, online.features, features.num_bins), [0]),
+        "attn_cache": (attention, [2]),
+        "cnn_cache": (convolution, [2]),
+        "processed_lens": (stride * torch.arange(batch), [0]),
+    }
+    about = _about(features) | {
+        "model_type": "conformer",
+        "num_encoder_layers": online.layers,
+        "T": online.features,
+        "decode_chunk_len": stride,
+        "left_context": online.chunks.left,
+        "encoder_dim": online.dim,
+        "cnn_module_kernel": online.reach + 1,
+        "pad_length": online.features - stride,
+    }
+    write_graph(path, online, inputs, ["encoder_out", "new_attn_cache", "new_cnn_cache"], about)
 
 
-@contextmanager
-def _explained(problem: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # the exporter and the runtime raise all kinds
-        if isinstance(error, OSError) or is_out_of_memory(error):
-            raise
-        cause = error.__cause__ or error
-        said = str(cause).strip().partition("\n")[0][:300]
-        raise _refusal(f"{problem} ({type(cause).__name__}: {said})") from error
-
-
-def _refusal(problem: str) -> Refused:
-    return Refused(
-        f"This model cannot be carried over: {problem}. Its forward pass must not branch on "
-        "lengths or values, or loop over them. Nothing has been written."
-    )
+def _write_head(decoder: Path, joiner: Path, *, head: Transducer) -> None:
+    (vocab_size, dim), context = head.joiner.output.weight.shape, head.decoder.context
+    inputs = {"y": (torch.tensor([head.decoder.start] * 3), [0])}
+    about = {"vocab_size": vocab_size, "context_size": context}
+    write_graph(decoder, Decoder(head), inputs, ["decoder_out"], about)
+    inputs = {name: (torch.randn(3, dim), [0]) for name in ("encoder_out", "decoder_out")}
+    write_graph(joiner, head.joiner, inputs, ["logit"], {"joiner_dim": dim})

@@ -1,0 +1,2 @@
+name: custom
+target: asr_core.optim.Muon

@@ -1,0 +1,144 @@
+"""The pruned transducer loss against a sum over every path, and against k2 where that is."""
+
+from itertools import combinations
+
+import pytest
+import torch
+
+from asr_core.lattices.pruned import Grid, band_of, pruned_loss, simple_loss
+
+VOCABULARY, DIM = 7, 6
+# Tokens and frames: an empty transcript, one frame, more tokens than frames, fewer than the band.
+SMALL = [(0, 3), (2, 1), (5, 3), (1, 4), (4, 6), (0, 1), (6, 5)]
+
+
+class Case:
+    def __init__(self, sizes, seed=0, dtype=torch.float64):
+        torch.manual_seed(seed)
+        self.counts, self.lengths = map(torch.tensor, zip(*sizes, strict=True))
+        rows, frames = int(self.counts.max()) + 1, int(self.lengths.max())
+        self.tokens = torch.randint(1, VOCABULARY, (len(sizes), rows - 1))
+        shapes = (frames, VOCABULARY), (rows, VOCABULARY), (frames, DIM), (rows, DIM)
+        self.leaves = [2 * torch.randn(len(sizes), *shape, dtype=dtype) for shape in shapes]
+        self.leaves.append(torch.randn(DIM, VOCABULARY, dtype=dtype))
+        for each in self.leaves:
+            each.requires_grad_()
+        self.am, self.lm, self.encoded, self.decoded, self.weight = self.leaves
+        self.grid = Grid.of(self.tokens, self.counts, self.lengths, frames)
+
+    def join(self, frames, rows):
+        return (frames + rows).tanh() @ self.weight
+
+    def losses(self, width, band=None):
+        simple, shares = simple_loss(self.am, self.lm, self.grid, 0.25)
+        band = band_of(shares, self.grid, width) if band is None else band
+        return simple, pruned_loss(self.encoded, self.decoded, self.join, band, self.grid), band
+
+    def by_every_path(self, row, log_probs, band=None):
+        """`log_probs` is (frames, rows, vocabulary)."""
+        count, length, paths = int(self.counts[row]), int(self.lengths[row]), []
+        for emitting in combinations(range(length - 1 + count), count):
+            s, arcs = 0, []
+            for move in range(length + count):
+                if band is not None and s not in band[row, move - s]:
+                    break
+                arcs.append(log_probs[move - s, s, self.tokens[row, s] if move in emitting else 0])
+                s += move in emitting
+            else:
+                paths.append(sum(arcs))
+        return -torch.stack(paths).logsumexp(0)
+
+    def assert_same(self, ours, theirs, tolerance):
+        weights = torch.arange(1, len(ours) + 1)
+        torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance)
+        options = {"allow_unused": True, "retain_graph": True}
+        found = [
+            torch.autograd.grad((x * weights).sum(), self.leaves, **options) for x in (ours, theirs)
+        ]
+        for a, b in zip(*found, strict=True):
+            assert (a is None) == (b is None)
+            assert a is None or (a - b).norm() < tolerance * b.norm()
+
+
+@pytest.mark.parametrize("seed, width", [(0, 3), (1, 3), (2, 4), (3, 20)])
+def test_both_losses_and_their_gradients_are_those_of_a_sum_over_every_path(seed, width):
+    case = Case(SMALL, seed)
+    simple, pruned, band = case.losses(width)
+    smoothed = 0.75 * (case.am[:, :, None] + case.lm[:, None]).log_softmax(3)
+    smoothed = smoothed + 0.25 * case.lm[:, None].log_softmax(3)
+    joined = case.join(case.encoded[:, :, None], case.decoded[:, None]).log_softmax(3)
+
+    def summed(log_probs, band=None):
+        return torch.stack([case.by_every_path(*each, band) for each in enumerate(log_probs)])
+
+    case.assert_same(simple, summed(smoothed), 1e-10)
+    case.assert_same(pruned, summed(joined, band), 1e-10)
+    cost = pruned - summed(joined)
+    assert cost.min() > -1e-10 and (cost.max() < 1e-10) == (width == 20)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_an_utterance_has_the_same_losses_alone_as_among_others(seed):
+    torch.manual_seed(seed)
+    lengths = torch.randint(8, 40, (6,)).tolist()
+    case = Case([(int(torch.randint(2 * n, ())), n) for n in lengths], seed)
+    together = torch.stack(case.losses(4)[:2], 1)
+    for row, (count, length) in enumerate(zip(case.counts, case.lengths, strict=True)):
+        here = slice(row, row + 1)
+        grid = Grid.of(case.tokens[here, :count], case.counts[here], case.lengths[here], length)
+        am, encoded = (x[here, :length] for x in (case.am, case.encoded))
+        lm, decoded = (x[here, : count + 1] for x in (case.lm, case.decoded))
+        simple, shares = simple_loss(am, lm, grid, 0.25)
+        pruned = pruned_loss(encoded, decoded, case.join, band_of(shares, grid, 4), grid)
+        torch.testing.assert_close(torch.cat([simple, pruned]), together[row])
+    assert together.isfinite().all()
+
+
+def test_more_tokens_than_the_band_can_climb_give_infinity_and_spare_the_neighbours():
+    case = Case([(7, 3), (6, 3)])
+    pruned = case.losses(3)[1]
+    assert pruned[0] == torch.inf and pruned[1].isfinite()
+    pruned[1].backward()
+    assert case.encoded.grad.isfinite().all() and not case.encoded.grad[0].any()
+
+
+@pytest.mark.parametrize("leaf", [0, 2])
+def test_a_nan_is_not_hidden(leaf):
+    case = Case([(3, 9), (3, 9)])
+    case.leaves[leaf].data[0, 4] = torch.nan
+    total = sum(case.losses(3)[:2])
+    assert total.isfinite().tolist() == [False, True]
+
+
+def test_float32_is_near_float64_on_a_long_utterance():
+    wide, narrow = Case([(80, 400)]), Case([(80, 400)], dtype=torch.float32)
+    narrow.tokens, narrow.grid = wide.tokens, wide.grid
+    for low, high in zip(narrow.leaves, wide.leaves, strict=True):
+        low.data.copy_(high)
+    *exact, band = wide.losses(5)
+    sum(exact).backward()
+    sum(rounded := narrow.losses(5, band)[:2]).backward()
+    torch.testing.assert_close(torch.cat(rounded).double(), torch.cat(exact), rtol=1e-6, atol=0)
+    for low, high in zip(narrow.leaves, wide.leaves, strict=True):
+        assert (low.grad - high.grad).norm() < 1e-5 * high.grad.norm()
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("sizes", [[*SMALL, (3, 8)], [(30, 90), (12, 70), (0, 20), (25, 14)]])
+def test_the_losses_the_band_and_the_gradients_are_k2s(sizes, seed):
+    """k2 asserts that the padded batch has no more tokens than frames."""
+    k2, case, width = pytest.importorskip("k2"), Case(sizes, seed), 4
+    zeros = torch.zeros_like(case.counts)
+    boundary = torch.stack([zeros, zeros, case.counts, case.lengths], 1)
+    known = {"symbols": case.tokens, "termination_symbol": 0, "boundary": boundary}
+    known["reduction"] = "none"
+    theirs, shares = k2.rnnt_loss_smoothed(
+        case.lm, case.am, lm_only_scale=0.25, am_only_scale=0.0, return_grad=True, **known
+    )
+    ranges = k2.get_rnnt_prune_ranges(*shares, boundary, width)
+    logits = case.join(*k2.do_rnnt_pruning(case.encoded, case.decoded, ranges))
+    simple, pruned, band = case.losses(width)
+    is_real = torch.arange(band.size(1)) < case.lengths[:, None]
+    assert band[is_real].equal(ranges[is_real])
+    case.assert_same(simple, theirs, 1e-7)
+    case.assert_same(pruned, k2.rnnt_loss_pruned(logits, ranges=ranges, **known), 1e-7)
