@@ -70,8 +70,25 @@ def trained(tmp_path_factory, beeps):
     }
     options |= {"tokenizer__kind": "bpe", "tokenizer__vocab_size": 20, "data__augment": False}
     options |= {"train__validate_every_steps": 10, "checkpoint__every_steps": 10}
+    return _shared(tmp_path_factory, "trained", beeps, options)
+
+
+@pytest.fixture(scope="session")
+def transducer(tmp_path_factory, beeps):
+    """A transducer that has learnt the same corpus, and can stream."""
+    options = {"+exp": "tiny_transducer", "train__max_steps": 160, "optim__lr": 2e-2}
+    options |= {"schedule__warmup_steps": 10, "schedule__decay_steps": 200, "model__dropout": 0}
+    options |= {"model__layers": 1, "model__decoder_layers": 0, "model__joiner_dim": 16}
+    options |= {"model__context_size": 2, "loss__warmup_steps": 20, "loss__consistency_weight": 0}
+    options |= {"model__streaming": True, "features__normalize": "none", "data__augment": False}
+    options |= {"model__left_context_ms": "[320,960]", "tokenizer__vocab_size": 20}
+    options |= {"train__validate_every_steps": 80, "checkpoint__every_steps": 10}
+    return _shared(tmp_path_factory, "transducer", beeps, options)
+
+
+def _shared(tmp_path_factory, name, corpus, options):
     base = tmp_path_factory.getbasetemp()
-    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "trained"
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / name
     with files.lock_beside(folder):
-        run = Run(folder, beeps, **options)
-        return run if run.steps[-1:] == [220] else run.here()
+        run = Run(folder, corpus, **options)
+        return run if run.steps[-1:] == [options["train__max_steps"]] else run.here()

@@ -52,6 +52,10 @@ MICRO = {
     "train.log_utterances": "true",
 }
 
+TWO_VIEWS = {"loss__consistency_weight": 0.5, "loss__warmup_steps": 4}
+TRANSDUCER = {"model__joiner_dim": 8, "model__decoder_layers": 0, **TWO_VIEWS}
+STREAMING = {"model__streaming": True, "features__normalize": "none"}
+
 
 def write_part(folder, durations, speaker=1, beeps=False, base_pitch=300.0, chapter="1"):
     """A part in LibriSpeech's layout, in which each word is a tone; return its ids.

@@ -26,11 +26,12 @@ import jobs
 from gpu_fast_parts import FastParts
 from gpu_parts import FULL_FLOAT32, Parts, Verdict
 
-_FAST_PARTS = ("compile", "fast_cap", "fast_kill", "fast_curve", "kernels")  # the longest, so first
-PARTS = (*_FAST_PARTS, "tests", "cap", "curves", "kill", "neighbour", "benchmark")
-_ONCE, _NEED_A_GPU = ("tests", "kernels"), ("compile", "kernels")
-_NEED_THE_GPU_ALONE = ("neighbour", "benchmark")
-_MOST_AT_ONCE = 9
+# The longest come first.
+_FAST_PARTS = ("compile", "fast_cap", "fast_kill", "fast_curve", "transducer", "kernels")
+PARTS = (*_FAST_PARTS, "tests", "cap", "curves", "kill", "neighbour", "pruning", "benchmark")
+_ONCE, _NEED_A_GPU = ("tests", "kernels", "pruning"), ("compile", "kernels")
+_NEED_THE_GPU_ALONE = ("neighbour", "pruning", "benchmark")
+_MOST_AT_ONCE = 10
 Check = tuple[str, int]  # a part, and its number of ranks
 
 

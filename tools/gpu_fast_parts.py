@@ -1,14 +1,30 @@
 """The parts of `gpu_check.sh` for the accelerated path."""
 
+import json
+import sys
+
 import numpy as np
 
 from asr_core.drill.comparison import compare
 from asr_core.drill.jobs import wait_for
 
-from gpu_parts import CURVE_POINTS, REDONE, SAVE_EVERY, Parts, Verdict, failure, same_run
+import jobs
+from gpu_parts import (
+    CURVE_POINTS,
+    REDONE,
+    SAVE_EVERY,
+    TOOLS,
+    Parts,
+    Verdict,
+    failure,
+    last_line,
+    same_run,
+)
 from jobs import Job
 
 _ON = "train.accelerate=true"
+_TRANSDUCER = ("model.joiner_dim=96", "loss.consistency_weight=0.2", "loss.warmup_steps=2")
+_SMALL_LOSS = ("--size", "4", "200", "100", "250", "--dim", "128")
 
 
 class FastParts(Parts):
@@ -67,6 +83,25 @@ class FastParts(Parts):
         if not all(job.column("accelerated")):
             return Verdict(False, f"no smaller shape fitted: see {job.output}")
         return same_run(job, self._roomy(), most=1e-3)
+
+    def transducer(self, ranks: int) -> Verdict:
+        """With two views, the accelerated path and its kernel make the plain path's updates."""
+        settings = *self._learning, *_TRANSDUCER, "model.dropout=0", "train.max_steps=3"
+        job = self._once(f"transducer-{ranks}", ranks, *settings, _ON)
+        return same_run(job, self._once("transducer", 1, *settings), most=5e-3)
+
+    def pruning(self, ranks: int) -> Verdict:
+        """The pruned loss meets its goals, and its kernel gives the plain function's value."""
+        output, report = (self._folder / f"pruning.{kind}" for kind in ("txt", "json"))
+        command = [sys.executable, str(TOOLS / "benchmark_transducer.py"), "--json", str(report)]
+        command += ["--device", self._device, *(_SMALL_LOSS if self._device == "cpu" else ())]
+        code = jobs.start(command, output).wait()
+        if not report.exists():
+            return Verdict(False, f"{last_line(output)} See {output}")
+        losses = (figures := json.loads(report.read_text()))["losses"]
+        gap = abs(losses.get("kernel", losses["pruned"])["loss"] / losses["pruned"]["loss"] - 1)
+        times = ", ".join(f"{name} {1000 * x['seconds']:.1f} ms" for name, x in losses.items())
+        return Verdict(not code and gap < 1e-3, f"{last_line(output)}; {times}", figures)
 
     @property
     def _fast_learning(self) -> tuple[str, ...]:

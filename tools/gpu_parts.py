@@ -165,7 +165,7 @@ class Parts:
         command += [f"--basetemp={self._folder / name}", *paths]
         output, environment = self._folder / f"{name}.txt", {"ASR_TEST_DEVICE": self._device}
         code = jobs.start(command, output, cwd=TOOLS.parent, env=os.environ | environment).wait()
-        summary = _last_line(output).rpartition(" in ")[0]
+        summary = last_line(output).rpartition(" in ")[0]
         held = code == 0 and "passed" in summary
         return Verdict(held, summary if held else f"{summary}: see {output}")
 
@@ -179,7 +179,7 @@ class Parts:
         environment = {name: x for name, x in os.environ.items() if name not in FULL_FLOAT32}
         environment["TORCHINDUCTOR_CACHE_DIR"] = str(self._folder / "compiled")
         if jobs.start(command, output, env=environment).wait():
-            return Verdict(False, f"{_last_line(output)} See {output}")
+            return Verdict(False, f"{last_line(output)} See {output}")
         figures = json.loads(report.read_text())
         form = "{loop} {audio_seconds_per_second:.0f} audio s/s at {batch_seconds:g} s"
         finding = ", ".join(form.format(**each) for each in figures["results"])
@@ -258,8 +258,8 @@ def same_run(job: Job, reference: Job, most: float = 1e-4) -> Verdict:
 
 
 def failure(job: Job) -> Verdict:
-    return Verdict(False, f"a run has failed: {_last_line(job.output)[:200]} See {job.output}")
+    return Verdict(False, f"a run has failed: {last_line(job.output)[:200]} See {job.output}")
 
 
-def _last_line(path: Path) -> str:
+def last_line(path: Path) -> str:
     return path.read_text(errors="replace").strip().rpartition("\n")[2]

@@ -12,7 +12,7 @@ _AT_ONCE = {"probesize": "32", "analyzeduration": "0", "max_probe_packets": "1"}
 
 
 def pieces(pipe: BinaryIO, raw_rate: int | None) -> Iterator[tuple[Samples, int]]:
-    """Each is (channels, time), with its rate. `raw_rate` is for bare 16-bit samples of one channel.
+    """Each is (channels, time), with its rate. `raw_rate` is for bare 16-bit mono samples.
 
     `pipe` must be unbuffered, so that a read gives what there is.
     """

@@ -10,7 +10,7 @@ _REMEMBERED = 1 << 14  # more than the updates that are planned ahead have
 
 
 class TokenCounts:
-    """Exact for an item of the set. A made-up one has the tokens per character of the longest text."""
+    """Exact for an item of the set. For a made-up one, by the longest text's tokens a character."""
 
     def __init__(self, reader: Reader) -> None:
         self._manifest, self._tokenizer = reader.manifest, reader.tokenizer

@@ -47,7 +47,7 @@ class TwoViews:
 
 
 def _bounds(how: SpecAugmentConfig, seeds: np.ndarray, frames: np.ndarray, bins: int) -> np.ndarray:
-    """(2, batch, 2 * masks): each mask's start and end, by the rules of `SpecAugmentConfig.draw`."""
+    """(2, batch, 2 * masks): each one's start and end, by `SpecAugmentConfig.draw`'s rules."""
     is_time = np.arange(how.frequency_masks + how.time_masks) >= how.frequency_masks
     numbers = np.arange(1, 1 + 3 * 2 * len(is_time), dtype=np.uint64).reshape(3, 2, 1, -1)
     every = np.broadcast_to(numbers, (3, 2, len(seeds), len(is_time)))

@@ -54,7 +54,7 @@ class Prefixes:
         return parent.children[token]
 
     def candidates(self, scored: Iterable[tuple[Prefix, float]]) -> list[Candidate]:
-        """One for each prefix and its acoustic score. One that may not end here has an `lm` of -inf.
+        """One for each prefix and its acoustic score. If it may not end here, its `lm` is -inf.
 
         If none may, the audio stops inside a word of the lexicon, and that word is left out.
         """

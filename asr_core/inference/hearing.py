@@ -1,4 +1,4 @@
-"""A stream's way from samples to the encoder's frames. Each stage holds only what it still needs."""
+"""A stream's way from samples to the encoder's frames. Each stage holds only what it needs."""
 
 import math
 from collections.abc import Callable

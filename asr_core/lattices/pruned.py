@@ -104,7 +104,7 @@ def pruned_loss(
 
 
 def _rows(table: Tensor, index: Tensor) -> Tensor:
-    """Each utterance's own rows. On a GPU, `gather` would add repeated rows' gradients atomically."""
+    """Each utterance's own. On a GPU, `gather` would add a repeated row's gradients atomically."""
     offsets = table.size(1) * torch.arange(len(table), device=table.device)
     return F.embedding(index + offsets[:, None], table.flatten(0, 1))
 

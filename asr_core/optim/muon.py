@@ -1,4 +1,4 @@
-"""Muon (Jordan et al., 2024) for the matrices, and AdamW for the rest, in one optimizer."""
+"""Muon (Jordan et al., 2024) for the matrices, and Adam for the rest, in one optimizer."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -17,7 +17,8 @@ _ADAMS_RMS = 0.2  # about that of Adam's step, so that one learning rate serves 
 class Muon(torch.optim.Optimizer):
     """A matrix moves along its momentum, once all singular values of that are made about equal.
 
-    torch's own takes nothing but matrices, and works in bf16, which is slow on most CPUs.
+    Only matrices have `weight_decay`; a convolution's weight is one with a row for each output.
+    torch's own Muon takes nothing but matrices, and works in bf16, which is slow on most CPUs.
     """
 
     def __init__(
@@ -29,6 +30,8 @@ class Muon(torch.optim.Optimizer):
         eps: float = 1e-8,
         weight_decay: float = 0.1,
     ) -> None:
+        if min(lr, eps, weight_decay) < 0 or not all(0 <= x < 1 for x in (momentum, *betas)):
+            raise ValueError("momentum and betas must be from 0 to below 1, and none negative")
         options = {"momentum": momentum, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         super().__init__(params, {"lr": lr, **options})
 
@@ -36,7 +39,7 @@ class Muon(torch.optim.Optimizer):
     def step(self, closure: Callable[[], float] | None = None) -> Any:
         loss = torch.enable_grad()(closure)() if closure else None
         for group in self.param_groups:
-            by_shape, others = defaultdict[torch.Size, list[Tensor]](list), []
+            by_shape, others = defaultdict[torch.Size, list[Tensor]](list), list[Tensor]()
             for param in (each for each in group["params"] if each.grad is not None):
                 is_matrix = param.dim() > 1 and min(param.flatten(1).shape) >= _NARROWEST
                 (by_shape[param.shape] if is_matrix else others).append(param)
@@ -57,12 +60,12 @@ class Muon(torch.optim.Optimizer):
         )
 
     def _step_others(self, params: list[Tensor], group: dict[str, Any]) -> None:
-        moments = [self._entries(params, name) for name in ("exp_avg", "exp_avg_sq")]
+        means, squares = (self._entries(params, name) for name in ("exp_avg", "exp_avg_sq"))
         steps = [self.state[each].setdefault("step", torch.zeros(())) for each in params]
-        beta1, beta2 = group["betas"]
-        options = {"beta1": beta1, "beta2": beta2, "lr": group["lr"], "eps": group["eps"]}
-        off = {"amsgrad": False, "maximize": False, "weight_decay": 0.0}
-        adam(params, _gradients(params), *moments, [], steps, foreach=True, **options, **off)
+        options: dict[str, Any] = dict(zip(("beta1", "beta2"), group["betas"], strict=True))
+        options |= {"lr": group["lr"], "eps": group["eps"], "weight_decay": 0.0}
+        options |= {"amsgrad": False, "maximize": False, "foreach": True}
+        adam(params, _gradients(params), means, squares, [], steps, **options)
 
     def _entries(self, params: list[Tensor], name: str) -> list[Tensor]:
         for param in params:

@@ -21,7 +21,7 @@ from asr_core.stored import parts
 from asr_core.stored.ranking import Ranking
 from asr_core.tokenizer import Tokenizer
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 MODEL, OPTIMIZER = "model.safetensors", "optimizer.safetensors"
 EMA, EXTRA = "ema.safetensors", "extra.safetensors"  # the moving average; a recipe's own state
 STATE, CONFIG, TOKENIZER, SOURCE = "state.json", "config.yaml", "tokenizer.model", "model.py"
@@ -52,7 +52,10 @@ class Contents:
         """The lowest that can hold it."""
         state, config = self.state, yaml.safe_load(self.attachments[CONFIG])
         description = json.loads(self.attachments.get(DESCRIPTION, "{}"))
-        if "version" in description or "lora_rank" in (config.get("model") or {}):
+        model = config.get("model") or {}
+        if model.get("joiner_dim") or model.get("streaming"):
+            return 5
+        if "version" in description or "lora_rank" in model:
             return 4
         if "language" in config.get("text", {}):
             return 3

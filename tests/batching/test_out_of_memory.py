@@ -6,7 +6,7 @@ import time
 import psutil
 import pytest
 
-from tests.support import Run, assert_identical, assert_same_objective, write_part
+from tests.support import TRANSDUCER, Run, assert_identical, assert_same_objective, write_part
 
 # Large enough for activations to dwarf the noise in a process's size.
 WIDE = {"model__subsampling_channels": 96, "model__dropout": 0, "train__batch_seconds": 80}
@@ -38,6 +38,14 @@ def test_a_real_cap_on_one_rank_costs_no_utterance(tmp_path, longer_corpus, room
     assert {event["rank"] for event in run.events("oom")} == {1}
     assert sum(run.column("oom_retries")) == run.status["incidents"]["oom"]
     assert_same_objective(run, reference)
+
+
+def test_a_transducer_with_two_views_survives_a_real_cap(tmp_path, longer_corpus, roomy):
+    options = WIDE | TRANSDUCER | {"train__batch_seconds": 50, "train__max_steps": 2}
+    run, reference = (Run(tmp_path / x, longer_corpus, **options) for x in ("capped", "roomy"))
+    run.train(memory__limit_mb=roomy[1] + 70, memory__preflight=False)
+    assert sum(run.column("oom_retries")) and not run.events("set_aside")
+    assert_same_objective(run, reference.here())
 
 
 def test_the_preflight_finds_the_limit_and_a_resume_keeps_it(tmp_path, longer_corpus, roomy):

@@ -41,6 +41,52 @@ def test_sherpa_onnx_hears_our_words_with_its_own_features(tmp_path, trained):
     assert {int(abs(x).max()) for x in tensors if x.dtype == np.int8 and x.ndim == 2} == {64}
 
 
+def transducer_files(folder, suffix=".onnx"):
+    names = ("encoder", "decoder", "joiner")
+    return {x: str(folder / f"{x}{suffix}") for x in names} | {"tokens": str(folder / "tokens.txt")}
+
+
+def test_sherpa_onnx_streams_a_transducer_to_our_words(tmp_path, transducer):
+    options = "--format=onnx", "--chunk-ms=320", "--int8"
+    assert "OnlineRecognizer.from_transducer" in asr(
+        "export", transducer.exp_dir, tmp_path, *options
+    )
+    texts, ours = (
+        [*sentences(2), *sentences(1, words=(40, 41))],
+        Recognizer(transducer.exp_dir, chunk_ms=320),
+    )
+    sounds = [say(text).astype(np.float32) for text in texts]
+    assert [ours.transcribe(sound, RATE) for sound in sounds] == texts
+    for suffix in (".onnx", ".int8.onnx"):
+        theirs = sherpa_onnx.OnlineRecognizer.from_transducer(**transducer_files(tmp_path, suffix))
+        streams = [theirs.create_stream() for _ in sounds]
+        for stream, sound in zip(streams, sounds, strict=True):
+            # It drops an unfinished chunk, so some of the noise before the first beep follows.
+            stream.accept_waveform(RATE, np.concatenate([sound, *[sound[:2000]] * 3]))
+            stream.input_finished()
+        while ready := list(filter(theirs.is_ready, streams)):
+            theirs.decode_streams(ready)
+        assert [theirs.get_result(stream) for stream in streams] == texts
+
+
+@pytest.mark.long
+def test_sherpa_onnx_hears_our_words_with_an_offline_transducer(tmp_path, transducer):
+    assert "OfflineRecognizer" in asr("export", transducer.exp_dir, tmp_path, "--format=onnx")
+    texts, vocabulary = (
+        sentences(3),
+        {"modeling_unit": "bpe", "bpe_vocab": str(tmp_path / "bpe.vocab")},
+    )
+    for options in ({}, {"decoding_method": "modified_beam_search", **vocabulary}):
+        theirs = sherpa_onnx.OfflineRecognizer.from_transducer(
+            **transducer_files(tmp_path), **options
+        )
+        streams = [theirs.create_stream() for _ in texts]
+        for stream, text in zip(streams, texts, strict=True):
+            stream.accept_waveform(RATE, say(text).astype(np.float32))
+        theirs.decode_streams(streams)
+        assert [each.result.text.strip() for each in streams] == texts
+
+
 @pytest.mark.parametrize("frames", [3, 7, 90, 700])
 def test_the_layers_give_the_same_with_their_shortcuts_off(frames):
     module = load_recipe("librispeech")
@@ -114,6 +160,8 @@ def test_what_cannot_be_exported_is_refused_and_leaves_no_folder(tmp_path, train
     command = ["export", trained.exp_dir, tmp_path / "out"]
     assert "no wav2vec 2.0 model" in asr(*command, "--format=transformers", expect=2)
     assert "Add --format onnx" in asr(*command, "--int8", expect=2)
+    assert "Add --format onnx" in asr(*command, "--chunk-ms=320", expect=2)
+    assert "Only a transducer" in asr(*command, "--format=onnx", "--chunk-ms=320", expect=2)
     monkeypatch.setitem(sys.modules, "onnxscript", None)
     assert "pip install '.[onnx]'" in asr(*command, "--format=onnx", expect=2)
     assert not list(tmp_path.iterdir())

@@ -8,7 +8,17 @@ from functools import partial
 import numpy as np
 import torch
 
-from asr_core.kernels import attention, ctc, depthwise, first_layer, masks, moments, spans
+from asr_core.kernels import (
+    attention,
+    ctc,
+    depthwise,
+    first_layer,
+    masks,
+    moments,
+    spans,
+    transducer,
+)
+from asr_core.lattices.pruned import Grid, band_of
 
 FRAMES, TOKENS = [70, 1, 33, 64], [5, 66, 1, 9]
 
@@ -74,6 +84,22 @@ def ctc_case(device, dtype, *, classes=6, frames=(30, 1, 3, 9), counts=(18, 1, 0
     return partial(ctc.ctc, **given, most_tokens=most), partial(ctc.plain_ctc, **given), [logits]
 
 
+def transducer_case(device, dtype, *, frames=(9, 1, 3, 5), counts=(6, 2, 0, 7), width=None):
+    """With a `width`, paths keep to a band."""
+    counts, lengths = torch.tensor(counts), torch.tensor(frames)
+    tokens = torch.ones(len(counts), int(counts.max()), dtype=torch.int64, device=device)
+    grid = Grid.of(tokens, counts, lengths, max(frames))
+    inputs, inside = list(torch.randn(2, *grid.inside.shape).to(device, dtype) - 2), grid.inside
+
+    def plain(*arcs):
+        return transducer.sum_paths(transducer.Arcs(*arcs), inside, grid.counts, grid.lengths)
+
+    if width:
+        band = band_of(plain(*inputs)[1], grid, width).mT
+        inside = inside & torch.zeros_like(inside).scatter(1, band, True)
+    return transducer.accelerated()(lambda *x: plain(*x)[0]), lambda *x: plain(*x)[0], inputs
+
+
 def moments_case(device, dtype):
     def run(function, *tensors):
         x = moments.Moments(*(each.detach().clone() for each in tensors))
@@ -86,7 +112,7 @@ def moments_case(device, dtype):
 
 CASES = {kind: partial(attention_case, kind) for kind in ("relative", "local", "causal", "cross")}
 CASES |= {"depthwise": depthwise_case, "first_layer": first_layer_case, "ctc": ctc_case}
-CASES |= {"moments": moments_case}
+CASES |= {"moments": moments_case, "transducer": transducer_case}
 
 
 def results(function, inputs):
@@ -133,7 +159,7 @@ def compiled(cases):
     found, driver = [], Driver()
     run, triton.JITFunction.run = triton.JITFunction.run, only_compile
     triton.runtime.driver.set_active(driver)
-    for module in (attention, ctc, depthwise, first_layer, moments):
+    for module in (attention, ctc, depthwise, first_layer, moments, transducer):
         module.takes_kernels = lambda x: True
     for name, dtype, sizes in cases:
         kernel, _, inputs = CASES[name]("cpu", getattr(torch, dtype), **sizes)

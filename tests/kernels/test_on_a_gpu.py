@@ -25,6 +25,8 @@ SIZES = [
     ("ctc", torch.float16, {"classes": 29, "frames": [1112, 40], "counts": [650, 20]}),
     ("ctc", torch.float32, {}),
     ("moments", torch.float32, {}),
+    ("transducer", torch.float32, {}),
+    ("transducer", torch.float32, {"frames": [140, 70], "counts": [40, 90], "width": 5}),
 ]
 
 

@@ -30,6 +30,8 @@ def test_each_kernel_equals_its_plain_function_forwards_and_backwards():
         ("depthwise", "float32", {"kernel": 5, "frames": [520, 1, 3]}),
         ("first_layer", "float32", {"channels": 130}),
         ("moments", "float32", {}),
+        ("transducer", "float32", {}),
+        ("transducer", "float32", {"width": 3}),
         ("ctc", "float32", {}),
         ("ctc", "float16", {"classes": 1030, "frames": [5, 2], "counts": [3, 1]}),
     ]
@@ -45,6 +47,7 @@ def test_each_kernel_compiles_within_the_shared_memory_and_without_atomics():
         ("depthwise", "bfloat16", {"kernel": 31, "channels": 512}),
         ("first_layer", "bfloat16", {"channels": 512}),
         ("ctc", "bfloat16", {"classes": 5000, "most": 256}),
+        ("transducer", "float32", {"frames": [1112, 40], "counts": [20, 3]}),
         ("moments", "float32", {}),
     ]
     built = call("compiled", cases)

@@ -39,7 +39,14 @@ def loss_and_gradient(recipe, model, batches):
     return total, frames, {name: param.grad.clone() for name, param in model.named_parameters()}
 
 
-@pytest.mark.parametrize("options", [{}, {"conv_norm": True, "attention_locality": 1.0}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"conv_norm": True, "attention_locality": 1.0},
+        {"joiner_dim": 8, "streaming": True, "chunk_ms": [120], "left_context_ms": [200]},
+    ],
+)
 def test_loss_and_gradient_are_the_same_alone_and_in_a_padded_batch(recipe, options):
     model = small_model(recipe, dropout=0, **options)
     together = pack(examples()).batch(CPU, 1)
@@ -54,8 +61,9 @@ def test_loss_and_gradient_are_the_same_alone_and_in_a_padded_batch(recipe, opti
     )
 
 
-def test_recomputation_keeps_less_and_changes_nothing_even_with_dropout(recipe):
-    model, results, kept = small_model(recipe, dropout=0.2), [], []
+@pytest.mark.parametrize("streaming", [False, True])
+def test_recomputation_keeps_less_and_changes_nothing_even_with_dropout(recipe, streaming):
+    model, results, kept = small_model(recipe, dropout=0.2, streaming=streaming), [], []
     for enabled in (False, True):
         torch.manual_seed(1)
         sizes = []

@@ -13,7 +13,7 @@ from asr_core.inference.export.deployed import Decoder, Offline, Online
 from asr_core.inference.export.graphs import explained, quantize, refusal, write_graph
 from asr_core.inference.hearing import SUBSAMPLING, check_streams
 from asr_core.layers import SpeechModel, Transducer, lora
-from asr_core.layers.streaming import chunking_of, choose_chunks
+from asr_core.layers.streaming import choose_chunks, chunking_of
 from asr_core.layers.transducer import transducer_of
 from asr_core.tokenizer import Tokenizer
 

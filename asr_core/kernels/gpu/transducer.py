@@ -44,7 +44,7 @@ def _walk(
     sums += back.to(tl.int64) * tl.num_programs(0) * rows * frames
     last_blank = _arcs(out + first + count * frames + t, real)
     entering = tl.where(back == 1, last_blank, tl.where(n == 0, 0.0, _NEVER))
-    for step in range(0, count + 1):
+    for step in range(count + 1):
         here = first + tl.where(back == 1, count - step, step) * frames + t
         blanks = _arcs(on + here - 1 + back, real & (n > 0))
         _, reached = tl.associative_scan((blanks, entering), 0, _then)

@@ -1,0 +1,127 @@
+"""The transducer's searches, against trying every alignment."""
+
+import itertools
+from collections import defaultdict
+
+import pytest
+import torch
+
+from asr_core import layers
+from asr_core.decoding.beam import Beam, choices_of
+from asr_core.decoding.candidates import Weights
+from asr_core.decoding.hotwords import Hotwords
+from asr_core.decoding.prefixes import Prefixes
+from asr_core.decoding.transducer import advance, greedy_search
+from asr_core.lm.kneser_ney import estimate
+from asr_core.lm.words import WordModel
+from asr_core.tokenizer import TextConfig
+from tests.exhaustive import (
+    SENTENCES,
+    alignments_by_transcript,
+    random_log_probs,
+    sentence_log_prob,
+    small_tokenizer,
+)
+
+TOKENIZER, TOKENS, WEIGHTS = small_tokenizer(), (0, 3, 4, 5), Weights(0.7, 0.3)
+NGRAM = estimate(map(str.split, SENTENCES), 2)
+
+
+@torch.no_grad()
+def random_case(seed, lengths, context=2):
+    torch.manual_seed(seed)
+    decoder = layers.StatelessDecoder(6, 8, context=context)
+    head = layers.Transducer(decoder, layers.Joiner(8, 8, 8, 6)).requires_grad_(False)
+    for each in head.joiner.parameters():
+        each.normal_(std=0.6)
+    head.joiner.output.bias[1:3] = -50
+    hidden = torch.randn(len(lengths), max(1, *lengths), 8)
+    return head, layers.Encoding(hidden[:, :, :0], torch.tensor(lengths), hidden)
+
+
+def searched(head, encoding, size, ngram=None, lexicon=None, hotwords=None):
+    prefixes = Prefixes(TOKENIZER, WordModel(ngram, lexicon, TextConfig()), hotwords)
+    weights = WEIGHTS if ngram else Weights()
+    beams = [Beam(prefixes, size, weights, head.decoder.start) for _ in encoding.lengths]
+    advance(head, encoding, beams)
+    return [beam.candidates() for beam in beams]
+
+
+def by_transcript(head, hidden):
+    """With the decoder as it is trained: on the whole transcript."""
+    scores, frames = defaultdict(list), head.joiner.from_encoder(hidden)
+    for path in itertools.product(TOKENS, repeat=len(hidden)):
+        tokens = tuple(filter(None, path))
+        predicted = head.predict(head.decoder.contexts(torch.tensor([tokens], dtype=torch.int64)))[
+            0
+        ]
+        rows = [sum(map(bool, path[:time])) for time in range(len(path))]
+        log_probs = head.joiner(frames, predicted[rows]).log_softmax(1)
+        scores[tokens].append(log_probs[range(len(path)), path].sum())
+    return {tokens: float(torch.stack(x).logsumexp(0)) for tokens, x in scores.items()}
+
+
+@pytest.mark.parametrize("context", [1, 2, 3])
+def test_a_wide_beam_sums_every_alignment_and_adds_the_language_model(context):
+    head, encoding = random_case(context, [4], context)
+    expected, (found,) = by_transcript(head, encoding.hidden[0]), searched(head, encoding, 500)
+    assert {x.tokens: x.acoustic for x in found} == pytest.approx(expected, abs=1e-4)
+
+    lexicon = {"A", "AB", "B"}
+    (found,) = searched(head, encoding, 500, NGRAM, lexicon)
+    totals = {
+        tokens: score + 0.7 * sentence_log_prob(NGRAM, words) + 0.3 * len(words)
+        for tokens, score in expected.items()
+        if lexicon.issuperset(words := TOKENIZER.decode(tokens).split())
+    }
+    assert {x.tokens: x.total(WEIGHTS) for x in found} == pytest.approx(totals, abs=1e-4)
+    assert found[0].tokens == max(totals, key=totals.get)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_batch_gives_what_each_gives_alone_and_greedy_is_a_beam_of_one(seed):
+    lengths = [17, 0, 30, 1]
+    head, encoding = random_case(seed, lengths)
+    greedy, narrow = greedy_search(head, encoding, TOKENIZER), searched(head, encoding, 1)
+    for row, wide in enumerate(searched(head, encoding, 4)):
+        one = encoding._replace(
+            hidden=encoding.hidden[row, None], lengths=encoding.lengths[row, None]
+        )
+        assert [x.tokens for x in wide] == [x.tokens for x in searched(head, one, 4)[0]]
+        assert greedy[row].tokens == narrow[row][0].tokens
+        times = (torch.tensor(x.emissions) for x in (greedy[row], narrow[row][0]))
+        torch.testing.assert_close(*times)
+    assert any(each.tokens for each in greedy)
+
+
+def test_a_hotword_earns_its_bonus_and_can_win_in_a_narrow_beam():
+    head, encoding = random_case(0, [4])
+    expected = by_transcript(head, encoding.hidden[0])
+    assert searched(head, encoding, 3)[0][0].text != "BAB"
+    (found,) = searched(head, encoding, 500, hotwords=Hotwords(["BAB"], TOKENIZER, 4.0))
+    for each in found:
+        assert each.acoustic == pytest.approx(
+            expected[each.tokens] + 12 * (each.text == "BAB"), abs=1e-4
+        )
+    assert (
+        searched(head, encoding, 3, hotwords=Hotwords(["BAB"], TOKENIZER, 4.0))[0][0].text == "BAB"
+    )
+
+
+def test_on_ctcs_frames_the_beam_merges_repeats():
+    log_probs = random_log_probs(0, 4, 6).index_fill(1, torch.tensor([1, 2]), -50)
+    prefixes = Prefixes(TOKENIZER, WordModel(None, None, TextConfig()), None)
+    beam, found = Beam(prefixes, 500, Weights(), merges_repeats=True), defaultdict(float)
+    for choices in choices_of(log_probs, 6):
+        beam.advance([choices] * len(beam.hypotheses))
+    for each in beam.candidates():
+        found[each.tokens] += torch.e**each.acoustic
+    expected = alignments_by_transcript(log_probs, TOKENS)
+    assert found == pytest.approx({x: float(y.exp().sum()) for x, y in expected.items()})
+
+
+def test_the_decoder_is_a_grouped_convolution_over_embeddings_with_zeros_before_the_start():
+    decoder, tokens = layers.StatelessDecoder(6, 8, context=3), torch.tensor([[4, 5, 3, 5]])
+    embedded = decoder.embedding(torch.nn.functional.pad(tokens, (1, 0))).mT
+    expected = decoder.convolution(torch.nn.functional.pad(embedded, (2, 0))).mT.relu()
+    torch.testing.assert_close(decoder(decoder.contexts(tokens)), expected)
