@@ -9,6 +9,7 @@ from asr_core import files
 
 pytest.register_assert_rewrite("tests.support")
 
+from tests.inference.beeping import write_melodies  # noqa: E402
 from tests.support import Run, kill_job, write_corpus, write_speakers  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -74,16 +75,18 @@ def trained(tmp_path_factory, beeps):
 
 
 @pytest.fixture(scope="session")
-def transducer(tmp_path_factory, beeps):
-    """A transducer that has learnt the same corpus, and can stream."""
-    options = {"+exp": "tiny_transducer", "train__max_steps": 160, "optim__lr": 2e-2}
-    options |= {"schedule__warmup_steps": 10, "schedule__decay_steps": 200, "model__dropout": 0}
-    options |= {"model__layers": 1, "model__decoder_layers": 0, "model__joiner_dim": 16}
+def transducer(tmp_path_factory):
+    """A transducer that has learnt `melodies`, and can stream."""
+    options = {"+exp": "tiny_transducer", "train__max_steps": 150, "optim__lr": 4e-2}
+    options |= {"schedule__warmup_steps": 10, "schedule__decay_steps": 180, "model__dropout": 0}
+    options |= {"model__layers": 1, "model__decoder_layers": 0, "model__joiner_dim": 48}
     options |= {"model__context_size": 2, "loss__warmup_steps": 20, "loss__consistency_weight": 0}
     options |= {"model__streaming": True, "features__normalize": "none", "data__augment": False}
     options |= {"model__left_context_ms": "[320,960]", "tokenizer__vocab_size": 20}
-    options |= {"train__validate_every_steps": 80, "checkpoint__every_steps": 10}
-    return _shared(tmp_path_factory, "transducer", beeps, options)
+    options |= {"train__batch_seconds": 6, "loss__ctc_weight": 0.2, "checkpoint__every_steps": 10}
+    return _shared(
+        tmp_path_factory, "transducer", write_melodies(tmp_path_factory.mktemp("m")), options
+    )
 
 
 def _shared(tmp_path_factory, name, corpus, options):

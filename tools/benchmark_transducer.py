@@ -19,7 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from asr_core.kernels.transducer import Arcs, accelerated, sum_paths
+from asr_core.kernels.transducer import Arcs, accelerated
 from asr_core.lattices.pruned import Grid, band_of, pruned_loss, simple_loss
 from asr_core.tables import format_table
 
@@ -54,7 +54,7 @@ class Losses(nn.Module):
         log_probs = self._join(frames[:, None], rows[:, :, None]).log_softmax(3)
         index = torch.stack([grid.tokens, torch.zeros_like(grid.tokens)], 2)[:, :, None]
         arcs = log_probs.gather(3, index.expand(-1, -1, frames.size(1), -1)).unbind(3)
-        return -sum_paths(Arcs(*arcs), grid.inside, grid.counts, grid.lengths)[0].sum()
+        return -grid.sum_paths(Arcs(*arcs), grid.inside)[0].sum()
 
     def k2(self) -> Tensor:
         import k2

@@ -1,10 +1,11 @@
 """`asr transcribe MODEL -`: the words of standard input, as they are spoken."""
 
 import json
+import shutil
 import signal
 import sys
+import tempfile
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 
 import numpy as np
 
@@ -28,11 +29,19 @@ def transcribe_input(recognizer: Recognizer, kind: str, raw_rate: int | None) ->
     if recognizer.can_stream:
         outputs = _formatted(_heard(recognizer, raw_rate), kind)
     else:
-        raw = sys.stdin.buffer.read() if raw_rate else b""
-        audio = np.frombuffer(raw, "<i2", len(raw) // 2) if raw_rate else Path("/dev/stdin")
-        outputs = iter([recognizer.recognize(audio, raw_rate).format(kind, _NAME)])
+        outputs = iter([_whole(recognizer, raw_rate).format(kind, _NAME)])
     for text in filter(None, outputs):
         print(text, end="", flush=True)
+
+
+def _whole(recognizer: Recognizer, raw_rate: int | None) -> Transcript:
+    if raw_rate:
+        raw = sys.stdin.buffer.read()
+        return recognizer.recognize(np.frombuffer(raw, "<i2", len(raw) // 2), raw_rate)
+    with tempfile.NamedTemporaryFile(prefix=f"{_NAME}-") as copy:
+        shutil.copyfileobj(sys.stdin.buffer, copy)
+        copy.flush()
+        return recognizer.recognize(copy.name)
 
 
 def _heard(recognizer: Recognizer, raw_rate: int | None) -> Heard:
@@ -44,7 +53,7 @@ def _heard(recognizer: Recognizer, raw_rate: int | None) -> Heard:
         is_stopped = True
         signal.signal(signal.SIGINT, signal.SIG_DFL)
 
-    signal.signal(signal.SIGINT, stop)
+    before = signal.signal(signal.SIGINT, stop)
     try:
         with open(sys.stdin.fileno(), "rb", buffering=0, closefd=False) as pipe:
             for samples, rate in live.pieces(pipe, raw_rate):
@@ -56,6 +65,8 @@ def _heard(recognizer: Recognizer, raw_rate: int | None) -> Heard:
         raise Refused(
             f"Cannot read standard input: {error}. Samples without a header need --raw-rate."
         ) from error
+    finally:
+        signal.signal(signal.SIGINT, before)
     if stream is None:
         raise Refused("Standard input has no audio that can be read as it comes. Name the file.")
     yield stream.finish(), stream.seconds

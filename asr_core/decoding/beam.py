@@ -19,7 +19,8 @@ class Hypothesis:
     key: int  # a hash of all its tokens
     context: tuple[int, ...]  # the last of them
     score: float  # acoustic, summed over the alignments that the beam has held
-    emissions: tuple[Emission, ...]  # of the best of those
+    best: float  # that of the best of those alone
+    emissions: tuple[Emission, ...]  # and when it has emitted each token
     held: int = BLANK  # in CTC, the last frame's token, which would be merged with a repeat
 
     @property
@@ -41,7 +42,7 @@ class Beam:
     ) -> None:
         self._prefixes, self.size, self._weights = prefixes, size, weights
         self._merges_repeats = merges_repeats
-        self.hypotheses = [Hypothesis(prefixes.empty(), 0, context, 0.0, ())]
+        self.hypotheses = [Hypothesis(prefixes.empty(), 0, context, 0.0, 0.0, ())]
         self.frames = 0
 
     def advance(self, choices: Iterable[Choices]) -> None:
@@ -51,7 +52,7 @@ class Beam:
             for new in filter(None, (self._after(old, *choice) for choice in own)):
                 if rival := grown.get(key := (new.key, new.held)):
                     total = log_add(new.score, rival.score)
-                    new = new if new.score > rival.score else rival
+                    new = new if new.best > rival.best else rival
                     new.score = total
                 grown[key] = new
         self._keep(heapq.nlargest(self.size, grown.values(), lambda each: each.rank))
@@ -75,15 +76,17 @@ class Beam:
             last.parent = None
 
     def _after(self, old: Hypothesis, token: int, log_prob: float) -> Hypothesis | None:
-        score, held = old.score + log_prob, token if self._merges_repeats else BLANK
-        is_silent = not self._prefixes.surfaces[token] or token == UNKNOWN != held
+        scores = old.score + log_prob, old.best + log_prob
+        held = token if self._merges_repeats else BLANK
+        # A transducer's unknown token is dropped, as in sherpa-onnx.
+        is_silent = not self._prefixes.surfaces[token] or (token == UNKNOWN and held == BLANK)
         if is_silent or token == old.held:
-            return Hypothesis(old.prefix, old.key, old.context, score, old.emissions, held)
+            return Hypothesis(old.prefix, old.key, old.context, *scores, old.emissions, held)
         if not (prefix := self._prefixes.child(old.prefix, token, self._weights)):
             return None
         key, context = hash((old.key, token)), (*old.context, token)[1:]
         emissions = (*old.emissions, Emission(self.frames, log_prob))
-        return Hypothesis(prefix, key, context, score, emissions, held)
+        return Hypothesis(prefix, key, context, *scores, emissions, held)
 
     def _keep(self, hypotheses: list[Hypothesis]) -> None:
         """What is left behind forgets its children, or a stream's tree would grow for ever."""

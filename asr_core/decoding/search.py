@@ -47,9 +47,7 @@ def head_for(model: SpeechModel, method: str) -> Transducer | None:
 def search_greedily(
     head: Transducer | None, encoding: Encoding, tokenizer: Tokenizer
 ) -> list[Candidate]:
-    if head:
-        return transducer.greedy_search(head, encoding, tokenizer)
-    paths = greedy.greedy_search(encoding)
+    paths = transducer.greedy_search(head, encoding) if head else greedy.greedy_search(encoding)
     return [Candidate(tokenizer.decode(path), 0.0, tokens=tuple(path)) for path in paths]
 
 

@@ -69,6 +69,8 @@ class Recognizer:
         checkpoint, chosen = open_model(model), select_device(device, 0, 1)
         loaded = load_model(checkpoint, trust_code=trust_code, weights=config.weights)
         self._model, tokenizer = loaded.to(chosen).eval(), checkpoint.tokenizer
+        if not loaded.has_ctc:
+            raise Refused("This model has no CTC output, and a Recognizer needs one.")
         streaming.choose_chunks(self._model, config.chunk_ms)
         if "method" not in decode and (config.lm or config.lexicon or phrases):
             config.method = beam_method(self._model)

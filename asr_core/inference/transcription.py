@@ -13,7 +13,7 @@ from asr_core.inference.listener import Heard, Listener, Progress
 from asr_core.inference.recordings import Audio
 from asr_core.inference.transcript import Segment, Transcript
 from asr_core.inference.windows import Window
-from asr_core.inference.words import Word, drawn_out, emitted, spellings, text_of, timed
+from asr_core.inference.words import Word, drawn_out, spellings, text_of, timed
 from asr_core.layers import Encoding
 from asr_core.tokenizer import Tokenizer
 
@@ -80,10 +80,9 @@ class Transcriber:
         tokens = best and (best.tokens or self._tokenizer.encode(best.text))
         if not tokens or not heard.scores:
             return []
-        words = spellings([self._surfaces[token] for token in tokens])
-        if best.emissions:
-            return emitted(words, best.emissions, edges.__getitem__)
+        # Also for a transducer's words: one that hears the whole may emit them at any time.
         path = force(heard.scores, [tokens]) or Path.even(len(edges) - 1, len(tokens))
+        words = spellings([self._surfaces[token] for token in tokens])
         return timed(words, path, edges[:-1], edges[1:])
 
 

@@ -23,9 +23,12 @@ class Grid(NamedTuple):
     lengths: Tensor  # (batch,), in frames
     inside: Tensor  # (batch, rows, frames), False in the padding
     real: Tensor  # the places of the frames that are no padding, among batch * frames
+    modified: bool  # whether a token uses up its frame, as in the searches
 
     @classmethod
-    def of(cls, tokens: Tensor, counts: Tensor, lengths: Tensor, frames: int) -> "Grid":
+    def of(
+        cls, tokens: Tensor, counts: Tensor, lengths: Tensor, frames: int, *, modified: bool = False
+    ) -> "Grid":
         """`counts` and `lengths` are best on the CPU, where nothing waits for a GPU."""
         device = tokens.device
         (real,) = (torch.arange(frames) < lengths.cpu()[:, None]).flatten().nonzero(as_tuple=True)
@@ -33,7 +36,22 @@ class Grid(NamedTuple):
         left = counts[:, None] - torch.arange(tokens.size(1) + 1, device=device)
         is_real = torch.arange(frames, device=device) < lengths[:, None]
         tokens = F.pad(tokens, (0, 1)).masked_fill(left <= 0, BLANK)
-        return cls(tokens, counts, lengths, (left >= 0)[:, :, None] & is_real[:, None], real)
+        inside = (left >= 0)[:, :, None] & is_real[:, None]
+        return cls(tokens, counts, lengths, inside, real, modified)
+
+    def sum_paths(self, arcs: Arcs, inside: Tensor) -> tuple[Tensor, Arcs]:
+        """If its columns count blanks, a modified lattice is a regular one with a free last blank."""
+        if not self.modified:
+            return sum_paths(arcs, inside, self.counts, self.lengths)
+        _, rows, frames = inside.shape
+        s, t = (torch.arange(size, device=inside.device) for size in (rows, frames + 1))
+        is_end = (s[:, None] == self.counts[:, None, None]) & (t == self.lengths[:, None, None])
+        tokens, blanks, inside = (F.pad(each, (0, 1)) for each in (*arcs, inside))
+        arcs = Arcs(_sheared(tokens, 1), _sheared(blanks.masked_fill(is_end, 0), 1))
+        columns = self.lengths - self.counts + 1
+        inside = _sheared(inside | is_end, 1) & (t < columns[:, None, None])
+        totals, shares = sum_paths(arcs, inside, self.counts, columns.clamp(min=1))
+        return totals, Arcs(*(_sheared(each, -1)[:, :, :frames] for each in shares))
 
 
 def simple_loss(
@@ -51,7 +69,7 @@ def simple_loss(
         heard = Arcs(_rows(by_frame, grid.tokens), by_frame[:, BLANK, None])
         expected = by_row.gather(2, grid.tokens[:, :, None]), by_row[:, :, BLANK, None]
         arcs = (y.add(x - norms, alpha=1 - lm_scale) for x, y in zip(heard, expected, strict=True))
-        totals, shares = sum_paths(Arcs(*arcs), grid.inside, grid.counts, grid.lengths)
+        totals, shares = grid.sum_paths(Arcs(*arcs), grid.inside)
     return -totals, shares
 
 
@@ -70,7 +88,7 @@ def band_of(shares: Arcs, grid: Grid, width: int) -> Tensor:
     times = torch.arange(frames, device=device)
     first = first.where(times < grid.lengths[:, None] - 1, highest)
     first = first.flip(1).cummin(1).values.flip(1)  # it never falls
-    steepest = (width - 1) * times  # each frame's rows overlap the next one's
+    steepest = times if grid.modified else (width - 1) * times  # so that a path can follow
     first = (first - steepest).flip(1).cummax(1).values.flip(1).clamp(max=0) + steepest
     return first[:, :, None] + torch.arange(width, device=device)
 
@@ -100,7 +118,15 @@ def pruned_loss(
     padded, band = padded.unflatten(0, (batch, frames)).permute(3, 0, 2, 1), band.transpose(1, 2)
     arcs = padded.new_zeros(2, batch, rows, frames).scatter(2, band.expand_as(padded), padded)
     inside = torch.zeros_like(grid.inside).scatter_(1, band, True) & grid.inside
-    return -sum_paths(Arcs(*arcs), inside, grid.counts, grid.lengths)[0]
+    return -grid.sum_paths(Arcs(*arcs), inside)[0]
+
+
+def _sheared(x: Tensor, step: int) -> Tensor:
+    """Row s of (batch, rows, columns) moves left by `step` * s, which is 1 or -1. Zeros come in."""
+    _, rows, columns = x.shape
+    width = columns + rows + step
+    flat = F.pad(F.pad(x, (0, rows)).flatten(1), (0, rows))
+    return flat[:, : rows * width].unflatten(1, (rows, width))[:, :, :columns]
 
 
 def _rows(table: Tensor, index: Tensor) -> Tensor:

@@ -26,10 +26,14 @@ def transducer_loss(
     token_lengths: Tensor,
     *,
     lm_scale: float = 0.25,
+    modified: bool = False,
 ) -> TransducerLosses:
-    """`tokens` is (batch, length). More than `prune_range` - 1 of them a frame give infinity."""
+    """`tokens` is (batch, length). Too many give infinity.
+
+    A frame may emit `prune_range` - 1 of them; or if the loss is `modified` one, as in the searches.
+    """
     hidden, decoder, joiner = encoding.hidden, transducer.decoder, transducer.joiner
-    grid = Grid.of(tokens, token_lengths, encoding.lengths, hidden.size(1))
+    grid = Grid.of(tokens, token_lengths, encoding.lengths, hidden.size(1), modified=modified)
     decoded = decoder(decoder.contexts(tokens))
     cheap = transducer.simple_encoder(hidden), transducer.simple_decoder(decoded)
     simple, shares = simple_loss(*cheap, grid, lm_scale)

@@ -20,12 +20,13 @@ model:
   context_size: 1
   dropout: 0.1
 loss:
+  modified: true
   ctc_weight: 1.0
   consistency_weight: 0.2
   warmup_steps: 1000
 tokenizer:
   kind: bpe
-  vocab_size: 64
+  vocab_size: 200  # on AN4, a piece for nearly each word
 features:
   normalize: utterance
 data:

@@ -38,6 +38,7 @@ class LossConfig:
     den_scale: float = 0.9  # the rest is CTC, without which greedy decoding and validation fail
     ctc_weight: float = 0.2  # of all the above, beside a transducer
     lm_scale: float = 0.25  # the decoder's own share in the transducer's simple loss
+    modified: bool = False  # whether its loss allows only one token in a frame
     consistency_weight: float = 0.0  # above 0, CTC must agree on two views of each utterance
     time_masking: float = 2.5  # of those views, relative to data.spec_augment
     warmup_steps: int = 2000  # of the pruned loss and of consistency
@@ -69,6 +70,10 @@ class Config(RunConfig):
             raise Refused("model.joiner_dim and model.streaming are not for model.pretrained.")
         if self.model.streaming and self.features.normalize == "utterance":
             raise Refused("model.streaming needs features.normalize=none: a stream has no end.")
+        if self.decode.method == "modified_beam" and not self.model.joiner_dim:
+            raise Refused("decode.method=modified_beam needs a transducer: set model.joiner_dim.")
+        if self.decode.chunk_ms and not self.model.streaming:
+            raise Refused("decode.chunk_ms is for a model that has model.streaming=true.")
 
     def check_installed(self, stage: str) -> None:
         if self.model.pretrained:
@@ -92,9 +97,8 @@ def compute_loss(
         loss.total = (1 - cfg.attention_weight) * aligned + cfg.attention_weight * attention
         loss.parts = {cfg.kind: aligned, "attention": attention}
     if transducer := getattr(model, "transducer", None):
-        both = transducer_loss(
-            transducer, encoding, batch.tokens, batch.token_lengths, lm_scale=cfg.lm_scale
-        )
+        known = transducer, encoding, batch.tokens, batch.token_lengths
+        both = transducer_loss(*known, lm_scale=cfg.lm_scale, modified=cfg.modified)
         loss.total = both.mixed(cfg.warmth(batch.step)) + cfg.ctc_weight * loss.total
         loss.parts |= {cfg.kind: aligned, **both._asdict()}
     return loss

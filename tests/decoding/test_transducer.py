@@ -82,16 +82,17 @@ def test_a_wide_beam_sums_every_alignment_and_adds_the_language_model(context):
 def test_a_batch_gives_what_each_gives_alone_and_greedy_is_a_beam_of_one(seed):
     lengths = [17, 0, 30, 1]
     head, encoding = random_case(seed, lengths)
-    greedy, narrow = greedy_search(head, encoding, TOKENIZER), searched(head, encoding, 1)
+    greedy, narrow = greedy_search(head, encoding), searched(head, encoding, 1)
     for row, wide in enumerate(searched(head, encoding, 4)):
         one = encoding._replace(
             hidden=encoding.hidden[row, None], lengths=encoding.lengths[row, None]
         )
         assert [x.tokens for x in wide] == [x.tokens for x in searched(head, one, 4)[0]]
-        assert greedy[row].tokens == narrow[row][0].tokens
-        times = (torch.tensor(x.emissions) for x in (greedy[row], narrow[row][0]))
-        torch.testing.assert_close(*times)
-    assert any(each.tokens for each in greedy)
+        assert tuple(greedy[row]) == narrow[row][0].tokens
+        for each in wide:
+            frames = [emission.frame for emission in each.emissions]
+            assert frames == sorted(set(frames)) and len(frames) == len(each.tokens)
+    assert any(greedy)
 
 
 def test_a_hotword_earns_its_bonus_and_can_win_in_a_narrow_beam():

@@ -16,7 +16,7 @@ from asr_core.inference import Recognizer
 from asr_core.inference.export.onnx import write_onnx
 from asr_core.layers import portable
 from tests.exhaustive import small_tokenizer
-from tests.inference.beeping import RATE, say, sentences
+from tests.inference.beeping import RATE, melodies, say, sentences
 from tests.support import ROOT, Run, asr, load_recipe, write_wav2vec2
 
 
@@ -52,7 +52,7 @@ def test_sherpa_onnx_streams_a_transducer_to_our_words(tmp_path, transducer):
         "export", transducer.exp_dir, tmp_path, *options
     )
     texts, ours = (
-        [*sentences(2), *sentences(1, words=(40, 41))],
+        [*melodies(2), *melodies(1, words=(40, 41))],
         Recognizer(transducer.exp_dir, chunk_ms=320),
     )
     sounds = [say(text).astype(np.float32) for text in texts]
@@ -73,7 +73,7 @@ def test_sherpa_onnx_streams_a_transducer_to_our_words(tmp_path, transducer):
 def test_sherpa_onnx_hears_our_words_with_an_offline_transducer(tmp_path, transducer):
     assert "OfflineRecognizer" in asr("export", transducer.exp_dir, tmp_path, "--format=onnx")
     texts, vocabulary = (
-        sentences(3),
+        melodies(3),
         {"modeling_unit": "bpe", "bpe_vocab": str(tmp_path / "bpe.vocab")},
     )
     for options in ({}, {"decoding_method": "modified_beam_search", **vocabulary}):

@@ -4,6 +4,8 @@ import gc
 import io
 import json
 import os
+import re
+import select
 import signal
 import subprocess
 import sys
@@ -22,8 +24,8 @@ from asr_core.inference.hearing import EncoderStream, FeatureStream, check_strea
 from asr_core.inference.words import text_of
 from asr_core.layers import Chunks
 from asr_core.layers.streaming import choose_chunks
-from tests.inference.beeping import RATE, say, sentences
-from tests.support import ENVIRONMENT, asr, load_recipe
+from tests.inference.beeping import RATE, say, melodies
+from tests.support import ENVIRONMENT, Run, asr, load_recipe
 
 
 def streaming_model(**options):
@@ -110,7 +112,7 @@ def heard(recognizer, pieces):
 def test_words_settle_once_soon_and_at_the_same_times_however_it_is_cut(transducer, method):
     recognizer, (text,) = (
         Recognizer(transducer.exp_dir, method=method, beam=4),
-        sentences(1, 3, (14, 15)),
+        melodies(1, 3, (14, 15)),
     )
     partials = heard(recognizer, np.split(say(text), 70))
     words = [word for each in partials for word in each.settled]
@@ -136,7 +138,7 @@ def test_a_stream_holds_no_more_after_a_minute_than_after_a_few_seconds(transduc
         return size
 
     stream = Recognizer(transducer.exp_dir, method="modified_beam", beam=4).stream(RATE)
-    sound, sizes = say("DO RE MI FA FA MI RE DO"), []
+    sound, sizes = say("DO RE MI FA DO MI RE FA"), []
     for _ in range(15):
         stream.feed(sound)
         held = stream._features._resample, stream._features._extract, stream._encoder
@@ -167,13 +169,15 @@ def encoded(text, kind="WAV"):
 
 def test_standard_input_gives_words_while_it_is_still_open_and_the_rest_at_ctrl_c(transducer):
     command = [sys.executable, "-m", "asr_core.cli", "transcribe", transducer.exp_dir, "-"]
+    command += ["--raw-rate", str(RATE)]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
     with subprocess.Popen(command, env=os.environ | ENVIRONMENT, **pipes) as process:
-        process.stdin.write(encoded("DO RE MI FA"))
+        Run.started.append(process)
+        process.stdin.write(encoded("DO RE MI FA", "RAW"))
         output = b""
         while b"RE" not in output:
-            assert (more := process.stdout.read(100))
-            output += more
+            assert select.select([process.stdout], [], [], 60)[0] and process.poll() is None
+            output += process.stdout.read(100)
         process.send_signal(signal.SIGINT)
         output += process.communicate()[0]
     assert output.startswith(b"stdin\tDO RE MI") and output[-1:] == b"\n" and not process.returncode
@@ -202,7 +206,9 @@ def test_standard_input_in_each_format_and_from_a_model_that_cannot_stream(
     assert [x["word"] for line in lines for x in line["settled"]] == text.split()
     assert lines[0]["pending"] and lines[0]["seconds"] < 1 and not lines[-1]["pending"]
     assert [x.split()[4] for x in run(encoded(text), "--format=ctm").splitlines()] == text.split()
-    assert text in run(encoded(text), "--format=srt", "--chunk-ms=640")
+    assert (
+        re.findall("[A-Z]+", run(encoded(text), "--format=srt", "--chunk-ms=640")) == text.split()
+    )
     for model in (transducer, trained):
         assert piped(model, encoded(text, "RAW"), "--raw-rate=16000") == f"stdin\t{text}\n"
         assert piped(model, encoded(text)) == f"stdin\t{text}\n"

@@ -84,15 +84,17 @@ def ctc_case(device, dtype, *, classes=6, frames=(30, 1, 3, 9), counts=(18, 1, 0
     return partial(ctc.ctc, **given, most_tokens=most), partial(ctc.plain_ctc, **given), [logits]
 
 
-def transducer_case(device, dtype, *, frames=(9, 1, 3, 5), counts=(6, 2, 0, 7), width=None):
+def transducer_case(
+    device, dtype, *, frames=(9, 1, 3, 5), counts=(6, 2, 0, 7), width=None, modified=False
+):
     """With a `width`, paths keep to a band."""
     counts, lengths = torch.tensor(counts), torch.tensor(frames)
     tokens = torch.ones(len(counts), int(counts.max()), dtype=torch.int64, device=device)
-    grid = Grid.of(tokens, counts, lengths, max(frames))
+    grid = Grid.of(tokens, counts, lengths, max(frames), modified=modified)
     inputs, inside = list(torch.randn(2, *grid.inside.shape).to(device, dtype) - 2), grid.inside
 
     def plain(*arcs):
-        return transducer.sum_paths(transducer.Arcs(*arcs), inside, grid.counts, grid.lengths)
+        return grid.sum_paths(transducer.Arcs(*arcs), inside)
 
     if width:
         band = band_of(plain(*inputs)[1], grid, width).mT

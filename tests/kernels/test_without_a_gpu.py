@@ -32,6 +32,7 @@ def test_each_kernel_equals_its_plain_function_forwards_and_backwards():
         ("moments", "float32", {}),
         ("transducer", "float32", {}),
         ("transducer", "float32", {"width": 3}),
+        ("transducer", "float32", {"width": 2, "counts": [6, 1, 0, 2], "modified": True}),
         ("ctc", "float32", {}),
         ("ctc", "float16", {"classes": 1030, "frames": [5, 2], "counts": [3, 1]}),
     ]

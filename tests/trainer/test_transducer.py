@@ -3,7 +3,7 @@
 import pytest
 
 from asr_core.layers import Chunking
-from tests.inference.beeping import record, sentences
+from tests.inference.beeping import record, melodies
 from tests.support import (
     STREAMING,
     TRANSDUCER,
@@ -69,7 +69,7 @@ def test_validation_each_method_and_an_average_decode_it(tmp_path, transducer):
     )
 
     asr("average", run.exp_dir, "--last=2", "-o", tmp_path / "mean")
-    record(tmp_path / "notes.wav", texts := sentences(1))
+    record(tmp_path / "notes.wav", texts := melodies(1))
     words = [
         x.split()
         for x in asr(

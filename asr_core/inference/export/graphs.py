@@ -74,14 +74,19 @@ class Graph:
 
 def quantize(path: Path) -> Path:
     """Write a graph in int8 beside it."""
+    import onnx
     from onnxruntime.quantization import QuantType, quantize_dynamic
 
+    # With one size of chunk the positions' codes are constants too, but no matrices.
+    graph = onnx.load(path, load_external_data=False).graph
+    stacks = {each.name for each in graph.initializer if len(each.dims) > 2}
     smaller = path.with_suffix(".int8.onnx")
     with _quiet():
         quantize_dynamic(
             path,
             smaller,
             op_types_to_quantize=["MatMul"],
+            nodes_to_exclude=[each.name for each in graph.node if stacks & set(each.input)],
             per_channel=True,
             reduce_range=True,  # or sums overflow on x86 processors without VNNI
             weight_type=QuantType.QInt8,
