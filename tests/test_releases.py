@@ -14,7 +14,18 @@ import yaml
 
 from asr_core.data import Manifest
 from asr_core.data.sources import to_lhotse
-from tests.support import FIXTURES, ROOT, Run, asr, audio_of, pretraining, read_lines, write_part
+from tests.support import (
+    FIXTURES,
+    ROOT,
+    STREAMING,
+    TRANSDUCER,
+    Run,
+    asr,
+    audio_of,
+    pretraining,
+    read_lines,
+    write_part,
+)
 
 RECIPES = FIXTURES / "recipes-0.1.0"
 SMALL = {"model__dropout": 0, "model__dim": 8, "model__hidden_dim": 8, "model__layers": 1}
@@ -198,6 +209,21 @@ def test_checkpoints_of_pretraining_and_with_adapters_are_of_version_4_and_go_on
     assert_as_then(run.here(), json.loads((folder / "expected.json").read_text()), 5)
     assert run.state()["format_version"] == 4
     asr("export", folder / "step-00000004", tmp_path / "exported")
+
+
+def streaming_transducer(folder, corpus):
+    return Run(folder, corpus, optim="muon", **SMALL | TRANSDUCER | STREAMING | {"model__dim": 16})
+
+
+def test_a_checkpoint_of_a_streaming_transducer_is_of_version_5_and_goes_on(tmp_path, corpus):
+    folder, run = FIXTURES / "version-5", streaming_transducer(tmp_path, corpus)
+    shutil.copytree(folder / "step-00000004", run.checkpoint(4))
+    expected = json.loads((folder / "expected.json").read_text())
+    assert_as_then(run.here(), expected, 5)
+    assert run.state()["format_version"] == 5
+    audio = audio_of(corpus, "2-1-0004")
+    heard = asr("transcribe", folder / "step-00000004", audio, "--chunk-ms=320")
+    assert heard == expected["transcript"] and heard.split()[1:]
 
 
 def test_a_fine_tuning_run_of_0_6_0_goes_on_without_its_frozen_layers_state(tmp_path, corpus):

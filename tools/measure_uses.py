@@ -154,9 +154,14 @@ def onnx(bench: Bench) -> None:
     print(export_model(bench.model, folder := bench.folder / "onnx", format="onnx", int8=True))
     print(f"torch: WER {wer(bench.texts, ours := bench.singly()):.2f} %")
     sounds = [soundfile.read(each.audio, dtype="float32")[0] for each in bench.utterances]
-    for name in ("model.onnx", "model.int8.onnx"):
-        paths = str(folder / name), str(folder / "tokens.txt")
-        theirs, times = sherpa_onnx.OfflineRecognizer.from_zipformer_ctc(*paths, num_threads=1), []
+    load, tokens = sherpa_onnx.OfflineRecognizer, str(folder / "tokens.txt")
+    names = [
+        x for x in ("model", "encoder", "decoder", "joiner") if (folder / f"{x}.onnx").exists()
+    ]
+    for suffix in (".onnx", ".int8.onnx"):
+        paths, times = [folder / f"{name}{suffix}" for name in names], []
+        build = load.from_transducer if names[1:] else load.from_zipformer_ctc
+        theirs = build(*map(str, paths), tokens, num_threads=1)
         for _ in range(3):
             started, heard = time.perf_counter(), []
             for sound in sounds:
@@ -165,7 +170,7 @@ def onnx(bench: Bench) -> None:
                 heard.append(" ".join(stream.result.text.split()))
             times.append(time.perf_counter() - started)
         print(
-            f"{name}, {(folder / name).stat().st_size / 1e6:.1f} MB: "
+            f"{suffix}, {sum(path.stat().st_size for path in paths) / 1e6:.1f} MB: "
             f"WER {wer(bench.texts, heard):.2f} %, "
             f"{sum(map(str.__eq__, heard, ours))} of {len(ours)} utterances as torch's; real-time "
             f"factor {min(times) * RATE / sum(map(len, sounds)):.4f}"

@@ -40,7 +40,7 @@ class Grid(NamedTuple):
         return cls(tokens, counts, lengths, inside, real, modified)
 
     def sum_paths(self, arcs: Arcs, inside: Tensor) -> tuple[Tensor, Arcs]:
-        """If its columns count blanks, a modified lattice is a regular one with a free last blank."""
+        """With columns that count blanks, a modified lattice is regular, with a free last blank."""
         if not self.modified:
             return sum_paths(arcs, inside, self.counts, self.lengths)
         _, rows, frames = inside.shape

@@ -30,7 +30,7 @@ def transducer_loss(
 ) -> TransducerLosses:
     """`tokens` is (batch, length). Too many give infinity.
 
-    A frame may emit `prune_range` - 1 of them; or if the loss is `modified` one, as in the searches.
+    A frame may emit `prune_range` - 1 of them; or if `modified` one, as in the searches.
     """
     hidden, decoder, joiner = encoding.hidden, transducer.decoder, transducer.joiner
     grid = Grid.of(tokens, token_lengths, encoding.lengths, hidden.size(1), modified=modified)

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from tests.drill.copies import copy_with
-from tests.support import ENVIRONMENT, RECIPE, ROOT, Run, asr, wait_until
+from tests.support import ENVIRONMENT, RECIPE, ROOT, STREAMING, TRANSDUCER, Run, asr, wait_until
 from tests.warm import Warm
 
 # Wide enough for a cap on memory to be felt, and otherwise as small as can be.
@@ -65,6 +65,14 @@ def test_a_sound_recipe_holds_and_the_users_exp_dir_is_untouched(tmp_path, corpu
     assert "Trial 7 of 8: out of memory" in drill.output and not drill.causes
     assert re.search(r"retried [1-9]", drill.output) and "ranks 1 to 2" in drill.output
     assert contents(tmp_path / "exp") == users_run and not drill.scratch_folders
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("more", [{}, STREAMING | {"optim": "muon"}])
+def test_a_transducer_with_two_views_holds(tmp_path, corpus, more):
+    drill = Drilled(tmp_path, corpus, **TRANSDUCER | more).finish(0)
+    levels = ["bit-identical"] * 6 + ["same objective"] * 2
+    assert list(drill.table.values()) == [("held", level) for level in levels]
 
 
 def test_a_graph_that_is_recorded_anew_is_not_taken_for_state(tmp_path, corpus):

@@ -24,7 +24,7 @@ from asr_core.inference.hearing import EncoderStream, FeatureStream, check_strea
 from asr_core.inference.words import text_of
 from asr_core.layers import Chunks
 from asr_core.layers.streaming import choose_chunks
-from tests.inference.beeping import RATE, say, melodies
+from tests.inference.beeping import RATE, melodies, say
 from tests.support import ENVIRONMENT, Run, asr, load_recipe
 
 

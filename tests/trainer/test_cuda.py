@@ -22,7 +22,7 @@ from tests import support
 from tests.data.test_reader import make_reader
 from tests.inference.beeping import RATE, say, sentences
 from tests.seams import train_with
-from tests.support import assert_same_objective, write_part, write_wav2vec2
+from tests.support import STREAMING, TRANSDUCER, assert_same_objective, write_part, write_wav2vec2
 
 KIND = os.environ.get("ASR_TEST_DEVICE", "cuda")
 DEVICE = torch.device("cuda", 0) if KIND == "cuda" else torch.device("cpu")
@@ -53,6 +53,24 @@ def test_a_gpu_trains_resumes_and_decodes(tmp_path, corpus, without_dropout, pre
     assert run.column("loss") == pytest.approx(without_dropout.column("loss"), rel=0.05)
     run.here("decode.py", data__num_workers=1, decode__method="attention_rescoring")
     assert run.result("attention_rescoring")["undecoded"] == 0
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_a_streaming_transducer_with_two_views_trains_as_on_a_cpu(tmp_path, corpus, precision):
+    if KIND == "cuda" and precision == "bf16" and not has_bf16():
+        pytest.skip("needs bf16")
+    options = TRANSDUCER | STREAMING | {"model__dropout": 0, "optim": "muon", "train__max_steps": 3}
+    run = Run(tmp_path / "gpu", corpus, device=KIND, precision=precision, **options).here()
+    reference = Run(tmp_path / "cpu", corpus, **options).here()
+    assert run.column("loss") == pytest.approx(reference.column("loss"), rel=0.05)
+    run.here("decode.py", decode__method="modified_beam", decode__chunk_ms=320)
+    assert run.result("modified_beam__320ms")["undecoded"] == 0
+
+
+def test_a_stream_hears_the_words(transducer):
+    stream = Recognizer(transducer.exp_dir, device=KIND, method="modified_beam").stream(RATE)
+    words = stream.feed(say("DO RE MI FA")).settled + stream.finish().settled
+    assert [word.text for word in words] == ["DO", "RE", "MI", "FA"]
 
 
 def test_a_recipes_own_optimizer_state_and_metrics_train_and_resume_as_on_a_cpu(tmp_path, corpus):

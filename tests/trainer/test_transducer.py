@@ -3,7 +3,7 @@
 import pytest
 
 from asr_core.layers import Chunking
-from tests.inference.beeping import record, melodies
+from tests.inference.beeping import melodies, record
 from tests.support import (
     STREAMING,
     TRANSDUCER,
