@@ -109,6 +109,8 @@ def text_rules_of(saved: Mapping[str, Any]) -> int:
 
 def to_yaml(cfg: RunConfig) -> str:
     settings = asdict(cfg)
+    if cfg.decode.ctc_weight is None:  # as below, but 0 has a meaning
+        del settings["decode"]["ctc_weight"]
     for section, key in _WRITTEN_IF_SET:
         if key in settings.get(section, ()) and not settings[section][key]:
             del settings[section][key]

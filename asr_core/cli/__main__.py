@@ -132,7 +132,7 @@ def _add_transcribe(parser: argparse.ArgumentParser) -> None:
     add("--lm", help="an ARPA model; makes a beam search the default method")
     add("--lexicon", help="a file of the allowed words, or `lm` for those of the model")
     add("--beam", type=int, help="as decode.beam")
-    for name in ("lm-weight", "word-bonus", "attention-weight"):
+    for name in ("lm-weight", "word-bonus", "attention-weight", "ctc-weight"):
         add(f"--{name}", type=float, help=f"as decode.{name.replace('-', '_')}")
 
 

@@ -14,6 +14,7 @@ class Weights(NamedTuple):
     lm_weight: float = 0.5
     word_bonus: float = 0.0
     attention_weight: float = 1.0
+    ctc_weight: float = 0.5
 
 
 class Emission(NamedTuple):
@@ -29,10 +30,11 @@ class Candidate(NamedTuple):
     attention: float = 0.0
     tokens: tuple[int, ...] = ()
     emissions: tuple[Emission, ...] = ()  # of the tokens, if the search knows them
+    ctc: float = 0.0  # of a transducer's candidate
 
     @property
-    def parts(self) -> tuple[float, float, float, float]:
-        return self.acoustic, self.lm, self.words, self.attention
+    def parts(self) -> tuple[float, ...]:
+        return self.acoustic, self.lm, self.words, self.attention, self.ctc
 
     def total(self, weights: Weights) -> float:
         return sum(w * part for w, part in zip((1, *weights), self.parts, strict=True))
@@ -42,6 +44,7 @@ _GRID = {
     "lm_weight": (0.1, 0.2, 0.35, 0.5, 0.7, 1.0, 1.4, 2.0, 2.8),
     "word_bonus": (-2.0, -1.0, 0.0, 1.0, 2.0, 3.0, 4.5),
     "attention_weight": (0.0, 0.1, 0.25, 0.5, 1.0, 2.0, 4.0),
+    "ctc_weight": (0.0, 0.1, 0.25, 0.5, 1.0, 2.0, 4.0),
 }
 
 

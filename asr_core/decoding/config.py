@@ -31,12 +31,13 @@ class DecodeConfig:
     weights: str | None = None  # "ema" or "raw"; None: the moving average, if there is one
     name: str | None = None  # added to the names of the output folders
     chunk_ms: int | None = None  # one that a streaming model was trained with; None: offline
+    ctc_weight: float | None = None  # of CTC's score for the candidates of modified_beam
 
     def __post_init__(self) -> None:
         require_choice("decode.method", self.method, METHODS)
         require_positive("decode", self, "average", "beam", "search_beam", "lattice_beam")
         require_positive("decode", self, "max_active_states", "chunk_ms")
-        require_not_negative("decode", self, "lm_weight", "attention_weight")
+        require_not_negative("decode", self, "lm_weight", "attention_weight", "ctc_weight")
         require(1 <= self.lm_order <= 9, "decode.lm_order", self.lm_order, "from 1 to 9")
         require(math.isfinite(self.word_bonus or 0), "decode.word_bonus", self.word_bonus, "finite")
         if self.weights is not None:
@@ -71,6 +72,8 @@ class DecodeConfig:
         used = ["lm_weight", "word_bonus"] if self.lm_source else []
         if self.method == "attention_rescoring":
             used.append("attention_weight")
+        if self.method == "modified_beam":
+            used.append("ctc_weight")
         return [name for name in used if getattr(self, name) is None]
 
     def _for_a_graph(self, source: str) -> str | None:

@@ -1,4 +1,4 @@
-"""Scoring a search's candidates with the attention decoder."""
+"""Scoring a search's candidates with the attention decoder, or with CTC."""
 
 from collections.abc import Iterable
 
@@ -9,7 +9,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 from asr_core.decoding.candidates import Candidate
 from asr_core.layers import Encoding, padding_mask
-from asr_core.tokenizer import SOS_EOS
+from asr_core.tokenizer import BLANK, SOS_EOS
+
+_IMPOSSIBLE = -1e4  # finite, so that a weight of 0 cancels it
 
 
 def add_attention_scores(
@@ -31,6 +33,25 @@ def add_attention_scores(
         [each._replace(attention=next(scores)) for each in some] if len(some) > 1 else some
         for some in results
     ]
+
+
+def add_ctc_scores(encoding: Encoding, found: Iterable[list[Candidate]]) -> list[list[Candidate]]:
+    """Each is the sum over all of CTC's alignments."""
+    results = []
+    for log_probs, frames, candidates in zip(
+        encoding.log_probs, encoding.lengths.tolist(), found, strict=True
+    ):
+        if len(candidates) > 1:
+            rows = [torch.tensor(each.tokens, dtype=torch.int64) for each in candidates]
+            tokens = pad_sequence(rows, batch_first=True).to(log_probs.device)
+            every = log_probs[:frames, None].expand(-1, len(rows), -1)
+            losses = F.ctc_loss(
+                every, tokens, [frames] * len(rows), [*map(len, rows)], BLANK, "none"
+            )
+            pairs = zip(candidates, losses.neg().clamp(min=_IMPOSSIBLE).tolist(), strict=True)
+            candidates = [each._replace(ctc=score) for each, score in pairs]
+        results.append(candidates)
+    return results
 
 
 def _log_likelihoods(

@@ -1,7 +1,6 @@
 """The decoding methods behind one interface."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import TypeAlias
 
 from asr_core.decoding import greedy, transducer
@@ -11,7 +10,7 @@ from asr_core.decoding.hotwords import Hotwords
 from asr_core.decoding.language import Language
 from asr_core.decoding.prefix_beam import PrefixBeamSearch
 from asr_core.decoding.prefixes import Prefixes
-from asr_core.decoding.rescoring import add_attention_scores
+from asr_core.decoding.rescoring import add_attention_scores, add_ctc_scores
 from asr_core.errors import Refused
 from asr_core.layers import Encoding, SpeechModel, Transducer
 from asr_core.layers.transducer import transducer_of
@@ -74,7 +73,8 @@ def build_search(
         )
     words = language.words(hotwords.words if hotwords else ())
     if head:
-        return partial(_modified_beam, head, Prefixes(tokenizer, words, hotwords), config.beam)
+        asks_ctc = model.has_ctc and config.ctc_weight != 0
+        return _modified_beam(head, Prefixes(tokenizer, words, hotwords), config.beam, asks_ctc)
     beam_search = PrefixBeamSearch(tokenizer, words, config.beam, hotwords)
 
     def search(encoding: Encoding, weights: Sequence[Weights]) -> list[list[Candidate]]:
@@ -86,9 +86,11 @@ def build_search(
     return search
 
 
-def _modified_beam(
-    head: Transducer, prefixes: Prefixes, size: int, encoding: Encoding, weights: Sequence[Weights]
-) -> list[list[Candidate]]:
-    beams = [Beam(prefixes, size, weights[0], head.decoder.start) for _ in encoding.lengths]
-    transducer.advance(head, encoding, beams)
-    return [beam.candidates() for beam in beams]
+def _modified_beam(head: Transducer, prefixes: Prefixes, size: int, asks_ctc: bool) -> Search:
+    def search(encoding: Encoding, weights: Sequence[Weights]) -> list[list[Candidate]]:
+        beams = [Beam(prefixes, size, weights[0], head.decoder.start) for _ in encoding.lengths]
+        transducer.advance(head, encoding, beams)
+        found = [beam.candidates() for beam in beams]
+        return add_ctc_scores(encoding, found) if asks_ctc else found
+
+    return search

@@ -51,8 +51,12 @@ train:
   log_every_steps: 250
   validate_every_steps: 500
   validate_every_epochs: null
+checkpoint:
+  every_steps: 500
+  every_minutes: null  # so that the average is always of the same steps
 decode:
   method: modified_beam
+  average: 3
   beam: 8
   lm: train
   lexicon: lm

@@ -8,9 +8,10 @@ import torch
 
 from asr_core import layers
 from asr_core.decoding.beam import Beam, choices_of
-from asr_core.decoding.candidates import Weights
+from asr_core.decoding.candidates import Candidate, Weights
 from asr_core.decoding.hotwords import Hotwords
 from asr_core.decoding.prefixes import Prefixes
+from asr_core.decoding.rescoring import add_ctc_scores
 from asr_core.decoding.transducer import advance, greedy_search
 from asr_core.lm.kneser_ney import estimate
 from asr_core.lm.words import WordModel
@@ -107,6 +108,17 @@ def test_a_hotword_earns_its_bonus_and_can_win_in_a_narrow_beam():
     assert (
         searched(head, encoding, 3, hotwords=Hotwords(["BAB"], TOKENIZER, 4.0))[0][0].text == "BAB"
     )
+
+
+def test_ctc_scores_each_candidate_by_all_its_alignments():
+    log_probs = random_log_probs(0, 2, 5, 6)
+    expected = alignments_by_transcript(log_probs[1, :4], TOKENS)
+    texts = [(), (3, 4), (5, 5), (3, 4, 4, 4)]  # the last needs six frames
+    candidates = [Candidate("", 0.0, tokens=each) for each in texts]
+    encoding = layers.Encoding(log_probs, torch.tensor([0, 4]), log_probs)
+    _, (*found, impossible) = add_ctc_scores(encoding, [candidates[:1], candidates])
+    assert [x.ctc for x in found] == pytest.approx([float(expected[x].logsumexp(0)) for x in texts[:3]])
+    assert impossible.ctc < -1000 and impossible.total(Weights(ctc_weight=0)) == 0
 
 
 def test_on_ctcs_frames_the_beam_merges_repeats():
