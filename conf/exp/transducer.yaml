@@ -24,5 +24,3 @@ data:
 decode:
   method: modified_beam
   beam: 4
-  lm: null
-  lexicon: null

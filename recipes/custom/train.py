@@ -7,6 +7,7 @@ from functools import partial
 from asr_core.data import Batch, TrainingData, TwoViews, for_two_views
 from asr_core.errors import (
     Refused,
+    require,
     require_choice,
     require_fraction,
     require_not_negative,
@@ -47,8 +48,8 @@ class LossConfig:
         require_choice("loss.kind", self.kind, ("ctc", "mmi"))
         require_positive("loss", self, "lattice_beam", "den_scale")
         require_fraction("loss", self, "attention_weight", "label_smoothing", "lm_scale")
-        require_not_negative("loss", self, "ctc_weight", "consistency_weight", "time_masking")
-        require_not_negative("loss", self, "warmup_steps")
+        require_not_negative("loss", self, "ctc_weight", "consistency_weight")
+        require_not_negative("loss", self, "time_masking", "warmup_steps")
 
     def warmth(self, step: int) -> float:
         return step / self.warmup_steps if step < self.warmup_steps else 1.0
@@ -72,8 +73,9 @@ class Config(RunConfig):
             raise Refused("model.streaming needs features.normalize=none: a stream has no end.")
         if self.decode.method == "modified_beam" and not self.model.joiner_dim:
             raise Refused("decode.method=modified_beam needs a transducer: set model.joiner_dim.")
-        if self.decode.chunk_ms and not self.model.streaming:
-            raise Refused("decode.chunk_ms is for a model that has model.streaming=true.")
+        sizes, chunk_ms = self.model.chunk_ms if self.model.streaming else [], self.decode.chunk_ms
+        expected = f"null, or with model.streaming one of {self.model.chunk_ms}"
+        require(chunk_ms in (None, *sizes), "decode.chunk_ms", chunk_ms, expected)
 
     def check_installed(self, stage: str) -> None:
         if self.model.pretrained:

@@ -117,7 +117,9 @@ def test_ctc_scores_each_candidate_by_all_its_alignments():
     candidates = [Candidate("", 0.0, tokens=each) for each in texts]
     encoding = layers.Encoding(log_probs, torch.tensor([0, 4]), log_probs)
     _, (*found, impossible) = add_ctc_scores(encoding, [candidates[:1], candidates])
-    assert [x.ctc for x in found] == pytest.approx([float(expected[x].logsumexp(0)) for x in texts[:3]])
+    assert [x.ctc for x in found] == pytest.approx(
+        [float(expected[x].logsumexp(0)) for x in texts[:3]]
+    )
     assert impossible.ctc < -1000 and impossible.total(Weights(ctc_weight=0)) == 0
 
 

@@ -149,6 +149,8 @@ def test_a_stream_holds_no_more_after_a_minute_than_after_a_few_seconds(transduc
 def test_what_cannot_stream_is_refused(transducer, trained):
     with pytest.raises(Refused, match=r"without model\.streaming"):
         Recognizer(trained.exp_dir).stream(RATE)
+    with pytest.raises(Refused, match="trained with: 320, 640, 1280"):
+        Recognizer(transducer.exp_dir, chunk_ms=80)
     recognizer = Recognizer(transducer.exp_dir)
     with pytest.raises(Refused, match="sampling_rate"):
         recognizer.stream(0)

@@ -63,10 +63,7 @@ def test_validation_each_method_and_an_average_decode_it(tmp_path, transducer):
     run.here("decode.py", decode__method="ctc_greedy", decode__chunk_ms=640)
     for method in ("greedy", "modified_beam", "greedy__640ms", "ctc_greedy__640ms"):
         assert run.result(method)["wer"] == 0
-    assert (
-        "trained with: 320, 640, 1280"
-        in run.here("decode.py", decode__chunk_ms=80, expect=2).output
-    )
+    assert "one of [320, 640, 1280]" in run.here("decode.py", decode__chunk_ms=80, expect=2).output
 
     asr("average", run.exp_dir, "--last=2", "-o", tmp_path / "mean")
     record(tmp_path / "notes.wav", texts := melodies(1))

@@ -43,7 +43,9 @@ def write_onnx(
         chunks = chunking_of(model).of(chunk_ms)
         check_streams(model, features, chunks)
         choose_chunks(model, chunk_ms)
-        _write_online(paths[0], online := Online(model, head, features.num_bins, chunks), features)
+        with explained("its caches are not those of a conformer"):
+            online = Online(model, head, features.num_bins, chunks)
+        _write_online(paths[0], online, features)
     else:
         raise Refused("Only a transducer is exported for streaming. Leave --chunk-ms out.")
     if head:
