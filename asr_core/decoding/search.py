@@ -88,7 +88,10 @@ def build_search(
 
 def _modified_beam(head: Transducer, prefixes: Prefixes, size: int, asks_ctc: bool) -> Search:
     def search(encoding: Encoding, weights: Sequence[Weights]) -> list[list[Candidate]]:
-        beams = [Beam(prefixes, size, weights[0], head.decoder.start) for _ in encoding.lengths]
+        # The weights are meant for both acoustic scores, and the search has only one of them.
+        final, both = weights[0], 1 + (weights[0].ctc_weight if asks_ctc else 0)
+        guide = Weights(final.lm_weight / both, final.word_bonus / both)
+        beams = [Beam(prefixes, size, guide, head.decoder.start) for _ in encoding.lengths]
         transducer.advance(head, encoding, beams)
         found = [beam.candidates() for beam in beams]
         return add_ctc_scores(encoding, found) if asks_ctc else found
