@@ -10,6 +10,7 @@ from asr_core.decoding.candidates import Candidate, Emission, Weights
 from asr_core.decoding.prefixes import TOKEN_BEAM, Prefix, Prefixes, log_add, ranked
 from asr_core.tokenizer import BLANK, UNKNOWN
 
+_MOST_LETTERS = 100  # in a script without spaces, a stream's one word would never end
 Choices = list[tuple[int, float]]  # the blank and the likely tokens, with their log-probabilities
 
 
@@ -70,6 +71,7 @@ class Beam:
         settled = self.hypotheses[0].prefix.tokens[:count]
         self._keep([x for x in self.hypotheses if x.prefix.tokens[:count] == settled])
         for each in self.hypotheses:
+            each.prefix.letters = each.prefix.letters[-_MOST_LETTERS:]
             each.emissions, last = each.emissions[count:], each.prefix
             for _ in each.emissions:
                 last = last.parent or last

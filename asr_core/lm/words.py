@@ -45,7 +45,7 @@ class WordModel:
         self.lexicon = None if lexicon is None else self._added.union(lexicon)
         self.start: History = ngram.advance((), START) if ngram else ()
         self.ids = ids or (word_ids(ngram, text) if ngram else {})
-        self.outlook = lru_cache(1 << 18)(self._outlook)
+        self.outlook = lru_cache(1 << 18 if ngram or self.lexicon else 0)(self._outlook)
 
     @cached_property
     def is_by_characters(self) -> bool:

@@ -135,6 +135,17 @@ def test_on_ctcs_frames_the_beam_merges_repeats():
     assert found == pytest.approx({x: float(y.exp().sum()) for x, y in expected.items()})
 
 
+def test_a_beam_that_is_settled_forgets_even_within_one_endless_word():
+    prefixes = Prefixes(TOKENIZER, WordModel(None, None, TextConfig()), None)
+    beam, (a, b) = Beam(prefixes, 3, Weights()), map(TOKENIZER.pieces.index, "AB")
+    for frame in range(500):
+        beam.advance([[(0, -9.0), (a, -0.1), (b, -3.0)]] * len(beam.hypotheses))
+        beam.settle(int(frame > 3))
+    (best, *_), sizes = beam.candidates(), [len(x.prefix.letters) for x in beam.hypotheses]
+    assert best.text == "AAAA" and [x.frame for x in best.emissions] == [496, 497, 498, 499]
+    assert sizes == [100] * 3
+
+
 def test_the_decoder_is_a_grouped_convolution_over_embeddings_with_zeros_before_the_start():
     decoder, tokens = layers.StatelessDecoder(6, 8, context=3), torch.tensor([[4, 5, 3, 5]])
     embedded = decoder.embedding(torch.nn.functional.pad(tokens, (1, 0))).mT
