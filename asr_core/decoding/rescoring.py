@@ -45,9 +45,8 @@ def add_ctc_scores(encoding: Encoding, found: Iterable[list[Candidate]]) -> list
             rows = [torch.tensor(each.tokens, dtype=torch.int64) for each in candidates]
             tokens = pad_sequence(rows, batch_first=True).to(log_probs.device)
             every = log_probs[:frames, None].expand(-1, len(rows), -1)
-            losses = F.ctc_loss(
-                every, tokens, [frames] * len(rows), [*map(len, rows)], BLANK, "none"
-            )
+            sizes = torch.full((len(rows),), frames), torch.tensor([*map(len, rows)])
+            losses = F.ctc_loss(every, tokens, *sizes, BLANK, "none")
             pairs = zip(candidates, losses.neg().clamp(min=_IMPOSSIBLE).tolist(), strict=True)
             candidates = [each._replace(ctc=score) for each, score in pairs]
         results.append(candidates)

@@ -45,6 +45,7 @@ def start(folder, *program):
     return Run.started[-1]
 
 
+@pytest.mark.long
 def test_a_cut_holds_and_goes_on_after_a_stop(tmp_path):
     log, results = tmp_path / "output.txt", tmp_path / "campaign" / "results"
     process, first = start(tmp_path, "-m", "tools.campaign"), results / "0000.json"
