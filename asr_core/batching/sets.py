@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from asr_core.batching.batcher import Batcher
-from asr_core.batching.cost import Cost
+from asr_core.batching.cost import Cost, CostWithTokens
 from asr_core.batching.preflight import preflight
 from asr_core.batching.probes import make_probe
 from asr_core.batching.share import Loader
@@ -75,7 +75,7 @@ class Batchers:
             most_seconds = min(most_seconds, CPU_MICRO_BATCH_SECONDS)
         tokens, cost = TokenCounts(reader), Cost(model.utterance_cost)
         if model.token_cost(10.0, 100):
-            cost = Cost(model.utterance_cost, model.token_cost, tokens)
+            cost = CostWithTokens(model.utterance_cost, model.token_cost, tokens)
         loader = Loader(
             reader,
             self.workers,

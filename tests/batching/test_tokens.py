@@ -6,7 +6,7 @@ from itertools import accumulate
 import numpy as np
 import torch
 
-from asr_core.batching.cost import Cost
+from asr_core.batching.cost import CostWithTokens
 from asr_core.data.batch import Example, pack
 from asr_core.data.plan import Item
 from tests.seams import train_with
@@ -39,12 +39,14 @@ def test_the_cost_follows_the_real_peak_from_a_slow_talker_to_a_fast_one():
 
 
 def test_a_micro_batch_is_padded_to_its_most_tokens():
-    cost = Cost(
+    cost = CostWithTokens(
         lambda seconds, _: seconds, lambda seconds, tokens: seconds * tokens, lambda x: x.row
     )
     items = [Item(1, 4.0, 9), Item(1, 3.0, 9), Item(9, 2.0, 9)]
     assert cost.of(items) == 3 * (4 + 4 * 9)
-    assert cost.first_micro_batch(items, 100, math.inf) == items[:2]
+    for limit, count in [(0, 1), (15, 1), (16, 2), (119, 2), (120, 3)]:
+        assert cost.first_micro_batch(items, limit, math.inf) == items[:count]
+    assert cost.first_micro_batch([], 1, math.inf) == []
 
 
 def test_a_run_counts_tokens_and_not_characters(tmp_path, own_corpus):

@@ -157,8 +157,12 @@ def test_the_losses_the_band_and_the_gradients_are_k2s(sizes, modified, seed):
     logits = case.join(*k2.do_rnnt_pruning(case.encoded, case.decoded, ranges))
     simple, pruned, _ = case.losses(width, ranges)
     band = case.losses(width)[2]
-    is_real = torch.arange(band.size(1)) < case.lengths[:, None]
-    # Where two bands hold all paths, rounding decides between them.
-    assert (band == ranges)[is_real].float().mean() > 0.97
+    for row, (count, length) in enumerate(sizes):
+        if count >= width:  # without the neighbours' rows, which k2 lets a band stray into
+            own = shares[0][row, None, :count], shares[1][row, None, : count + 1]
+            alone = k2.get_rnnt_prune_ranges(
+                *(x.contiguous() for x in own), boundary[row, None], width
+            )
+            assert band[row, :length].equal(alone[0, :length])
     case.assert_same(simple, theirs, 1e-7)
     case.assert_same(pruned, k2.rnnt_loss_pruned(logits, ranges=ranges, **known), 1e-7)

@@ -77,7 +77,7 @@ def launch_here(tmp_path, corpus, monkeypatch, capsys):
         ("data.min_seconds=20", "train set is empty"),
         ("memory.limit_mb=lots", "memory.limit_mb=lots"),
         ("memory.limit_mb=[900,900]", "an entry for each rank"),
-        ("decode.method=beam", "prefix_beam, attention_rescoring, hlg"),
+        ("decode.method=beam", "prefix_beam, modified_beam, attention_rescoring"),
         ("decode.average=0", "decode.average=0"),
         ("loss.kind=rnnt", "ctc, mmi"),
         ("checkpoint.keep_last=0", "checkpoint.keep_last=0"),
