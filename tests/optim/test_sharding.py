@@ -75,6 +75,7 @@ def test_a_shard_that_fails_to_save_or_to_step_hangs_nobody_and_loses_nothing(tm
 
 def test_the_refusal_names_the_key_only_where_it_would_help(tmp_path, corpus):
     run = Run(tmp_path, corpus, model__hidden_dim=200_000, distributed__nproc=2, train__max_steps=0)
+    run.overrides["memory.wait_seconds"] = 1  # one rank may just build the model, and then wait
     floor = int(re.search(r"alone take (\d+)", run.train(memory__limit_mb=50, expect=2).output)[1])
     output = run.train(memory__limit_mb=floor + 470, expect=2).output
     assert "shard_optimizer=true would free 126 MB" in output
