@@ -15,6 +15,7 @@ from asr_core.errors import Refused
 from tests.support import ENVIRONMENT, ROOT, Run
 
 
+@pytest.mark.long
 def test_the_wheel_runs_the_demo_and_gives_a_recipe_that_trains(tmp_path, corpus, monkeypatch):
     source = tmp_path / "source"
     for name in ("asr_core", "conf", "recipes"):
