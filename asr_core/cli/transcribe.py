@@ -11,7 +11,6 @@ from tqdm import tqdm
 
 from asr_core import disk, files
 from asr_core.cli.listening import progress_bar, recognizer_for
-from asr_core.cli.live import transcribe_input
 from asr_core.cli.outputs import Outputs, output_names
 from asr_core.corpora.folder import recordings_in
 from asr_core.errors import Refused
@@ -55,6 +54,8 @@ def transcribe_files(
     if Path("-") in audio:
         if audio[1:] or formats[1:] or output or times:
             raise Refused("Standard input (-) goes alone, in one format, without -o and --times.")
+        from asr_core.cli.live import transcribe_input  # it loads FFmpeg, which a WAV file spares
+
         transcribe_input(recognizer_for(model, options), formats[0], raw_rate)
         return
     if raw_rate is not None:

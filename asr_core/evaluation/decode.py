@@ -101,7 +101,10 @@ def decode_sets(
                     batch = examples.batch(group.device, step)
                     encoding = model(batch.features, batch.feature_lengths)
                     found = search(encoding, weights)
-                    greedy = search_greedily(head_for(model, "greedy"), encoding, tokenizer)
+                    if cfg.decode.method == "greedy":
+                        greedy = [only for (only,) in found]
+                    else:
+                        greedy = search_greedily(head_for(model, "greedy"), encoding, tokenizer)
                 return [(x.text, y) for x, y in zip(greedy, found, strict=True)], Sums()
 
             batcher = batchers.for_evaluation(readers[name], model, compute)

@@ -39,7 +39,7 @@ class Chunking:
     """A model that has one as its `chunking` can stream. It says which `Chunks` hold just now.
 
     Each update draws one of `chunk_ms` or the whole utterance, and one of `left_context_ms`.
-    Decoding has what `choose` was given, with the longest left context; at first, the whole.
+    Decoding has what `choose_chunks` was given, with the longest left context; or else the whole.
     """
 
     def __init__(self, chunk_ms: Sequence[int], left_context_ms: Sequence[int]) -> None:
