@@ -10,62 +10,119 @@ from typing import Any
 import torch
 
 from asr_core.errors import Refused
-from asr_core.tokenizer import WORD_START
 
 FAMILIES = {"wav2vec2": "Wav2Vec2", "hubert": "Hubert", "wavlm": "WavLM"}
+_PREPROCESSOR = "preprocessor_config.json"
+
+
+class Unreachable(Refused):
+    """A file is not in the cache, and the hub cannot be asked whether the model has it."""
 
 
 def describe(name: str) -> dict[str, Any]:
-    """The architecture, and the audio that it takes."""
-    config = _read(name, "config.json") or {}
+    """Return the architecture, and the audio that it takes."""
+    config = read_json(name, "config.json")
+    if config is None:
+        raise Refused(
+            f"model.pretrained={name} has no config.json. Name a folder that save_pretrained has "
+            "written, a run of ours, or a model on the hub such as facebook/wav2vec2-base."
+        )
     if config.get("model_type") not in FAMILIES or config.get("add_adapter"):
         kind = "one with an adapter" if config.get("add_adapter") else config.get("model_type")
         raise Refused(
-            f"model.pretrained={name} must be a wav2vec 2.0, XLSR, HuBERT or WavLM model with its "
-            f"config.json, such as facebook/wav2vec2-base. It is: {kind or 'no such model'}."
+            f"model.pretrained={name} must be a wav2vec 2.0, XLSR, HuBERT or WavLM model, such as "
+            f"facebook/wav2vec2-base. It is: {kind or 'of no model_type'}."
         )
-    audio = _read(name, "preprocessor_config.json")
-    audio = audio or (_read(name, "processor_config.json") or {}).get("feature_extractor", {})
-    rate, normalize = audio.get("sampling_rate", 16_000), audio.get("do_normalize", True)
-    version = {} if config["model_type"] == "wav2vec2" else {"version": 2}
-    return version | {"config": config, "sampling_rate": rate, "normalize": normalize}
+    audio = _audio_settings(name)
+    # A key that the file leaves out has the default of transformers' feature extractor.
+    return {
+        "config": config,
+        "sampling_rate": audio.get("sampling_rate", 16_000),
+        "normalize": audio.get("do_normalize", True),
+    }
 
 
 def load(name: str, kind: Any, config: Any) -> tuple[Any, set[str]]:
-    """The model, and the names of the tensors that its files lack."""
+    """Return the model, and the names of the tensors that its files lack."""
     with _loading(name):
-        model, report = kind.from_pretrained(
-            _location(name), config=config, dtype=torch.float32, output_loading_info=True
-        )
+        try:
+            model, report = kind.from_pretrained(
+                _location(name), config=config, dtype=torch.float32, output_loading_info=True
+            )
+        except OSError:
+            # Without the hub, transformers blames the model. These calls name the true cause.
+            if _find(name, "model.safetensors") is None:
+                _find(name, "pytorch_model.bin")
+            raise
     return model, set(report["missing_keys"])
 
 
-def own_vocabulary(name: str) -> list[tuple[str, int | None]]:
-    """Our tokens in order, each with its row in the model's own CTC head, if it has one."""
-    vocabulary = _read(name, "vocab.json")
-    if not vocabulary or not all(isinstance(row, int) for row in vocabulary.values()):
-        raise no_head(name)
-    settings = _read(name, "tokenizer_config.json") or {}
-
-    def special(role: str, default: str) -> str:
-        token = settings.get(f"{role}_token") or default
-        return token["content"] if isinstance(token, dict) else token
-
-    first = [special("pad", "<pad>"), special("bos", "<s>"), special("unk", "<unk>")]
-    if first[0] not in vocabulary:
-        raise Refused(f"The vocabulary of {name} lacks its blank, {first[0]}. Use model.head=new.")
-    names = {special("word_delimiter", "|"): WORD_START, special("eos", "</s>"): "</s>"}
-    rest = sorted(vocabulary.keys() - set(first), key=vocabulary.__getitem__)
-    return [(names.get(token, token), vocabulary.get(token)) for token in first + rest]
+def read_json(name: str, file: str) -> dict[str, Any] | None:
+    """Return one of the model's JSON files, or None if the model is known to have no such file."""
+    with _loading(name):
+        path = _find(name, file)
+        if path is None:
+            return None
+        content = path.read_bytes()
+    try:
+        settings = json.loads(content)
+    except ValueError as error:
+        raise Refused(f"{path} is not valid JSON ({error}). Restore it.") from error
+    if not isinstance(settings, dict):
+        raise Refused(f"{path} holds no JSON object. Restore it.")
+    return settings
 
 
-def no_head(name: str) -> Refused:
-    return Refused(f"{name} has no CTC head with one vocabulary of its own. Use model.head=new.")
+def _audio_settings(name: str) -> dict[str, Any]:
+    """Read the feature extractor's settings, which a processor saves inside its own file."""
+    unreachable = None
+    for file in (_PREPROCESSOR, "processor_config.json"):
+        try:
+            settings = read_json(name, file)
+        except Unreachable as error:
+            unreachable = unreachable or error
+            continue
+        if settings is not None and file != _PREPROCESSOR:
+            settings = settings.get("feature_extractor")
+        if settings is not None:
+            return settings
+    raise unreachable or Refused(
+        f"model.pretrained={name} has no {_PREPROCESSOR}, which says whether its audio is "
+        "normalised. Put that of the model that it was made from into its folder, or write one "
+        'such as {"sampling_rate": 16000, "do_normalize": true}.'
+    )
+
+
+def _find(name: str, file: str) -> Path | None:
+    """Return the file's place in the folder or the cache, or None if the model has no such file."""
+    import huggingface_hub
+    from huggingface_hub import errors
+
+    folder = Path(_location(name))
+    if folder.is_dir():
+        path = folder / file
+        return path if path.is_symlink() or path.exists() else None
+    try:
+        return Path(huggingface_hub.hf_hub_download(name, file))
+    except errors.RemoteEntryNotFoundError:
+        return None
+    except errors.LocalEntryNotFoundError as error:
+        if huggingface_hub.try_to_load_from_cache(name, file) is huggingface_hub._CACHED_NO_EXIST:
+            return None
+        cause = "HF_HUB_OFFLINE is set"
+        if not huggingface_hub.is_offline_mode():
+            cause = _one_line(error.__cause__ or error)
+        raise Unreachable(
+            f"model.pretrained={name} is no folder here, the Hugging Face hub cannot be reached "
+            f"({cause}), and its {file} is not in the cache, "
+            f"{huggingface_hub.constants.HF_HUB_CACHE}. Run `hf download {name}` on a machine "
+            "that has the hub and shares this cache, or name a folder with the model."
+        ) from error
 
 
 @contextmanager
 def _loading(name: str) -> Iterator[None]:
-    """Around calls into transformers, whose reports would drown ours."""
+    """Quieten transformers, whose reports would drown ours, and turn its errors into refusals."""
     from safetensors import SafetensorError
     from transformers.utils import logging
 
@@ -77,23 +134,18 @@ def _loading(name: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, SafetensorError) as error:
-        cause = " ".join(str(error).split())[:300]
         raise Refused(
             f"Cannot load model.pretrained={name}. It must be a model's name on the Hugging Face "
             "hub, a folder that save_pretrained has written, a run of ours or a file of fairseq's. "
-            f"The cause: {cause}"
+            f"The cause: {_one_line(error)}"
         ) from error
     finally:
         logging.set_verbosity(verbosity)
 
 
+def _one_line(error: BaseException) -> str:
+    return " ".join(str(error).split())[:300]
+
+
 def _location(name: str) -> str:
     return str(Path(name).expanduser()) if name.startswith("~") else name
-
-
-def _read(name: str, file: str) -> dict[str, Any] | None:
-    from transformers.utils import cached_file
-
-    with _loading(name):
-        path = cached_file(_location(name), file, _raise_exceptions_for_missing_entries=False)
-        return json.loads(Path(path).read_bytes()) if path else None

@@ -12,13 +12,13 @@ import torch
 from torch import nn
 
 from asr_core.errors import Refused
-from asr_core.layers import hub
+from asr_core.layers import hub, vocabulary
 from asr_core.layers.speech_model import being_built_for, saved_file
 from asr_core.oom import is_out_of_memory
 from asr_core.stored.fairseq import FairseqFile
 from asr_core.stored.format import CHECKSUMS, DESCRIPTION, MODEL, TOKENIZER, Checkpoint
 from asr_core.stored.store import open_checkpoint, warn_of_damage
-from asr_core.tokenizer import FIRST_PIECE, TextConfig, Tokenizer
+from asr_core.tokenizer import TextConfig, Tokenizer
 
 ENCODER = "wav2vec2."  # how the names of its tensors begin, also for HuBERT and WavLM
 HEADS = ("ctc_output.", "quantizer.", "project_q.", "project_hid.")
@@ -81,7 +81,7 @@ class Source:
         """For each of our tokens its row in the model's own CTC head, if it has one."""
         if self.stored:
             return list(range(len(self.stored.pieces)))
-        return [row for _, row in hub.own_vocabulary(self.name or "")]
+        return [row for _, row in vocabulary.read(self.name or "")]
 
     @contextmanager
     def _refusing(self) -> Iterator[None]:
@@ -137,13 +137,12 @@ def find(name: str) -> Source:
 
 
 def pretrained_tokenizer(name: str, text: TextConfig) -> Tokenizer:
-    """The tokenizer of the model's own head, with its letters in the case of our transcripts."""
+    """Return the tokenizer of the model's own head, in the case of `text` if it can be."""
     if stored := _open_stored(name, text):
         if not stored.has(TOKENIZER):
-            raise hub.no_head(name)
+            raise vocabulary.no_head(name)
         return stored.tokenizer
-    symbols = [symbol for symbol, _ in hub.own_vocabulary(name)]
-    return Tokenizer.of_symbols(text.symbols_in_case(symbols[FIRST_PIECE:]))
+    return vocabulary.tokenizer_of(name, text)
 
 
 def _open_stored(name: str, text: TextConfig | None = None) -> Checkpoint | None:

@@ -1,6 +1,6 @@
 """What the trainer and the decoder ask of a recipe's model."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 PROBE_STEP = 1 << 40  # the step of memory probes: after any at which layers are unfrozen
-LATE_STEP = PROBE_STEP  # its name in 0.1
 _ATTENTION_SECONDS = 30.0  # at about this length attention takes as much as all the rest
 _SECONDS_PER_CHARACTER = 0.005
 _checkpoint = ContextVar[Path | None]("checkpoint", default=None)
@@ -58,6 +57,10 @@ class SpeechModel(nn.Module):
     def set_step(self, step: int) -> None:
         """Called before each forward pass, with the `step` of its batch."""
         self.current_step = step
+
+    def waiting_parameters(self) -> Iterable[nn.Parameter]:
+        """Return those that `forward` gives no gradient for the first `freeze_updates`."""
+        return ()
 
     def is_optional(self, name: str) -> bool:
         """Whether a checkpoint to fine-tune from may lack that tensor, or have it in addition."""

@@ -1,16 +1,22 @@
 """wav2vec 2.0, XLSR, HuBERT or WavLM, from `transformers`, under a CTC head."""
 
+import logging
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from asr_core.errors import Refused
-from asr_core.layers import hub, lora, pretrained
+from asr_core.layers import lora, pretrained, vocabulary
 from asr_core.layers.dropout import Dropout
 from asr_core.layers.speech_model import PROBE_STEP, Encoding
 from asr_core.layers.waveform_model import WaveformModel
+from asr_core.tokenizer import BLANK, SOS_EOS
 
+log = logging.getLogger(__name__)
 _TIME_SPAN, _CHANNEL_SPAN = 10, 64
+_BLANK_SHARE = 0.5  # a trained head gives its blank nearly all the probability in a pause
 _NEVER = -1e4  # the logit of a token of ours that the model's own head lacks
 
 
@@ -45,14 +51,20 @@ class Wav2Vec2(WaveformModel):
         config = source.config(**rates, attention_dropout=0.0, feat_proj_dropout=0.0)
         self.dropout, self.ctc_output = Dropout(dropout), nn.Linear(config.hidden_size, vocab_size)
         theirs, missing = source.build("ForCTC", config)
-        if own_head and not (source.is_origin or self.ctc_output.weight.is_meta):
+        takes_head = own_head and not (source.is_origin or self.ctc_output.weight.is_meta)
+        if takes_head:
             if missing:
-                raise hub.no_head(name)
+                raise vocabulary.no_head(name)
             self._take_head(theirs.lm_head, source.own_rows())
         if lora_rank:
             lora.add_adapters(theirs.base_model, lora_rank)
         self._adopt(theirs.base_model, trains_convolutions=not freeze_feature_extractor)
+        if takes_head:
+            self._put_blank_first()
         self.train()
+
+    def waiting_parameters(self) -> Iterable[nn.Parameter]:
+        return self.wav2vec2.parameters()  # type: ignore[no-any-return]
 
     def is_optional(self, name: str) -> bool:
         return super().is_optional(name) or (self._has_adapters and pretrained.ADAPTER in name)
@@ -90,6 +102,23 @@ class Wav2Vec2(WaveformModel):
             else:
                 self.ctc_output.weight[token] = head.weight[row]
                 self.ctc_output.bias[token] = head.bias[row]
+
+    @torch.no_grad()
+    def _put_blank_first(self) -> None:
+        """Swap the rows of `<pad>` and `<s>` if the head gives `<s>` where nothing is said.
+
+        fairseq's blank is `<s>`. The files of a converted model often name `<pad>` all the same,
+        just as those of a model that transformers has trained, so only the weights can tell.
+        """
+        self.eval()
+        with torch.random.fork_rng(devices=[]):  # transformers draws for layer drop even here
+            generator = torch.Generator().manual_seed(0)
+            hiss = 1e-3 * torch.randn(1, self.description["sampling_rate"], 1, generator=generator)
+            encoding = self(hiss.to(self.ctc_output.weight), torch.tensor([hiss.size(1)]))
+        if encoding.log_probs[0, :, SOS_EOS].exp().mean() > _BLANK_SHARE:
+            log.info("The blank of the model's head is not the token that its files name.")
+            for tensor in (self.ctc_output.weight, self.ctc_output.bias):
+                tensor[[BLANK, SOS_EOS]] = tensor[[SOS_EOS, BLANK]]
 
 
 def _spans(shape: tuple[int, int], share: float, width: int, device: torch.device) -> Tensor:

@@ -1,0 +1,80 @@
+"""The vocabulary of a pretrained CTC head: its tokens, their case and its blank."""
+
+import logging
+import re
+from collections.abc import Iterable
+
+from asr_core.errors import Refused
+from asr_core.layers import hub
+from asr_core.tokenizer import FIRST_PIECE, WORD_START, TextConfig, Tokenizer
+
+log = logging.getLogger(__name__)
+_SPECIAL = re.compile(r"<.+>|\[.+\]")
+
+
+def read(name: str) -> list[tuple[str, int | None]]:
+    """Return our tokens in order, each with its row in the model's own CTC head, if it has one."""
+    rows = hub.read_json(name, "vocab.json")
+    if not rows or not all(isinstance(row, int) for row in rows.values()):
+        raise no_head(name)
+    settings = hub.read_json(name, "tokenizer_config.json") or {}
+
+    def special(role: str, default: str) -> str:
+        token = settings.get(f"{role}_token") or default
+        return token["content"] if isinstance(token, dict) else token
+
+    blank = special("pad", "<pad>")
+    start = special("bos", "<s>")
+    unknown = special("unk", "<unk>")
+    names = {special("word_delimiter", "|"): WORD_START, special("eos", "</s>"): "</s>"}
+    # The loss of transformers takes its blank from the model's config, not from the tokenizer's.
+    blank_row = (hub.read_json(name, "config.json") or {}).get("pad_token_id")
+    declared = next((token for token, row in rows.items() if row == blank_row), "")
+    if _SPECIAL.fullmatch(declared) and declared not in (blank, unknown, *names):
+        if declared == start:
+            start = blank
+        blank = declared
+    if blank not in rows:
+        raise Refused(f"The vocabulary of {name} lacks its blank, {blank}. Use model.head=new.")
+    if start == blank:
+        start = "<pad>" if blank == "<s>" else "<s>"
+    first = [blank, start, unknown]
+    rest = sorted(rows.keys() - set(first), key=rows.__getitem__)
+    return [(names.get(token, token), rows.get(token)) for token in first + rest]
+
+
+def no_head(name: str) -> Refused:
+    return Refused(f"{name} has no CTC head with one vocabulary of its own. Use model.head=new.")
+
+
+def tokenizer_of(name: str, text: TextConfig) -> Tokenizer:
+    """Build the head's tokenizer, in the case of `text` if no token is lost by that."""
+    symbols = [symbol for symbol, _ in read(name)][FIRST_PIECE:]
+    recased = text.symbols_in_case(symbols)
+    is_lossless = all(text.in_case(symbol) == symbol for symbol in _ordinary(recased))
+    return Tokenizer.of_symbols(recased if is_lossless else symbols)
+
+
+def follow_case(text: TextConfig, tokenizer: Tokenizer) -> None:
+    """Set `text.case` to the case that a pretrained vocabulary spells in.
+
+    Some vocabularies cannot be put in another case: Greek has two small sigmas and one capital.
+    """
+    letters = set("".join(_ordinary(tokenizer.pieces)))
+    capitals = sum(letter != letter.lower() for letter in letters)
+    small = sum(letter != letter.upper() for letter in letters)
+    if text.case == "keep" or capitals + small == 0:
+        return
+    if capitals > 2 * small:
+        case = "upper"
+    elif small > 2 * capitals:
+        case = "lower"
+    else:
+        case = "keep"
+    if case != text.case:
+        log.info(f"The text follows the model's vocabulary: text.case={case}, not {text.case}.")
+        text.case = case
+
+
+def _ordinary(symbols: Iterable[str]) -> list[str]:
+    return [symbol for symbol in symbols if not _SPECIAL.fullmatch(symbol)]
