@@ -55,6 +55,10 @@ def record_error(
     status.write_status(exp_dir, how, message, step=step, incidents=count_incidents(exp_dir))
 
 
-def record_finish(exp_dir: Path, message: str, **details: Any) -> None:
+def record_finish(exp_dir: Path, message: str, shortfall: str = "", **details: Any) -> None:
+    """Log and store the closing summary. `shortfall` names what the run was too short for."""
     log.info(f"{message}\n{describe_incidents(exp_dir)}")
+    if shortfall:
+        log.warning(shortfall)
+        details["shortfall"] = shortfall
     status.write_status(exp_dir, "finished", message, **details, incidents=count_incidents(exp_dir))

@@ -1,0 +1,175 @@
+"""Settings that count steps or epochs, and whether the run is long enough to reach them."""
+
+from asr_core.config import RunConfig
+from asr_core.data.plan import Plan
+from asr_core.layers import SpeechModel
+from asr_core.optim.optimization import Optimization
+from asr_core.optim.schedules import SCHEDULE_KEYS
+from asr_core.trainer.state import Progress
+
+# A decay that is this far along has done its work, and a length in epochs is only an estimate.
+_NEARLY = 0.95
+
+
+class Milestones:
+    """Compares the run's length with what its model, schedule, loss and average wait for."""
+
+    def __init__(
+        self,
+        cfg: RunConfig,
+        model: SpeechModel,
+        optimization: Optimization,
+        plan: Plan,
+        progress: Progress,
+    ) -> None:
+        self._cfg = cfg
+        self._model = model
+        self._optimization = optimization
+        self._plan = plan
+        self._progress = progress
+
+    @property
+    def last_step(self) -> int:
+        """The step at which the run ends; an estimate if epochs end it, as their sizes vary."""
+        train = self._cfg.train
+        progress = self._progress
+        if progress.is_finished(train):
+            return progress.step
+        ends = [] if train.max_steps is None else [train.max_steps]
+        if train.max_epochs is not None:
+            updates = (train.max_epochs - progress.epoch) * self._plan.updates_in(progress.epoch)
+            ends.append(progress.step + updates - progress.update)
+        return min(ends)
+
+    def describe_parameters(self) -> str:
+        """Count the model's parameters, and those that the run trains before it ends."""
+        total = sum(param.numel() for param in self._model.parameters())
+        trained = self._count_trained(self.last_step)
+        details = [f"{_millions(trained)} trained"] if trained < total else []
+        if self._progress.step < (frozen := self._model.freeze_updates) < self.last_step:
+            at_first = self._count_trained(frozen)
+            if at_first < trained:
+                details.append(f"only {_millions(at_first)} trained up to step {frozen}")
+        return f"{_millions(total)} parameters" + (f" ({'; '.join(details)})" if details else "")
+
+    def expected_shortfall(self) -> str:
+        """Say what the run will not reach, for its start. Empty if it will reach everything."""
+        if self._progress.is_finished(self._cfg.train):
+            return ""
+        last = self.last_step
+        about = "" if last == self._cfg.train.max_steps else "about "
+        return self._shortfall(f"This run will end at {about}step {last}", last)
+
+    def shortfall(self) -> str:
+        """Say what the run has not reached, for its closing summary. Empty if there is nothing."""
+        step = self._progress.step
+        return self._shortfall(f"This run has ended at step {step}", step)
+
+    def _shortfall(self, ending: str, last: int) -> str:
+        if last == 0:  # which asks for the untrained model
+            return ""
+        missed = self._of_model(last) + self._of_schedule(last) + self._of_average(last)
+        if not missed:
+            return ""
+        train = self._cfg.train
+        is_by_steps = train.max_epochs is None or last == train.max_steps
+        length = "train.max_steps" if is_by_steps else "train.max_epochs"
+        heading = f"{ending}, too soon for these settings. Lower them, or raise {length}:"
+        return "\n  ".join([heading, *missed])
+
+    def _of_model(self, last: int) -> list[str]:
+        missed = []
+        frozen = self._model.freeze_updates
+        if frozen >= last:
+            missed.append(
+                f"model.freeze_updates={frozen}: the encoder never thaws, so only "
+                f"{_millions(self._count_trained(last))} parameters are trained"
+            )
+        # The loss's settings are the recipe's. Those of ours warm up only these two terms.
+        loss = getattr(self._cfg, "loss", None)
+        warmup = getattr(loss, "warmup_steps", 0)
+        terms = []
+        if getattr(self._model, "transducer", None):
+            terms.append("the pruned transducer loss")
+        if getattr(loss, "consistency_weight", 0):
+            terms.append("the consistency loss")
+        if terms and warmup > last:
+            missed.append(
+                f"loss.warmup_steps={warmup}: the warm-up of {' and '.join(terms)} stops at "
+                f"{_percent(last / warmup)}"
+            )
+        return missed
+
+    def _of_schedule(self, last: int) -> list[str]:
+        schedule = self._optimization.schedule
+        if schedule.factor:
+            return []
+        config = schedule.config
+        keys = SCHEDULE_KEYS[config.name]
+        left = last - self._progress.step
+        steps = schedule.steps + left  # a reset schedule counts apart from the run
+        missed = []
+        if "warmup_steps" in keys and config.warmup_steps > steps:
+            missed.append(
+                f"schedule.warmup_steps={config.warmup_steps}: the learning rate's warm-up stops "
+                f"at {_percent(steps / config.warmup_steps)}"
+            )
+        if "decay_steps" in keys:
+            stages = [key for key in ("hold_steps", "decay_steps") if key in keys]
+            named = ", ".join(f"schedule.{key}={getattr(config, key)}" for key in stages)
+            start = config.warmup_steps + (config.hold_steps if "hold_steps" in keys else 0)
+            done = (steps - start) / config.decay_steps
+            if done <= 0:
+                missed.append(f"{named}: the learning rate never decays")
+            elif done < _NEARLY:
+                missed.append(f"{named}: the learning rate's decay stops at {_percent(done)}")
+        if "first_decay_epoch" in keys and config.decay_per_epoch < 1:
+            last_epoch = schedule.epoch + self._epochs_entered(left)
+            if last_epoch < config.first_decay_epoch * config.epoch_length:
+                missed.append(
+                    f"schedule.first_decay_epoch={config.first_decay_epoch}, schedule.epoch_length="
+                    f"{config.epoch_length}: the learning rate never decays by the epoch"
+                )
+        return missed
+
+    def _of_average(self, last: int) -> list[str]:
+        average = self._optimization.average
+        decay = self._cfg.train.ema_decay
+        if average is None or decay is None:
+            return []
+        span = round(1 / (1 - decay))
+        if span <= average.updates + last - self._progress.step:
+            return []
+        return [
+            f"train.ema_decay={decay}: the moving average spans {span} updates, so it is still "
+            "close to the mean of all, the first ones included"
+        ]
+
+    def _epochs_entered(self, updates: int) -> int:
+        """Count the epochs that begin after the current one, within so many further updates."""
+        epoch, update = self._progress.position
+        return (update + updates - 1) // self._plan.updates_in(epoch)
+
+    def _count_trained(self, step: int) -> int:
+        """Count the parameters that get gradients at that step."""
+        model = self._model
+        params = self._optimization.gradients.params
+        before = {param: param.requires_grad for param in model.parameters()}
+        if not model.freeze_updates and all(param.requires_grad for param in params):
+            return sum(param.numel() for param in params)
+        current_step = model.current_step
+        model.set_step(step)  # in which a model may freeze or thaw its layers
+        waiting = set(model.waiting_parameters() if step <= model.freeze_updates else ())
+        count = sum(x.numel() for x in params if x.requires_grad and x not in waiting)
+        model.set_step(current_step)
+        for param, was_trained in before.items():
+            param.requires_grad_(was_trained)
+        return count
+
+
+def _millions(count: int) -> str:
+    return f"{count / 1e6:.2f} M" if count >= 10_000 else f"{count:,}"
+
+
+def _percent(share: float) -> str:
+    return f"{100 * share:.3g} %"
