@@ -24,7 +24,7 @@ class Gradients:
         # Through `data`, each view has a version counter of its own, which autograd advances when
         # it adds a gradient. Unlike a hook for each parameter, that runs no Python in a pass.
         self._views = [
-            self.flat[start : start + param.numel()].view_as(param).data
+            _laid_out_like(param, self.flat[start : start + param.numel()]).data
             for param, start in zip(self.params, starts, strict=True)
         ]
         self.zero()
@@ -53,6 +53,14 @@ class Gradients:
         for number, param in enumerate(self.params):
             if not touched >> number & 1:
                 param.grad = None
+
+
+def _laid_out_like(param: Tensor, flat: Tensor) -> Tensor:
+    """View `flat` with the shape and strides of `param`.
+
+    Fused optimizers walk a weight, its gradient and its moments together, in the order of memory.
+    """
+    return flat.as_strided(param.shape, torch.empty_like(param, device="meta").stride())
 
 
 def _round_up(count: int, multiple: int) -> int:
