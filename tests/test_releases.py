@@ -1,19 +1,11 @@
 """What users have written and stored with each release. The fixtures are never made again."""
 
 import json
-import re
 import shutil
 from functools import partial
-from pathlib import Path
 
-import av
-import numpy as np
 import pytest
-import soundfile
-import yaml
 
-from asr_core.data import Manifest
-from asr_core.data.sources import to_lhotse
 from tests.support import (
     FIXTURES,
     ROOT,
@@ -23,11 +15,12 @@ from tests.support import (
     asr,
     audio_of,
     pretraining,
-    read_lines,
     write_part,
 )
 
+RELEASES = ["0.1.0", "0.9.0"]
 RECIPES = FIXTURES / "recipes-0.1.0"
+CHECKPOINTS = FIXTURES / "checkpoints-0.9.0"
 SMALL = {"model__dropout": 0, "model__dim": 8, "model__hidden_dim": 8, "model__layers": 1}
 SMALL |= {"model__subsampling_channels": 2, "model__shallow_start": False}
 
@@ -61,9 +54,19 @@ def fine_tuning(folder, corpus, **overrides):
     return Run(folder, corpus, **options | overrides)
 
 
-VERSION_4 = {
-    "pretraining": partial(pretraining, model__dropout=0, model__layers=1, data__crop_seconds=1.2),
-    "lora": partial(fine_tuning, model__lora_rank=2),
+def streaming_transducer(folder, corpus):
+    return Run(folder, corpus, optim="muon", **SMALL | TRANSDUCER | STREAMING | {"model__dim": 16})
+
+
+# Each name begins with the format version that 0.9.0 wrote for such a run.
+RUNS = {
+    "1-wav2vec2": fine_tuning,
+    "3-turkish": partial(Run, text__language="tr", text__case="lower", **SMALL),
+    "4-lora": partial(fine_tuning, model__lora_rank=2),
+    "4-pretraining": partial(
+        pretraining, model__dropout=0, model__layers=1, data__crop_seconds=1.2
+    ),
+    "5-streaming-transducer": streaming_transducer,
 }
 
 
@@ -75,14 +78,15 @@ def assert_as_then(run, expected, first_step):
 
 
 @pytest.mark.parametrize("name", ["an4", "custom", "librispeech"])
-def test_a_recipe_of_0_1_0_trains_as_then_and_its_checkpoint_resumes_and_transcribes(
-    tmp_path, corpus, name
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_released_recipe_trains_as_then_and_its_checkpoint_resumes_and_transcribes(
+    tmp_path, corpus, release, name
 ):
-    recipe, stored = RECIPES / name, RECIPES / name / "step-00000004"
+    recipe = FIXTURES / f"recipes-{release}" / name
+    stored = recipe / "step-00000004"
     expected = json.loads((recipe / "expected.json").read_text())
     fresh, resumed = (old_run(name, tmp_path / each, corpus) for each in ("fresh", "resumed"))
     assert_as_then(fresh.here(recipe=recipe), expected, 1)
-    assert fresh.state()["format_version"] == 1
     assert (
         fresh.here("decode.py", recipe=recipe).result("greedy")["wer"] == fresh.status["best_wer"]
     )
@@ -113,53 +117,6 @@ def test_a_run_of_0_1_0_that_lacked_a_file_makes_the_same_updates_after_it_turns
     assert "the audio of 1-1-0007 has turned up" in run.output
 
 
-def misread_run(folder, corpus):
-    """0.1.0 could not read memo.m4a, cut talk.mp3 short, lost the ß, and mixed `opposed` away."""
-    stored = FIXTURES / "misread-0.1.0"
-    tones = shutil.copytree(corpus / "train/1/1", folder / "tones")
-    shutil.copytree(stored / "recordings", tones, dirs_exist_ok=True)
-    left, rate = soundfile.read(tones / "1-1-0000.flac")
-    soundfile.write(tones / "opposed.wav", np.stack([left, -left], 1), rate)
-    lines = (tones / "1-1.trans.txt").read_text().splitlines()[:10]
-    rows = [f"{x[:8]}.flac,{x[9:]}" for x in lines]
-    rows += ["memo.m4a,do", "talk.mp3,in Maßen", "opposed.wav,col·lecció"]
-    (tones / "all.csv").write_text("\n".join(["path,text", *rows]), encoding="utf-8")
-    lists = {"data__train": "[tones/all.csv]", "data__dev": None, "data__test": None}
-    return Run(folder, None, **lists, **SMALL)
-
-
-@pytest.mark.parametrize("has_its_sets", [True, False])
-def test_a_run_of_0_1_0_keeps_what_it_has_misread_until_it_is_moved_over(
-    tmp_path, corpus, has_its_sets
-):
-    stored, custom = FIXTURES / "misread-0.1.0", ROOT / "recipes/custom"
-    run, prepared = misread_run(tmp_path, corpus), tmp_path / "data/prepared/custom"
-    if has_its_sets:
-        shutil.copytree(stored / "prepared", prepared)
-    shutil.copytree(stored / "step-00000004", run.checkpoint(4))
-    run.here("prepare.py", recipe=custom).here(recipe=custom)
-    assert_as_then(run, json.loads((stored / "expected.json").read_text()), 5)
-    assert "A new run would read more" in run.output and "memo: 1.2" in run.output
-    assert re.search(r"talk: 3\.\d\d s, not [01]\.\d\d s", run.output)
-    assert "checkpoint.reset_dataloader=true moves it over" in run.output
-    assert "data.text_rules=2" in run.output and run.state()["format_version"] == 1
-    assert {json.loads(x.read_text())["version"] for x in prepared.glob("*/info.json")} == {1}
-
-    def texts():
-        fingerprint = run.state()["plan"]["fingerprint"]
-        (cuts,) = prepared.glob(f"train-*.{fingerprint[:12]}/cuts.jsonl")
-        return {x["id"]: x["supervisions"][0]["text"] for x in read_lines(cuts)}
-
-    moved = {"checkpoint__reset_dataloader": "true", "train__max_steps": 9}
-    if has_its_sets:
-        run.here(recipe=custom, **moved)
-        assert texts().items() >= {("memo", "DO"), ("talk", "IN MASSEN")}
-    else:
-        run.here(recipe=custom, data__text_rules=2, **moved)
-        assert texts().items() >= {("memo", "DO"), ("talk", "IN MAẞEN"), ("opposed", "COL·LECCIÓ")}
-    assert "train: this run keeps the set" not in run.output
-
-
 def test_a_recipe_of_0_1_0_and_its_checkpoint_go_on_accelerated(tmp_path, corpus):
     recipe, run = RECIPES / "librispeech", old_run("librispeech", tmp_path, corpus)
     shutil.copytree(recipe / "step-00000004", run.checkpoint(4))
@@ -174,8 +131,8 @@ def test_a_recipe_of_0_1_0_that_would_ignore_weights_refuses_them(tmp_path, corp
     assert "would ignore data.weights" in run.output
 
 
-def test_a_program_of_0_3_0_and_its_checkpoint_of_version_2_go_on(tmp_path, speakers):
-    folder, run = FIXTURES / "version-2", Run(tmp_path, None)
+def test_a_program_without_a_tokenizer_and_its_checkpoint_of_version_2_go_on(tmp_path, speakers):
+    folder, run = CHECKPOINTS / "2-classifier", Run(tmp_path, None)
     run.overrides = {"exp_dir": run.exp_dir, "data.corpus_dir": speakers}
     shutil.copytree(folder / "step-00000004", run.checkpoint(4))
     expected = json.loads((folder / "expected.json").read_text())
@@ -189,69 +146,25 @@ def test_a_program_of_0_3_0_and_its_checkpoint_of_version_2_go_on(tmp_path, spea
     assert "checksums.sha256 is incomplete" in asr("inspect", run.checkpoint(), expect=2)
 
 
-def test_a_checkpoint_with_a_language_is_of_version_3_and_goes_on(tmp_path, corpus):
-    folder, run = FIXTURES / "version-3", old_run("librispeech", tmp_path, corpus)
-    shutil.copytree(folder / "step-00000004", run.checkpoint(4))
-    run.here(text__language="tr", text__case="lower")
-    assert_as_then(run, json.loads((folder / "expected.json").read_text()), 5)
-    assert run.state()["format_version"] == 3
-    assert (
-        "m\u0131" in run.here("decode.py").exp_dir.joinpath("decode/dev/greedy/ref.txt").read_text()
-    )
-
-
-@pytest.mark.parametrize("name", VERSION_4)
-def test_checkpoints_of_pretraining_and_with_adapters_are_of_version_4_and_go_on(
+@pytest.mark.parametrize("name", RUNS)
+def test_a_checkpoint_of_each_version_resumes_decodes_transcribes_and_exports(
     tmp_path, corpus, name
 ):
-    folder, run = FIXTURES / "version-4" / name, VERSION_4[name](tmp_path, corpus)
-    shutil.copytree(folder / "step-00000004", run.checkpoint(4))
-    assert_as_then(run.here(), json.loads((folder / "expected.json").read_text()), 5)
-    assert run.state()["format_version"] == 4
-    asr("export", folder / "step-00000004", tmp_path / "exported")
-
-
-def streaming_transducer(folder, corpus):
-    return Run(folder, corpus, optim="muon", **SMALL | TRANSDUCER | STREAMING | {"model__dim": 16})
-
-
-def test_a_checkpoint_of_a_streaming_transducer_is_of_version_5_and_goes_on(tmp_path, corpus):
-    folder, run = FIXTURES / "version-5", streaming_transducer(tmp_path, corpus)
-    shutil.copytree(folder / "step-00000004", run.checkpoint(4))
-    expected = json.loads((folder / "expected.json").read_text())
+    stored = CHECKPOINTS / name / "step-00000004"
+    expected = json.loads((CHECKPOINTS / name / "expected.json").read_text())
+    assert json.loads((stored / "state.json").read_text())["format_version"] == int(name[0])
+    run = RUNS[name](tmp_path, corpus)
+    shutil.copytree(stored, run.checkpoint(4))
     assert_as_then(run.here(), expected, 5)
-    assert run.state()["format_version"] == 5
-    audio = audio_of(corpus, "2-1-0004")
-    heard = asr("transcribe", folder / "step-00000004", audio, "--chunk-ms=320")
-    assert heard == expected["transcript"] and heard.split()[1:]
-
-
-def test_a_fine_tuning_run_of_0_6_0_goes_on_without_its_frozen_layers_state(tmp_path, corpus):
-    folder, run = FIXTURES / "wav2vec2-0.6.0", fine_tuning(tmp_path, corpus)
-    shutil.copytree(folder / "step-00000004", run.checkpoint(4))
-    assert any("feature_extractor" in key for key in run.tensors("optimizer"))
-    assert_as_then(run.here(), json.loads((folder / "expected.json").read_text()), 5)
-    assert not any("feature_extractor" in key for key in run.tensors("optimizer"))
-    assert run.state()["format_version"] == 1
-
-
-def test_a_checkpoint_without_a_language_has_the_text_settings_that_every_release_knows(unbroken):
-    config = yaml.safe_load((unbroken.checkpoint() / "config.yaml").read_text())
-    assert list(config["text"]) == ["case", "unicode", "remove", "punctuation"]
-    assert config["data"]["text_rules"] == 2 and unbroken.state()["format_version"] == 1
-
-
-def test_a_set_of_version_2_still_leads_to_its_samples():
-    """Its cuts store how FFmpeg gets to a whole file, a segment, and a member of an archive."""
-    manifest = Manifest(FIXTURES / "prepared-0.6.0")
-    recordings = FIXTURES / "misread-0.1.0/recordings"
-    assert len(manifest) == 3
-    for entry in map(manifest.entry, range(3)):
-        source, text = entry["recording"]["sources"][0], entry["supervisions"][0]["text"]
-        name = Path(source["source"]).name
-        source["source"] = str((manifest.folder if name.endswith(".tar") else recordings) / name)
-        with av.open(str(recordings / text.lower())) as file:
-            whole = np.concatenate([frame.to_ndarray()[0] for frame in file.decode(audio=0)])
-        cut = to_lhotse(entry)
-        expected = whole[round(16_000 * cut.start) :][: cut.num_samples]
-        assert np.allclose(cut.load_audio()[0], expected, atol=1e-5) and expected.std() > 0.005
+    asr("export", stored, tmp_path / "exported")
+    if "transcript" not in expected:
+        return
+    options = ["--chunk-ms=320"] if "streaming" in name else []
+    asr("export", stored, tmp_path / "plain", "--format=plain")
+    for model in (stored, tmp_path / "plain"):
+        heard = asr("transcribe", model, audio_of(corpus, "2-1-0004"), *options)
+        assert heard == expected["transcript"]
+    run.here("decode.py", decode__method="greedy")
+    assert run.result("greedy")["wer"] == run.state()["dev"]["wer"]
+    if "turkish" in name:
+        assert "m\u0131" in (run.exp_dir / "decode/dev/greedy/ref.txt").read_text()

@@ -94,6 +94,8 @@ def test_an_edited_recipe_travels_with_its_model_and_runs_only_on_trust(tmp_path
 
 
 def test_the_models_of_every_release_need_no_trust(speech):
-    assert list(Recognizer(FIXTURES / "version-1/step-00000004").segments(speech, 16_000))
+    for release in ("0.1.0", "0.9.0"):
+        stored = FIXTURES / f"recipes-{release}/an4/step-00000004"
+        assert list(Recognizer(stored).segments(speech, 16_000))
     # When a recipe's model.py changes, add its new checksum, and keep those that were released.
     assert set(map(files.sha256, ROOT.glob("recipes/*/model.py"))) <= _RELEASED_SOURCES

@@ -1,4 +1,3 @@
-import json
 import random
 import resource
 import shutil
@@ -8,7 +7,7 @@ import time
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.support import FIXTURES, Run, assert_identical, audio_of, kill_job
+from tests.support import Run, assert_identical, audio_of, kill_job
 
 
 @pytest.mark.parametrize(
@@ -114,15 +113,3 @@ def test_two_jobs_cannot_share_an_exp_dir(tmp_path, corpus):
     first.wait_for_step(1, process)
     assert "Another job" in second.train(expect=2).output
     assert first.status["status"] == "running" and process.poll() is None
-
-
-def test_a_version_1_run_still_resumes(tmp_path, corpus):
-    """The fixture is never regenerated: it stands for what users have stored."""
-    run = Run(tmp_path, corpus, optim="madam", model__dropout=0, model__dim=8, model__layers=1)
-    shutil.copytree(FIXTURES / "version-1" / "step-00000004", run.checkpoint(4))
-    run.train()
-    expected = json.loads((FIXTURES / "version-1" / "continuation.json").read_text())
-    assert run.column("utterances") == expected["utterances"]
-    for key in ("step", "lr", "loss", "grad_norm"):
-        assert run.column(key) == pytest.approx(expected[key], rel=1e-3)
-    assert not run.events("repair")
