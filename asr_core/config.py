@@ -1,6 +1,6 @@
 """A run's whole configuration. A recipe's subclass adds its model and its loss."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -17,14 +17,6 @@ from asr_core.optim.build import OptimConfig
 from asr_core.optim.schedules import ScheduleConfig
 from asr_core.run.memory import MemoryConfig
 from asr_core.tokenizer import TextConfig, TokenizerConfig
-
-# Earlier releases cannot load a run whose config has a key that they do not know.
-_WRITTEN_IF_SET = (
-    ("text", "language"),
-    ("model", "lora_rank"),
-    ("distributed", "shard_optimizer"),
-    ("decode", "chunk_ms"),
-)
 
 
 @dataclass
@@ -81,9 +73,6 @@ class RunConfig:
         require(bool(self.exp_dir), "exp_dir", "''", "a folder")
         require_choice("device", self.device, ("auto", "cpu", "cuda"))
         require_choice("precision", self.precision, ("auto", "fp32", "bf16", "fp16"))
-        self.text.rules = self.data.text_rules or self.text.rules
-        is_possible = self.text.rules > 1 or not self.text.language
-        require(is_possible, "data.text_rules", 1, "2 for text.language to have an effect")
         if self.decode.checkpoint in ("last", "best"):  # retention keeps what averaging needs
             key = f"keep_{self.decode.checkpoint}"
             if self.decode.average > 1:
@@ -91,30 +80,14 @@ class RunConfig:
                     self.checkpoint, key, max(getattr(self.checkpoint, key), self.decode.average)
                 )
 
-    def keep_text_rules(self, saved: Mapping[str, Any] | None) -> None:
-        """Take those of the run whose config is `saved`, unless the settings ask for others."""
-        if self.data.text_rules is None and saved and not self.text.language:
-            self.text.rules = text_rules_of(saved)
-        self.data.text_rules = self.text.rules
-
     def check_installed(self, stage: str) -> None:
         """Refuse now what would fail later for want of a package. The launcher calls this."""
         if self.decode.method == "hlg":
             require_k2("decode.method=hlg", self.device)
 
 
-def text_rules_of(saved: Mapping[str, Any]) -> int:
-    return int(saved.get("data", {}).get("text_rules", 1))
-
-
 def to_yaml(cfg: RunConfig) -> str:
-    settings = asdict(cfg)
-    if cfg.decode.ctc_weight is None:  # as below, but 0 has a meaning
-        del settings["decode"]["ctc_weight"]
-    for section, key in _WRITTEN_IF_SET:
-        if key in settings.get(section, ()) and not settings[section][key]:
-            del settings[section][key]
-    return yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
+    return yaml.safe_dump(asdict(cfg), sort_keys=False, allow_unicode=True)
 
 
 def flatten(

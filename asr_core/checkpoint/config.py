@@ -22,6 +22,7 @@ class CheckpointConfig:
     reset_lr_scheduler: bool = False
     reset_dataloader: bool = False
     reset_meters: bool = False
+    accept_model_change: bool = False
 
     def __post_init__(self) -> None:
         require_positive("checkpoint", self, "every_steps", "every_minutes", "keep_last")

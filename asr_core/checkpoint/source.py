@@ -23,11 +23,8 @@ from asr_core.stored.format import DESCRIPTION, MODULES, SOURCE, Checkpoint
 
 # The recipes' model.py in each release, which is the project's own code and needs no trust.
 _RELEASED_SOURCES = {
-    "05f2a4966a7377b2fddb14e8be18970db9fdb1745f84da43dd2e29efbad4d6a0",
-    "1dead60928ee63bb5a512cdbf82cd2e8823bec3c1359c11ded583b73deaffb33",
-    "2c056d1c10eeed03e9b327dca350cc37e43cafcccfc46c28a34744e71850f229",
-    "557aa2ad6cd149f9b85ad1838411cbc885d4e8f131898e1280c9e8e442ced6eb",
-    "24d5f10c4910ead678fcc837dbd01fab81822d604060e32e6606385bb72f363c",
+    "2c056d1c10eeed03e9b327dca350cc37e43cafcccfc46c28a34744e71850f229",  # 0.1.0
+    "24d5f10c4910ead678fcc837dbd01fab81822d604060e32e6606385bb72f363c",  # 0.9.0
 }
 
 

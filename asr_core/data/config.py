@@ -5,7 +5,6 @@ from pathlib import Path
 
 from asr_core.data.augment import SpecAugmentConfig
 from asr_core.errors import require, require_not_negative, require_positive
-from asr_core.text.config import RULES
 
 
 @dataclass
@@ -24,8 +23,6 @@ class DataConfig:
     io_retry_seconds: float = 15.0
     # Kept out of the repr, which is part of the key of sets that `read_corpus` has prepared.
     weights: list[float] | None = field(default=None, repr=False, kw_only=True)
-    # 1 normalises text as releases up to 0.5 do. A start replaces None with the run's own, or 2.
-    text_rules: int | None = field(default=None, repr=False, kw_only=True)
 
     def __post_init__(self) -> None:
         require_not_negative("data", self, "min_seconds", "num_workers", "io_retry_seconds")
@@ -34,7 +31,6 @@ class DataConfig:
             parts = getattr(self, name)
             require(len(set(parts)) == len(parts), f"data.{name}", parts, "free of repeats")
         self.check_parts()
-        require(self.text_rules in (None, *RULES), "data.text_rules", self.text_rules, "1 or 2")
         sane = 0 < len(self.speeds) < 100 and all(0.5 <= speed <= 2 for speed in self.speeds)
         require(sane, "data.speeds", self.speeds, "a list of factors from 0.5 to 2")
         if (weights := self.weights) is not None:

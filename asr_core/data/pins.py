@@ -42,7 +42,7 @@ class Begun:
     def version(self, name: str) -> int:
         """That of the "train" or "dev" set; a guess, if the run has no record of it."""
         pin = self.pins.get(name)
-        return pin.version if pin else self.settings.get("text_rules", 1)
+        return pin.version if pin else 1
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, exp_dir: Path, resets: Collection[str] = ()) -> "Begun":

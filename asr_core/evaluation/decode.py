@@ -59,7 +59,6 @@ def decode_sets(
         group, memory = join(stack, cfg.distributed, cfg.device, cfg.memory)
         with group.promptly():
             checkpoint = Checkpoint(group.from_main(lambda: choose_checkpoint(cfg).folder))
-        cfg.keep_text_rules(checkpoint.config)
         tokenizer, timeout = checkpoint.tokenizer, cfg.distributed.timeout_seconds
         pulse, incidents = Pulse(group), Incidents(group.rank)
         beats = Path(cfg.exp_dir, f"{RANKS_FOLDER}-decode{_suffix(cfg)}")

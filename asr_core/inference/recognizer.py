@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from asr_core.checkpoint.source import load_model
-from asr_core.config import text_rules_of
 from asr_core.corpora import ReadOptions
 from asr_core.data.features import FeatureConfig, FeatureExtractor
 from asr_core.decoding.config import DecodeConfig
@@ -75,7 +74,6 @@ class Recognizer:
         if "method" not in decode and (config.lm or config.lexicon or phrases):
             config.method = beam_method(self._model)
         text = TextConfig(**checkpoint.config["text"])
-        text.rules = text_rules_of(checkpoint.config)
         self._speller, language = Speller(tokenizer, text), Language(config, tokenizer, text)
         favoured = Hotwords(map(self._speller.sounded, phrases), tokenizer, hotword_weight)
         search = build_search(self._model, language, favoured)

@@ -16,6 +16,7 @@ from asr_core.errors import Refused
 from asr_core.launcher.quoting import escaped
 from asr_core.optim.build import OPTIMIZER_KEYS
 from asr_core.optim.schedules import SCHEDULE_KEYS
+from asr_core.stored import upgrade
 
 C = TypeVar("C", bound=RunConfig)
 _ENDS = {"train.max_steps", "train.max_epochs"}
@@ -59,7 +60,7 @@ def inherit_run(composed: DictConfig, schema: type[C], given: set[str]) -> DictC
     """The config that the run in `exp_dir` was trained with, under this command's overrides."""
     path = Path(composed.exp_dir).expanduser() / "config.yaml"
     try:
-        saved = yaml.safe_load(path.read_bytes())
+        saved = upgrade.read_config(path)
         inherited = flatten(saved, whole=open_keys(schema))
     except (OSError, yaml.YAMLError, AttributeError) as error:
         raise Refused(

@@ -2,20 +2,16 @@
 
 import gc
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic
 
-import yaml
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import setup_globals
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from asr_core import processes
-from asr_core.config import RunConfig, text_rules_of
-from asr_core.data import pins
 from asr_core.distributed import rendezvous, slurm
 from asr_core.distributed.group import current_rank
 from asr_core.errors import Ended, Stopped
@@ -24,8 +20,6 @@ from asr_core.launcher.endings import noting_endings
 from asr_core.launcher.settings import C
 from asr_core.launcher.spawn import spawn_ranks
 from asr_core.records import status
-from asr_core.stored.format import Checkpoint
-from asr_core.stored.store import Store
 
 
 @dataclass
@@ -49,9 +43,7 @@ class Task(Generic[C]):
             if spawns:
                 result = spawn_ranks(self.function, cfg, writes_status=self._writes_status)
             else:
-                old_run = _old_run(cfg) if self.stage == "prepare" else None
-                with pins.keeping(old_run) if old_run else nullcontext():
-                    result = self.function(cfg)
+                result = self.function(cfg)
         self.is_running = False
         return result
 
@@ -90,17 +82,3 @@ class Task(Generic[C]):
             self.note_ending(exp_dir, ending)
             self.has_composed = True
             raise ending from None
-
-
-def _old_run(cfg: RunConfig) -> pins.Begun | None:
-    """The one in exp_dir, if it is from before 0.6. Today's sets would be of no use to it."""
-    store = Store(Path(cfg.exp_dir))
-    for checkpoint in (Checkpoint(store.path(step)) for step in store.steps()):
-        with suppress(OSError, ValueError, LookupError, TypeError, AttributeError, yaml.YAMLError):
-            if text_rules_of(checkpoint.config) > 1:
-                return None
-            done = checkpoint.state["requests"]["resets"]
-            run = pins.Begun.of(checkpoint, Path(cfg.exp_dir), {*cfg.checkpoint.resets} - {*done})
-            cfg.keep_text_rules(checkpoint.config)
-            return run
-    return None

@@ -12,6 +12,7 @@ from typing import Any
 
 from asr_core import files
 from asr_core.run.incidents import Incident
+from asr_core.stored import upgrade
 
 HISTORY = "crashes.json"
 VALIDATION, SAVE = "validation", "a save"
@@ -62,20 +63,17 @@ class History:
 
     @classmethod
     def read(cls, path: Path) -> "History":
-        """Before 0.5 it had only places, a list of the isolated, and a ceiling for good."""
-        saved = files.read_json(path)
-        isolated, steps = saved["isolated"], (saved.get("unfinished_at"), saved.get("save_at"))
-        if isinstance(isolated, list):
-            isolated = dict.fromkeys(isolated, path.stat().st_mtime)
+        saved = upgrade.read_crashes(path)
+        steps = (saved["unfinished_at"], saved["save_at"])
         return cls(
             {k: Deaths(int(x["deaths"]), x["suspect"]) for k, x in saved["places"].items()},
-            {name: float(since) for name, since in isolated.items()},
+            {name: float(since) for name, since in saved["isolated"].items()},
             {
                 name: Hold(int(x["until"]), int(x["updates"]), float(x["ceiling"]))
-                for name, x in saved.get("holds", {}).items()
+                for name, x in saved["holds"].items()
             },
-            {place: int(passes) for place, passes in saved.get("wary", {}).items()},
-            int(saved.get("unfinished_validations", 0)),
+            {place: int(passes) for place, passes in saved["wary"].items()},
+            int(saved["unfinished_validations"]),
             *(None if step is None else int(step) for step in steps),
         )
 

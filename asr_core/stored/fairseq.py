@@ -19,7 +19,6 @@ from asr_core.stored.fairseq_tensors import Saved, adam_state, our_name
 from asr_core.stored.format import DESCRIPTION, DROP_OPTIMIZER, MODEL, TOKENIZER, Checkpoint
 from asr_core.stored.pickles import Unread
 from asr_core.text import TextConfig
-from asr_core.text.config import RULES
 from asr_core.tokenizer import WORD_START, Tokenizer
 
 _WAV2VEC = re.compile(rb"feature_extractor\.conv_layers\.0\.0\.weight")
@@ -72,7 +71,8 @@ class FairseqFile(Checkpoint):
         return {
             "progress": {"step": step},
             "schedule": {"steps": step, "epoch": epoch},
-            "meters": meters | {"since_step": step, "best_wer": None, "best_step": None},
+            "meters": meters | {"since_step": step},
+            "best": {},
         }
 
     @cached_property
@@ -82,7 +82,6 @@ class FairseqFile(Checkpoint):
         return {
             "features": audio | {"sampling_rate": self.description["sampling_rate"]},
             "optim": {"name": "adamw"},
-            "data": {"text_rules": max(RULES)},
             "text": {},
         }
 

@@ -87,7 +87,6 @@ class Settings(NamedTuple):
         """As `pretrained.json` has it. A fine-tuned model's own sizes are unused defaults."""
         encoder = Settings.of(self.model.get("w2v_args")) if self.is_fine_tuned else self
         return {
-            "version": 2,
             "config": _architecture(encoder.name, encoder.model),
             "sampling_rate": self.task.get("sample_rate") or 16_000,
             "normalize": bool(self.task.get("normalize")),

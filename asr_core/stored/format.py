@@ -1,6 +1,5 @@
 """One checkpoint on disk: a self-describing folder without pickles."""
 
-import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,17 +10,14 @@ from pathlib import Path
 from typing import Any
 
 import safetensors
-import yaml
 from safetensors.torch import save_file
 from torch import Tensor
 
-from asr_core import __version__, files
+from asr_core import files
 from asr_core.errors import Refused
-from asr_core.stored import parts
-from asr_core.stored.ranking import Ranking
+from asr_core.stored import parts, upgrade
 from asr_core.tokenizer import Tokenizer
 
-FORMAT_VERSION = 5
 MODEL, OPTIMIZER = "model.safetensors", "optimizer.safetensors"
 EMA, EXTRA = "ema.safetensors", "extra.safetensors"  # the moving average; a recipe's own state
 STATE, CONFIG, TOKENIZER, SOURCE = "state.json", "config.yaml", "tokenizer.model", "model.py"
@@ -30,7 +26,6 @@ DESCRIPTION = "pretrained.json"  # so that a pretrained model needs neither hub 
 CHECKSUMS = "checksums.sha256"
 DROP_OPTIMIZER = "Set checkpoint.reset_optimizer=true to go on with fresh optimizer state."
 _FILE_NAME = re.compile(r"\w[\w.-]*")
-_FILES_OF_VERSION_1 = (MODEL, OPTIMIZER, STATE, CONFIG, TOKENIZER)
 _TENSOR_FILES = (MODEL, OPTIMIZER, EMA, EXTRA)
 
 
@@ -48,22 +43,6 @@ class Contents:
         return {MODEL: self.model, OPTIMIZER: self.optimizer} | self.more
 
     @property
-    def version(self) -> int:
-        """The lowest that can hold it."""
-        state, config = self.state, yaml.safe_load(self.attachments[CONFIG])
-        description = json.loads(self.attachments.get(DESCRIPTION, "{}"))
-        model = config.get("model") or {}
-        if model.get("joiner_dim") or model.get("streaming"):
-            return 5
-        if "version" in description or "lora_rank" in model:
-            return 4
-        if "language" in config.get("text", {}):
-            return 3
-        is_plain = TOKENIZER in self.attachments and not self.more and "optimizer" not in state
-        is_as_in_1 = is_plain and state["plan"]["version"] == 1 and Ranking.of(state) == Ranking()
-        return 1 if is_as_in_1 else 2
-
-    @property
     def size(self) -> int:
         tensors = [tensor for file in self.tensor_files.values() for tensor in file.values()]
         return sum(t.nbytes for t in tensors) + sum(map(len, self.attachments.values()))
@@ -78,9 +57,8 @@ def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
 
 def write_checkpoint(folder: Path, contents: Contents) -> None:
     with files.whole_folder(folder) as partial:
-        versions = {"format_version": contents.version, "written_by": __version__}
         names = sorted([STATE, *contents.tensor_files, *contents.attachments])
-        files.write_json(partial / STATE, contents.state | versions | {"files": names})
+        files.write_json(partial / STATE, upgrade.stamped(contents.state) | {"files": names})
         for name, tensors in contents.tensor_files.items():
             if name == OPTIMIZER and contents.optimizer_parts:
                 parts.join(contents.optimizer_parts, partial / name)
@@ -105,13 +83,7 @@ class Checkpoint:
 
         So is a file that the system will not read just now, since it may well be whole.
         """
-        state = files.read_json_or(self.folder / STATE, None)
-        version = state.get("format_version") if isinstance(state, dict) else None
-        if isinstance(version, int) and version > FORMAT_VERSION:
-            raise Refused(
-                f"{self} has format version {version}, and asr-core {__version__} reads versions "
-                f"up to {FORMAT_VERSION}. Upgrade asr-core."
-            )
+        upgrade.refuse_a_newer_format(self.folder / STATE)
         try:
             sums = self._checksums()
             if STATE not in sums or not all(map(_FILE_NAME.fullmatch, sums)):
@@ -119,7 +91,7 @@ class Checkpoint:
             for name, digest in sums.items():
                 if files.sha256(self.folder / name) != digest:
                     return f"{name} does not match its checksum"
-            if not sums.keys() >= set(self.state.get("files", _FILES_OF_VERSION_1)):
+            if not sums.keys() >= set(self.state["files"]):
                 return f"{CHECKSUMS} is incomplete"
         except (FileNotFoundError, IsADirectoryError) as error:
             return f"{Path(error.filename).name} is missing"
@@ -129,8 +101,7 @@ class Checkpoint:
 
     @cached_property
     def state(self) -> dict[str, Any]:
-        state: dict[str, Any] = files.read_json(self.folder / STATE)
-        return state
+        return upgrade.read_state(self.folder / STATE)
 
     @property
     def step(self) -> int:
@@ -138,8 +109,7 @@ class Checkpoint:
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        config: dict[str, Any] = yaml.safe_load((self.folder / CONFIG).read_bytes())
-        return config
+        return upgrade.read_config(self.folder / CONFIG)
 
     @cached_property
     def digest(self) -> str:

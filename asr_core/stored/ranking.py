@@ -13,9 +13,9 @@ class Ranking(NamedTuple):
     def of(cls, state: dict[str, Any], by: str | None = None) -> "Ranking":
         """That of a checkpoint's state, unless `by` names another of its scores."""
         if by in (None, "auto"):
-            by = state.get("best_by", "wer")
+            by = state["best_by"]
         assert by is not None
-        return cls(by, state.get("best", {}).get(by, {}).get("higher_is_better", False))
+        return cls(by, state["best"].get(by, {}).get("higher_is_better", False))
 
     def badness(self, value: float) -> float:
         return -value if self.higher_is_better else value

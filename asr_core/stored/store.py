@@ -7,7 +7,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from asr_core import files
 from asr_core.errors import Refused
 from asr_core.stored.fairseq import FairseqFile, is_fairseq
 from asr_core.stored.format import CHECKSUMS, MODEL, OPTIMIZER, STATE, Checkpoint
@@ -42,8 +41,8 @@ class Store:
         """The validated checkpoints, best first, of the meters that were reset at `since_step`."""
         scores = []
         for step in self.steps():
-            state = files.read_json_or(self.path(step) / STATE, None)
-            with suppress(KeyError, TypeError):  # not validated, or damaged
+            with suppress(OSError, ValueError, KeyError, TypeError):  # not validated, or damaged
+                state = Checkpoint(self.path(step)).state
                 if state["meters"]["since_step"] == since_step:
                     scores.append(Scored(ranking.badness(float(state["dev"][ranking.by])), step))
         return sorted(scores)

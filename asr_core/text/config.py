@@ -2,13 +2,11 @@
 
 import re
 import unicodedata
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from asr_core.errors import require, require_choice
 from asr_core.text import case, punctuation
 from asr_core.text.languages import code_of
-
-RULES = (1, 2)  # 1: those of releases up to 0.5, which knew no language
 
 
 @dataclass
@@ -17,12 +15,7 @@ class TextConfig:
     unicode: str = "NFC"
     remove: str | None = None  # a regular expression, such as one for [noise]
     punctuation: str = "keep"
-    # Kept out of the repr, which is part of the keys of prepared data.
-    language: str | None = field(default=None, repr=False)
-
-    # A run sets this from data.text_rules. It is no setting of this section, since earlier
-    # releases cannot load a model whose `text` has a key that they do not know.
-    rules = RULES[-1]
+    language: str | None = None
 
     def __post_init__(self) -> None:
         require_choice("text.case", self.case, ("upper", "lower", "keep"))
@@ -39,7 +32,7 @@ class TextConfig:
     @property
     def key(self) -> str:
         """All that decides the normalised text."""
-        return repr(self) if self.rules == 1 else f"{self!r} {self.rules} {self.language}"
+        return repr(self)
 
     def normalize(self, text: str, language: str | None = None) -> str:
         """Composed Unicode in the chosen case, with single spaces between words.
@@ -49,17 +42,13 @@ class TextConfig:
         text = unicodedata.normalize("NFKC" if self.unicode == "NFKC" else "NFC", text)
         if self.remove:
             text = re.sub(self.remove, " ", text)
-        if self.punctuation == "remove" and self.rules == 1:
-            text = punctuation.remove_by_category(text)
-        elif self.punctuation == "remove":
+        if self.punctuation == "remove":
             text = punctuation.remove(text, self._code(language))
         return " ".join(unicodedata.normalize("NFC", self.in_case(text, language)).split())
 
     def in_case(self, text: str, language: str | None = None) -> str:
         if self.case == "keep":
             return text
-        if self.rules == 1:
-            return text.upper() if self.case == "upper" else text.lower()
         return (case.upper if self.case == "upper" else case.lower)(text, self._code(language))
 
     def symbols_in_case(self, symbols: list[str]) -> list[str]:

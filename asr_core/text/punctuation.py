@@ -3,9 +3,6 @@
 Which those are follows Unicode's word boundaries (UAX #29), by the property Word_Break.
 """
 
-import re
-import unicodedata
-
 import regex
 
 _LETTER = r"[\p{WB=ALetter}\p{WB=Hebrew_Letter}]"
@@ -44,20 +41,3 @@ def remove(text: str, language: str | None) -> str:
 def plain(text: str) -> str:
     """With straight apostrophes, and without the signs that leave no gap."""
     return _WITHOUT_A_GAP.sub("", text).translate(_APOSTROPHES)
-
-
-def remove_by_category(text: str) -> str:
-    """As text rules 1 do: all of it, but for an apostrophe inside a word."""
-    return _LOOSE_APOSTROPHE.sub(" ", text.translate(_BY_CATEGORY))
-
-
-class _Spaces(dict[int, str]):
-    """A table for `str.translate`, filled as characters are met."""
-
-    def __missing__(self, code: int) -> str:
-        self[code] = " " if unicodedata.category(chr(code)).startswith("P") else chr(code)
-        return self[code]
-
-
-_BY_CATEGORY = _Spaces({0x27: "'", 0x2019: "'", 0xAD: "", 0xFEFF: "", 0x200B: " "})
-_LOOSE_APOSTROPHE = re.compile(r"(?<![^\s'])'|'(?![^\s'])")

@@ -27,10 +27,9 @@ from asr_core.data.augment import Augmentation
 from asr_core.data.prepare import TrainingData
 from asr_core.data.reader import Reader
 from asr_core.distributed.group import Group
-from asr_core.evaluation.rating import rate_for_validation
+from asr_core.evaluation.rating import rate_of
 from asr_core.evaluation.validation import Measure, require_score, validate
-from asr_core.layers.speech_model import SpeechModel, attention_cost
-from asr_core.optim.own import OwnOptimizer
+from asr_core.layers.speech_model import SpeechModel
 from asr_core.records.journal import Records
 from asr_core.records.timing import Adviser
 from asr_core.run.clock import DeviceClock
@@ -42,8 +41,9 @@ from asr_core.stored import format as layout
 from asr_core.stored.store import Store
 from asr_core.tokenizer import Tokenizer
 from asr_core.trainer.accelerator import Accelerator
+from asr_core.trainer.allocation import allocate
 from asr_core.trainer.backward import Backward
-from asr_core.trainer.beginning import allocate, settle
+from asr_core.trainer.beginning import settle
 from asr_core.trainer.opening import open_records
 from asr_core.trainer.recipe import Recipe
 from asr_core.trainer.reporter import Reporter
@@ -96,7 +96,7 @@ def assemble(
         lambda: allocate(cfg, recipe, beginning, memory, group)
     )
     model, objective = trained.model, partial(loss, **trained.extra.objects)
-    rate = rate_for_validation(data.dev, cfg.text)
+    rate = rate_of(data.dev)
     measure = Measure(
         model, objective, own, data.tokenizer, cfg.precision, group.device, cfg.seed, rate
     )
@@ -208,22 +208,19 @@ def _introduce(
 def _limits(
     train: Batcher, dev: Batcher, trained: Trained, memory: Memory, precision: str
 ) -> Limits:
-    optimization, extra = trained.optimization, list(trained.extra.objects)
+    optimization = trained.optimization
+    shards = optimization.shard.group
+    cost = trained.model.utterance_cost(10.0, 100) + trained.model.token_cost(10.0, 100)
     conditions: dict[str, Any] = {
         "device": memory.device.type,
         "capacity_mb": memory.capacity_mb,
         "precision": precision,
         "gradients": optimization.gradients.flat.numel(),
         "threads": torch.get_num_threads(),
+        "beside": [optimization.name, bool(optimization.average), list(trained.extra.objects)],
+        "shards": shards.size if shards else 1,
+        "cost": float(cost),
     }
-    # Left out where they are as in 0.1, whose limits then still hold.
-    if isinstance(optimization.optimizer, OwnOptimizer) or optimization.average or extra:
-        conditions["beside"] = [optimization.name, bool(optimization.average), extra]
-    if shards := optimization.shard.group:
-        conditions["shards"] = shards.size
-    cost = trained.model.utterance_cost(10.0, 100) + trained.model.token_cost(10.0, 100)
-    if cost != attention_cost(10.0, 100):
-        conditions["cost"] = float(cost)
     return Limits({"train": train.budget, "dev": dev.budget}, conditions)
 
 

@@ -1,4 +1,4 @@
-"""What a start begins from: a checkpoint or scratch, its plan, its tokenizer and its model."""
+"""What a start begins from: a checkpoint or scratch, its data, its plan and its tokenizer."""
 
 import logging
 import uuid
@@ -6,9 +6,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
-
-import torch
 
 from asr_core import processes
 from asr_core.batching.share import SetAside
@@ -21,21 +18,12 @@ from asr_core.data.plan import Plan
 from asr_core.data.prepare import TrainingData, as_begun, forget_utterances, pins_of
 from asr_core.distributed.group import Group
 from asr_core.errors import Refused, require
-from asr_core.layers.freezing import spare_those_that_thaw
-from asr_core.layers.speech_model import SpeechModel, building_for
 from asr_core.optim import precision
-from asr_core.optim.optimization import Optimization
-from asr_core.randomness import seed_all
-from asr_core.run.fitting import Copies, under_the_cap
-from asr_core.run.memory import MB, Memory
-from asr_core.seeds import derive_seed
 from asr_core.stored.ranking import Ranking
 from asr_core.stored.store import Store
 from asr_core.trainer import imported, restore
-from asr_core.trainer.extra_state import ExtraState
 from asr_core.trainer.recipe import Recipe
 from asr_core.trainer.state import RunState
-from asr_core.trainer.trained import Trained
 
 log = logging.getLogger(__name__)
 
@@ -58,20 +46,13 @@ def settle(
     goes_on = origin.goes_on
     if origin.imported:
         imported.check_settings(cfg, origin.imported, keeps_step=origin.kind == "restore")
-    cfg.keep_text_rules(goes_on.config if goes_on else None)
-    if goes_on and cfg.text.rules == 1:
-        log.info(
-            "This run keeps the text rules from before 0.6. A new one keeps more letters and signs "
-            "apart; data.text_rules=2 with checkpoint.reset_dataloader=true moves it over."
-        )
     data = _agree_on_sets(group, prepare_data, group.from_main(lambda: _begun_with(cfg, origin)))
     left_out = [SetAside(k, "unreadable", v["reason"]) for k, v in data.train.unreadable.items()]
     check_share(left_out, len(data.train) + len(left_out), cfg.train.max_set_aside)
     so_far = goes_on.config["precision"] if goes_on else None
     cfg.precision = precision.for_training(cfg.precision, so_far, group)
     if cfg.train.accelerate is None:
-        earlier = goes_on.config["train"] if goes_on else {}
-        cfg.train.accelerate = earlier.get("accelerate", False)
+        cfg.train.accelerate = goes_on.config["train"]["accelerate"] if goes_on else False
     if cfg.train.best_by == "auto" and goes_on and "reset_meters" not in origin.resets:
         cfg.train.best_by = Ranking.of(goes_on.state).by
     if mix := Mix(data.train, cfg.data.train, cfg.data.weights) if cfg.data.weights else None:
@@ -94,47 +75,6 @@ def settle(
         pins.write_pins(Path(cfg.exp_dir), data.train.fingerprint, pins_of(data))
     state = RunState(plan.identity, origin.requests, _run_id(origin, store), cfg.train.best_by)
     return Beginning(origin, plan, data, left_out, state)
-
-
-def allocate(
-    cfg: RunConfig, recipe: Recipe, beginning: Beginning, memory: Memory, group: Group
-) -> tuple[Trained, list[dict[str, Any]]]:
-    """Build and restore all that lasts, under the cap; also return the events that say how.
-
-    The weights come first, since an optimizer, an average or a teacher may start from them.
-    """
-    origin, tokenizer, device = beginning.origin, beginning.data.tokenizer, memory.device
-    folder = origin.checkpoint.folder if origin.checkpoint else None
-    build_model = building_for(folder)(recipe.build_model)
-    pieces = tokenizer.pieces if tokenizer else []
-    build = partial(build_model, len(pieces))
-    if cfg.features.kind == "waveform":  # where each utterance brings many new shapes
-        memory.avoid_onednn()
-    is_sharded = cfg.distributed.shard_optimizer and group.size > 1
-    copies = Copies(1 + bool(cfg.train.ema_decay), 2 + cfg.optim.amsgrad, group.size, is_sharded)
-    with under_the_cap(memory, build, copies):
-        seed_all(derive_seed(cfg.seed, "weights"), device)
-        model = build().to(device)
-        _check_model(model, cfg.features.sampling_rate)
-        spare_those_that_thaw(model)
-        weights = restore.restore_weights(cfg.checkpoint, origin, model, pieces, build_model)
-        seed_all(derive_seed(cfg.seed, "state"), device)
-        extra = ExtraState(recipe.build_state(model) if recipe.build_state else {}, device)
-        optimization = Optimization(
-            model,
-            cfg.optim,
-            cfg.schedule,
-            precision=cfg.precision,
-            ema_decay=cfg.train.ema_decay,
-            build=recipe.build_optimizer,
-            factor=recipe.schedule,
-            shards=group if is_sharded else None,
-        )
-    memory.remedy = copies.remedy(optimization.gradients.flat.nbytes / MB)
-    trained = Trained(model, optimization, extra)
-    events = restore.restore_the_rest(cfg, origin, weights, trained, beginning.state)
-    extra.check()  # which also finds what no checkpoint could hold
-    return trained, events
 
 
 def _agree_on_origin(group: Group, store: Store, cfg: RunConfig) -> Origin:
@@ -178,12 +118,5 @@ def _run_id(origin: Origin, store: Store) -> str | None:
     """A start from another run's checkpoint is a new run, not to be averaged with that one."""
     checkpoint = origin.checkpoint
     if checkpoint and checkpoint.folder.parent.resolve() == store.folder.resolve():
-        return checkpoint.state.get("run")
+        return checkpoint.state["run"]
     return uuid.uuid4().hex
-
-
-def _check_model(model: SpeechModel, rate: int) -> None:
-    expected = f"{model.sampling_rate}, the rate that the model was trained on"
-    require(model.sampling_rate in (None, rate), "features.sampling_rate", rate, expected)
-    if any(isinstance(each, torch.nn.modules.batchnorm._BatchNorm) for each in model.modules()):
-        log.warning("The model has BatchNorm, so splitting a batch will change its gradient.")

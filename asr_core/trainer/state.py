@@ -44,19 +44,14 @@ class Meters:
             self.best[name] = candidate
 
     def state_dict(self) -> dict[str, Any]:
-        """Format 1 has the best WER among the meters, and nothing may be added to those."""
         meters = asdict(self)
         best = meters.pop("best")
-        wer = best.pop("wer", {})
-        meters |= {"best_wer": wer.get("value"), "best_step": wer.get("step")}
         return {"meters": meters, "best": best}
 
     @classmethod
     def of(cls, state: dict[str, Any]) -> "Meters":
-        meters = dict(state["meters"])
-        best = {name: Best(**each) for name, each in state.get("best", {}).items()}
-        wer = Best(meters.pop("best_wer"), meters.pop("best_step"))
-        return cls(**meters, best=best if wer.value is None else best | {"wer": wer})
+        best = {name: Best(**each) for name, each in state["best"].items()}
+        return cls(**state["meters"], best=best)
 
 
 @dataclass
@@ -68,6 +63,9 @@ class RunState:
     progress: Progress = field(default_factory=Progress)
     meters: Meters = field(default_factory=Meters)
     dev: dict[str, Any] | None = None  # the scores of this very step, if it has been validated
+    given: dict[str, Any] | None = None  # which settings the run's commands have named
+    model_signature: list[list[float]] | None = None  # what the model's code and settings compute
+    model_since_step: int = 0  # when a change of that was last accepted
 
     @property
     def best(self) -> Best | None:

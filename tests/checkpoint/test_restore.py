@@ -46,7 +46,7 @@ def source(tmp_path_factory, unbroken):
     options = {"optim__name": "madam", "schedule__name": "gloam", "precision": "fp16"}
     run = LocalRun(tmp_path_factory.mktemp("source"), unbroken, optim__lr=0.2, **options).train()
     state = run.state(8) | {"loss_scale": {"value": 64.0, "good_updates": 3}}
-    state["meters"] |= {"best_wer": 1.0, "best_step": 8}
+    state["best"]["wer"] = {"value": 1.0, "step": 8}
     edit(run.checkpoint(8), "state.json", lambda path: files.write_json(path, state))
     return run
 
@@ -76,7 +76,7 @@ def test_each_reset_drops_its_own_part_once_and_keeps_the_rest(tmp_path, source,
     assert run.column("lr")[0] == pytest.approx(0.2 / 200 * (1 if schedule else 9 * 0.85))
     assert (run.column("utterances") == source.column("utterances")[:2]) == data
     assert run.column("epoch")[0] == (0 if data else before["progress"]["epoch"])
-    assert (after["meters"]["best_wer"] == 1.0) != meters
+    assert (after["best"]["wer"]["value"] == 1.0) != meters
     audio = sum(run.column("audio_seconds")) + (0 if meters else before["meters"]["audio_seconds"])
     assert after["meters"]["audio_seconds"] == pytest.approx(audio, abs=0.01)
     assert len(run.events("restore")[0]["reset"]) == sum(flags)

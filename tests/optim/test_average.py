@@ -80,7 +80,6 @@ def test_it_starts_again_after_a_reset_and_may_be_turned_off_and_on(tmp_path, av
     assert "Reset: optimizer state, moving average" in run.output
     torch.testing.assert_close(run.tensors("ema"), run.tensors(), rtol=0, atol=0)
     assert "average is dropped" in run.here(train__max_steps=10, train__ema_decay="null").output
-    assert run.state()["format_version"] == 1
     assert "average starts here" in run.here(train__max_steps=11).output
     assert "moving average" not in run.events("resume")[-1]["kept"]
     torch.testing.assert_close(run.tensors("ema"), run.tensors(), rtol=0, atol=0)

@@ -57,7 +57,7 @@ def test_shards_change_no_byte_of_the_tensors_also_after_a_kill_in_a_save(tmp_pa
             reference.checkpoint() / name
         ).read_bytes()
     assert "shard_optimizer" not in (run.checkpoint() / "config.yaml").read_text()
-    assert run.state()["format_version"] == 1 and not list(run.checkpoint().parent.glob(".*"))
+    assert not list(run.checkpoint().parent.glob(".*"))
 
 
 def test_a_shard_that_fails_to_save_or_to_step_hangs_nobody_and_loses_nothing(tmp_path, corpus):

@@ -1,4 +1,3 @@
-import hashlib
 import shutil
 
 import numpy as np
@@ -6,8 +5,6 @@ import pytest
 import soundfile
 import yaml
 
-from asr_core import files
-from asr_core.data import pins
 from tests.support import ROOT, Run, asr
 
 CUSTOM = ROOT / "recipes" / "custom"
@@ -84,40 +81,3 @@ def test_without_data_the_message_says_what_to_give(run):
     assert (
         "in a CSV file" in run.here(recipe=CUSTOM, expect=2, data__train="['my recordings']").output
     )
-
-
-def key_of_0_1_0(table, name, workers, retry_seconds):
-    """That release's folder name, which held all of `data.*`."""
-    settings = (
-        "DataConfig(audio_dir=None, audio_column=None, text_column=None, allow_commands=False, "
-        f"corpus_dir='{table.parents[1]}', prepared_dir='{table.parents[1]}/data/prepared/custom', "
-        "train=['my recordings/all.csv'], dev=[], test=[], min_seconds=None, max_seconds=40.0, "
-        "augment=True, speeds=[0.9, 1.0, 1.1], spec_augment=SpecAugmentConfig(probability=0.5, "
-        "time_warp=0, frequency_masks=2, frequency_mask_bins=15, time_masks=10, "
-        f"time_mask_frames=10, time_mask_fraction=0.1), num_workers={workers}, "
-        f"io_retry_seconds={retry_seconds}, dev_fraction=0.1)"
-    )
-    text = "TextConfig(case='upper', unicode='NFC', remove=None, punctuation='remove')"
-    contents, bases = [files.sha256(table)], [(table.parent, table.parent)]
-    listing = hashlib.sha256(f"1 {[table]} {contents} {bases} {text} {settings}".encode())
-    filters = (None, 40.0) if name == "train" else None
-    key = hashlib.sha256(f"1 {filters}{listing.hexdigest()} {name} 0.1".encode())
-    return f"{name}-{key.hexdigest()[:16]}"
-
-
-@pytest.mark.parametrize(("workers", "retry_seconds"), [(0, 15.0), (2, 15.0), (1, 3.0)])
-def test_sets_under_the_keys_of_earlier_releases_are_found(run, tmp_path, workers, retry_seconds):
-    """By those releases' defaults, or else by the settings of the run."""
-    prepared, table = tmp_path / "data/prepared/custom", tmp_path / "my recordings/all.csv"
-    run.here("prepare.py", recipe=CUSTOM, data__text_rules=1)
-    for name in ("dev", "train"):
-        (folder,) = (path.parent for path in prepared.glob(f"{name}-*/cuts.jsonl"))
-        info = files.read_json(folder / "info.json")
-        files.write_json(folder / "info.json", info | {"version": 1})
-        (folder / "checksums.json").unlink()
-        folder.rename(prepared / key_of_0_1_0(table, name, workers, retry_seconds))
-    before = sorted(prepared.glob("*/cuts.jsonl"))
-    saved = {"num_workers": 1, "io_retry_seconds": 3.0} if workers == 1 else {}
-    with pins.keeping(pins.Begun(info["fingerprint"], {}, saved)):
-        run.here("prepare.py", recipe=CUSTOM, data__num_workers=None, data__text_rules=1)
-    assert sorted(prepared.glob("*/cuts.jsonl")) == before

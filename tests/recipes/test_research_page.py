@@ -105,7 +105,7 @@ def test_a_speaker_classifier_without_a_tokenizer_is_ranked_by_accuracy(tmp_path
         run.status["best_score"] == 1
         and f"Best accuracy on dev: 1.0000 at step {best}" in run.output
     )
-    assert not list(run.exp_dir.glob("**/tokenizer*")) and run.state()["format_version"] == 2
+    assert not list(run.exp_dir.glob("**/tokenizer*"))
     assert f"accuracy 1.0000 at step {best}" in asr("report", run.exp_dir, "-o", tmp_path / "x.png")
     assert f"step-{best:08d}  whole, dev accuracy 1.0000" in asr("inspect", run.exp_dir)
     assert f"steps {best} in" in asr("average", run.exp_dir, "--best", 1)

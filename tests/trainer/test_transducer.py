@@ -63,7 +63,7 @@ def test_ctc_alone_can_have_two_views_and_is_validated_on_one(tmp_path, corpus):
 
 def test_validation_each_method_and_an_average_decode_it(tmp_path, transducer):
     run = transducer.copy(tmp_path)
-    assert run.state()["dev"]["wer"] == 0 and run.state()["format_version"] == 5
+    assert run.state()["dev"]["wer"] == 0
     assert "Chosen on dev: decode.lm_weight" in run.here("decode.py", decode__average=2).output
     run.here("decode.py", decode__method="ctc_greedy", decode__chunk_ms=640)
     for method in ("greedy", "modified_beam", "greedy__640ms", "ctc_greedy__640ms"):

@@ -97,7 +97,6 @@ def test_each_family_resumes_exactly_and_transformers_hears_the_same_in_its_expo
     run = fine_tune(tmp_path, corpus, pretrained, **options).here(train__max_steps=1).here()
     assert_identical(run, fine_tune(tmp_path / "reference", corpus, pretrained, **options).here())
     assert not run.events("repair") and run.column("grad_norm")[1] > 0
-    assert run.state()["format_version"] == (4 if rank or family != "Wav2Vec2" else 1)
     stateful = {key.rpartition("/")[0] for key in run.tensors("optimizer")}
     frozen = "feature_extractor" if not rank else r"wav2vec2(?!.*lora_)"
     assert stateful == {name for name in run.tensors() if not re.search(frozen, name)}

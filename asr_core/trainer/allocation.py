@@ -1,0 +1,73 @@
+"""Building and restoring all that lasts for a whole start, under the memory cap."""
+
+import logging
+from functools import partial
+from typing import Any
+
+import torch
+
+from asr_core.config import RunConfig
+from asr_core.distributed.group import Group
+from asr_core.errors import require
+from asr_core.layers.freezing import spare_those_that_thaw
+from asr_core.layers.speech_model import SpeechModel, building_for
+from asr_core.optim.optimization import Optimization
+from asr_core.randomness import seed_all
+from asr_core.run.fitting import Copies, under_the_cap
+from asr_core.run.memory import MB, Memory
+from asr_core.seeds import derive_seed
+from asr_core.trainer import restore
+from asr_core.trainer.beginning import Beginning
+from asr_core.trainer.extra_state import ExtraState
+from asr_core.trainer.recipe import Recipe
+from asr_core.trainer.trained import Trained
+
+log = logging.getLogger(__name__)
+
+
+def allocate(
+    cfg: RunConfig, recipe: Recipe, beginning: Beginning, memory: Memory, group: Group
+) -> tuple[Trained, list[dict[str, Any]]]:
+    """Build and restore all that lasts, under the cap; also return the events that say how.
+
+    The weights come first, since an optimizer, an average or a teacher may start from them.
+    """
+    origin, tokenizer, device = beginning.origin, beginning.data.tokenizer, memory.device
+    folder = origin.checkpoint.folder if origin.checkpoint else None
+    build_model = building_for(folder)(recipe.build_model)
+    pieces = tokenizer.pieces if tokenizer else []
+    build = partial(build_model, len(pieces))
+    if cfg.features.kind == "waveform":  # where each utterance brings many new shapes
+        memory.avoid_onednn()
+    is_sharded = cfg.distributed.shard_optimizer and group.size > 1
+    copies = Copies(1 + bool(cfg.train.ema_decay), 2 + cfg.optim.amsgrad, group.size, is_sharded)
+    with under_the_cap(memory, build, copies):
+        seed_all(derive_seed(cfg.seed, "weights"), device)
+        model = build().to(device)
+        _check_model(model, cfg.features.sampling_rate)
+        spare_those_that_thaw(model)
+        weights = restore.restore_weights(cfg.checkpoint, origin, model, pieces, build_model)
+        seed_all(derive_seed(cfg.seed, "state"), device)
+        extra = ExtraState(recipe.build_state(model) if recipe.build_state else {}, device)
+        optimization = Optimization(
+            model,
+            cfg.optim,
+            cfg.schedule,
+            precision=cfg.precision,
+            ema_decay=cfg.train.ema_decay,
+            build=recipe.build_optimizer,
+            factor=recipe.schedule,
+            shards=group if is_sharded else None,
+        )
+    memory.remedy = copies.remedy(optimization.gradients.flat.nbytes / MB)
+    trained = Trained(model, optimization, extra)
+    events = restore.restore_the_rest(cfg, origin, weights, trained, beginning.state)
+    extra.check()  # which also finds what no checkpoint could hold
+    return trained, events
+
+
+def _check_model(model: SpeechModel, rate: int) -> None:
+    expected = f"{model.sampling_rate}, the rate that the model was trained on"
+    require(model.sampling_rate in (None, rate), "features.sampling_rate", rate, expected)
+    if any(isinstance(each, torch.nn.modules.batchnorm._BatchNorm) for each in model.modules()):
+        log.warning("The model has BatchNorm, so splitting a batch will change its gradient.")
