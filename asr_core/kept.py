@@ -23,7 +23,9 @@ class Unwritable(Refused):
     """Something must be made in a folder that can only be read."""
 
 
-def make_once(folder: Path, name: str, write: Callable[[Path], object], check: Check) -> Path:
+def make_once(
+    folder: Path, name: str, write: Callable[[Path], object], check: Check = Path.stat
+) -> Path:
     """The file `name` in `folder`. If it is absent or damaged, one of those that ask writes it."""
     if problem := damage(folder, name, check):
         with writing(folder, problem):

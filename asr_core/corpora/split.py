@@ -4,6 +4,7 @@ import heapq
 from collections import Counter
 from collections.abc import Callable
 from functools import cache, partial
+from itertools import filterfalse
 
 from asr_core.corpora.utterance import LeftOut, Listing, Utterance
 from asr_core.errors import Refused
@@ -14,6 +15,10 @@ _MOST_OF_THE_DATA = 1 / 3
 _shuffled = partial(derive_seed, "dev")
 
 
+class DrawnListing(Listing):
+    """A dev set that was drawn from the training data, and so is nobody's benchmark."""
+
+
 def split_dev(whole: Listing, fraction: float) -> tuple[Listing, Listing]:
     """(train, dev). The choice depends on the speakers and ids alone, not on the run's seed."""
 
@@ -21,20 +26,12 @@ def split_dev(whole: Listing, fraction: float) -> tuple[Listing, Listing]:
     def is_held_out() -> Callable[[Utterance], bool]:
         return _choose(whole, fraction)
 
-    def part(name: str) -> Listing:
-        def belongs(each: Utterance | LeftOut) -> bool:
-            return (isinstance(each, Utterance) and is_held_out()(each)) == (name == "dev")
+    def is_in_dev(each: Utterance | LeftOut) -> bool:
+        return isinstance(each, Utterance) and is_held_out()(each)
 
-        def key(of_whole: str) -> str:
-            return f"{of_whole} {name} {fraction}"
-
-        return Listing(
-            key(whole.key),
-            lambda: filter(belongs, whole),
-            former_keys=lambda settings: map(key, whole.keys_of_version_1(settings)),
-        )
-
-    return part("train"), part("dev")
+    train = Listing(f"{whole.key} train {fraction}", lambda: filterfalse(is_in_dev, whole))
+    dev = DrawnListing(f"{whole.key} dev {fraction}", lambda: filter(is_in_dev, whole))
+    return train, dev
 
 
 def _choose(whole: Listing, fraction: float) -> Callable[[Utterance], bool]:

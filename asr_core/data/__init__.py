@@ -7,12 +7,12 @@ from asr_core.data.config import DataConfig
 from asr_core.data.download import download_folder, fetch_archive, missing_corpus
 from asr_core.data.manifest import Manifest
 from asr_core.data.noise import NoiseMixer
+from asr_core.data.overlap import find_overlap, warn_of_overlap
 from asr_core.data.prepare import (
     TrainingData,
     prepare_set,
     prepare_training,
     warn_of_characters,
-    warn_of_overlap,
 )
 from asr_core.data.untranscribed import prepare_untranscribed
 from asr_core.data.views import TwoViews, for_two_views
@@ -31,6 +31,7 @@ __all__ = [
     "Utterance",
     "download_folder",
     "fetch_archive",
+    "find_overlap",
     "for_two_views",
     "missing_corpus",
     "prepare_set",

@@ -166,6 +166,13 @@ def file_of(cut: Cut) -> Path:
     return features_file(cut["features"])
 
 
+def files_of(cut: Cut) -> list[Path]:
+    """All the files of a cut, which has several if its channels are stored apart."""
+    if "recording" in cut:
+        return [Path(each["source"]) for each in cut["recording"]["sources"]]
+    return [file_of(cut)]
+
+
 def needs_ffmpeg(cut: Cut) -> bool:
     return any(route for _, route in cut.get("custom", {}).get(ACCESS, ()))
 

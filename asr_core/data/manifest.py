@@ -9,6 +9,7 @@ import zlib
 from array import array
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ from lhotse.cut.data import DataCut
 from numpy.lib import format as npy
 
 from asr_core import files
-from asr_core.data.cuts import Cut, file_of
+from asr_core.data.cuts import Cut, file_of, files_of, place_of
 from asr_core.data.sources import to_lhotse
 from asr_core.errors import Stopped
 
@@ -55,6 +56,7 @@ class Manifest:
     """
 
     crop_seconds: float | None = None
+    is_drawn = False  # held out by `split_dev`, so audio that cannot be read is not scored
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -89,6 +91,23 @@ class Manifest:
     @property
     def hours(self) -> float:
         return float(self.milliseconds.sum(dtype=np.int64)) / 3.6e6
+
+    def identity(self) -> str:
+        """Return a digest of all that a result on this set depends on, wherever its files lie.
+
+        It covers the rows, those without audio too, and the bytes of each recording. They are read
+        for it, so it is meant for dev and test sets.
+        """
+        digest = hashlib.sha256(json.dumps([self.is_drawn, self.crop_seconds]).encode())
+        for name, details in self.unreadable.items():
+            speaker = details.get("where", {}).get("speaker")
+            digest.update(json.dumps([name, details["text"], speaker]).encode())
+        contents = cache(_digest_of_contents)
+        for cut in map(self.entry, range(len(self))):
+            audio = [contents(path) for path in files_of(cut)]
+            span = cut["start"], cut["duration"]
+            digest.update(json.dumps([cut["id"], about(cut), place_of(cut), span, audio]).encode())
+        return digest.hexdigest()
 
     def cut(self, index: int) -> DataCut:
         return to_lhotse(self.entry(index), plain_if_possible=True)
@@ -158,6 +177,12 @@ def _open_for(owner: object, path: Path) -> int:
     descriptor = os.open(path, os.O_RDONLY)
     weakref.finalize(owner, os.close, descriptor)
     return descriptor
+
+
+def _digest_of_contents(path: Path) -> str | None:
+    with suppress(OSError):
+        return files.sha256(path)
+    return None
 
 
 def count_rows(folder: Path) -> int:

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import logging
-import os
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,14 +10,12 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
-import numpy as np
-
 from asr_core import files, kept
+from asr_core.corpora.split import DrawnListing
 from asr_core.corpora.utterance import Listing, Place, Utterance
 from asr_core.data import indexing, manifest, pins
 from asr_core.data.augment import Augmentation
 from asr_core.data.config import DataConfig
-from asr_core.data.cuts import Cut, file_of, place_of
 from asr_core.data.manifest import Manifest
 from asr_core.data.noise import NoiseMixer
 from asr_core.data.pins import Begun, Pin
@@ -29,7 +26,7 @@ from asr_core.tokenizer import FIRST_PIECE, UNKNOWN, Tokenizer, TokenizerConfig
 
 log = logging.getLogger(__name__)
 _MOST_LISTED = 100
-_CHECKED_TEXTS, _CHECKED_FOR_OVERLAP = 20_000, 300_000
+_CHECKED_TEXTS = 20_000
 
 
 @dataclass(frozen=True)
@@ -95,6 +92,7 @@ def prepare_training(
 def prepare_set(data: DataConfig, name: str, utterances: Sequence[Utterance] | Listing) -> Manifest:
     """Prepare a dev or test set, unfiltered. Unreadable files will count as errors."""
     found = _sets(data, name, utterances, lambda seconds: True, None).for_scoring(pins.begun())
+    found.is_drawn = isinstance(utterances, DrawnListing)
     return _announce(name, _with_columns(found, utterances))
 
 
@@ -148,29 +146,6 @@ def warn_of_characters(name: str, prepared: Manifest, tokenizer: Tokenizer | Non
         )
 
 
-def warn_of_overlap(name: str, prepared: Manifest, train: Manifest) -> None:
-    """Name the set's utterances that training has too: the same audio, or a copy of it.
-
-    Only those of the same length can match, and of very many such a sample is looked at.
-    """
-    cuts = map(prepared.entry, range(len(prepared)))
-    known = {mark: cut["id"] for cut in cuts for mark in _marks(cut)}
-    rows = np.flatnonzero(np.isin(train.milliseconds, prepared.milliseconds))
-    suspects = map(train.entry, rows[:: 1 + len(rows) // _CHECKED_FOR_OVERLAP].tolist())
-    shared = sorted({known[mark] for cut in suspects for mark in _marks(cut) if mark in known})
-    if shared:
-        some = ", ".join(shared[:10]) + (", ..." if len(shared) > 10 else "")
-        log.warning(
-            f"{name}: {len(shared)} of its {len(prepared)} utterances are also in the training "
-            f"set, so its WER will be too good: {some}"
-        )
-
-
-def _marks(cut: Cut) -> list[tuple[object, ...]]:
-    span, text = (round(cut["start"], 2), round(cut["duration"], 2)), cut["supervisions"][0]["text"]
-    return [(os.path.normpath(file_of(cut)), place_of(cut)), (cut["id"], text, span)]
-
-
 def _dev_set(
     data: DataConfig, utterances: Sequence[Utterance] | Listing, train: Manifest, run: Begun | None
 ) -> tuple[Manifest, Pin]:
@@ -178,6 +153,7 @@ def _dev_set(
     sets = _sets(data, "dev", utterances, lambda seconds: True, None)
     found, pin = sets.for_validation(run, train, data.io_retry_seconds)
     prepared = _with_columns(found, utterances)
+    prepared.is_drawn = isinstance(utterances, DrawnListing)
     prepared.crop(train.crop_seconds)
     _announce("dev", prepared)
     sets.warn_if_outdated(found)

@@ -233,6 +233,15 @@ class AudioAway(Refused):
         )
 
 
+def find_training_set(prepared_dir: Path, fingerprint: str) -> Manifest | None:
+    """Return the training set of a checkpoint's plan, if it is still there. Nothing is prepared."""
+    for folder in sorted(_all_folders(prepared_dir, "train"), key=_time_made, reverse=True):
+        if _info(folder).get("fingerprint") == fingerprint:
+            with suppress(DamagedSet):
+                return Manifest(folder)
+    return None
+
+
 def pin_by_fingerprint(root: Path, fingerprint: str, likely_version: int) -> Pin | None:
     """For a run that has only its checkpoint to say which training set it has begun with."""
     folders = _all_folders(root, "train")
