@@ -18,13 +18,17 @@ class Gradients:
             raise Refused("All the model's parameters are frozen, so there is nothing to train.")
         if len({param.dtype for param in self.params}) != 1:
             raise Refused("The model's parameters must share one dtype. Use the key `precision`.")
+        for param in self.params:
+            if param.stride() != dense_strides(param):  # a slice, whose gaps would be stepped too
+                param.data = param.data.clone()
         sizes = [_round_up(param.numel(), _ALIGNMENT) for param in self.params]
         self.flat = self.params[0].new_zeros(_round_up(sum(sizes), _ROW))
         starts = accumulate(sizes[:-1], initial=0)
         # Through `data`, each view has a version counter of its own, which autograd advances when
         # it adds a gradient. Unlike a hook for each parameter, that runs no Python in a pass.
+        # Fused optimizers walk a weight and its gradient in the order of memory, hence the strides.
         self._views = [
-            _laid_out_like(param, self.flat[start : start + param.numel()]).data
+            self.flat.as_strided(param.shape, param.stride(), start).data
             for param, start in zip(self.params, starts, strict=True)
         ]
         self.zero()
@@ -55,12 +59,9 @@ class Gradients:
                 param.grad = None
 
 
-def _laid_out_like(param: Tensor, flat: Tensor) -> Tensor:
-    """View `flat` with the shape and strides of `param`.
-
-    Fused optimizers walk a weight, its gradient and its moments together, in the order of memory.
-    """
-    return flat.as_strided(param.shape, torch.empty_like(param, device="meta").stride())
+def dense_strides(tensor: Tensor) -> tuple[int, ...]:
+    """Return the strides that keep the tensor's order in memory, without gaps or overlaps."""
+    return torch.empty_like(tensor, device="meta").stride()
 
 
 def _round_up(count: int, multiple: int) -> int:

@@ -21,7 +21,7 @@ from asr_core.distributed.group import Group
 from asr_core.errors import Ended, Refused
 from asr_core.layers.freezing import frozen_for_good
 from asr_core.oom import is_out_of_memory
-from asr_core.optim.gradients import Gradients
+from asr_core.optim.gradients import Gradients, dense_strides
 from asr_core.optim.sharding import Shard, inseparable, require_separable
 
 Build = Callable[[], Optimizer | Sequence[Optimizer]]
@@ -90,7 +90,7 @@ class OwnOptimizer:
     def load_state_dict(self, read: Callable[[], dict[str, Any]]) -> None:
         """`read` gives the state, once there is room for it."""
         self._held = {}
-        state = read()
+        state = self._as_in_the_trial(read())
         for part, rest in zip(self.parts, state[REST], strict=True):
             names, whole = self._names_in(part), part.state_dict()
             groups = whole["param_groups"] if _has_own_format(part) else part.param_groups
@@ -109,6 +109,16 @@ class OwnOptimizer:
                     {self._named[names[n]]: x for n, x in known.items()} | rest["state"]
                 )
         self._reserve()
+
+    def _as_in_the_trial(self, state: dict[str, Any]) -> dict[str, Any]:
+        """Give loaded tensors, which are contiguous, the strides that the optimizer makes."""
+        outline, tensors = trees.split(state, f"The state of {self.name}")
+        del state
+        for key, (shape, strides) in self._layouts.items():
+            if key in tensors and tensors[key].shape == shape:
+                tensors[key] = tensors[key].new_empty_strided(shape, strides).copy_(tensors[key])
+        laid_out: dict[str, Any] = trees.join(outline, tensors.__getitem__)
+        return laid_out
 
     def _take(self, built: Optimizer | Sequence[Optimizer]) -> None:
         self.parts = _listed(built)
@@ -162,6 +172,11 @@ class OwnOptimizer:
             raise inseparable(self.name, "keeps state for parameters that have no gradient")
         tensors = trees.split(state, f"The state of {self.name}")[1]
         self._devices = {key: tensor.device for key, tensor in tensors.items()}
+        self._layouts = {
+            key: (tensor.shape, dense_strides(tensor))
+            for key, tensor in tensors.items()
+            if not tensor.is_contiguous()
+        }
         self._sizes = self._bytes_by_name(state)
         # What this kind of optimizer keeps with these options, to compare with a checkpoint's.
         self.layout = {
