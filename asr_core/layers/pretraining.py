@@ -89,7 +89,7 @@ class PretrainingModel(WaveformModel):
             raise Refused(
                 f"{source.family} has another objective, and can only be fine-tuned here."
             )
-        super().__init__(source.description | {"version": 2})
+        super().__init__(source.description)
         rates = dict.fromkeys(
             ("hidden_dropout", "attention_dropout", "feat_proj_dropout"), cfg.dropout
         )
