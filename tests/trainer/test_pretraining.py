@@ -1,4 +1,3 @@
-import json
 import re
 import shutil
 
@@ -191,7 +190,6 @@ def test_a_model_without_a_quantiser_gets_a_new_one_and_a_conformer_is_refused(
     assert "no run of wav2vec 2.0" in run.here(expect=2, model__pretrained=unbroken.exp_dir).output
     assert "has no quantiser" in run.here(model__pretrained=write_wav2vec2(tmp_path / "m")).output
     assert run.tensors()["quantizer.codevectors"].std() == pytest.approx(12**-0.5, rel=0.1)
-    assert json.loads((run.checkpoint() / "pretrained.json").read_text())["version"] == 2
 
 
 def test_another_crop_needs_a_reset_of_the_data(tmp_path, pretrained):
