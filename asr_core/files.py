@@ -1,12 +1,13 @@
-"""Writing files so that a crash leaves the old contents or the new, never a mixture."""
+"""Writing files so that a crash leaves no half of one, and nobody else's file is lost."""
 
 import errno
 import hashlib
+import itertools
 import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from asr_core.errors import Refused
 from asr_core.locks import Lock
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_SCRATCH = ".asr-partial-"
 
 
 def sync(path: Path) -> None:
@@ -27,9 +29,13 @@ def sync(path: Path) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
-    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    write_bytes(path, text.encode())
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    temporary = path.with_name(f".{path.name[:40]}.{uuid.uuid4().hex}")  # a name has 255 bytes
     try:
-        temporary.write_text(text, encoding="utf-8")
+        temporary.write_bytes(content)
         sync(temporary)
         temporary.replace(path)
     finally:
@@ -78,8 +84,60 @@ def make_folder(folder: Path, key: str) -> None:
 
 
 def require_unused(folder: Path) -> None:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    if is_in_use(folder):
         raise Refused(f"{folder} is in use. Name a new or an empty folder.")
+
+
+def free_name(path: Path) -> Path:
+    """Return the first of `name~1`, `name~2`, ... that is not taken."""
+    names = (path.with_name(f"{path.name}~{number}") for number in itertools.count(1))
+    return next(name for name in names if not os.path.lexists(name))
+
+
+def is_in_use(folder: Path) -> bool:
+    """Whether it is anything but absent or empty. What a killed writer has left does not count."""
+    if not folder.is_dir():
+        return os.path.lexists(folder)
+    return any(not path.name.startswith(_SCRATCH) for path in folder.iterdir())
+
+
+@contextmanager
+def adding_to(folder: Path, replaces: Collection[str] = ()) -> Iterator[Path]:
+    """Yield an empty folder, whose files move to `folder` if the block succeeds and writes any.
+
+    This is for folders in which users may keep files too. Of those that are there, only the ones
+    named in `replaces` go, in that order. The new ones arrive in the opposite order, so the first
+    name can mark a complete set. Each gets the mode that the umask gives.
+    """
+    home = folder if folder.is_dir() else folder.parent  # a folder may be a mount point
+    scratch = home / f"{_SCRATCH}{uuid.uuid4().hex}"
+    scratch.mkdir(parents=True)
+    try:
+        yield scratch
+        if any(scratch.iterdir()):
+            _move_files(scratch, folder, list(replaces))
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _move_files(scratch: Path, folder: Path, replaces: list[str]) -> None:
+    names = sorted(path.name for path in scratch.iterdir())
+    for name in names:
+        if name not in replaces and os.path.lexists(folder / name):
+            raise Refused(f"{folder / name} is in the way. Move it, or name another folder.")
+        (scratch / name).chmod(scratch.stat().st_mode & 0o666)
+        sync(scratch / name)
+    if not folder.exists():
+        sync(scratch)
+        scratch.rename(folder)
+        sync(folder.parent)
+        return
+    for name in replaces:
+        (folder / name).unlink(missing_ok=True)
+    for name in reversed(dict.fromkeys([*replaces, *names])):
+        if name in names:
+            (scratch / name).rename(folder / name)
+    sync(folder)
 
 
 def lock_beside(path: Path) -> Lock:
@@ -91,7 +149,8 @@ def lock_beside(path: Path) -> Lock:
 def whole_folder(folder: Path) -> Iterator[Path]:
     """Yield an empty folder that is synced and renamed to `folder` if the block succeeds.
 
-    The caller is the only writer.
+    The caller is the only writer, and all that `folder` holds is lost. For a folder that a user
+    names or looks into, see `adding_to`.
     """
     with scratch_for(folder) as partial:
         yield partial

@@ -82,20 +82,27 @@ def load_weights(
 
 
 def uses_average(checkpoint: Checkpoint, weights: str | None) -> bool:
-    """Whether decode.weights=`weights` means the checkpoint's moving average."""
+    """Whether decode.weights=`weights` gives a moving average. An export may have nothing else."""
     if weights is not None:
         require_choice("decode.weights", weights, ("ema", "raw"))
-    if weights == "ema" and not checkpoint.has(EMA):
+    has_average = "ema_updates" in checkpoint.state
+    if weights == "ema" and not has_average:
         raise Refused(
-            f"{checkpoint} has no moving average: it was trained without train.ema_decay."
+            f"{checkpoint} has no moving average: it was trained without train.ema_decay, or "
+            "exported with its raw weights."
         )
-    return weights != "raw" and checkpoint.has(EMA)
+    if weights == "raw" and has_average and not checkpoint.has(EMA):
+        raise Refused(
+            f"{checkpoint} is an export of a run with a moving average, and has only one set of "
+            "weights. Leave --weights or decode.weights out, or export the run with --weights raw."
+        )
+    return weights != "raw" and has_average
 
 
 def load_for_use(checkpoint: Checkpoint, model: nn.Module, weights: str | None) -> None:
     is_average = uses_average(checkpoint, weights)
     load_weights(checkpoint, model)
-    if is_average:  # buffers are not averaged
+    if is_average and checkpoint.has(EMA):  # buffers are not averaged
         checkpoint.read_into(EMA, dict(model.named_parameters()))
 
 

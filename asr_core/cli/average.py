@@ -5,8 +5,8 @@ from pathlib import Path
 
 from asr_core import files
 from asr_core.checkpoint import average
+from asr_core.checkpoint.publishing import describe_needed_paths
 from asr_core.errors import Refused, require
-from asr_core.stored.format import STATE
 from asr_core.stored.store import open_checkpoint, passed_over
 
 
@@ -32,12 +32,12 @@ def average_checkpoints(
             "Give one exp_dir with --last N or --best N, or else several checkpoints of one run."
         )
     output = output.resolve()
-    if "averaged" not in files.read_json_or(output / STATE, {}):  # an earlier one may be replaced
-        files.require_unused(output)
     files.make_folder(output.parent, "--output")
     with files.lock_beside(output):
         average.write_average(chosen, output)
     print(f"Averaged steps {', '.join(str(each.step) for each in chosen)} in {output}")
+    if sentence := describe_needed_paths(chosen[-1]):
+        print(f"Warning:{sentence}", file=sys.stderr)
 
 
 def _warn(damaged: dict[Path, str]) -> None:

@@ -8,10 +8,12 @@ from pathlib import Path
 
 from asr_core import files, processes
 from asr_core.cli.synthesis import PARTS, synthesise_corpus
+from asr_core.errors import Refused
 from asr_core.resources import RECIPES
 
 
 def run_demo(folder: Path, overrides: list[str]) -> int:
+    _require_own(folder)
     files.make_folder(folder, "--dir")
     synthesise_corpus(folder / "corpus")
     train, dev, test = PARTS
@@ -39,3 +41,12 @@ def run_demo(folder: Path, overrides: list[str]) -> int:
             f"{result['wer']:.2f} % ({result['errors']} errors in {result['words']} words)"
         )
     return 0
+
+
+def _require_own(folder: Path) -> None:
+    """Refuse to train on somebody's corpus, or to go on with their run and prune it."""
+    if all((folder / "corpus" / part).is_dir() for part in PARTS):
+        return
+    for name in ("corpus", "exp"):
+        if os.path.lexists(folder / name):
+            raise Refused(f"{folder / name} is not the demo's. Name another folder with --dir.")

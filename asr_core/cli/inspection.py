@@ -41,7 +41,7 @@ def _show_checkpoint(checkpoint: Checkpoint) -> None:
         "checkpoint": checkpoint,
         "health": "whole: every checksum matches",
         "format": f"version {state['format_version']}, written by asr-core {state['written_by']}",
-        "recipe": config["recipe"],
+        "recipe": config.get("recipe", "an edited copy"),
         "step": f"{progress['step']}, after {progress['update']} updates of epoch "
         f"{progress['epoch']}; ranks: {len(state['memory'])}",
         "model": f"{sum(map(math.prod, weights.values())):,} values in {len(weights)} tensors",
@@ -112,6 +112,6 @@ def _show_run(exp_dir: Path) -> None:
 
 def _dev_score(checkpoint: Checkpoint) -> str:
     ranking = Ranking.of(checkpoint.state)
-    sets = "+".join(checkpoint.config["data"]["dev"]) or "dev"
+    sets = "+".join(checkpoint.config["data"].get("dev", ())) or "dev"
     value = (checkpoint.state["dev"] or {}).get(ranking.by)
     return "not measured at this step" if value is None else f"{ranking.show(value)} on {sets}"

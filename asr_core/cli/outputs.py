@@ -3,13 +3,17 @@
 import hashlib
 import json
 import os
+import uuid
 from collections import Counter, defaultdict
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from asr_core import files
+from asr_core import __version__, files
 from asr_core.errors import Refused
+from asr_core.lm.cache import ArpaFile
+from asr_core.text import TextConfig
 
 RECORD = ".transcribed.jsonl"
 
@@ -23,6 +27,35 @@ def output_names(recordings: dict[Path, Path]) -> dict[Path, str]:
     return names
 
 
+class _Audio:
+    """Identifies a recording as it was when this was made."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.stamp = self._read_stamp()
+
+    @cached_property
+    def sha256(self) -> str | None:
+        """None for a pipe, and for a file that cannot be read or has changed meanwhile."""
+        with suppress(OSError):
+            digest = files.sha256(self._path) if self._path.is_file() else None
+            if self._read_stamp() == self.stamp:
+                return digest
+        return None
+
+    def is_that_of(self, record: dict[str, object]) -> bool:
+        """The file is only read if its size or one of its times differs from the record's."""
+        if (digest := record.get("audio_sha256")) is None:
+            return False
+        return record.get("stamp") == self.stamp or digest == self.sha256
+
+    def _read_stamp(self) -> list[int] | None:
+        with suppress(OSError):
+            found = self._path.stat()
+            return [found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns]
+        return None
+
+
 class Outputs:
     """A file is replaced only if it is as we wrote it, and what it is made from has changed.
 
@@ -32,7 +65,8 @@ class Outputs:
     def __init__(self, folder: Path, model: str, options: dict[str, Any]) -> None:
         files.make_folder(folder, "--output")
         self._folder, self._settings = folder, _digest(model, options)
-        self._counts, self._stamps = Counter[str](), dict[Path, tuple[int, int] | None]()
+        self._counts = Counter[str]()
+        self._audio: dict[Path, _Audio] = {}
         self._records = defaultdict[str, dict[str, dict[str, object]]](dict)
         with suppress(FileNotFoundError), (folder / RECORD).open("rb") as lines:
             for line in lines:
@@ -42,14 +76,22 @@ class Outputs:
 
     def needs(self, name: str, audio: Path) -> bool:
         """Ask before the recording is read, since it may be growing."""
-        self._stamps[audio] = files.stamp(audio)
+        if audio not in self._audio:
+            self._audio[audio] = _Audio(audio)
         self._counts[state := self._state(name, audio)] += 1
         return state in ("missing", "outdated")
 
     def write(self, name: str, text: str, audio: Path) -> None:
+        if self._state(name, audio) == "edited":  # since `needs` was asked, perhaps hours ago
+            self._counts["edited"] += 1
+            return
         digest = hashlib.sha256(text.encode()).hexdigest()
         record = {"output": name, "sha256": digest, "audio": os.path.realpath(audio)}
-        inputs = {"stamp": self._stamps[audio], "settings": self._settings}
+        inputs = {
+            "stamp": self._audio[audio].stamp,
+            "audio_sha256": self._audio[audio].sha256,
+            "settings": self._settings,
+        }
         # The record comes first, so that no kill leaves a file that seems to be somebody else's.
         with (self._folder / RECORD).open("a") as lines:
             lines.write("\n" + json.dumps(record | inputs))
@@ -65,12 +107,12 @@ class Outputs:
         return text
 
     def _state(self, name: str, audio: Path) -> str:
-        if not (path := self._folder / name).exists():
+        if not os.path.lexists(path := self._folder / name):
             return "missing"
         if not path.is_file() or not (record := self._records[name].get(files.sha256(path))):
             return "edited"
-        source, stamp = str(record.get("audio")), self._stamps[audio]
-        is_alike = record.get("stamp") == (stamp and list(stamp))  # as JSON has it
+        source = str(record.get("audio"))
+        is_alike = self._audio[audio].is_that_of(record)
         has_moved = is_alike and not os.path.exists(source)
         if source != os.path.realpath(audio) and not has_moved:
             raise Refused(f"{path} is the transcript of {source}. Move it away.")
@@ -81,6 +123,12 @@ def _digest(model: str, options: dict[str, Any]) -> str:
     """Of all that the words depend on, apart from the audio."""
     chosen = {key: value for key, value in options.items() if value is not None}
     for key in chosen.keys() & {"lm", "lexicon", "hotwords"}:
-        chosen[key] = files.stamp(Path(chosen[key]).expanduser()) or chosen[key]
+        path = Path(chosen[key]).expanduser()
+        if path.is_fifo():  # as from <(...): reading it here would leave nothing for the search
+            chosen[key] = uuid.uuid4().hex
+        elif key == "lm" and path.is_file():
+            chosen[key] = ArpaFile(path, TextConfig()).sha256
+        elif path.is_file() and os.access(path, os.R_OK):
+            chosen[key] = files.sha256(path)
     relevant = sorted(x for x in chosen.items() if x[0] not in ("device", "trust_code"))
-    return hashlib.sha256(ascii((model, relevant)).encode()).hexdigest()[:16]
+    return hashlib.sha256(ascii((__version__, model, relevant)).encode()).hexdigest()[:16]

@@ -37,8 +37,11 @@ def choose_checkpoint(cfg: RunConfig) -> Checkpoint:
     folder = exp_dir / "averages" / f"{choice}-{count}"
     files.make_folder(folder.parent, "exp_dir")
     with files.lock_beside(folder):
+        if problem := average.obstacle(folder, chosen[-1]):
+            aside = folder.rename(files.free_name(folder))
+            log.warning(f"{folder} is now {aside}, since {problem}.")
         known = Checkpoint(folder)
-        if known.damage() or known.state["averaged"] != average.inputs_of(chosen):
+        if not files.is_in_use(folder) or known.state["averaged"] != average.inputs_of(chosen):
             log.info(f"Averaging steps {', '.join(str(each.step) for each in chosen)} in {folder}")
             return average.write_average(chosen, folder)
     return known

@@ -1,6 +1,7 @@
 """A manifest of any format, written again as a table of the utterances that are to stay."""
 
 import json
+import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -67,18 +68,21 @@ def cleaning(
 ) -> Iterator[Checked]:
     """Passes all on, and then writes the table. The output of commands is in `scratch`."""
     audio_folder = path.absolute().with_name(f"{path.stem}-audio")
-    if path.exists():
-        raise Refused(f"{path} exists. Name a new file for the cleaned table.")
+    _require_new(path)
     files.require_unused(audio_folder)
     files.make_folder(audio_folder.parent, "the cleaned table")
-    with files.scratch_for(audio_folder) as partial:
+    with files.adding_to(audio_folder) as partial:
         table = _Table(audio_folder, partial, scratch)
         for each in checked:
             if each.utterance and each.cut and (each.finding.misfit or 0) <= max_misfit:
                 table.add(each.utterance, each.cut)
             yield each
-        if any(partial.iterdir()):
-            files.publish(partial, audio_folder)
+        _require_new(path)  # an audit can take hours
     used = {"path": None, "text": None} | {name: None for row in table.rows for name in row}
     columns = [*(x for x in _OURS if x in used), *(x for x in used if x not in _OURS)]
     files.write_text(path, as_csv(columns, table.rows))
+
+
+def _require_new(path: Path) -> None:
+    if os.path.lexists(path):
+        raise Refused(f"{path} exists. Name a new file for the cleaned table.")

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from asr_core import files
 from asr_core.checkpoint.average import write_weights
+from asr_core.checkpoint.publishing import describe_needed_paths
 from asr_core.checkpoint.source import load_model
 from asr_core.checkpoint.tensors import model_tensors, uses_average
 from asr_core.data.features import FeatureConfig
@@ -47,12 +48,13 @@ def export_model(
     loaded = load_model(checkpoint, trust_code=trust_code, weights=weights).eval()
     format = format or ("transformers" if isinstance(loaded, WaveformModel) else "plain")
     files.make_folder(folder.absolute().parent, "the folder")
-    what = "the moving average at step" if uses_average(checkpoint, weights) else "step"
+    is_ema = uses_average(checkpoint, weights)
+    what = "the moving average at step" if is_ema else "step"
     done = f"Wrote {what} {checkpoint.step} to {folder}"
     if format == "plain":
-        write_weights(checkpoint, model_tensors(loaded), folder.resolve())
-        return f"{done}, without optimizer state."
-    with files.whole_folder(folder.resolve()) as partial:
+        write_weights(checkpoint, model_tensors(loaded), folder.resolve(), is_ema=is_ema)
+        return f"{done}, without optimizer state.{describe_needed_paths(checkpoint)}"
+    with files.adding_to(folder.resolve()) as partial:
         if format == "transformers":
             return (
                 f"{done}, for transformers' {write_for_transformers(loaded, checkpoint, partial)}."

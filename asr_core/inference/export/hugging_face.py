@@ -21,6 +21,7 @@ def write_for_transformers(ours: SpeechModel, checkpoint: Checkpoint, folder: Pa
     import transformers
 
     config, has_head = ours.wav2vec2.config, isinstance(ours, Wav2Vec2)
+    config.name_or_path = ""
     extractor = transformers.Wav2Vec2FeatureExtractor(
         sampling_rate=ours.sampling_rate,
         do_normalize=ours.description["normalize"],
