@@ -2,15 +2,14 @@
 
 import hashlib
 import logging
-import os
 from collections.abc import Callable, Iterable
 from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
-from safetensors.numpy import load, load_file, save
+from safetensors.numpy import load, save
 
-from asr_core import files, kept
+from asr_core import __version__, files, kept
 from asr_core.data.manifest import Manifest
 from asr_core.decoding.config import DecodeConfig
 from asr_core.errors import Refused
@@ -23,7 +22,6 @@ from asr_core.text.scripts import lacks_word_spaces, split_mixed
 from asr_core.tokenizer import TextConfig, Tokenizer
 
 log = logging.getLogger(__name__)
-_VERSION = 1
 
 
 class Language:
@@ -55,8 +53,8 @@ class Language:
         def write(path: Path) -> None:
             write_arpa(estimate(map(split, train.texts()), order), path)
 
-        key = f"lm{order}{'-characters' if by_characters else ''}-{train.fingerprint[:16]}"
-        return self._kept(key, "lm.arpa", write, _check_arpa)
+        kind = f"lm{order}-characters" if by_characters else f"lm{order}"
+        return self._kept(f"{kind}-{train.fingerprint[:16]}-{__version__}", "lm.arpa", write)
 
     @cached_property
     def ngram(self) -> NGram | None:
@@ -67,7 +65,7 @@ class Language:
         """Identifies all that the lexicon and the graph are made from."""
         listed = self._word_list
         inputs = [self._file and self._file.sha256, listed and files.sha256(listed)]
-        described = f"{_VERSION} {inputs} {bool(self.config.lexicon_source)} {self._text.key}"
+        described = f"{__version__} {inputs} {bool(self.config.lexicon_source)} {self._text.key}"
         return hashlib.sha256(described.encode() + self.tokenizer.model).hexdigest()[:16]
 
     @cached_property
@@ -88,13 +86,8 @@ class Language:
             pieces = self.tokenizer.pieces
             rows = (" ".join([w, *(pieces[n] for n in ids)]) + "\n" for w, ids in spellings.items())
             text = "".join(rows)
-
-            def check(path: Path) -> None:
-                if sorted(path.read_text(encoding="utf-8").split("\n")) != sorted(text.split("\n")):
-                    raise ValueError("it has other words")
-
             write = partial(files.write_text, text=text)
-            self._kept(f"lexicon-{self.digest}", "lexicon.txt", write, check)
+            self._kept(f"lexicon-{self.digest}", "lexicon.txt", write)
         return spellings
 
     def words(self, added: Iterable[str] = ()) -> WordModel:
@@ -116,7 +109,7 @@ class Language:
         def write(path: Path) -> None:
             path.write_bytes(save(build()))
 
-        path = self._kept(f"graph-{self.digest}", "hlg.safetensors", write, load_file)
+        path = self._kept(f"graph-{self.digest}", "hlg.safetensors", write)
         return load(path.read_bytes())
 
     def prepare(self, last_stage: str | None) -> None:
@@ -137,21 +130,12 @@ class Language:
             return None
         return _existing("decode.lexicon", source, "lm, or a file with a word on each line")
 
-    def _kept(
-        self, key: str, name: str, write: Callable[[Path], object], check: kept.Check
-    ) -> Path:
+    def _kept(self, key: str, name: str, write: Callable[[Path], object]) -> Path:
         assert self._folder is not None
         files.make_folder(self._folder, "data.prepared_dir")
-        path = kept.make_once(self._folder / key, name, write, check)
+        path = kept.make_once(self._folder / key, name, write)
         log.info(f"Using {path}")
         return path
-
-
-def _check_arpa(path: Path) -> None:
-    with path.open("rb") as file:
-        file.seek(max(0, os.path.getsize(path) - 16))
-        if not file.read().rstrip().endswith(b"\\end\\"):
-            raise ValueError(f"{path.name} is cut short")
 
 
 def _existing(key: str, given: str, expected: str) -> Path:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,8 @@ from typing import Any
 from asr_core import processes
 from asr_core.batching.sets import Batchers, make_reader
 from asr_core.batching.share import start_workers
-from asr_core.checkpoint.tensors import load_for_use, uses_average
+from asr_core.checkpoint.source import source_files
+from asr_core.checkpoint.tensors import load_for_use
 from asr_core.config import RunConfig
 from asr_core.data.augment import Augmentation
 from asr_core.data.batch import Examples
@@ -23,11 +24,14 @@ from asr_core.distributed.group import Group
 from asr_core.errors import Refused
 from asr_core.evaluation import results
 from asr_core.evaluation.choice import choose_checkpoint
+from asr_core.evaluation.inputs import Inputs
+from asr_core.evaluation.overlap import find_overlaps
 from asr_core.evaluation.rating import rate_of
 from asr_core.evaluation.runner import Prediction, evaluating, not_decoded, run_set
 from asr_core.layers import SpeechModel
 from asr_core.layers.speech_model import building_for
 from asr_core.layers.streaming import choose_chunks
+from asr_core.layers.vocabulary import follow_case
 from asr_core.losses.tally import Sums
 from asr_core.optim import precision
 from asr_core.run.crashes import CrashLog
@@ -36,8 +40,8 @@ from asr_core.run.incidents import Incident, Incidents
 from asr_core.run.joining import join
 from asr_core.run.pulse import RANKS_FOLDER, Pulse
 from asr_core.scoring.alignment import count_errors
-from asr_core.scoring.rates import WER
-from asr_core.stored.format import Checkpoint
+from asr_core.stored.format import DESCRIPTION, Checkpoint
+from asr_core.stored.store import Store
 
 log = logging.getLogger(__name__)
 
@@ -52,14 +56,18 @@ def decode_sets(
 ) -> dict[str, float]:
     """Write `decode/<set>/<method>/` for each set, unless it is current; return the error rates.
 
-    `prepare_train` gives the text for decode.lm=train. Weights are chosen on the sets that
-    `dev_sets` names, which are those of data.dev by default.
+    `prepare_train` gives the text for decode.lm=train, and the set to look for overlaps in if the
+    run's own is no longer prepared. Weights are chosen on the sets that `dev_sets` names, which
+    are those of data.dev by default.
     """
     with ExitStack() as stack:
         group, memory = join(stack, cfg.distributed, cfg.device, cfg.memory)
         with group.promptly():
             checkpoint = Checkpoint(group.from_main(lambda: choose_checkpoint(cfg).folder))
         tokenizer, timeout = checkpoint.tokenizer, cfg.distributed.timeout_seconds
+        run_step = group.from_main(lambda: max(Store(Path(cfg.exp_dir)).steps(), default=0))
+        if checkpoint.has(DESCRIPTION):
+            follow_case(cfg.text, tokenizer)
         pulse, incidents = Pulse(group), Incidents(group.rank)
         beats = Path(cfg.exp_dir, f"{RANKS_FOLDER}-decode{_suffix(cfg)}")
         stack.enter_context(pulse.watched(beats, timeout))
@@ -75,6 +83,12 @@ def decode_sets(
         if cfg.decode.free_weights and not dev:
             keys = " and ".join(f"decode.{name}" for name in cfg.decode.free_weights)
             raise Refused(f"There is no dev set here on which to choose {keys}. Set them.")
+        prepared_dir = Path(cfg.data.prepared_dir)
+        with group.untimed():  # these read the sets' audio, and may prepare the training set
+            identities = group.from_main(lambda: {n: each.identity() for n, each in sets.items()})
+            overlaps = group.from_main(
+                partial(find_overlaps, sets, checkpoint, prepared_dir, prepare_train)
+            )
         stack.enter_context(processes.handling_signals(at_once=False))
         crashes = CrashLog(pulse.tick)  # never opened: a decode keeps no history of its deaths
         readers = {n: make_reader(cfg, each, tokenizer, Augmentation()) for n, each in sets.items()}
@@ -110,7 +124,17 @@ def decode_sets(
             at_step = partial(compute, step=checkpoint.step)
             return run_set(at_step, batcher, "decoding", group=group, crashes=crashes)[0]
 
-        job = _Job(cfg, checkpoint, language.digest, dev, decode, group, incidents.take)
+        inputs = Inputs(
+            cfg,
+            checkpoint,
+            source=source_files(model, build_model),
+            language=language.digest,
+            device=group.device.type,
+            identities=identities,
+            overlaps=overlaps,
+            dev_sets=list(dev),
+        )
+        job = _Job(cfg, checkpoint, inputs, run_step, dev, decode, group, incidents.take)
         return {name: job.score(name, manifest) for name, manifest in sets.items()}
 
 
@@ -118,7 +142,8 @@ def decode_sets(
 class _Job:
     cfg: RunConfig
     checkpoint: Checkpoint
-    language_digest: str
+    inputs: Inputs
+    run_step: int  # of the run's newest checkpoint, which need not be the one that is decoded
     dev: dict[str, Manifest]
     decode: Callable[[str, list[Weights]], list[Prediction]]
     group: Group
@@ -129,7 +154,7 @@ class _Job:
         group, method, rate = self.group, self.cfg.decode.method, rate_of(manifest)
         folder, suffix = Path(self.cfg.exp_dir, "decode", name), _suffix(self.cfg)
         folders = {each: folder / f"{each}{suffix}" for each in ("greedy", method)}
-        inputs = {m: self._inputs(m, manifest) for m in folders}
+        inputs = {m: self.inputs.of(name, m) for m in folders}
         if not group.from_main(
             lambda: all(results.is_current(folders[m], inputs[m]) for m in folders)
         ):
@@ -144,7 +169,10 @@ class _Job:
             if method != "greedy":
                 inputs[method]["weights"] = weights._asdict()
             for each, folder in folders.items():
-                group.from_main(partial(results.write, folder, outputs[each], rate, inputs[each]))
+                details = inputs[each] | {"run_step": self.run_step}
+                group.from_main(partial(results.write, folder, outputs[each], rate, details))
+        for folder in folders.values():
+            group.from_main(partial(results.note_run_step, folder, self.run_step))
         return group.from_main(lambda: [results.announce(each) for each in folders.values()][-1])
 
     @cached_property
@@ -172,28 +200,6 @@ class _Job:
     def _record(self, name: str, incidents: list[Incident]) -> None:
         if incidents and self.group.is_main:
             results.record_incidents(Path(self.cfg.exp_dir), name, self.checkpoint.step, incidents)
-
-    def _inputs(self, method: str, manifest: Manifest) -> dict[str, Any]:
-        cfg, checkpoint = self.cfg, self.checkpoint
-        settings = {"precision": cfg.precision, "model": asdict(cfg).get("model")}
-        if uses_average(checkpoint, cfg.decode.weights):
-            settings["weights"] = "ema"
-        if (rate := rate_of(manifest)) != WER:
-            settings["rate"] = rate.name
-        if cfg.decode.chunk_ms:
-            settings["chunk_ms"] = cfg.decode.chunk_ms
-        if method != "greedy":
-            apart = ("weights", "name", "chunk_ms")
-            search = {k: v for k, v in asdict(cfg.decode).items() if k not in apart}
-            settings["decode"], settings["language"] = search, self.language_digest
-            settings["dev"] = [each.fingerprint for each in self.dev.values()]
-        return {
-            "step": checkpoint.step,
-            "averaged_steps": [each["step"] for each in checkpoint.state.get("averaged", [])],
-            "checkpoint_digest": checkpoint.digest,
-            "data_fingerprint": manifest.fingerprint,
-            "settings": settings,
-        }
 
 
 def _suffix(cfg: RunConfig) -> str:

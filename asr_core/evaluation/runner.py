@@ -1,4 +1,7 @@
-"""Running a model over a whole set, on all ranks. No utterance is left out of the result."""
+"""Running a model over a whole set, on all ranks.
+
+No utterance is left out of the result, but for unreadable ones in an automatic dev split.
+"""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -56,7 +59,8 @@ def run_set(
     """The predictions by id, and the sums over all ranks. `activity` names the work in reports."""
     parts = group.gather_from(lambda: _Pass(compute, batcher, activity).run_share(crashes))
     predictions = [each for some, _ in parts for each in some]
-    for name, details in batcher.loader.manifest.unreadable.items():
+    manifest = batcher.loader.manifest
+    for name, details in () if manifest.is_drawn else manifest.unreadable.items():
         said = details.get("where", {})
         known = details["text"], said.get("speaker"), said.get("language"), said.get("columns", {})
         predictions.append(Prediction(name, *known, None, details["reason"]))
@@ -98,7 +102,11 @@ class _Pass:
             batcher.run(parts.popleft(), self)
         batcher.end_evaluation(share.items)
         crashes.note()
-        lost = [self._prediction(item, None, x.reason) for item, x in share.set_aside.items()]
+        lost = [
+            self._prediction(item, None, each.reason)
+            for item, each in share.set_aside.items()
+            if not (loader.manifest.is_drawn and each.cause == "unreadable")
+        ]
         return self._predictions + lost, self._sums
 
     def run(self, items: list[Item], examples: Examples) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from asr_core import files, kept
+from asr_core import __version__, files, kept
 from asr_core.errors import Refused
 from asr_core.lm.arpa import read_arpa
 from asr_core.lm.ngram import Level, NGram
@@ -21,7 +21,6 @@ from asr_core.text import TextConfig
 
 log = logging.getLogger(__name__)
 LEAST_BYTES = 1 << 20  # a smaller file is parsed in an instant
-_VERSION = 1
 _INFO, _IDS = "info.json", "ids.json"
 
 
@@ -99,22 +98,18 @@ class ArpaFile:
         files.write_json(path, {"order": model.order, "words": model.words})
 
     def _folder(self, part: str) -> Path:
-        return self._root / _digest(self.sha256) / f"{part}-{_VERSION}"
+        return self._root / _digest(self.sha256) / f"{part}-{__version__}"
 
     def _kept(self, part: str, name: str, write: Callable[[Path], None]) -> Any:
         """The contents of that JSON file, or None if the cache cannot be written to."""
         try:
-            return files.read_json(kept.make_once(self._folder(part), name, write, _distrust))
+            return files.read_json(kept.make_once(self._folder(part), name, write))
         except (OSError, kept.Unwritable) as error:
             log.warning(
                 f"{self._path} is parsed anew at each start, since it cannot be kept in "
                 f"{self._root}: {error.__cause__ or error}. Set XDG_CACHE_HOME to another folder."
             )
             return None
-
-
-def _distrust(path: Path) -> None:
-    raise ValueError(f"{kept.CHECKSUMS} is missing")
 
 
 def _digest(value: object) -> str:
