@@ -47,7 +47,7 @@ def _parser() -> argparse.ArgumentParser:
 
     add = command("report", "report:report_runs", "compare runs: a table, a picture").add_argument
     add("paths", metavar="exp_dir", type=Path, nargs="+", help="runs, or folders of runs")
-    add("-o", "--picture", type=Path, default=Path("report.png"), help="(./report.png)")
+    add("-o", "--picture", type=Path, help="(./report.png)")
 
     add = command("export", "export:export_model", "save a model to hand on").add_argument
     add("model", type=Path, help="a checkpoint, an average, or an exp_dir")

@@ -1,5 +1,6 @@
 """The picture of `asr report`."""
 
+import math
 from array import array
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,22 +11,22 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator, MaxNLocator
 
-from asr_core.errors import Refused
 from asr_core.records.journal import EVENTS, METRICS, read_records
 from asr_core.stored.ranking import Ranking
 
 _PANELS = {
-    "loss": "training loss per frame",
+    "loss": "loss per frame",
     "dev": "dev {}",
     "lr": "learning rate",
     "peak_memory_mb": "peak memory (MB)",
 }
 _MARKS = {"resume": ("resume", "o"), "oom": ("out of memory", "X")}
+_DEV_LOSS: dict[str, Any] = {"marker": "s", "markersize": 4, "linewidth": 0.6}
 _MOST_POINTS = 300
 _DASHES = ("-", "--", ":", "-.")
 
 
-def draw_curves(runs: dict[str, Path], picture: Path) -> None:
+def draw_curves(runs: dict[str, Path]) -> Figure:
     figure = Figure(figsize=(12, 8), layout="constrained")
     panels = dict(zip(_PANELS, figure.subplots(2, 2, sharex=True).flat, strict=True))
     legend, scores = [], set()
@@ -36,6 +37,8 @@ def draw_curves(runs: dict[str, Path], picture: Path) -> None:
         ranking, values_by_step = validation_scores(events)
         if values_by_step:
             scores.add(f"{ranking.label} (%)" if ranking.is_percentage else ranking.label)
+        if losses := _by_step(events, "loss"):
+            panels["loss"].plot(list(losses), list(losses.values()), **style, **_DEV_LOSS)
         for key, (steps, values) in _curves(run, events).items():
             point = "." if key == "dev" or len(steps) < 2 else ""
             panels[key].plot(steps, values, marker=point, **style)
@@ -60,13 +63,14 @@ def draw_curves(runs: dict[str, Path], picture: Path) -> None:
         elif high > 0:
             panel.set_ylim(min(0, low), 1.05 * high)
     figure.supxlabel("step")
+    kinds = [
+        Line2D([], [], c="k", label="training"),
+        Line2D([], [], c="k", label="dev", **_DEV_LOSS),
+    ]
+    panels["loss"].legend(handles=kinds, loc="upper right")
     legend += [Line2D([], [], c="k", mfc="w", ls="", marker=m, label=x) for x, m in _MARKS.values()]
     figure.legend(handles=legend, loc="outside upper center", ncols=min(4, len(legend)))
-    try:
-        picture.parent.mkdir(parents=True, exist_ok=True)
-        figure.savefig(picture, dpi=110)
-    except (OSError, ValueError) as error:
-        raise Refused(f"Cannot write {picture}: {error}. Set another --picture.") from error
+    return figure
 
 
 def _curves(run: Path, events: list[dict[str, Any]]) -> dict[str, tuple[np.ndarray, np.ndarray]]:
@@ -75,17 +79,21 @@ def _curves(run: Path, events: list[dict[str, Any]]) -> dict[str, tuple[np.ndarr
     for line in read_records(run / METRICS):
         for key, column in columns.items():
             column.append(np.nan if line.get(key) is None else line[key])
-    count = len(columns["step"])
     curves = {}
-    for key in ("loss", "lr", "peak_memory_mb") if count else ():
-        steps, values = (
-            np.array_split(columns[k], min(count, _MOST_POINTS)) for k in ("step", key)
-        )
+    for key in ("loss", "lr", "peak_memory_mb") if columns["step"] else ():
         summary = np.max if key == "peak_memory_mb" else np.mean
-        curves[key] = np.array([x.mean() for x in steps]), np.array([summary(x) for x in values])
+        steps = _stretches(columns["step"]).mean(axis=1)
+        curves[key] = steps, summary(_stretches(columns[key]), axis=1)
     scores = validation_scores(events)[1]
     curves["dev"] = np.array(list(scores)), np.array(list(scores.values()))
     return curves
+
+
+def _stretches(column: "array[float]") -> np.ndarray:
+    """Cover a column with rows of one length, which overlap a little where it does not divide."""
+    width = math.ceil(len(column) / _MOST_POINTS)
+    starts = np.linspace(0, len(column) - width, math.ceil(len(column) / width))
+    return np.asarray(column)[starts.round().astype(int)[:, None] + np.arange(width)]
 
 
 def validation_scores(events: Iterable[dict[str, Any]]) -> tuple[Ranking, dict[int, float]]:
@@ -93,4 +101,9 @@ def validation_scores(events: Iterable[dict[str, Any]]) -> tuple[Ranking, dict[i
     validations = [each for each in events if each.get("event") == "validation"]
     last = validations[-1] if validations else {}
     ranking = Ranking(last.get("best_by", "wer"), last.get("higher_is_better", False))
-    return ranking, {x["step"]: x[ranking.by] for x in validations if x.get(ranking.by) is not None}
+    return ranking, _by_step(validations, ranking.by)
+
+
+def _by_step(events: list[dict[str, Any]], score: str) -> dict[int, float]:
+    validations = (each for each in events if each.get("event") == "validation")
+    return {each["step"]: each[score] for each in validations if each.get(score) is not None}
