@@ -1,8 +1,9 @@
 """A run's whole configuration. A recipe's subclass adds its model and its loss."""
 
+import logging
 from collections.abc import Collection
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import yaml
 
@@ -17,6 +18,8 @@ from asr_core.optim.build import OptimConfig
 from asr_core.optim.schedules import ScheduleConfig
 from asr_core.run.memory import MemoryConfig
 from asr_core.tokenizer import TextConfig, TokenizerConfig
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -50,6 +53,25 @@ class TrainConfig:
         require(ends, "train.max_steps", "null", "set when train.max_epochs is not")
 
 
+@dataclass(frozen=True)
+class Given:
+    """What the commands of a run have named, which its later commands may then leave out."""
+
+    keys: list[str]
+    groups: dict[str, str]  # such as {"exp": "tiny"}
+    kept: list[str] = field(default_factory=list)  # what this command has left out, as key=value
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"keys": self.keys, "groups": self.groups}
+
+    def announce(self) -> None:
+        if self.kept:
+            log.info(
+                f"The run keeps what this command leaves out: {' '.join(self.kept)}. "
+                "To change a setting, or to go back to its default, name it."
+            )
+
+
 @dataclass
 class RunConfig:
     recipe: str = "recipe"  # the launcher sets the folder's name; default paths are made from it
@@ -68,6 +90,8 @@ class RunConfig:
     memory: MemoryConfig = field(default_factory=MemoryConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     decode: DecodeConfig = field(default_factory=DecodeConfig)
+
+    given = cast(Given | None, None)  # no setting, but the launcher's word on the others
 
     def __post_init__(self) -> None:
         require(bool(self.exp_dir), "exp_dir", "''", "a folder")

@@ -5,6 +5,15 @@ from dataclasses import dataclass
 from asr_core.errors import Refused, require_not_negative, require_positive
 
 RESETS = ("reset_optimizer", "reset_lr_scheduler", "reset_dataloader", "reset_meters")
+# What a command asks of one start. Later commands do not inherit these.
+REQUESTS = (
+    "restore_file",
+    "finetune_from_model",
+    "partial_weights",
+    "new_vocabulary",
+    "accept_model_change",
+    *RESETS,
+)
 
 
 @dataclass

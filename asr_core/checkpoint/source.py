@@ -56,13 +56,24 @@ def source_files(model: SpeechModel, build: Callable[..., SpeechModel]) -> dict[
 def load_model(
     checkpoint: Checkpoint, *, trust_code: bool, weights: str | None = None
 ) -> SpeechModel:
-    with building_for(checkpoint.folder):
-        if checkpoint.has(DESCRIPTION) and not checkpoint.has(SOURCE):
-            model = _of_the_library(checkpoint)
-        else:
-            model = _of_the_recipe(checkpoint, trust_code)
+    model = build_stored_model(checkpoint, trust_code=trust_code)
     load_for_use(checkpoint, model, weights)
     return model
+
+
+def build_stored_model(checkpoint: Checkpoint, *, trust_code: bool) -> SpeechModel:
+    """From the checkpoint's own code and settings, but without its weights."""
+    with building_for(checkpoint.folder):
+        if checkpoint.has(DESCRIPTION) and not checkpoint.has(SOURCE):
+            return _of_the_library(checkpoint)
+        return _of_the_recipe(checkpoint, trust_code)
+
+
+def is_trusted(checkpoint: Checkpoint) -> bool:
+    """Whether the code that it carries is a recipe's of this project, unchanged."""
+    known = {*map(files.sha256, RECIPES.glob(f"*/{SOURCE}")), *_RELEASED_SOURCES}
+    has_neighbours = (checkpoint.folder / MODULES).exists()
+    return files.sha256(checkpoint.folder / SOURCE) in known and not has_neighbours
 
 
 def _of_the_library(checkpoint: Checkpoint) -> SpeechModel:
@@ -95,9 +106,7 @@ def _check_trust(checkpoint: Checkpoint, trust_code: bool) -> None:
     stored = checkpoint.folder / SOURCE
     if not stored.is_file():
         raise Refused(f"{checkpoint} has no {SOURCE}. Decode it with the recipe that trained it.")
-    known = {*map(files.sha256, RECIPES.glob(f"*/{SOURCE}")), *_RELEASED_SOURCES}
-    is_ours = files.sha256(stored) in known and not (checkpoint.folder / MODULES).exists()
-    if not (is_ours or trust_code):
+    if not (trust_code or is_trusted(checkpoint)):
         raise Refused(
             f"{checkpoint} is from an edited recipe, so loading it runs the code in {stored}. "
             "If you trust that, add --trust-code, or trust_code=True in Python."

@@ -12,7 +12,7 @@ from asr_core import cgroups, threads
 from asr_core.checkpoint.config import CheckpointConfig
 from asr_core.errors import Failed
 from asr_core.oom import is_out_of_memory
-from asr_core.stored.format import Contents, write_checkpoint, write_tensors
+from asr_core.stored.format import Contents, write_tensors
 from asr_core.stored.store import Store
 
 
@@ -77,7 +77,7 @@ class Writer:
                 x.stat().st_size for x in contents.optimizer_parts if x.exists()
             )
             with self._failing(step, size):
-                write_checkpoint(self.store.path(step), contents)
+                self.store.save(step, contents)
                 self.store.prune(self.config.keep_last, self.config.keep_best, contents.state)
         finally:
             self.drop_parts(step)

@@ -2,12 +2,11 @@
 
 import difflib
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -16,26 +15,26 @@ from asr_core.errors import Refused
 from asr_core.launcher.quoting import escaped
 from asr_core.optim.build import OPTIMIZER_KEYS
 from asr_core.optim.schedules import SCHEDULE_KEYS
-from asr_core.stored import upgrade
 
 C = TypeVar("C", bound=RunConfig)
-_ENDS = {"train.max_steps", "train.max_epochs"}
-# These describe the machine or the moment, so a later stage does not take them from the run.
-_NOT_INHERITED: tuple[str, ...] = ("exp_dir", "device", "precision", "distributed", "memory")
-_NOT_INHERITED += ("decode.stop_after", "decode.name")
+ENDS = {"train.max_steps", "train.max_epochs"}
 _untouched: Callable[[type], DictConfig] = lru_cache(1)(OmegaConf.structured)  # for reading only
 
 
-def to_config(composed: DictConfig, schema: type[C], given: set[str]) -> C:
-    """`given` holds the keys that the command line has set."""
-    whole, defaults = open_keys(schema), _defaults(schema)
-    for key in flatten(_plain(composed, resolve=False), whole=whole).keys() - defaults.keys():
+def to_config(
+    composed: DictConfig, schema: type[C], given: set[str], ends: Collection[str] = ()
+) -> C:
+    """`given` holds the keys that the command line has set, and `ends` any of an earlier one's."""
+    whole, defaults = open_keys(schema), defaults_of(schema)
+    for key in flatten(plain(composed, resolve=False), whole=whole).keys() - defaults.keys():
         raise unknown_key(key, schema)
-    if len(given & _ENDS) == 1:  # asking for one end must not leave the preset's other in force
-        (asked,), (other,) = given & _ENDS, _ENDS - given
+    asked_ends = ENDS & {*given, *ends}
+    if len(asked_ends) == 1:  # asking for one end must not leave the preset's other in force
+        (asked,) = asked_ends
+        (other,) = ENDS - asked_ends
         if OmegaConf.select(composed, asked) is not None:
             OmegaConf.update(composed, other, None)
-    settings = _plain(composed, resolve=True)
+    settings = plain(composed, resolve=True)
     typed = OmegaConf.structured(schema)
     for key, value in flatten(settings, whole=whole).items():
         if repr(value) == repr(defaults.get(key, ...)):  # each merge takes a millisecond
@@ -43,8 +42,10 @@ def to_config(composed: DictConfig, schema: type[C], given: set[str]) -> C:
         is_nested = isinstance(value, list) and any(isinstance(x, list | dict) for x in value)
         if is_nested and key != "optim.groups":
             raise Refused(f"{key}={value} is not allowed: it must be a flat list.")
+        if isinstance(defaults.get(key), list) and isinstance(value, str | int | float):
+            value = [value]  # data.train=a.csv stands for data.train=[a.csv]
         try:  # Hydra has composed plain values, so this is where they meet their types
-            typed = OmegaConf.unsafe_merge(typed, _nested(key, _literal(value)))
+            typed = OmegaConf.unsafe_merge(typed, _nested(key, literal(value)))
         except (OmegaConfBaseException, TypeError, ValueError) as error:
             raise _bad_value(f"Bad value for {key}", error) from error
     cfg = cast(C, OmegaConf.to_object(typed))
@@ -56,37 +57,13 @@ def to_config(composed: DictConfig, schema: type[C], given: set[str]) -> C:
     return cfg
 
 
-def inherit_run(composed: DictConfig, schema: type[C], given: set[str]) -> DictConfig:
-    """The config that the run in `exp_dir` was trained with, under this command's overrides."""
-    path = Path(composed.exp_dir).expanduser() / "config.yaml"
-    try:
-        saved = upgrade.read_config(path)
-        inherited = flatten(saved, whole=open_keys(schema))
-    except (OSError, yaml.YAMLError, AttributeError) as error:
-        raise Refused(
-            f"There is no run in {path.parent}: cannot read its config.yaml. Set exp_dir to the "
-            "folder that train.py has written to."
-        ) from error
-    if unknown := sorted(inherited.keys() - known_keys(schema)):
-        raise Refused(
-            f"{path} has settings that this recipe lacks ({', '.join(unknown)}). Use the recipe "
-            f"that trained it, {saved.get('recipe')}."
-        )
-    # A setting that is younger than the run has the default that keeps the old behaviour.
-    for key, value in (_defaults(schema) | inherited).items():
-        if not any(key == name or key.startswith(f"{name}.") for name in (*given, *_NOT_INHERITED)):
-            value = _literal(value) if key in inherited else value
-            OmegaConf.update(composed, key, value, merge=False)
-    return composed
-
-
 def known_keys(schema: type[RunConfig]) -> set[str]:
-    return set(_defaults(schema))
+    return set(defaults_of(schema))
 
 
 def plain_defaults(schema: type[RunConfig]) -> dict[str, Any]:
     """Without the recipe's classes, which another process of a sweep could not import."""
-    return _plain(_untouched(schema), resolve=False)
+    return plain(_untouched(schema), resolve=False)
 
 
 def open_keys(schema: type[RunConfig]) -> set[str]:
@@ -123,12 +100,12 @@ def explain(error: Exception, schema: type[RunConfig]) -> Refused:
     return Refused(text.partition("Config search path:")[0].strip())
 
 
-def _literal(value: Any) -> Any:
+def literal(value: Any) -> Any:
     """What is resolved already must not be taken for an interpolation again."""
     if isinstance(value, dict):
-        return {key: _literal(each) for key, each in value.items()}
+        return {key: literal(each) for key, each in value.items()}
     if isinstance(value, list):
-        return list(map(_literal, value))
+        return list(map(literal, value))
     return escaped(value) if isinstance(value, str) else value
 
 
@@ -151,9 +128,9 @@ def _refuse_unused(group: str, name: str, keys: dict[str, Any], given: set[str])
             )
 
 
-def _defaults(schema: type[RunConfig]) -> dict[str, Any]:
+def defaults_of(schema: type[RunConfig]) -> dict[str, Any]:
     return flatten(plain_defaults(schema), whole=open_keys(schema))
 
 
-def _plain(config: DictConfig, *, resolve: bool) -> dict[str, Any]:
+def plain(config: DictConfig, *, resolve: bool) -> dict[str, Any]:
     return cast(dict[str, Any], OmegaConf.to_container(config, resolve=resolve, enum_to_str=True))

@@ -15,7 +15,7 @@ from asr_core import processes
 from asr_core.distributed import rendezvous, slurm
 from asr_core.distributed.group import current_rank
 from asr_core.errors import Ended, Stopped
-from asr_core.launcher import naming, settings
+from asr_core.launcher import inheritance, settings
 from asr_core.launcher.endings import noting_endings
 from asr_core.launcher.settings import C
 from asr_core.launcher.spawn import spawn_ranks
@@ -65,11 +65,12 @@ class Task(Generic[C]):
             status.write_status_if_free(folder, ending.status, str(ending))
 
     def _configure(self, composed: DictConfig) -> C:
-        given = set(map(naming.key_of, HydraConfig.get().overrides.task))
+        command = inheritance.Command.of(HydraConfig.get())
+        inherit = inheritance.for_decoding if self.stage == "decode" else inheritance.for_training
         try:
-            if self.stage == "decode":
-                composed = settings.inherit_run(composed, self.schema, given)
-            cfg = settings.to_config(composed, self.schema, given)
+            cfg = inherit(composed, self.schema, command)
+            if cfg.given and self.stage == "prepare":  # training says this in its own log
+                cfg.given.announce()
             cfg.check_installed(self.stage)
             if self.stage != "prepare":
                 slurm.require_nproc_agrees(cfg.distributed.nproc)

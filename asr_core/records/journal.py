@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 METRICS, EVENTS = "metrics.jsonl", "events.jsonl"
 _NOT_INCIDENTS: tuple[str, ...]
 _NOT_INCIDENTS = ("validation", "resume", "restore", "finetune", "config_changed", "stopped")
-_NOT_INCIDENTS += ("accelerated", "proved")
+_NOT_INCIDENTS += ("accelerated", "proved", "model_changed", "config_ignored")
 _UNDONE_BY_A_RESUME = ("validation", "set_aside", "not_decoded")
 _OUR_NAMES = frozenset(
     [

@@ -11,6 +11,7 @@ from asr_core.errors import Refused
 from asr_core.locks import Busy, Lock
 
 RUNNING = "running"  # also what a job that was killed outright leaves behind
+_REWRITTEN = ("config.yaml", "status.json", "metrics.jsonl", "events.jsonl", "sets.json")
 _RESERVED_BYTES = 4096  # one block of the disk
 _DYING_SECONDS = 3  # a job that has just been killed may take a moment to let go
 
@@ -22,6 +23,7 @@ def _lock(exp_dir: Path) -> Lock:
 def claim(exp_dir: Path) -> Lock:
     """Take the lock on `exp_dir`. It does not outlive its holder."""
     files.make_folder(exp_dir, "exp_dir")
+    _refuse_another_programs_folder(exp_dir)
     lock = _lock(exp_dir)
     try:
         lock.acquire(timeout=_DYING_SECONDS)
@@ -71,8 +73,19 @@ def write_status_if_free(exp_dir: Path, status: str, message: str) -> None:
     """For a process without the lock, which must not overwrite a live job's status."""
     with suppress(OSError, Busy, Refused):
         exp_dir.mkdir(parents=True, exist_ok=True)
+        _refuse_another_programs_folder(exp_dir)
         with _lock(exp_dir).acquire(timeout=_DYING_SECONDS):
             write_status(exp_dir, status, message)
+
+
+def _refuse_another_programs_folder(exp_dir: Path) -> None:
+    is_a_run = read_status(exp_dir) or any(exp_dir.glob("checkpoints/step-*/state.json"))
+    taken = [name for name in _REWRITTEN if (exp_dir / name).exists()]
+    if taken and not is_a_run and not (exp_dir / ".lock").exists():
+        raise Refused(
+            f"{exp_dir} is no run's folder, and training there would overwrite its "
+            f"{', '.join(taken)}. Set another exp_dir."
+        )
 
 
 def _padded(record: dict[str, Any]) -> str:

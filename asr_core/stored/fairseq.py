@@ -59,7 +59,7 @@ class FairseqFile(Checkpoint):
                 "(with XLSR and XLS-R), HuBERT and WavLM can be read, also with a CTC head."
             ) from None
 
-    def damage(self) -> str | None:
+    def damage(self, *, in_tensors: bool = True) -> str | None:
         return None  # opening it has refused any
 
     def _state(self) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -27,6 +27,7 @@ CHECKSUMS = "checksums.sha256"
 DROP_OPTIMIZER = "Set checkpoint.reset_optimizer=true to go on with fresh optimizer state."
 _FILE_NAME = re.compile(r"\w[\w.-]*")
 _TENSOR_FILES = (MODEL, OPTIMIZER, EMA, EXTRA)
+_ALL_FILES = (*_TENSOR_FILES, STATE, CONFIG, TOKENIZER, SOURCE, MODULES, DESCRIPTION, CHECKSUMS)
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ class Checkpoint:
     def __str__(self) -> str:
         return str(self.folder)
 
-    def damage(self) -> str | None:
+    def damage(self, *, in_tensors: bool = True) -> str | None:
         """What is wrong with the files, if anything. A newer format is refused outright.
 
         So is a file that the system will not read just now, since it may well be whole.
@@ -89,7 +90,8 @@ class Checkpoint:
             if STATE not in sums or not all(map(_FILE_NAME.fullmatch, sums)):
                 return f"{CHECKSUMS} is incomplete"
             for name, digest in sums.items():
-                if files.sha256(self.folder / name) != digest:
+                is_checked = in_tensors or name not in _TENSOR_FILES
+                if is_checked and files.sha256(self.folder / name) != digest:
                     return f"{name} does not match its checksum"
             if not sums.keys() >= set(self.state["files"]):
                 return f"{CHECKSUMS} is incomplete"
@@ -115,6 +117,13 @@ class Checkpoint:
     def digest(self) -> str:
         """Identifies the contents, wherever the folder is moved."""
         return files.sha256(self.folder / CHECKSUMS)
+
+    def added_files(self) -> list[Path]:
+        """What has been put into its folder since it was written."""
+        own = {*_ALL_FILES, "__pycache__"}
+        with suppress(OSError):
+            own |= self._checksums().keys()
+        return sorted(path for path in self.folder.iterdir() if path.name not in own)
 
     def has(self, name: str) -> bool:
         return name in self._checksums()

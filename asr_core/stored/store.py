@@ -3,13 +3,24 @@
 import logging
 import re
 import shutil
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from asr_core import files
 from asr_core.errors import Refused
 from asr_core.stored.fairseq import FairseqFile, is_fairseq
-from asr_core.stored.format import CHECKSUMS, MODEL, OPTIMIZER, STATE, Checkpoint
+from asr_core.stored.format import (
+    CHECKSUMS,
+    CONFIG,
+    MODEL,
+    OPTIMIZER,
+    STATE,
+    Checkpoint,
+    Contents,
+    write_checkpoint,
+)
 from asr_core.stored.ranking import Ranking
 
 log = logging.getLogger(__name__)
@@ -63,6 +74,32 @@ class Store:
             )
         return None, damaged
 
+    def newest_with_whole_settings(self) -> Checkpoint | None:
+        """This is quick, since it verifies no tensors."""
+        return _first_with_whole_settings(map(self.path, self.steps()))
+
+    def settings_for(self, choice: str, best_by: str | None) -> Checkpoint | None:
+        """The checkpoint that decode.checkpoint=`choice` stands for, with unverified tensors."""
+        if choice not in ("last", "best"):
+            path = Path(choice).expanduser()
+            run = Store(path.parent if path.name == "checkpoints" else path)
+            named = _first_with_whole_settings([path.parent if path.is_file() else path])
+            return named or run.newest_with_whole_settings()
+        newest = self.newest_with_whole_settings()
+        if newest is None or choice == "last":
+            return newest
+        ranking = Ranking.of(newest.state, best_by)
+        best = self.scores(newest.state["meters"]["since_step"], ranking)
+        return _first_with_whole_settings(self.path(each.step) for each in best)
+
+    def save(self, step: int, contents: Contents) -> None:
+        """The run's config.yaml follows its newest checkpoint, so it claims nothing untrained."""
+        self._keep_added_files(self.path(step))
+        write_checkpoint(self.path(step), contents)
+        config = self.folder.parent / CONFIG
+        if not config.is_file() or config.read_bytes() != contents.attachments[CONFIG]:
+            files.write_text(config, contents.attachments[CONFIG].decode())
+
     def set_apart(self, damaged: Path) -> Path:
         """Rename a damaged checkpoint, so that it is neither pruned nor saved over."""
         kept = damaged.with_name(f"{damaged.name}.damaged")
@@ -76,17 +113,36 @@ class Store:
         scores = self.scores(newest["meters"]["since_step"], Ranking.of(newest))
         kept = {*steps[:keep_last], *(best.step for best in scores[:keep_best])}
         for path in [self.path(step) for step in steps if step not in kept]:
+            self._keep_added_files(path)
             # Renamed first: half a deleted checkpoint would look like a damaged one.
             shutil.rmtree(path.rename(path.with_name(f".{path.name}.pruned")), ignore_errors=True)
 
     def tidy(self) -> None:
         """Clear up after a writer that died. Only the holder of the run's lock may do this."""
-        for leftover in self.folder.glob(".step-*"):
+        for leftover in self.folder.glob(".step-????????*.*"):
             original = leftover.with_name(leftover.stem[1:])
             if leftover.suffix == ".replaced" and not original.exists():
                 leftover.rename(original)
             else:
                 shutil.rmtree(leftover, ignore_errors=True)
+
+    def _keep_added_files(self, folder: Path) -> None:
+        """Move what someone has put into a checkpoint out of the way of its deletion."""
+        added = Checkpoint(folder).added_files() if folder.is_dir() else []
+        if not added or folder.is_symlink():
+            return
+        kept = folder.with_name(f"{folder.name}.kept")
+        while kept.exists():
+            kept = kept.with_name(f"{kept.name}+")
+        kept.mkdir()
+        for path in added:
+            path.rename(kept / path.name)
+        log.warning(f"The files that were added to {folder} are now in {kept}.")
+
+
+def _first_with_whole_settings(folders: Iterable[Path]) -> Checkpoint | None:
+    checkpoints = (Checkpoint(folder) for folder in folders if folder.is_dir())
+    return next((each for each in checkpoints if not each.damage(in_tensors=False)), None)
 
 
 def open_checkpoint(path: Path, key: str) -> tuple[Checkpoint, dict[Path, str]]:

@@ -19,7 +19,7 @@ FORMAT_VERSION = 6
 _ADDED_SETTINGS: dict[str, dict[str, Any]] = {
     "data": {"weights": None},
     "text": {"language": None},
-    "train": {"best_by": "wer", "ema_decay": None, "accelerate": False},
+    "train": {"best_by": "auto", "ema_decay": None, "accelerate": False},
     "optim": {"target": None, "args": {}, "groups": []},
     "schedule": {"target": None, "args": {}},
     "distributed": {"join_seconds": None, "shard_optimizer": False},
@@ -37,6 +37,7 @@ _ADDED_TO_THE_STATE: dict[str, Any] = {
     "run": None,
     "best": {},
     "best_by": "wer",
+    "dev_set": None,
     "given": None,
     "model_signature": None,
     "model_since_step": 0,

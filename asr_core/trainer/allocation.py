@@ -1,14 +1,17 @@
 """Building and restoring all that lasts for a whole start, under the memory cap."""
 
 import logging
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
 import torch
 
+from asr_core.checkpoint.origin import Origin
+from asr_core.checkpoint.sameness import Candidate, describe_change
 from asr_core.config import RunConfig
 from asr_core.distributed.group import Group
-from asr_core.errors import require
+from asr_core.errors import Refused, require
 from asr_core.layers.freezing import spare_those_that_thaw
 from asr_core.layers.speech_model import SpeechModel, building_for
 from asr_core.optim.optimization import Optimization
@@ -42,6 +45,8 @@ def allocate(
     is_sharded = cfg.distributed.shard_optimizer and group.size > 1
     copies = Copies(1 + bool(cfg.train.ema_decay), 2 + cfg.optim.amsgrad, group.size, is_sharded)
     with under_the_cap(memory, build, copies):
+        candidate = Candidate.of(build(), recipe.build_model, asdict(cfg), cfg.features.shape)
+        accepted = _check_sameness(cfg, origin, candidate)
         seed_all(derive_seed(cfg.seed, "weights"), device)
         model = build().to(device)
         _check_model(model, cfg.features.sampling_rate)
@@ -63,7 +68,34 @@ def allocate(
     trained = Trained(model, optimization, extra)
     events = restore.restore_the_rest(cfg, origin, weights, trained, beginning.state)
     extra.check()  # which also finds what no checkpoint could hold
+    state = beginning.state
+    state.given = cfg.given.state_dict() if cfg.given else None
+    state.model_signature = candidate.signature
+    if accepted:
+        state.model_since_step = state.progress.step
+        events.append({"event": "model_changed", "message": f"Accepted: {accepted}"})
+    elif origin.goes_on:
+        state.model_since_step = origin.goes_on.state["model_since_step"]
     return trained, events
+
+
+def _check_sameness(cfg: RunConfig, origin: Origin, candidate: Candidate) -> str | None:
+    """Refuse a change of the run's model, or else return the one that has been accepted."""
+    checkpoint = origin.goes_on
+    change = describe_change(checkpoint, candidate) if checkpoint else None
+    if checkpoint is None or change is None:
+        return None
+    if not cfg.checkpoint.accept_model_change:
+        raise Refused(
+            f"{change} Undo the change, train in another exp_dir, or set "
+            "checkpoint.accept_model_change=true to go on with the changed model."
+        )
+    if origin.kind == "resume" and checkpoint.config["checkpoint"]["accept_model_change"]:
+        raise Refused(
+            f"{change} This run has used its checkpoint.accept_model_change=true already. Undo "
+            f"the change, or accept it too by adding checkpoint.restore_file={checkpoint}."
+        )
+    return change
 
 
 def _check_model(model: SpeechModel, rate: int) -> None:

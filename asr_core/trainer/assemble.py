@@ -1,6 +1,5 @@
 """Wiring a trainer. This is the one place that sees all its parts."""
 
-import copy
 import logging
 import math
 from collections.abc import Callable
@@ -43,7 +42,8 @@ from asr_core.tokenizer import Tokenizer
 from asr_core.trainer.accelerator import Accelerator
 from asr_core.trainer.allocation import allocate
 from asr_core.trainer.backward import Backward
-from asr_core.trainer.beginning import settle
+from asr_core.trainer.beginning import Beginning, settle
+from asr_core.trainer.milestones import Milestones
 from asr_core.trainer.opening import open_records
 from asr_core.trainer.recipe import Recipe
 from asr_core.trainer.reporter import Reporter
@@ -69,7 +69,7 @@ def assemble(
     incidents: Incidents,
     records: Records,
     started: float,
-) -> tuple[Trainer, RunState]:
+) -> tuple[Trainer, RunState, Milestones]:
     """The run's records and checkpoints are left as they are until the model has been restored."""
     beginning = settle(cfg, recipe, prepare_data, group)
     data, state = beginning.data, beginning.state
@@ -103,7 +103,13 @@ def assemble(
     if state.best_by == "auto":
         state.best_by = cfg.train.best_by = rate.name if measure.gives_text else "wer"
     compare_ranks(group, trained, "at the start")
-    _introduce(cfg, trained, data.tokenizer, group, workers.count)
+    milestones = Milestones(cfg, model, trained.optimization, beginning.plan, state.progress)
+    _introduce(cfg, trained, milestones, data.tokenizer, group, workers.count)
+    attachments = _attachments(cfg, data.tokenizer, model, recipe.build_model)
+    if finished := _left_as_it_is(cfg, beginning, events):
+        attachments = finished.attachments
+        state.given = finished.state["given"]
+        events = list(map(_without_effect, events))
     history = group.from_main(lambda: open_records(records, to_yaml(cfg), beginning, events))
     crashes.open(exp_dir, exp_dir / RANKS_FOLDER, group.rank, history, state.progress.step)
 
@@ -146,7 +152,6 @@ def assemble(
             death = group.from_main(lambda: deaths.last_death(notes))
             accelerator.start(deaths.watched(notes, group.rank), stack, death)
 
-    attachments = _attachments(cfg, data.tokenizer, model, recipe.build_model)
     saver = Saver(writer, state, trained, limits, attachments, group, memory, pulse.alive, report)
     if beginning.origin.kind == "resume":
         saver.mark_saved()
@@ -174,7 +179,7 @@ def assemble(
         crashes=crashes,
         deadline=started + 60 * (cfg.train.max_minutes or math.inf),
     )
-    return trainer, state
+    return trainer, state, milestones
 
 
 def _only_decoding(reader: Reader) -> Reader | None:
@@ -186,14 +191,16 @@ def _only_decoding(reader: Reader) -> Reader | None:
 
 
 def _introduce(
-    cfg: RunConfig, trained: Trained, tokenizer: Tokenizer | None, group: Group, workers: int
+    cfg: RunConfig,
+    trained: Trained,
+    milestones: Milestones,
+    tokenizer: Tokenizer | None,
+    group: Group,
+    workers: int,
 ) -> None:
-    count = sum(param.numel() for param in trained.model.parameters())
-    trainable = sum(param.numel() for param in trained.optimization.gradients.params)
-    of_which = f" ({trainable / 1e6:.2f} M trained)" if trainable < count else ""
     schedule = "its own schedule" if trained.optimization.schedule.factor else cfg.schedule.name
     log.info(
-        f"{count / 1e6:.2f} M parameters{of_which}, "
+        f"{milestones.describe_parameters()}, "
         f"{len(tokenizer) if tokenizer else 'no'} tokens, "
         f"{trained.optimization.name} with {schedule}, "
         f"{cfg.train.batch_seconds:g} s an update; "
@@ -203,6 +210,25 @@ def _introduce(
     if trained.optimization.shard.group:
         sizes = (f"{x / MB:.1f}" for x in group.gather(trained.optimization.state_bytes))
         log.info(f"The optimizer's state by rank, in MB: {', '.join(sizes)}")
+    if group.is_main and (shortfall := milestones.expected_shortfall()):
+        log.warning(shortfall)
+
+
+def _left_as_it_is(
+    cfg: RunConfig, beginning: Beginning, events: list[dict[str, Any]]
+) -> layout.Checkpoint | None:
+    """The last checkpoint of a run that this start will not train, though it may validate it."""
+    is_rebuilt = any(each["event"] in ("repair", "model_changed") for each in events)
+    if beginning.origin.kind != "resume" or is_rebuilt:
+        return None
+    return beginning.origin.checkpoint if beginning.state.progress.is_finished(cfg.train) else None
+
+
+def _without_effect(event: dict[str, Any]) -> dict[str, Any]:
+    if event["event"] != "config_changed":
+        return event
+    message = f"{event['message']}\nThis start trains nothing, so the run keeps its own settings."
+    return {"event": "config_ignored", "message": message}
 
 
 def _limits(
@@ -230,9 +256,7 @@ def _attachments(
     model: SpeechModel,
     build: Callable[..., SpeechModel],
 ) -> dict[str, bytes]:
-    unsharded = copy.copy(cfg)  # a checkpoint is the same either way
-    unsharded.distributed = replace(cfg.distributed, shard_optimizer=False)
-    attachments = {layout.CONFIG: to_yaml(unsharded).encode()}
+    attachments = {layout.CONFIG: to_yaml(cfg).encode()}
     if tokenizer:
         attachments[layout.TOKENIZER] = tokenizer.model
     return attachments | source_files(model, build) | model.attachments()

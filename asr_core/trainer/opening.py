@@ -6,6 +6,7 @@ from asr_core import files
 from asr_core.records.journal import Records
 from asr_core.run.history import History, review
 from asr_core.run.pulse import RANKS_FOLDER
+from asr_core.stored.format import CONFIG
 from asr_core.stored.store import Store, passed_over
 from asr_core.trainer.beginning import Beginning
 
@@ -15,7 +16,8 @@ def open_records(
 ) -> History:
     origin, step = beginning.origin, beginning.state.progress.step
     exp_dir = records.exp_dir
-    files.write_text(exp_dir / "config.yaml", config)
+    if not Store(exp_dir).steps():  # after that, it is the config of the newest checkpoint
+        files.write_text(exp_dir / CONFIG, config)
     records.open(step, validates=beginning.state.progress.validation_due)
     for path, problem in (origin.damaged | origin.damaged_source).items():
         kept = Store(exp_dir).set_apart(path) if path in origin.damaged else path

@@ -88,10 +88,12 @@ def start_training(
         crashes = stack.enter_context(closing(CrashLog(pulse.tick)))
         records = stack.enter_context(closing(Records(exp_dir)))
         stack.enter_context(logs.also_to_file(exp_dir / "train.log"))
+        if cfg.given:
+            cfg.given.announce()
         try:
             timeout, on_freeze = cfg.distributed.timeout_seconds, partial(record_freeze, exp_dir)
             stack.enter_context(pulse.watched(exp_dir / RANKS_FOLDER, timeout, on_freeze))
-            trainer, state = assemble(
+            trainer, state, milestones = assemble(
                 cfg,
                 recipe,
                 prepare_data,
@@ -118,7 +120,9 @@ def start_training(
             raise ending from error
         memory.make_room_to_report()
         if group.is_main:
-            _announce_finish(exp_dir, state, cfg.data.dev_name, was_finished)
+            _announce_finish(
+                exp_dir, state, cfg.data.dev_name, was_finished, milestones.shortfall()
+            )
 
 
 def _constant(loss: Callable[..., Loss], data: TrainingData) -> Callable[..., Loss]:
@@ -166,7 +170,9 @@ def _as_ending(
     return error
 
 
-def _announce_finish(exp_dir: Path, state: RunState, dev_name: str, was_finished: bool) -> None:
+def _announce_finish(
+    exp_dir: Path, state: RunState, dev_name: str, was_finished: bool, shortfall: str
+) -> None:
     step, best, ranking = state.progress.step, state.best, state.ranking
     message = f"Finished at step {step}."
     if was_finished:
@@ -184,4 +190,4 @@ def _announce_finish(exp_dir: Path, state: RunState, dev_name: str, was_finished
         "best_by": ranking.by,
         "best_score": best and best.value,
     }
-    record_finish(exp_dir, message, step=step, **scores)
+    record_finish(exp_dir, message, shortfall, step=step, **scores)

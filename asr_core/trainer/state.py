@@ -63,8 +63,9 @@ class RunState:
     progress: Progress = field(default_factory=Progress)
     meters: Meters = field(default_factory=Meters)
     dev: dict[str, Any] | None = None  # the scores of this very step, if it has been validated
+    dev_set: str | None = None  # a digest of the set that the best scores are of
     given: dict[str, Any] | None = None  # which settings the run's commands have named
-    model_signature: list[list[float]] | None = None  # what the model's code and settings compute
+    model_signature: dict[str, list[float]] | None = None  # what its code and settings compute
     model_since_step: int = 0  # when a change of that was last accepted
 
     @property
