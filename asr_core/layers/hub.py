@@ -35,11 +35,14 @@ def describe(name: str) -> dict[str, Any]:
         )
     audio = _audio_settings(name)
     # A key that the file leaves out has the default of transformers' feature extractor.
-    return {
-        "config": config,
-        "sampling_rate": audio.get("sampling_rate", 16_000),
-        "normalize": audio.get("do_normalize", True),
-    }
+    rate = audio.get("sampling_rate", 16_000)
+    normalize = audio.get("do_normalize", True)
+    if not isinstance(rate, int | float) or normalize not in (True, False):
+        raise Refused(
+            f"model.pretrained={name} has sampling_rate={rate!r} and do_normalize={normalize!r} in "
+            "its preprocessor's settings. They must be a number, and true or false without quotes."
+        )
+    return {"config": config, "sampling_rate": int(rate), "normalize": bool(normalize)}
 
 
 def load(name: str, kind: Any, config: Any) -> tuple[Any, set[str]]:
@@ -102,6 +105,8 @@ def _find(name: str, file: str) -> Path | None:
     if folder.is_dir():
         path = folder / file
         return path if path.is_symlink() or path.exists() else None
+    if folder.is_absolute() or name.startswith("."):  # which no name on the hub does
+        raise Refused(f"Cannot load model.pretrained={name}: there is no {folder.absolute()}.")
     try:
         return Path(huggingface_hub.hf_hub_download(name, file))
     except errors.RemoteEntryNotFoundError:

@@ -81,10 +81,7 @@ class Milestones:
         missed = []
         frozen = self._model.freeze_updates
         if frozen >= last:
-            missed.append(
-                f"model.freeze_updates={frozen}: the encoder never thaws, so only "
-                f"{_millions(self._count_trained(last))} parameters are trained"
-            )
+            missed.append(f"model.freeze_updates={frozen}: the encoder never thaws")
         # The loss's settings are the recipe's. Those of ours warm up only these two terms.
         loss = getattr(self._cfg, "loss", None)
         warmup = getattr(loss, "warmup_steps", 0)
@@ -114,7 +111,7 @@ class Milestones:
                 f"schedule.warmup_steps={config.warmup_steps}: the learning rate's warm-up stops "
                 f"at {_percent(steps / config.warmup_steps)}"
             )
-        if "decay_steps" in keys:
+        if "decay_steps" in keys and config.final_scale < 1:
             stages = [key for key in ("hold_steps", "decay_steps") if key in keys]
             named = ", ".join(f"schedule.{key}={getattr(config, key)}" for key in stages)
             start = config.warmup_steps + (config.hold_steps if "hold_steps" in keys else 0)

@@ -19,6 +19,7 @@ optim:
 schedule:  # a warm-up if the run starts at step 0, and then a constant rate
   warmup_steps: 5000
   hold_steps: 10000000
+  final_scale: 1.0
 train:
   batch_seconds: 1200
   max_steps: 850000  # XLSR-53 is at 800,000

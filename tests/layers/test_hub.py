@@ -99,6 +99,9 @@ def test_a_hub_that_answers_with_errors_is_named_as_the_cause(snapshot, monkeypa
 
 
 def test_a_folder_that_does_not_say_how_its_audio_is_normalised_is_refused(snapshot):
+    (snapshot / "preprocessor_config.json").write_text('{"do_normalize": "false"}')
+    with pytest.raises(Refused, match="do_normalize='false'"):
+        layers.Wav2Vec2(str(snapshot), 7)
     (snapshot / "preprocessor_config.json").unlink()
     with pytest.raises(Refused, match=r"has no preprocessor_config\.json"):
         layers.Wav2Vec2(str(snapshot), 7)
