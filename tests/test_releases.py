@@ -168,3 +168,44 @@ def test_a_checkpoint_of_each_version_resumes_decodes_transcribes_and_exports(
     assert run.result("greedy")["wer"] == run.state()["dev"]["wer"]
     if "turkish" in name:
         assert "m\u0131" in (run.exp_dir / "decode/dev/greedy/ref.txt").read_text()
+
+
+def run_of_0_9_0(folder, corpus):
+    """It was given a small model, model.attention_locality=2 and optim.lr=0.003, and has moved."""
+    tones = shutil.copytree(corpus / "train/1/1", folder / "tones")
+    lines = (tones / "1-1.trans.txt").read_text().splitlines()
+    rows = (f"{line[:8]}.flac,{line[9:]}\n" for line in lines)
+    (tones / "all.csv").write_text("path,text\n" + "".join(rows))
+    run = Run(folder, None)
+    run.overrides = {"exp_dir": run.exp_dir, "device": "cpu", "data.num_workers": 0}
+    shutil.copytree(FIXTURES / "run-0.9.0/exp", run.exp_dir)
+    shutil.copytree(FIXTURES / "run-0.9.0/prepared", folder / "data/prepared/custom")
+    return run
+
+
+def test_a_run_folder_of_0_9_0_is_whole_and_goes_on_with_its_own_settings(tmp_path, corpus):
+    custom, run = ROOT / "recipes/custom", run_of_0_9_0(tmp_path, corpus)
+    expected = json.loads((FIXTURES / "run-0.9.0/expected.json").read_text())
+    then = run.result("greedy")
+    assert f"{then['wer']:.2f}" in asr("report", run.exp_dir)
+    assert "version 1" in asr("inspect", run.checkpoint())
+    assert asr("transcribe", run.exp_dir, audio_of(corpus, "2-1-0004")) == expected["transcript"]
+    assert run.here("decode.py", recipe=custom).result("greedy")["wer"] == then["wer"]
+
+    best = run.state()["meters"]["best_wer"]
+    assert run.here(recipe=custom).status["best_wer"] == best and run.steps == [2, 4]
+    run.here(recipe=custom, train__max_steps=6).here(recipe=custom, train__max_steps=8)
+    assert_as_then(run, expected, 1)
+    assert run.steps == [2, 4, 6, 8]
+
+
+def test_a_checkpoint_without_a_signature_is_held_to_its_own_code_and_settings(tmp_path, corpus):
+    custom = shutil.copytree(ROOT / "recipes/custom", tmp_path / "custom")
+    run, source = run_of_0_9_0(tmp_path, corpus), custom / "model.py"
+    run.here(recipe=custom, model__attention_locality=4, train__max_steps=5, expect=2)
+    assert "would compute something else" in run.output
+    original = source.read_text()
+    source.write_text(original.replace("x + 0.5 *", "x + 0.6 *"))
+    assert "model.py" in run.here(recipe=custom, train__max_steps=5, expect=2).output
+    source.write_text(original.replace("x + 0.5 *", "x + (1 / 2) *"))
+    assert run.here(recipe=custom, train__max_steps=5).steps[-1] == 5

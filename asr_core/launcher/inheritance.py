@@ -2,6 +2,7 @@
 
 import copy
 import glob
+import json
 from collections.abc import Collection, Iterator
 from dataclasses import asdict
 from pathlib import Path
@@ -39,6 +40,7 @@ _OF_EACH_COMMAND = (
 _LEFT_TO_THE_START = {"precision": "auto", "train.best_by": "auto", "train.accelerate": None}
 _OF_THE_WEIGHTS = ("model", "features", "tokenizer", "text")
 _FOLDERS = ("data.corpus_dir", "data.prepared_dir")
+_MOST_SHOWN = 8  # entries of a list in the log
 _ABSENT = object()
 
 
@@ -72,9 +74,8 @@ def for_training(composed: DictConfig, schema: type[C], command: Command) -> C:
         cfg.given = given
         return cfg
 
-    saved = flatten(checkpoint.config, whole=())
-    record = checkpoint.state["given"]
-    earlier = Given(**record) if record else None
+    earlier = _earlier_commands(checkpoint)
+    saved = _without_lost_folders(flatten(checkpoint.config, whole=()), earlier)
     runs_own = {key for key in saved if earlier and _is_under(key, earlier.keys)}
     explained = _explain_the_rest(composed, schema, saved, _unexplained(earlier, command, saved))
     named = command.keys | set(_set_by_new_choices(command, saved))
@@ -82,11 +83,11 @@ def for_training(composed: DictConfig, schema: type[C], command: Command) -> C:
         named |= ENDS  # asking for one end lifts the other, unless the run was given both
     kept = {
         key: saved[key]
-        for key in sorted(runs_own | explained | {"data.corpus_dir"} & saved.keys())
-        if not _is_under(key, named) and _can_keep(key, saved[key], composed, schema)
+        for key in sorted(runs_own | explained | ({"data.corpus_dir"} & saved.keys()))
+        if not _is_under(key, named) and _can_keep(key, composed, schema)
     }
     changes = list(_changes(composed, kept))
-    _anchor_new_paths(composed, command, kept, "data.corpus_dir" in runs_own)
+    _anchor_new_paths(composed, command, kept, earlier)
     _update(composed, kept)
     cfg = settings.to_config(composed, schema, command.names, ends=command.keys | kept.keys())
 
@@ -113,7 +114,8 @@ def for_decoding(composed: DictConfig, schema: type[C], command: Command) -> C:
     if checkpoint := store.settings_for(str(decode.get("checkpoint", "last")), best_by):
         config |= {name: x for name, x in checkpoint.config.items() if name in _OF_THE_WEIGHTS}
 
-    saved = flatten(config, whole=settings.open_keys(schema))
+    earlier = _earlier_commands(store.newest_with_whole_settings())
+    saved = _without_lost_folders(flatten(config, whole=settings.open_keys(schema)), earlier)
     if unknown := sorted(saved.keys() - settings.known_keys(schema)):
         raise Refused(
             f"The run in {exp_dir} has settings that this recipe lacks ({', '.join(unknown)}). "
@@ -126,9 +128,9 @@ def for_decoding(composed: DictConfig, schema: type[C], command: Command) -> C:
     kept = {key: value for key, value in saved.items() if is_inherited(key)}
     # A setting that is younger than the run has the default that keeps the old behaviour.
     for key, value in settings.defaults_of(schema).items():
-        if is_inherited(key) and key not in kept:
+        if is_inherited(key) and key not in {*kept, *_FOLDERS}:
             OmegaConf.update(composed, key, value, merge=False)
-    _anchor_new_paths(composed, command, kept, _was_given_a_corpus_dir(checkpoint))
+    _anchor_new_paths(composed, command, kept, earlier)
     _update(composed, kept)
     return settings.to_config(composed, schema, command.names)
 
@@ -149,14 +151,18 @@ def _has_both_ends(saved: dict[str, Any], runs_own: set[str]) -> bool:
     return all(key in runs_own and saved[key] is not None for key in ENDS)
 
 
-def _was_given_a_corpus_dir(checkpoint: Checkpoint | None) -> bool:
+def _earlier_commands(checkpoint: Checkpoint | None) -> Given | None:
     record = checkpoint.state["given"] if checkpoint else None
-    return record is not None and "data.corpus_dir" in record["keys"]
+    return Given(**record) if record else None
 
 
-def _can_keep(key: str, value: Any, composed: DictConfig, schema: type[RunConfig]) -> bool:
-    if key in _FOLDERS and not Path(value).is_dir():
-        return False  # the run has moved to another machine
+def _without_lost_folders(saved: dict[str, Any], earlier: Given | None) -> dict[str, Any]:
+    """A default folder that is gone gives way to this machine's, as the run may have moved."""
+    defaults = set(_FOLDERS) - set(earlier.keys if earlier else ())
+    return {key: x for key, x in saved.items() if key not in defaults or Path(x).is_dir()}
+
+
+def _can_keep(key: str, composed: DictConfig, schema: type[RunConfig]) -> bool:
     if _LEFT_TO_THE_START.get(key, _ABSENT) == _value_in(composed, key):
         return False
     return _is_the_runs(key) and _is_under(key, settings.known_keys(schema))
@@ -181,7 +187,7 @@ def _explain_the_rest(
     differing = {
         key: saved[key]
         for key in sorted(keys)
-        if raw.get(key, _ABSENT) != saved[key] and _can_keep(key, saved[key], composed, schema)
+        if raw.get(key, _ABSENT) != saved[key] and _can_keep(key, composed, schema)
     }
     # A list or an interpolation may follow from the others, as data.train does from data.subset.
     for key in [x for x in differing if isinstance(raw.get(x), list) or "${" in str(raw.get(x))]:
@@ -213,12 +219,14 @@ def _set_by_new_choices(command: Command, saved: dict[str, Any]) -> Iterator[str
 
 
 def _anchor_new_paths(
-    composed: DictConfig, command: Command, kept: dict[str, Any], has_own_folder: bool
+    composed: DictConfig, command: Command, kept: dict[str, Any], earlier: Given | None
 ) -> None:
     """Where a recipe reads paths from the current folder, this command's are read from its own."""
     runs_folder = kept.get("data.corpus_dir")
     if runs_folder is None or composed.data.corpus_dir != "." or Path(runs_folder) == Path.cwd():
         return
+
+    has_own_folder = earlier is not None and "data.corpus_dir" in earlier.keys
 
     def anchored(entry: str) -> str:
         is_here = bool(glob.glob(entry)) or Path(entry).exists()
@@ -239,8 +247,15 @@ def _changes(composed: DictConfig, kept: dict[str, Any]) -> Iterator[str]:
         if key in _FOLDERS:
             otherwise = str(Path(str(otherwise)).expanduser().absolute())
         if otherwise != value:
-            shown = yaml.safe_dump([value], default_flow_style=True, allow_unicode=True, width=999)
-            yield f"{key}={shown.strip()[1:-1].replace(', ', ',')}"
+            yield f"{key}={_shown(value)}"
+
+
+def _shown(value: Any) -> str:
+    """As a command line would give it."""
+    if isinstance(value, list):
+        more = ["..."] if value[_MOST_SHOWN:] else []
+        return f"[{','.join([*map(_shown, value[:_MOST_SHOWN]), *more])}]"
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _value_in(composed: DictConfig, key: str) -> Any:

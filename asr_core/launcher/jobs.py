@@ -18,8 +18,8 @@ from asr_core.launcher.apart import Script
 log = logging.getLogger(__name__)
 
 
-class SweepStopped(BaseException):
-    """Gets past Hydra, which after an `Exception` would go on with the next job."""
+class PastHydra(BaseException):
+    """Carries an ending. Hydra would call an `Exception` an error, and go on with the next job."""
 
 
 class Job:
@@ -37,7 +37,10 @@ class Job:
     def __call__(self, composed: DictConfig) -> Any:
         hydra = HydraConfig.get()
         if self._task and hydra.mode != RunMode.MULTIRUN:
-            return self._task(composed)
+            try:
+                return self._task(composed)
+            except Ended as ending:
+                raise PastHydra(ending) from None
         logs.log_to_screen(self._rank)
         self._place(composed, naming.swept(hydra.overrides.task, self._command))
         worst = _worst_score(hydra.sweeper)
@@ -45,7 +48,7 @@ class Job:
             result = self._task(composed) if self._task else self._run_apart(composed)
         except Stopped as stop:
             if self._task:
-                raise SweepStopped(stop) from None
+                raise PastHydra(stop) from None
             raise
         except Ended as ending:
             log.warning(f"The job in {composed.exp_dir} has ended: {ending}")

@@ -26,7 +26,7 @@ from asr_core.distributed.group import PeerLost, current_rank
 from asr_core.errors import Ended, Failed, Refused, require_linux
 from asr_core.launcher import apart, settings
 from asr_core.launcher.endings import as_endings
-from asr_core.launcher.jobs import Job, SweepStopped
+from asr_core.launcher.jobs import Job, PastHydra
 from asr_core.launcher.quoting import with_pluses, with_quotes
 from asr_core.launcher.settings import C
 from asr_core.launcher.task import Task
@@ -58,8 +58,8 @@ def launch(
         processes.stop_on_signals(first=apart.stop_jobs)
         with as_endings():
             _run_under_hydra(recipe, Path(inspect.getfile(task)).resolve().parent, defaults)
-    except SweepStopped as stop:
-        _exit(stop.args[0])
+    except PastHydra as carrier:
+        _exit(carrier.args[0])
     except Ended as ending:
         if not recipe.has_composed:
             named = [each.partition("=")[2] for each in typed if each.startswith("exp_dir=")]

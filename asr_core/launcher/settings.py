@@ -40,7 +40,7 @@ def to_config(
         if repr(value) == repr(defaults.get(key, ...)):  # each merge takes a millisecond
             continue
         is_nested = isinstance(value, list) and any(isinstance(x, list | dict) for x in value)
-        if is_nested and key != "optim.groups":
+        if is_nested and key not in ("optim.groups", "text.replace"):
             raise Refused(f"{key}={value} is not allowed: it must be a flat list.")
         if isinstance(defaults.get(key), list) and isinstance(value, str | int | float):
             value = [value]  # data.train=a.csv stands for data.train=[a.csv]

@@ -101,7 +101,7 @@ def test_finetuning_takes_the_weights_and_their_tokenizer_once(
     tmp_path, unbroken, own_corpus, caplog
 ):
     listing = own_corpus / "train/1/1/1-1.trans.txt"
-    listing.write_text(listing.read_text().replace("DO", "SO"))
+    listing.write_text(listing.read_text().replace("DO", "SO", 1))
     run = LocalRun(tmp_path, unbroken, checkpoint__finetune_from_model=unbroken.exp_dir)
     run.overrides["data.corpus_dir"] = own_corpus
     with caplog.at_level(logging.WARNING):

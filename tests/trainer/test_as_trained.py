@@ -95,17 +95,23 @@ def test_a_start_that_trains_nothing_rewrites_nothing(tmp_path, unbroken):
 
 
 @pytest.mark.parametrize(
-    "change", [{"model__attention_locality": 1}, {"model__heads": 1}, {"model__streaming": True}]
+    "change",
+    [
+        {"model__attention_locality": 1},
+        {"model__streaming": False},
+        {"model__left_context_ms": "[640]"},
+    ],
 )
 def test_a_setting_that_makes_the_weights_compute_something_else_is_refused(
     tmp_path, corpus, change
 ):
-    run = Run(tmp_path, corpus, features__normalize="none").here(train__max_steps=1)
+    run = Run(tmp_path, corpus, **STREAMING).here(train__max_steps=1)
     (key,) = change
     for script in ("train.py", "decode.py"):
         run.here(script, expect=2, **change)
         assert key.replace("__", ".") in run.output
         assert "checkpoint.accept_model_change" in run.output
+        assert "Error executing job" not in run.output
     assert run.steps == [1]
 
 

@@ -1,0 +1,54 @@
+import pytest
+import torch
+
+from asr_core.checkpoint import signature
+from asr_core.checkpoint.signature import differing_parts, signature_of
+from asr_core.data.features import FeatureConfig
+from asr_core.layers import SpeechModel
+from tests.support import load_recipe
+
+SHAPE = FeatureConfig().shape
+SIZES = {"dim": 32, "heads": 2, "hidden_dim": 32, "layers": 12, "subsampling_channels": 4}
+SIZES |= {"decoder_layers": 1, "joiner_dim": 8}
+
+
+def conformer(**settings):
+    recipe = load_recipe("librispeech")
+    return recipe.build_model(recipe.ModelConfig(**SIZES | settings), 80, 11)
+
+
+def test_rounding_and_the_first_weights_stay_far_within_the_tolerance(monkeypatch):
+    monkeypatch.setattr(signature, "_TOLERANCE", signature._TOLERANCE / 10)
+    first = signature_of(conformer(), SHAPE)
+    second = signature_of(conformer(shallow_start=True, dropout=0.5).double(), SHAPE)
+    assert list(first) == ["encoder", "CTC output", "attention decoder", "transducer"]
+    assert first.keys() == second.keys() and differing_parts(first, second) == []
+
+
+@pytest.mark.parametrize(
+    ("layer", "part"),
+    [
+        ("blocks.7.second_half", "encoder"),
+        ("ctc_output", "CTC output"),
+        ("decoder.norm", "attention decoder"),
+        ("transducer.decoder", "transducer"),
+    ],
+)
+def test_a_small_change_of_one_layer_shows_in_its_part(layer, part):
+    changed = conformer()
+    changed.get_submodule(layer).register_forward_hook(lambda *call: 1.02 * call[-1])
+    parts = differing_parts(signature_of(conformer(), SHAPE), signature_of(changed, SHAPE))
+    assert parts[0] == part
+
+
+def test_it_draws_no_random_number_and_a_model_that_takes_other_input_has_none():
+    class Other(SpeechModel):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.ones(2))
+
+        def forward(self, features, lengths):
+            return torch.rand(1) * features["audio"]
+
+    before = torch.get_rng_state()
+    assert signature_of(Other(), SHAPE) == {} and torch.get_rng_state().equal(before)
