@@ -12,6 +12,7 @@ import torch
 from asr_core.errors import Refused
 
 FAMILIES = {"wav2vec2": "Wav2Vec2", "hubert": "Hubert", "wavlm": "WavLM"}
+_HIGHEST_RATE = 192_000
 _PREPROCESSOR = "preprocessor_config.json"
 
 
@@ -37,10 +38,10 @@ def describe(name: str) -> dict[str, Any]:
     # A key that the file leaves out has the default of transformers' feature extractor.
     rate = audio.get("sampling_rate", 16_000)
     normalize = audio.get("do_normalize", True)
-    if not isinstance(rate, int | float) or normalize not in (True, False):
+    if rate not in range(1, _HIGHEST_RATE + 1) or normalize not in (True, False):
         raise Refused(
             f"model.pretrained={name} has sampling_rate={rate!r} and do_normalize={normalize!r} in "
-            "its preprocessor's settings. They must be a number, and true or false without quotes."
+            "its preprocessor's file. They must be a rate in Hz, and true or false without quotes."
         )
     return {"config": config, "sampling_rate": int(rate), "normalize": bool(normalize)}
 

@@ -16,7 +16,9 @@ from asr_core.tokenizer import BLANK, SOS_EOS
 
 log = logging.getLogger(__name__)
 _TIME_SPAN, _CHANNEL_SPAN = 10, 64
-_BLANK_SHARE = 0.5  # a trained head gives its blank nearly all the probability in a pause
+# In a pause wav2vec2-base-960h gives its blank 0.8, and the unused one of <pad> and <s> 2e-9.
+_LEAST_BLANK_SHARE = 0.1
+_LEAST_BLANK_RATIO = 100
 _NEVER = -1e4  # the logit of a token of ours that the model's own head lacks
 
 
@@ -115,7 +117,8 @@ class Wav2Vec2(WaveformModel):
             generator = torch.Generator().manual_seed(0)
             hiss = 1e-3 * torch.randn(1, self.description["sampling_rate"], 1, generator=generator)
             encoding = self(hiss.to(self.ctc_output.weight), torch.tensor([hiss.size(1)]))
-        if encoding.log_probs[0, :, SOS_EOS].exp().mean() > _BLANK_SHARE:
+        shares = encoding.log_probs[0].exp().mean(0).tolist()
+        if shares[SOS_EOS] > max(_LEAST_BLANK_SHARE, _LEAST_BLANK_RATIO * shares[BLANK]):
             log.info("The blank of the model's head is not the token that its files name.")
             for tensor in (self.ctc_output.weight, self.ctc_output.bias):
                 tensor[[BLANK, SOS_EOS]] = tensor[[SOS_EOS, BLANK]]
