@@ -66,7 +66,7 @@ class Wav2Vec2(WaveformModel):
         self.train()
 
     def waiting_parameters(self) -> Iterable[nn.Parameter]:
-        return self.wav2vec2.parameters()  # type: ignore[no-any-return]
+        return self.wav2vec2.parameters()
 
     def is_optional(self, name: str) -> bool:
         return super().is_optional(name) or (self._has_adapters and pretrained.ADAPTER in name)
