@@ -39,7 +39,9 @@ def score_files(
         closing(sqlite3.connect("")) as database,
         tempfile.TemporaryFile("w+", encoding="utf-8") as listing,
     ):
-        joined = Joined(database, reference, systems, speakers, TextConfig(case, language=language))
+        # A hypothesis's <unk> is an error, and sclite's (optional) words are no markers.
+        text = TextConfig(case, language=language, markers="keep")
+        joined = Joined(database, reference, systems, speakers, text)
         by = RATES[rate] if rate else rate_for(joined.references())
         cards = [Scorecard(by) for _ in systems]
         for transcripts in joined.transcripts(by):

@@ -27,7 +27,7 @@ from asr_core.inference.words import rounded
 from asr_core.text import TextConfig
 from asr_core.tokenizer import Tokenizer
 
-_AS_WRITTEN = TextConfig(case="keep")
+_AS_WRITTEN = TextConfig(case="keep", markers="keep")
 
 
 class Finding(NamedTuple):

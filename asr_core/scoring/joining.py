@@ -31,7 +31,7 @@ class Joined:
         who = (
             formats.read_speakers(reference) if is_timed and not speakers else keyed_rows(speakers)
         )
-        self._load("speakers", who, TextConfig("keep").normalize)
+        self._load("speakers", who, TextConfig("keep", markers="keep").normalize)
         self._has_speakers = is_timed or bool(speakers)
         for table, path in zip(self._tables, systems, strict=True):
             rows = formats.read_transcripts(path, database)

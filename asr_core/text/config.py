@@ -2,25 +2,39 @@
 
 import re
 import unicodedata
+from collections.abc import Container
 from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
 
 from asr_core.errors import require, require_choice
-from asr_core.text import case, punctuation
+from asr_core.text import case, markers, punctuation
 from asr_core.text.languages import code_of
+from asr_core.text.normalized import Draft, Normalized
+from asr_core.text.replacing import Replacer, read_pairs
+
+_REVISION = 3  # Raise it when the same settings give another text, so that caches are made again.
+_DONE = {"keep": "kept", "remove": "removed"}
 
 
 @dataclass
 class TextConfig:
     case: str = "upper"
     unicode: str = "NFC"
-    remove: str | None = None  # a regular expression, such as one for [noise]
+    remove: str | None = None  # a regular expression, for what the other rules leave
     punctuation: str = "keep"
     language: str | None = None
+    markers: str = "remove"
+    # A file of pairs, or the pairs. A file's pairs take its place here, so that a run keeps them
+    # and a model carries them to other machines.
+    replace: Any = None
 
     def __post_init__(self) -> None:
         require_choice("text.case", self.case, ("upper", "lower", "keep"))
         require_choice("text.unicode", self.unicode, ("NFC", "NFKC"))
         require_choice("text.punctuation", self.punctuation, ("keep", "remove"))
+        require_choice("text.markers", self.markers, ("keep", "remove"))
         is_known = self.language is None or code_of(self.language) is not None
         tag = "a BCP 47 tag, such as tr or zh-Hans (in YAML, put quotes around 'no')"
         require(is_known, "text.language", self.language, tag)
@@ -28,23 +42,58 @@ class TextConfig:
             re.compile(self.remove or "")
         except re.error as error:
             require(False, "text.remove", self.remove, f"a regular expression ({error})")
+        if self.replace is not None:
+            self.replace = _pairs_of(self.replace)
+
+    @property
+    def description(self) -> str:
+        """One line for people, without paths. Two sets of rules have the same one if they agree."""
+        parts = ["case kept" if self.case == "keep" else f"{self.case} case", self.unicode]
+        parts += [f"markers {_DONE[self.markers]}", f"punctuation {_DONE[self.punctuation]}"]
+        if self.language:
+            parts.append(f"language {code_of(self.language)}")
+        if self.remove:
+            parts.append(f"without '{self.remove}'")
+        if self.replace:
+            parts.append(f"{len(self.replace)} replacements ({self._replacer.digest})")
+        return ", ".join(parts)
 
     @property
     def key(self) -> str:
-        """All that decides the normalised text."""
-        return repr(self)
+        """All that decides the normalised text, for the keys of caches."""
+        return f"{_REVISION} {self.description}"
 
-    def normalize(self, text: str, language: str | None = None) -> str:
-        """Composed Unicode in the chosen case, with single spaces between words.
+    def normalize(
+        self, text: str, language: str | None = None, *, recurring: Container[str] = ()
+    ) -> Normalized:
+        """Apply the rules, and give composed Unicode with single spaces between words.
 
-        `language` is the text's own, which wins over that of the settings.
+        Args:
+            text: A transcript as it was written.
+            language: The text's own, which wins over that of the settings.
+            recurring: The tags in parentheses that recur in the text's corpus.
         """
-        text = unicodedata.normalize("NFKC" if self.unicode == "NFKC" else "NFC", text)
+        draft = Draft(unicodedata.normalize("NFC", text))
+        if self.unicode == "NFKC":
+            draft.apply("text.unicode", unicodedata.normalize("NFKC", draft.text))
         if self.remove:
-            text = re.sub(self.remove, " ", text)
+            matches = [match[0] for match in re.finditer(self.remove, draft.text)]
+            draft.apply("text.remove", re.sub(self.remove, " ", draft.text), matches)
+        draft.apply("HTML", markers.without_html(draft.text))
+        if self.replace:
+            draft.apply("text.replace", *self._replacer(draft.text))
+        parts = markers.split(draft.text, recurring)
+        found = parts[1::2]
+        asides = [aside for speech in parts[::2] for aside in markers.asides(speech)]
+        if self.markers == "remove":
+            parts = [markers.join_speech(parts[::2])]
+            draft.apply("text.markers", parts[0], found)
         if self.punctuation == "remove":
-            text = punctuation.remove(text, self._code(language))
-        return " ".join(unicodedata.normalize("NFC", self.in_case(text, language)).split())
+            parts[::2] = [punctuation.remove(x, self._code(language)) for x in parts[::2]]
+            draft.apply("text.punctuation", " ".join(parts))
+        if self.case != "keep":
+            draft.apply("text.case", self.in_case(draft.text, language))
+        return draft.finish(self.key, found, asides)
 
     def in_case(self, text: str, language: str | None = None) -> str:
         if self.case == "keep":
@@ -58,3 +107,19 @@ class TextConfig:
 
     def _code(self, own: str | None) -> str | None:
         return next(filter(None, map(code_of, filter(None, (own, self.language)))), None)
+
+    @cached_property
+    def _replacer(self) -> Replacer:
+        return Replacer(self.replace)
+
+
+def _pairs_of(value: object) -> list[list[str]]:
+    if isinstance(value, str | Path):
+        path = Path(value).expanduser()
+        require(path.is_file(), "text.replace", value, "a file of pairs that exists")
+        return read_pairs(path)
+    pairs = list(value) if isinstance(value, list | tuple) else [value]
+    for pair in pairs:
+        is_pair = isinstance(pair, list | tuple) and [type(x) for x in pair] == [str, str]
+        require(is_pair and bool(pair[0].strip()), "text.replace", value, "a file of pairs")
+    return [list(pair) for pair in pairs]

@@ -1,9 +1,11 @@
-"""Removing punctuation, but for the signs that belong to a word.
+"""Removing punctuation, but for the signs that are spoken or that belong to a word.
 
-Which those are follows Unicode's word boundaries (UAX #29), by the property Word_Break.
+Which belong to a word follows Unicode's word boundaries (UAX #29), by the property Word_Break.
 """
 
 import regex
+
+from asr_core.text.scripts import UNSPACED
 
 _LETTER = r"[\p{WB=ALetter}\p{WB=Hebrew_Letter}]"
 _AFTER_LETTER, _BEFORE_LETTER = rf"(?<={_LETTER}\p{{M}}*)", rf"(?={_LETTER})"
@@ -21,9 +23,24 @@ _OF_A_WORD = "|".join(
         r"[\N{TIBETAN MARK INTERSYLLABIC TSHEG}\N{TIBETAN MARK DELIMITER TSHEG BSTAR}]",
     ]
 )
-_BETWEEN_WORDS = regex.compile(rf"(?V1)(?=\p{{P}})(?!{_OF_A_WORD}).|\u200b")
+# Unicode counts these as punctuation, in their plain, Arabic and full-width forms. Signs such as
+# + = $ and the true minus are symbols to it, and so stay anyway.
+SPOKEN_SIGNS = "%&#@*§‰‱\u066a\u0609\uff05\uff06\uff03\uff20\uff0a"
+_DASH = r"[\-\N{EN DASH}\N{FULLWIDTH HYPHEN-MINUS}]"
+_SPOKEN = "|".join(
+    [
+        f"[{SPOKEN_SIGNS}]",
+        # A minus, but neither the hyphen of COVID-19 nor the dash of 10-20 or 5%-10%.
+        rf"(?<![\w\p{{Pd}}\p{{Pe}}\p{{Sc}}%°.--{UNSPACED}]){_DASH}(?=\p{{Sc}}?\p{{Nd}})",
+        rf"(?<=(?<!\w)\p{{Sc}}){_DASH}(?=\p{{Nd}})",
+        rf"(?<=\p{{Nd}} ?){_DASH}(?= ?\p{{Nd}}[\p{{Nd}}\p{{Sm}} .,*/\-]{{0,40}}=)",  # 5 - 3 = 2
+        r"(?<=\p{Nd})[/\N{FULLWIDTH SOLIDUS}](?=\p{Nd})",
+    ]
+)
+_STAYS = f"{_OF_A_WORD}|{_SPOKEN}"
+_BETWEEN_WORDS = regex.compile(rf"(?V1)(?=\p{{P}})(?!{_STAYS}).|\u200b")
 _BETWEEN_NORDIC_WORDS = regex.compile(  # EU:n, S:t
-    rf"(?V1)(?=\p{{P}})(?!{_OF_A_WORD}|{_AFTER_LETTER}:{_BEFORE_LETTER}).|\u200b"
+    rf"(?V1)(?=\p{{P}})(?!{_STAYS}|{_AFTER_LETTER}:{_BEFORE_LETTER}).|\u200b"
 )
 # These leave no gap: what cannot be seen, and the marks that Armenian puts on a stressed vowel.
 _WITHOUT_A_GAP = regex.compile(

@@ -5,13 +5,13 @@ from collections.abc import Iterable
 import regex
 
 # A line may break inside their text (Line_Break SA), or before any character.
-_UNSPACED = (
+UNSPACED = (
     r"[[\p{lb=SA}\p{scx=Han}\p{scx=Hiragana}\p{scx=Katakana}\p{sc=Yi}\p{sc=Tibetan}]"
     r"&&[\p{L}\p{M}\p{Nl}]--\p{Block=Combining_Diacritical_Marks}]"
 )
-_CHARACTER = regex.compile(rf"(?V1){_UNSPACED}")
-_AROUND_CHARACTERS = regex.compile(rf"(?V1)({_UNSPACED})")
-_UNIT = regex.compile(rf"(?V1)(?={_UNSPACED})\X|(?:(?!{_UNSPACED})\S)+")
+_CHARACTER = regex.compile(rf"(?V1){UNSPACED}")
+_AROUND_CHARACTERS = regex.compile(rf"(?V1)({UNSPACED})")
+_UNIT = regex.compile(rf"(?V1)(?={UNSPACED})\X|(?:(?!{UNSPACED})\S)+")
 _LONGEST_MEAN_WORD = 5  # characters, in Thai; words of Chinese have about 2
 _LETTER = regex.compile(r"\p{L}")
 

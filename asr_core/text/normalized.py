@@ -1,0 +1,68 @@
+"""A normalised transcript that remembers what the rules did to it."""
+
+import sys
+import unicodedata
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import NamedTuple
+
+
+class Change(NamedTuple):
+    rule: str
+    before: str
+    after: str
+    found: tuple[str, ...]  # what the rule removed or replaced, if it can say
+
+
+class Normalized(str):
+    """The text carries its own history, since recipes hand preparation plain lists of utterances.
+
+    Any string that is derived from it is a plain one again.
+    """
+
+    __slots__ = ("asides", "changes", "key", "markers", "rules")
+    key: str  # of the settings
+    rules: tuple[str, ...]  # all that were applied, in their order
+    changes: tuple[Change, ...]
+    markers: tuple[str, ...]  # whether they were removed or kept
+    asides: tuple[str, ...]  # what stood in parentheses, and was taken for speech
+
+    @property
+    def written(self) -> str:
+        """The transcript before the first rule."""
+        return self.changes[0].before if self.changes else str(self)
+
+
+class Draft:
+    """A transcript on its way through the rules."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self._rules: list[str] = []
+        self._changes: list[Change] = []
+
+    def apply(self, rule: str, text: str, found: Iterable[str] = ()) -> None:
+        """Go on with `text`, which is what `rule` has made of the draft."""
+        self._rules.append(rule)
+        if text != self.text and text.split() != self.text.split():
+            self._changes.append(Change(rule, _tidy(self.text), _tidy(text), tuple(found)))
+        self.text = text
+
+    def finish(self, key: str, markers: Iterable[str], asides: Iterable[str]) -> Normalized:
+        result = Normalized(_tidy(self.text))
+        result.key = sys.intern(key)
+        result.rules = _shared(*self._rules)
+        result.changes = tuple(self._changes)
+        result.markers = tuple(markers)
+        result.asides = tuple(asides)
+        return result
+
+
+def _tidy(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", text).split())
+
+
+@lru_cache
+def _shared(*rules: str) -> tuple[str, ...]:
+    """Return one tuple for all the transcripts of a corpus."""
+    return rules
