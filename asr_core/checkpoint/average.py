@@ -70,7 +70,7 @@ def write_average(checkpoints: list[Checkpoint], folder: Path) -> Checkpoint:
     """
     *_, newest = checkpoints = sorted(checkpoints, key=lambda checkpoint: checkpoint.step)
     _check_one_run(checkpoints)
-    if problem := obstacle(folder, newest):
+    if problem := obstacle(folder, checkpoints):
         raise Refused(f"{folder} is in use: {problem}. Name a new or an empty folder.")
     earlier = _files_of(Checkpoint(folder)) if files.is_in_use(folder) else []
     state = public_state(newest) | {"dev": None, "averaged": inputs_of(checkpoints)}
@@ -84,8 +84,8 @@ def write_average(checkpoints: list[Checkpoint], folder: Path) -> Checkpoint:
     return Checkpoint(folder)
 
 
-def obstacle(folder: Path, checkpoint: Checkpoint) -> str | None:
-    """Say why an average of `checkpoint`'s run may not be written to `folder`, if it may not."""
+def obstacle(folder: Path, checkpoints: list[Checkpoint]) -> str | None:
+    """Say why an average of `checkpoints` may not be written to `folder`, if it may not."""
     if not files.is_in_use(folder):
         return None
     found = Checkpoint(folder)
@@ -95,7 +95,8 @@ def obstacle(folder: Path, checkpoint: Checkpoint) -> str | None:
         return f"its model has been edited or damaged ({problem})"
     if "averaged" not in found.state or found.state.get("exported"):
         return "it holds a checkpoint or an export"
-    if _run_of(found) != _run_of(checkpoint):
+    shares_an_input = any(each in found.state["averaged"] for each in inputs_of(checkpoints))
+    if _run_of(found) != _run_of(checkpoints[-1]) and not shares_an_input:
         return "it holds a model of another run"
     return None
 

@@ -27,16 +27,10 @@ _STATE_KEYS = (
     "schedule",
 )
 # The weights cannot be used without these sections.
-_NEEDED_SECTIONS = ("model", "features")
+_NEEDED_SECTIONS = ("model", "features", "text")
 # Elsewhere any text may be a relative path, so only texts that are known to be none stay.
 _PLAIN_KEYS = (
     "precision",
-    "text.case",
-    "text.unicode",
-    "text.remove",
-    "text.punctuation",
-    "text.language",
-    "text.markers",
     "tokenizer.kind",
     "train.best_by",
     "train.accelerate",
@@ -79,8 +73,7 @@ def describe_needed_paths(checkpoint: Checkpoint) -> str:
     config = _public_config(checkpoint)
     keys = [
         key
-        for section in _NEEDED_SECTIONS
-        for key, text in _texts(config.get(section), section)
+        for key, text in _texts(config.get("model"), "model")
         if os.path.isabs(os.path.expanduser(text)) or ("/" in text and os.path.exists(text))
     ]
     if not keys:

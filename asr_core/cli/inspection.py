@@ -56,10 +56,13 @@ def _show_checkpoint(checkpoint: Checkpoint) -> None:
         "resets done": ", ".join(state["requests"]["resets"]) or "none",
         "files (MB)": ", ".join(sizes),
     }
+    if changed_at := state["model_since_step"]:
+        rows["changed"] = f"at step {changed_at}, by checkpoint.accept_model_change"
     if "extra" in state:
         rows["own state"] = ", ".join(name for name, _ in state["extra"]["dict"])
     if inputs := state.get("averaged"):
         rows["optimizer"] = "none: an average has weights alone"
+        rows["origin"] = rows["resets done"] = "not recorded in an average or an export"
         rows["average of"] = "steps " + ", ".join(str(each["step"]) for each in inputs)
     for name, value in rows.items():
         print(f"{name:<12} {value}")

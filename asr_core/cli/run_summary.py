@@ -4,6 +4,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile
 
 import yaml
 
@@ -17,10 +18,9 @@ from asr_core.stored.format import CONFIG, Checkpoint
 from asr_core.stored.ranking import Ranking
 from asr_core.stored.store import Store
 from asr_core.stored.upgrade import read_config
-from asr_core.text import TextConfig
 
 CODE = "model code"  # among the settings, so that it gets a column and separates seeds as they do
-_TORN = (OSError, ValueError, LookupError, TypeError, AttributeError, yaml.YAMLError)
+_TORN = (OSError, ValueError, SyntaxError, AttributeError, BadZipFile, yaml.YAMLError)
 
 
 @dataclass(frozen=True)
@@ -49,10 +49,12 @@ class RunSummary:
 
 
 def summarize(run: Path) -> RunSummary:
-    checkpoint = _newest(run)
+    checkpoint = Store(run).newest_with_whole_settings()
     config: dict[str, Any] = {}
     if checkpoint:
-        config = checkpoint.config | {CODE: model_code_digest(checkpoint.attachments)[:7]}
+        config = checkpoint.config | {CODE: "unknown"}
+        with suppress(*_TORN):
+            config[CODE] = model_code_digest(checkpoint.attachments)[:7]
     else:
         with suppress(*_TORN):
             config = read_config(run / CONFIG)
@@ -62,33 +64,22 @@ def summarize(run: Path) -> RunSummary:
             by_set = results.setdefault(path.parent.name, {})
             by_set[path.parent.parent.name] = _decoded(result, checkpoint)
     incidents = ", ".join(f"{n} {kind}" for kind, n in sorted(count_incidents(run).items()))
-    best = _best_validation(run, checkpoint, config)
+    best = _best_validation(run, checkpoint)
     return RunSummary(flatten(config), status.describe(run), incidents or "none", best, results)
 
 
-def _newest(run: Path) -> Checkpoint | None:
-    """Its weights are not verified, since that would read gigabytes for each run of a sweep."""
-    store = Store(run)
-    for checkpoint in (Checkpoint(store.path(step)) for step in store.steps()):
-        with suppress(*_TORN):
-            if checkpoint.state and checkpoint.config and checkpoint.attachments:
-                return checkpoint
-    return None
-
-
-def _best_validation(
-    run: Path, checkpoint: Checkpoint | None, config: dict[str, Any]
-) -> Figure | None:
+def _best_validation(run: Path, checkpoint: Checkpoint | None) -> Figure | None:
     """Scores from before a reset of the meters, or a change of the model, are of something else."""
-    ranking, scores = validation_scores(read_records(run / EVENTS))
+    events = [each for each in read_records(run / EVENTS) if each.get("event") == "validation"]
+    ranking, scores = validation_scores(events)
     state = checkpoint.state if checkpoint else None
     since = max(state["meters"]["since_step"], state["model_since_step"]) if state else 0
     steps = [step for step in scores if step > since] or list(scores)[-1:]
     if not steps:
         return None
     step = min(steps, key=lambda step: ranking.badness(scores[step]))
-    rules = TextConfig(**config["text"]).key if config else None
-    return Figure(ranking, scores[step], step, rules)
+    rules = {each["step"]: each.get("text_rules") for each in events}
+    return Figure(ranking, scores[step], step, rules[step])
 
 
 def _decoded(result: dict[str, Any], checkpoint: Checkpoint | None) -> Figure:

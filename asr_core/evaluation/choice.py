@@ -23,8 +23,12 @@ def choose_checkpoint(cfg: RunConfig) -> Checkpoint:
         checkpoint, damaged = open_checkpoint(Path(choice), "decode.checkpoint")
         chosen, count = [checkpoint], 1
     warn_of_damage(damaged)
-    if changes := differences(chosen[-1].config, {"features": asdict(cfg.features)}):
-        raise Refused(f"{chosen[-1]} was trained on other features ({listed(changes)}).")
+    changes = differences(chosen[-1].config, {"features": asdict(cfg.features)})
+    if changes and not cfg.checkpoint.accept_model_change:
+        raise Refused(
+            f"{chosen[-1]} was trained on other features ({listed(changes)}). Leave these settings "
+            "out, or set checkpoint.accept_model_change=true to decode with them all the same."
+        )
     if len(chosen) < count:
         if (
             getattr(cfg.checkpoint, f"keep_{choice}")
@@ -37,7 +41,7 @@ def choose_checkpoint(cfg: RunConfig) -> Checkpoint:
     folder = exp_dir / "averages" / f"{choice}-{count}"
     files.make_folder(folder.parent, "exp_dir")
     with files.lock_beside(folder):
-        if problem := average.obstacle(folder, chosen[-1]):
+        if problem := average.obstacle(folder, chosen):
             aside = folder.rename(files.free_name(folder))
             log.warning(f"{folder} is now {aside}, since {problem}.")
         known = Checkpoint(folder)

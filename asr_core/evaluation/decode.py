@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 from asr_core import processes
 from asr_core.batching.sets import Batchers, make_reader
 from asr_core.batching.share import start_workers
+from asr_core.checkpoint.sameness import require_as_trained
 from asr_core.checkpoint.source import source_files
 from asr_core.checkpoint.tensors import load_for_use
 from asr_core.config import RunConfig
@@ -98,7 +99,16 @@ def decode_sets(
         def load() -> tuple[SpeechModel, Search]:
             build = partial(build_model, len(tokenizer))
             with building_for(checkpoint.folder), under_the_cap(memory, build):
-                model = build().to(group.device)
+                model = build()
+                require_as_trained(
+                    checkpoint,
+                    model,
+                    build_model,
+                    asdict(cfg),
+                    cfg.features.shape,
+                    accepted=cfg.checkpoint.accept_model_change,
+                )
+                model = model.to(group.device)
                 load_for_use(checkpoint, model, cfg.decode.weights)
                 choose_chunks(model, cfg.decode.chunk_ms)
                 return model, build_search(model, language)

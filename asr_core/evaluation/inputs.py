@@ -34,7 +34,7 @@ class Inputs:
             "run": checkpoint.state["run"],
             "checkpoint_digest": checkpoint.digest,
             "data_identity": self.identities[set_name],
-            "text_rules": self.cfg.text.key,
+            "text_rules": self.cfg.text.description,
             "model_changed": self._has_model_changed(),
             "code": {
                 "model": model_code_digest(self.source),

@@ -44,7 +44,7 @@ def write(folder: Path, transcripts: list[Transcript], rate: Rate, details: dict
     figures = {**card.as_dict(), "set": folder.parent.name, "overlap": None, **details}
     count = len(details["averaged_steps"])
     step = f"step {details['step']}"
-    model = f"{count} checkpoints up to {step}" if count else step
+    model = f"{count} checkpoints up to {step}" if count > 1 else step
     heading = f"{folder.parent.name}, {folder.name}, {model}: {card}\n"
     notes = filter(None, [_describe_overlap(figures), f"Text rules: {details['text_rules']}"])
     report = "\n".join([heading, *notes, "", *alignments(transcripts, rate)])

@@ -53,6 +53,7 @@ class Verdict:
     summary: str = ""
     samples: str = ""
     incidents: list[Incident] = field(default_factory=list)
+    text_rules: str | None = None
 
 
 @dataclass
@@ -67,6 +68,7 @@ class Measure:
     device: torch.device
     seed: int
     rate: Rate = WER
+    text_rules: str | None = None  # describes how the references were normalised
 
     @property
     def gives_text(self) -> bool:
@@ -138,6 +140,7 @@ def _judge(measure: Measure, predictions: list[Prediction], sums: Sums) -> Verdi
         {name for name, metric in metrics.items() if metric.higher_is_better},
         summary=", ".join(f"{name} {Ranking(name).show(x)}" for name, x in numbers.items()),
         incidents=not_decoded(predictions),
+        text_rules=measure.text_rules,
     )
     if measure.gives_text:
         _add_error_rates(verdict, predictions, measure.rate)

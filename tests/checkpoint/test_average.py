@@ -5,7 +5,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.support import Run, asr
+from tests.support import RECIPE, Run, asr
 
 
 def steps_in(folder):
@@ -65,3 +65,14 @@ def test_a_run_that_is_named_among_checkpoints_has_its_damage_reported(tmp_path,
     (run.checkpoint(8) / "model.safetensors").write_bytes(b"torn")
     printed = asr("average", run.checkpoint(5), run.exp_dir)
     assert "step-00000008 is damaged" in printed and "steps 5, 7" in printed
+
+
+def test_checkpoints_from_before_an_accepted_change_are_not_averaged_in(tmp_path, unbroken):
+    fork = shutil.copytree(RECIPE, tmp_path / "fork", ignore=shutil.ignore_patterns("*.pyc"))
+    (fork / "model.py").write_text((fork / "model.py").read_text().replace("0.5 *", "2 *"))
+    run = unbroken.copy(tmp_path)
+    run.here(recipe=fork, train__max_steps=10, checkpoint__accept_model_change=True)
+    assert "only 2 checkpoints" in asr("average", run.exp_dir, "--last=3", expect=2)
+    assert "model was changed" in asr("average", run.checkpoint(8), run.checkpoint(9), expect=2)
+    run.here("decode.py", recipe=fork, decode__average=3)
+    assert run.result("greedy")["averaged_steps"] == [9, 10]

@@ -98,3 +98,14 @@ def test_without_the_training_set_the_overlap_is_unknown(run, own_corpus):
     shutil.rmtree(own_corpus / "train")
     run.here("decode.py")
     assert "not compared" in run.output and run.result("greedy")["overlap"] is None
+
+
+def test_an_edited_model_is_decoded_only_if_that_is_accepted_and_the_report_says_so(tmp_path, run):
+    fork = shutil.copytree(RECIPE, tmp_path / "fork", ignore=shutil.ignore_patterns("*.pyc"))
+    (fork / "model.py").write_text((fork / "model.py").read_text().replace("0.5 *", "9 *"))
+    expected = run.here("decode.py").result("greedy")
+    assert "checkpoint.accept_model_change" in run.here("decode.py", 2, fork).output
+    assert run.result("greedy") == expected
+    assert decodes_anew(run, recipe=fork, checkpoint__accept_model_change=True)
+    assert "of changed code" in asr("report", run.exp_dir, "-o", tmp_path / "report.png")
+    assert run.here("decode.py").result("greedy") == expected
