@@ -15,7 +15,6 @@ log = logging.getLogger(__name__)
 CHECKSUMS = "checksums.json"
 ALWAYS_READ_BYTES = 256 << 20  # a larger file is trusted while it has its size and its time
 
-# For a folder without checksums, as releases before 0.5 wrote: raises if the file is damaged.
 Check = Callable[[Path], object]
 
 
@@ -24,18 +23,29 @@ class Unwritable(Refused):
 
 
 def make_once(
-    folder: Path, name: str, write: Callable[[Path], object], check: Check = Path.stat
+    folder: Path,
+    name: str,
+    write: Callable[[Path], object],
+    check: object = None,
+    *,
+    is_current: Callable[[Path], bool] = lambda path: True,
 ) -> Path:
-    """The file `name` in `folder`. If it is absent or damaged, one of those that ask writes it."""
-    if problem := damage(folder, name, check):
-        with writing(folder, problem):
-            if problem := damage(folder, name, check):
-                if folder.exists():
-                    warn_of_damage(folder, problem)
+    """Return the file `name` in `folder`.
+
+    If it is absent, damaged or not `is_current`, one of those that ask writes it.
+    """
+    path = folder / name
+    problem = damage(folder, name)
+    if problem or not is_current(path):
+        with writing(folder, problem or "its inputs have changed"):
+            problem = damage(folder, name)
+            if problem and folder.exists():
+                warn_of_damage(folder, problem)
+            if problem or not is_current(path):
                 with files.whole_folder(folder) as partial:
                     write(partial / name)
                     seal(partial)
-    return folder / name
+    return path
 
 
 @contextmanager
@@ -66,18 +76,14 @@ def seal(folder: Path) -> None:
     files.write_json(folder / CHECKSUMS, _describe_all(folder))
 
 
-def damage(folder: Path, name: str, check: Check) -> str | None:
+def damage(folder: Path, name: str) -> str | None:
     """What keeps `folder` and its file `name` from being used, if anything."""
     if not folder.is_dir():
         return "it is not there"
     try:
         identity = folder.stat().st_ino
-        if (folder / CHECKSUMS).exists():
-            problem, news = _compare(folder, name)
-        else:
-            problem, news = _run_check(folder / name, check), None
-            if not problem and os.access(folder, os.W_OK):
-                news = _describe_all(folder)
+        (folder / CHECKSUMS).stat()
+        problem, news = _compare(folder, name)
     except OSError as error:
         what = Path(error.filename or folder).name
         return f"{what} is missing" if error.errno == errno.ENOENT else f"{what}: {error.strerror}"
@@ -106,17 +112,6 @@ def _compare(folder: Path, name: str) -> tuple[str | None, dict[str, list[int]] 
             if size > ALWAYS_READ_BYTES:
                 news = (news or known) | {each: [size, found.st_mtime_ns, checksum]}
     return None, news
-
-
-def _run_check(path: Path, check: Check) -> str | None:
-    path.stat()
-    try:
-        check(path)
-    except (MemoryError, OSError):
-        raise
-    except Exception as error:  # parsers raise all kinds
-        return f"it cannot be read: {' '.join(str(error).split())[:200]}"
-    return None
 
 
 def _describe_all(folder: Path) -> dict[str, list[int]]:

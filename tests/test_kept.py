@@ -14,7 +14,6 @@ from asr_core.data import (
     Augmentation,
     DataConfig,
     Utterance,
-    manifest,
     prepare_set,
     prepare_training,
 )
@@ -23,7 +22,7 @@ from asr_core.decoding.language import Language
 from asr_core.errors import Refused, Stopped
 from asr_core.tokenizer import TextConfig, TokenizerConfig
 from tests.seams import train_with
-from tests.support import FIXTURES, Run, audio_of
+from tests.support import Run, audio_of
 
 LAST = "graph" if find_spec("k2") else "lexicon"
 
@@ -56,7 +55,8 @@ def prepare_all(corpus, folder):
         Utterance("lost", corpus / "lost.flac", "DO", part=0),
         Utterance("piped", corpus, "FA", command=f"cat {train[0].audio}", part=0),
     ]
-    config, tokenizer = DataConfig(prepared_dir=str(folder), weights=[1]), TokenizerConfig("char")
+    config = DataConfig(prepared_dir=str(folder), weights=[1], max_left_out=0.5)
+    tokenizer = TokenizerConfig("char")
     data = prepare_training(
         config, tokenizer, train=train, dev=train[:1], augmentation=Augmentation(), frame_rate=25
     )
@@ -90,38 +90,13 @@ def test_any_damaged_file_is_made_again_with_a_warning(tmp_path, corpus, caplog,
     whole = contents(tmp_path)
     kinds = {"audio", "parts.npy", "too_long.json", "tokenizer.model", "lm.arpa", "lexicon.txt"}
     assert kinds < {path.name for path in whole}
-    sums = [] if how in ("deleted", "flipped") else list(tmp_path.rglob(kept.CHECKSUMS))
-    for path in [x for x in whole if whole[x]] + sums:
+    sums = [] if how == "flipped" else list(tmp_path.rglob(kept.CHECKSUMS))
+    for path in [x for x in whole if x.stat().st_size] + sums:
         harm(path, how)
         caplog.clear()
         prepare_all(corpus, tmp_path)
         assert f"{path.parent} is damaged" in caplog.text, path
         assert contents(tmp_path) == whole, path
-
-
-@pytest.mark.parametrize("how", ["cut short", "emptied", "wrong shape"])
-def test_folders_without_checksums_get_the_checks_that_are_possible(tmp_path, corpus, caplog, how):
-    prepare_all(corpus, tmp_path)
-    whole = contents(tmp_path)
-    young = ("line_checksums.npy", "commands.jsonl", "audio", "left_out.tsv")
-    for path in [None, *(x for x in whole if x.name not in young)]:
-        for sums in tmp_path.rglob(kept.CHECKSUMS):
-            sums.unlink()
-        if path:
-            harm(path, how)
-        caplog.clear()
-        prepare_all(corpus, tmp_path)
-        assert ("is damaged" in caplog.text) == bool(path), path
-        assert contents(tmp_path) == whole, path
-
-
-def test_a_set_of_0_1_0_opens_and_gets_checksums(tmp_path):
-    (stored,) = (FIXTURES / "prepared-0.1.0/prepared").glob("dev-*")
-    folder = shutil.copytree(stored, tmp_path / "dev")
-    assert kept.damage(folder, manifest.CUTS, manifest.check) is None
-    cuts = folder / manifest.CUTS
-    cuts.write_bytes(cuts.read_bytes().replace(b"tones", b"tunes"))
-    assert "does not match its checksum" in kept.damage(folder, manifest.CUTS, manifest.check)
 
 
 def test_a_large_file_is_read_again_only_if_touched_or_found_damaged(
@@ -181,7 +156,7 @@ def test_a_set_damaged_while_an_update_is_computed_costs_no_update(tmp_path, cor
 def test_a_read_only_folder_works_until_something_must_be_written(tmp_path, own_corpus, caplog):
     with mounted(folder := tmp_path / "prepared") as remount:
         fingerprint = prepare_all(own_corpus, folder).train.fingerprint
-        for path in [*folder.rglob("*.lock"), *folder.glob(f"lm*/{kept.CHECKSUMS}")]:
+        for path in list(folder.rglob("*.lock")):
             path.unlink()
         assert remount("ro") == 0
         assert prepare_all(own_corpus, folder).train.fingerprint == fingerprint

@@ -1,4 +1,4 @@
-"""Reading with libsndfile, which is the quicker for WAV and FLAC, and which old runs have used."""
+"""Reading with libsndfile, which is the quicker for WAV and FLAC."""
 
 import os
 import re
@@ -20,7 +20,7 @@ _BLOCK = 1 << 16
 
 
 def claim(source: Source) -> Header | Unreadable:
-    """What the file's header says. Releases up to 0.5 have taken that for the truth."""
+    """What the file's header says."""
     try:
         with _opened(source) as file:
             header = Header(file.frames, file.samplerate, file.channels)

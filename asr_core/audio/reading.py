@@ -21,19 +21,22 @@ _BLOCK = 1 << 16
 _SAME_SECONDS = 0.05  # two decoders may differ by the padding of a last block
 
 
-def survey(source: Source, *, trusts_header: bool = False) -> Header | Unreadable:
-    """The recording's true length, for which it is decoded; and how to seek in it.
-
-    `trusts_header` gives what releases up to 0.5 have found, for the runs that they began.
-    """
+def survey(source: Source) -> Header | Unreadable:
+    """The recording's true length, for which it is decoded; and how to seek in it."""
     try:
-        if trusts_header:
-            return libsndfile.claim(source)
         with source.open() as window:
             start = window.at(0, 8)
         if start.startswith(_MP3 + _VOC_OR_W64):
             return _ffmpeg_first(source, start.startswith(_MP3))
         return _libsndfile_first(source, is_exact=start.startswith((b"fLaC", b"OggS")))
+    except OSError as error:
+        return Unreadable.of(error, source)
+
+
+def claim(source: Source) -> Header | Unreadable:
+    """What the header says to libsndfile. That is quick to find, and may be wrong."""
+    try:
+        return libsndfile.claim(source)
     except OSError as error:
         return Unreadable.of(error, source)
 

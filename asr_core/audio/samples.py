@@ -11,13 +11,13 @@ _OPPOSED = -0.3  # a correlation that two microphones in one room hardly reach
 def mono(audio: np.ndarray) -> Samples:
     """(channels, time) or (time,) -> the mean, once channels of opposite polarity are turned."""
     audio = np.atleast_2d(audio)
-    if min(audio.shape) > 1 and (signs := _polarities(audio)).min() < 0:
+    if min(audio.shape) > 1 and (signs := polarities(audio)).min() < 0:
         audio = audio * signs[:, None]
     return audio.mean(axis=0, dtype=np.float32)
 
 
-def _polarities(audio: np.ndarray) -> Samples:
-    """Each channel follows the earlier one that is most like it."""
+def polarities(audio: np.ndarray) -> Samples:
+    """Return 1 or -1 for each channel. Each follows the earlier one that is most like it."""
     audio = audio.astype(np.float32, copy=False)
     # Hiss hides the speech in the slopes, and hum hides it in the samples.
     both = _correlations(audio - audio.mean(axis=1, keepdims=True)), _correlations(np.diff(audio))

@@ -21,12 +21,16 @@ class DataConfig:
     spec_augment: SpecAugmentConfig = field(default_factory=SpecAugmentConfig)
     num_workers: int | None = None  # None: as many as the job's cores allow
     io_retry_seconds: float = 15.0
-    # Kept out of the repr, which is part of the key of sets that `read_corpus` has prepared.
-    weights: list[float] | None = field(default=None, repr=False, kw_only=True)
+    weights: list[float] | None = field(default=None, kw_only=True)
+    max_empty: float = field(default=0.2, kw_only=True)  # a share of the training utterances
+    max_left_out: float = field(default=0.2, kw_only=True)  # a share of the training hours
 
     def __post_init__(self) -> None:
         require_not_negative("data", self, "min_seconds", "num_workers", "io_retry_seconds")
         require_positive("data", self, "max_seconds")
+        for name in ("max_empty", "max_left_out"):
+            share = getattr(self, name)
+            require(0 <= share <= 1, f"data.{name}", share, "a share from 0 to 1, such as 0.2")
         for name in ("train", "dev", "test"):
             parts = getattr(self, name)
             require(len(set(parts)) == len(parts), f"data.{name}", parts, "free of repeats")

@@ -1,5 +1,6 @@
 """The lhotse cut that an utterance becomes, once its audio has been looked at."""
 
+import copy
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,34 +15,36 @@ ACCESS = "access"  # in a cut's `custom`: for each source, what lhotse has no fi
 Cut = dict[str, Any]  # as lhotse serialises one
 _Files = list[tuple[Source, Header]]
 DAMAGED, OUTSIDE = "damaged audio", "segment outside its audio"  # causes of being left out
+NOT_OPENED = ("missing audio", "failed command")
 _ROUNDING_SECONDS = 0.06
 
 
 class CutMaker:
     """Looks at the audio. The output of commands is kept in `folder`.
 
-    `headers` stand in, by utterance, for those of files that cannot be read just now. A set of
-    `version` 1 takes each file for what libsndfile says of its header.
+    The cuts in `known` stand in, by id, for utterances whose audio cannot be read just now.
     """
 
     def __init__(
         self,
         folder: Path,
         *,
-        version: int,
         keeps_parts: bool = False,
-        headers: Mapping[str, Header] | None = None,
+        known: Mapping[str, Cut] | None = None,
+        version: int = 0,
     ) -> None:
-        self.version, self._keeps_parts, self._headers = version, keeps_parts, headers or {}
-        self._survey = Surveys(folder, trusts_headers=version == 1)
+        self._keeps_parts = keeps_parts
+        self._known = known or {}
+        self._survey = Surveys(folder)
 
     def __call__(self, utterance: Utterance) -> Cut | Unreadable:
         if utterance.features:
             cut = _stored_cut(utterance, utterance.features)
-        elif isinstance(found := self._files(utterance), Unreadable):
-            return found
         else:
-            cut = _audio_cut(utterance, found)
+            found = self._files(utterance)
+            cut = found if isinstance(found, Unreadable) else _audio_cut(utterance, found)
+        if isinstance(cut, Unreadable) and utterance.id in self._known:
+            cut = _like(self._known[utterance.id], utterance)
         if isinstance(cut, dict) and self._keeps_parts and utterance.part is not None:
             cut.setdefault("custom", {})["part"] = utterance.part
         return cut
@@ -53,16 +56,24 @@ class CutMaker:
         found += [self._survey(Path(path)) for path in more_audio]
         files = []
         for source, header in found:
-            if self.version == 1 and isinstance(header, Header) and header.damage:
-                header = Unreadable(f"{source}: {header.damage.reason}")
-            if isinstance(header, Unreadable) and not each.command:
-                header = self._headers.get(each.id, header)
             if isinstance(header, Unreadable):
                 return header
             files.append((source, header))
         if len({header.rate for _, header in files}) > 1:
             return Unreadable(f"{each.audio}: the files of its channels differ in their rates")
         return files
+
+
+def _like(known: Cut, utterance: Utterance) -> Cut:
+    """Return the utterance's cut with the audio of `known`, under the paths that it has now."""
+    recording = copy.deepcopy(known["recording"])
+    if not utterance.command:
+        paths = [utterance.audio, *map(Path, utterance._place.more_audio)]
+        for source, path in zip(recording["sources"], paths, strict=False):
+            source["source"] = str(path.absolute())
+    cut = _cut(utterance, known["start"], known["duration"], known["channel"])
+    access = known.get("custom", {}).get(ACCESS)
+    return cut | {"recording": recording} | ({"custom": {ACCESS: access}} if access else {})
 
 
 def _audio_cut(utterance: Utterance, files: _Files) -> Cut | Unreadable:
@@ -130,7 +141,7 @@ def _repeats_a_false_claim(source: Source, stated: float, whole: float) -> bool:
     """Tools write manifests from headers, so that a wrong length of the whole file is passed on."""
     if abs(stated - whole) < _ROUNDING_SECONDS:
         return False
-    claim = audio.survey(source, trusts_header=True)
+    claim = audio.claim(source)
     return isinstance(claim, Header) and abs(claim.seconds - stated) < 0.006
 
 
@@ -147,12 +158,12 @@ def _stored_cut(utterance: Utterance, features: dict[str, Any]) -> Cut | Unreada
 def _cut(utterance: Utterance, start: float, seconds: float, channel: int | list[int]) -> Cut:
     span = {"id": utterance.id, "start": start, "duration": seconds, "channel": channel}
     supervision = span | {"recording_id": utterance.id, "start": 0, "text": utterance.text}
-    supervision |= said_of(utterance)
+    supervision |= _said_of(utterance)
     kind = "MultiCut" if isinstance(channel, list) else "MonoCut"
     return span | {"supervisions": [supervision], "type": kind}
 
 
-def said_of(utterance: Utterance) -> dict[str, Any]:
+def _said_of(utterance: Utterance) -> dict[str, Any]:
     """What it has of speaker, language and columns, as the fields of a lhotse supervision."""
     columns = utterance.columns or None
     fields = {"speaker": utterance.speaker, "language": utterance.language, "custom": columns}

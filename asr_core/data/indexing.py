@@ -3,7 +3,7 @@
 import math
 import os
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
@@ -17,13 +17,14 @@ from asr_core import files, kept, threads
 from asr_core.audio import Unreadable
 from asr_core.corpora.paths import locate
 from asr_core.corpora.utterance import LeftOut, Place, Utterance
-from asr_core.data import commands, manifest
-from asr_core.data.cuts import DAMAGED, OUTSIDE, Cut, CutMaker, file_of, needs_ffmpeg, said_of
-from asr_core.data.manifest import LEFT_OUT, Manifest
+from asr_core.data import commands, manifest, recordings
+from asr_core.data.cuts import DAMAGED, OUTSIDE, Cut, CutMaker, files_of, needs_ffmpeg
+from asr_core.data.manifest import INFO, LEFT_OUT, Manifest
 from asr_core.errors import Refused
 from asr_core.tokenizer import Tokenizer, frames_needed
 
 LONGEST_SECONDS = 600
+FILTERED, TOO_WORDY = "outside the duration limits", "text too long for its audio"  # causes
 _READERS = 8
 _CHUNK = 64  # utterances for a thread at a time
 
@@ -46,58 +47,103 @@ def write_set(
 ) -> Written:
     """Those in `without` count as unreadable, for the reasons given, whatever their audio is."""
     unreadable: dict[str, dict[str, Any]] = {}
-    counts, causes, example, began = Counter[str](), Counter[str](), "", time.time_ns()
-
+    tally = _Tally()
+    began = time.time_ns()
     uses_ffmpeg = False
 
-    def kept_cuts(note: Callable[[str], object], used: _Outputs) -> Iterator[Cut]:
-        nonlocal example, uses_ffmpeg
+    def kept_cuts(note: Callable[[str], object], inputs: _Inputs) -> Iterator[Cut]:
+        nonlocal uses_ffmpeg
         pairs = with_cuts(utterances, make_cut, without or {})
         for each, cut in tqdm(pairs, name, unit=" utterances", leave=False, disable=None):
             if isinstance(cut, Unreadable):
-                reason = cut.reason
-                causes[cut.cause] += 1
                 if each.text is not None:
                     unreadable[each.id] = _details(each, cut, began)
-            elif not keeps(cut["duration"]):
-                counts["filtered"] += 1
-                causes["outside the duration limits"] += 1
-                reason = (
-                    f"its {cut['duration']:.2f} s are outside data.min_seconds and data.max_seconds"
-                )
-            else:
-                _check_length(name, cut)
-                counts["kept"] += 1
-                uses_ffmpeg = uses_ffmpeg or needs_ffmpeg(cut)
-                used.note(each, cut)
-                yield cut
+                note(tally.leave_out(each, cut.cause, cut.reason, _stated_seconds(each)))
                 continue
-            example = example or f"{each.id}: {reason}"
-            note(f"{each.id}\t{' '.join(reason.split())}\n")
+            inputs.note(each, cut)
+            seconds = cut["duration"]
+            if keeps(seconds):
+                _check_length(name, cut)
+                tally.keep(seconds)
+                uses_ffmpeg = uses_ffmpeg or needs_ffmpeg(cut)
+                yield cut
+            else:
+                reason = f"its {seconds:.2f} s are outside data.min_seconds and data.max_seconds"
+                note(tally.leave_out(each, FILTERED, reason, seconds))
 
-    with (folder / LEFT_OUT).open("w", encoding="utf-8") as notes, _Outputs(folder) as outputs:
-        fingerprint = manifest.write_manifest(folder, kept_cuts(notes.write, outputs))
-    info = {"fingerprint": fingerprint, "filtered": counts["filtered"], "unreadable": unreadable}
-    info |= {"version": make_cut.version, "columns": True, "causes": causes, "ffmpeg": uses_ffmpeg}
-    files.write_json(folder / "info.json", info)
-    listed = counts.total() + len(unreadable)
-    return Written(fingerprint, counts["kept"], listed, unreadable, example)
+    with (folder / LEFT_OUT).open("w", encoding="utf-8") as notes, _Inputs(folder) as inputs:
+        fingerprint = manifest.write_manifest(folder, kept_cuts(notes.write, inputs))
+    filtered = tally.causes[FILTERED]
+    info = {
+        "version": manifest.VERSION,
+        "fingerprint": fingerprint,
+        "filtered": filtered,
+        "unreadable": unreadable,
+        "causes": tally.causes,
+        "seconds_left_out": tally.seconds_left_out(),
+        "ffmpeg": uses_ffmpeg,
+    }
+    files.write_json(folder / INFO, info)
+    listed = tally.kept + filtered + len(unreadable)
+    return Written(fingerprint, tally.kept, listed, unreadable, tally.example)
 
 
-class _Outputs(ExitStack):
-    """Lists the commands' outputs that a set uses, if it uses any."""
+class _Tally:
+    """Counts the utterances and the seconds that a set keeps, and by cause those left out."""
+
+    def __init__(self) -> None:
+        self.kept = 0
+        self.causes = Counter[str]()
+        self.example = ""
+        self._kept_seconds = 0.0
+        self._seconds = defaultdict[str, float](float)
+        self._unmeasured = Counter[str]()
+
+    def keep(self, seconds: float) -> None:
+        self.kept += 1
+        self._kept_seconds += seconds
+
+    def leave_out(
+        self, each: Utterance | LeftOut, cause: str, reason: str, seconds: float | None
+    ) -> str:
+        """Return its line of the set's list."""
+        self.causes[cause] += 1
+        self.example = self.example or f"{each.id}: {reason}"
+        self._seconds[cause] += seconds or 0
+        if seconds is None:
+            self._unmeasured[cause] += 1
+        return f"{each.id}\t{' '.join(reason.split())}\n"
+
+    def seconds_left_out(self) -> dict[str, float]:
+        mean = self._kept_seconds / max(1, self.kept)
+        return {cause: x + mean * self._unmeasured[cause] for cause, x in self._seconds.items()}
+
+
+def _stated_seconds(each: Utterance | LeftOut) -> float | None:
+    """A row that has lost no words, such as a repeat or a note, has lost no audio either."""
+    if isinstance(each, Utterance):
+        return each.duration or None
+    return 0 if each.text is None else None
+
+
+class _Inputs(ExitStack):
+    """Lists the recordings and the commands that a set has been made from."""
 
     def __init__(self, folder: Path) -> None:
         super().__init__()
-        self._path = folder / commands.LIST
-        self._write: Callable[[str], object] | None = None
-        self._last: Path | None = None
+        self._recordings = self.enter_context((folder / recordings.LIST).open("w"))
+        self._commands = self.enter_context((folder / commands.LIST).open("w"))
+        self._last: list[Path] = []
 
     def note(self, each: Utterance | LeftOut, cut: Cut) -> None:
-        if isinstance(each, Utterance) and each.command and file_of(cut) != self._last:
-            self._write = self._write or self.enter_context(self._path.open("w")).write
-            self._last = file_of(cut)
-            self._write(commands.describe(each.command, each.audio, self._last))
+        paths = files_of(cut)
+        if paths == self._last:
+            return
+        self._last = paths
+        if isinstance(each, Utterance) and each.command:
+            self._commands.write(commands.describe(each.command, each.audio, paths[0]))
+        else:
+            self._recordings.writelines(map(recordings.describe, paths))
 
 
 def turned_up(unreadable: Mapping[str, dict[str, Any]], make_cut: CutMaker) -> list[str]:
@@ -106,7 +152,7 @@ def turned_up(unreadable: Mapping[str, dict[str, Any]], make_cut: CutMaker) -> l
     def is_readable(name: str, details: dict[str, Any]) -> bool:
         if "stamp" in details and details["stamp"] == _stamp(details["audio"]):
             return False  # known without decoding it again
-        where: dict[str, Any] = {"_place": ()} | details.get("where", {})
+        where: dict[str, Any] = dict(details["where"])
         where["_place"] = Place(*where["_place"])
         utterance = Utterance(name, locate(Path(), details["audio"]), "", **where)
         try:
@@ -134,25 +180,12 @@ def too_wordy(train: Manifest, tokenizer: Tokenizer, frame_rate: float) -> dict[
 def write_without(folder: Path, whole: Manifest, reasons: dict[int, str]) -> None:
     cuts = (whole.entry(row) for row in range(len(whole)) if row not in reasons)
     info: dict[str, Any] = whole.info | {"fingerprint": manifest.write_manifest(folder, cuts)}
-    if "causes" in info:
-        info["causes"] = info["causes"] | {"text too long for its audio": len(reasons)}
-    files.write_json(folder / "info.json", info)
+    seconds = int(whole.milliseconds[list(reasons)].sum(dtype="int64")) / 1000
+    info["causes"] = info["causes"] | {TOO_WORDY: len(reasons)}
+    info["seconds_left_out"] = info["seconds_left_out"] | {TOO_WORDY: seconds}
+    files.write_json(folder / INFO, info)
     notes = chain(whole.left_out(), ((whole.id(row), reason) for row, reason in reasons.items()))
     files.write_text(folder / LEFT_OUT, "".join(f"{name}\t{reason}\n" for name, reason in notes))
-
-
-def write_with_columns(folder: Path, old: Manifest, listed: Iterable[Utterance | LeftOut]) -> None:
-    """The same set with languages and columns, which `listed` gives in the same order."""
-    utterances = (each for each in listed if isinstance(each, Utterance))
-
-    def completed(cut: Cut) -> Cut:
-        if same := next((each for each in utterances if each.id == cut["id"]), None):
-            cut["supervisions"][0] |= said_of(same)
-        return cut
-
-    manifest.write_manifest(folder, map(completed, map(old.entry, range(len(old)))))
-    files.write_json(folder / "info.json", old.info | {"columns": True})
-    files.write_text(folder / LEFT_OUT, "".join(f"{name}\t{why}\n" for name, why in old.left_out()))
 
 
 def with_cuts(
@@ -175,6 +208,7 @@ def with_cuts(
 
 def _details(each: Utterance | LeftOut, problem: Unreadable, began: int) -> dict[str, Any]:
     details: dict[str, Any] = {"text": each.text, "reason": problem.reason}
+    details["cause"] = problem.cause
     if isinstance(each, Utterance):
         known = ("id", "audio", "text", "part")
         where = {k: v for k, v in asdict(each).items() if k not in known and v is not None}

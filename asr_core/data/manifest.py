@@ -22,10 +22,10 @@ from asr_core.data.cuts import Cut, file_of, files_of, place_of
 from asr_core.data.sources import to_lhotse
 from asr_core.errors import Stopped
 
-# Sets of version 1 took lengths from headers, knew only libsndfile, and averaged channels blindly.
-VERSION = 2
+VERSION = 3  # `upgrade.py` says how the earlier ones differ
 CUTS, INFO, LEFT_OUT = "cuts.jsonl", "info.json", "left_out.tsv"
-_MOST_CHECKED_ROWS, _SAMPLED_TEXTS = 50_000, 5000
+LINE_CHECKSUMS = "line_checksums.npy"
+_SAMPLED_TEXTS = 5000
 
 
 class DamagedSet(Stopped):
@@ -63,16 +63,14 @@ class Manifest:
         try:
             self.info: dict[str, Any] = files.read_json(folder / INFO)
             self.fingerprint: str = self.info["fingerprint"]  # of ids, durations and texts alone
-            self.version: int = self.info["version"]
             self.filtered: int = self.info["filtered"]
             self.unreadable: dict[str, dict[str, Any]] = self.info["unreadable"]
-            self.has_columns: bool = self.info.get("columns", False)  # before 0.3 they were dropped
             self.milliseconds = np.load(folder / "milliseconds.npy")
             self.characters = np.load(folder / "characters.npy")
             parts = folder / "parts.npy"  # for data.weights: each row's place in data.train
             self.parts = np.load(parts) if parts.exists() else None
             self._offsets = _Column(folder / "offsets.npy", "q")
-            sums = folder / "line_checksums.npy"  # since 0.5
+            sums = folder / LINE_CHECKSUMS
             self._checksums = _Column(sums, "I") if sums.exists() else None
             self._file = _open_for(self, folder / CUTS)
             self._size = os.fstat(self._file).st_size
@@ -91,6 +89,16 @@ class Manifest:
     @property
     def hours(self) -> float:
         return float(self.milliseconds.sum(dtype=np.int64)) / 3.6e6
+
+    @property
+    def hours_left_out(self) -> dict[str, float]:
+        """By cause. Audio of an unknown length counts as long as the average utterance."""
+        return {cause: x / 3600 for cause, x in self.info.get("seconds_left_out", {}).items()}
+
+    @property
+    def share_left_out(self) -> float:
+        hours = sum(self.hours_left_out.values())
+        return hours / (hours + self.hours)
 
     def identity(self) -> str:
         """Return a digest of all that a result on this set depends on, wherever its files lie.
@@ -136,9 +144,6 @@ class Manifest:
 
     def left_out(self) -> Iterator[tuple[str, str]]:
         """The id and the reason of each utterance that was listed, and is not here."""
-        if not (self.folder / LEFT_OUT).exists():  # an older folder names the unreadable alone
-            yield from ((name, each["reason"]) for name, each in self.unreadable.items())
-            return
         with (self.folder / LEFT_OUT).open(encoding="utf-8") as lines:
             yield from (line.rstrip("\n").partition("\t")[::2] for line in lines)
 
@@ -194,35 +199,6 @@ def count_rows(folder: Path) -> int:
         return sum(1 for _ in lines)
 
 
-def check(path: Path) -> None:
-    """What can be checked of the set with this file, without checksums. A large one is sampled."""
-    try:
-        found = Manifest(path.parent)
-        count, fingerprint = len(found), hashlib.sha256()
-        is_sound = len(found.characters) == count and isinstance(found.filtered, int)
-        is_sound &= all({"text", "reason"} <= each.keys() for each in found.unreadable.values())
-        step = 1 if count <= _MOST_CHECKED_ROWS else count // 1000
-        for row in range((count - 1) % step, count, step):
-            cut = found.entry(row)
-            milliseconds, text = _milliseconds(cut), about(cut).text
-            is_sound &= (milliseconds, len(text)) == (
-                found.milliseconds[row],
-                found.characters[row],
-            )
-            part = None if found.parts is None else found.parts[row]
-            is_sound &= part is None or part == cut["custom"]["part"]
-            is_sound &= part is not None or "part" not in cut.get("custom", ())
-            file_of(cut)
-            fingerprint.update(_identity(cut))
-    except DamagedSet as error:
-        raise ValueError(error.problem) from error
-    noted = {name for name, _ in found.left_out()}
-    if not is_sound or not noted >= found.unreadable.keys():
-        raise ValueError("its files do not agree")
-    if step == 1 and fingerprint.hexdigest() != found.fingerprint:
-        raise ValueError(f"{CUTS} does not match the set's fingerprint")
-
-
 def about(cut: Cut) -> About:
     said = cut["supervisions"][0]
     return About(said["text"], said.get("speaker"), said.get("language"), said.get("custom", {}))
@@ -243,11 +219,18 @@ def write_manifest(folder: Path, cuts: Iterable[Cut]) -> str:
                 parts.append(cut["custom"]["part"])
             fingerprint.update(_identity(cut))
     _save(folder / "offsets.npy", offsets)
-    _save(folder / "line_checksums.npy", checksums)
+    _save(folder / LINE_CHECKSUMS, checksums)
     _save(folder / "milliseconds.npy", milliseconds)
     _save(folder / "characters.npy", characters)
     if len(parts) == len(characters):
         _save(folder / "parts.npy", parts)
+    return fingerprint.hexdigest()
+
+
+def fingerprint_of(cuts: Iterable[Cut]) -> str:
+    fingerprint = hashlib.sha256()
+    for cut in cuts:
+        fingerprint.update(_identity(cut))
     return fingerprint.hexdigest()
 
 

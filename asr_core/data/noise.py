@@ -1,12 +1,10 @@
 """Mixing noise into speech. It draws from the global generator, which the reader seeds."""
 
-import copy
 import logging
 import random
 from pathlib import Path
 
 import numpy as np
-from lhotse import Recording
 
 from asr_core import audio
 from asr_core.audio import Header, Samples, Source
@@ -22,30 +20,25 @@ class NoiseMixer:
 
     def __init__(self, folder: Path, *, probability: float, snr_db: tuple[float, float]) -> None:
         self._probability, self._snr_db = probability, snr_db
-        noises, self._of_version_1 = list[Recording](), list[Recording]()
+        self.paths: list[Path] = []
+        self._noises = []
         for path in sorted(x for x in folder.rglob("*") if x.suffix.lower() in audio.SUFFIXES):
             # This happens at each start, and noise need not be whole, so headers will mostly do.
-            claim = path.suffix in _LOSSLESS and audio.survey(Source(path), trusts_header=True)
+            claim = path.suffix in _LOSSLESS and audio.claim(Source(path))
             header = claim if isinstance(claim, Header) else audio.survey(Source(path))
             if isinstance(header, Header):
-                noises.append(recording_of(path, header))
-                self._of_version_1 += noises[-1:] if header is claim else []
+                self.paths.append(path)
+                self._noises.append(recording_of(path, header))
             elif path.suffix in _LOSSLESS and not header.reason.endswith("no samples"):
                 raise Refused(f"Unreadable noise: {header.reason}. Remove or restore the file.")
             else:
                 log.warning(f"This noise is not used: {header.reason}")
-        if not noises:
+        if not self._noises:
             raise Refused(
                 f"There are no .wav, .flac or other noise files in {folder}. Put them there, or "
                 "let the recipe's run.sh download them."
             )
-        self._take(noises)
-
-    def of_version_1(self) -> "NoiseMixer":
-        """For a run from before 0.6, which has known WAV and FLAC files alone."""
-        mixer = copy.copy(self)
-        mixer._take(self._of_version_1 or self._noises)
-        return mixer
+        self._weights = np.cumsum([noise.duration for noise in self._noises]).tolist()
 
     def __call__(self, samples: Samples, rate: int) -> Samples:
         if random.random() >= self._probability:
@@ -61,7 +54,3 @@ class NoiseMixer:
             return samples
         mixed: Samples = samples + np.sqrt(np.mean(samples**2) / noise_power) * noise
         return mixed.astype(np.float32)
-
-    def _take(self, noises: list[Recording]) -> None:
-        self._noises = noises
-        self._weights = np.cumsum([noise.duration for noise in noises]).tolist()

@@ -1,8 +1,7 @@
 """The data order: a pure function of the seed, the epoch, the durations and the batch size.
 
-Checkpoints store a position in this order, so the algorithm below never changes. A better one
-gets a new version number, and this one stays runnable. Version 2 is version 1 over the entries of
-a `Mix`, in place of the manifest's rows.
+Checkpoints store a position in this order, so the algorithm below never changes. With a `Mix` it
+orders that one's entries, in place of the manifest's rows.
 """
 
 from collections.abc import Iterator, Sequence
@@ -17,6 +16,7 @@ from asr_core import seeds
 from asr_core.data.manifest import Manifest
 from asr_core.data.mix import Mix
 
+VERSION = 3  # of the state; `upgrade.py` reads the earlier ones
 _UPDATES_PER_POOL = 100
 _JITTER = 0.03  # without it a small corpus would give the same batches in every epoch
 
@@ -74,16 +74,15 @@ class Plan:
         self._speeds = list(speeds)
         self._epochs: dict[int, _Epoch] = {}
         self.identity: dict[str, Any] = {
-            "version": 1,
+            "version": VERSION,
             "fingerprint": manifest.fingerprint,
             "seed": seed,
             "batch_seconds": batch_seconds,
             "speeds": self._speeds,
+            "shares": mix.shares if mix else None,
+            "parts": mix.digest if mix else None,
+            "crop_seconds": crop_seconds,  # which has shortened the manifest's durations
         }
-        if mix:
-            self.identity |= {"version": 2, "shares": mix.shares, "parts": mix.digest}
-        if crop_seconds:  # which has shortened the manifest's durations
-            self.identity["crop_seconds"] = crop_seconds
 
     def updates_in(self, epoch: int) -> int:
         return len(self._epoch(epoch).spans)

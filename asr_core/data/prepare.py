@@ -12,17 +12,15 @@ from pathlib import Path
 
 from asr_core import files, kept
 from asr_core.corpora.split import DrawnListing
-from asr_core.corpora.utterance import Listing, Place, Utterance
-from asr_core.data import indexing, manifest, pins
+from asr_core.corpora.utterance import Listing, Utterance
+from asr_core.data import bounds, indexing, manifest, pins
 from asr_core.data.augment import Augmentation
 from asr_core.data.config import DataConfig
 from asr_core.data.manifest import Manifest
-from asr_core.data.noise import NoiseMixer
 from asr_core.data.pins import Begun, Pin
-from asr_core.data.sets import TOO_LONG, Sets
-from asr_core.data.versions import Versions
+from asr_core.data.sets import TOO_LONG, Sets, pin_of
 from asr_core.errors import Refused
-from asr_core.tokenizer import FIRST_PIECE, UNKNOWN, Tokenizer, TokenizerConfig
+from asr_core.tokenizer import UNKNOWN, Tokenizer, TokenizerConfig
 
 log = logging.getLogger(__name__)
 _MOST_LISTED = 100
@@ -64,36 +62,52 @@ def prepare_training(
     here. Otherwise the trainer sets them aside in each epoch. Without a `tokenizer`, batches have
     no tokens.
     """
-    run, root = pins.begun(), Path(data.prepared_dir)
-    filters, weighted = (data.min_seconds, data.max_seconds), data.weights is not None
-    sets = _sets(data, "train", train, data.keeps, filters, keeps_parts=weighted)
-    for whole in sets.for_training(run, data.io_retry_seconds):
-        train_set = _with_columns(whole, train)
-        pieces = _prepare_tokenizer(root, train_set, tokenizer) if tokenizer else None
-        if frame_rate and pieces:
-            train_set = _alignable(train_set, pieces, frame_rate)
-        if run and train_set.fingerprint == run.fingerprint:
-            break
-    train_set.crop(_crop_seconds)
+    again = partial(
+        prepare_training,
+        data,
+        tokenizer,
+        train=train,
+        dev=dev,
+        augmentation=augmentation,
+        frame_rate=frame_rate,
+        _crop_seconds=_crop_seconds,
+    )
+    run = pins.begun()
+    root = Path(data.prepared_dir)
+    limits = data.min_seconds, data.max_seconds
+    sets = _sets(data, "train", train, data.keeps, limits, keeps_parts=data.weights is not None)
+    train_set = whole = sets.for_training(run, data.io_retry_seconds)
+    # The bounds are for data that a run is about to take on, and for training on transcripts.
+    is_bounded = tokenizer is not None and not (run and run.keeps_train)
+    if is_bounded:
+        bounds.require_texts(data, whole)
+    pieces = _prepare_tokenizer(root, whole, tokenizer) if tokenizer else None
+    if frame_rate and pieces:
+        train_set = _alignable(whole, pieces, frame_rate)
     _announce("train", train_set)
-    sets.warn_if_outdated(whole)
-    dev_set, dev_pin = _dev_set(data, dev, train_set, run)
+    if is_bounded:
+        bounds.require_hours(data, train_set)
+    train_set.crop(_crop_seconds)
+    if _crop_seconds and isinstance(dev, DrawnListing):
+        # The split is one of pieces, so it depends on the lengths of the training recordings.
+        dev = replace(dev, key=f"{dev.key} {whole.fingerprint}")
+    dev_set, dev_pin = _sets(data, "dev", dev).for_validation(run, data.io_retry_seconds)
+    dev_set.is_drawn = isinstance(dev, DrawnListing)
+    _announce("dev", dev_set).crop(_crop_seconds)
     applied = augmentation if data.augment else Augmentation()
-    if whole.version == 1 and isinstance(applied.waveform, NoiseMixer):
-        applied = replace(applied, waveform=applied.waveform.of_version_1())
     given = TrainingData(train_set, dev_set, pieces, applied)
-    inputs = {"train": train, "dev": dev, "augmentation": augmentation, "frame_rate": frame_rate}
-    inputs["_crop_seconds"] = _crop_seconds
-    again = partial(prepare_training, data, tokenizer, **inputs)  # type: ignore[arg-type]
-    found = {"train": sets.pin(whole), "dev": dev_pin}
+    found = {"train": pin_of(whole), "dev": dev_pin}
     return replace(given, _source=_Source(given, found, run, again))
 
 
 def prepare_set(data: DataConfig, name: str, utterances: Sequence[Utterance] | Listing) -> Manifest:
-    """Prepare a dev or test set, unfiltered. Unreadable files will count as errors."""
-    found = _sets(data, name, utterances, lambda seconds: True, None).for_scoring(pins.begun())
+    """Prepare a dev or test set, unfiltered.
+
+    Unreadable files will count as errors, unless `split_dev` has drawn the set.
+    """
+    found = _sets(data, name, utterances).current()
     found.is_drawn = isinstance(utterances, DrawnListing)
-    return _announce(name, _with_columns(found, utterances))
+    return _announce(name, found)
 
 
 def pins_of(data: TrainingData) -> dict[str, Pin]:
@@ -129,8 +143,8 @@ def forget_utterances(data: TrainingData) -> None:
         data._source.again = None
 
 
-def _fingerprints(some: dict[str, Pin]) -> dict[str, tuple[str, int]]:
-    return {name: (pin.fingerprint, pin.version) for name, pin in some.items()}
+def _fingerprints(some: dict[str, Pin]) -> dict[str, str]:
+    return {name: pin.fingerprint for name, pin in some.items()}
 
 
 def warn_of_characters(name: str, prepared: Manifest, tokenizer: Tokenizer | None) -> None:
@@ -146,87 +160,50 @@ def warn_of_characters(name: str, prepared: Manifest, tokenizer: Tokenizer | Non
         )
 
 
-def _dev_set(
-    data: DataConfig, utterances: Sequence[Utterance] | Listing, train: Manifest, run: Begun | None
-) -> tuple[Manifest, Pin]:
-    """The set to validate on now, and the one that the run is to remember."""
-    sets = _sets(data, "dev", utterances, lambda seconds: True, None)
-    found, pin = sets.for_validation(run, train, data.io_retry_seconds)
-    prepared = _with_columns(found, utterances)
-    prepared.is_drawn = isinstance(utterances, DrawnListing)
-    prepared.crop(train.crop_seconds)
-    _announce("dev", prepared)
-    sets.warn_if_outdated(found)
-    return prepared, pin
-
-
 def _sets(
     data: DataConfig,
     name: str,
     utterances: Sequence[Utterance] | Listing,
-    keeps: Callable[[float], bool],
-    settings: object,
+    keeps: Callable[[float], bool] = lambda seconds: True,
+    limits: tuple[float | None, float | None] = (None, None),
     *,
     keeps_parts: bool = False,
-) -> Versions:
-    def hashed(version: int, inputs: str = "") -> "hashlib._Hash":
-        # What is younger than a version enters its key only where it is used, so old keys hold.
-        parts = "with parts" if keeps_parts else ""
-        return hashlib.sha256(f"{version} {settings}{parts}{inputs}".encode())
-
+) -> Sets:
+    seconds = [limit and float(limit) for limit in limits]
+    key = hashlib.sha256(json.dumps([manifest.VERSION, seconds, keeps_parts]).encode())
     if isinstance(utterances, Listing):
-        former = utterances.keys_of_version_1(run.settings if (run := pins.begun()) else {})
-        keys = [[hashed(1, each) for each in former], [hashed(manifest.VERSION, utterances.key)]]
+        key.update(utterances.key.encode())
     else:
         _check_ids(name, utterances, data)
-        keys = [[hashed(1)], [hashed(manifest.VERSION)]]
-        for line in (_identity(each, keeps_parts) for each in utterances):
-            for (key,) in keys:
-                key.update(line)
-    files.make_folder(root := Path(data.prepared_dir), "data.prepared_dir")
-    old, new = ([each.hexdigest()[:16] for each in some] for some in keys)
-    today = Sets(root, name, new, utterances, keeps, keeps_parts)
-    return Versions(today, Sets(root, name, old, utterances, keeps, keeps_parts, 1))
+        for each in utterances:
+            key.update(_identity(each, keeps_parts))
+    root = Path(data.prepared_dir)
+    files.make_folder(root, "data.prepared_dir")
+    return Sets(root, name, key.hexdigest()[:16], utterances, keeps, keeps_parts)
 
 
 def _identity(each: Utterance, keeps_part: bool) -> bytes:
-    line = f"{each.id}\t{each.audio.absolute()}\t{each.text}\t{each.speaker}\n"
-    extras = each.start, each.duration, each.channel, each.command, each.features
-    if any(x is not None for x in extras):
-        line += str(extras)
-    if each._place != Place():
-        line += str(each._place)
-    has_more = each.language or each.columns or keeps_part
-    return line.encode() + (_as_json(each, keeps_part) if has_more else b"")
-
-
-def _as_json(each: Utterance, keeps_part: bool) -> bytes:
     try:
-        return json.dumps([each.language, each.columns, each.part if keeps_part else None]).encode()
+        said = json.dumps([each.id, each.text, each.speaker, each.language, each.columns])
     except TypeError as error:
         raise Refused(f"The columns of {each.id} must be plain values: {error}.") from error
-
-
-def _with_columns(old: Manifest, listing: Sequence[Utterance] | Listing) -> Manifest:
-    """A copy of a set from before 0.3, with its utterances, whatever has become of their audio."""
-    if old.has_columns or not isinstance(listing, Listing):
-        return old
-    folder = old.folder.with_name(f"{old.folder.name}-columns-{old.fingerprint[:8]}")
-
-    def write(path: Path) -> None:
-        indexing.write_with_columns(path.parent, old, listing)
-
-    kept.make_once(folder, manifest.CUTS, write, manifest.check)
-    return Manifest(folder)
+    source = str(each.audio.absolute()), each.command, each.features, *each._place
+    span = each.start, each.duration, each.channel
+    rest = json.dumps([source, span, each.part if keeps_part else None], default=str)
+    return (said + rest).encode()
 
 
 def _announce(name: str, prepared: Manifest) -> Manifest:
     count = sum(1 for _ in prepared.left_out())
     listed = f"; {count} left out, listed in {prepared.folder / manifest.LEFT_OUT}" if count else ""
     log.info(f"{name}: {len(prepared)} utterances, {prepared.hours:.2f} h{listed}")
-    causes = Counter(prepared.info.get("causes", {})).most_common()
+    causes = Counter(prepared.info["causes"]).most_common()
     if by_cause := "; ".join(f"{cause}: {number}" for cause, number in causes if number):
-        log.warning(f"{name}: left out, by cause: {by_cause}")
+        hours = sum(prepared.hours_left_out.values())
+        log.warning(
+            f"{name}: left out, by cause: {by_cause}. That is {hours:.2f} h, or "
+            f"{prepared.share_left_out:.0%} of the audio."
+        )
     for utterance, reason in islice(prepared.left_out(), _MOST_LISTED):
         log.warning(f"{name}: left out {utterance}: {reason}")
     return prepared
@@ -249,7 +226,9 @@ def _check_ids(name: str, utterances: Sequence[Utterance], data: DataConfig) -> 
 
 
 def _alignable(train: Manifest, tokenizer: Tokenizer, frame_rate: float) -> Manifest:
-    key = hashlib.sha256(f"{train.fingerprint} {frame_rate}".encode() + tokenizer.model)
+    # A set is made again under the same name if its recordings change, but not their lengths.
+    contents = [files.sha256(train.folder / x) for x in (manifest.INFO, manifest.LINE_CHECKSUMS)]
+    key = hashlib.sha256(json.dumps([contents, frame_rate]).encode() + tokenizer.model)
     folder = train.folder.with_name(f"{train.folder.name}-{key.hexdigest()[:8]}")
 
     def write(path: Path) -> None:
@@ -263,31 +242,19 @@ def _alignable(train: Manifest, tokenizer: Tokenizer, frame_rate: float) -> Mani
             indexing.write_without(path.parent, train, reasons)
         files.write_json(path, len(reasons))
 
-    def check(path: Path) -> None:
-        has_cuts = (folder / manifest.CUTS).exists()
-        if has_cuts:
-            manifest.check(folder / manifest.CUTS)
-        if files.read_json(path) != (len(train) - len(Manifest(folder)) if has_cuts else 0):
-            raise ValueError(f"{TOO_LONG} has the wrong number")
-
-    count = files.read_json(kept.make_once(folder, TOO_LONG, write, check))
+    count = files.read_json(kept.make_once(folder, TOO_LONG, write))
     return Manifest(folder) if count else train
 
 
 def _prepare_tokenizer(folder: Path, train: Manifest, config: TokenizerConfig) -> Tokenizer:
     kind = config.kind if config.kind == "char" else f"{config.kind}{config.vocab_size}"
-    folder /= f"tokenizer-{kind}-{train.fingerprint[:16]}"
+    key = hashlib.sha256(f"{manifest.VERSION} {train.fingerprint}".encode()).hexdigest()
+    folder /= f"tokenizer-{kind}-{key[:16]}"
 
     def write(path: Path) -> None:
         path.write_bytes(Tokenizer.train(train.texts(), config).model)
 
-    def check(path: Path) -> None:
-        model = path.read_bytes()
-        # The pieces come first and the settings last, so a file that is cut short may still load.
-        if b"identity" not in model[-100:] or len(Tokenizer(model)) < FIRST_PIECE:
-            raise ValueError(f"{path.name} is cut short")
-
-    tokenizer = Tokenizer(kept.make_once(folder, "tokenizer.model", write, check).read_bytes())
+    tokenizer = Tokenizer(kept.make_once(folder, "tokenizer.model", write).read_bytes())
     if config.kind != "char" and len(tokenizer) < config.vocab_size:
         log.warning(
             f"The training text gives only {len(tokenizer)} pieces, not the "

@@ -62,7 +62,7 @@ class Reader:
         cut = to_lhotse(self.manifest.entry(item.row))
         deadline = time.monotonic() + (0 if item.row in self._given_up else self.retry_seconds)
         problem, pause, decoded_twice = None, 0.1, False
-        repeat = [item.repeat] if item.repeat else []  # so the first has the seed of plan version 1
+        repeat = [item.repeat] if item.repeat else []  # so the first has its unweighted seed
         while True:
             with _repeatable(derive_seed(self.seed, str(item.epoch), cut.id, *repeat)):
                 features = self._load(cut, item) if cut.has_recording else self._stored(cut, item)
@@ -99,8 +99,6 @@ class Reader:
         rate = self.extractor.config.sampling_rate
         if isinstance(loaded := decoded(cut.load_audio), Unreadable):
             return loaded
-        if self.manifest.version == 1:
-            loaded = loaded.mean(axis=0, dtype=np.float32)
         samples = audio.resample(audio.mono(loaded), cut.sampling_rate, rate)
         if crop := self.manifest.crop_seconds:
             samples = _cropped(samples, round(crop * rate), at_random=item.epoch is not None)

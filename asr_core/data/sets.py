@@ -2,7 +2,6 @@
 
 The same inputs give another set once audio has gone or turned up. So a folder is named
 `<label>-<key of the inputs>.<fingerprint>`, and is only ever replaced by the same utterances.
-Before 0.5 the name ended with the key.
 """
 
 import glob
@@ -11,24 +10,24 @@ import logging
 import os
 import re
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from asr_core import files, kept
-from asr_core.audio import Header
 from asr_core.corpora.utterance import LeftOut, Utterance
-from asr_core.data import commands, indexing, manifest
-from asr_core.data.cuts import ACCESS, Cut, CutMaker
+from asr_core.data import commands, indexing, manifest, recordings
+from asr_core.data.cuts import NOT_OPENED, OUTSIDE, Cut, CutMaker
 from asr_core.data.manifest import CUTS, INFO, DamagedSet, Manifest
-from asr_core.data.pins import Pin
+from asr_core.data.pins import Begun, Pin
 from asr_core.errors import Refused
 
 log = logging.getLogger(__name__)
 TOO_LONG = "too_long.json"
 _MOST_PASSES = 3
+_FIELDS_OF_AUDIO = {"recording", "start", "duration", "channel"}
 
 
 @dataclass
@@ -37,24 +36,49 @@ class Sets:
 
     root: Path
     name: str
-    keys: Sequence[str]  # the newest, then any that earlier releases gave the same inputs
+    key: str  # of the inputs
     utterances: Iterable[Utterance | LeftOut]
     keeps: Callable[[float], bool]
     keeps_parts: bool = False
-    version: int = manifest.VERSION
     _damaged: dict[Path, str] = field(default_factory=dict)
 
+    def for_training(self, run: Begun | None, retry_seconds: float) -> Manifest:
+        """Return the set that `run` began with, if today's manifests give it; else today's."""
+        if run and run.keeps_train:
+            pin = run.pins.get("train") or pin_by_fingerprint(self.root, run.fingerprint)
+            if pin and (found := self.pinned(pin, retry_seconds)):
+                return found
+        return self.current()
+
+    def for_validation(self, run: Begun | None, retry_seconds: float) -> tuple[Manifest, Pin]:
+        """Return the set to validate on now, and the one that the run is to remember."""
+        found = None
+        if run and run.keeps_dev and (pin := run.pins.get("dev")):
+            try:
+                found = self.pinned(pin, retry_seconds)
+            except AudioAway as away:
+                log.warning(f"{away.cause} It is done without, until a start finds it back.")
+                return self.current(), pin
+        elif run and run.keeps_dev:
+            found = self.oldest()
+        found = found or self.current()
+        return found, pin_of(found)
+
     def current(self) -> Manifest:
-        """The set that has all the audio which can be read now."""
+        """The set that has all the audio which can be read now, as it is now."""
         if found := self._find_current():
             return found
         try:
             with kept.writing(self._stem, self._why()):
                 return self._find_current() or self._make_current()
         except kept.Unwritable as refusal:
-            if (found := next(self._whole(self._folders()), None)) is None:
+            usable = (x for x in self._whole(self._folders()) if _change(x) != "replaced")
+            if (found := next(usable, None)) is None:
                 raise
-            log.warning(f"{self.name}: audio that has turned up stays left out. {refusal}")
+            log.warning(
+                f"{self.name}: audio that has turned up stays left out, and audio that has gone "
+                f"stays listed. {refusal}"
+            )
             return found
 
     def oldest(self) -> Manifest | None:
@@ -69,19 +93,15 @@ class Sets:
         if found := self._find_pinned(pin):
             return self._reported(found)
         if (other := next(self._whole(self._folders()), None)) and (
-            self.pin(other).listed != pin.listed or not os.access(self.root, os.W_OK)
+            pin_of(other).listed != pin.listed or not os.access(self.root, os.W_OK)
         ):
             return None
         with kept.writing(self._stem, self._why()):
             found = self._find_pinned(pin) or self._make_pinned(pin, retry_seconds)
         return found and self._reported(found)
 
-    def pin(self, prepared: Manifest) -> Pin:
-        return _pin(prepared.folder, len(prepared), prepared.info, self.keys[0])
-
-    def cut_maker(self, headers: Mapping[str, Header] | None = None) -> CutMaker:
-        folder = self.root / commands.FOLDER
-        return CutMaker(folder, version=self.version, keeps_parts=self.keeps_parts, headers=headers)
+    def cut_maker(self, known: Mapping[str, Cut] | None = None) -> CutMaker:
+        return CutMaker(self.root / commands.FOLDER, keeps_parts=self.keeps_parts, known=known)
 
     @property
     def flag(self) -> str:
@@ -90,18 +110,17 @@ class Sets:
 
     @property
     def _stem(self) -> Path:
-        return self.root / f"{_label(self.name)}-{self.keys[0]}"
+        return self.root / f"{_label(self.name)}-{self.key}"
 
     def _folders(self) -> list[Path]:
         """Those that lack the least come first."""
-        names = "|".join(re.escape(f"{_label(self.name)}-{key}") for key in self.keys)
-        pattern = re.compile(rf"(?:{names})(\.[0-9a-f]+)?")
+        pattern = re.compile(rf"{re.escape(self._stem.name)}\.[0-9a-f]+")
         folders = [self.root / x for x in sorted(os.listdir(self.root)) if pattern.fullmatch(x)]
-        return sorted(folders, key=lambda x: (len(_info(x).get("unreadable", ())), not x.suffix))
+        return sorted(folders, key=lambda x: len(_info(x).get("unreadable", ())))
 
     def _whole(self, folders: Iterable[Path]) -> Iterator[Manifest]:
         for folder in folders:
-            problem = kept.damage(folder, CUTS, manifest.check) or commands.mend_outputs(folder)
+            problem = kept.damage(folder, CUTS) or commands.mend_outputs(folder)
             try:
                 if not problem:
                     yield Manifest(folder)
@@ -118,13 +137,10 @@ class Sets:
 
     def _find_current(self) -> Manifest | None:
         whole = self._whole(self._folders())
-        return next((x for x in whole if not self._turned_up(x.unreadable)), None)
+        return next((x for x in whole if not (self._turned_up(x.unreadable) or _change(x))), None)
 
     def _find_pinned(self, pin: Pin) -> Manifest | None:
-        folders = self._folders()
-        if pin.key == self.keys[0]:
-            folders.insert(0, self.root / pin.folder)
-        likely = (x for x in folders if _may_have(x, pin.fingerprint))
+        likely = (x for x in self._folders() if _may_have(x, pin.fingerprint))
         return next((x for x in self._whole(likely) if x.fingerprint == pin.fingerprint), None)
 
     def _turned_up(self, unreadable: Mapping[str, dict[str, Any]]) -> list[str]:
@@ -153,32 +169,32 @@ class Sets:
     def _make_pinned(self, pin: Pin, retry_seconds: float) -> Manifest | None:
         if not self._warn_of_damage():
             log.info(f"{self.name}: preparing the set that this run began with.")
-        headers: dict[str, Header] = {}
+        copied: dict[str, Cut] = {}
         for _ in range(_MOST_PASSES):
             with files.scratch_for(self._stem) as partial:
-                maker = self.cut_maker(headers)
+                maker = self.cut_maker(copied)
                 written = indexing.write_set(
                     partial, self.name, self.utterances, self.keeps, maker, pin.unreadable
                 )
-                away = {k: v for k, v in written.unreadable.items() if k not in pin.unreadable}
+                away = {k: v for k, v in written.unreadable.items() if _is_away(pin, k, v["cause"])}
                 if written.fingerprint == pin.fingerprint:
-                    if headers:
-                        log.warning(f"{self.name}: the audio of {_some(list(headers))} has gone.")
+                    if copied:
+                        log.warning(f"{self.name}: the audio of {_some(list(copied))} has gone.")
                     return self._publish(partial, written)
                 if written.listed != pin.listed or not away:
-                    if written.kept and not headers and not away:
+                    if written.kept and not copied and not away:
                         self._publish(partial, written)  # which `current` may well ask for next
                     return None
             # If most is away, the fault is rather in the paths, and those must not be stored.
-            known = self._headers(pin, away) if len(away) < written.kept else {}
-            headers |= known
+            known = self._known_cuts(pin, away) if len(away) < written.kept else {}
+            copied |= known
             if not self._wait_for({k: v for k, v in away.items() if k not in known}, retry_seconds):
                 if not known:
                     break
                 retry_seconds = 0
         raise AudioAway(self.name, away)
 
-    def _headers(self, pin: Pin, names: Iterable[str]) -> dict[str, Header]:
+    def _known_cuts(self, pin: Pin, names: Iterable[str]) -> dict[str, Cut]:
         """What any copy of the set, even a damaged one, knows of audio that cannot be read now."""
         found, wanted = {}, set(names)
         for folder in _all_folders(self.root, self.name):
@@ -186,10 +202,9 @@ class Sets:
                 with suppress(OSError), (folder / CUTS).open("rb") as lines:
                     for line in lines:
                         with suppress(ValueError, LookupError, TypeError):
-                            if (cut := json.loads(line))["id"] in wanted and _is_plain(cut):
-                                audio = cut["recording"]
-                                sizes = audio["num_samples"], audio["sampling_rate"]
-                                found[cut["id"]] = Header(*sizes, len(audio["channel_ids"]))
+                            cut = json.loads(line)
+                            if cut["id"] in wanted and cut.keys() >= _FIELDS_OF_AUDIO:
+                                found[cut["id"]] = cut
         return found
 
     def _wait_for(self, away: Mapping[str, dict[str, Any]], seconds: float) -> bool:
@@ -242,28 +257,38 @@ def find_training_set(prepared_dir: Path, fingerprint: str) -> Manifest | None:
     return None
 
 
-def pin_by_fingerprint(root: Path, fingerprint: str, likely_version: int) -> Pin | None:
+def pin_by_fingerprint(root: Path, fingerprint: str) -> Pin | None:
     """For a run that has only its checkpoint to say which training set it has begun with."""
-    folders = _all_folders(root, "train")
-    for folder in sorted(folders, key=lambda each: _info(each).get("version") != likely_version):
+    for folder in sorted(_all_folders(root, "train"), key=_time_made):
         if _info(folder).get("fingerprint") != fingerprint:
             continue
         if (folder / TOO_LONG).exists():  # made from another, whose name it extends
             folder = folder.with_name(folder.name.rpartition("-")[0])
         with suppress(OSError, LookupError, TypeError, AttributeError):
-            return _pin(folder, manifest.count_rows(folder), _info(folder), None)
+            return _pin(manifest.count_rows(folder), _info(folder))
     return None
 
 
-def _pin(folder: Path, rows: int, info: dict[str, Any], key: str | None) -> Pin:
+def pin_of(prepared: Manifest) -> Pin:
+    return _pin(len(prepared), prepared.info)
+
+
+def _pin(rows: int, info: dict[str, Any]) -> Pin:
     unreadable = {name: each["reason"] for name, each in info["unreadable"].items()}
-    listed = rows + info["filtered"] + len(unreadable)
-    return Pin(info["fingerprint"], listed, unreadable, folder.name, key, info["version"])
+    return Pin(info["fingerprint"], rows + info["filtered"] + len(unreadable), unreadable)
 
 
-def _is_plain(cut: Cut) -> bool:
-    """Whether a `Header` without more says how to read it."""
-    return ACCESS not in cut.get("custom", ()) and len(cut["recording"]["sources"]) == 1
+def _is_away(pin: Pin, name: str, cause: str) -> bool:
+    """Whether an utterance that cannot be read now could be when the set was first made."""
+    if name in pin.unreadable or cause == OUTSIDE:
+        return False
+    return pin.is_decoded or cause in NOT_OPENED
+
+
+def _change(prepared: Manifest) -> recordings.Change | None:
+    if commands.has_new_inputs(prepared.folder):
+        return "replaced"
+    return recordings.find_change(prepared.folder)
 
 
 def _all_folders(root: Path, name: str) -> list[Path]:

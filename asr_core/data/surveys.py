@@ -20,8 +20,8 @@ _LOCKS = 256
 class Surveys:
     """For several threads. The output of commands is kept in `folder`."""
 
-    def __init__(self, folder: Path, *, trusts_headers: bool) -> None:
-        self._folder, self._trusts_headers = folder, trusts_headers
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
         self._recent = lru_cache(64)(self._recalled)
         self._locks = [threading.Lock() for _ in range(_LOCKS)]
         self._database = sqlite3.connect("", check_same_thread=False)  # on the disk
@@ -57,7 +57,7 @@ class Surveys:
             )
         if isinstance(source, Unreadable):
             return Source(path), source
-        return source, audio.survey(source, trusts_header=self._trusts_headers)
+        return source, audio.survey(source)
 
 
 def _in_a_kaldi_archive(path: Path, offset: int) -> Source | Unreadable:

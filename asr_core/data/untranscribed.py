@@ -11,7 +11,7 @@ from tqdm import tqdm
 from asr_core import files
 from asr_core.corpora.split import split_dev
 from asr_core.corpora.utterance import LeftOut, Listing, Utterance
-from asr_core.data import commands, indexing, manifest
+from asr_core.data import commands, indexing
 from asr_core.data.augment import Augmentation
 from asr_core.data.config import DataConfig
 from asr_core.data.cuts import CutMaker
@@ -63,7 +63,7 @@ def _in_pieces(whole: Listing, crop: float, prepared_dir: Path) -> Listing:
     @cache
     def long_ones() -> dict[str, tuple[float, float]]:
         files.make_folder(prepared_dir, "data.prepared_dir")
-        maker = CutMaker(prepared_dir / commands.FOLDER, version=manifest.VERSION)
+        maker = CutMaker(prepared_dir / commands.FOLDER)
         pairs = indexing.with_cuts(whole, maker, {})
         return {
             each.id: (cut["start"], cut["duration"])

@@ -12,7 +12,7 @@ from asr_core.batching.share import SetAside
 from asr_core.batching.tolerance import check_share
 from asr_core.checkpoint.origin import Origin, find_origin
 from asr_core.config import RunConfig
-from asr_core.data import pins
+from asr_core.data import pins, upgrade
 from asr_core.data.mix import Mix
 from asr_core.data.plan import Plan
 from asr_core.data.prepare import TrainingData, as_begun, forget_utterances, pins_of
@@ -21,7 +21,8 @@ from asr_core.errors import Refused, require
 from asr_core.optim import precision
 from asr_core.stored.ranking import Ranking
 from asr_core.stored.store import Store
-from asr_core.trainer import imported, restore
+from asr_core.trainer import imported, restore, vocabulary
+from asr_core.trainer.data_change import DataChange, find_data_change
 from asr_core.trainer.recipe import Recipe
 from asr_core.trainer.state import RunState
 
@@ -35,6 +36,7 @@ class Beginning:
     data: TrainingData  # with the tokenizer that the weights need
     left_out: list[SetAside]
     state: RunState
+    data_change: DataChange
 
 
 def settle(
@@ -46,6 +48,9 @@ def settle(
     goes_on = origin.goes_on
     if origin.imported:
         imported.check_settings(cfg, origin.imported, keeps_step=origin.kind == "restore")
+    group.together_untimed(
+        lambda: vocabulary.follow_vocabulary(cfg, origin, recipe.build_tokenizer)
+    )
     data = _agree_on_sets(group, prepare_data, group.from_main(lambda: _begun_with(cfg, origin)))
     left_out = [SetAside(k, "unreadable", v["reason"]) for k, v in data.train.unreadable.items()]
     check_share(left_out, len(data.train) + len(left_out), cfg.train.max_set_aside)
@@ -53,7 +58,12 @@ def settle(
     cfg.precision = precision.for_training(cfg.precision, so_far, group)
     if cfg.train.accelerate is None:
         cfg.train.accelerate = goes_on.config["train"]["accelerate"] if goes_on else False
-    if cfg.train.best_by == "auto" and goes_on and "reset_meters" not in origin.resets:
+    recorded = pins_of(data)
+    dev_set = recorded["dev"].fingerprint if recorded else data.dev.fingerprint
+    with group.untimed():
+        change = group.from_main(partial(find_data_change, cfg, origin, data, dev_set))
+    keeps_ranking = "reset_meters" not in origin.resets and (change.is_idle or not change.rate)
+    if cfg.train.best_by == "auto" and goes_on and keeps_ranking:
         cfg.train.best_by = Ranking.of(goes_on.state).by
     if mix := Mix(data.train, cfg.data.train, cfg.data.weights) if cfg.data.weights else None:
         log.info(mix)
@@ -68,13 +78,16 @@ def settle(
     )
     choose = partial(restore.choose_tokenizer, cfg, origin, data, recipe.build_tokenizer)
     data = replace(data, tokenizer=group.together_untimed(choose))
-    restore.check_compatible(cfg, origin, plan.identity)
+    if data.tokenizer:
+        vocabulary.require_spelling(origin, data.train, data.tokenizer)
+    restore.check_compatible(cfg, origin, plan.identity, change)
     has_weights = cfg.decode.weights != "ema" or bool(cfg.train.ema_decay)
     require(has_weights, "decode.weights", "ema", "raw or null without train.ema_decay")
-    if group.is_main:
-        pins.write_pins(Path(cfg.exp_dir), data.train.fingerprint, pins_of(data))
+    if group.is_main and not change.is_idle:
+        pins.write_pins(Path(cfg.exp_dir), data.train.fingerprint, recorded)
     state = RunState(plan.identity, origin.requests, _run_id(origin, store), cfg.train.best_by)
-    return Beginning(origin, plan, data, left_out, state)
+    state.dev_set = dev_set
+    return Beginning(origin, plan, data, left_out, state, change)
 
 
 def _agree_on_origin(group: Group, store: Store, cfg: RunConfig) -> Origin:
@@ -95,7 +108,8 @@ def _begun_with(cfg: RunConfig, origin: Origin) -> pins.Begun | None:
     """None if this start is to take the data as it is today."""
     if not origin.goes_on:
         return None
-    return pins.Begun.of(origin.goes_on, Path(cfg.exp_dir), origin.resets)
+    prepared_dir = Path(cfg.data.prepared_dir)
+    return upgrade.read_begun(origin.goes_on, Path(cfg.exp_dir), prepared_dir, origin.resets)
 
 
 def _agree_on_sets(

@@ -13,11 +13,13 @@ from asr_core.checkpoint.origin import Origin
 from asr_core.checkpoint.own_state import saved_extras
 from asr_core.checkpoint.tensors import listed, load_weights, model_tensors
 from asr_core.config import RunConfig, differences
+from asr_core.data import upgrade
 from asr_core.data.prepare import TrainingData, warn_of_characters
 from asr_core.errors import Refused
 from asr_core.layers import SpeechModel
 from asr_core.stored.format import DESCRIPTION, EMA, MODEL
 from asr_core.tokenizer import Tokenizer
+from asr_core.trainer.data_change import DataChange
 from asr_core.trainer.imported import compare_options
 from asr_core.trainer.state import Meters, Progress, RunState
 from asr_core.trainer.trained import Trained
@@ -47,7 +49,9 @@ def choose_tokenizer(
         tokenizer = data.tokenizer
     else:
         tokenizer = checkpoint.tokenizer
-        settings = {"tokenizer": asdict(cfg.tokenizer), "text": {"case": cfg.text.case}}
+        settings = {"tokenizer": asdict(cfg.tokenizer)}
+        if not checkpoint.has(DESCRIPTION):  # else the case follows the vocabulary
+            settings["text"] = {"case": cfg.text.case}
         changes = differences(checkpoint.config, settings)
         if changes and tokenizer.pieces != data.tokenizer.pieces:
             if not cfg.checkpoint.partial_weights:
@@ -63,23 +67,28 @@ def choose_tokenizer(
     return tokenizer
 
 
-def check_compatible(cfg: RunConfig, origin: Origin, plan: dict[str, Any]) -> None:
+def check_compatible(
+    cfg: RunConfig, origin: Origin, plan: dict[str, Any], change: DataChange
+) -> None:
     if (checkpoint := origin.checkpoint) is None:
         return
     changes = differences(checkpoint.config, {"features": asdict(cfg.features)})
-    if changes and not cfg.checkpoint.partial_weights:
+    if changes and not (cfg.checkpoint.partial_weights or cfg.checkpoint.accept_model_change):
         raise Refused(
             f"The features differ from those of {checkpoint} ({listed(changes)}). Put the settings "
-            "back, or set checkpoint.partial_weights=true to use the weights all the same."
+            "back, or set checkpoint.accept_model_change=true to use the weights all the same."
         )
     if not origin.goes_on or "reset_dataloader" in origin.resets:
         return
-    if (saved := checkpoint.state["plan"]) == plan:
+    saved = upgrade.read_plan(checkpoint)
+    if change.train:
+        saved |= {key: plan[key] for key in ("fingerprint", "parts")}
+    if saved == plan:
         return
     changes = [
-        f"{key}: {saved.get(name)} -> {plan.get(name)}"
+        f"{key}: {saved[name]} -> {plan[name]}"
         for name, key in _PLAN_KEYS.items()
-        if saved.get(name) != plan.get(name)
+        if saved[name] != plan[name]
     ]
     changed = f"The batch plan has changed since {checkpoint} ({listed(changes)})"
     if saved["fingerprint"] != plan["fingerprint"]:
@@ -125,7 +134,12 @@ def restore_weights(
 
 
 def restore_the_rest(
-    cfg: RunConfig, origin: Origin, weights: Weights, trained: Trained, state: RunState
+    cfg: RunConfig,
+    origin: Origin,
+    weights: Weights,
+    trained: Trained,
+    state: RunState,
+    change: DataChange = DataChange(),  # noqa: B008
 ) -> list[dict[str, Any]]:
     """Load into what this rank already holds; return the events that say what was done."""
     if (checkpoint := origin.checkpoint) is None:
@@ -147,11 +161,14 @@ def restore_the_rest(
         state.meters, state.dev = Meters(since_step=state.progress.step), None
     else:
         state.meters = Meters.of(saved)
+    changed = change.apply(state)
 
     parts = {flag: [part] for flag, part in _PARTS.items()}
     if trained.optimization.average and checkpoint.has(EMA):
         parts["reset_optimizer"].append("moving average")
     parts["reset_optimizer"] += [x for x in trained.extra.objects if x in saved_extras(checkpoint)]
+    if changed and change.train:
+        parts["reset_dataloader"] = ["epoch"]
     kept = ["weights", *(part for flag in parts if flag not in resets for part in parts[flag])]
     reset = [part for flag in resets for part in parts[flag]]
     message = (
@@ -160,7 +177,7 @@ def restore_the_rest(
     )
     if origin.kind != "finetune" and (done := set(cfg.checkpoint.resets) - set(resets)):
         message += f" Done at an earlier start, and not again: {', '.join(sorted(done))}."
-    events = [{"event": origin.kind, "message": message, "kept": kept, "reset": reset}]
+    events = [{"event": origin.kind, "message": message, "kept": kept, "reset": reset}, *changed]
     if origin.imported:
         events.append(compare_options(cfg, origin.imported, trained.optimization))
     elif changes := differences(checkpoint.config, asdict(cfg)):

@@ -295,14 +295,11 @@ def test_two_speakers_are_mixed_as_they_are():
     assert np.array_equal(audio.mono(call), call.mean(axis=0))
 
 
-def test_noise_may_be_of_any_format_but_not_in_an_old_run(tmp_path):
+def test_noise_may_be_of_any_format(tmp_path):
     (tmp_path / "cafe.m4a").write_bytes(as_kind("m4a", FIRST))
     (tmp_path / "LICENSE").write_text("text")
     mixed = NoiseMixer(tmp_path, probability=1, snr_db=(10, 10))(SECOND, 16_000)
     assert lag_and_likeness(mixed - SECOND, FIRST)[1] > 0.9
-    soundfile.write(tmp_path / "hum.wav", np.full(800, 0.5), 16_000)
-    old = NoiseMixer(tmp_path, probability=1, snr_db=(10, 10)).of_version_1()
-    assert all(np.ptp(old(SECOND, 16_000) - SECOND) < 1e-6 for _ in range(5))
 
 
 def test_transcription_reads_the_same_also_from_a_pipe(trained, beeps, tmp_path):

@@ -45,10 +45,10 @@ def test_an_epoch_has_each_share_and_one_pass_over_the_corpus_that_repeats_least
         assert max(times) - min(times) <= 1 and bool(min(times)) == bool(weight)
 
 
-def test_the_part_of_a_pass_differs_between_epochs_and_version_2_never_changes():
+def test_the_part_of_a_pass_differs_between_epochs_and_the_order_never_changes():
     plan, _ = make_plan([range(1000, 3000, 10), range(1000, 3000, 25)], [1, 1])
     extra = [{x.row for u in epoch_of(plan, n) for x in u.items if x.repeat == 2} for n in (0, 1)]
-    assert extra[0] != extra[1] and plan.identity["version"] == 2
+    assert extra[0] != extra[1]
     found = [(item.row, item.repeat) for item in plan.update(Position(1, 3)).items[:3]]
     assert (plan.updates_in(1), found) == (14, [(1, 0), (200, 1), (0, 0)])
 

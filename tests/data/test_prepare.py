@@ -33,7 +33,7 @@ def test_preparation_is_shared_and_redone_only_when_its_inputs_change(own_corpus
     made = (folder / "cuts.jsonl").stat().st_mtime_ns
     first = prepare(own_corpus, tmp_path).train
     assert (first.folder / "cuts.jsonl").stat().st_mtime_ns == made
-    assert len(prepare(own_corpus, tmp_path, max_seconds=1.52).train) == 11
+    assert len(prepare(own_corpus, tmp_path, max_seconds=1.52, max_left_out=1).train) == 11
     moved = shutil.move(own_corpus, tmp_path / "moved")
     assert prepare(moved, tmp_path).train.fingerprint == first.fingerprint
     listing = moved / "train/1/1/1-1.trans.txt"

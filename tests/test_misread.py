@@ -1,0 +1,160 @@
+"""Runs whose data an earlier release has misread go on with their weights and the right data."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import soundfile
+
+from asr_core.data.sets import find_training_set
+from tests.support import FIXTURES, ROOT, Run, assert_identical
+
+CUSTOM = ROOT / "recipes/custom"
+OPTIONS = {"data__train": "[tones/all.csv]", "data__dev": None, "data__test": None}
+OPTIONS |= {"model__dropout": 0, "model__dim": 8, "model__hidden_dim": 8, "model__layers": 1}
+OPTIONS |= {"model__subsampling_channels": 2, "model__shallow_start": False}
+CHINESE = {"DO": "多", "RE": "来", "MI": "米", "FA": "发", " ": ""}
+
+
+def tone_rows(folder, corpus):
+    tones = shutil.copytree(corpus / "train/1/1", folder / "tones")
+    left, rate = soundfile.read(tones / "1-1-0000.flac")
+    soundfile.write(tones / "opposed.wav", np.stack([left, -left], 1), rate)
+    lines = (tones / "1-1.trans.txt").read_text().splitlines()[:10]
+    return [f"{x[:8]}.flac,{x[9:]}" for x in lines]
+
+
+def run_on(folder, rows, **options):
+    (folder / "tones/all.csv").write_text("\n".join(["path,text", *rows]), encoding="utf-8")
+    return Run(folder, None, CUSTOM / "train.py", **OPTIONS | options)
+
+
+def misread_run(folder, corpus):
+    """0.1.0 could not read memo.m4a, cut talk.mp3 short, lost the ß, and mixed `opposed` away."""
+    rows = tone_rows(folder, corpus)
+    shutil.copytree(FIXTURES / "misread-0.1.0/recordings", folder / "tones", dirs_exist_ok=True)
+    return run_on(folder, [*rows, "memo.m4a,do", "talk.mp3,in Maßen", "opposed.wav,col·lecció"])
+
+
+def chinese_run(folder, corpus):
+    """0.1.0 gave the same ids, lengths and texts. It mixed `opposed` away, and ranked by WER."""
+    rows = [*tone_rows(folder, corpus), "opposed.wav,FA FA"]
+    for word, character in CHINESE.items():
+        rows = [row.replace(word, character) for row in rows]
+    return run_on(folder, rows, train__validate_every_steps=3)
+
+
+def marked_run(folder, corpus):
+    """0.9.0 trained [noise] as a word, and scored it as one."""
+    rows = [f"{row} [noise]" for row in tone_rows(folder, corpus)]
+    return run_on(folder, rows, train__validate_every_steps=3)
+
+
+def restored(run, fixture, *, has_its_sets=True):
+    stored = FIXTURES / fixture
+    (checkpoint,) = stored.glob("step-*")
+    shutil.copytree(checkpoint, run.exp_dir / "checkpoints" / checkpoint.name)
+    if (stored / "sets.json").exists():
+        shutil.copy(stored / "sets.json", run.exp_dir)
+    if has_its_sets:
+        shutil.copytree(stored / "prepared", run.folder / "data/prepared/custom")
+    return run
+
+
+def training_set(run):
+    found = find_training_set(
+        run.folder / "data/prepared/custom", run.state()["plan"]["fingerprint"]
+    )
+    return {found.id(row): (found.text(row), found.milliseconds[row]) for row in range(len(found))}
+
+
+@pytest.mark.parametrize("has_its_sets", [True, False])
+def test_a_run_of_0_1_0_goes_on_with_the_audio_and_the_letters_that_it_had_lost(
+    tmp_path, corpus, has_its_sets
+):
+    run = restored(misread_run(tmp_path, corpus), "misread-0.1.0", has_its_sets=has_its_sets)
+    tokenizer = (run.checkpoint() / "tokenizer.model").read_bytes()
+    run.here("prepare.py", recipe=CUSTOM).here()
+    rows = training_set(run)
+    assert rows["memo"][0] == "DO" and rows["opposed"][0] == "COL·LECCIÓ"
+    assert rows["talk"][0] == "IN MAẞEN" and rows["talk"][1] > 3000
+    assert len(run.events("data_changed")) == 1 and not run.events("repair")
+    assert {"weights", "optimizer state", "schedule"} < set(run.events("resume")[0]["kept"])
+    expected = json.loads((FIXTURES / "misread-0.1.0/expected.json").read_text())
+    assert run.column("step") == [5, 6, 7, 8]
+    assert run.column("lr")[0] == pytest.approx(expected["lr"][4])
+    assert (run.checkpoint() / "tokenizer.model").read_bytes() == tokenizer
+
+
+def test_opposed_channels_are_a_correction_and_chinese_is_ranked_by_characters(tmp_path, corpus):
+    run = restored(chinese_run(tmp_path, corpus), "chinese-0.1.0", has_its_sets=False)
+    before = run.state()
+    run.here()
+    after = run.state()
+    (event,) = run.events("data_changed")
+    assert after["plan"]["fingerprint"] == before["plan"]["fingerprint"]
+    assert "opposed" in event["message"]
+    assert before["meters"]["best_step"] == 3 and after["meters"]["since_step"] == 3
+    assert after["best_by"] == "cer" and all(best["step"] > 3 for best in after["best"].values())
+
+
+@pytest.mark.parametrize("has_its_sets", [True, False])
+def test_a_run_of_0_9_0_loses_its_markers_from_the_start_of_its_epoch_and_is_then_exact(
+    tmp_path, corpus, has_its_sets
+):
+    run, unbroken = (
+        restored(marked_run(tmp_path / name, corpus), "markers-0.9.0", has_its_sets=has_its_sets)
+        for name in ("broken", "unbroken")
+    )
+    before = run.state()
+    assert before["progress"]["update"] == 1 and before["meters"]["best_step"] == 3
+    run.here(train__max_steps=4)
+    assert run.state()["progress"] == before["progress"] | {"step": 4}
+    assert run.state()["best"]["wer"]["step"] == 4
+    assert not any("NOISE" in text for text, _ in training_set(run).values())
+    assert_identical(run.here(), unbroken.here())
+    assert len(run.events("data_changed")) == 1
+
+
+def test_a_finished_run_is_left_as_it_is(tmp_path, corpus):
+    run = restored(marked_run(tmp_path, corpus), "markers-0.9.0")
+    record = (run.exp_dir / "sets.json").read_text()
+    run.here(train__max_steps=3)
+    assert not run.events("data_changed") and run.status["best_wer"] == 100
+    assert (run.exp_dir / "sets.json").read_text() == record
+
+
+@pytest.mark.parametrize("change", ["text", "added row", "removed row", "audio", "filter", "seed"])
+def test_what_the_user_has_changed_is_refused_also_beside_a_correction(tmp_path, corpus, change):
+    run = restored(marked_run(tmp_path, corpus), "markers-0.9.0")
+    table = tmp_path / "tones/all.csv"
+    rows = table.read_text().splitlines()
+    if change == "text":
+        rows[1] = rows[1].replace("FA", "DO")
+    elif change == "added row":
+        rows.append("1-1-0015.flac,DO")
+    elif change == "removed row":
+        del rows[1]
+    elif change == "audio":
+        shutil.copy(tmp_path / "tones/1-1-0020.flac", tmp_path / "tones/1-1-0000.flac")
+    else:
+        run.overrides |= {"seed": 1} if change == "seed" else {"data.min_seconds": 1.02}
+    table.write_text("\n".join(rows))
+    assert "checkpoint.reset_dataloader=true" in run.here(expect=2).output
+
+
+def test_a_run_of_0_9_0_keeps_its_set_though_a_recording_has_gone(tmp_path, corpus):
+    stored = FIXTURES / "run-0.9.0"
+    tones = shutil.copytree(corpus / "train/1/1", tmp_path / "tones")
+    lines = (tones / "1-1.trans.txt").read_text().splitlines()
+    options = {"model__attention_locality": 2, "optim__lr": 0.003, "data__io_retry_seconds": 0}
+    run = run_on(tmp_path, [f"{x[:8]}.flac,{x[9:]}" for x in lines], **options)
+    shutil.copytree(stored / "exp", run.exp_dir)
+    shutil.copytree(stored / "prepared", tmp_path / "data/prepared/custom")
+    (tones / "1-1-0007.flac").unlink()
+    before = run.state()
+    run.here(train__max_steps=10)
+    assert run.state()["plan"]["fingerprint"] == before["plan"]["fingerprint"]
+    assert run.events("set_aside") and not run.events("data_changed")
+    assert run.state()["meters"]["since_step"] == 0
