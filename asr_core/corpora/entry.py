@@ -2,27 +2,16 @@
 
 import math
 import re
-import unicodedata
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from asr_core.errors import Refused
 
-# What columns and keys are called, without case, spaces or punctuation.
-NAMES = {
-    "audio": "path audio audiopath audiofile audiofilepath audiofilename file filename filepath "
-    "wav wavfile wavpath wavfilename",
-    "text": "text sentence transcript transcription words wrd",
-    "id": "id uttid utteranceid",
-    "speaker": "speaker speakerid spk spkid clientid",
-    "language": "language lang locale",
-    "start": "start starttime offset",
-    "end": "end endtime stop",
-    "duration": "duration",
-}
 NOTE = "row without an utterance"  # a cause of being left out
 _SIDES = {"a": 0, "l": 0, "left": 0, "b": 1, "r": 1, "right": 1}
-_UNITS_A_SECOND = (1000, 8000, 11_025, 16_000, 22_050, 24_000, 32_000, 44_100, 48_000, 96_000)
+_CLOCK = re.compile(r"(\d+):([0-5]\d):([0-5]\d(?:[.,]\d+)?)")
+Span = tuple[float | None, float | None]  # a start and a duration
 
 
 @dataclass
@@ -60,10 +49,9 @@ class Entry:
     member: str | None = None  # its name in the archive
     more_audio: tuple[str, ...] = ()
     may_be_a_note: bool = False  # such as a table's total. It is one if there is no such file.
-
-
-def plain(name: str) -> str:
-    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold())
+    # Times may only note where a clip was cut from. The length of the audio tells.
+    may_be_cut_out: bool = False
+    span_if_longer: Callable[[], Span] | None = None  # reads them, if they are no such note
 
 
 def side_of(channel: object) -> int | None:
@@ -72,9 +60,11 @@ def side_of(channel: object) -> int | None:
 
 
 def seconds(value: object, name: str, where: str) -> float | None:
-    """A time, also with a decimal comma; None if none is given."""
+    """A time, also with a decimal comma or as on a clock; None if none is given."""
     if value is None or value == "":
         return None
+    if clock := _CLOCK.fullmatch(str(value)):
+        return 3600 * int(clock[1]) + 60 * int(clock[2]) + float(clock[3].replace(",", "."))
     try:
         number = float(str(value).replace(",", "."))
     except ValueError:
@@ -88,13 +78,3 @@ def length(start: float | None, end: float | None, where: str) -> float | None:
     if end is not None and end < (start or 0):
         raise Refused(f"{where}: the end, {end:g} s, is before the start, {start:g} s.")
     return None if end is None else end - (start or 0)
-
-
-def in_seconds(start: float, end: float, duration: float | None, where: str) -> tuple[float, float]:
-    """The start and the length. They count samples or milliseconds if the duration shows that."""
-    size = length(start, end, where) or 0.0
-    if duration and duration > 0.1 and start.is_integer() and end.is_integer():
-        unit = min(_UNITS_A_SECOND, key=lambda each: abs(size / each - duration))
-        if abs(size / unit - duration) <= max(0.011, 0.02 * duration):
-            return start / unit, size / unit
-    return start, size

@@ -29,16 +29,16 @@ def checked(path: Path) -> Path:
 def files_of(path: Path) -> list[Path]:
     """Those whose contents say what the utterances are."""
     if path.is_dir():
-        parts = _shards(path) or [path / name for name in kaldi.FILES]
+        parts = _shards(path) or [path / name for name in (*kaldi.FILES, kaldi.SIDES)]
     else:
         parts = list(_pair(path, is_needed=False) or [path, fairseq.transcripts_of(path)])
     return [each for each in parts if each.is_file()]
 
 
 def more_inputs(path: Path) -> list[Path]:
-    """Other files on which the utterances depend. They may be large, and may be missing."""
+    """The archives in which utterances are looked up. They may be large, and may be missing."""
     if path.is_dir() and not _shards(path):
-        return [path / kaldi.SIDES]
+        return []
     shards = _shards(path) if path.is_dir() else [path]
     in_shar = (lhotse.archive_of(x, field) for x in shards for field in ("recording", "features"))
     return [*filter(None, in_shar), *nemo.archives_of(path)]

@@ -42,22 +42,59 @@ def read_kaldi(folder: Path, needs_text: bool) -> Iterator[Entry]:
                 f"{where}: {name} has no line in {folder / 'text'}. Add one, with the id alone if "
                 "there is no speech."
             )
-        listed = "id, value, place FROM texts" if needs_text else f"id, '', place FROM {spans}"
-        for name, text, where in database.execute(f"SELECT {listed}"):
-            entry = Entry(where, "", text, name, _look_up(database, "speakers", name)[0])
-            _add_audio(database, entry, name, is_segment=spans == "segments")
+        source = "texts" if needs_text else spans
+        earlier = f"SELECT count(*) FROM {source} WHERE id = this.id AND rowid < this.rowid"
+        listed = f"SELECT id, value, place, ({earlier}) FROM {source} AS this ORDER BY rowid"
+        for name, text, where, turn in database.execute(listed):
+            speaker = _look_up(database, "speakers", name, turn)[0]
+            entry = Entry(where, "", text if needs_text else "", name, speaker)
+            if needs_text and turn == 0:
+                _require_pairs(database, spans, name)
+            _add_audio(database, entry, name, turn, is_segment=spans == "segments")
             yield entry
 
 
-def _look_up(database: sqlite3.Connection, table: str, name: str) -> tuple[str | None, str]:
-    """The first line's value and place. A repeated line of `text` is left out later on."""
-    query = f"SELECT value, place FROM {table} WHERE id = ? ORDER BY rowid"
-    return database.execute(query, (name,)).fetchone() or (None, "")
+def _lines(database: sqlite3.Connection, table: str, name: str) -> list[tuple[str, str, int]]:
+    """Return the value, the place and the number of each line with this id."""
+    query = f"SELECT value, place, rowid FROM {table} WHERE id = ? ORDER BY rowid"
+    return database.execute(query, (name,)).fetchall()
 
 
-def _add_audio(database: sqlite3.Connection, entry: Entry, name: str, *, is_segment: bool) -> None:
+def _look_up(
+    database: sqlite3.Connection, table: str, name: str, turn: int
+) -> tuple[str | None, str]:
+    """Return the value and the place. Lines with one id belong together in their order."""
+    lines = _lines(database, table, name)
+    if not lines:
+        return None, ""
+    return lines[turn if turn < len(lines) else 0][:2]
+
+
+def _require_pairs(database: sqlite3.Connection, spans: str, name: str) -> None:
+    """Refuse an id with different audio, unless it is plain which text belongs to which."""
+    sounds = _lines(database, spans, name)
+    if len({value for value, _, _ in sounds}) < 2:
+        return
+    texts = _lines(database, "texts", name)
+    # Sorting each file brings the lines of an id together, and in an order of its own.
+    may_be_sorted = texts[-1][2] - texts[0][2] == len(texts) - 1
+    do_texts_differ = len({value for value, _, _ in texts}) > 1
+    if len(texts) != len(sounds) or (may_be_sorted and do_texts_differ):
+        raise _ambiguous(name, sounds)
+
+
+def _ambiguous(name: str, lines: list[tuple[str, str, int]]) -> Refused:
+    return Refused(
+        f"{lines[0][1]} and {lines[-1][1]} give the id {name} to different audio, and nothing "
+        "says which is meant where. Give each an id of its own, in all files of the directory."
+    )
+
+
+def _add_audio(
+    database: sqlite3.Connection, entry: Entry, name: str, turn: int, *, is_segment: bool
+) -> None:
     if is_segment:
-        segment, where = _look_up(database, "segments", name)
+        segment, where = _look_up(database, "segments", name, turn)
         if segment is None:
             entry.unusable = f"{entry.where} has no line in segments"
             return
@@ -69,7 +106,10 @@ def _add_audio(database: sqlite3.Connection, entry: Entry, name: str, *, is_segm
         end = None if to_the_end else seconds(fields[2], "end", where)
         entry.duration = length(entry.start, end, where)
         entry.channel = int(fields[3]) if fields[3:] else None
-    audio, where = _look_up(database, "audio", name)
+        recordings = _lines(database, "audio", name)
+        if len({value for value, _, _ in recordings}) > 1:
+            raise _ambiguous(name, recordings)
+    audio, where = _look_up(database, "audio", name, turn)
     if not audio:
         entry.unusable = f"{name} has no audio in wav.scp"
     elif audio.endswith("|"):
@@ -78,6 +118,6 @@ def _add_audio(database: sqlite3.Connection, entry: Entry, name: str, *, is_segm
         entry.audio = audio[1:-1] if audio[0] == audio[-1] in "\"'" else audio
         if place := _IN_AN_ARCHIVE.fullmatch(entry.audio):
             entry.audio, entry.within = place[1], (int(place[2]), None)
-    if entry.channel is None and (side := _look_up(database, "sides", name)[0]):
+    if entry.channel is None and (side := _look_up(database, "sides", name, turn)[0]):
         channel = side.split()[-1]  # these count from 1
         entry.side = {"1": 0, "2": 1}.get(channel, side_of(channel))

@@ -104,14 +104,27 @@ class CutReader:
 
     def cuts_of(self, recordings: Path, supervisions: Path) -> Iterator[tuple[str, Record]]:
         self._database.execute("CREATE TABLE recordings (id TEXT PRIMARY KEY, record TEXT)")
-        rows = ((str(each.get("id")), json.dumps(each)) for _, each in read_records(recordings))
-        self._database.executemany("INSERT OR IGNORE INTO recordings VALUES (?, ?)", rows)
+        for where, recording in read_records(recordings):
+            self._add_recording(where, recording)
         for where, said in read_records(supervisions):
             query = "SELECT record FROM recordings WHERE id = ?"
             found = self._database.execute(query, [str(said.get("recording_id"))]).fetchone()
             cut = {"id": said.get("id"), "type": "MultiCut", "start": 0, "supervisions": [said]}
             recording = found and json.loads(found[0])
             yield where, cut | {"channel": said.get("channel", 0), "recording": recording}
+
+    def _add_recording(self, where: str, recording: Record) -> None:
+        name = str(recording.get("id"))
+        query = "SELECT record FROM recordings WHERE id = ?"
+        earlier = self._database.execute(query, [name]).fetchone()
+        if earlier is None:
+            row = name, json.dumps(recording)
+            self._database.execute("INSERT INTO recordings VALUES (?, ?)", row)
+        elif json.loads(earlier[0]).get("sources") != recording.get("sources"):
+            raise Refused(
+                f"{where} has the id {name}, as other audio does, so a supervision cannot say "
+                "which it is for. Give each recording an id of its own."
+            )
 
     def _of_cut(
         self, path: Path, where: str, cut: Record, *, is_track: bool
@@ -134,7 +147,10 @@ class CutReader:
             self._add_source(entry, path, cut, said, is_inside)
             sources = (cut.get("recording") or {}).get("sources") or [{}]
             same = said["id"], said.get("recording_id"), said["duration"], said.get("text")
-            yield ascii((*same, sources[0].get("source"))), entry
+            # In Shar a cut's times start from its own audio, and so differ between windows.
+            start = None if sources[0].get("type", "shar") == "shar" else entry.start
+            place = sources[0].get("source"), start and round(round(start, 6), 1)
+            yield ascii((*same, *place)), entry
 
     def _add_source(
         self, entry: Entry, path: Path, cut: Record, said: Record, is_inside: bool

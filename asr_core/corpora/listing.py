@@ -1,28 +1,29 @@
 """From manifests in any format to utterances with unique ids, found files and normalised text."""
 
-import copy
 import hashlib
-import re
+import json
 import sqlite3
 import unicodedata
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
-from dataclasses import fields, is_dataclass, replace
-from functools import lru_cache, partial
+from dataclasses import asdict, fields
+from functools import cached_property, lru_cache, partial
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 from asr_core import files
 from asr_core.corpora import formats
 from asr_core.corpora.entry import NOTE, AudioAlone, Entry, ReadOptions
 from asr_core.corpora.folder import recordings_in
+from asr_core.corpora.ids import Ids
 from asr_core.corpora.paths import choose_base, locate
+from asr_core.corpora.spans import settle_span, stated_seconds
 from asr_core.corpora.utterance import LeftOut, Listing, Place, Utterance, features_file
 from asr_core.errors import Refused
 from asr_core.text import TextConfig
+from asr_core.text.markers import recurring_tags
 
-_VERSION = 2  # of the readers: prepared sets are made again when it changes
+_REVISION = 3  # Raise it when the same files give other utterances, so that sets are made again.
 _SAMPLED_ENTRIES = 50
 
 
@@ -39,41 +40,105 @@ def read_corpus(
     manifests = [formats.checked(Path(path).expanduser().absolute()) for path in paths]
     contents = [files.sha256(each) for path in manifests for each in formats.files_of(path)]
     contents += [_digest_of_names(path) for path in manifests if formats.is_of_audio(path, own)]
-    others = [files.stamp(each) for path in manifests for each in formats.more_inputs(path)]
+    archives = [files.stamp(each) for path in manifests for each in formats.more_inputs(path)]
     bases = [_bases(path, own) for path in manifests]
+    rules = text and (text.key, text.language)
+    # The home folder is where a path that begins with ~ leads.
+    inputs = _REVISION, manifests, contents, archives, bases, Path.home(), rules, asdict(own)
+    key = hashlib.sha256(json.dumps(inputs, default=str).encode()).hexdigest()
+    return Listing(key, _Corpus(manifests, bases, text, own).read)
 
-    def key(version: int, settings: object) -> str:
-        described = f"{version} {manifests} {contents} {bases} {text and text.key} {settings}"
-        return hashlib.sha256(described.encode(errors="replace")).hexdigest()
 
-    def read() -> Iterator[Utterance | LeftOut]:
-        with closing(sqlite3.connect("")) as database:  # on the disk, as there may be millions
-            database.execute("CREATE TABLE seen (id TEXT PRIMARY KEY, place TEXT, span TEXT)")
-            for part, (path, folders) in enumerate(zip(manifests, bases, strict=True)):
-                audio, stored = [lru_cache(1024)(partial(locate, folder)) for folder in folders]
-                for entry in formats.entries(path, own):
-                    if not (text or entry.unusable):
+class _Corpus:
+    def __init__(
+        self,
+        manifests: list[Path],
+        bases: list[tuple[Path, Path]],
+        text: TextConfig | None,
+        options: ReadOptions,
+    ) -> None:
+        self._manifests = manifests
+        self._bases = bases
+        self._text = text
+        self._options = options
+        self._tags = _RecurringTags(manifests, options)
+        self._seconds_of = lru_cache(50_000)(stated_seconds)
+
+    def read(self) -> Iterator[Utterance | LeftOut]:
+        with closing(sqlite3.connect("")) as database:
+            ids = Ids(database)
+            for part, path in enumerate(self._manifests):
+                audio_base = self._bases[part][0]
+                find_audio = lru_cache(1024)(partial(locate, audio_base))
+                for entry in formats.entries(path, self._options):
+                    if not (self._text or entry.unusable):
                         entry.text = ""
-                    yield _utterance(entry, part, audio, stored, text, own, database)
+                    audio = find_audio("" if entry.is_command else entry.audio)
+                    settle_span(entry, audio, self._seconds_of)
+                    yield self._utterance(entry, audio, part, ids)
 
-    def former_keys(saved: Mapping[str, Any]) -> Iterator[str]:
-        return (key(1, settings) for settings in (own, *_former(options, saved)))
+    def _utterance(self, entry: Entry, audio: Path, part: int, ids: Ids) -> Utterance | LeftOut:
+        if entry.may_be_a_note and not audio.is_file():
+            why = f"{entry.where} has no words, and {entry.audio!r} is no file"
+            return LeftOut(entry.audio, why, cause=NOTE)
+        if entry.text is None and entry.unusable:  # it claims no id, which its original may have
+            return LeftOut(entry.id or audio.stem, entry.unusable, cause=entry.cause)
+        if entry.text is None:
+            raise Refused(
+                f"{entry.where} has no transcript. Add it, or an empty one for non-speech."
+            )
+        if entry.is_command and not self._options.allow_commands:
+            raise Refused(
+                f"{entry.where} gets its audio from a command: {entry.audio[:200]}\n"
+                "If you trust the commands in that file, set data.allow_commands=true."
+            )
+        name, first_place = ids.claim(entry, audio)
+        if first_place:
+            why = f"{entry.where} repeats the id and the audio of {first_place}"
+            return LeftOut(name, why, cause="repeated id")
+        text = self._text
+        words = text.normalize(entry.text, entry.language, recurring=self._tags) if text else ""
+        if entry.unusable:
+            return LeftOut(name, entry.unusable, words, entry.cause)
+        audio_base, features_base = self._bases[part]
+        command = entry.audio if entry.is_command else None
+        features = None
+        if entry.features and not (command or audio.is_file()):
+            storage = str(locate(features_base, entry.features["storage_path"]))
+            features = entry.features | {"storage_path": storage}
+            audio = features_file(features)
+        more_audio = tuple(str(locate(audio_base, each).absolute()) for each in entry.more_audio)
+        return Utterance(
+            name,
+            audio,
+            words,
+            speaker=entry.speaker and unicodedata.normalize("NFC", entry.speaker),
+            start=entry.start,
+            duration=entry.duration,
+            channel=entry.channel,
+            command=command,
+            features=features,
+            language=entry.language or (text.language if text else None),
+            columns=entry.columns or None,
+            part=part,
+            _place=Place(entry.side, entry.within, more_audio),
+        )
 
-    return Listing(key(_VERSION, (own, others)), read, former_keys=former_keys)
 
+class _RecurringTags:
+    """The manifests are read once more to find them, but only if a tag is in doubt."""
 
-def _former(options: ReadOptions, saved: Mapping[str, Any]) -> Iterator[str]:
-    """Before 0.5 the key held the whole of `options`: as they are today, or as a run has saved."""
-    then = copy.copy(options)
-    for name in saved.keys() & vars(options).keys() - {x.name for x in fields(ReadOptions)}:
-        now, value = getattr(options, name), saved[name]
-        if is_dataclass(now) and not isinstance(now, type):
-            value = replace(now, **{k: v for k, v in value.items() if hasattr(now, k)})
-        setattr(then, name, value)
-    for settings in (str(then), str(options)):
-        yield settings.replace("num_workers=None", "num_workers=0")
-        for default in (0, 2):  # of those releases
-            yield re.sub(r"num_workers=\w+", f"num_workers={default}", settings)
+    def __init__(self, manifests: list[Path], options: ReadOptions) -> None:
+        self._manifests = manifests
+        self._options = options
+
+    def __contains__(self, tag: object) -> bool:
+        return tag in self._all
+
+    @cached_property
+    def _all(self) -> set[str]:
+        entries = (x for path in self._manifests for x in formats.entries(path, self._options))
+        return recurring_tags(unicodedata.normalize("NFC", x.text or "") for x in entries)
 
 
 def _digest_of_names(folder: Path) -> str:
@@ -95,76 +160,3 @@ def _bases(path: Path, options: ReadOptions) -> tuple[Path, Path]:
 
 def _arguments(command: str) -> list[str]:
     return [word.strip("\"'") for word in command.split()]
-
-
-def _utterance(
-    entry: Entry,
-    part: int,
-    find_audio: Callable[[str], Path],
-    find_features: Callable[[str], Path],
-    text: TextConfig | None,
-    options: ReadOptions,
-    database: sqlite3.Connection,
-) -> Utterance | LeftOut:
-    audio = find_audio("" if entry.is_command else entry.audio)
-    if entry.may_be_a_note and not audio.is_file():
-        why = f"{entry.where} has no words, and {entry.audio!r} is no file"
-        return LeftOut(entry.audio, why, cause=NOTE)
-    if entry.text is None and entry.unusable:  # it claims no id, which its original may have too
-        return LeftOut(entry.id or audio.stem, entry.unusable, cause=entry.cause)
-    if entry.text is None:
-        raise Refused(f"{entry.where} has no transcript. Add it, or an empty one for non-speech.")
-    if entry.is_command and not options.allow_commands:
-        raise Refused(
-            f"{entry.where} gets its audio from a command: {entry.audio[:200]}\n"
-            "If you trust the commands in that file, set data.allow_commands=true."
-        )
-    name, first_place = _claim_id(database, entry, audio)
-    if first_place:
-        return LeftOut(name, f"{entry.where} repeats the id of {first_place}", cause="repeated id")
-    words = text.normalize(entry.text or "", entry.language) if text else ""
-    if entry.unusable:
-        return LeftOut(name, entry.unusable, words, entry.cause)
-    speaker = entry.speaker and unicodedata.normalize("NFC", entry.speaker)
-    command, features = entry.audio if entry.is_command else None, None
-    if entry.features and not (command or audio.is_file()):
-        storage = str(find_features(entry.features["storage_path"]))
-        audio = features_file(features := entry.features | {"storage_path": storage})
-    span = entry.start, entry.duration, entry.channel
-    about = entry.language or (text.language if text else None), entry.columns or None, part
-    more = tuple(str(find_audio(each).absolute()) for each in entry.more_audio)
-    place = Place(entry.side, entry.within, more)
-    return Utterance(name, audio, words, speaker, *span, command, features, *about, _place=place)
-
-
-def _claim_id(database: sqlite3.Connection, entry: Entry, audio: Path) -> tuple[str, str | None]:
-    """The entry's id, and where the same utterance has been before, if it has.
-
-    An id that is made from a file's name takes in folders, if other audio has that name.
-    """
-    channel = entry.side if entry.channel is None else entry.channel
-    span = f"{audio} {entry.within} {entry.start or 0} {channel}"
-    named = audio / entry.member if entry.member else audio
-    for name in [entry.id] if entry.id else _made_ids(named, entry.start, channel):
-        name = "_".join(unicodedata.normalize("NFC", name).split())
-        try:
-            database.execute("INSERT INTO seen VALUES (?, ?, ?)", (name, entry.where, span))
-            return name, None
-        except sqlite3.IntegrityError:
-            query = "SELECT place, span FROM seen WHERE id = ?"
-            place, other_span = database.execute(query, (name,)).fetchone()
-            if other_span == span:
-                break
-        except UnicodeEncodeError:
-            raise Refused(f"{entry.where} has a name that is not valid Unicode.") from None
-    return name, place
-
-
-def _made_ids(audio: Path, start: float | None, channel: object) -> Iterator[str]:
-    offset = f"-{round(1000 * start):08d}" if start else ""
-    yield audio.stem + offset
-    if isinstance(channel, int):  # the other side of a call
-        offset += f"-channel{channel}"
-        yield audio.stem + offset
-    for count in range(2, len(audio.parts)):
-        yield "-".join([*audio.parts[-count:-1], audio.stem]) + offset

@@ -1,13 +1,15 @@
 """An object for each utterance: NeMo's manifests, also tarred, and WeNet's and SpeechBrain's."""
 
 import re
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 from asr_core.corpora.archives import Archives
-from asr_core.corpora.entry import NAMES, Entry, ReadOptions, in_seconds, plain, seconds, side_of
+from asr_core.corpora.columns import by_role, looks_like_a_time, plain, rank
+from asr_core.corpora.entry import Entry, ReadOptions, seconds, side_of
 from asr_core.corpora.records import Record, name_of, text_of
+from asr_core.corpora.spans import read_span
 from asr_core.errors import Refused
 
 TARRED_MANIFEST = "tarred_audio_manifest.json"
@@ -29,24 +31,26 @@ class NemoReader:
         self._shards = {path.stem.removeprefix("audio_"): path for path in archives_of(manifest)}
 
     def entry(self, where: str, record: Record) -> Entry:
-        key = self._options.audio_column or _key(record, _AUDIO, NAMES["audio"])
+        given = {str(k): v for k, v in record.items() if v is not None}
+        names = _names(tuple(given))
+        key = self._options.audio_column or names.get("audio", _AUDIO)
         paths: list[Any] = value if isinstance(value := record.get(key), list) else [value]
         if not paths or not all(isinstance(each, str) and each.strip() for each in paths):
             raise Refused(
                 f"{where} has no {key}, and is none of lhotse's manifests. Name the key of the "
                 "audio's path with data.audio_column."
             )
-        text_key = self._options.text_column or _key(record, "text", f"{NAMES['text']} txt")
+        text_key = self._options.text_column or names.get("text", "text")
         audio, *more = (_PLACEHOLDER.sub("", each) for each in paths)
-        entry = Entry(where, audio, text_of(record.get(text_key), where), name_of(record.get("id")))
+        entry = Entry(where, audio, text_of(record.get(text_key), where))
         entry.more_audio = tuple(more)
-        entry.speaker = name_of(record.get("speaker", record.get("speaker_id")))
-        entry.language = name_of(record.get("language", record.get("lang")))
+        entry.id = name_of(given.get(names.get("id", "id")))
+        if key != _AUDIO:  # WeNet's
+            entry.id = entry.id or name_of(record.get("key"))
+        entry.speaker = name_of(given.get(names.get("speaker", "speaker")))
+        entry.language = name_of(given.get(names.get("language", "language")))
         entry.columns = {k: v for k, v in record.items() if k not in {key, text_key, *_KEYS}}
-        entry.start = seconds(record.get("offset"), "offset", where)
-        entry.duration = seconds(record.get("duration"), "duration", where) or None  # 0 is "all"
-        if key != _AUDIO:  # in NeMo's own, such keys are notes on where a clip was cut from
-            _add_as_in_wenet(entry, record)
+        _add_span(entry, given, names, is_nemos=key == _AUDIO)
         _add_channel(entry, record)
         if self._shards:
             self._look_in_archives(entry, record.get("shard_id"))
@@ -74,21 +78,34 @@ class NemoReader:
         return self._archives
 
 
-def _key(record: Record, usual: str, others: str) -> str:
-    if usual in record:
-        return usual
-    return next((key for key in record if plain(str(key)) in others.split()), usual)
+@lru_cache(256)
+def _names(keys: tuple[str, ...]) -> dict[str, str]:
+    """Return the key for each role that an object with these keys has."""
+    found = by_role(keys)
+    names = {role: min(rivals, key=rank) for role, rivals in found.items()}
+    if found.get("audio") and _AUDIO not in keys:
+        names["audio"] = found["audio"][0]
+    texts = [key for key in keys if key in found.get("text", ()) or plain(key) == "txt"]
+    if texts and "text" not in keys:
+        names["text"] = texts[0]
+    if names.get("start") == "offset" and ("duration" in names or found["start"][1:]):
+        names.pop("end", None)  # it belongs to another start, or adds nothing
+    return names
 
 
-def _add_as_in_wenet(entry: Entry, record: Record) -> None:
-    entry.id = entry.id or name_of(record.get("key"))
-    if entry.start is not None:
+def _add_span(entry: Entry, record: Record, names: dict[str, str], *, is_nemos: bool) -> None:
+    read = partial(read_span, record, names, seconds, entry.where)
+    stated = seconds(record.get("duration"), "duration", entry.where) or None  # 0 is "all"
+    has_offset = names.get("start") == "offset"
+    if is_nemos and stated and not has_offset:
+        # NeMo ignores other times, which in its manifests mostly say where a clip was cut from.
+        entry.duration = stated
+        if names.keys() & {"start", "end"} or any(map(looks_like_a_time, record)):
+            entry.span_if_longer = read
         return
-    entry.start = seconds(record.get("start"), "start", entry.where)
-    if (end := seconds(record.get("end", record.get("stop")), "end", entry.where)) is not None:
-        if entry.start is None:
-            raise Refused(f"{entry.where} has an end, and no start. Give both, or neither.")
-        entry.start, entry.duration = in_seconds(entry.start, end, entry.duration, entry.where)
+    entry.start, duration = read()
+    entry.duration = stated if entry.start is None else duration or None
+    entry.may_be_cut_out = not has_offset
 
 
 def _add_channel(entry: Entry, record: Record) -> None:

@@ -13,7 +13,6 @@ Cells = Callable[[], Iterator[str]]  # goes through the table anew
 _EITHER = re.compile(r"[1-9]\d{0,2}([.,])\d{3}")  # thousands, or thousandths
 _GROUPED = re.compile(r"[1-9]\d{0,2}([.,'\u2019\s])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]\d+)?")
 _DECIMAL = re.compile(r"([.,])\d+$")
-_CLOCK = re.compile(r"(\d+):([0-5]\d):([0-5]\d(?:[.,]\d+)?)")
 _CHANNEL = re.compile(r"(\d{1,2})(?:[.,]0+)?")
 
 
@@ -21,10 +20,9 @@ class Times:
     def __init__(self, cells: Cells) -> None:
         self._cells, self._separates_thousands = cells, cache(self._look_at_the_others)
 
-    def read(self, cell: str | None, name: str, where: str) -> float | None:
-        if clock := _CLOCK.fullmatch(cell or ""):
-            return 3600 * int(clock[1]) + 60 * int(clock[2]) + float(clock[3].replace(",", "."))
-        if cell and (grouped := _GROUPED.fullmatch(cell)):
+    def read(self, value: object, name: str, where: str) -> float | None:
+        cell = str(value or "")
+        if grouped := _GROUPED.fullmatch(cell):
             is_grouped = not _EITHER.fullmatch(cell) or self._separates_thousands(grouped[1])
             if is_grouped is None:
                 raise Refused(

@@ -24,12 +24,15 @@ def read_records(path: Path) -> Iterator[tuple[str, Record]]:
     if _YAML & _suffixes(path) and not opening.startswith("{"):
         yield from _items(str(path), _parse_yaml(path))
     elif opening.startswith("[") or opening.split("\n")[0].strip() == "{":
-        yield from _items(str(path), _parse_json(str(path), read_text(path)))
+        yield from _items(str(path), _parse_whole(str(path), read_text(path)))
     else:
         for where, line in read_lines(path):
             if not isinstance(record := _parse_json(where, line), dict):
                 raise Refused(f"{where} is not a JSON object. Write one on each line.")
-            yield from _items(where, record) if _is_by_id(record) else [(where, record)]
+            if _is_by_id(record):
+                yield from _items(where, _parse_whole(where, line))
+            else:
+                yield where, record
 
 
 def text_of(value: object, where: str) -> str | None:
@@ -67,6 +70,21 @@ def _items(where: str, whole: Any) -> Iterator[tuple[str, Record]]:
         if not isinstance(record, dict):
             raise Refused(f"{where}: entry {number} is not a JSON object.")
         yield f"{where}, entry {number}", record
+
+
+def _parse_whole(where: str, text: str) -> Any:
+    """Objects that are keyed by their ids become a list, since several may have one id."""
+    whole = _parse_json(where, text)
+    if not _is_by_id(whole):
+        return whole
+    pairs: list[tuple[str, Any]] = []
+
+    def keep_the_outermost(items: list[tuple[str, Any]]) -> Record:
+        pairs[:] = items  # it is the last to be closed
+        return dict(items)
+
+    json.loads(text, object_pairs_hook=keep_the_outermost)
+    return [{"id": name} | record for name, record in pairs if isinstance(record, dict)]
 
 
 def _parse_json(where: str, text: str) -> Any:

@@ -3,7 +3,6 @@
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -11,8 +10,10 @@ from pathlib import Path
 
 from asr_core.audio.source import SUFFIXES
 from asr_core.corpora.cells import Cell, split_cells, split_rows
-from asr_core.corpora.entry import NAMES, NOTE, AudioAlone, Entry, ReadOptions, in_seconds, plain
+from asr_core.corpora.columns import NAMES, TIMES, by_role, plain
+from asr_core.corpora.entry import NOTE, AudioAlone, Entry, ReadOptions
 from asr_core.corpora.numbers import Channels, Times
+from asr_core.corpora.spans import read_span
 from asr_core.errors import Refused
 from asr_core.lines import numbered_lines
 
@@ -30,6 +31,7 @@ class _Header:
     names: list[str]
     columns: dict[str, int]  # by role
     others: dict[str, int]  # by their names as written
+    times: dict[str, str]  # the names of the start, the end and the duration, as written
 
     @property
     def channel(self) -> int | None:
@@ -55,7 +57,7 @@ def read_table(path: Path, options: ReadOptions) -> Iterator[Entry]:
         rows = (values for _, values in _rows(path, header))
         return (row[n] for row in rows for n in columns if n is not None and n < len(row))
 
-    times = Times(partial(cells, *map(header.columns.get, ("start", "end", "duration"))))
+    times = Times(partial(cells, *map(header.columns.get, TIMES)))
     channels = Channels(partial(cells, header.channel), str(path))
     for where, values in _rows(path, header):
         yield _entry_or_note(where, values, header, times, channels)
@@ -71,7 +73,7 @@ def _rows(path: Path, header: _Header) -> Iterator[tuple[str, list[str]]]:
 
 
 def _find_header(path: Path, options: ReadOptions) -> _Header | None:
-    wanted = {role: names.split() for role, names in NAMES.items()}
+    wanted = {role: NAMES[role].split() for role in _NEEDED}
     for role in _NEEDED:
         if name := getattr(options, f"{role}_column"):
             wanted[role] = [plain(name)]
@@ -101,10 +103,13 @@ def _headers(path: Path, wanted: dict[str, list[str]], needed: Sequence[str]) ->
                             f"{path}:{number}: the columns {rivals} could each hold the {role}. "
                             f"Give one a name of its own, and set data.{role}_column to it."
                         )
+                optional = {k: v[0] for k, v in by_role(written).items() if k not in _NEEDED}
                 columns = {role: at[0] for role, at in found.items() if at}
+                columns |= {role: written.index(name) for role, name in optional.items()}
+                times = {role: optional[role] for role in TIMES if role in optional}
                 others = {x: n for n, x in enumerate(written) if x and n not in columns.values()}
                 has_found = True
-                yield _Header(number, delimiter, names, columns, others)
+                yield _Header(number, delimiter, names, columns, others, times)
 
 
 def _no_header(path: Path, options: ReadOptions) -> Refused:
@@ -158,20 +163,14 @@ def _entry(
     row = {role: values[n] for role, n in header.columns.items() if n < len(values)}
     if not row.get("audio"):
         raise Refused(f"{where} names no audio file. Fill that cell in, or delete the row.")
-    start, duration = times.read(row.get("start"), "start", where), None
-    if start is not None:  # by itself a duration is a mere note, and often not in seconds
-        if (end := times.read(row.get("end"), "end", where)) is None:
-            duration = times.read(row.get("duration"), "duration", where)
-        else:
-            with suppress(Refused):
-                duration = times.read(row.get("duration"), "duration", where)
-            start, duration = in_seconds(start, end, duration, where)
-    elif row.get("end"):
-        raise Refused(f"{where} has an end, and no start. Give both, or neither.")
+    others = {key: "".join(values[n : n + 1]) for key, n in header.others.items()}
+    timed = others | {name: row.get(role, "") for role, name in header.times.items()}
+    start, duration = read_span(timed, header.times, times.read, where)
     name, speaker = row.get("id") or None, row.get("speaker") or None
     entry = Entry(where, row["audio"], row.get("text"), name, speaker, start, duration)
     entry.language = row.get("language") or None
     if header.channel is not None and header.channel < len(values):
         entry.side = channels.read(values[header.channel])
-    entry.columns = {key: "".join(values[n : n + 1]) for key, n in header.others.items()}
+    entry.columns = others
+    entry.may_be_cut_out = True
     return entry

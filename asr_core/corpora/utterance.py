@@ -53,13 +53,9 @@ class Listing:
 
     key: str
     read: Callable[[], Iterable[Utterance | LeftOut]]
-    # The keys that releases up to 0.5 gave the same manifests, given the `data.*` of an older run.
-    former_keys: Callable[[Mapping[str, Any]], Iterable[str]] = field(
-        default=lambda settings: (), kw_only=True
-    )
 
     def keys_of_version_1(self, settings: Mapping[str, Any]) -> Iterable[str]:
-        return [*self.former_keys(settings), self.key]
+        return [self.key]
 
     def __iter__(self) -> Iterator[Utterance | LeftOut]:
         return iter(self.read())

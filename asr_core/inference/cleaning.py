@@ -10,7 +10,7 @@ import soundfile
 
 from asr_core import files
 from asr_core.audio import Unreadable
-from asr_core.corpora.entry import NAMES, plain
+from asr_core.corpora.columns import is_reserved, plain
 from asr_core.corpora.utterance import Utterance
 from asr_core.data.cuts import ACCESS, Cut, file_of
 from asr_core.errors import Refused
@@ -18,7 +18,6 @@ from asr_core.inference.audit import Checked, load
 from asr_core.inference.table import as_csv
 
 _OURS = ["id", "path", "start", "end", "channel", "speaker", "language", "text"]
-_TAKEN = {name for names in NAMES.values() for name in names.split()}
 _Row = dict[str, str | float]
 
 
@@ -33,7 +32,7 @@ class _Table:
         row: _Row = {}
         for name, value in (utterance.columns or {}).items():
             # Under its own name a column such as `sentence` would be taken for ours.
-            name = f"original_{name}" if plain(name) in _TAKEN else name
+            name = f"original_{name}" if is_reserved(name) else name
             row[name] = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
         said = {"speaker": utterance.speaker, "language": utterance.language}
         row |= {name: value for name, value in said.items() if value}

@@ -82,7 +82,9 @@ def test_ids_tell_files_of_one_name_apart_and_a_repeat_is_left_out(tmp_path):
     rows = ["path,text", "a/1.wav,x", "b/1.wav,", "path,text", "a/1.wav,z"]
     first, second, repeat = read(tmp_path, "\n".join(rows))
     assert (first.id, second.id, second.text) == ("1", "b-1", "")
-    assert "list.csv:5 repeats the id of" in repeat.reason and repeat.reason.endswith(":2")
+    assert "list.csv:5 repeats the id and the audio of" in repeat.reason and repeat.reason.endswith(
+        ":2"
+    )
 
 
 def test_times_and_columns_of_other_names_are_read(tmp_path):

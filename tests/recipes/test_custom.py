@@ -53,7 +53,7 @@ def test_preparation_names_what_it_leaves_out_and_warns_of_leaks(run, tmp_path):
         "train: 22 utterances, 0.01 h; 5 left out",
         "1-1-0001.flac: No such file",
         "1-1-0002.flac: Format not recognised",
-        "all.csv:26 repeats the id of",
+        "all.csv:26 repeats the id and the audio of",
         "left out short: its text is too long",
         "left out long: its 41.00 s are outside",
         "test: 1 of its 1 utterances are also in the training set, so its WER will be too good",
