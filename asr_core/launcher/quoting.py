@@ -9,11 +9,21 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
 _OVERRIDE = re.compile(r"(\+*[\w.]+=)(?:\[([^\[\]]*)\]|([^\[{'\"].*))")
+_PATTERN = re.compile(r"(\+*text\.remove=)(.+)", re.DOTALL)
 _ITEM = re.compile(r"""\s*(?:('[^']*'|"[^"]*")|([^,]+?))\s*(?:,|\Z)""")
 
 
 def with_quotes(argument: str) -> str:
-    """Quote the values of an override that Hydra would reject for a ~, an accent or the like."""
+    """Quote the values of an override that Hydra would reject for a ~, an accent or the like.
+
+    A regular expression is quoted whole, since Hydra would take its backslashes for its own.
+    """
+    if match := _PATTERN.fullmatch(argument):
+        key, pattern = match.groups()
+        is_quoted = pattern.startswith(("'", '"')) and _parses(argument)
+        if is_quoted or pattern == "null":
+            return argument
+        return key + QuotedString(pattern, Quote.single).with_quotes()
     if not (match := _OVERRIDE.fullmatch(argument)):
         return argument
     key, listed, plain = match.groups()
