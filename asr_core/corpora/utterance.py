@@ -1,6 +1,6 @@
 """What a corpus says about an utterance."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -53,9 +53,6 @@ class Listing:
 
     key: str
     read: Callable[[], Iterable[Utterance | LeftOut]]
-
-    def keys_of_version_1(self, settings: Mapping[str, Any]) -> Iterable[str]:
-        return [self.key]
 
     def __iter__(self) -> Iterator[Utterance | LeftOut]:
         return iter(self.read())

@@ -6,9 +6,8 @@ import pytest
 import torch
 from lhotse import CutSet, Recording, SupervisionSegment
 
-from asr_core import files
 from asr_core.corpora import ReadOptions, read_corpus
-from asr_core.data import Augmentation, DataConfig, Listing, Utterance, prepare_set
+from asr_core.data import Augmentation, DataConfig, Utterance, prepare_set
 from asr_core.data.features import FeatureConfig, FeatureExtractor
 from asr_core.data.loading import load
 from asr_core.data.plan import item_at
@@ -64,28 +63,3 @@ def test_a_changed_column_prepares_anew_and_an_odd_one_is_refused(corpus, config
     assert [prepared(1), prepared([2])] == [[{"x": 1}], [{"x": [2]}]]
     with pytest.raises(Refused, match="columns of a"):
         prepared({3})
-
-
-def test_a_set_from_before_0_3_gets_its_columns_and_keeps_its_utterances(
-    tmp_path, own_corpus, config
-):
-    paths = [audio_of(own_corpus, f"1-1-000{n}") for n in range(3)]
-    rows = "".join(f"{path},do,{n}\n" for n, path in enumerate([paths[0], "lost.flac", *paths[1:]]))
-    (tmp_path / "list.csv").write_text("path,text,n\n" + rows)
-    listing = listed(tmp_path / "list.csv")
-    bare = Listing(listing.key, lambda: (Utterance(x.id, x.audio, x.text) for x in listing))
-    old = prepare_set(config, "dev", bare)
-    info = files.read_json(old.folder / "info.json")
-    del info["columns"]
-    files.write_json(old.folder / "info.json", info)
-    (old.folder / "checksums.json").unlink()
-    before = (old.folder / "cuts.jsonl").read_bytes()
-    paths[1].unlink()
-    new = prepare_set(config, "dev", listing)
-    assert [new.about(row).columns for row in range(3)] == [{"n": n} for n in "023"]
-    assert (new.fingerprint, list(new.left_out())) == (old.fingerprint, list(old.left_out()))
-    assert (old.folder / "cuts.jsonl").read_bytes() == before
-
-
-def test_weights_are_no_part_of_the_key_of_what_0_2_has_prepared():
-    assert "weights" not in str(DataConfig())
