@@ -63,6 +63,7 @@ class Reporter:
             **verdict.counts,
             "best_by": ranking.by,
             "higher_is_better": ranking.higher_is_better,
+            "text_rules": verdict.text_rules,
         }
         message = f"step {step}  {self._dev_name}: {verdict.summary}"
         self.records.validation(step, verdict.scores, details, message, verdict.samples)
