@@ -15,8 +15,6 @@ log = logging.getLogger(__name__)
 CHECKSUMS = "checksums.json"
 ALWAYS_READ_BYTES = 256 << 20  # a larger file is trusted while it has its size and its time
 
-Check = Callable[[Path], object]
-
 
 class Unwritable(Refused):
     """Something must be made in a folder that can only be read."""
@@ -26,7 +24,6 @@ def make_once(
     folder: Path,
     name: str,
     write: Callable[[Path], object],
-    check: object = None,
     *,
     is_current: Callable[[Path], bool] = lambda path: True,
 ) -> Path:

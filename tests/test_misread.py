@@ -9,11 +9,10 @@ import soundfile
 
 from asr_core.data.sets import find_training_set
 from tests.support import FIXTURES, ROOT, Run, assert_identical
+from tests.test_releases import SMALL
 
 CUSTOM = ROOT / "recipes/custom"
-OPTIONS = {"data__train": "[tones/all.csv]", "data__dev": None, "data__test": None}
-OPTIONS |= {"model__dropout": 0, "model__dim": 8, "model__hidden_dim": 8, "model__layers": 1}
-OPTIONS |= {"model__subsampling_channels": 2, "model__shallow_start": False}
+TABLE = {"data__train": "[tones/all.csv]", "data__dev": None, "data__test": None}
 CHINESE = {"DO": "多", "RE": "来", "MI": "米", "FA": "发", " ": ""}
 
 
@@ -27,7 +26,7 @@ def tone_rows(folder, corpus):
 
 def run_on(folder, rows, **options):
     (folder / "tones/all.csv").write_text("\n".join(["path,text", *rows]), encoding="utf-8")
-    return Run(folder, None, CUSTOM / "train.py", **OPTIONS | options)
+    return Run(folder, None, CUSTOM / "train.py", **TABLE | SMALL | options)
 
 
 def misread_run(folder, corpus):
@@ -125,13 +124,17 @@ def test_a_finished_run_is_left_as_it_is(tmp_path, corpus):
     assert (run.exp_dir / "sets.json").read_text() == record
 
 
-@pytest.mark.parametrize("change", ["text", "added row", "removed row", "audio", "filter", "seed"])
+@pytest.mark.parametrize(
+    "change", ["text", "word", "added row", "removed row", "audio", "filter", "seed"]
+)
 def test_what_the_user_has_changed_is_refused_also_beside_a_correction(tmp_path, corpus, change):
     run = restored(marked_run(tmp_path, corpus), "markers-0.9.0")
     table = tmp_path / "tones/all.csv"
     rows = table.read_text().splitlines()
     if change == "text":
         rows[1] = rows[1].replace("FA", "DO")
+    elif change == "word":
+        rows[1] = rows[1].replace("FA FA", "FA")
     elif change == "added row":
         rows.append("1-1-0015.flac,DO")
     elif change == "removed row":
@@ -141,6 +144,16 @@ def test_what_the_user_has_changed_is_refused_also_beside_a_correction(tmp_path,
     else:
         run.overrides |= {"seed": 1} if change == "seed" else {"data.min_seconds": 1.02}
     table.write_text("\n".join(rows))
+    assert "checkpoint.reset_dataloader=true" in run.here(expect=2).output
+
+
+def test_an_edit_is_refused_without_the_former_set_if_nothing_can_have_been_misread(
+    tmp_path, own_corpus
+):
+    run = Run(tmp_path, own_corpus, **SMALL)
+    shutil.copytree(FIXTURES / "recipes-0.9.0/librispeech/step-00000004", run.checkpoint(4))
+    listing = own_corpus / "train/1/1/1-1.trans.txt"
+    listing.write_text(listing.read_text().replace("DO", "RE", 1))
     assert "checkpoint.reset_dataloader=true" in run.here(expect=2).output
 
 

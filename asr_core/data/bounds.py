@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from asr_core.data import review
 from asr_core.data.config import DataConfig
 from asr_core.data.indexing import FILTERED, TOO_WORDY
 from asr_core.data.manifest import LEFT_OUT, Manifest
@@ -21,7 +22,8 @@ def require_texts(data: DataConfig, train: Manifest) -> None:
             f"{len(empty)} of the {len(train)} training utterances have an empty text, such as "
             f"{train.id(int(empty[0]))}, and would be trained as silence. That is "
             f"{len(empty) / len(train):.0%}, more than data.max_empty={data.max_empty:g} allows. "
-            "Transcribe or remove those rows. If they do hold no speech, raise data.max_empty."
+            f"{train.folder / review.LIST} lists them. Transcribe or remove those rows. If they "
+            "do hold no speech, raise data.max_empty."
         )
 
 

@@ -2,6 +2,7 @@
 
 import math
 import os
+import shutil
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -17,7 +18,7 @@ from asr_core import files, kept, threads
 from asr_core.audio import Unreadable
 from asr_core.corpora.paths import locate
 from asr_core.corpora.utterance import LeftOut, Place, Utterance
-from asr_core.data import commands, manifest, recordings
+from asr_core.data import commands, manifest, recordings, review
 from asr_core.data.cuts import DAMAGED, OUTSIDE, Cut, CutMaker, files_of, needs_ffmpeg
 from asr_core.data.manifest import INFO, LEFT_OUT, Manifest
 from asr_core.errors import Refused
@@ -51,7 +52,9 @@ def write_set(
     began = time.time_ns()
     uses_ffmpeg = False
 
-    def kept_cuts(note: Callable[[str], object], inputs: _Inputs) -> Iterator[Cut]:
+    def kept_cuts(
+        note: Callable[[str], object], inputs: _Inputs, texts: review.Review
+    ) -> Iterator[Cut]:
         nonlocal uses_ffmpeg
         pairs = with_cuts(utterances, make_cut, without or {})
         for each, cut in tqdm(pairs, name, unit=" utterances", leave=False, disable=None):
@@ -60,19 +63,25 @@ def write_set(
                     unreadable[each.id] = _details(each, cut, began)
                 note(tally.leave_out(each, cut.cause, cut.reason, _stated_seconds(each)))
                 continue
+            assert isinstance(each, Utterance)
             inputs.note(each, cut)
             seconds = cut["duration"]
             if keeps(seconds):
                 _check_length(name, cut)
                 tally.keep(seconds)
+                texts.add(each.id, each.text)
                 uses_ffmpeg = uses_ffmpeg or needs_ffmpeg(cut)
                 yield cut
             else:
                 reason = f"its {seconds:.2f} s are outside data.min_seconds and data.max_seconds"
                 note(tally.leave_out(each, FILTERED, reason, seconds))
 
-    with (folder / LEFT_OUT).open("w", encoding="utf-8") as notes, _Inputs(folder) as inputs:
-        fingerprint = manifest.write_manifest(folder, kept_cuts(notes.write, inputs))
+    with (
+        (folder / LEFT_OUT).open("w", encoding="utf-8") as notes,
+        _Inputs(folder) as inputs,
+        review.Review(folder) as texts,
+    ):
+        fingerprint = manifest.write_manifest(folder, kept_cuts(notes.write, inputs, texts))
     filtered = tally.causes[FILTERED]
     info = {
         "version": manifest.VERSION,
@@ -135,12 +144,12 @@ class _Inputs(ExitStack):
         self._commands = self.enter_context((folder / commands.LIST).open("w"))
         self._last: list[Path] = []
 
-    def note(self, each: Utterance | LeftOut, cut: Cut) -> None:
+    def note(self, each: Utterance, cut: Cut) -> None:
         paths = files_of(cut)
         if paths == self._last:
             return
         self._last = paths
-        if isinstance(each, Utterance) and each.command:
+        if each.command:
             self._commands.write(commands.describe(each.command, each.audio, paths[0]))
         else:
             self._recordings.writelines(map(recordings.describe, paths))
@@ -184,6 +193,8 @@ def write_without(folder: Path, whole: Manifest, reasons: dict[int, str]) -> Non
     info["causes"] = info["causes"] | {TOO_WORDY: len(reasons)}
     info["seconds_left_out"] = info["seconds_left_out"] | {TOO_WORDY: seconds}
     files.write_json(folder / INFO, info)
+    for name in (review.LIST, review.SUMMARY):
+        shutil.copyfile(whole.folder / name, folder / name)
     notes = chain(whole.left_out(), ((whole.id(row), reason) for row, reason in reasons.items()))
     files.write_text(folder / LEFT_OUT, "".join(f"{name}\t{reason}\n" for name, reason in notes))
 

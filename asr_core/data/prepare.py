@@ -13,7 +13,7 @@ from pathlib import Path
 from asr_core import files, kept
 from asr_core.corpora.split import DrawnListing
 from asr_core.corpora.utterance import Listing, Utterance
-from asr_core.data import bounds, indexing, manifest, pins
+from asr_core.data import bounds, indexing, manifest, pins, review
 from asr_core.data.augment import Augmentation
 from asr_core.data.config import DataConfig
 from asr_core.data.manifest import Manifest
@@ -190,7 +190,7 @@ def _identity(each: Utterance, keeps_part: bool) -> bytes:
     source = str(each.audio.absolute()), each.command, each.features, *each._place
     span = each.start, each.duration, each.channel
     rest = json.dumps([source, span, each.part if keeps_part else None], default=str)
-    return (said + rest).encode()
+    return (said + rest + ascii(review.key_of(each.text))).encode()
 
 
 def _announce(name: str, prepared: Manifest) -> Manifest:
@@ -206,6 +206,7 @@ def _announce(name: str, prepared: Manifest) -> Manifest:
         )
     for utterance, reason in islice(prepared.left_out(), _MOST_LISTED):
         log.warning(f"{name}: left out {utterance}: {reason}")
+    review.announce(name, prepared.folder)
     return prepared
 
 
@@ -227,7 +228,8 @@ def _check_ids(name: str, utterances: Sequence[Utterance], data: DataConfig) -> 
 
 def _alignable(train: Manifest, tokenizer: Tokenizer, frame_rate: float) -> Manifest:
     # A set is made again under the same name if its recordings change, but not their lengths.
-    contents = [files.sha256(train.folder / x) for x in (manifest.INFO, manifest.LINE_CHECKSUMS)]
+    names = manifest.INFO, manifest.LINE_CHECKSUMS
+    contents = [files.sha256(train.folder / name) for name in names]
     key = hashlib.sha256(json.dumps([contents, frame_rate]).encode() + tokenizer.model)
     folder = train.folder.with_name(f"{train.folder.name}-{key.hexdigest()[:8]}")
 

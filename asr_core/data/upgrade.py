@@ -10,11 +10,13 @@ only to tell whether that has given the same data. If not, a run goes on with th
 unless it is the user who has changed them.
 """
 
+import csv
 import errno
 import json
 import os
+import re
 import unicodedata
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -25,7 +27,7 @@ import yaml
 
 from asr_core import audio, files
 from asr_core.audio import Header, Source, Unreadable
-from asr_core.data import manifest, pins, plan
+from asr_core.data import manifest, pins, plan, review
 from asr_core.data.cuts import Cut, file_of, needs_ffmpeg, place_of
 from asr_core.data.manifest import CUTS, INFO, LEFT_OUT, Manifest, about
 from asr_core.data.noise import NoiseMixer
@@ -150,9 +152,11 @@ class _ReleasedRun:
             return self._other_audio("train", then, data.train) or self._other_noise(data)
         if self._has_other_choices(settings):
             return None
-        if then is None:
+        if then:
+            return self._other_rows(then, data, settings["text"]["remove"])
+        if any(_may_be_misread(each, self._version("train")) for each in _sets_of_the_list(data)):
             return "its ids, lengths or texts differ, and the former set is not there to compare"
-        return self._other_rows(then, data)
+        return None
 
     def dev_correction(self, dev: Manifest, *, is_likely: bool) -> str | None:
         pin = self._record.get("dev")
@@ -162,7 +166,9 @@ class _ReleasedRun:
         else:  # any set of that time may be the run's
             is_other = then is None and (is_likely or any(self._sets("dev")))
         if is_other:
-            return "its ids, lengths or texts differ"
+            count = self._count_trained_on(dev)
+            leak = f", and the run has been trained on {count} of its {len(dev)} utterances"
+            return "its ids, lengths or texts differ" + (leak if count else "")
         lacked = pin["unreadable"] if pin else then and then.info["unreadable"]
         if lacked and dev.is_drawn:
             return f"{next(iter(lacked))} has no audio, and no longer counts as errors"
@@ -196,6 +202,12 @@ class _ReleasedRun:
         alike = (each for each in self._sets(name) if each.info.get("fingerprint") == fingerprint)
         return next((each for each in alike if each.is_whole()), None)
 
+    def _count_trained_on(self, dev: Manifest) -> int:
+        """A split that is drawn from corrected rows can hold out what was not held out before."""
+        then = self._find("train", self._fingerprint) if dev.is_drawn else None
+        ids = set(map(dev.id, range(len(dev))))
+        return sum(cut["id"] in ids for cut in then.cuts()) if then else 0
+
     def _has_other_choices(self, settings: Mapping[str, Any]) -> bool:
         then = self.checkpoint.config
         pairs = [(then["data"].get(key), settings["data"].get(key)) for key in _CHOICES]
@@ -226,11 +238,12 @@ class _ReleasedRun:
                     return f"{path.name} is now among the noise"
         return None
 
-    def _other_rows(self, then: _ReleasedSet, data: TrainingData) -> str | None:
+    def _other_rows(self, then: _ReleasedSet, data: TrainingData, remove: str | None) -> str | None:
         """Return an example of a correction; None if any difference is of the user's making."""
         if not self._has_as_many_entries(then, data):
             return None
-        sets = (data.train, data.dev) if data.dev.is_drawn else (data.train,)
+        sets = _sets_of_the_list(data)
+        transcripts = _Transcripts(sets, remove)
         rows = {each.id(row): (each, row) for each in sets for row in range(len(each))}
         names = {each.audio_path(row).name for each, row in rows.values()}
         left_out = {name for each in sets for name, _ in each.left_out()}
@@ -243,7 +256,10 @@ class _ReleasedRun:
                 continue
             prepared, row = rows.pop(name)
             now = prepared.entry(row)
-            if not _is_reread(before, now, self._version("train")):
+            is_same_audio = _is_same_audio(before, now, self._version("train"))
+            # Where times have come to be read, an id made from them may pass to another row.
+            has_new_times = _is_whole(before) and not _is_whole(now)
+            if not (is_same_audio and (has_new_times or transcripts.is_unedited(before, now))):
                 return None
             example = example or _describe(before, now)
         added = (name for name, (prepared, _) in rows.items() if prepared is data.train)
@@ -269,6 +285,11 @@ def _of_version_1(pin: Pin) -> Pin:
     return Pin(pin.fingerprint, pin.listed, unreadable, is_decoded=False)
 
 
+def _sets_of_the_list(data: TrainingData) -> list[Manifest]:
+    """Return the sets among which the rows of `data.train` have been divided."""
+    return [data.train, data.dev] if data.dev.is_drawn else [data.train]
+
+
 def _count_entries(prepared: Manifest) -> int:
     return len(prepared) + sum(1 for _ in prepared.left_out())
 
@@ -278,12 +299,54 @@ def _has_opposed_channels(cut: Cut) -> bool:
     return not isinstance(samples, Unreadable) and audio.polarities(samples).min() < 0
 
 
-def _is_reread(before: Cut, now: Cut, version: int) -> bool:
+def _may_be_misread(prepared: Manifest, version: int) -> bool:
+    """Whether a set has anything that an earlier release may have read otherwise."""
+    summary = files.read_json(prepared.folder / review.SUMMARY)
+    if not summary["rules"] or summary["tallies"].keys() - {"text.case", "empty"}:
+        return True
+    if any(count for cause, count in prepared.info["causes"].items() if cause != "missing audio"):
+        return True
+    for cut in map(prepared.entry, range(len(prepared))):
+        said = about(cut)
+        is_plain = _is_whole(cut) and cut["channel"] == 0
+        was_repeated = cut["id"].endswith(f"-{file_of(cut).stem}")
+        if not is_plain or was_repeated or said.language or (said.speaker and prepared.is_drawn):
+            return True
+        if version == 1 and (needs_ffmpeg(cut) or not said.text.isascii()):
+            return True
+    return False
+
+
+class _Transcripts:
+    """Tells an edited transcript from one that the rules treat otherwise.
+
+    The former rules left all letters and digits as they were written, but for `text.remove`.
+    """
+
+    def __init__(self, sets: Sequence[Manifest], remove: str | None) -> None:
+        self._remove = remove
+        self._written: dict[str, str] = {}  # of those from which today's rules may take letters
+        self._is_known = True
+        for prepared in sets:
+            self._is_known &= bool(files.read_json(prepared.folder / review.SUMMARY)["rules"])
+            with (prepared.folder / review.LIST).open(encoding="utf-8-sig", newline="") as file:
+                rows = csv.DictReader(file, dialect="excel-tab")
+                self._written |= {row["id"]: row["written"] for row in rows}
+
+    def is_unedited(self, before: Cut, now: Cut) -> bool:
+        former = _letters(about(before).text)
+        present = _letters(about(now).text)
+        if not self._is_known:  # the recipe has changed the texts after the rules
+            remaining = iter(former)
+            return all(letter in remaining for letter in present)
+        written = self._written.get(review.as_cell(now["id"]), about(now).text)
+        if self._remove:
+            written = re.sub(self._remove, " ", written)
+        return former in (present, _letters(written))
+
+
+def _is_same_audio(before: Cut, now: Cut, version: int) -> bool:
     """Whether one unchanged row and its file can have given both cuts."""
-    # Today's rules remove more than the former ones, but add nothing except signs.
-    letters = iter(_letters(about(before).text))
-    if not all(letter in letters for letter in _letters(about(now).text)):
-        return False
     if "recording" not in before or "recording" not in now:
         return True
     length = before["recording"]["num_samples"]
@@ -292,9 +355,12 @@ def _is_reread(before: Cut, now: Cut, version: int) -> bool:
         return isinstance(claim, Header) and claim.frames == length
     if (before["start"], before["duration"]) == (now["start"], now["duration"]):
         return True
-    was_whole = before["duration"] == before["recording"]["duration"]
     had_no_start = before["start"] == 0 != now["start"]  # its times were in an unknown column
-    return bool(was_whole or had_no_start or (version == 1 and needs_ffmpeg(now)))
+    return bool(_is_whole(before) or had_no_start or (version == 1 and needs_ffmpeg(now)))
+
+
+def _is_whole(cut: Cut) -> bool:
+    return bool(cut["duration"] == cut.get("recording", cut)["duration"])
 
 
 def _letters(text: str) -> str:
