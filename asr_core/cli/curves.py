@@ -21,7 +21,7 @@ _PANELS = {
     "peak_memory_mb": "peak memory (MB)",
 }
 _MARKS = {"resume": ("resume", "o"), "oom": ("out of memory", "X")}
-_DEV_LOSS: dict[str, Any] = {"marker": "s", "markersize": 4, "linewidth": 0.6}
+_DEV_LOSS: dict[str, Any] = {"marker": "s", "markersize": 5, "mec": "k", "lw": 0.8, "zorder": 2.5}
 _MOST_POINTS = 300
 _DASHES = ("-", "--", ":", "-.")
 

@@ -146,14 +146,15 @@ def _single(figure: Figure | None, marks: _Marks, set_name: str | None) -> str:
 
 def _means(figures: list[Figure | None], marks: _Marks, set_name: str | None) -> str:
     """One mean for each kind of figure that can be compared. Outdated ones are in none."""
-    kinds = defaultdict[tuple[str, Ranking], list[Figure]](list)
+    kinds = defaultdict[tuple[str, tuple[str, ...], Ranking], list[Figure]](list)
     for figure in figures:
         if figure and not figure.doubt:
-            kinds[marks.of(figure, set_name), figure.ranking].append(figure)
+            kinds[marks.of(figure, set_name), figure.search, figure.ranking].append(figure)
     cells = []
-    for (mark, _), alike in kinds.items():
+    for (mark, search, _), alike in kinds.items():
         count = f" ({len(alike)} of {len(figures)})" if len(alike) < len(figures) else ""
-        cells.append(_value(alike) + count + _about(alike) + mark)
+        own = "".join(f", {x}" for x in search if any(x not in other for _, other, _ in kinds))
+        cells.append(_value(alike) + count + _about(alike) + own + mark)
     return "; ".join(cells)
 
 

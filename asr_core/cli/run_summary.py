@@ -36,6 +36,7 @@ class Figure:
     data: str | None = None  # identifies the set's audio and texts
     overlap: int | None = 0  # its utterances that were trained on
     undecoded: int = 0
+    search: tuple[str, ...] = ()  # the settings of its decoding, each as key=value
     doubt: str = ""  # why it is not a result of the run as that is now
 
 
@@ -85,16 +86,21 @@ def _best_validation(run: Path, checkpoint: Checkpoint | None) -> Figure | None:
 def _decoded(result: dict[str, Any], checkpoint: Checkpoint | None) -> Figure:
     rate = result.get("rate", "wer")
     overlap = result.get("overlap")
+    settings = result.get("settings", {})
+    search = settings.get("decode", {}) | {"weights": settings.get("weights")}
+    averaged = len(result.get("averaged_steps", ()))
+    search["average"] = max(1, averaged)
     return Figure(
         Ranking(rate),
         result[rate],
         result["step"],
         result.get("text_rules"),
         interval=result.get("interval"),
-        averaged=len(result.get("averaged_steps", ())),
+        averaged=averaged,
         data=result.get("data_identity"),
         overlap=overlap and overlap["utterances"],
         undecoded=result.get("undecoded", 0),
+        search=tuple(f"decode.{key}={value}" for key, value in search.items()),
         doubt=_doubt(result, checkpoint) if checkpoint else "",
     )
 

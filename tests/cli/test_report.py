@@ -93,6 +93,15 @@ def test_rates_under_other_text_rules_or_on_other_sets_are_marked_and_kept_apart
     assert len(marks) == 2 and "±" not in mean["dev WER"]
 
 
+def test_seeds_that_were_searched_differently_are_not_averaged(tmp_path, corpus):
+    runs = seeds(tmp_path, corpus, 2)
+    for beam, run in enumerate(runs, 2):
+        run.here().here("decode.py", decode__method="prefix_beam", decode__beam=beam)
+    greedy, searched = (row["dev WER"] for row in report(tmp_path, *runs)[1])
+    assert "±" in greedy and "±" not in searched
+    assert re.findall(r"decode\.\w+=\w+", searched) == ["decode.beam=2", "decode.beam=3"]
+
+
 def test_runs_with_other_code_are_no_seeds_but_a_comment_is_no_other_code(tmp_path, corpus):
     fork = shutil.copytree(RECIPE, tmp_path / "librispeech", ignore=shutil.ignore_patterns("*.pyc"))
     source = (fork / "model.py").read_text()
