@@ -12,7 +12,6 @@ from asr_core.audio import Unreadable
 from asr_core.corpora import ReadOptions, read_corpus
 from asr_core.corpora.entry import NOTE
 from asr_core.corpora.utterance import LeftOut, Utterance
-from asr_core.data import manifest
 from asr_core.data.cuts import Cut, CutMaker
 from asr_core.data.sources import decoded, to_lhotse
 from asr_core.decoding import forced
@@ -76,7 +75,7 @@ class Auditor:
             raise Refused(f"{path} has no utterance that can be checked ({why}).")
 
     def _items(self, path: Path, options: ReadOptions, scratch: Path) -> Iterator[Window | Checked]:
-        make_cut = CutMaker(scratch, version=manifest.VERSION)
+        make_cut = CutMaker(scratch)
         for each in read_corpus([path], _AS_WRITTEN, options).read():
             finding = Finding(each.id, None, each.text or "", "")
             if isinstance(each, LeftOut):
