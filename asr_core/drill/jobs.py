@@ -46,7 +46,7 @@ class Job:
         return [str(self.script), *self.overrides, *overrides, *ours]
 
     def start(self, *overrides: str) -> Process:
-        """`overrides` are for this start alone."""
+        """`overrides` are named at this start alone, but the run keeps its experiment's."""
         self.output.parent.mkdir(parents=True, exist_ok=True)
         self._output_from = self.output.stat().st_size if self.output.exists() else 0
         self.process = self.spawn(self.arguments(*overrides))

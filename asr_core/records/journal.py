@@ -44,6 +44,7 @@ _OUR_NAMES = frozenset(
         "time",
         "message",
         "best_by",
+        "text_rules",
         "higher_is_better",
     ]
 ) | {f"{part}_seconds" for part in PARTS}

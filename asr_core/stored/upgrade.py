@@ -17,8 +17,8 @@ FORMAT_VERSION = 6
 
 # The settings that a release may have left out, each with the value that stands for what it did.
 _ADDED_SETTINGS: dict[str, dict[str, Any]] = {
-    "data": {"weights": None},
-    "text": {"language": None},
+    "data": {"weights": None, "max_empty": 1.0, "max_left_out": 1.0},
+    "text": {"language": None, "markers": "remove", "replace": None},
     "train": {"best_by": "auto", "ema_decay": None, "accelerate": False},
     "optim": {"target": None, "args": {}, "groups": []},
     "schedule": {"target": None, "args": {}},

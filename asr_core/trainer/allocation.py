@@ -66,7 +66,9 @@ def allocate(
         )
     memory.remedy = copies.remedy(optimization.gradients.flat.nbytes / MB)
     trained = Trained(model, optimization, extra)
-    events = restore.restore_the_rest(cfg, origin, weights, trained, beginning.state)
+    events = restore.restore_the_rest(
+        cfg, origin, weights, trained, beginning.state, beginning.data_change
+    )
     extra.check()  # which also finds what no checkpoint could hold
     state = beginning.state
     state.given = cfg.given.state_dict() if cfg.given else None

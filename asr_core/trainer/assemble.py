@@ -98,7 +98,15 @@ def assemble(
     model, objective = trained.model, partial(loss, **trained.extra.objects)
     rate = rate_of(data.dev)
     measure = Measure(
-        model, objective, own, data.tokenizer, cfg.precision, group.device, cfg.seed, rate
+        model,
+        objective,
+        own,
+        data.tokenizer,
+        cfg.precision,
+        group.device,
+        cfg.seed,
+        rate,
+        text_rules=cfg.text.description,
     )
     if state.best_by == "auto":
         state.best_by = cfg.train.best_by = rate.name if measure.gives_text else "wer"
