@@ -39,10 +39,12 @@ class Tokenizer:
     def train(cls, texts: Iterable[str], config: TokenizerConfig) -> "Tokenizer":
         """Learn the pieces of `texts`. Too little text gives a smaller vocabulary."""
         model = io.BytesIO()
+        # The trainer would skip a marker that is spelt like its own piece, and lack its letters.
+        spelt = (text.replace("<unk>", "<unk >") for text in texts)
         sentencepiece.set_random_generator_seed(0)
         try:
             sentencepiece.SentencePieceTrainer.train(
-                sentence_iterator=iter(texts),
+                sentence_iterator=spelt,
                 model_writer=model,
                 model_type=config.kind,
                 vocab_size=100_000 if config.kind == "char" else config.vocab_size,

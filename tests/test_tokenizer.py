@@ -50,3 +50,10 @@ def test_a_tokenizer_of_given_symbols_keeps_their_order_and_has_no_leading_space
     tokenizer = Tokenizer.of_symbols(["</s>", "\u2581", "B", "A", "CH"])
     assert tokenizer.encode("AB CHA?") == [6, 5, 4, 7, 6, 2]
     assert tokenizer.decode([4, 6, 3, 4, 4, 7, 4]) == "A CH"
+
+
+@pytest.mark.parametrize("kind", ["char", "unigram", "bpe"])
+def test_a_kept_marker_that_is_spelt_like_the_unknown_piece_is_learnt(kind):
+    tokenizer = Tokenizer.train(["go <unk>"], TokenizerConfig(kind=kind))
+    tokens = tokenizer.encode("go <unk>")
+    assert UNKNOWN not in tokens and tokenizer.decode(tokens) == "go <unk>"
