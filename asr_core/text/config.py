@@ -118,7 +118,7 @@ def _pairs_of(value: object) -> list[list[str]]:
         path = Path(value).expanduser()
         require(path.is_file(), "text.replace", value, "a file of pairs that exists")
         return read_pairs(path)
-    pairs = list(value) if isinstance(value, list | tuple) else [value]
+    pairs: list[Any] = list(value) if isinstance(value, list | tuple) else [value]
     for pair in pairs:
         is_pair = isinstance(pair, list | tuple) and [type(x) for x in pair] == [str, str]
         require(is_pair and bool(pair[0].strip()), "text.replace", value, "a file of pairs")
