@@ -23,7 +23,7 @@ _ROUTINE_RULES = ("text.punctuation", "text.case")  # They change most rows, so 
 _FINDINGS = {
     "kept markers": "with markers, which are learnt as they are (text.markers)",
     "parentheses": "with words in parentheses, which are taken for speech",
-    "brackets": "with a bracket that is no marker's",
+    "brackets": "with half a marker, whose words are taken for speech",
     "digits": "with digits, which text.replace can spell out",
     "signs": "with signs that are spoken, which text.replace can spell out",
     "rare characters": "with rare characters",
@@ -32,8 +32,7 @@ _FINDINGS = {
 }
 _DIGITS = regex.compile(r"\p{Nd}+(?:[.,]\p{Nd}+)*")
 _SIGNS = regex.compile(rf"[{SPOKEN_SIGNS}\p{{Sc}}\p{{Sm}}°]|(?<!\S)-(?=\d)|(?<=\d)/(?=\d)")
-_BRACKETS = regex.compile(r"[\[\]]|<(?=\p{L})|(?<=\p{L})>")
-_NEVER_RARE = regex.compile(rf"(?V1)[A-Za-z0-9' {SPOKEN_SIGNS}{UNSPACED}]")
+_NEVER_RARE = regex.compile(rf"(?V1)[A-Za-z0-9' {SPOKEN_SIGNS}\p{{Sc}}\p{{Sm}}{UNSPACED}]")
 _MOST_ROWS_OF_A_RARE_CHARACTER = 3
 _LARGEST_SHARE_OF_A_RARE_CHARACTER = 0.01
 _MOST_COUNTED = 10_000
@@ -75,7 +74,7 @@ class Review(ExitStack):
         if isinstance(text, Normalized):
             self._add_changes(name, text)
             speech = self._add_markers(name, text)
-        for kind, pattern in (("brackets", _BRACKETS), ("digits", _DIGITS), ("signs", _SIGNS)):
+        for kind, pattern in (("digits", _DIGITS), ("signs", _SIGNS)):
             if found := pattern.findall(speech):
                 self._note(kind, name, text, found, _excerpt(speech, speech.find(found[0])))
         if not text:
@@ -90,6 +89,8 @@ class Review(ExitStack):
     def _add_changes(self, name: str, text: Normalized) -> None:
         self._rules |= dict.fromkeys(text.rules)
         for rule, before, after, found in text.changes:
+            if rule == "text.punctuation":  # a sign that is spoken in this corpus would show here
+                found = tuple(sorted(set(before) - set(after) - {" "}))
             example = "" if rule in self._tallies else _difference(before, after)
             self._note(rule, name, text, list(found), example)
 
@@ -98,6 +99,9 @@ class Review(ExitStack):
         if text.asides:
             where = text.written.find(text.asides[0])
             self._note("parentheses", name, text, list(text.asides), _excerpt(text.written, where))
+        if text.brackets:
+            where = text.written.find(text.brackets[0])
+            self._note("brackets", name, text, list(text.brackets), _excerpt(text.written, where))
         if not text.markers or "text.markers" in text.rules:
             return text
         self._note("kept markers", name, text, list(text.markers), _excerpt(text, 0))
@@ -169,14 +173,15 @@ def key_of(text: str) -> str:
 
 def as_cell(text: str) -> str:
     """Keep a spreadsheet from taking a text for a formula, a number or a date."""
-    is_at_risk = text.lstrip().startswith(("=", "+", "-", "@")) or regex.fullmatch(r"[\W\d]+", text)
-    return f"'{text}" if is_at_risk else text
+    is_formula = text.lstrip().startswith(("=", "+", "-", "@"))
+    is_number = regex.fullmatch(r"\W*+\d[\W\d]*", text)
+    return f"'{text}" if is_formula or is_number else text
 
 
 def _of(tally: dict[str, Any]) -> str:
     """Describe the commonest finds, and an example."""
     found = Counter(tally["found"])
-    shown = [f"{_excerpt(each, 0)} x{count}" for each, count in found.most_common(_MOST_SHOWN)]
+    shown = [f"{_excerpt(each, 0)!r} x{count}" for each, count in found.most_common(_MOST_SHOWN)]
     if len(found) > _MOST_SHOWN:
         shown.append("...")
     finds = f": {', '.join(shown)}" if shown else ""

@@ -82,18 +82,17 @@ class TextConfig:
         draft.apply("HTML", markers.without_html(draft.text))
         if self.replace:
             draft.apply("text.replace", *self._replacer(draft.text))
-        parts = markers.split(draft.text, recurring)
-        found = parts[1::2]
-        asides = [aside for speech in parts[::2] for aside in markers.asides(speech)]
+        found = markers.split(draft.text, recurring)
+        parts = list(found)
         if self.markers == "remove":
-            parts = [markers.join_speech(parts[::2])]
-            draft.apply("text.markers", parts[0], found)
+            parts = [markers.join_speech(found[::2])]
+            draft.apply("text.markers", parts[0], found[1::2])
         if self.punctuation == "remove":
             parts[::2] = [punctuation.remove(x, self._code(language)) for x in parts[::2]]
             draft.apply("text.punctuation", " ".join(parts))
         if self.case != "keep":
             draft.apply("text.case", self.in_case(draft.text, language))
-        return draft.finish(self.key, found, asides)
+        return draft.finish(self.key, found)
 
     def in_case(self, text: str, language: str | None = None) -> str:
         if self.case == "keep":

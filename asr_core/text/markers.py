@@ -25,6 +25,7 @@ _CANDIDATE = regex.compile(
       (?! [\w--{UNSPACED}] )
     """
 )
+_STRAY_BRACKET = regex.compile(r"[\[\]<>](?<=[\[\]]|(?<!<)<(?=\p{L})|\p{L}>(?!>))")
 _TAG = regex.compile(r"(?=.*\p{L})[\w\s'\u2019-]+")
 _ENDS_A_SENTENCE = regex.compile(r"(?r)(?:\A|[\p{Sentence_Terminal}\u2026\]>)])[^\w,;]*\Z")
 _GOES_ON = regex.compile(r"\s*[\p{Ll}\p{Terminal_Punctuation}]")
@@ -73,6 +74,11 @@ def join_speech(speech: list[str]) -> str:
 def asides(speech: str) -> list[str]:
     """Return what stands in parentheses in a text whose markers have been taken out."""
     return [match[0] for match in _candidates(speech)]
+
+
+def stray_brackets(speech: str) -> list[str]:
+    """Return the halves of markers in a text whose whole ones have been taken out."""
+    return _STRAY_BRACKET.findall(speech)
 
 
 def recurring_tags(texts: Iterable[str]) -> set[str]:

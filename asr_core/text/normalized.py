@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
+from asr_core.text import markers
+
 
 class Change(NamedTuple):
     rule: str
@@ -20,12 +22,13 @@ class Normalized(str):
     Any string that is derived from it is a plain one again.
     """
 
-    __slots__ = ("asides", "changes", "key", "markers", "rules")
+    __slots__ = ("asides", "brackets", "changes", "key", "markers", "rules")
     key: str  # of the settings
     rules: tuple[str, ...]  # all that were applied, in their order
     changes: tuple[Change, ...]
     markers: tuple[str, ...]  # whether they were removed or kept
     asides: tuple[str, ...]  # what stood in parentheses, and was taken for speech
+    brackets: tuple[str, ...]  # those that open or close no marker
 
     @property
     def written(self) -> str:
@@ -48,13 +51,16 @@ class Draft:
             self._changes.append(Change(rule, _tidy(self.text), _tidy(text), tuple(found)))
         self.text = text
 
-    def finish(self, key: str, markers: Iterable[str], asides: Iterable[str]) -> Normalized:
+    def finish(self, key: str, parts: list[str]) -> Normalized:
+        """`parts` are what `markers.split` gave."""
+        speech = " ".join(parts[::2])
         result = Normalized(_tidy(self.text))
         result.key = sys.intern(key)
         result.rules = _shared(*self._rules)
         result.changes = tuple(self._changes)
-        result.markers = tuple(markers)
-        result.asides = tuple(asides)
+        result.markers = tuple(parts[1::2])
+        result.asides = tuple(markers.asides(speech))
+        result.brackets = tuple(markers.stray_brackets(speech))
         return result
 
 

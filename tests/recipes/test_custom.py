@@ -5,6 +5,8 @@ import pytest
 import soundfile
 import yaml
 
+from asr_core.data import Manifest
+from asr_core.text import TextConfig
 from tests.support import ROOT, Run, asr
 
 CUSTOM = ROOT / "recipes" / "custom"
@@ -49,6 +51,7 @@ def test_preparation_names_what_it_leaves_out_and_warns_of_leaks(run, tmp_path):
     (folder / "a.csv").write_text("id,path,text\nother,1-1-0005.flac,zoë\n")
     (folder / "b.csv").write_text("path,text\nlong.wav,do\n")
     sets = {"data__dev": "['my recordings/b.csv']", "data__test": "['my recordings/a.csv']"}
+    sets["data__max_left_out"] = 1
     for words in (
         "train: 22 utterances, 0.01 h; 5 left out",
         "1-1-0001.flac: No such file",
@@ -81,3 +84,31 @@ def test_without_data_the_message_says_what_to_give(run):
     assert (
         "in a CSV file" in run.here(recipe=CUSTOM, expect=2, data__train="['my recordings']").output
     )
+
+
+def test_markers_go_and_signs_stay_unless_rules_from_the_command_say_otherwise(run, tmp_path):
+    def texts(**rules):
+        shutil.rmtree(tmp_path / "data", ignore_errors=True)
+        run.here("prepare.py", recipe=CUSTOM, **rules)
+        (folder,) = tmp_path.glob("data/prepared/custom/dev-*/cuts.jsonl")
+        return list(Manifest(folder.parent).texts())
+
+    (tmp_path / "my recordings/dev.csv").write_text(
+        "path,text\n1-1-0000.flac,[noise] 5% (laughs) <i>or</i> # (so to speak).\n"
+    )
+    (tmp_path / "pairs.csv").write_text("%,percent\n#,hash\n")
+    run.overrides["data.dev"] = "['my recordings/dev.csv']"
+    assert texts() == ["5% OR # SO TO SPEAK"]
+    assert texts(text__markers="keep") == ["[NOISE] 5% (LAUGHS) OR # SO TO SPEAK"]
+    assert texts(text__remove=r"\(.*?\)", text__replace="pairs.csv") == ["5 PERCENT OR HASH"]
+    assert "dev: text.remove changed 1 of 1" in run.output
+
+
+def test_a_run_and_its_export_keep_their_pairs_when_the_file_is_gone(run, tmp_path):
+    (tmp_path / "pairs.csv").write_text("do,ut\n/,over\n")
+    run.here(recipe=CUSTOM, text__replace="pairs.csv")
+    (tmp_path / "pairs.csv").unlink()
+    run.here(recipe=CUSTOM, train__max_steps=3)
+    asr("export", run.exp_dir, tmp_path / "model")
+    saved = yaml.safe_load((tmp_path / "model/config.yaml").read_text())
+    assert TextConfig(**saved["text"]).normalize("do 1/2") == "UT 1 OVER 2"
