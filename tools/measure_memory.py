@@ -63,7 +63,7 @@ def main() -> None:
         return over_time(job)
     fresh = peak_mb(job)
     stopped = Job(arguments, "resumed").run(f"train.max_steps={arguments.resume}")
-    resumed = peak_mb(stopped)
+    resumed = peak_mb(stopped, f"train.max_steps={job.column('step')[-1]}")
     print(f"peak: fresh {fresh:.0f} MB, resumed {resumed:.0f} MB, ratio {resumed / fresh:.3f}")
     for how, pause in re.findall(r"(Saving|Saved) .* paused for (\S+) s", job.output.read_text()):
         print(f"a save {'in the background' if how == 'Saving' else 'in place'} stalls {pause} s")
