@@ -118,7 +118,9 @@ def assemble(
         attachments = finished.attachments
         state.given = finished.state["given"]
         events = list(map(_without_effect, events))
-    history = group.from_main(lambda: open_records(records, to_yaml(cfg), beginning, events))
+    history = group.from_main(
+        lambda: open_records(records, to_yaml(cfg), beginning, events, will_train=not finished)
+    )
     crashes.open(exp_dir, exp_dir / RANKS_FOLDER, group.rank, history, state.progress.step)
 
     passes = Backward(

@@ -12,11 +12,18 @@ from asr_core.trainer.beginning import Beginning
 
 
 def open_records(
-    records: Records, config: str, beginning: Beginning, events: list[dict[str, Any]]
+    records: Records,
+    config: str,
+    beginning: Beginning,
+    events: list[dict[str, Any]],
+    *,
+    will_train: bool,
 ) -> History:
     origin, step = beginning.origin, beginning.state.progress.step
     exp_dir = records.exp_dir
-    if not Store(exp_dir).steps():  # after that, it is the config of the newest checkpoint
+    if origin.kind == "resume" and origin.checkpoint:  # its settings hold until the next is saved
+        config = (origin.checkpoint.folder / CONFIG).read_text(encoding="utf-8")
+    if will_train or not (exp_dir / CONFIG).exists():
         files.write_text(exp_dir / CONFIG, config)
     records.open(step, validates=beginning.state.progress.validation_due)
     for path, problem in (origin.damaged | origin.damaged_source).items():

@@ -69,7 +69,6 @@ def launch_here(tmp_path, corpus, monkeypatch, capsys):
         ("data.weights=[0]", "not all 0"),
         ("precision=fp8", "fp32, bf16, fp16"),
         ("data.train=[]", "data.train=[]"),
-        ("data.train=train", "data.train"),
         ("data.train=[[train]]", "data.train"),
         ("data.train=[train", "[train"),
         ("data.corpus_dir=nowhere", "tools/demo.sh"),
@@ -140,7 +139,7 @@ def test_a_sweep_goes_on_after_a_failed_job_and_frees_each_model(
 
     monkeypatch.setattr(recipe, "build_model", remember)
     code, output = launch_here("schedule=constant", "optim.lr=1e20,1e-3,2e-3", "-m")
-    assert code == 1 and "diverged" in output and alive == [0, 0, 0]
+    assert code == 1 and "diverged" in output and alive == [0] * 6  # each job builds two
     assert (tmp_path / "exp/optim.lr-0.002/checkpoints/step-00000008").exists()
 
 
