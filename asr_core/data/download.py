@@ -24,6 +24,7 @@ from asr_core.errors import Refused
 
 log = logging.getLogger(__name__)
 _TIMEOUT_SECONDS, _CHUNK = 60, 1 << 16
+_ADDRESS = ".address.json"
 _DEMO = "To try the toolkit without a corpus, run tools/demo.sh or `asr demo`."
 _DAMAGE = (tarfile.TarError, zlib.error, gzip.BadGzipFile)
 
@@ -53,7 +54,7 @@ def download_folder(destination: Path, url: str, fetch: Callable[[Path], Path]) 
         with files.lock_beside(destination):
             if not _has_contents(destination):
                 log.info(f"Downloading {url} to {destination}")
-                staging.mkdir(exist_ok=True)
+                _claim(staging, url)
                 _checked(fetch(staging), staging).rename(destination)
                 shutil.rmtree(staging)
     except (OSError, EOFError, http.client.HTTPException, *_DAMAGE) as error:
@@ -89,6 +90,15 @@ def fetch_archive(url: str, staging: Path, *, md5: str | None = None, strict: bo
             safe_extract(archive, staging)
         _read_to_end(archive.fileobj)
     path.unlink()
+
+
+def _claim(staging: Path, url: str) -> None:
+    """Make the folder for `url`. What another address has left there cannot be continued."""
+    note = staging / _ADDRESS
+    if files.read_json_or(note, url) != url:
+        shutil.rmtree(staging)
+    staging.mkdir(exist_ok=True)
+    files.write_json(note, url)
 
 
 def _download(url: str, path: Path) -> None:

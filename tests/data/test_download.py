@@ -182,3 +182,17 @@ def test_the_default_address_must_give_the_published_corpus(server, part, tmp_pa
     run = Run(tmp_path, tmp_path / "corpus", data__train=parts, data__dev=parts, data__test=parts)
     assert words in run.here("download.py", expect=2, recipe=recipe).output
     assert not list(tmp_path.glob("corpus/**/*.flac"))
+
+
+def test_what_another_address_has_left_is_not_mixed_in(tmp_path):
+    def fetch(staging, name):
+        (staging / "corpus").mkdir(exist_ok=True)
+        (staging / "corpus" / name).touch()
+        if name == "first":
+            raise ConnectionError("broken off")
+        return staging / "corpus"
+
+    with pytest.raises(Refused):
+        download_folder(tmp_path / "corpus", "first", lambda staging: fetch(staging, "first"))
+    download_folder(tmp_path / "corpus", "second", lambda staging: fetch(staging, "second"))
+    assert [path.name for path in (tmp_path / "corpus").iterdir()] == ["second"]
