@@ -26,12 +26,7 @@ class CutMaker:
     """
 
     def __init__(
-        self,
-        folder: Path,
-        *,
-        keeps_parts: bool = False,
-        known: Mapping[str, Cut] | None = None,
-        version: int = 0,
+        self, folder: Path, *, keeps_parts: bool = False, known: Mapping[str, Cut] | None = None
     ) -> None:
         self._keeps_parts = keeps_parts
         self._known = known or {}

@@ -70,8 +70,7 @@ class Manifest:
             parts = folder / "parts.npy"  # for data.weights: each row's place in data.train
             self.parts = np.load(parts) if parts.exists() else None
             self._offsets = _Column(folder / "offsets.npy", "q")
-            sums = folder / LINE_CHECKSUMS
-            self._checksums = _Column(sums, "I") if sums.exists() else None
+            self._checksums = _Column(folder / LINE_CHECKSUMS, "I")
             self._file = _open_for(self, folder / CUTS)
             self._size = os.fstat(self._file).st_size
         except (FileNotFoundError, ValueError, LookupError, TypeError, EOFError) as error:
@@ -93,7 +92,7 @@ class Manifest:
     @property
     def hours_left_out(self) -> dict[str, float]:
         """By cause. Audio of an unknown length counts as long as the average utterance."""
-        return {cause: x / 3600 for cause, x in self.info.get("seconds_left_out", {}).items()}
+        return {cause: x / 3600 for cause, x in self.info["seconds_left_out"].items()}
 
     @property
     def share_left_out(self) -> float:
@@ -154,7 +153,7 @@ class Manifest:
             start, end = self._offsets.read(index, 2)
             if 0 <= start < end <= self._size:
                 line = os.pread(self._file, end - start, start)
-                if not self._checksums or self._checksums.read(index, 1) == (zlib.crc32(line),):
+                if self._checksums.read(index, 1) == (zlib.crc32(line),):
                     entry: Cut = json.loads(line)
                     return entry
         for path in (self.folder / CUTS, *self.folder.glob("*.npy")):

@@ -139,7 +139,7 @@ def restore_the_rest(
     weights: Weights,
     trained: Trained,
     state: RunState,
-    change: DataChange = DataChange(),  # noqa: B008
+    change: DataChange,
 ) -> list[dict[str, Any]]:
     """Load into what this rank already holds; return the events that say what was done."""
     if (checkpoint := origin.checkpoint) is None:

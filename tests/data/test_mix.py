@@ -86,7 +86,7 @@ def test_corpora_of_ten_to_one_get_half_each_after_a_stop_and_on_two_ranks(tmp_p
     assert_same_objective(two.train(distributed__nproc=2), reference)
     for change in (
         {"data__weights": "[2,1]"},
-        {"data__weights": None},
+        {"data__weights": "null"},
         {"data__train": "[more,train]"},
     ):
         output = run.here(expect=2, train__max_epochs=2, **change).output

@@ -47,7 +47,7 @@ def test_the_rest_of_an_update_is_normalised_by_its_own_frames(tmp_path, own_cor
     options = {"model__dropout": 0, "train__max_steps": 1}
     traced = Run(tmp_path / "traced", own_corpus, **options)
     traced.train(faults=[{"at": "backward", "do": "nan", "utterance": name}])
-    unread = Run(tmp_path / "unread", own_corpus, **options).here("prepare.py")
+    unread = Run(tmp_path / "unread", own_corpus, **options).here(train__max_steps=0)
     path = audio_of(own_corpus, name)
     path.write_bytes(path.read_bytes()[:5000])
     assert gradient_gap(traced, unread.train()) < 1e-5
@@ -72,14 +72,14 @@ def test_divergence_stops_with_a_diagnosis_and_saves_nothing(
 
 def test_bad_files_are_set_aside_by_name_while_the_ranks_stay_in_step(tmp_path, own_corpus):
     cut_short, not_a_number = audio_of(own_corpus, "1-1-0002"), audio_of(own_corpus, "1-1-0005")
-    audio_of(own_corpus, "1-1-0007").unlink()
     listing = own_corpus / "train/1/1/1-1.trans.txt"
     listing.write_text(listing.read_text().replace("0009", "0009" + " DO" * 50))
     run = Run(tmp_path, own_corpus, distributed__nproc=2, data__num_workers=1)
-    run.here("prepare.py")  # which would find these two
+    run.here(train__max_steps=0, distributed__nproc=1)  # a new run would find these three
+    audio_of(own_corpus, "1-1-0007").unlink()
     cut_short.write_bytes(cut_short.read_bytes()[:9000])
     soundfile.write(not_a_number, np.full(20_000, np.nan), 16_000, "FLOAT", format="WAV")
-    run.train(train__max_steps=None, train__max_epochs=1)
+    run.train(train__max_steps="null", train__max_epochs=1, data__io_retry_seconds=0)
     causes = {2: "unreadable", 5: "non_finite", 7: "unreadable", 9: "too_long"}
     assert lost(run) == {(f"1-1-000{n}", cause) for n, cause in causes.items()}
     assert sum(map(len, run.column("utterances"))) == 20 and "4 set_aside" in run.output
