@@ -187,7 +187,7 @@ def test_a_run_folder_of_0_9_0_is_whole_and_goes_on_with_its_own_settings(tmp_pa
     custom, run = ROOT / "recipes/custom", run_of_0_9_0(tmp_path, corpus)
     expected = json.loads((FIXTURES / "run-0.9.0/expected.json").read_text())
     then = run.result("greedy")
-    assert f"{then['wer']:.2f}" in asr("report", run.exp_dir)
+    assert f"{then['wer']:.2f}" in asr("report", run.exp_dir, "-o", tmp_path / "report.png")
     assert "version 1" in asr("inspect", run.checkpoint())
     assert asr("transcribe", run.exp_dir, audio_of(corpus, "2-1-0004")) == expected["transcript"]
     assert run.here("decode.py", recipe=custom).result("greedy")["wer"] == then["wer"]

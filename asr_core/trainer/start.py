@@ -55,6 +55,7 @@ def start_training(
 
     Args:
         build_model: is given the size of the vocabulary, which is 0 without a tokenizer.
+            It is called more than once, as a first copy gives the model's signature.
         compute_loss: is given the model, a micro-batch, and each of `build_state`'s objects by
             its name. It may be called again for the same utterances, so it must keep no state.
         build_loss: returns `compute_loss`, for one that depends on the training data.
