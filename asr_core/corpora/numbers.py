@@ -17,8 +17,10 @@ _CHANNEL = re.compile(r"(\d{1,2})(?:[.,]0+)?")
 
 
 class Times:
-    def __init__(self, cells: Cells) -> None:
-        self._cells, self._separates_thousands = cells, cache(self._look_at_the_others)
+    def __init__(self, cells: Cells, *, are_milliseconds: bool) -> None:
+        self._cells = cells
+        self._are_milliseconds = are_milliseconds
+        self._separates_thousands = cache(self._look_at_the_others)
 
     def read(self, value: object, name: str, where: str) -> float | None:
         cell = str(value or "")
@@ -42,7 +44,7 @@ class Times:
                 if decimal[1] == mark:
                     return bool(grouped and grouped[1] == mark)
                 has_other_decimals |= not (grouped and grouped[1] == decimal[1])
-        if has_other_decimals:
+        if has_other_decimals or self._are_milliseconds:
             return True
         return None if has_whole_numbers and mark == "," else False
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from asr_core.audio.source import SUFFIXES
 from asr_core.corpora.cells import Cell, split_cells, split_rows
-from asr_core.corpora.columns import NAMES, TIMES, by_role, plain
+from asr_core.corpora.columns import NAMES, TIMES, by_role, plain, units_a_second
 from asr_core.corpora.entry import NOTE, AudioAlone, Entry, ReadOptions
 from asr_core.corpora.numbers import Channels, Times
 from asr_core.corpora.spans import read_span
@@ -57,7 +57,9 @@ def read_table(path: Path, options: ReadOptions) -> Iterator[Entry]:
         rows = (values for _, values in _rows(path, header))
         return (row[n] for row in rows for n in columns if n is not None and n < len(row))
 
-    times = Times(partial(cells, *map(header.columns.get, TIMES)))
+    are_milliseconds = units_a_second(header.times.get("start", "")) is not None
+    time_cells = partial(cells, *map(header.columns.get, TIMES))
+    times = Times(time_cells, are_milliseconds=are_milliseconds)
     channels = Channels(partial(cells, header.channel), str(path))
     for where, values in _rows(path, header):
         yield _entry_or_note(where, values, header, times, channels)

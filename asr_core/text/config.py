@@ -12,7 +12,8 @@ from asr_core.errors import require, require_choice
 from asr_core.text import case, markers, punctuation
 from asr_core.text.languages import code_of
 from asr_core.text.normalized import Draft, Normalized
-from asr_core.text.replacing import Replacer, read_pairs
+from asr_core.text.pairs import read_pairs
+from asr_core.text.replacing import Replacer
 
 _REVISION = 3  # Raise it when the same settings give another text, so that caches are made again.
 _DONE = {"keep": "kept", "remove": "removed"}

@@ -12,7 +12,11 @@ _FORMATTING = regex.compile(
 )
 _BREAK = regex.compile(r"</?(?:br|p|div)(?:\s+[\w-]+=[^<>]*)?\s*/?>", regex.IGNORECASE)
 _ENTITY = regex.compile(r"&(?:[a-zA-Z][a-zA-Z0-9]+|#\d{1,7}|#[xX][0-9a-fA-F]{1,6});")
-_OPENING = regex.compile(r"[\[<({\uff08\uff3b\u3010]")
+_SOUNDS = regex.compile(
+    r"\b(?:applause|beeps?|(?:breath|chuckl|cough|laugh|sigh|sneez|sniff)(?:e?s?|ing|ter)"
+    r"|crosstalk|inaudible|indistinct|music|noise|pause|silence|throat|unintelligible)\b"
+)
+_OPENING = regex.compile(r"[*\[<({\uff08\uff3b\u3010]")
 _CANDIDATE = regex.compile(
     rf"""(?V1x)
     \[ (?: [^\[\]] | \[ [^\[\]]* \] )*+ \]
@@ -20,6 +24,7 @@ _CANDIDATE = regex.compile(
     # Neither a comparison, as in "a < 5 or b > 6", nor a <<quotation>>.
     | (?<!<) < (?: [^\s<>=] [^<>]* (?<!\s) | \s+ \p{{L}}+ \s+ ) >
     | \{{ [^\s{{}}/]+ \}}
+    | (?<![\w*]) \* (?i: {_SOUNDS.pattern} ) \* (?![\w*])
     # Neither an ending, as in "file(s)", nor ((uncertain speech)).
     | (?<! [\w(--{UNSPACED}] ) [(\uff08] \s* (?P<tag> [^()\uff08\uff09]{{1,60}}? ) \s* [)\uff09]
       (?! [\w--{UNSPACED}] )
@@ -31,10 +36,6 @@ _ENDS_A_SENTENCE = regex.compile(r"(?r)(?:\A|[\p{Sentence_Terminal}\u2026\]>)])[
 _GOES_ON = regex.compile(r"\s*[\p{Ll}\p{Terminal_Punctuation}]")
 _THE_END = regex.compile(r"\s*\Z")
 _CLOSING = regex.compile(r"\s*\p{Terminal_Punctuation}+(?!\S)")
-_SOUNDS = regex.compile(
-    r"\b(?:applause|beeps?|(?:breath|chuckl|cough|laugh|sigh|sneez|sniff)(?:e?s?|ing|ter)"
-    r"|crosstalk|inaudible|indistinct|music|noise|pause|silence|throat|unintelligible)\b"
-)
 _MOST_WORDS_ALONE = 4
 _MOST_WORDS_IN_A_SENTENCE = 3
 _CONTEXT = 200  # characters before a tag that are looked at

@@ -83,6 +83,14 @@ def test_a_time_that_is_not_understood_is_refused(folder, manifest, times):
         read(manifest(folder, {"audio": "talk.wav", "text": "go"} | times))
 
 
+@pytest.mark.parametrize(
+    ("start", "end"), [("1,000", "2,500"), ("1.000", "2.500"), ("1000.0", 2500)]
+)
+def test_milliseconds_may_have_their_thousands_set_off(folder, start, end):
+    table = table_of(folder, {"path": "talk.wav", "text": "go", "start_ms": start, "end_ms": end})
+    assert spans(prepared(table)) == [("talk-00001000", 1, 1.5, "GO")]
+
+
 @in_both_forms
 def test_other_columns_are_not_taken_for_times(folder, manifest):
     notes = {"end_user": "Ann", "timestamp": 1_700_000_000, "start_date": "2024-01-02", "stops": 2}

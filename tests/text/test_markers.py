@@ -18,7 +18,7 @@ BARE = TextConfig("lower", punctuation="remove")
     ("written", "said"),
     [
         ("[noise] go (laughs) <unk>", "go"),
-        ("go[a door [slams]]on <beep rising> {breath}", "go on"),
+        ("go[a door [slams]]on <beep rising> {breath} *Coughs*", "go on"),
         ('<font color="#fff"><b>G</b>o</font><br/>on, R&amp;D&nbsp;&lt;unk&gt;', "go on r&d"),
         ("(toux)", ""),
         ("(3 seconds of rain)", ""),

@@ -42,6 +42,11 @@ def test_whole_words_and_signs_are_replaced_and_the_longest_wins(tmp_path, writt
     assert rules_of(tmp_path, pairs).normalize(written) == said
 
 
+def test_a_header_says_where_the_pairs_are(tmp_path):
+    content = "My list,,\nremark,said,written\nchecked,percent,%\n"
+    assert rules_of(tmp_path, content).replace == [["%", "percent"]]
+
+
 def test_a_comma_in_a_number_separates_nothing(tmp_path):
     assert rules_of(tmp_path, "1,000 a thousand\n").replace == [["1,000", "a thousand"]]
 
@@ -51,6 +56,7 @@ def test_a_comma_in_a_number_separates_nothing(tmp_path):
     [
         ("%\tpercent\n# a comment\n", "pairs.txt:2"),
         ("%\tpercent\tper cent\n&\tand\n", "pairs.txt:1"),
+        ("%,percent,checked\n&,and,checked\n", "pairs.txt:1"),
         ("percent\n", "pairs.txt:1"),
         ("us\twe\nUS\tU S\n", "pairs.txt:2"),
         ("\n", "no pairs"),

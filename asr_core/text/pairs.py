@@ -1,0 +1,99 @@
+"""The file of `text.replace`: on each line a word or sign, and what is said for it."""
+
+import csv
+import re
+import unicodedata
+from collections.abc import Callable
+from pathlib import Path
+
+from asr_core.errors import Refused
+from asr_core.lines import numbered_lines
+from asr_core.text.replacing import folded
+
+_ARROW = re.compile(r"(?<=\S)(?:\s*(?:->|=>|\u2192)|\s+=|:(?=\s))\s*")
+_WRITTEN = {"from", "written", "word", "sign", "symbol", "text", "old", "original", "find"}
+_SAID = {"to", "said", "spoken", "say", "replacement", "new", "replace", "with"}
+_MOST_TITLE_LINES = 10
+_LONGEST_LINE = 1000  # characters
+_Split = Callable[[str], list[str]]
+
+
+def read_pairs(path: Path) -> list[list[str]]:
+    """Return [written, said] for each line. Where nothing is said, the word or sign is dropped."""
+    lines = [(number, line) for number, line in numbered_lines(path) if line.strip(" \t,;")]
+    for number, line in lines:
+        if len(line) > _LONGEST_LINE:
+            raise _no_pair(path, number, line)
+    split = _splitter([line for _, line in lines])
+    rows = [[_tidy(cell) for cell in split(line)] for _, line in lines]
+    first, columns = _find_header(rows)
+    pairs: dict[str, list[str]] = {}
+    for (number, line), cells in zip(lines[first:], rows[first:], strict=True):
+        if columns:
+            cells = [cells[column] for column in columns if column < len(cells)]
+        elif "\t" in line and len(cells) > 2:  # several tabs may line the columns up
+            cells = [cells[0], *filter(None, cells[1:]), ""]
+        if len(cells) < 2 or not folded(cells[0]) or any(cells[2:]):
+            raise _no_pair(path, number, line)
+        written, said = cells[:2]
+        earlier = pairs.setdefault(folded(written), [written, said])[1]
+        if folded(earlier) != folded(said):
+            raise Refused(
+                f"{path}:{number} replaces {written!r} with {said!r}, and an earlier line with "
+                f"{earlier!r}. Keep one of the two: text.replace ignores case."
+            )
+    if not pairs:
+        raise Refused(f"{path} has no pairs for text.replace. Write one on each line.")
+    return list(pairs.values())
+
+
+def _find_header(rows: list[list[str]]) -> tuple[int, list[int]]:
+    """Return the first row after a header and the header's two columns, or (0, []) without one."""
+    for index, cells in enumerate(rows[:_MOST_TITLE_LINES]):
+        written = [n for n, cell in enumerate(cells) if cell.lower() in _WRITTEN]
+        said = [n for n, cell in enumerate(cells) if cell.lower() in _SAID]
+        if written and said:
+            return index + 1, [written[0], said[0]]
+        if sum(map(bool, cells)) > 1:  # this is no title, so the pairs have begun
+            break
+    return 0, []
+
+
+def _splitter(lines: list[str]) -> _Split:
+    """Choose what separates the two sides: a tab, or what most lines have, or else a space."""
+    tabs = _cells_between("\t")
+    if any("\t" in line.strip() for line in lines):
+        return tabs
+    splitters = [tabs, lambda line: _ARROW.split(line.strip(), maxsplit=1)]
+    splitters += map(_cells_between, ";,|")
+    # In "1,000 one thousand" the comma belongs to the number.
+    telling = [line for line in lines if not re.match(r"\d+,\d+ ", line)]
+
+    def count_pairs(split: _Split) -> int:
+        return sum(len(cells) > 1 and bool(cells[0]) for cells in map(split, telling))
+
+    best = max(splitters, key=count_pairs)
+    if 2 * count_pairs(best) >= len(lines):
+        return best
+    return lambda line: line.split(maxsplit=1)
+
+
+def _cells_between(delimiter: str) -> _Split:
+    def split(line: str) -> list[str]:
+        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+        # A quote that closes no cell may be the very sign to replace.
+        return cells if len(cells) > 1 else line.split(delimiter)
+
+    return split
+
+
+def _tidy(cell: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", cell).split())
+
+
+def _no_pair(path: Path, number: int, line: str) -> Refused:
+    return Refused(
+        f"{path}:{number} ({line[:60]!r}) is no pair for text.replace. Write a word or sign, a "
+        "tab, and what is said for it. The file takes no comments, and more columns only under a "
+        "header that names `written` and `said`."
+    )
