@@ -1,6 +1,7 @@
 """Manifests of objects: JSON Lines, JSON and YAML."""
 
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from asr_core.lines import opened, read_lines, read_text
 
 Record = dict[str, Any]
 _JSON, _YAML = {".json", ".jsonl"}, {".yaml", ".yml"}
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def has_records(path: Path) -> bool:
@@ -40,6 +42,8 @@ def text_of(value: object, where: str) -> str | None:
         raise Refused(f"{where}: the transcript must be a string.")
     if "\0" in str(value):
         raise Refused(f"{where}: the transcript holds a NUL character. Remove it.")
+    if half := _SURROGATE.search(str(value)):
+        raise Refused(f"{where}: the transcript holds {half[0]!a}, half a character. Remove it.")
     return None if value is None else str(value)
 
 

@@ -129,6 +129,11 @@ def test_files_that_differ_in_their_suffix_alone_are_kept(folder):
     assert len({name for name, _, _ in heard(read(table_of(folder, *rows)))}) == 24
 
 
+def test_half_a_character_is_refused_with_its_line(folder):
+    with pytest.raises(Refused, match=r"list\.jsonl:1.*ud83d"):
+        read(lines_of(folder, {"audio": "a.wav", "text": "go \ud83d"}))
+
+
 def test_json_that_is_keyed_by_ids_may_repeat_one(folder):
     path = folder / "list.json"
     path.write_text('{"7": {"wav": "a.wav", "wrd": "go"}, "7": {"wav": "b.wav", "wrd": "no"}}')
