@@ -1,6 +1,5 @@
 """A normalised transcript that remembers what the rules did to it."""
 
-import sys
 import unicodedata
 from collections.abc import Iterable
 from functools import lru_cache
@@ -55,8 +54,7 @@ class Draft:
         """`parts` are what `markers.split` gave."""
         speech = " ".join(parts[::2])
         result = Normalized(_tidy(self.text))
-        result.key = sys.intern(key)
-        result.rules = _shared(*self._rules)
+        result.key, result.rules = _shared(key, tuple(self._rules))
         result.changes = tuple(self._changes)
         result.markers = tuple(parts[1::2])
         result.asides = tuple(markers.asides(speech))
@@ -69,6 +67,6 @@ def _tidy(text: str) -> str:
 
 
 @lru_cache
-def _shared(*rules: str) -> tuple[str, ...]:
-    """Return one tuple for all the transcripts of a corpus."""
-    return rules
+def _shared(key: str, rules: tuple[str, ...]) -> tuple[str, tuple[str, ...]]:
+    """Return the same objects for all the transcripts of a corpus, to save memory."""
+    return key, rules
