@@ -11,13 +11,11 @@ from asr_core.drill.jobs import wait_for
 import jobs
 
 _WARM_UP_UPDATES = 5
-# Each has its environment and its overrides. libgomp by itself spins 300,000 times.
+# Each has its environment and its overrides.
 _SETTINGS: dict[str, tuple[dict[str, str], list[str]]] = {
     "default": ({}, []),
     "one thread": ({}, ["distributed.threads=1"]),
-    "one thread, no worker": ({}, ["distributed.threads=1", "data.num_workers=0"]),
     "passive": ({"OMP_WAIT_POLICY": "passive"}, []),
-    "libgomp's own spinning": ({"GOMP_SPINCOUNT": "300000"}, []),
 }
 
 

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from asr_core.cli.listening import progress_bar, recognizer_for
+from asr_core.cli.listening import progress_bar, recognizer_for, sharing_the_cpu
 from asr_core.errors import Refused, require
 from asr_core.inference import Line
 from asr_core.inference.table import as_csv
@@ -14,6 +14,7 @@ from asr_core.inference.transcript import as_json
 _COLUMNS = ("path", "start", "end", "text", "confidence")
 
 
+@sharing_the_cpu()
 def align_text(
     model: Path, audio: Path, text: Path, *, format: str, min_confidence: float, **options: Any
 ) -> None:

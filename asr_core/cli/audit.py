@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 import regex
 
-from asr_core.cli.listening import progress_bar, recognizer_for
+from asr_core.cli.listening import progress_bar, recognizer_for, sharing_the_cpu
 from asr_core.corpora import ReadOptions
 from asr_core.errors import require
 from asr_core.inference import Finding
 from asr_core.tables import format_table
 
 
+@sharing_the_cpu()
 def audit_corpus(
     model: Path,
     manifest: Path,

@@ -10,7 +10,7 @@ from typing import Any
 from tqdm import tqdm
 
 from asr_core import disk, files
-from asr_core.cli.listening import progress_bar, recognizer_for
+from asr_core.cli.listening import progress_bar, recognizer_for, sharing_the_cpu
 from asr_core.cli.outputs import Outputs, output_names
 from asr_core.corpora.folder import recordings_in
 from asr_core.errors import Refused
@@ -37,6 +37,7 @@ class _Failures:
             self.add(name, error)
 
 
+@sharing_the_cpu()
 def transcribe_files(
     model: Path,
     audio: list[Path],

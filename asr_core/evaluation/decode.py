@@ -36,6 +36,7 @@ from asr_core.layers.vocabulary import follow_case
 from asr_core.losses.tally import Sums
 from asr_core.optim import precision
 from asr_core.run.crashes import CrashLog
+from asr_core.run.crowding import giving_way
 from asr_core.run.fitting import under_the_cap
 from asr_core.run.incidents import Incident, Incidents
 from asr_core.run.joining import join
@@ -95,6 +96,7 @@ def decode_sets(
         readers = {n: make_reader(cfg, each, tokenizer, Augmentation()) for n, each in sets.items()}
         workers = start_workers([*readers.values()], cfg.data.num_workers, timeout, group, memory)
         stack.enter_context(closing(workers))
+        stack.enter_context(giving_way(group.device, is_capped=not memory.host_is_free))
 
         def load() -> tuple[SpeechModel, Search]:
             build = partial(build_model, len(tokenizer))

@@ -9,6 +9,7 @@ import torch
 PARTS = ("loading", "host", "device", "reduction", "optimizer")
 _WARM_UP_UPDATES, _JUDGED_UPDATES = 3, 20
 _STARVED_SHARE = 0.25
+_STARVED_SHARE_OF_A_CPU = 0.5  # where loading is work for the same cores, and no mere wait
 
 
 def split(wall_seconds: float, by_rank: list[dict[str, float]]) -> dict[str, float]:
@@ -41,7 +42,7 @@ class Adviser:
         causes = ("loading", "host", "reduction") if self._is_gpu else ("loading",)
         total, cause = sum(sums[part] for part in PARTS), max(causes, key=sums.__getitem__)
         idle = sum(sums[part] for part in causes) / total
-        if idle < _STARVED_SHARE:
+        if idle < (_STARVED_SHARE if self._is_gpu else _STARVED_SHARE_OF_A_CPU):
             return None
         self._has_spoken = True
         is_split = sums["micro_batches"] >= 2 * self._ranks * _JUDGED_UPDATES

@@ -33,6 +33,7 @@ from asr_core.records.journal import Records
 from asr_core.records.timing import Adviser
 from asr_core.run.clock import DeviceClock
 from asr_core.run.crashes import CrashLog
+from asr_core.run.crowding import giving_way
 from asr_core.run.incidents import Incidents
 from asr_core.run.memory import MB, Memory
 from asr_core.run.pulse import RANKS_FOLDER, Pulse
@@ -89,6 +90,7 @@ def assemble(
     readers = [each for each in (reader, dev_reader, decoding) if each]
     workers = start_workers(readers, count, timeout, group, memory)
     stack.enter_context(closing(workers))
+    stack.enter_context(giving_way(group.device, is_capped=not memory.host_is_free))
     writer = stack.enter_context(closing(Writer(Store(exp_dir), cfg.checkpoint)))
     clock = stack.enter_context(closing(DeviceClock.of(group.device)))
 

@@ -73,6 +73,8 @@ def test_a_device_that_runs_by_itself_is_timed_only_while_it_is_busy():
         ("cuda", 7, {"device": 4, "host": 5, "micro_batches": 6}, "Allow more memory"),
         ("cuda", 7, {"device": 4, "reduction": 5}, "other ranks"),
         ("cpu", 0, {"device": 1, "host": 9}, None),
+        ("cpu", 0, {"device": 7, "loading": 3}, None),
+        ("cpu", 0, {"device": 4, "loading": 6}, "model is starved"),
     ],
 )
 def test_advice_names_the_largest_cause_once(device, workers, seconds, words):
