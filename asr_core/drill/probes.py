@@ -131,7 +131,7 @@ class _Probes:
             data = prepare_data()
             return replace(data, dev=_Sample(data.dev)) if len(data.dev) > DEV_UTTERANCES else data
 
-        trainer, state = assemble(cfg, recipe, with_a_small_dev_set, *args, **parts)
+        trainer, state, milestones = assemble(cfg, recipe, with_a_small_dev_set, *args, **parts)
         self._step = state.progress.step
         self._write(
             "start",
@@ -142,7 +142,7 @@ class _Probes:
             workers=self._workers.count,
             is_capped=self._memory.capacity_mb is not None,
         )
-        return trainer, state
+        return trainer, state, milestones
 
     def _before_the_preflight(self, _: Batchers, batcher: Batcher) -> None:
         passes, last_step = self._passes, self._first_step + UPDATES

@@ -67,12 +67,12 @@ def decode_sets(
         with group.promptly():
             checkpoint = Checkpoint(group.from_main(lambda: choose_checkpoint(cfg).folder))
         tokenizer, timeout = checkpoint.tokenizer, cfg.distributed.timeout_seconds
-        run_step = group.from_main(lambda: max(Store(Path(cfg.exp_dir)).steps(), default=0))
         if checkpoint.has(DESCRIPTION):
             follow_case(cfg.text, tokenizer)
         pulse, incidents = Pulse(group), Incidents(group.rank)
         beats = Path(cfg.exp_dir, f"{RANKS_FOLDER}-decode{_suffix(cfg)}")
         stack.enter_context(pulse.watched(beats, timeout))
+        run_step = group.from_main(lambda: max(Store(Path(cfg.exp_dir)).steps(), default=0))
         cfg.precision = precision.for_decoding(cfg.precision, checkpoint.config["precision"], group)
         language = Language(
             cfg.decode, tokenizer, cfg.text, Path(cfg.data.prepared_dir), prepare_train

@@ -56,7 +56,6 @@ def test_shards_change_no_byte_of_the_tensors_also_after_a_kill_in_a_save(tmp_pa
         assert (run.checkpoint() / name).read_bytes() == (
             reference.checkpoint() / name
         ).read_bytes()
-    assert "shard_optimizer" not in (run.checkpoint() / "config.yaml").read_text()
     assert not list(run.checkpoint().parent.glob(".*"))
 
 

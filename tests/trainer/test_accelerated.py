@@ -97,9 +97,8 @@ def test_a_crash_turns_it_off_for_a_start_and_two_kills_for_some_updates(tmp_pat
     assert "Segmentation fault" in first and "2 starts have been killed" in second
 
 
-def wrong_kernel(model, patch):
+def wrong_kernel(model, patch, right=depthwise.gradients):
     """Right forwards, and its taps' gradient a twentieth off."""
-    right = depthwise.gradients
     patch.setattr(depthwise, "gradients", lambda *given: _scale_last(right(*given)))
 
 

@@ -32,7 +32,7 @@ TARGETS = {
     ],
     "training": ["asr_core.trainer:Trainer.step"],
     "validation": ["asr_core.trainer:Trainer.validate"],
-    "saving": ["asr_core.trainer.saver:Saver.save", "asr_core.checkpoint.writer:write_checkpoint"],
+    "saving": ["asr_core.trainer.saver:Saver.save", "asr_core.stored.store:write_checkpoint"],
     "pruning": ["asr_core.stored.store:Store.prune"],
 }
 COMPOSING, CLAIMING, ASSEMBLING, PREFLIGHT = TARGETS["start-up"]
