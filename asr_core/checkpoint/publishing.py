@@ -23,6 +23,7 @@ _STATE_KEYS = (
     "model_since_step",
     "plan",
     "progress",
+    "recipe_code",
     "run",
     "schedule",
 )

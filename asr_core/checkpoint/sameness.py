@@ -106,7 +106,7 @@ def syntax_of(sources: dict[str, bytes]) -> list[str]:
     if MODULES in sources:
         with zipfile.ZipFile(io.BytesIO(sources[MODULES])) as archive:
             texts += [archive.read(name) for name in archive.namelist() if name.endswith(".py")]
-    return [ast.dump(_WithoutDocstrings().visit(ast.parse(text))) for text in texts]
+    return [ast.unparse(_WithoutDocstrings().visit(ast.parse(text))) for text in texts]
 
 
 class _WithoutDocstrings(ast.NodeTransformer):

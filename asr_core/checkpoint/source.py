@@ -37,10 +37,17 @@ def source_files(model: SpeechModel, build: Callable[..., SpeechModel]) -> dict[
         return {}
     try:
         path = Path(inspect.getfile(build if is_the_librarys else type(model)))
-        sources = {SOURCE: path.read_bytes()}
     except (OSError, TypeError):  # a model typed in at a prompt has no file
         return {}
-    finder = modulefinder.ModuleFinder([str(path.parent)], excludes=["asr_core"])
+    return with_neighbours(path)
+
+
+def with_neighbours(path: Path) -> dict[str, bytes]:
+    """A source file, and an archive of the files beside it that it imports."""
+    if not path.is_file():
+        return {}
+    sources = {SOURCE: path.read_bytes()}
+    finder = _NeighbourFinder([str(path.parent)], excludes=["asr_core"])
     finder.run_script(str(path))
     found = {getattr(module, "__file__", None) for module in finder.modules.values()}
     if neighbours := sorted({Path(name) for name in found if name} - {path}):
@@ -51,6 +58,15 @@ def source_files(model: SpeechModel, build: Callable[..., SpeechModel]) -> dict[
                 zipped.writestr(name, each.read_bytes())
         sources[MODULES] = archive.getvalue()
     return sources
+
+
+class _NeighbourFinder(modulefinder.ModuleFinder):
+    def import_module(self, partname: str, fqname: str, parent: Any) -> Any:
+        """Pass over a file that is no Python, and a plain folder such as `wandb` with its logs."""
+        try:
+            return super().import_module(partname, fqname, parent)
+        except (AttributeError, SyntaxError):
+            return None
 
 
 def load_model(

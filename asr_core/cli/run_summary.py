@@ -19,7 +19,9 @@ from asr_core.stored.ranking import Ranking
 from asr_core.stored.store import Store
 from asr_core.stored.upgrade import read_config
 
-CODE = "model code"  # among the settings, so that it gets a column and separates seeds as they do
+# These stand among the settings, so that they get columns and separate seeds as those do.
+CODE = "model code"
+RECIPE_CODE = "recipe code"
 _TORN = (OSError, ValueError, SyntaxError, AttributeError, BadZipFile, yaml.YAMLError)
 
 
@@ -54,6 +56,7 @@ def summarize(run: Path) -> RunSummary:
     config: dict[str, Any] = {}
     if checkpoint:
         config = checkpoint.config | {CODE: "unknown"}
+        config[RECIPE_CODE] = (checkpoint.state["recipe_code"] or "unknown")[:7]
         with suppress(*_TORN):
             config[CODE] = model_code_digest(checkpoint.attachments)[:7]
     else:

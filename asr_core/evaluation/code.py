@@ -1,16 +1,25 @@
 """Digests that tell one version of the code from another."""
 
 import hashlib
+import sys
 from functools import cache
 from pathlib import Path
 
 import asr_core
 from asr_core.checkpoint.sameness import syntax_of
+from asr_core.checkpoint.source import with_neighbours
 
 
 def model_code_digest(attachments: dict[str, bytes]) -> str:
     """Identify a model's source and its neighbours, whatever their comments and layout."""
     return hashlib.sha256(ascii(syntax_of(attachments)).encode()).hexdigest()[:16]
+
+
+def recipe_code_digest() -> str | None:
+    """Identify the running script and its neighbours, which hold the loss and the loop."""
+    script = getattr(sys.modules["__main__"], "__file__", None)
+    sources = with_neighbours(Path(script).resolve()) if script else {}
+    return model_code_digest(sources) if sources else None
 
 
 @cache

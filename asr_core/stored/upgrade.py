@@ -41,6 +41,7 @@ _ADDED_TO_THE_STATE: dict[str, Any] = {
     "given": None,
     "model_signature": None,
     "model_since_step": 0,
+    "recipe_code": None,
 }
 
 

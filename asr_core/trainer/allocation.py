@@ -12,6 +12,7 @@ from asr_core.checkpoint.sameness import Candidate, describe_change
 from asr_core.config import RunConfig
 from asr_core.distributed.group import Group
 from asr_core.errors import Refused, require
+from asr_core.evaluation.code import recipe_code_digest
 from asr_core.layers.freezing import spare_those_that_thaw
 from asr_core.layers.speech_model import SpeechModel, building_for
 from asr_core.optim.optimization import Optimization
@@ -44,6 +45,7 @@ def allocate(
         memory.avoid_onednn()
     is_sharded = cfg.distributed.shard_optimizer and group.size > 1
     copies = Copies(1 + bool(cfg.train.ema_decay), 2 + cfg.optim.amsgrad, group.size, is_sharded)
+    recipe_code = recipe_code_digest()
     with under_the_cap(memory, build, copies):
         candidate = Candidate.of(build(), recipe.build_model, asdict(cfg), cfg.features.shape)
         accepted = _check_sameness(cfg, origin, candidate)
@@ -72,6 +74,7 @@ def allocate(
     extra.check()  # which also finds what no checkpoint could hold
     state = beginning.state
     state.given = cfg.given.state_dict() if cfg.given else None
+    state.recipe_code = recipe_code
     state.model_signature = candidate.signature
     if accepted:
         state.model_since_step = state.progress.step

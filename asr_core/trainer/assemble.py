@@ -119,6 +119,7 @@ def assemble(
     if finished := _left_as_it_is(cfg, beginning, events):
         attachments = finished.attachments
         state.given = finished.state["given"]
+        state.recipe_code = finished.state["recipe_code"]
         events = list(map(_without_effect, events))
     history = group.from_main(
         lambda: open_records(records, to_yaml(cfg), beginning, events, will_train=not finished)

@@ -66,6 +66,7 @@ class RunState:
     dev_set: str | None = None  # a digest of the set that the best scores are of
     given: dict[str, Any] | None = None  # which settings the run's commands have named
     model_signature: dict[str, list[float]] | None = None  # what its code and settings compute
+    recipe_code: str | None = None  # a digest of the script that has made the last update
     model_since_step: int = 0  # when a change of that was last accepted
 
     @property

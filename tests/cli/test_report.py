@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from asr_core.cli.curves import draw_curves
-from tests.support import FIXTURES, RECIPE, Run, asr
+from tests.support import FIXTURES, RECIPE, ROOT, Run, asr
 
 
 def report(tmp_path, *runs):
@@ -29,7 +29,9 @@ def test_a_sweep_is_one_table_and_its_incidents_are_marked(tmp_path, corpus, mon
     adam, madam = (Run(tmp_path, corpus, optim=name) for name in ("adam", "madam"))
     for run in (adam, madam):
         run.exp_dir = run.overrides["exp_dir"] = tmp_path / "sweep" / run.overrides["optim"]
-    adam.here().here("decode.py", decode__method="prefix_beam")
+    adam.train(script=ROOT / "tests/faulty_train.py").here(
+        "decode.py", decode__method="prefix_beam"
+    )
     madam.here(train__max_steps=3).train(
         faults=[{"at": "forward", "step": 6, "times": 1, "do": "oom"}]
     )
@@ -119,6 +121,20 @@ def test_runs_with_other_code_are_no_seeds_but_a_comment_is_no_other_code(tmp_pa
     rows, means, _ = report(tmp_path, *runs)
     assert rows[0]["model code"] == rows[1]["model code"] != rows[2]["model code"]
     assert [row["seeds"] for row in means] == ["0,1", "2"] and "model.streaming" not in rows[0]
+
+
+def test_runs_with_another_loss_in_their_script_are_no_seeds(tmp_path, corpus):
+    fork = shutil.copytree(RECIPE, tmp_path / "librispeech", ignore=shutil.ignore_patterns("*.pyc"))
+    source = (fork / "train.py").read_text()
+    (fork / "dataclasses").mkdir()  # a plain folder that is named as one of its imports
+    edits = [source, source + "# A note.\n", source.replace("batch.tokens", "batch.tokens.flip(1)")]
+    runs = seeds(tmp_path, corpus, 3)
+    for run, text in zip(runs, edits, strict=True):
+        (fork / "train.py").write_text(text)
+        run.here(recipe=fork)
+    rows, means, _ = report(tmp_path, *runs)
+    assert rows[0]["recipe code"] == rows[1]["recipe code"] != rows[2]["recipe code"]
+    assert [row["seeds"] for row in means] == ["0,1", "2"] and "model code" not in rows[0]
 
 
 def test_a_result_of_a_release_is_shown_with_what_it_does_not_say_as_unknown(tmp_path, corpus):
