@@ -93,8 +93,14 @@ def test_a_released_recipe_trains_as_then_and_its_checkpoint_resumes_and_transcr
 
     shutil.copytree(stored, resumed.checkpoint(4))
     assert_as_then(resumed.here(recipe=recipe), expected, 5)
-    assert asr("transcribe", stored, audio_of(corpus, "2-1-0004")) == expected["transcript"]
+    asr("export", stored, tmp_path / "exported")
+    for model in (stored, tmp_path / "exported"):
+        assert asr("transcribe", model, audio_of(corpus, "2-1-0004")) == expected["transcript"]
     assert expected["transcript"].split()[1:]
+    assert (
+        resumed.here("decode.py", recipe=recipe, decode__checkpoint=stored).result("greedy")["step"]
+        == 4
+    )
 
 
 @pytest.mark.parametrize("recipe", [ROOT / "recipes/custom", RECIPES / "custom"])
