@@ -7,7 +7,7 @@ from collections import Counter
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import regex
 
@@ -59,7 +59,7 @@ class Review(ExitStack):
         self._common_characters: set[str] = set()
         self._rows_with: dict[str, list[tuple[str, str]]] = {}  # for each other character
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> "Review":
         # With its byte order mark, a spreadsheet reads the file as UTF-8.
         file = (self._folder / LIST).open("w", encoding="utf-8-sig", newline="")
         self._writer = csv.writer(self.enter_context(file), "excel-tab")
