@@ -57,8 +57,12 @@ def to_config(
     return cfg
 
 
-def known_keys(schema: type[RunConfig]) -> set[str]:
-    return set(defaults_of(schema))
+def _list_keys(schema: type[RunConfig]) -> frozenset[str]:
+    return frozenset(defaults_of(schema))
+
+
+# A rerun asks this once for each of the run's settings.
+known_keys: Callable[[type], frozenset[str]] = lru_cache(1)(_list_keys)
 
 
 def plain_defaults(schema: type[RunConfig]) -> dict[str, Any]:

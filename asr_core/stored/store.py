@@ -132,8 +132,8 @@ class Store:
         if not added or folder.is_symlink():
             return
         kept = folder.with_name(f"{folder.name}.kept")
-        while kept.exists():
-            kept = kept.with_name(f"{kept.name}+")
+        if kept.exists():
+            kept = files.free_name(kept)
         kept.mkdir()
         for path in added:
             path.rename(kept / path.name)

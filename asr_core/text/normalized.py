@@ -47,13 +47,13 @@ class Draft:
         """Go on with `text`, which is what `rule` has made of the draft."""
         self._rules.append(rule)
         if text != self.text and text.split() != self.text.split():
-            self._changes.append(Change(rule, _tidy(self.text), _tidy(text), tuple(found)))
+            self._changes.append(Change(rule, tidy(self.text), tidy(text), tuple(found)))
         self.text = text
 
     def finish(self, key: str, parts: list[str]) -> Normalized:
         """`parts` are what `markers.split` gave."""
         speech = " ".join(parts[::2])
-        result = Normalized(_tidy(self.text))
+        result = Normalized(tidy(self.text))
         result.key, result.rules = _shared(key, tuple(self._rules))
         result.changes = tuple(self._changes)
         result.markers = tuple(parts[1::2])
@@ -62,7 +62,8 @@ class Draft:
         return result
 
 
-def _tidy(text: str) -> str:
+def tidy(text: str) -> str:
+    """Return composed Unicode with single spaces between words."""
     return " ".join(unicodedata.normalize("NFC", text).split())
 
 

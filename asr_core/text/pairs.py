@@ -2,12 +2,12 @@
 
 import csv
 import re
-import unicodedata
 from collections.abc import Callable
 from pathlib import Path
 
 from asr_core.errors import Refused
 from asr_core.lines import numbered_lines
+from asr_core.text.normalized import tidy
 from asr_core.text.replacing import folded
 
 _ARROW = re.compile(r"(?<=\S)(?:\s*(?:->|=>|\u2192)|\s+=|:(?=\s))\s*")
@@ -25,7 +25,7 @@ def read_pairs(path: Path) -> list[list[str]]:
         if len(line) > _LONGEST_LINE:
             raise _no_pair(path, number, line)
     split = _splitter([line for _, line in lines])
-    rows = [[_tidy(cell) for cell in split(line)] for _, line in lines]
+    rows = [[tidy(cell) for cell in split(line)] for _, line in lines]
     first, columns = _find_header(rows)
     pairs: dict[str, list[str]] = {}
     for (number, line), cells in zip(lines[first:], rows[first:], strict=True):
@@ -85,10 +85,6 @@ def _cells_between(delimiter: str) -> _Split:
         return cells if len(cells) > 1 else line.split(delimiter)
 
     return split
-
-
-def _tidy(cell: str) -> str:
-    return " ".join(unicodedata.normalize("NFC", cell).split())
 
 
 def _no_pair(path: Path, number: int, line: str) -> Refused:

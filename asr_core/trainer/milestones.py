@@ -30,16 +30,7 @@ class Milestones:
 
     @property
     def last_step(self) -> int:
-        """The step at which the run ends; an estimate if epochs end it, as their sizes vary."""
-        train = self._cfg.train
-        progress = self._progress
-        if progress.is_finished(train):
-            return progress.step
-        ends = [] if train.max_steps is None else [train.max_steps]
-        if train.max_epochs is not None:
-            updates = (train.max_epochs - progress.epoch) * self._plan.updates_in(progress.epoch)
-            ends.append(progress.step + updates - progress.update)
-        return min(ends)
+        return self._progress.last_step(self._cfg.train, self._plan)
 
     def describe_parameters(self) -> str:
         """Count the model's parameters, and those that the run trains before it ends."""

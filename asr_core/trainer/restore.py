@@ -45,7 +45,7 @@ def choose_tokenizer(
         tokenizer = data.tokenizer if is_described else own() or data.tokenizer
     elif data.tokenizer is None:
         tokenizer = own() and checkpoint.tokenizer
-    elif _wants_new_vocabulary(cfg.checkpoint, origin):
+    elif wants_new_vocabulary(cfg.checkpoint, origin):
         tokenizer = data.tokenizer
     else:
         tokenizer = checkpoint.tokenizer
@@ -121,7 +121,7 @@ def restore_weights(
 ) -> Weights:
     checkpoint, skip = origin.checkpoint, []
     other_tokens = checkpoint is not None and checkpoint.pieces != pieces
-    if pieces and (other_tokens or _wants_new_vocabulary(config, origin)):
+    if pieces and (other_tokens or wants_new_vocabulary(config, origin)):
         skip = _vocabulary_tensors(model, build_model, len(pieces))
     if checkpoint is None:
         events = [_take_foreign(origin.foreign, model, skip)] if origin.foreign else []
@@ -186,7 +186,7 @@ def restore_the_rest(
     return events + [{"event": "repair", "message": f"Repaired: {each}."} for each in repairs]
 
 
-def _wants_new_vocabulary(config: CheckpointConfig, origin: Origin) -> bool:
+def wants_new_vocabulary(config: CheckpointConfig, origin: Origin) -> bool:
     return config.new_vocabulary and origin.kind == "finetune"
 
 

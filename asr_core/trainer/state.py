@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from asr_core.config import TrainConfig
-from asr_core.data.plan import Position, Update
+from asr_core.data.plan import Plan, Position, Update
 from asr_core.stored.ranking import Ranking
 
 
@@ -22,6 +22,16 @@ class Progress:
     def is_finished(self, train: TrainConfig) -> bool:
         limits = ((self.step, train.max_steps), (self.epoch, train.max_epochs))
         return any(limit is not None and count >= limit for count, limit in limits)
+
+    def last_step(self, train: TrainConfig, plan: Plan) -> int:
+        """The step at which the run ends; an estimate if epochs end it, as their sizes vary."""
+        if self.is_finished(train):
+            return self.step
+        ends = [] if train.max_steps is None else [train.max_steps]
+        if train.max_epochs is not None:
+            updates = (train.max_epochs - self.epoch) * plan.updates_in(self.epoch)
+            ends.append(self.step + updates - self.update)
+        return min(ends)
 
 
 @dataclass
@@ -67,7 +77,7 @@ class RunState:
     given: dict[str, Any] | None = None  # which settings the run's commands have named
     model_signature: dict[str, list[float]] | None = None  # what its code and settings compute
     recipe_code: str | None = None  # a digest of the script that has made the last update
-    model_since_step: int = 0  # when a change of that was last accepted
+    model_since_step: int = 0  # when a change of the model was last accepted
 
     @property
     def best(self) -> Best | None:

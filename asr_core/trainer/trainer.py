@@ -95,7 +95,7 @@ class Trainer:
         else:
             self._read_ahead()
         if not progress.is_finished(config):
-            self._reporter.show_progress(progress.step, self._last_step())
+            self._reporter.show_progress(progress.step, progress.last_step(config, self._plan))
         while not progress.is_finished(config):
             if self._out_of_time:
                 with self._saving_if_ended():
@@ -241,14 +241,6 @@ class Trainer:
         if not self._progress.is_finished(self._config):
             updates = self._plan.updates_from(self._progress.position)
             self._loader.read_ahead(self._loader.share(x.items, place_of(x)) for x in updates)
-
-    def _last_step(self) -> int:
-        """Estimated, if epochs end the run: their numbers of updates differ a little."""
-        config, (epoch, update) = self._config, self._progress.position
-        if config.max_epochs is None:
-            return config.max_steps or 0
-        left = (config.max_epochs - epoch) * self._plan.updates_in(epoch) - update
-        return min(self._progress.step + left, config.max_steps or self._progress.step + left)
 
     def _figures(self, work: Transaction) -> dict[str, Any]:
         """What this rank tells the others after each update. Rank 0's clock decides."""

@@ -10,10 +10,10 @@ from asr_core.errors import Refused
 from asr_core.layers.vocabulary import follow_case
 from asr_core.stored.format import DESCRIPTION
 from asr_core.tokenizer import UNKNOWN, Tokenizer
+from asr_core.trainer.restore import wants_new_vocabulary
 
 # Accents or punctuation that a head lacks make up about 3 % of a text; another alphabet far more.
 _MAX_UNKNOWN_SHARE = 0.05
-_CHECKED_TEXTS = 5000
 _MOST_LISTED = 20
 
 
@@ -25,18 +25,17 @@ def follow_vocabulary(
     if checkpoint is None:
         if tokenizer := build_tokenizer():
             follow_case(cfg.text, tokenizer)
-    elif checkpoint.has(DESCRIPTION) and checkpoint.pieces:
-        is_replaced = cfg.checkpoint.new_vocabulary and origin.kind == "finetune"
-        if not is_replaced:
-            follow_case(cfg.text, checkpoint.tokenizer)
+        return
+    is_pretrained = checkpoint.has(DESCRIPTION) and bool(checkpoint.pieces)
+    if is_pretrained and not wants_new_vocabulary(cfg.checkpoint, origin):
+        follow_case(cfg.text, checkpoint.tokenizer)
 
 
 def require_spelling(origin: Origin, train: Manifest, tokenizer: Tokenizer) -> None:
     """Refuse a new run whose vocabulary lacks much of the text. A large set is sampled."""
     if origin.goes_on:
         return
-    rows = range(0, len(train), -(-len(train) // _CHECKED_TEXTS))
-    counts = Counter("".join(word for row in rows for word in train.text(row).split()))
+    counts = Counter("".join(word for text in train.some_texts() for word in text.split()))
     lacking = [x for x, _ in counts.most_common() if UNKNOWN in tokenizer.encode(x)]
     unknown = sum(counts[character] for character in lacking)
     if unknown <= _MAX_UNKNOWN_SHARE * counts.total():
