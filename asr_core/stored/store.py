@@ -3,7 +3,7 @@
 import logging
 import re
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -76,21 +76,23 @@ class Store:
 
     def newest_with_whole_settings(self) -> Checkpoint | None:
         """This is quick, since it verifies no tensors."""
-        return _first_with_whole_settings(map(self.path, self.steps()))
+        return next(_with_whole_settings(map(self.path, self.steps())), None)
 
     def settings_for(self, choice: str, best_by: str | None) -> Checkpoint | None:
         """The checkpoint that decode.checkpoint=`choice` stands for, with unverified tensors."""
         if choice not in ("last", "best"):
             path = Path(choice).expanduser()
             run = Store(path.parent if path.name == "checkpoints" else path)
-            named = _first_with_whole_settings([path.parent if path.is_file() else path])
-            return named or run.newest_with_whole_settings()
+            named = _with_whole_settings([path.parent if path.is_file() else path])
+            return next(named, None) or run.newest_with_whole_settings()
         newest = self.newest_with_whole_settings()
         if newest is None or choice == "last":
             return newest
         ranking = Ranking.of(newest.state, best_by)
         best = self.scores(newest.state["meters"]["since_step"], ranking)
-        return _first_with_whole_settings(self.path(each.step) for each in best)
+        candidates = _with_whole_settings(self.path(each.step) for each in best)
+        since = newest.state["model_since_step"]  # earlier ones are of another model
+        return next((x for x in candidates if x.state["model_since_step"] == since), None)
 
     def save(self, step: int, contents: Contents) -> None:
         """The run's config.yaml follows its newest checkpoint, so it claims nothing untrained."""
@@ -140,9 +142,9 @@ class Store:
         log.warning(f"The files that were added to {folder} are now in {kept}.")
 
 
-def _first_with_whole_settings(folders: Iterable[Path]) -> Checkpoint | None:
+def _with_whole_settings(folders: Iterable[Path]) -> Iterator[Checkpoint]:
     checkpoints = (Checkpoint(folder) for folder in folders if folder.is_dir())
-    return next((each for each in checkpoints if not each.damage(in_tensors=False)), None)
+    return (each for each in checkpoints if not each.damage(in_tensors=False))
 
 
 def open_checkpoint(path: Path, key: str) -> tuple[Checkpoint, dict[Path, str]]:

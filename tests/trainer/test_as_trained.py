@@ -141,6 +141,21 @@ def test_an_edit_is_judged_by_what_it_computes_and_is_accepted_once(tmp_path, co
     assert run.state()["model_since_step"] == 5
 
 
+def test_other_features_are_a_change_of_the_model_that_is_accepted_once(tmp_path, corpus):
+    run = Run(tmp_path, corpus).here(train__max_steps=1)
+    run.overrides["checkpoint.accept_model_change"] = True
+    run.here(features__normalize="none", train__max_steps=2)
+    assert run.state()["model_since_step"] == 1 and len(run.events("model_changed")) == 1
+    assert "already" in run.here(features__normalize="utterance", expect=2).output
+
+
+def test_the_best_checkpoint_is_decoded_with_the_settings_of_the_present_model(tmp_path, corpus):
+    run = Run(tmp_path, corpus).here(train__max_steps=1)
+    run.here(model__attention_locality=1, checkpoint__accept_model_change=True, train__max_steps=2)
+    assert run.state()["best"]["wer"]["step"] == 1
+    assert run.here("decode.py", decode__checkpoint="best").result("greedy")["step"] == 2
+
+
 def test_decoding_takes_the_models_settings_from_its_checkpoint(tmp_path, corpus):
     run = Run(tmp_path, corpus).here(model__attention_locality=1, train__max_steps=3)
     config = config_of(run.exp_dir)
