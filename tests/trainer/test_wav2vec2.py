@@ -70,7 +70,10 @@ def test_the_memory_jump_at_unfreezing_is_survived(tmp_path):
     options = {"model__dropout": 0, "model__freeze_updates": 1, "train__max_steps": 2}
     options |= {"train__batch_seconds": 200, "train__micro_batch_seconds": 60}
     options |= {"memory__preflight": False, "data__max_seconds": 50, "memory__wait_seconds": 1}
-    reference = fine_tune(tmp_path / "reference", tmp_path / "corpus", wide, **options).train()
+    # Any cap turns oneDNN off, which rounds differently. So the reference has one, out of reach.
+    roomy = options | {"memory__limit_mb": 4000}
+    reference = fine_tune(tmp_path / "reference", tmp_path / "corpus", wide, **roomy).train()
+    assert reference.column("oom_retries") == [0, 0]
     frozen, thawed = reference.column("peak_memory_mb")
     assert thawed > frozen + 100
     run = fine_tune(tmp_path, tmp_path / "corpus", wide, memory__limit_mb=frozen + 40, **options)
