@@ -40,6 +40,7 @@ ERRORS = {
     "pause": lambda: os.kill(os.getpid(), signal.SIGSTOP),
     "hang": lambda: time.sleep(1000),
     "slow": lambda: time.sleep(0.05),
+    "starve": lambda: _outlast_the_work(),
 }
 PLACES = ("probe", "validation", "forward", "loss", "backward", "loading", "optimizer", "save")
 PLACES += ("snapshot", "loop")
@@ -57,6 +58,13 @@ current = {"step": 0}
 
 def _raise(error):
     raise error
+
+
+def _outlast_the_work():
+    """Sleep twice as long as the process was awake, so that waiting dominates on any machine."""
+    awake = time.monotonic() - current.get("woke", time.monotonic())
+    time.sleep(0.05 + min(2 * awake, 2))  # the bound is for the pause before the first update
+    current["woke"] = time.monotonic()
 
 
 def strike(at, ids=()):

@@ -27,7 +27,7 @@ def test_a_delay_shows_in_its_own_part_and_slow_loading_gets_one_line(tmp_path, 
     run = Run(tmp_path, corpus, optim="madam", train__batch_seconds=2, train__max_steps=45)
     places = {"forward": "device", "optimizer": "optimizer"}
     faults = [{"at": at, "do": "slow", "step": n} for n, at in enumerate(places, 2)]
-    run.train(faults=[*faults, {"at": "loading", "do": "slow"}])
+    run.train(faults=[*faults, {"at": "loading", "do": "starve"}])
     for line, part in zip(run.metrics[1:], places.values(), strict=False):
         assert line[f"{part}_seconds"] >= 0.05
     assert min(run.column("loading_seconds")) >= 0.05
