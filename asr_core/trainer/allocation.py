@@ -9,8 +9,7 @@ import torch
 
 from asr_core.checkpoint.origin import Origin
 from asr_core.checkpoint.sameness import Candidate, describe_change
-from asr_core.checkpoint.tensors import listed
-from asr_core.config import RunConfig, differences
+from asr_core.config import RunConfig
 from asr_core.distributed.group import Group
 from asr_core.errors import Refused, require
 from asr_core.evaluation.code import recipe_code_digest
@@ -90,9 +89,8 @@ def _check_sameness(cfg: RunConfig, origin: Origin, candidate: Candidate) -> str
     if (checkpoint := origin.goes_on) is None:
         return None
     change = describe_change(checkpoint, candidate)
-    features = differences(checkpoint.config, {"features": asdict(cfg.features)})
-    if change is None and features and not cfg.checkpoint.partial_weights:
-        change = f"The features differ from those of {checkpoint} ({listed(features)})."
+    if change is None:
+        change = restore.describe_feature_change(cfg, checkpoint)
     if change is None:
         return None
     if not cfg.checkpoint.accept_model_change:

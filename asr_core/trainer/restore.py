@@ -17,7 +17,7 @@ from asr_core.data import upgrade
 from asr_core.data.prepare import TrainingData, warn_of_characters
 from asr_core.errors import Refused
 from asr_core.layers import SpeechModel
-from asr_core.stored.format import DESCRIPTION, EMA, MODEL
+from asr_core.stored.format import DESCRIPTION, EMA, MODEL, Checkpoint
 from asr_core.tokenizer import Tokenizer
 from asr_core.trainer.data_change import DataChange
 from asr_core.trainer.imported import compare_options
@@ -67,16 +67,24 @@ def choose_tokenizer(
     return tokenizer
 
 
+def describe_feature_change(cfg: RunConfig, checkpoint: Checkpoint) -> str | None:
+    """Say how the features differ from the checkpoint's. With partial_weights they may."""
+    changes = differences(checkpoint.config, {"features": asdict(cfg.features)})
+    if not changes or cfg.checkpoint.partial_weights:
+        return None
+    return f"The features differ from those of {checkpoint} ({listed(changes)})."
+
+
 def check_compatible(
     cfg: RunConfig, origin: Origin, plan: dict[str, Any], change: DataChange
 ) -> None:
     if (checkpoint := origin.checkpoint) is None:
         return
-    changes = differences(checkpoint.config, {"features": asdict(cfg.features)})
-    if changes and not (cfg.checkpoint.partial_weights or cfg.checkpoint.accept_model_change):
+    feature_change = describe_feature_change(cfg, checkpoint)
+    if feature_change and not cfg.checkpoint.accept_model_change:
         raise Refused(
-            f"The features differ from those of {checkpoint} ({listed(changes)}). Put the settings "
-            "back, or set checkpoint.accept_model_change=true to use the weights all the same."
+            f"{feature_change} Put the settings back, or set "
+            "checkpoint.accept_model_change=true to use the weights all the same."
         )
     if not origin.goes_on or "reset_dataloader" in origin.resets:
         return
