@@ -81,11 +81,18 @@ def _add_average(parser: argparse.ArgumentParser) -> None:
 
 def _add_score(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("reference", metavar="REF", type=Path, help="lines of an id and its words; trn, stm or ctm")
+    formats = "a manifest; lines of an id and its words; trn, stm or ctm; asr transcribe's output"
+    add("reference", metavar="REF", type=Path, help=formats)
     add("systems", metavar="HYP", type=Path, nargs="+", help="the same; two are compared")
     add("--speakers", type=Path, help="lines of an id and its speaker (utt2spk beside REF)")
     add("--case", choices=("keep", "upper", "lower"), default="keep", help="to put all words in")
-    add("--language", help="a BCP 47 tag, such as tr, whose rules of case then hold")
+    add("--punctuation", choices=("keep", "remove"), default="keep", help="as text.punctuation")
+    add("--language", help="a BCP 47 tag, such as tr, for the rules of case and punctuation")
+    normalizers = ("whisper", "whisper-basic")
+    add("--normalizer", choices=normalizers, help="Whisper's for English, or for other languages")
+    add("--optional-words", action="store_true", help="a (word) may be left out, as in sclite -D")
+    for name in ("audio-column", "text-column"):
+        add(f"--{name}", help=f"as data.{name.replace('-', '_')}, if REF is a manifest")
     add("--rate", choices=("wer", "cer", "mer"), help="(the one that suits the script of REF)")
     add("--json", dest="as_json", action="store_true", help="print the figures as JSON")
 

@@ -26,6 +26,11 @@ def score_files(
     speakers: Path | None = None,
     case: str = "keep",
     language: str | None = None,
+    punctuation: str = "keep",
+    normalizer: str | None = None,
+    optional_words: bool = False,
+    audio_column: str | None = None,
+    text_column: str | None = None,
     rate: str | None = None,
     as_json: bool = False,
 ) -> None:
@@ -40,7 +45,7 @@ def score_files(
         tempfile.TemporaryFile("w+", encoding="utf-8") as listing,
     ):
         # A hypothesis's <unk> is an error, and sclite's (optional) words are no markers.
-        text = TextConfig(case, language=language, markers="keep")
+        text = TextConfig(case, punctuation=punctuation, language=language, markers="keep")
         joined = Joined(database, reference, systems, speakers, text)
         by = RATES[rate] if rate else rate_for(joined.references())
         cards = [Scorecard(by) for _ in systems]
