@@ -9,14 +9,17 @@ from contextlib import closing
 from pathlib import Path
 from shutil import copyfileobj
 
-from asr_core.errors import Refused, require
+from asr_core.corpora import ReadOptions
+from asr_core.errors import Refused
 from asr_core.scoring import bootstrap
 from asr_core.scoring.alignment import alignments
+from asr_core.scoring.choosing import Chooser
+from asr_core.scoring.formats import Source
 from asr_core.scoring.joining import Joined
+from asr_core.scoring.mismatch import Mismatch
+from asr_core.scoring.normalizing import Normalizer
 from asr_core.scoring.rates import RATES, rate_for
 from asr_core.scoring.scorecard import Scorecard
-from asr_core.text import TextConfig
-from asr_core.text.languages import code_of
 
 
 def score_files(
@@ -34,24 +37,30 @@ def score_files(
     rate: str | None = None,
     as_json: bool = False,
 ) -> None:
+    """Print the figures. The arguments are the options of the command."""
     if len(systems) > 2:
         raise Refused("Give one file of hypotheses, or two to compare.")
-    require(not language or bool(code_of(language)), "--language", language, "a BCP 47 tag")
-    beside = reference.with_name("utt2spk")
-    speakers = speakers or (beside if beside.is_file() else None)
+    rules = Normalizer(case, punctuation, language, normalizer)
+    columns = ReadOptions(audio_column=audio_column, text_column=text_column)
+    sources = [Source(path, is_hypothesis=True) for path in systems]
     differences = Counter[tuple[int, int]]()
     with (
         closing(sqlite3.connect("")) as database,
         tempfile.TemporaryFile("w+", encoding="utf-8") as listing,
     ):
-        # A hypothesis's <unk> is an error, and sclite's (optional) words are no markers.
-        text = TextConfig(case, punctuation=punctuation, language=language, markers="keep")
-        joined = Joined(database, reference, systems, speakers, text)
+        joined = Joined(database, Source(reference, options=columns), sources, speakers)
         by = RATES[rate] if rate else rate_for(joined.references())
+        chooser = Chooser(by, rules, optional_words)
         cards = [Scorecard(by) for _ in systems]
-        for transcripts in joined.transcripts(by):
+        mismatches = [Mismatch() for _ in systems]
+        for utterance in joined:
+            transcripts = [
+                x._replace(alignment=x.align(by)) for x in chooser.transcripts(utterance)
+            ]
             counts = [card.add(each) for card, each in zip(cards, transcripts, strict=True)]
             differences[counts[0][0], counts[-1][1] - counts[0][1]] += 1
+            for mismatch, transcript in zip(mismatches, transcripts, strict=True):
+                mismatch.add(transcript)
             if len(systems) == 1 and not as_json:
                 listing.writelines(f"\n{each}" for each in alignments(transcripts, by))
         if not cards[0].total.words:
@@ -60,9 +69,20 @@ def score_files(
         if as_json:
             _print_json(cards, comparison)
         else:
+            _warn_of_mismatches(systems, mismatches)
             _print_text(systems, cards, comparison)
             listing.seek(0)
             copyfileobj(listing, sys.stdout)
+
+
+def _warn_of_mismatches(systems: list[Path], mismatches: list[Mismatch]) -> None:
+    for path, mismatch in zip(systems, mismatches, strict=True):
+        if mismatch.remedies:
+            print(
+                f"Warning: {path} is not written as the reference is, and that counts as errors. "
+                f"To score the words alone, add {' '.join(mismatch.remedies)}.",
+                file=sys.stderr,
+            )
 
 
 def _print_text(

@@ -8,9 +8,13 @@ from typing import NamedTuple
 
 from rapidfuzz.distance import Levenshtein
 
+from asr_core.scoring.best_path import best_path
+from asr_core.scoring.network import GAP_COST, SUBSTITUTION_COST, Network, Token
 from asr_core.scoring.rates import WER, Rate
+from asr_core.scoring.wording import plain
 
 Alignment = list[tuple[str, str]]  # (said, heard); one of them is "" where a word is missing
+_MOST_CELLS_WITHOUT_A_BAND = 4_000_000
 
 
 class Transcript(NamedTuple):
@@ -19,6 +23,14 @@ class Transcript(NamedTuple):
     hypothesis: str
     problem: str | None = None  # why it could not be decoded; its words then count as deleted
     speaker: str | None = None
+    # Where there were alternatives or optional words, this alignment has chosen the two texts.
+    alignment: Alignment | None = None
+
+    def align(self, rate: Rate = WER) -> Alignment:
+        """Return the alignment that chose the texts, or else make one by `rate`."""
+        if self.alignment is not None:
+            return self.alignment
+        return align(self.reference, self.hypothesis, rate)
 
 
 @dataclass
@@ -40,6 +52,10 @@ class Score:
             self.insertions += not said
             self.deletions += not heard
             self.substitutions += bool(said and heard and said != heard)
+
+    @property
+    def correct(self) -> int:
+        return self.words - self.substitutions - self.deletions
 
     @property
     def errors(self) -> int:
@@ -64,7 +80,7 @@ class Score:
 def score(transcripts: Iterable[Transcript], rate: Rate = WER) -> Score:
     total = Score()
     for transcript in transcripts:
-        total.add(transcript, align(transcript.reference, transcript.hypothesis, rate))
+        total.add(transcript, transcript.align(rate))
     return total
 
 
@@ -82,24 +98,51 @@ def character_error_rate(transcripts: Sequence[Transcript], rate: Rate = WER) ->
 
 
 def count_errors(reference: str, hypothesis: str, rate: Rate = WER) -> int:
-    return sum(said != heard for said, heard in align(reference, hypothesis, rate))
+    """Return the edit distance, which is quick. Rarely, `align` has an error or two more."""
+    return Levenshtein.distance(*_numbered(rate.split(reference), rate.split(hypothesis)))
 
 
 def align(reference: str, hypothesis: str, rate: Rate = WER) -> Alignment:
-    """One with the fewest errors, found in memory that grows with the words, not their square."""
-    said, heard, ids = rate.split(reference), rate.split(hypothesis), dict[str, int]()
-    numbered = ([ids.setdefault(word, len(ids)) for word in words] for words in (said, heard))
+    """Return an alignment with the counts that sclite gives."""
+    alignment = _undisputed_alignment(rate.split(reference), rate.split(hypothesis))
+    if alignment is not None:
+        return alignment
+    sides = (plain(reference), plain(hypothesis))
+    networks = (Network(side, lambda text: map(Token, rate.split(text))) for side in sides)
+    return [(said.text, heard.text) for said, heard in best_path(*networks)]
+
+
+def _undisputed_alignment(said: list[str], heard: list[str]) -> Alignment | None:
+    """Return one with the fewest errors, if all that are cheapest for sclite have its counts.
+
+    This holds for nearly all utterances, and is far quicker than `best_path`. Of equally cheap
+    alignments, the one with the fewest errors has the most substitutions. If it stays the cheapest
+    when they cost a trifle more, it also has the fewest, so no tie can change the counts.
+    """
+    if len(said) * len(heard) > _MOST_CELLS_WITHOUT_A_BAND:
+        return None
+    numbered = _numbered(said, heard)
     alignment: Alignment = []
     for span in Levenshtein.opcodes(*numbered):
         sides = said[span.src_start : span.src_end], heard[span.dest_start : span.dest_end]
         alignment += zip_longest(*sides, fillvalue="")
-    return alignment
+    scale = len(said) + 1
+    gap = GAP_COST * scale
+    substitution = SUBSTITUTION_COST * scale + 1
+    cost = sum(substitution if all(pair) else gap for pair in alignment if pair[0] != pair[1])
+    least = Levenshtein.distance(*numbered, weights=(gap, gap, substitution))
+    return alignment if cost == least else None
+
+
+def _numbered(*texts: list[str]) -> list[list[int]]:
+    numbers: dict[str, int] = {}
+    return [[numbers.setdefault(word, len(numbers)) for word in words] for words in texts]
 
 
 def alignments(transcripts: Iterable[Transcript], rate: Rate = WER) -> Iterator[str]:
     """For each utterance with an error, its reference above its hypothesis, word under word."""
     for transcript in transcripts:
-        pairs = align(transcript.reference, transcript.hypothesis, rate)
+        pairs = transcript.align(rate)
         if all(said == heard for said, heard in pairs) and not transcript.problem:
             continue
         columns = []

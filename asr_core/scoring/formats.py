@@ -1,154 +1,124 @@
-"""Files of transcripts: Kaldi's `text`, and sclite's trn, stm and ctm."""
+"""Telling the format of a file or a folder of transcripts, and reading it."""
 
+import os
 import re
-import sqlite3
 from collections.abc import Iterator
-from itertools import groupby, islice
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
 
+from asr_core.corpora import ReadOptions
+from asr_core.corpora.records import has_records
 from asr_core.errors import Refused
-from asr_core.keyed_lines import Row, keyed_rows
 from asr_core.lines import read_lines
+from asr_core.scoring import manifests, sclite_formats, subtitles, text_formats
+from asr_core.scoring.item import Item
 
-_TIME = r"-?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
-_PLACE = r"(?P<file>\S+)\s+(?P<channel>\S+)\s+"
-_SAMPLED_LINES = 200
-_NOT_SCORED = "IGNORE_TIME_SEGMENT_IN_SCORING"
-_NOT_WORDS = ("<s>", "</s>", "<eps>")
-
-
-class _Format(NamedTuple):
-    line: re.Pattern[str]
-    holds: str
+# Where a folder has a recording in several formats, the first of these is read.
+_OUTPUT_SUFFIXES = (".txt", ".json", ".ctm", ".vtt", ".srt")
+_JSON_OBJECT = re.compile(r'\{\s*(?:"|$)|\[\s*(?:\{|$)')
 
 
-_FORMATS = {
-    "ctm": _Format(
-        re.compile(
-            rf"{_PLACE}(?P<start>{_TIME})\s+(?P<end>{_TIME})\s+(?P<words>\S+)(?:\s+\S+){{0,3}}"
-        ),
-        "a file, a channel, a start, a duration and a word",
-    ),
-    "stm": _Format(
-        re.compile(
-            rf"{_PLACE}(?P<speaker>\S+)\s+(?P<start>{_TIME})\s+(?P<end>{_TIME})"
-            r"(?:\s+<[^\s<>]*>)?(?P<words>\s.*|)"
-        ),
-        "a file, a channel, a speaker, a start, an end and the words",
-    ),
-    # Sphinx writes a score after the id.
-    "trn": _Format(
-        re.compile(r"(?P<words>.*)\(\s*(?P<id>[^\s()]+)(?:\s+-?[\d.]+)?\s*\)"),
-        "the words, and then the id in brackets",
-    ),
-}
+@dataclass
+class Source:
+    """A file or a folder of references, or of one system's hypotheses."""
+
+    path: Path
+    is_hypothesis: bool = False
+    options: ReadOptions = field(default_factory=ReadOptions)
+
+    @cached_property
+    def format(self) -> str:
+        path = self.path
+        if not path.exists():
+            raise Refused(f"{path} does not exist. Check the path.")
+        if path.is_dir():
+            if manifests.is_manifest(path, self.options):
+                return "manifest"
+            return "kaldi text" if (path / "text").is_file() else "folder"
+        if not path.is_file():
+            raise Refused(f"{path} is a pipe or a device, and must be read twice. Save it first.")
+        if subtitles.are_subtitles(path):
+            return "subtitles"
+        if _has_objects(path):
+            return "manifest" if manifests.is_manifest(path, self.options) else "objects"
+        if not has_records(path) and manifests.is_manifest(path, self.options):
+            return "manifest"
+        if manifests.id_column_of(path, self.options):
+            return "table"
+        if text_formats.has_windows(path):
+            return "windows"
+        if text_formats.has_two_cells(path) and path.suffix.lower() not in (".trn", ".stm"):
+            return "text"
+        return sclite_formats.format_of(path) or "text"
+
+    def read(self) -> Iterator[Item]:
+        with_columns = {
+            "manifest": manifests.read_manifest,
+            "objects": manifests.read_objects,
+            "table": manifests.read_table_of_ids,
+        }
+        if self.format in with_columns:
+            read = with_columns[self.format]
+            return read(self.path, self.options, is_hypothesis=self.is_hypothesis)
+        if self.format == "kaldi text":
+            return text_formats.read_text(self.path / "text")
+        if self.format == "folder":
+            return self._read_folder()
+        readers = {
+            "subtitles": subtitles.read_subtitles,
+            "windows": text_formats.read_windows,
+            "text": text_formats.read_text,
+            "trn": sclite_formats.read_trn,
+            "stm": sclite_formats.read_stm,
+            "ctm": sclite_formats.read_ctm,
+        }
+        return readers[self.format](self.path)
+
+    def _read_folder(self) -> Iterator[Item]:
+        """Read what `asr transcribe -o` writes. A file's path there is that of its recording."""
+        is_empty = True
+        for path in _outputs_in(self.path):
+            is_empty = False
+            items = list(islice(Source(path, self.is_hypothesis).read(), 2))
+            lacks_an_id = path.suffix == ".txt" and not _begins_with_an_id(path)
+            if items[1:] or lacks_an_id:
+                raise Refused(
+                    f"{path} is not the transcript of one recording as `asr transcribe -o` writes "
+                    f"it, and {self.path} is no Kaldi directory. Name the file to be scored."
+                )
+            name = str(path.relative_to(self.path).with_suffix(""))
+            yield Item(name, items[0].wording if items else [], str(path), recording=name)
+        if is_empty:
+            raise Refused(
+                f"{self.path} holds no transcripts: neither a Kaldi directory's `text`, nor files "
+                f"that end in {', '.join(_OUTPUT_SUFFIXES)}."
+            )
 
 
-def format_of(path: Path) -> str:
-    """By the file's name, or else by its first lines. `text` is an id and its words."""
-    for name in _FORMATS.keys() & {suffix[1:].lower() for suffix in path.suffixes[-2:]}:
-        # Kaldi's recipes give these names to its own format too.
-        if any(_FORMATS[name].line.fullmatch(line) for _, line in islice(_lines(path), 1)):
-            return name
-    lines = [line for _, line in islice(_lines(path), _SAMPLED_LINES)]
-    for name, form in _FORMATS.items():
-        matches = list(filter(None, map(form.line.fullmatch, lines)))
-        if matches and len(matches) == len(lines):
-            if name == "trn":  # and not a remark such as (laughs)
-                is_it = 2 * len({each["id"] for each in matches}) > len(matches)
-            else:  # and not a transcript of digits
-                is_it = any("." in each["start"] and "." in each["end"] for each in matches)
-            if is_it:
-                return name
-    return "text"
+def _has_objects(path: Path) -> bool:
+    """Whether it is JSON or YAML. A trn line may begin with a brace too."""
+    for _, line in read_lines(path):
+        if line.startswith(("{", "[")):
+            return bool(_JSON_OBJECT.match(line))
+        return has_records(path)
+    return False
 
 
-def read_transcripts(path: Path, database: sqlite3.Connection) -> Iterator[Row]:
-    """The words of a ctm file are put together by the recording, and by the channel if several."""
-    kind = format_of(path)
-    if kind == "text":
-        yield from keyed_rows(path)
-    elif kind == "trn":
-        yield from ((x["id"], _words(x), where) for where, x in _matches(path, kind))
-    elif kind == "stm":
-        yield from ((_id(x), _words(x), where) for where, x in _segments(path))
-    else:
-        _load_words(database, path)
-        several = "SELECT min(channel) < max(channel) FROM words AS other WHERE file = words.file"
-        query = f"SELECT file, channel, ({several}) FROM words GROUP BY file, channel"
-        said = "SELECT word FROM words WHERE file = ? AND channel = ? ORDER BY start, rowid"
-        for file, channel, is_one_of_several in database.execute(query):
-            words = " ".join(word for (word,) in database.execute(said, (file, channel)))
-            yield f"{file}-{channel}" if is_one_of_several else file, words, str(path)
+def _begins_with_an_id(path: Path) -> bool:
+    """Whether a tab, or the file's own name, sets the first word apart from the transcript."""
+    own_name = "_".join(path.stem.split())
+    for _, line in read_lines(path):
+        return "\t" in line or line.split()[0] in (own_name, Path(own_name).stem)
+    return True
 
 
-def read_speakers(stm: Path) -> Iterator[Row]:
-    return ((_id(each), each["speaker"], where) for where, each in _segments(stm))
-
-
-def read_by_time(ctm: Path, stm: Path, database: sqlite3.Connection) -> Iterator[Row]:
-    """As sclite does, give each word to the first segment that ends after the word's middle."""
-    _load_words(database, ctm)
-    database.execute("DROP TABLE IF EXISTS spans")
-    database.execute("CREATE TABLE spans (file TEXT, channel TEXT, start REAL, end REAL, id TEXT)")
-    spans = (
-        (*_side(x), float(x["start"]), float(x["end"]), _id(x) if _is_scored(x) else None)
-        for _, x in _matches(stm, "stm")
-    )
-    database.executemany("INSERT INTO spans VALUES (?, ?, ?, ?, ?)", spans)
-    said = "SELECT middle, word FROM words WHERE file = ? AND channel = ? ORDER BY start, rowid"
-    ordered = database.execute("SELECT * FROM spans ORDER BY file, channel, start, rowid")
-    for side, group in groupby(ordered, lambda row: row[:2]):
-        segments, at = [(end, name, list[str]()) for *_, end, name in group], 0
-        for middle, word in database.execute(said, side):
-            while at + 1 < len(segments) and segments[at][0] <= middle:
-                at += 1
-            segments[at][2].append(word)
-        if any(words for *_, words in segments):  # else the recording has not been decoded
-            yield from ((name, " ".join(words), str(ctm)) for _, name, words in segments if name)
-    strays = "SELECT file, channel FROM words EXCEPT SELECT file, channel FROM spans"
-    yield from ((f"{file}-{channel}", "", str(ctm)) for file, channel in database.execute(strays))
-
-
-def _load_words(database: sqlite3.Connection, ctm: Path) -> None:
-    database.execute("DROP TABLE IF EXISTS words")
-    database.execute("CREATE TABLE words (file TEXT, channel TEXT, start REAL, middle REAL, word)")
-    rows = (
-        (*_side(x), float(x["start"]), float(x["start"]) + float(x["end"]) / 2, _words(x))
-        for _, x in _matches(ctm, "ctm")
-    )
-    database.executemany("INSERT INTO words VALUES (?, ?, ?, ?, ?)", rows)
-    database.execute("CREATE INDEX by_side ON words (file, channel, start)")
-
-
-def _lines(path: Path) -> Iterator[tuple[str, str]]:
-    return ((where, line) for where, line in read_lines(path) if not line.startswith(";;"))
-
-
-def _matches(path: Path, kind: str) -> Iterator[tuple[str, re.Match[str]]]:
-    for where, line in _lines(path):
-        if not (match := _FORMATS[kind].line.fullmatch(line)):
-            raise Refused(f"{where} must hold {_FORMATS[kind].holds}, as any {kind} line does.")
-        yield where, match
-
-
-def _segments(stm: Path) -> Iterator[tuple[str, re.Match[str]]]:
-    return ((where, each) for where, each in _matches(stm, "stm") if _is_scored(each))
-
-
-def _is_scored(segment: re.Match[str]) -> bool:
-    return segment["words"].strip().upper() != _NOT_SCORED
-
-
-def _side(match: re.Match[str]) -> tuple[str, str]:
-    return match["file"], match["channel"].upper()
-
-
-def _id(segment: re.Match[str]) -> str:
-    start = round(1000 * float(segment["start"]))
-    return "-".join([*_side(segment), f"{start:08d}", segment["speaker"]])
-
-
-def _words(match: re.Match[str]) -> str:
-    return " ".join(word for word in match["words"].split() if word not in _NOT_WORDS)
+def _outputs_in(folder: Path) -> Iterator[Path]:
+    for parent, folders, names in os.walk(folder):
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        paths = [Path(parent, name) for name in sorted(names) if not name.startswith(".")]
+        chosen: dict[str, Path] = {}
+        for suffix in reversed(_OUTPUT_SUFFIXES):
+            chosen |= {path.stem: path for path in paths if path.suffix == suffix}
+        yield from chosen.values()

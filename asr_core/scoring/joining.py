@@ -1,81 +1,182 @@
 """References and hypotheses side by side. They meet on the disk, whatever their order and size."""
 
+import json
+import os
 import sqlite3
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+from itertools import groupby
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from asr_core.errors import Refused
-from asr_core.keyed_lines import Row, keyed_rows, load_table
-from asr_core.scoring import alternatives, formats
-from asr_core.scoring.alignment import Transcript
-from asr_core.scoring.rates import Rate
-from asr_core.text import TextConfig
+from asr_core.scoring import matching, sclite_formats, text_formats
+from asr_core.scoring.formats import Source
+from asr_core.scoring.item import Item
+from asr_core.scoring.wording import Wording, merged, texts_of
 
-_MISSING = "no line in the hypotheses"
+
+class Utterance(NamedTuple):
+    """A reference with each system's hypothesis, which is None if it is missing."""
+
+    id: str
+    speaker: str | None
+    language: str | None
+    reference: Wording
+    hypotheses: list[Wording | None]
 
 
 class Joined:
+    """The utterances of a reference, each with what the systems have recognised.
+
+    If a system has one text for a recording that the reference has in segments, the segments are
+    joined, and the recording is one utterance for all systems.
+    """
+
     def __init__(
         self,
         database: sqlite3.Connection,
-        reference: Path,
-        systems: list[Path],
+        reference: Source,
+        systems: list[Source],
         speakers: Path | None,
-        text: TextConfig,
     ) -> None:
-        self._database, self._format = database, formats.format_of(reference)
+        self._database = database
+        self._reference = reference
         self._tables = [f"system{number}" for number in range(len(systems))]
-        self._load("reference", formats.read_transcripts(reference, database), text.normalize)
-        is_timed = self._format == "stm"
-        who = (
-            formats.read_speakers(reference) if is_timed and not speakers else keyed_rows(speakers)
-        )
-        self._load("speakers", who, TextConfig("keep", markers="keep").normalize)
-        self._has_speakers = is_timed or bool(speakers)
-        for table, path in zip(self._tables, systems, strict=True):
-            rows = formats.read_transcripts(path, database)
-            if is_timed and formats.format_of(path) == "ctm":
-                rows = formats.read_by_time(path, reference, database)
-            self._check_ids(table, self._load(table, rows, text.normalize), path, reference)
+        self._joins_segments = False
+        self._load("reference", reference.read())
+        self._link_segments()
+        self._load_speakers(speakers)
+        for table, system in zip(self._tables, systems, strict=True):
+            self._load_system(table, system)
 
     def references(self) -> Iterator[str]:
-        return (said for (said,) in self._database.execute("SELECT value FROM reference"))
+        """Yield the references' texts, with those of all alternatives."""
+        for (wording,) in self._database.execute("SELECT wording FROM reference"):
+            yield " ".join(texts_of(json.loads(wording)))
 
-    def transcripts(self, rate: Rate) -> Iterator[list[Transcript]]:
-        """For each utterance, that of each system."""
-        joined = ("speakers", *self._tables)
-        columns = ", ".join(f"{table}.value" for table in ("reference", *joined))
-        joins = " ".join(f"LEFT JOIN {table} USING (id)" for table in joined)
-        query = f"SELECT id, {columns} FROM reference {joins} ORDER BY id"
-        for name, said, speaker, *heard in self._database.execute(query):
-            if self._has_speakers:
-                speaker = speaker or "(unknown)"
-            elif name != (prefix := name.replace("_", "-").partition("-")[0]):
-                speaker = f"{prefix}*"
-            found = []
-            for each in heard:
-                words, problem = each or "", _MISSING if each is None else None
-                meant = said if self._format == "text" else alternatives.closest(said, words, rate)
-                found.append(Transcript(name, meant, words, problem, speaker))
-            yield found
+    def __iter__(self) -> Iterator[Utterance]:
+        columns = ", ".join(f"{table}.wording" for table in ("reference", *self._tables))
+        joins = " ".join(f"LEFT JOIN {x} ON {x}.partner = reference.rowid" for x in self._tables)
+        name = "reference.id"
+        if self._joins_segments:
+            name = "coalesce(reference.recording, reference.id)"
+        query = f"""
+            SELECT {name}, reference.speaker, reference.language, {columns} FROM reference {joins}
+            ORDER BY 1, reference.start, reference.rowid
+        """
+        has_speakers = self._has("reference WHERE speaker IS NOT NULL")
+        for _, segments in groupby(self._database.execute(query), lambda row: row[0]):
+            names, speakers, languages, said, *heard = zip(*segments, strict=True)
+            speaker = _speaker_of(speakers) if has_speakers else _start_of(names[0])
+            hypotheses = [_in_a_row(each) if any(each) else None for each in heard]
+            yield Utterance(names[0], speaker, languages[0], _in_a_row(said), hypotheses)
 
-    def _load(self, table: str, rows: Iterable[Row], clean: Callable[[str], str]) -> int:
-        count = load_table(self._database, table, rows, clean)
-        first = f"SELECT min(rowid) FROM {table} WHERE id = this.id"
-        query = f"SELECT id, place FROM {table} AS this WHERE rowid > ({first}) ORDER BY rowid"
-        for name, where in self._database.execute(query):
-            raise Refused(f"{where} repeats the id {name}. Each must have one line.")
-        return count
+    def _load(self, table: str, items: Iterable[Item]) -> None:
+        columns = "id TEXT, wording, place, recording TEXT, start, speaker, language"
+        link = "first_segment" if table == "reference" else "partner"
+        self._database.execute(f"CREATE TABLE {table} ({columns}, {link} INTEGER)")
+        self._database.execute(f"CREATE UNIQUE INDEX {table}_by_id ON {table} (id)")
+        insert = f"INSERT INTO {table} VALUES (?, ?, ?, ?, ?, ?, ?, NULL)"
+        for item in items:
+            row = (matching.comparable(item.id), json.dumps(item.wording), *item[2:])
+            try:
+                self._database.execute(insert, row)
+            except sqlite3.IntegrityError:
+                message = f"{item.where} repeats the id {item.id}. Each must have one line."
+                raise Refused(message) from None
+            except UnicodeEncodeError:
+                raise Refused(f"{item.where!a} has a name that is not valid Unicode.") from None
 
-    def _check_ids(self, table: str, count: int, path: Path, reference: Path) -> None:
-        query = f"SELECT count(*), min(id) FROM {table} WHERE id NOT IN (SELECT id FROM reference)"
-        strays, example = self._database.execute(query).fetchone()
-        finding = f"{strays} ids of {path} are not in {reference}, such as {example}"
-        if strays and strays == count:
+    def _link_segments(self) -> None:
+        """Let each reference point to the first one of its recording, which stands for them all."""
+        self._database.executescript("""
+            CREATE INDEX by_recording ON reference (recording);
+            UPDATE reference SET first_segment = coalesce(
+                (SELECT min(rowid) FROM reference AS other WHERE recording = reference.recording),
+                rowid
+            );
+        """)
+
+    def _load_speakers(self, path: Path | None) -> None:
+        """Take the speakers from a file, unless none is given and the reference has its own."""
+        if path is None and not self._has("reference WHERE speaker IS NOT NULL"):
+            own = self._reference.path
+            beside = (own if own.is_dir() else own.parent) / "utt2spk"
+            path = beside if beside.is_file() else None
+        if path is not None:
+            items = text_formats.read_text(path)
+            named = (x._replace(speaker=" ".join(texts_of(x.wording)).strip()) for x in items)
+            self._load("speakers", named)
+            listed = "SELECT speaker FROM speakers WHERE id = reference.id"
+            self._database.execute(f"UPDATE reference SET speaker = ({listed})")
+
+    def _load_system(self, table: str, system: Source) -> None:
+        reference = self._reference
+        if reference.format == "stm" and system.format == "ctm":
+            self._load(table, sclite_formats.read_ctm_by_segment(system.path, reference.path))
+        else:
+            self._load(table, system.read())
+        is_by_recording = matching.match(
+            self._database, table, has_flat_names=system.format == "ctm"
+        )
+        if "subtitles" in (reference.format, system.format):
+            # Their name says little where each side has just one recording.
+            are_single = not self._has(f"{table} WHERE rowid > 1")
+            if are_single and not self._has("reference WHERE first_segment > 1"):
+                self._database.execute(f"UPDATE {table} SET partner = 1")
+                is_by_recording = True
+        self._database.execute(f"CREATE INDEX {table}_by_partner ON {table} (partner)")
+        self._report_strays(table, system.path)
+        is_whole = self._has(f"{table} WHERE partner IS NOT NULL AND start IS NULL")
+        is_in_segments = self._has("reference WHERE start > 0 OR rowid != first_segment")
+        if is_by_recording and is_whole and is_in_segments:
+            self._join_segments(system.path)
+
+    def _join_segments(self, system: Path) -> None:
+        reference = self._reference.path
+        if self._reference.format == "stm" and sclite_formats.has_ignored_segments(reference):
             raise Refused(
-                f"All {finding}. Each line of both must begin with the utterance's id, or end with "
-                "it in brackets."
+                f"{reference} has times that are not to be scored, so the hypotheses must be one "
+                f"ctm file, which {system} is not. Make it with `asr transcribe --format ctm`."
             )
-        if strays:
+        self._joins_segments = True
+        print(
+            f"Warning: {system} has whole recordings, so the segments of {reference} are joined. "
+            "Speech outside them counts as inserted.",
+            file=sys.stderr,
+        )
+
+    def _report_strays(self, table: str, system: Path) -> None:
+        query = f"SELECT count(*), min(id) FROM {table} WHERE partner IS NULL"
+        num_strays, example = self._database.execute(query).fetchone()
+        if not num_strays:
+            return
+        reference = self._reference.path
+        finding = f"{num_strays} ids of {system} are not in {reference}, such as {example}"
+        if self._has(f"{table} WHERE partner IS NOT NULL"):
             print(f"Warning: {finding}. They are not scored.", file=sys.stderr)
+            return
+        theirs = self._database.execute("SELECT min(id) FROM reference").fetchone()[0]
+        raise Refused(
+            f"All {finding}; it has {theirs or 'none'}. Each line of both must begin with the "
+            "utterance's id or its recording's name, or end with the id in brackets."
+        )
+
+    def _has(self, rows: str) -> bool:
+        return self._database.execute(f"SELECT 1 FROM {rows} LIMIT 1").fetchone() is not None
+
+
+def _in_a_row(stored: Iterable[Any]) -> Wording:
+    return merged([part for each in stored if each for part in json.loads(each)])
+
+
+def _speaker_of(speakers: Iterable[str | None]) -> str:
+    distinct = {each or "(unknown)" for each in speakers}
+    return distinct.pop() if len(distinct) == 1 else "(several)"
+
+
+def _start_of(name: str) -> str | None:
+    """Return what stands for a speaker where none is given: the id up to a `-` or a `_`."""
+    start = name.replace("_", "-").partition("-")[0]
+    return None if start == name or os.sep in name else f"{start}*"

@@ -5,7 +5,7 @@ from typing import Any
 
 from asr_core.scoring import bootstrap
 from asr_core.scoring.alignment import Score, Transcript, align, character_errors
-from asr_core.scoring.rates import WER, Rate
+from asr_core.scoring.rates import CER, WER, Rate
 from asr_core.tables import format_table
 
 _MOST_CONFUSIONS = 200_000  # past this the rarer half is forgotten
@@ -26,27 +26,31 @@ class Scorecard:
 
     def add(self, transcript: Transcript) -> tuple[int, int]:
         """Return the utterance's units and errors."""
-        _, reference, hypothesis, _, speaker = transcript
-        alignment = align(reference, hypothesis, self.rate)
+        speaker = transcript.speaker
+        alignment = transcript.align(self.rate)
         self.total.add(transcript, alignment)
         if self.rate != WER:
-            self._words.add(transcript, align(reference, hypothesis))
+            self._words.add(transcript, align(transcript.reference, transcript.hypothesis))
         if speaker is not None:
             has_room = speaker in self._speakers or len(self._speakers) < _MOST_SPEAKERS
             self._speakers[speaker if has_room else "(others)"].add(transcript, alignment)
-        wrong, characters = character_errors(transcript, self.rate)
-        self._character_errors += wrong
-        self._characters += characters
         errors = [pair for pair in alignment if pair[0] != pair[1]]
         self._confusions.update(errors)
         if len(self._confusions) > _MOST_CONFUSIONS:
             self._confusions = Counter(dict(self._confusions.most_common(_MOST_CONFUSIONS // 2)))
         counts = sum(bool(said) for said, _ in alignment), len(errors)
         self._tally[counts] += 1
+        if self.rate == CER:
+            characters, wrong = counts
+        else:
+            wrong, characters = character_errors(transcript, self.rate)
+        self._character_errors += wrong
+        self._characters += characters
         return counts
 
     def as_dict(self) -> dict[str, Any]:
         return self._words.as_dict() | {
+            "correct": self._words.correct,
             "rate": self.rate.name,
             "interval": bootstrap.interval(self._tally),
             "cer": 100 * self._character_errors / max(1, self._characters),

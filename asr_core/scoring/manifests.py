@@ -1,0 +1,143 @@
+"""Transcripts in the manifests that training reads, and in tables or JSON that name no audio."""
+
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from asr_core.corpora import ReadOptions, fairseq, lhotse, read_corpus, table
+from asr_core.corpora.columns import NAMES, by_role, plain
+from asr_core.corpora.records import Record, has_records, name_of, read_records, text_of
+from asr_core.corpora.utterance import LeftOut, Utterance
+from asr_core.errors import Refused
+from asr_core.lines import numbered_lines
+from asr_core.scoring import wording
+from asr_core.scoring.item import Item
+from asr_core.scoring.text_formats import LIVE_ID
+from asr_core.text import TextConfig
+
+_ID_NAMES = (*NAMES["id"].split(), "name", "key", "utt", "utterance")
+_TEXT_NAMES = (*NAMES["text"].split(), "txt")
+# NeMo and others copy the reference's `text`, and add what they have recognised under such a name.
+_PREDICTION_NAMES = ("predtext", "prediction", "hypothesis", "hyp")
+_KEYS_OF_LHOTSE = {"recording_id", "sources", "supervisions", "tracks"}
+
+
+def is_manifest(path: Path, options: ReadOptions) -> bool:
+    """Whether it is a file or a folder that training would take for a manifest."""
+    if path.is_dir():
+        return (path / "wav.scp").exists() or bool(
+            lhotse.shards_in(path) or list(path.glob("tarred_audio_manifest.json"))
+        )
+    if has_records(path):
+        _, first = next(read_records(path), ("", {}))
+        names_audio = "audio" in by_role(map(str, first)) or options.audio_column in first
+        return names_audio or lhotse.is_cut(first) or bool(_KEYS_OF_LHOTSE & first.keys())
+    if table.has_header(path, options):
+        return True
+    # An empty transcript and then a number would look like fairseq's, but for the first line's tab.
+    has_tab = any("\t" in line for _, line in islice(numbered_lines(path), 1))
+    return fairseq.is_fairseq(path) and (not has_tab or fairseq.transcripts_of(path).is_file())
+
+
+def read_manifest(path: Path, options: ReadOptions, *, is_hypothesis: bool) -> Iterator[Item]:
+    """Give the utterances the ids that training gives them. No audio is needed."""
+    as_written = TextConfig("keep", markers="keep")
+    options = replace(options, allow_commands=True)  # Listing a corpus runs no command.
+    num_left_out = 0
+    first_reason = ""
+    for each in read_corpus([path], as_written, options):
+        if isinstance(each, Utterance):
+            yield _item_of(each, str(path), is_hypothesis=is_hypothesis)
+        elif each.text is not None:
+            yield Item(each.id, wording.plain(each.text), str(path))
+        else:
+            assert isinstance(each, LeftOut)
+            num_left_out += 1
+            first_reason = first_reason or each.reason
+    if num_left_out:
+        warning = f"{num_left_out} entries of {path} are left out, as in training: {first_reason}."
+        print(f"Warning: {warning}", file=sys.stderr)
+
+
+def id_column_of(path: Path, options: ReadOptions) -> str | None:
+    """Return the column of ids, if the file is a table that has one, and transcripts."""
+    for name in _ID_NAMES:
+        if table.has_header(path, replace(options, audio_column=name)):
+            return name
+    return None
+
+
+def read_table_of_ids(path: Path, options: ReadOptions, *, is_hypothesis: bool) -> Iterator[Item]:
+    """Read a table whose ids stand where a manifest has its audio."""
+    options = replace(options, audio_column=id_column_of(path, options))
+    for entry in table.read_table(path, options):
+        text = _prediction(entry.columns, entry.where) if is_hypothesis else None
+        if text is None:
+            text = entry.text or ""
+        words = wording.plain(text)
+        yield Item(entry.audio, words, entry.where, speaker=entry.speaker, language=entry.language)
+
+
+def read_objects(path: Path, options: ReadOptions, *, is_hypothesis: bool) -> Iterator[Item]:
+    """Read JSON objects with an id and a text, such as `asr transcribe --format json` prints."""
+    text_names = (plain(options.text_column),) if options.text_column else _TEXT_NAMES
+    if is_hypothesis:
+        text_names = (*_PREDICTION_NAMES, *text_names)
+    live_words: list[str] | None = None
+    for where, record in read_records(path):
+        if {"settled", "pending"} <= record.keys():
+            live_words = live_words or []
+            live_words += _settled_words(record, where)
+            continue
+        name = name_of(_value(record, _ID_NAMES))
+        text = text_of(_value(record, text_names), where)
+        if name is None or text is None:
+            keys = ", ".join(map(str, record))[:200]
+            raise Refused(
+                f"{where} must have a `text`, and an `id`, a `name` or an `audio_filepath`. Its "
+                f"keys are: {keys}."
+            )
+        speaker = name_of(_value(record, tuple(NAMES["speaker"].split())))
+        yield Item(name, wording.plain(text), where, speaker=speaker)
+    if live_words is not None:
+        yield Item(LIVE_ID, wording.plain(" ".join(live_words)), str(path))
+
+
+def _item_of(utterance: Utterance, where: str, *, is_hypothesis: bool) -> Item:
+    text = _prediction(utterance.columns, where) if is_hypothesis else None
+    if text is None:
+        text = utterance.text
+    has_own_file = not (utterance.command or utterance.features or utterance._place.within)
+    recording = str(utterance.audio) if has_own_file else None
+    return Item(
+        utterance.id,
+        wording.plain(text),
+        where,
+        recording,
+        utterance.start,
+        utterance.speaker,
+        utterance.language,
+    )
+
+
+def _prediction(columns: Mapping[str, Any] | None, where: str) -> str | None:
+    for key, value in (columns or {}).items():
+        if plain(str(key)) in _PREDICTION_NAMES:
+            return text_of(value, where) or ""
+    return None
+
+
+def _settled_words(record: Record, where: str) -> list[str]:
+    try:
+        return [str(each["word"]) for each in record["settled"]]
+    except (LookupError, TypeError):
+        raise Refused(f"{where}: `settled` must be a list of objects with a `word`.") from None
+
+
+def _value(record: Record, names: tuple[str, ...]) -> Any:
+    """Return the value under the first of these names, however the record spells it."""
+    values = {plain(str(key)): value for key, value in record.items()}
+    return next((values[name] for name in names if name in values), None)
