@@ -15,8 +15,8 @@ from asr_core.cli.outputs import Outputs, output_names
 from asr_core.corpora.folder import recordings_in
 from asr_core.errors import Refused
 from asr_core.inference import Recognizer, Transcript
+from asr_core.inference.loading import find_model
 from asr_core.inference.transcript import ctm_name
-from asr_core.stored.store import open_model
 
 
 class _Failures:
@@ -64,10 +64,10 @@ def transcribe_files(
     found = [each for given in audio for each in _recordings(given, failures)]
     paths, total = [path for path, _ in found], len(found) + failures.count
     if output:
-        checkpoint = open_model(model)
-        outputs = Outputs(output, checkpoint.digest, options)
+        source = find_model(model)
+        outputs = Outputs(output, source.digest, options)
         if wanted := _wanted(found, formats, outputs, failures):
-            _write(recognizer_for(checkpoint.folder, options), wanted, outputs, failures)
+            _write(recognizer_for(Path(source.name), options), wanted, outputs, failures)
         print(outputs.summary())
     elif formats[1:] or (paths[1:] and formats[0] in ("srt", "vtt")):
         raise Refused("That makes several files. Name a folder for them with --output.")

@@ -1,5 +1,7 @@
 """A `transformers` model's files, on a hub or in a folder."""
 
+import hashlib
+import importlib.util
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,11 +11,15 @@ from typing import Any
 
 import torch
 
+from asr_core import files
 from asr_core.errors import Refused
 
 FAMILIES = {"wav2vec2": "Wav2Vec2", "hubert": "Hubert", "wavlm": "WavLM"}
+OWN_SETTINGS = "asr_core"  # the key in config.json under which our export keeps its text rules
 _HIGHEST_RATE = 192_000
+_ANSWER_SECONDS = 10
 _PREPROCESSOR = "preprocessor_config.json"
+_MODEL_FILES = ("*config.json", "vocab.json", "model*.safetensors", "pytorch_model*.bin")
 
 
 class Unreachable(Refused):
@@ -25,13 +31,13 @@ def describe(name: str) -> dict[str, Any]:
     config = read_json(name, "config.json")
     if config is None:
         raise Refused(
-            f"model.pretrained={name} has no config.json. Name a folder that save_pretrained has "
+            f"{name} has no config.json. Name a folder that save_pretrained has "
             "written, a run of ours, or a model on the hub such as facebook/wav2vec2-base."
         )
     if config.get("model_type") not in FAMILIES or config.get("add_adapter"):
         kind = "one with an adapter" if config.get("add_adapter") else config.get("model_type")
         raise Refused(
-            f"model.pretrained={name} must be a wav2vec 2.0, XLSR, HuBERT or WavLM model, such as "
+            f"{name} must be a wav2vec 2.0, XLSR, HuBERT or WavLM model, such as "
             f"facebook/wav2vec2-base. It is: {kind or 'of no model_type'}."
         )
     audio = _audio_settings(name)
@@ -40,10 +46,51 @@ def describe(name: str) -> dict[str, Any]:
     normalize = audio.get("do_normalize", True)
     if rate not in range(1, _HIGHEST_RATE + 1) or normalize not in (True, False):
         raise Refused(
-            f"model.pretrained={name} has sampling_rate={rate!r} and do_normalize={normalize!r} in "
+            f"{name} has sampling_rate={rate!r} and do_normalize={normalize!r} in "
             "its preprocessor's file. They must be a rate in Hz, and true or false without quotes."
         )
-    return {"config": config, "sampling_rate": int(rate), "normalize": bool(normalize)}
+    description = {"config": config, "sampling_rate": int(rate), "normalize": bool(normalize)}
+    if floor := config.get(OWN_SETTINGS, {}).get("variance_floor"):
+        description["variance_floor"] = floor
+    return description
+
+
+def require_model(name: str) -> None:
+    """Refuse a name that is no path here, unless the hub or its cache has such a model."""
+    no_path = f"There is no file or folder {Path(name).absolute()}"
+    if importlib.util.find_spec("transformers") is None:
+        raise Refused(
+            f"{no_path}. If {name} is a model on the Hugging Face hub, it needs transformers: run "
+            "`pip install 'transformers>=5,<6'`."
+        )
+    import huggingface_hub
+
+    _quieten_requests()
+    try:
+        if isinstance(huggingface_hub.try_to_load_from_cache(name, "config.json"), str):
+            return
+        # This asks once. A download would try again for half a minute if there is no network.
+        url = huggingface_hub.hf_hub_url(name, "config.json")
+        huggingface_hub.get_hf_file_metadata(url, timeout=_ANSWER_SECONDS)
+    except Exception as error:  # the hub's HTTP client has errors of its own
+        raise Refused(
+            f"{no_path}, and neither the Hugging Face hub nor its cache gives a model of that "
+            f"name. Check the spelling. The cause: {_one_line(error)}"
+        ) from error
+
+
+def digest(name: str) -> str:
+    """Identify a folder's model by the contents of its files, and one on the hub by its commit."""
+    folder = Path(_location(name))
+    if folder.is_dir():
+        paths = sorted(path for pattern in _MODEL_FILES for path in folder.glob(pattern))
+        with _loading(name):
+            parts = [f"{path.name} {files.sha256(path)}" for path in paths]
+    else:
+        with _loading(name):
+            config = _find(name, "config.json")
+        parts = [name, config.parent.name if config else ""]  # the cache has a folder per commit
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()
 
 
 def load(name: str, kind: Any, config: Any) -> tuple[Any, set[str]]:
@@ -91,7 +138,7 @@ def _audio_settings(name: str) -> dict[str, Any]:
         if settings is not None:
             return settings
     raise unreachable or Refused(
-        f"model.pretrained={name} has no {_PREPROCESSOR}, which says whether its audio is "
+        f"{name} has no {_PREPROCESSOR}, which says whether its audio is "
         "normalised. Put that of the model that it was made from into its folder, or write one "
         'such as {"sampling_rate": 16000, "do_normalize": true}.'
     )
@@ -107,7 +154,7 @@ def _find(name: str, file: str) -> Path | None:
         path = folder / file
         return path if path.is_symlink() or path.exists() else None
     if folder.is_absolute() or name.startswith("."):  # which no name on the hub does
-        raise Refused(f"Cannot load model.pretrained={name}: there is no {folder.absolute()}.")
+        raise Refused(f"Cannot load {name}: there is no {folder.absolute()}.")
     try:
         return Path(huggingface_hub.hf_hub_download(name, file))
     except errors.RemoteEntryNotFoundError:
@@ -119,7 +166,7 @@ def _find(name: str, file: str) -> Path | None:
         if not huggingface_hub.is_offline_mode():
             cause = _one_line(error.__cause__ or error)
         raise Unreachable(
-            f"model.pretrained={name} is no folder here, the Hugging Face hub cannot be reached "
+            f"{name} is no folder here, the Hugging Face hub cannot be reached "
             f"({cause}), and its {file} is not in the cache, "
             f"{huggingface_hub.constants.HF_HUB_CACHE}. Run `hf download {name}` on a machine "
             "that has the hub and shares this cache, or name a folder with the model."
@@ -135,18 +182,22 @@ def _loading(name: str) -> Iterator[None]:
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
-    for client in ("httpx", "httpx2"):  # these log a line for each request
-        getLogger(client).setLevel("WARNING")
+    _quieten_requests()
     try:
         yield
     except (OSError, ValueError, SafetensorError) as error:
         raise Refused(
-            f"Cannot load model.pretrained={name}. It must be a model's name on the Hugging Face "
+            f"Cannot load {name}. It must be a model's name on the Hugging Face "
             "hub, a folder that save_pretrained has written, a run of ours or a file of fairseq's. "
             f"The cause: {_one_line(error)}"
         ) from error
     finally:
         logging.set_verbosity(verbosity)
+
+
+def _quieten_requests() -> None:
+    for client in ("httpx", "httpx2"):  # these log a line for each request
+        getLogger(client).setLevel("WARNING")
 
 
 def _one_line(error: BaseException) -> str:

@@ -17,6 +17,7 @@ from asr_core.layers.speech_model import being_built_for, saved_file
 from asr_core.oom import is_out_of_memory
 from asr_core.stored.fairseq import FairseqFile
 from asr_core.stored.format import CHECKSUMS, DESCRIPTION, MODEL, TOKENIZER, Checkpoint
+from asr_core.stored.other_folders import transformers_folder
 from asr_core.stored.store import open_checkpoint, warn_of_damage
 from asr_core.tokenizer import TextConfig, Tokenizer
 
@@ -149,6 +150,8 @@ def _open_stored(name: str, text: TextConfig | None = None) -> Checkpoint | None
     path = Path(name).expanduser()
     home = path.parent if path.is_file() else path
     is_a_run = any(x.exists() for x in (path / "checkpoints", path / "status.json"))
+    if transformers_folder(path) == path:
+        return None
     if (home / CHECKSUMS).exists() or (is_a_run and not (path / "config.json").exists()):
         checkpoint, damaged = open_checkpoint(path, "model.pretrained")
         warn_of_damage(damaged)

@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Iterable
+from typing import Any
 
 from asr_core.errors import Refused
 from asr_core.layers import hub
@@ -44,7 +45,10 @@ def read(name: str) -> list[tuple[str, int | None]]:
 
 
 def no_head(name: str) -> Refused:
-    return Refused(f"{name} has no CTC head with one vocabulary of its own. Use model.head=new.")
+    return Refused(
+        f"{name} has no CTC head with one vocabulary of its own, so it gives no text. Fine-tune it "
+        "with model.head=new."
+    )
 
 
 def tokenizer_of(name: str, text: TextConfig) -> Tokenizer:
@@ -55,25 +59,40 @@ def tokenizer_of(name: str, text: TextConfig) -> Tokenizer:
     return Tokenizer.of_symbols(recased if is_lossless else symbols)
 
 
+def text_rules(name: str, config: dict[str, Any], tokenizer: Tokenizer) -> TextConfig:
+    """Return the rules that our export keeps in its `config`, or else the vocabulary's case."""
+    try:
+        text = TextConfig(**config.get(hub.OWN_SETTINGS, {}).get("text", {}))
+    except TypeError as error:
+        raise Refused(
+            f"The text rules in the config.json of {name} are unknown: {error}."
+        ) from error
+    text.case = _case_for(text, tokenizer)
+    return text
+
+
 def follow_case(text: TextConfig, tokenizer: Tokenizer) -> None:
     """Set `text.case` to the case that a pretrained vocabulary spells in.
 
     Some vocabularies cannot be put in another case: Greek has two small sigmas and one capital.
     """
+    case = _case_for(text, tokenizer)
+    if case != text.case:
+        log.info(f"The text follows the model's vocabulary: text.case={case}, not {text.case}.")
+        text.case = case
+
+
+def _case_for(text: TextConfig, tokenizer: Tokenizer) -> str:
     letters = set("".join(_ordinary(tokenizer.pieces)))
     capitals = sum(letter != letter.lower() for letter in letters)
     small = sum(letter != letter.upper() for letter in letters)
     if text.case == "keep" or capitals + small == 0:
-        return
+        return text.case
     if capitals > 2 * small:
-        case = "upper"
-    elif small > 2 * capitals:
-        case = "lower"
-    else:
-        case = "keep"
-    if case != text.case:
-        log.info(f"The text follows the model's vocabulary: text.case={case}, not {text.case}.")
-        text.case = case
+        return "upper"
+    if small > 2 * capitals:
+        return "lower"
+    return "keep"
 
 
 def _ordinary(symbols: Iterable[str]) -> list[str]:

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 from asr_core import files
 from asr_core.errors import Refused
+from asr_core.stored import other_folders
 from asr_core.stored.fairseq import FairseqFile, is_fairseq
 from asr_core.stored.format import (
     CHECKSUMS,
     CONFIG,
-    MODEL,
     OPTIMIZER,
     STATE,
     Checkpoint,
@@ -153,7 +153,8 @@ def open_checkpoint(path: Path, key: str) -> tuple[Checkpoint, dict[Path, str]]:
     `path` is a checkpoint's folder, a file in it, or a run, which stands for its newest.
     """
     folder = path.parent if path.is_file() and (path.parent / CHECKSUMS).exists() else path
-    if any((folder / name).exists() for name in (CHECKSUMS, STATE, MODEL)):
+    has_our_files = any((folder / name).exists() for name in (CHECKSUMS, STATE, OPTIMIZER))
+    if has_our_files and not other_folders.transformers_folder(folder):
         if problem := Checkpoint(folder).damage():
             raise Refused(f"{key}: {folder} is damaged: {problem}. Name another checkpoint.")
         return Checkpoint(folder), {}
@@ -161,8 +162,9 @@ def open_checkpoint(path: Path, key: str) -> tuple[Checkpoint, dict[Path, str]]:
     checkpoint, damaged = Store(run).newest_whole()
     if checkpoint is None:
         raise Refused(
-            f"{key}: there is no checkpoint at {path}. Give a folder such as "
-            "EXP_DIR/checkpoints/step-00000120, or the exp_dir of a run that has saved one."
+            f"{key}: there is no checkpoint at {path}. {other_folders.describe(path)} Give the "
+            "exp_dir of a run that has saved one, or a folder such as "
+            "EXP_DIR/checkpoints/step-00000120."
         )
     return checkpoint, damaged
 

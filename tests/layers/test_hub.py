@@ -3,6 +3,7 @@
 import json
 import shutil
 import threading
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
@@ -10,6 +11,8 @@ from huggingface_hub import constants
 
 from asr_core import layers
 from asr_core.errors import Refused
+from asr_core.inference import load_model
+from asr_core.inference.loading import find_model
 from asr_core.tokenizer import TextConfig
 from tests.support import write_wav2vec2
 
@@ -35,6 +38,23 @@ def snapshot(saved, tmp_path, monkeypatch):
     return shutil.copytree(saved, home / "snapshots" / COMMIT)
 
 
+@contextmanager
+def serving(handler, monkeypatch):
+    """Put a server on the loopback address in the hub's place."""
+    with HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        address = f"http://127.0.0.1:{server.server_port}"
+        template = address + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "ENDPOINT", address)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        try:
+            yield
+        finally:
+            server.shutdown()
+
+
 def with_own_head(name):
     size = len(layers.pretrained_tokenizer(name, TextConfig()))
     return layers.Wav2Vec2(name, size, own_head=True)
@@ -42,6 +62,34 @@ def with_own_head(name):
 
 def test_a_cached_model_needs_no_hub(snapshot):
     assert with_own_head(NAME).description["normalize"] is False
+
+
+def test_a_name_on_the_hub_is_loaded_for_use_and_identified_by_its_commit(snapshot):
+    assert load_model(NAME).ctc_output.weight.equal(with_own_head(NAME).ctc_output.weight)
+    before = find_model(NAME).digest
+    snapshot.rename(snapshot.with_name("b" * 40))
+    (snapshot.parent.parent / "refs/main").write_text("b" * 40)
+    assert find_model(NAME).digest != before
+
+
+def test_a_mistyped_path_is_named_after_one_request_at_most(snapshot, tmp_path, monkeypatch):
+    requests = []
+
+    class Unavailable(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            requests.append(self.path)
+            self.send_error(503)
+
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "exp").mkdir()
+    with serving(Unavailable, monkeypatch):
+        for path in ("exp/mien", "mien", "./epx/mine", "epx/an4/mine"):
+            with pytest.raises(Refused, match="no such file or folder"):
+                find_model(path)
+        assert not requests
+        with pytest.raises(Refused, match=f"no file or folder {tmp_path}/epx/mine.*503"):
+            find_model("epx/mine")
+    assert len(requests) == 1
 
 
 @pytest.mark.parametrize(
@@ -83,19 +131,9 @@ def test_a_hub_that_answers_with_errors_is_named_as_the_cause(snapshot, monkeypa
             self.send_error(403)
 
     (snapshot / "preprocessor_config.json").unlink()
-    with HTTPServer(("127.0.0.1", 0), Blocked) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        address = f"http://127.0.0.1:{server.server_port}"
-        template = address + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(constants, "ENDPOINT", address)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        try:
-            with pytest.raises(Refused, match=r"reached \(403.*preprocessor_config\.json is not"):
-                layers.Wav2Vec2(NAME, 7)
-        finally:
-            server.shutdown()
+    cause = r"reached \(403.*preprocessor_config\.json is not"
+    with serving(Blocked, monkeypatch), pytest.raises(Refused, match=cause):
+        layers.Wav2Vec2(NAME, 7)
 
 
 def test_a_folder_that_does_not_say_how_its_audio_is_normalised_is_refused(snapshot):

@@ -8,6 +8,8 @@ import transformers
 from safetensors.torch import load_file
 
 from asr_core import layers
+from asr_core.inference import Recognizer
+from asr_core.inference.loading import find_model
 from tests.seams import train_with
 from tests.support import (
     Run,
@@ -111,7 +113,26 @@ def test_each_family_resumes_exactly_and_transformers_hears_the_same_in_its_expo
     heard = processor.decode(model(audio.input_values).logits[0].argmax(-1))
     expected = re.sub("</?s>", "", heard).split()
     assert asr("transcribe", run.exp_dir, path).split()[1:] == expected != []
+    ours = Recognizer(run.exp_dir).recognize(path)
+    again = Recognizer(tmp_path / "exported").recognize(path)
+    assert [word[:3] for word in again.words] == [word[:3] for word in ours.words]
     assert "in use" in asr("export", run.exp_dir, tmp_path / "exported", expect=2)
+
+
+def test_an_export_keeps_the_text_rules_and_the_normalisation_of_its_run(tmp_path, corpus):
+    source = write_wav2vec2(tmp_path / "source", norm="layer")
+    (source / "preprocessor_config.json").write_text('{"do_normalize": false}')
+    (tmp_path / "pairs").write_text("2\tre\n")
+    options = {"text__case": "lower", "text__replace": tmp_path / "pairs"}
+    run = fine_tune(tmp_path, corpus, source, features__normalize="utterance", **options)
+    asr("export", run.here(train__max_steps=1).exp_dir, tmp_path / "exported")
+    audio = audio_of(corpus, "2-1-0004")
+    ours = Recognizer(run.exp_dir)
+    again = Recognizer(tmp_path / "exported")
+    assert again.transcribe(audio) == ours.transcribe(audio) != ""
+    loaded = find_model(tmp_path / "exported").load(trust_code=False, weights=None)
+    assert loaded.text.normalize("DO 2") == "do re"
+    assert str(tmp_path) not in (tmp_path / "exported/config.json").read_text()
 
 
 def test_adapters_start_on_a_full_run_and_are_never_dropped_unasked(tmp_path, corpus, pretrained):

@@ -12,9 +12,9 @@ from asr_core.errors import Refused, require_choice
 from asr_core.inference.export.graphs import require_onnx
 from asr_core.inference.export.hugging_face import write_for_transformers
 from asr_core.inference.export.onnx import loader_for, write_onnx
+from asr_core.inference.loading import TransformersModel, find_model
 from asr_core.layers.waveform_model import WaveformModel
 from asr_core.stored.fairseq import FairseqFile
-from asr_core.stored.store import open_model
 
 
 def export_model(
@@ -42,7 +42,16 @@ def export_model(
     elif chunk_ms is not None:
         raise Refused("Only ONNX models are written for one size of chunk. Add --format onnx.")
     files.require_unused(folder)
-    checkpoint = open_model(model)
+    source = find_model(model)
+    if isinstance(source, TransformersModel):
+        if format != "onnx":
+            raise Refused(f"{source.name} is a model for transformers already. Add --format onnx.")
+        ours, tokenizer, _, features = source.load(trust_code=trust_code, weights=weights)
+        files.make_folder(folder.absolute().parent, "the folder")
+        with files.adding_to(folder.resolve()) as partial:
+            checked = write_onnx(ours, features, tokenizer, partial, int8=int8, chunk_ms=chunk_ms)
+        return f"Wrote {source.name} to {folder}, for {loader_for(ours, features, None)}. {checked}"
+    checkpoint = source.checkpoint
     if format == "plain" and isinstance(checkpoint, FairseqFile):
         raise Refused(f"{checkpoint} is fairseq's. Choose the format transformers or onnx.")
     loaded = load_model(checkpoint, trust_code=trust_code, weights=weights).eval()

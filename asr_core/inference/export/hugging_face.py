@@ -1,6 +1,7 @@
 """A model of the wav2vec 2.0 family as a `transformers` folder."""
 
 import tempfile
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -8,10 +9,10 @@ import torch
 
 from asr_core import files
 from asr_core.errors import Refused
-from asr_core.layers import SpeechModel, Wav2Vec2, lora, pretrained
+from asr_core.layers import SpeechModel, Wav2Vec2, hub, lora, pretrained
 from asr_core.layers.waveform_model import WaveformModel
 from asr_core.stored.format import Checkpoint
-from asr_core.tokenizer import BLANK, FIRST_PIECE, SOS_EOS, WORD_START, Tokenizer
+from asr_core.tokenizer import BLANK, FIRST_PIECE, SOS_EOS, WORD_START, TextConfig, Tokenizer
 
 
 def write_for_transformers(ours: SpeechModel, checkpoint: Checkpoint, folder: Path) -> str:
@@ -22,9 +23,11 @@ def write_for_transformers(ours: SpeechModel, checkpoint: Checkpoint, folder: Pa
 
     config, has_head = ours.wav2vec2.config, isinstance(ours, Wav2Vec2)
     config.name_or_path = ""
+    setattr(config, hub.OWN_SETTINGS, _own_settings(ours, checkpoint))
+    normalizes_features = checkpoint.config["features"]["normalize"] == "utterance"
     extractor = transformers.Wav2Vec2FeatureExtractor(
         sampling_rate=ours.sampling_rate,
-        do_normalize=ours.description["normalize"],
+        do_normalize=ours.description["normalize"] or normalizes_features,
         return_attention_mask=config.feat_extract_norm == "layer",
     )
     parts = [extractor, _tokenizer(checkpoint.tokenizer, config)] if has_head else [extractor]
@@ -33,6 +36,14 @@ def write_for_transformers(ours: SpeechModel, checkpoint: Checkpoint, folder: Pa
     for part in parts:
         part.save_pretrained(folder)
     return f"{name} and Wav2Vec2{'Processor' if has_head else 'FeatureExtractor'}"
+
+
+def _own_settings(ours: WaveformModel, checkpoint: Checkpoint) -> dict[str, Any]:
+    """Return what transformers has no setting for, and we need to use the export like its run."""
+    settings: dict[str, Any] = {"text": asdict(TextConfig(**checkpoint.config["text"]))}
+    if "variance_floor" in ours.description:
+        settings["variance_floor"] = ours.description["variance_floor"]
+    return settings
 
 
 def _as_theirs(ours: WaveformModel, kind: Any) -> Any:
