@@ -3,6 +3,7 @@
 import math
 import re
 from dataclasses import dataclass
+from numbers import Integral
 
 from asr_core.decoding.candidates import Weights
 from asr_core.errors import require, require_choice, require_not_negative, require_positive
@@ -10,6 +11,7 @@ from asr_core.errors import require, require_choice, require_not_negative, requi
 # `greedy` reads a model's transducer if it has one. `modified_beam` needs that, and the rest CTC.
 METHODS = ("greedy", "ctc_greedy", "prefix_beam", "modified_beam", "attention_rescoring", "hlg")
 STAGES = ("lm", "lexicon", "graph")
+MAX_BEAM = 1000  # time and memory grow with the beam
 
 
 @dataclass
@@ -35,9 +37,11 @@ class DecodeConfig:
 
     def __post_init__(self) -> None:
         require_choice("decode.method", self.method, METHODS)
-        require_positive("decode", self, "average", "beam", "search_beam", "lattice_beam")
+        require_positive("decode", self, "average", "search_beam", "lattice_beam")
         require_positive("decode", self, "max_active_states", "chunk_ms")
         require_not_negative("decode", self, "lm_weight", "attention_weight", "ctc_weight")
+        is_usable = isinstance(self.beam, Integral) and 1 <= self.beam <= MAX_BEAM
+        require(is_usable, "decode.beam", self.beam, f"a whole number from 1 to {MAX_BEAM}")
         require(1 <= self.lm_order <= 9, "decode.lm_order", self.lm_order, "from 1 to 9")
         require(math.isfinite(self.word_bonus or 0), "decode.word_bonus", self.word_bonus, "finite")
         if self.weights is not None:

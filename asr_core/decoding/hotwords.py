@@ -1,73 +1,114 @@
 """Words and phrases that a search is to favour, however its tokens spell them."""
 
 import logging
-from collections.abc import Iterable
+from bisect import bisect_left
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import NamedTuple
+
+import numpy as np
 
 from asr_core.errors import Refused
 from asr_core.text.scripts import set_apart, split_mixed
 from asr_core.tokenizer import UNKNOWN, WORD_START, Tokenizer
 
 log = logging.getLogger(__name__)
+_LAST_CHARACTER = chr(0x10FFFF)
 
 
 class Match(NamedTuple):
     """How far a hypothesis has got."""
 
     begun: str  # the longest end of its text with which a phrase begins, from the space before it
-    letters: int  # of the phrases that it has completed
+    earned: float  # by the phrases that it has completed
+    pending: float  # credit for a phrase that has only begun, which keeps it in the beam
 
 
-NO_MATCH = Match(" ", 0)
+NO_MATCH = Match(" ", 0.0, 0.0)
 
 
 class Hotwords:
-    """Each letter of a whole phrase earns `weight`. A phrase must begin and end with a word.
+    """The bonus that a hypothesis earns for whole phrases, which begin and end with a word.
 
-    `phrases` are normalised text. In a script without spaces each character is a word.
+    Args:
+        phrases: Normalised text. In a script without spaces each character is a word.
+        tokenizer: The model's. Phrases that it cannot spell are left out.
+        weight: The bonus for each letter of a phrase.
+        scores: For some phrases, a bonus for each token instead, as sherpa-onnx counts it.
     """
 
-    def __init__(self, phrases: Iterable[str], tokenizer: Tokenizer, weight: float) -> None:
-        given = sorted(set(filter(None, phrases)))
-        usable = [each for each in given if UNKNOWN not in tokenizer.encode(each)]
-        if lost := sorted(set(given) - set(usable)):
-            problem = f"The tokenizer cannot spell {len(lost)} hotwords, such as {lost[0]}."
-            if not usable:
-                raise Refused(f"{problem} Write them as the model's transcripts would have them.")
-            log.warning(f"{problem} Those are left out.")
-        self.words = {x for each in usable for x in (*each.split(), *split_mixed(each))}
-        self._phrases = {f" {' '.join(split_mixed(each))} " for each in usable}
-        self._beginnings = {each[:n] for each in self._phrases for n in range(len(each) + 1)}
+    def __init__(
+        self,
+        phrases: Iterable[str],
+        tokenizer: Tokenizer,
+        weight: float,
+        scores: Mapping[str, float] | None = None,
+    ) -> None:
+        self.words: set[str] = set()
+        self._weights: dict[str, float] = {}  # each phrase's bonus for a letter
+        for phrase in _spellable(phrases, tokenizer):
+            words = split_mixed(phrase)
+            self.words.update(phrase.split(), words)
+            own_weight = weight
+            if scores and phrase in scores:
+                tokens = sum(piece != WORD_START for piece in tokenizer.split(phrase))
+                own_weight = scores[phrase] * tokens / _letters(phrase)
+            self._weights[f" {' '.join(words)} "] = own_weight
+        # In sorted order the phrases with one beginning are neighbours, so no beginning is stored.
+        self._sorted = sorted(self._weights)
+        self._sorted_weights = np.array([self._weights[phrase] for phrase in self._sorted])
         self._surfaces = [set_apart(x.replace(WORD_START, " ")) for x in tokenizer.surfaces]
-        self._weight, self._step = weight, lru_cache(1 << 18)(self._read)
+        self._step = lru_cache(1 << 18)(self._read)
 
     def __bool__(self) -> bool:
-        return bool(self._phrases)
+        return bool(self._weights)
 
     def advance(self, match: Match, token: int) -> Match:
-        begun, letters = self._step(match.begun, self._surfaces[token])
-        return Match(begun, match.letters + letters)
+        step = self._step(match.begun, self._surfaces[token])
+        return Match(step.begun, match.earned + step.earned, step.pending)
 
     def outlook(self, match: Match) -> float:
-        """With credit for a phrase that has only begun, which keeps it in the beam."""
-        pending = 0 if match.begun in self._phrases else _letters(match.begun)
-        return self._weight * (match.letters + pending)
+        """Return the bonus by which a hypothesis is ranked while it grows."""
+        return match.earned + match.pending
 
     def bonus(self, match: Match) -> float:
-        """For a hypothesis that ends here."""
-        return self._weight * (match.letters + self._step(match.begun, " ").letters)
+        """Return the bonus of a hypothesis that ends here."""
+        return match.earned + self._step(match.begun, " ").earned
 
     def _read(self, begun: str, text: str) -> Match:
-        letters = 0
+        earned = 0.0
         for character in text:
             if character == " " and begun.endswith(" "):
                 continue
-            begun += character
-            ends = [begun[n:] for n, each in enumerate(begun) if each == " "]
-            letters += next((_letters(end) for end in ends if end in self._phrases), 0)
-            begun = next((end for end in ends if end in self._beginnings), "")
-        return Match(begun, letters)
+            ends = _ends(begun + character)
+            earned += max((self._weights.get(end, 0) * _letters(end) for end in ends), default=0)
+            begun = next((end for end in ends if self._weights_from(end).size), "")
+        if begun in self._weights:
+            return Match(begun, earned, 0.0)
+        credits = (self._weights_from(end).max(initial=0) * _letters(end) for end in _ends(begun))
+        return Match(begun, earned, float(max(credits, default=0)))
+
+    def _weights_from(self, beginning: str) -> np.ndarray:
+        """Return the weights of the phrases that have this beginning."""
+        first = bisect_left(self._sorted, beginning)
+        last = bisect_left(self._sorted, beginning + _LAST_CHARACTER, first)
+        return self._sorted_weights[first:last]
+
+
+def _spellable(phrases: Iterable[str], tokenizer: Tokenizer) -> list[str]:
+    given = sorted(set(filter(None, phrases)))
+    usable = [phrase for phrase in given if UNKNOWN not in tokenizer.encode(phrase)]
+    if lost := sorted(set(given) - set(usable)):
+        problem = f"The tokenizer cannot spell {len(lost)} hotwords, such as {lost[0]}."
+        if not usable:
+            raise Refused(f"{problem} Write them as the model's transcripts would have them.")
+        log.warning(f"{problem} Those are left out.")
+    return usable
+
+
+def _ends(text: str) -> list[str]:
+    """Return the ends of `text` that begin with a space, the longest first."""
+    return [text[index:] for index, character in enumerate(text) if character == " "]
 
 
 def _letters(text: str) -> int:

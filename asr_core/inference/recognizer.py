@@ -1,14 +1,14 @@
-"""From audio to text, with nothing but a checkpoint's folder."""
+"""From audio to text, with nothing but a model's folder or name."""
 
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from asr_core.checkpoint.source import load_model
 from asr_core.corpora import ReadOptions
-from asr_core.data.features import FeatureConfig, FeatureExtractor
+from asr_core.data.features import FeatureExtractor
 from asr_core.decoding.config import DecodeConfig
+from asr_core.decoding.hotword_list import read_hotwords
 from asr_core.decoding.hotwords import Hotwords
 from asr_core.decoding.language import Language
 from asr_core.decoding.search import beam_method, build_search
@@ -18,6 +18,7 @@ from asr_core.inference.alignment import Line, align
 from asr_core.inference.audit import Auditor, Finding, worst_first
 from asr_core.inference.cleaning import cleaning
 from asr_core.inference.listener import SHORTEST_WINDOW_SECONDS, Listener, Progress
+from asr_core.inference.loading import find_model
 from asr_core.inference.recordings import Audio
 from asr_core.inference.script import Speller
 from asr_core.inference.stream import Stream, Streams
@@ -28,8 +29,6 @@ from asr_core.lattices.install import require_k2
 from asr_core.layers import streaming
 from asr_core.lines import read_lines
 from asr_core.run.memory import set_library_defaults
-from asr_core.stored.store import open_model
-from asr_core.tokenizer import TextConfig
 
 _BATCH_SECONDS = {"cpu": 30.0, "cuda": 600.0}
 Lines = str | Path | Iterable[str]  # a file, or the lines themselves
@@ -37,6 +36,9 @@ Lines = str | Path | Iterable[str]  # a file, or the lines themselves
 
 class Recognizer:
     """`model` is a checkpoint, an average, or a run, which stands for its newest checkpoint.
+
+    It may also be a CTC model of the wav2vec 2.0 family for transformers: a folder, or a name on
+    the Hugging Face hub.
 
     `decode` takes the settings of that name, such as method="prefix_beam", lm="words.arpa".
 
@@ -60,24 +62,28 @@ class Recognizer:
         require(0 <= hotword_weight <= 100, "hotword_weight", hotword_weight, "from 0 to 100")
         if {"checkpoint", "average", "stop_after", "name"} & decode.keys():
             raise Refused("A Recognizer decodes with the model it is given. See `asr average`.")
-        phrases = [] if hotwords is None else _lines(hotwords)
+        phrases = [] if hotwords is None else read_hotwords(hotwords)
         config = DecodeConfig(**decode)
         if config.method == "hlg":
             require_k2("The method hlg", device)
         set_library_defaults()
-        checkpoint, chosen = open_model(model), select_device(device, 0, 1)
-        loaded = load_model(checkpoint, trust_code=trust_code, weights=config.weights)
-        self._model, tokenizer = loaded.to(chosen).eval(), checkpoint.tokenizer
-        if not loaded.has_ctc:
+        source = find_model(model)
+        chosen = select_device(device, 0, 1)
+        loaded = source.load(trust_code=trust_code, weights=config.weights)
+        self._model = loaded.model.to(chosen)
+        tokenizer = loaded.tokenizer
+        if not self._model.has_ctc:
             raise Refused("This model has no CTC output, and a Recognizer needs one.")
         streaming.choose_chunks(self._model, config.chunk_ms)
         if "method" not in decode and (config.lm or config.lexicon or phrases):
             config.method = beam_method(self._model)
-        text = TextConfig(**checkpoint.config["text"])
-        self._speller, language = Speller(tokenizer, text), Language(config, tokenizer, text)
-        favoured = Hotwords(map(self._speller.sounded, phrases), tokenizer, hotword_weight)
+        self._speller = Speller(tokenizer, loaded.text)
+        language = Language(config, tokenizer, loaded.text)
+        sounded = [(self._speller.sounded(text), score) for text, score in phrases]
+        scores = {text: score for text, score in sounded if score is not None}
+        favoured = Hotwords((text for text, _ in sounded), tokenizer, hotword_weight, scores)
         search = build_search(self._model, language, favoured)
-        extractor = FeatureExtractor(FeatureConfig(**checkpoint.config["features"]))
+        extractor = FeatureExtractor(loaded.features)
         sizes = window_seconds, _BATCH_SECONDS[chosen.type]
         self._listener = Listener(self._model, extractor, chosen, *sizes)
         self._transcriber = Transcriber(self._listener, tokenizer, search, config.search_weights)
