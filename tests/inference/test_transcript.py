@@ -1,10 +1,11 @@
 import json
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import pysubs2
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from wcwidth import wcswidth
 
 from asr_core.inference import Transcript, Word
 from asr_core.inference.words import spellings
@@ -64,6 +65,51 @@ def test_text_without_spaces_is_timed_by_characters_and_stays_as_it_is():
     assert found.text == "今天用 GPUที่ 好" and len(found.words) == 6
     long = Transcript([Word("字", n / 10, (n + 1) / 10, 1, False) for n in range(40)], 9)
     assert [cue.plaintext for cue in read_back(long, "srt")] == [f"{'字' * 20}\n{'字' * 20}"]
+
+
+def lines_of(text, gap):
+    """The lines of all cues, for a text in which each character or word follows after `gap`."""
+    words = [
+        Word(part.text, n * (gap + 0.05), n * (gap + 0.05) + 0.05, 1, part.spaced)
+        for n, part in enumerate(spellings([text]))
+    ]
+    cues = read_back(Transcript(words, words[-1].end), "srt")
+    return [line for cue in cues for line in cue.plaintext.split("\n")]
+
+
+@pytest.mark.parametrize("gap", [0, 0.3, 0.6])
+@pytest.mark.parametrize(
+    "units",
+    [
+        "他|说\uff1a|「走|吧\uff0c|𠮷|先|生。」",
+        "コー|ヒー|を|ちょっ|と、|シュー|ズ|も。",
+        "เรา|ไป|เที่ยว|ทะเล|และ|กิน|ข้าว",
+        "ສະບາຍດີ|ທຸກຄົນ|ມື້ນີ້|ອາກາດ",
+        "ខ្ញុំ|ស្រឡាញ់|ប្រទេស|កម្ពុជា",
+        "ကျွန်တော်|မြန်မာ|စကားပြော|တတ်",
+        "vraiment ? |oui ! |( presque ) |",
+    ],
+)
+def test_lines_and_cues_break_only_between_what_belongs_together(units, gap):
+    for repeats in range(1, 9):
+        allowed = [unit.replace(" ", "") for unit in units.split("|")] * repeats
+        lines = lines_of(units.replace("|", "") * repeats, gap)
+        bare = [line.replace(" ", "") for line in lines]
+        assert "".join(bare) == "".join(allowed)
+        assert set(accumulate(map(len, bare))) <= set(accumulate(map(len, allowed)))
+        assert max(map(wcswidth, lines)) <= 42
+    assert len(lines) > 2
+
+
+def test_text_that_allows_no_break_still_fits_its_lines():
+    lines = lines_of("あ" + "ー" * 99, 0)
+    assert sum(map(len, lines)) == 100 and max(map(len, lines)) <= 21
+
+
+def test_a_late_full_stop_joins_its_sentence_without_holding_the_cue():
+    words = [Word("好", 0, 1, 1), Word("。", 20, 20.1, 1, False), Word("走", 21, 22, 1, False)]
+    cues = read_back(Transcript(words, 22), "srt")
+    assert [(cue.plaintext, cue.end) for cue in cues] == [("好。", 1000), ("走", 22_000)]
 
 
 def test_json_and_ctm_have_each_word_and_the_ctm_can_be_scored(tmp_path):
