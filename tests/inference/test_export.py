@@ -20,9 +20,23 @@ from tests.inference.beeping import RATE, melodies, say, sentences
 from tests.support import ROOT, Run, asr, load_recipe, write_wav2vec2
 
 
+def assert_suits_old_runtimes(folder, count):
+    """ONNX Runtime 1.15 reads IR version 8 and opset 18, in which only a model has metadata."""
+    models = [onnx.load(path) for path in folder.glob("*.onnx")]
+    assert len(models) == count
+    for model in models:
+        onnx.checker.check_model(model)
+        assert model.ir_version == 8
+        assert [(each.domain, each.version) for each in model.opset_import] == [("", 18)]
+        graph = model.graph
+        parts = [graph, *graph.node, *graph.input, *graph.output, *graph.value_info]
+        assert not any(part.metadata_props for part in parts)
+
+
 def test_sherpa_onnx_hears_our_words_with_its_own_features(tmp_path, trained):
     printed = asr("export", trained.exp_dir, tmp_path / "out", "--format=onnx", "--int8")
     assert "from_zipformer_ctc(sample_rate=16000, feature_dim=80)" in printed
+    assert_suits_old_runtimes(tmp_path / "out", 2)
     texts = [*sentences(3), *sentences(1, words=(90, 91))]
     ours = [Recognizer(trained.exp_dir, window_seconds=60).transcribe(say(x), RATE) for x in texts]
     for name in ("model.onnx", "model.int8.onnx"):
@@ -51,6 +65,7 @@ def test_sherpa_onnx_streams_a_transducer_to_our_words(tmp_path, transducer):
     assert "OnlineRecognizer.from_transducer" in asr(
         "export", transducer.exp_dir, tmp_path, *options
     )
+    assert_suits_old_runtimes(tmp_path, 6)
     texts, ours = (
         [*melodies(2), *melodies(1, words=(40, 41))],
         Recognizer(transducer.exp_dir, chunk_ms=320),
@@ -119,9 +134,18 @@ def test_a_model_of_waveforms_runs_in_onnx_runtime_at_another_length(tmp_path, k
             torch.nn.init.normal_(parameter, std=0.1)
     expected = model(x[:, :, None], torch.tensor([12_345])).log_probs.detach().numpy()
     write_onnx(model, FeatureConfig(kind="waveform"), small_tokenizer(), tmp_path, int8=False)
+    assert_suits_old_runtimes(tmp_path, 1)
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
     log_probs, lengths = session.run(None, {"x": x.numpy(), "x_lens": np.array([12_345])})
     assert log_probs == pytest.approx(expected, abs=1e-3) and lengths == [38]
+
+
+@pytest.mark.long
+def test_a_folder_for_transformers_is_exported_as_onnx(tmp_path):
+    source = write_wav2vec2(tmp_path / "source", num_hidden_layers=1)
+    asr("export", source, tmp_path / "out", "--format=onnx")
+    assert_suits_old_runtimes(tmp_path / "out", 1)
+    assert (tmp_path / "out/tokens.txt").read_text().splitlines()[5] == "E 5"
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,9 @@ from asr_core.errors import Refused
 from asr_core.layers import portable
 from asr_core.oom import is_out_of_memory
 
+# A runtime refuses a file with higher stamps than it knows, and torch's defaults rise with torch.
+OPSET = 18  # the lowest that torch's exporter writes without converting
+IR_VERSION = 8  # the one that came with that opset
 _MOST_BYTES = 1900 << 20  # one file holds 2 GiB; a larger model has its weights beside it
 
 
@@ -46,14 +49,23 @@ def write_graph(
                 input_names=list(inputs),
                 output_names=outputs,
                 dynamic_shapes=tuple(dict.fromkeys(axes, free) for _, axes in inputs.values()),
+                opset_version=OPSET,
                 dynamo=True,
                 verbose=False,
             )
+        program.model.ir_version = IR_VERSION
         program.model.metadata_props.update({key: str(value) for key, value in about.items()})
         program.model.doc_string = f"From asr-core {__version__}"
-        for node in program.model.graph.all_nodes():
-            node.metadata_props.clear()  # stack traces, with the user's paths
+        _remove_annotations(program.model.graph)
         program.save(path, external_data=is_large)
+
+
+def _remove_annotations(graph: Any) -> None:
+    """The exporter's notes need IR version 10, and its stack traces name the user's paths."""
+    nodes = list(graph.all_nodes())
+    outputs = [value for node in nodes for value in node.outputs]
+    for part in (graph, *nodes, *outputs, *graph.inputs, *graph.initializers.values()):
+        part.metadata_props.clear()
 
 
 class Graph:
