@@ -7,10 +7,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from asr_core.corpora import ReadOptions, fairseq, lhotse, read_corpus, table
+from asr_core.corpora import ReadOptions, fairseq, lhotse, nemo, read_corpus, table
 from asr_core.corpora.columns import NAMES, by_role, plain
 from asr_core.corpora.records import Record, has_records, name_of, read_records, text_of
-from asr_core.corpora.utterance import LeftOut, Utterance
+from asr_core.corpora.utterance import Utterance
 from asr_core.errors import Refused
 from asr_core.lines import numbered_lines
 from asr_core.scoring import wording
@@ -28,9 +28,8 @@ _KEYS_OF_LHOTSE = {"recording_id", "sources", "supervisions", "tracks"}
 def is_manifest(path: Path, options: ReadOptions) -> bool:
     """Whether it is a file or a folder that training would take for a manifest."""
     if path.is_dir():
-        return (path / "wav.scp").exists() or bool(
-            lhotse.shards_in(path) or list(path.glob("tarred_audio_manifest.json"))
-        )
+        has_index = (path / "wav.scp").exists() or (path / nemo.TARRED_MANIFEST).exists()
+        return has_index or bool(lhotse.shards_in(path))
     if has_records(path):
         _, first = next(read_records(path), ("", {}))
         names_audio = "audio" in by_role(map(str, first)) or options.audio_column in first
@@ -54,7 +53,6 @@ def read_manifest(path: Path, options: ReadOptions, *, is_hypothesis: bool) -> I
         elif each.text is not None:
             yield Item(each.id, wording.plain(each.text), str(path))
         else:
-            assert isinstance(each, LeftOut)
             num_left_out += 1
             first_reason = first_reason or each.reason
     if num_left_out:

@@ -9,7 +9,7 @@ import unicodedata
 from collections.abc import Iterator
 from pathlib import PurePosixPath
 
-from asr_core.audio.source import SUFFIXES
+from asr_core.audio import SUFFIXES
 from asr_core.errors import Refused
 
 _DEEPEST_PATH = 8  # Folders further up than this do not help to tell files apart.

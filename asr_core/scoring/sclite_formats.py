@@ -182,6 +182,8 @@ def _timed_words(ctm: Path) -> Iterator[tuple[str, str, float, float, str]]:
         elif _side(line) != opening[1]:
             break
         word = line["words"]
+        if word.upper() in ("<ALT>", "<ALT_END>") and builder.is_alternative_empty:
+            builder.add_word("@")
         if word.upper() == "<ALT_BEGIN>":
             builder.open(where)
         elif word.upper() == "<ALT>":

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import groupby, islice, pairwise
 from pathlib import Path
 
-from asr_core.audio.source import SUFFIXES
+from asr_core.audio import SUFFIXES
 from asr_core.errors import Refused
 from asr_core.lines import numbered_lines
 from asr_core.scoring.item import Item

@@ -80,10 +80,15 @@ class WordingBuilder:
 
     def add_word(self, word: str) -> None:
         """Add a word as sclite writes it, where `word;tag` has a tag and `\\;` is a semicolon."""
-        if word == _NOTHING:
+        if word == _NOTHING or (self.depth and word in _NOT_WORDS):
             self._current.append("")
         elif word not in _NOT_WORDS:
             self._current.append(_TAGS.sub("", word).replace("\\;", ";"))
+
+    @property
+    def is_alternative_empty(self) -> bool:
+        """Whether an alternative has begun, and has no word yet."""
+        return bool(self._open) and not self._current
 
     def open(self, where: str) -> None:
         if self.depth == DEEPEST_NESTING:
@@ -98,7 +103,9 @@ class WordingBuilder:
 
     def close(self, where: str) -> None:
         self._require_open(where)
-        self._open.pop()
+        alternatives = self._open.pop()
+        # As in sclite, only `@` offers to leave the words out, and a stray slash does not.
+        alternatives[:] = [each for each in alternatives if each] or [[""]]
 
     def finish(self, where: str) -> Wording:
         if self._open:

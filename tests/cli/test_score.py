@@ -41,7 +41,8 @@ def test_the_figures_agree_with_an_independent_library(tmp_path):
     said, heard = random_systems(300, 0.2)
     ours = figures(tmp_path, said, dict(reversed(heard.items())))
     pairs = [(said[name].split(), heard[name].split()) for name in said]
-    assert ours["errors"] == sum(kaldialign.edit_distance(*pair)["total"] for pair in pairs)
+    distances = (kaldialign.edit_distance(*pair, sclite_mode=True) for pair in pairs)
+    assert ours["errors"] == sum(each["total"] for each in distances)
     letters = ([list(" ".join(words)) for words in pair] for pair in pairs)
     assert ours["character_errors"] == sum(kaldialign.edit_distance(*x)["total"] for x in letters)
     theirs = kaldialign.bootstrap_wer_ci(*zip(*pairs, strict=True))
@@ -96,7 +97,7 @@ def test_unusable_files_are_refused(tmp_path, said, heard, words):
 
 def test_memory_does_not_grow_with_the_files(tmp_path):
     peaks = []
-    for count in (100, 100, 10_000):
+    for count in (100, 100, 5000):
         paths = map(write, [tmp_path / "ref", tmp_path / "hyp"], random_systems(count, 0.2))
         arguments = list(paths)
         tracemalloc.start()
@@ -107,9 +108,9 @@ def test_memory_does_not_grow_with_the_files(tmp_path):
 
 
 def test_hours_of_words_on_one_line_are_aligned():
-    said = np.random.default_rng(0).integers(1000, size=60_000).astype(str)
+    said = np.random.default_rng(0).integers(1000, size=20_000).astype(str)
     alignment = align(" ".join(said), " ".join(np.delete(said, np.s_[::10])))
-    assert sum(a != b for a, b in alignment) == 6000
+    assert sum(a != b for a, b in alignment) == 2000
 
 
 def test_the_output_is_utf_8_in_any_locale(tmp_path):

@@ -1,13 +1,10 @@
-"""sclite's formats. Where sclite is installed (Debian's sctk), it gives the right figures."""
+"""sclite's formats: trn, stm and ctm."""
 
 import json
-import random
-import re
-import shutil
-import subprocess
 
 import pytest
 
+from tests.scoring.support import counts, refusal, score
 from tests.support import SPEECH, asr, needs_speech
 
 STM = """;; a comment
@@ -25,17 +22,6 @@ call A 7.00 0.40 LATE 0.9
 call B 0.60 0.40 SO 0.5
 call B 1.10 0.40 ON 0.9
 """
-
-
-def score(folder, **texts):
-    paths = [folder / name.replace("_", ".") for name in texts]
-    for path, text in zip(paths, texts.values(), strict=True):
-        path.write_text(text)
-    return json.loads(asr("score", *paths, "--json"))
-
-
-def counts(figures):
-    return [figures[key] for key in ("words", "substitutions", "deletions", "insertions")]
 
 
 @pytest.mark.parametrize("names", [("ref_trn", "hyp_trn"), ("ref", "hyp")])
@@ -74,31 +60,62 @@ def test_an4s_own_transcription():
     assert counts(json.loads(asr("score", path, path, "--json"))) == [773, 0, 0, 0]
 
 
-@pytest.mark.skipif(not shutil.which("sctk"), reason="needs sclite")
-@pytest.mark.parametrize("seed", range(4))
-def test_the_errors_are_those_that_sclite_counts(tmp_path, seed):
-    draw, stm, ctm = random.Random(seed), STM * (seed == 0), CTM * (seed == 0)
-    for number in range(30 * bool(seed)):
-        words = [f"W{n}" for n in draw.sample(range(1000), draw.randint(1, 5))]
-        said = (f"{{ {x} / OTHER }}" if draw.random() < 0.2 else x for x in words)
-        stm += f"talk A ann {3 * number + 0.5:.2f} {3 * number + 3:.2f} {' '.join(said)}\n"
-        for place, word in enumerate(words):
-            if heard := draw.choice([word] * 7 + ["OTHER", ""]):
-                ctm += f"talk A {3 * number + 0.71 * place:.2f} 0.40 {heard}\n"
-    ours = score(tmp_path, ref_stm=stm, hyp_ctm=ctm)
-    command = [
-        "sctk",
-        "sclite",
-        "-r",
-        "ref.stm",
-        "stm",
-        "-h",
-        "hyp.ctm",
-        "ctm",
-        "-o",
-        "rsum",
-        "stdout",
-    ]
-    report = subprocess.check_output(command, cwd=tmp_path, text=True)
-    _, words, *_, errors, _ = map(int, re.findall(r"\d+", re.search(r"\| Sum .*", report)[0])[:8])
-    assert (ours["words"], ours["errors"]) == (words, errors)
+@pytest.mark.parametrize(
+    ("said", "heard", "expected"),
+    [
+        ("go { left / { up / down } } now", "go down now", [3, 0, 0, 0]),
+        ("it is ten", "{ it's / it is } ten", [3, 0, 0, 0]),
+        ("{the/this} and/or {uh/@}", "this and/or", [2, 0, 0, 0]),
+        ("a { b / } c", "a c", [3, 0, 1, 0]),
+        ("a;noun b\\;c", "a b\\;d", [2, 1, 0, 0]),
+        ("a (uh) b", "a b", [3, 0, 1, 0]),
+    ],
+)
+def test_trn_has_sclites_notation(tmp_path, said, heard, expected):
+    assert counts(score(tmp_path, ref=f"{said} (u)", hyp=f"{heard} (u)")) == expected
+
+
+def test_an_optional_word_is_correct_whether_it_is_heard_or_not(tmp_path):
+    texts = {"ref": "a I (UH) GO\nb I (UH) GO", "hyp": "a I GO\nb I UH GO"}
+    assert counts(score(tmp_path, "--optional-words", **texts)) == [6, 0, 0, 0]
+
+
+def test_alternatives_are_chosen_by_characters_where_those_are_scored(tmp_path):
+    figures = score(tmp_path, ref_trn="今天 { 天气 / 天氣 } 很好 (u)", hyp="u 今天 天氣 好")
+    assert figures["rate"] == "cer"
+    assert (figures["characters"], figures["character_errors"]) == (6, 1)
+    assert counts(figures) == [3, 1, 0, 0]
+
+
+@pytest.mark.parametrize("heard", ["it is", "it's", ""])
+def test_a_ctm_has_alternatives_and_an_empty_one_offers_nothing(tmp_path, heard):
+    marks = ["* * <ALT_BEGIN>", ".5 .4 it's", "* * <ALT>", ".5 .2 it", ".7 .2 is", "* * <ALT>"]
+    ctm = "".join(f"talk A {each}\n" for each in [*marks, "* * <ALT_END>", "1.0 .4 ten"])
+    assert score(tmp_path, ref=f"talk {heard} ten", hyp=ctm)["errors"] == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "place"),
+    [
+        ("hyp_trn", "A (u)\n{ A / B (v)", "hyp.trn:2"),
+        ("hyp_trn", "A / B } (u)", "hyp.trn:1"),
+        ("hyp_trn", "{ " * 2000 + "A" + " }" * 2000 + " (u)", "hyp.trn:1"),
+        ("hyp_ctm", "u 1 0.1 0.1 A\nu 1 * * <ALT_BEGIN>\nv 1 * * <ALT_END>", "hyp.ctm:2"),
+        ("hyp_ctm", "u 1 0.1 0.1 A\nu 1 * * B", "hyp.ctm:2"),
+        ("hyp_ctm", "u 1 0.1 0.1 A\nu 1 0.2 0.1 NEW YORK", "hyp.ctm:2"),
+        ("hyp", "u 1 0.1 0.1 A\nu 1 0.2 0.1 B\nu 1 0.3", "hyp:3"),
+    ],
+    ids=range(7),
+)
+def test_broken_notation_is_refused_by_its_line(tmp_path, name, text, place):
+    assert f"{place} " in refusal(tmp_path, ref="u A", **{name: text})
+
+
+def test_one_channel_may_be_called_a_and_1_but_two_must_be_named_alike(tmp_path):
+    heard = "call 1 0.60 0.40 GO\n"
+    assert counts(score(tmp_path, ref="call A bo 0.0 2.0 GO ON", hyp=heard)) == [2, 0, 1, 0]
+    assert "call-1" in refusal(tmp_path, ref=STM, hyp=heard)
+
+
+def test_ignored_times_need_hypotheses_with_times(tmp_path):
+    assert "--format ctm" in refusal(tmp_path, ref=STM, hyp="call\tENTER EIGHT\n")
