@@ -4,9 +4,9 @@ import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from asr_core.audio.source import SUFFIXES
 from asr_core.corpora.entry import Entry
 from asr_core.errors import Refused
+from asr_core.suffixes import SUFFIXES
 
 
 def recordings_in(

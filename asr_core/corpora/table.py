@@ -8,7 +8,6 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
-from asr_core.audio.source import SUFFIXES
 from asr_core.corpora.cells import Cell, split_cells, split_rows
 from asr_core.corpora.columns import NAMES, TIMES, by_role, plain, units_a_second
 from asr_core.corpora.entry import NOTE, AudioAlone, Entry, ReadOptions
@@ -16,6 +15,7 @@ from asr_core.corpora.numbers import Channels, Times
 from asr_core.corpora.spans import read_span
 from asr_core.errors import Refused
 from asr_core.lines import numbered_lines
+from asr_core.suffixes import SUFFIXES
 
 _NEEDED = ("audio", "text")
 _DELIMITERS = "\t;,|"

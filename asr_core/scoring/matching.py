@@ -9,8 +9,8 @@ import unicodedata
 from collections.abc import Iterator
 from pathlib import PurePosixPath
 
-from asr_core.audio import SUFFIXES
 from asr_core.errors import Refused
+from asr_core.suffixes import SUFFIXES
 
 _DEEPEST_PATH = 8  # Folders further up than this do not help to tell files apart.
 

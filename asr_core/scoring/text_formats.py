@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from itertools import groupby, islice, pairwise
 from pathlib import Path
 
-from asr_core.audio import SUFFIXES
 from asr_core.errors import Refused
 from asr_core.lines import numbered_lines
 from asr_core.scoring.item import Item
 from asr_core.scoring.wording import plain
+from asr_core.suffixes import SUFFIXES
 
 LIVE_ID = "stdin"  # `asr transcribe MODEL -` gives this id to all that it prints.
 
@@ -63,7 +63,11 @@ def read_text(path: Path) -> Iterator[Item]:
 def _split(line: str, *, is_tabbed: bool) -> tuple[str, str]:
     head, tab, words = line.partition("\t")
     if is_tabbed and (tab or _names_audio(head)):
-        return _unquoted(head.strip()), words
+        name = head.strip()
+        # Quotes are a spreadsheet's if the id has them too, or if they double those inside.
+        if _QUOTED.fullmatch(name) or '""' in words:
+            words = _unquoted(words)
+        return _unquoted(name), words
     name, *rest = line.split(maxsplit=1)
     return name, "".join(rest)
 
@@ -92,22 +96,29 @@ def _names_audio(name: str) -> bool:
 
 def _refuse_tables(path: Path) -> None:
     """A table whose header is missing or unknown would give wrong ids, or cells as words."""
-    lines = [line.strip() for line in _sample(path)]
-    cause = None
-    if 2 * sum(len(re.split(r"\t+", line)) > 2 for line in lines) > len(lines):
-        cause = "has more than two cells between tabs"
-    for delimiter in _OTHER_DELIMITERS:
-        first_cells = (line.split(delimiter)[0] for line in lines if delimiter in line)
-        has_tabs = any("\t" in line for line in lines)
-        num_ids = sum(len(cell.split()) == 1 or _names_audio(cell) for cell in first_cells)
-        if not has_tabs and 2 * num_ids > len(lines):
-            cause = f"has {delimiter!r} after its ids"
-    if cause:
+    sign = _sign_of_a_table([line.strip() for line in _sample(path)])
+    if sign:
         raise Refused(
-            f"{path} {cause}, so it is a table, but no header names its columns. Call one `text`, "
-            "and another `path` or `id`; or name those of REF with --text-column and "
-            "--audio-column."
+            f"{path} seems to be a table, as it has {sign}, but no header gives the meaning of its "
+            "columns. Call one `text` and another `path` or `id`, or name those of REF with "
+            "--text-column and --audio-column. If it is no table, put one tab after each id."
         )
+
+
+def _sign_of_a_table(lines: list[str]) -> str | None:
+    if 2 * sum(len(re.split(r"\t+", line)) > 2 for line in lines) > len(lines):
+        return "more than two cells between tabs"
+    if any("\t" in line for line in lines):
+        are_files = [_names_audio(line.partition("\t")[0]) for line in lines]
+        has_header = len(lines) > 1 and all(are_files[1:]) and not are_files[0]
+        return f"the line {lines[0][:60]!r} above its files" if has_header else None
+    for delimiter in _OTHER_DELIMITERS:
+        rows = [line.partition(delimiter) for line in lines if delimiter in line]
+        # A file that is called "Smith, Ann" has the id Smith,_Ann.
+        cells = [cell for cell, _, rest in rows if not rest.startswith("_")]
+        if 2 * sum(len(cell.split()) == 1 or _names_audio(cell) for cell in cells) > len(lines):
+            return f"{delimiter!r} after its ids"
+    return None
 
 
 def _windows(path: Path) -> Iterator[Item]:

@@ -141,11 +141,12 @@ def test_a_name_that_fits_two_references_is_refused(tmp_path):
     [
         "my a.wav\t0.00\t2.50\tGO ON\nmy a.wav\t2.50\t4.00\t\nmy a.wav\t4.00\t6.00\tNOW\n",
         "my a.wav\tGO ON NOW\n",
+        '"my a.wav"\t"GO ON NOW"\n',
         "id;text\nmy a;GO ON NOW\n",
         json_lines([{"id": "my a", "text": "GO ON NOW"}]),
         json_lines([{"audio_filepath": "my a.wav", "text": "GO NOW", "pred_text": "GO ON NOW"}]),
     ],
-    ids=["times", "tab", "table of ids", "objects", "prediction"],
+    ids=["times", "tab", "quoted", "table of ids", "objects", "prediction"],
 )
 def test_other_layouts_give_only_their_words(tmp_path, heard):
     assert counts(score(tmp_path, ref="my_a GO NOW", hyp=heard)) == [2, 0, 0, 1]
@@ -165,6 +166,11 @@ def test_an_empty_transcript_and_a_number_are_no_other_format(tmp_path, heard):
     figures = score(tmp_path, ref="a NO\nb 42", hyp=heard)
     assert counts(figures) == [2, 0, 1, 0]
     assert not figures["undecoded"]
+
+
+def test_an_id_may_have_the_comma_of_its_files_name(tmp_path):
+    figures = score(tmp_path, ref="Smith,_Ann GO ON", hyp="Smith, Ann.wav\tGO")
+    assert counts(figures) == [2, 0, 1, 0]
 
 
 def test_segments_are_joined_for_a_system_that_has_heard_whole_recordings(tmp_path):
@@ -197,13 +203,14 @@ def test_a_kaldi_directorys_commands_are_not_run(tmp_path):
     [
         ("a.wav,HELLO WORLD\nb.wav,GOOD DAY\n", "no header"),
         ("a|Hello world|hello world\n", "no header"),
+        ("clip\tsaid\na.wav\tHELLO WORLD\n", "no header"),
         ("a\tann\tHELLO WORLD\n", "no header"),
         ('{"id": "a", "said": "HELLO"}\n', "keys are: id, said"),
         ('{"id": "a", "text": "HELLO"}\n{"id": "b", "te', "ref:2 is not JSON"),
         ("a\t0.00\t2.00\tGO\na\t0.00\t2.00\tGO\n", "ref:2 goes back in time"),
         ("1\n00:00:01,000 --> 00:00:02,000\nGO\n\n2\nsoon --> later\nON\n", "times cannot be read"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_what_cannot_be_read_for_sure_is_refused(tmp_path, text, cause):
     assert cause in refusal(tmp_path, ref=text, hyp=text)
