@@ -83,7 +83,7 @@ def _cells(lines: _Lines) -> _Lines:
                 break
             yield from _table_cells(line, chain(start[index + 1 :], rows))
             return
-    for place, line in chain(start, rows):
+    for place, line in chain(start, lines):
         cells = _split(line)
         second = _unquoted(cells[1]).removeprefix(":") if len(cells) == 2 else ""
         if _NUMBER.fullmatch(second):  # two columns without a header
