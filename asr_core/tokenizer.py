@@ -72,8 +72,11 @@ class Tokenizer:
         return cls(model.getvalue())
 
     @classmethod
-    def of_symbols(cls, symbols: Sequence[str]) -> "Tokenizer":
-        """One with exactly these pieces after the special ones. A space is a piece of its own."""
+    def of_symbols(cls, symbols: Sequence[str], *, leading_space: bool = False) -> "Tokenizer":
+        """Build one with exactly these pieces after the special ones.
+
+        A space is a piece of its own. With `leading_space`, one comes before the first word too.
+        """
         from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
         model, kinds = ModelProto(), ModelProto.SentencePiece
@@ -83,7 +86,8 @@ class Tokenizer:
         for piece in symbols:  # equal scores: the fewest pieces win
             kind = kinds.CONTROL if piece == "</s>" else kinds.NORMAL
             model.pieces.add(piece=piece, score=-1.0, type=kind)
-        model.trainer_spec.unk_surface, model.normalizer_spec.add_dummy_prefix = "<unk>", False
+        model.trainer_spec.unk_surface = "<unk>"
+        model.normalizer_spec.add_dummy_prefix = leading_space
         return cls(model.SerializeToString())
 
     def __len__(self) -> int:
@@ -102,6 +106,11 @@ class Tokenizer:
         """The pieces, but empty for those that stand for no text, such as the blank."""
         is_control = self._processor.is_control
         return ["" if is_control(token) else piece for token, piece in enumerate(self.pieces)]
+
+    @property
+    def has_leading_space(self) -> bool:
+        """Whether a text's tokens begin with a space, as they do for every learnt tokenizer."""
+        return self.split("a")[0].startswith(WORD_START)
 
     def encode(self, text: str) -> list[int]:
         return list(self._processor.encode(text))

@@ -15,7 +15,7 @@ from asr_core import files
 from asr_core.errors import Refused
 
 FAMILIES = {"wav2vec2": "Wav2Vec2", "hubert": "Hubert", "wavlm": "WavLM"}
-OWN_SETTINGS = "asr_core"  # the key in config.json under which our export keeps its text rules
+OWN_SETTINGS = "asr_core"  # the key in config.json for the settings that only our exports have
 _HIGHEST_RATE = 192_000
 _ANSWER_SECONDS = 10
 _PREPROCESSOR = "preprocessor_config.json"

@@ -56,7 +56,9 @@ def tokenizer_of(name: str, text: TextConfig) -> Tokenizer:
     symbols = [symbol for symbol, _ in read(name)][FIRST_PIECE:]
     recased = text.symbols_in_case(symbols)
     is_lossless = all(text.in_case(symbol) == symbol for symbol in _ordinary(recased))
-    return Tokenizer.of_symbols(recased if is_lossless else symbols)
+    config = hub.read_json(name, "config.json") or {}
+    leading_space = bool(config.get(hub.OWN_SETTINGS, {}).get("leading_space"))
+    return Tokenizer.of_symbols(recased if is_lossless else symbols, leading_space=leading_space)
 
 
 def text_rules(name: str, config: dict[str, Any], tokenizer: Tokenizer) -> TextConfig:

@@ -113,9 +113,11 @@ def test_each_family_resumes_exactly_and_transformers_hears_the_same_in_its_expo
     heard = processor.decode(model(audio.input_values).logits[0].argmax(-1))
     expected = re.sub("</?s>", "", heard).split()
     assert asr("transcribe", run.exp_dir, path).split()[1:] == expected != []
-    ours = Recognizer(run.exp_dir).recognize(path)
-    again = Recognizer(tmp_path / "exported").recognize(path)
+    names = [run.exp_dir, tmp_path / "exported"]
+    ours, again = (Recognizer(name).recognize(path) for name in names)
     assert [word[:3] for word in again.words] == [word[:3] for word in ours.words]
+    loaded = [find_model(name).load(trust_code=False, weights=None) for name in names]
+    assert loaded[0].tokenizer.encode("DO RE") == loaded[1].tokenizer.encode("DO RE")
     assert "in use" in asr("export", run.exp_dir, tmp_path / "exported", expect=2)
 
 

@@ -41,6 +41,8 @@ def write_for_transformers(ours: SpeechModel, checkpoint: Checkpoint, folder: Pa
 def _own_settings(ours: WaveformModel, checkpoint: Checkpoint) -> dict[str, Any]:
     """Return what transformers has no setting for, and we need to use the export like its run."""
     settings: dict[str, Any] = {"text": asdict(TextConfig(**checkpoint.config["text"]))}
+    if checkpoint.pieces:
+        settings["leading_space"] = checkpoint.tokenizer.has_leading_space
     if "variance_floor" in ours.description:
         settings["variance_floor"] = ours.description["variance_floor"]
     return settings
