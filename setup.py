@@ -35,12 +35,15 @@ setup(
         "babel>=2.12",
         "filelock>=3.12",
         "hydra-core>=1.3,<1.4",
+        "icu4py>=1.1",  # Unicode's line breaking
         "lhotse>=1.33,<2",
         "lilcom>=1.8",  # lhotse's stored features
         "matplotlib>=3.7",
         "numpy>=1.24",
         "omegaconf>=2.3,<2.4",
+        "praatio>=6.2",
         "psutil>=5.9",
+        "pysubs2>=1.8",
         "pyyaml>=6",
         "rapidfuzz>=3",
         "regex>=2023.10",
@@ -51,6 +54,8 @@ setup(
         "tensorboard>=2.16",
         "tqdm>=4.66",
         "urllib3",  # lhotse imports it without declaring it
+        "wcwidth>=0.3",
+        "webvtt-py>=0.5",
         "xopen>=2",
     ],
     extras_require={
@@ -70,7 +75,6 @@ setup(
             "kaldi-native-io",
             "kaldialign",
             "mypy==2.5.0",
-            "pysubs2",
             "pytest>=9",
             "pytest-xdist",
             "ruff==0.17.8",

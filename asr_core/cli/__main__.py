@@ -11,6 +11,8 @@ from typing import Any
 from asr_core import __version__, disk
 from asr_core.errors import Ended, require_linux
 
+_MODELS = "an exp_dir, a checkpoint, an average, a transformers folder, or a name on the hub"
+
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="asr", description="Speech-recognition recipes.")
@@ -50,7 +52,7 @@ def _parser() -> argparse.ArgumentParser:
     add("-o", "--picture", type=Path, help="(./report.png)")
 
     add = command("export", "export:export_model", "save a model to hand on").add_argument
-    add("model", type=Path, help="a checkpoint, an average, or an exp_dir")
+    add("model", type=Path, help=_MODELS)
     add("folder", type=Path, help="a new or empty folder")
     formats = ("plain", "transformers", "onnx")
     add("--format", choices=formats, help="(transformers for wav2vec 2.0, else plain)")
@@ -98,7 +100,7 @@ def _add_score(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_listening(add: Any) -> None:
-    add("model", type=Path, help="a checkpoint, an average, or an exp_dir")
+    add("model", type=Path, help=_MODELS)
     _add_loading(add)
     add("--device", help="auto, cpu or cuda")
     add("--window-seconds", type=float, help="longer audio is cut, in its pauses if it can be (20)")
@@ -107,9 +109,12 @@ def _add_listening(add: Any) -> None:
 def _add_align(parser: argparse.ArgumentParser) -> None:
     _add_listening(add := parser.add_argument)
     add("audio", type=Path, help="an audio or video file, of any length")
-    add("text", type=Path, help="what is said in it, a sentence or so on each line")
-    add("--format", choices=("json", "csv"), default="json", help="csv is for data.train (json)")
-    add("--min-confidence", type=float, default=0.0, help="of the lines that go into the csv (0)")
+    add("text", type=Path, help="what is said: a sentence or so on each line, or SRT, VTT or ASS")
+    formats = ("json", "csv", "textgrid")
+    add("--format", type=str.lower, choices=formats, default="json", help="csv trains (json)")
+    add("--min-confidence", type=float, help="of the lines that go into the csv (0.4)")
+    unfit = ("unspelt", "long")
+    add("--keep", choices=unfit, action="append", help="rows with numbers, or of more than 40 s")
 
 
 def _add_audit(parser: argparse.ArgumentParser) -> None:
@@ -118,7 +123,9 @@ def _add_audit(parser: argparse.ArgumentParser) -> None:
     add("--format", choices=("table", "json"), default="table", help="(table)")
     add("--top", type=int, metavar="N", help="show the N worst alone")
     add("--cleaned", type=Path, metavar="CSV", help="write a table of the utterances that fit")
-    add("--max-misfit", type=float, help="with --cleaned: the most that an utterance may have")
+    add(
+        "--max-misfit", type=float, help="with --cleaned: the most that an utterance may have (0.1)"
+    )
     for name in ("audio-dir", "audio-column", "text-column"):
         add(f"--{name}", help=f"as data.{name.replace('-', '_')}")
     add("--allow-commands", action="store_true", help="as data.allow_commands")
@@ -131,14 +138,14 @@ def _add_transcribe(parser: argparse.ArgumentParser) -> None:
     add("--format", dest="formats", choices=formats, action="append", help="may be repeated (text)")
     add("-o", "--output", type=Path, metavar="DIR", help="write files there; a rerun skips them")
     add("--times", action="store_true", help="a line for each window, with its start and end")
-    add("--hotwords", metavar="FILE", help="words or phrases to favour, one on each line")
+    add("--hotwords", metavar="FILE", help="phrases to favour, on lines or between commas")
     add("--hotword-weight", type=float, help="the bonus for each of their letters (0.5)")
     add("--method", help="as decode.method (greedy)")
     add("--chunk-ms", type=int, help="of a streaming model (offline; for -, its smallest)")
     add("--raw-rate", type=int, metavar="HZ", help="for -: bare 16-bit samples of one channel")
     add("--lm", help="an ARPA model; makes a beam search the default method")
     add("--lexicon", help="a file of the allowed words, or `lm` for those of the model")
-    add("--beam", type=int, help="as decode.beam")
+    add("--beam", type=int, help="as decode.beam, up to 1000")
     for name in ("lm-weight", "word-bonus", "attention-weight", "ctc-weight"):
         add(f"--{name}", type=float, help=f"as decode.{name.replace('-', '_')}")
 

@@ -1,42 +1,65 @@
-"""`asr align`: the times of a text's lines in a long recording."""
+"""`asr align`: the times of a transcript's lines in a long recording."""
 
-import json
 import sys
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 from asr_core.cli.listening import progress_bar, recognizer_for, sharing_the_cpu
 from asr_core.errors import Refused, require
-from asr_core.inference import Line
+from asr_core.inference import Row
+from asr_core.inference.align.result import LONGEST_ROW_SECONDS, MIN_CONFIDENCE
 from asr_core.inference.table import as_csv
-from asr_core.inference.transcript import as_json
 
-_COLUMNS = ("path", "start", "end", "text", "confidence")
+_PROBLEMS = {
+    "missing": "not found",
+    "doubtful": "with a confidence below {min_confidence:g} (--min-confidence)",
+    "unspelt": "with numbers or letters that the model cannot spell (spell them, or --keep unspelt)",
+    "long": f"longer than {LONGEST_ROW_SECONDS:g} s (put each sentence on a line, or --keep long)",
+}
 
 
 @sharing_the_cpu()
 def align_text(
-    model: Path, audio: Path, text: Path, *, format: str, min_confidence: float, **options: Any
+    model: Path,
+    audio: Path,
+    text: Path,
+    *,
+    format: str,
+    min_confidence: float | None,
+    keep: list[str] | None,
+    **options: Any,
 ) -> None:
-    require(0 <= min_confidence <= 1, "--min-confidence", min_confidence, "from 0 to 1")
-    if format == "json" and min_confidence:
-        raise Refused("--min-confidence chooses the rows of --format csv. JSON has every line.")
+    if format == "textgrid" and (keep or min_confidence is not None):
+        raise Refused("--min-confidence and --keep choose rows. A TextGrid has every line found.")
     if format == "csv" and audio.is_fifo():
         raise Refused(f"{audio} is a pipe, which a table cannot point to. Save it as a file.")
+    least = MIN_CONFIDENCE if min_confidence is None else min_confidence
+    require(0 <= least <= 1, "--min-confidence", least, "from 0 to 1")
     recognizer = recognizer_for(model, options)
     with progress_bar(1000) as bar:
-        lines = recognizer.align(audio, text, progress=lambda share: bar.update(999 * share))
-    spoken = [line for line in lines if line.start is not None]
-    summary = f"Found {len(spoken)} of {len(lines)} lines."
+        alignment = recognizer.align(audio, text, progress=lambda share: bar.update(999 * share))
+    rows = alignment.rows(least, keep or ())
+    counts = Counter(row.problem for row in rows)
+    with_words = len(rows) - counts["empty"]
+    summary = f"Found {with_words - counts['missing']} of {with_words} lines."
     if format == "json":
-        segments = [line._asdict() | {"words": as_json(line.words)} for line in lines]
-        print(json.dumps({"segments": segments}, ensure_ascii=False))
+        print(alignment.json(least, keep or ()), end="")
+    elif format == "textgrid":
+        print(alignment.textgrid(), end="")
     else:
-        kept = [line for line in spoken if line.confidence >= min_confidence]
-        print(as_csv(_COLUMNS, [_row(line, audio) for line in kept]), end="")
-        summary += f" The table has {len(kept)}."
+        print(_table([row for row in rows if row.problem is None], audio), end="")
+        summary += f" The table has {counts[None]}."
+        causes = [f"{counts[name]} {words}" for name, words in _PROBLEMS.items() if counts[name]]
+        if causes:
+            summary += f" Left out: {'; '.join(causes)}.".format(min_confidence=least)
     print(summary, file=sys.stderr)
 
 
-def _row(line: Line, audio: Path) -> dict[str, Any]:
-    return line._asdict() | {"path": str(audio.expanduser().absolute())}
+def _table(rows: list[Row], audio: Path) -> str:
+    columns = ["path", "start", "end", "text", "confidence"]
+    if any(row.speaker for row in rows):
+        columns.append("speaker")
+    path = str(audio.expanduser().absolute())
+    cells = [row._asdict() | {"path": path, "speaker": row.speaker or ""} for row in rows]
+    return as_csv(columns, cells)

@@ -13,6 +13,7 @@ from asr_core.cli.listening import progress_bar, recognizer_for, sharing_the_cpu
 from asr_core.corpora import ReadOptions
 from asr_core.errors import require
 from asr_core.inference import Finding
+from asr_core.inference.cleaning import MAX_MISFIT
 from asr_core.tables import format_table
 
 
@@ -45,8 +46,11 @@ def audit_corpus(
     summary = f"Of {len(misfits)} utterances, 50, 90 and 99 % have a misfit up to {levels}."
     if unchecked := len(findings) - len(misfits):
         summary += f" {unchecked} more could not be checked."
-    if max_misfit is not None:
-        summary += f" Wrote {sum(each <= max_misfit for each in misfits)} to {cleaned}."
+    if cleaned is not None:
+        limit = MAX_MISFIT if max_misfit is None else max_misfit
+        written = sum(each <= limit for each in misfits)
+        summary += f" Wrote {written} to {cleaned}, and left out {len(misfits) - written}"
+        summary += f" with a misfit above {limit:g} (--max-misfit)."
     print(summary, file=sys.stderr)
 
 

@@ -3,7 +3,7 @@
 A path's cost is the log probability that it loses against the greedy path.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from asr_core.decoding.band import Band, Integers, find_band
 from asr_core.decoding.greedy import begins_a_token
+from asr_core.decoding.spool import Spool
 from asr_core.tokenizer import BLANK, UNKNOWN
 
 Floats = NDArray[np.floating]
@@ -38,15 +39,19 @@ class Scores(NamedTuple):
         values = np.concatenate([best.values.float().cpu().numpy(), blanks], -1)
         return [cls(tokens[n, :size], values[n, :size]) for n, size in enumerate(lengths)]
 
-    def greedy(self) -> tuple[Integers, Integers]:
-        """Its tokens, and the frame at which each begins."""
-        best = self.tokens[:, 0].astype(np.int64)
-        frames = np.flatnonzero(begins_a_token(best))
-        return best[frames], frames
-
     @property
     def costs(self) -> Floats:
         return (self.log_probs[:, :1] - self.log_probs).clip(max=MOST_COST)
+
+    def cost_of(self, tokens: Integers | int) -> Floats:
+        """Return what it costs to take that token at each frame, in place of the likeliest."""
+        is_taken = self.tokens == np.asarray(tokens)[..., None]
+        return np.where(is_taken, self.costs, MOST_COST).min(axis=1)
+
+    def blocks(self) -> Iterator["Scores"]:
+        for start in range(0, len(self.tokens), _BLOCK):
+            frames = slice(start, start + _BLOCK)
+            yield Scores(self.tokens[frames], self.log_probs[frames])
 
 
 class Looseness(NamedTuple):
@@ -57,7 +62,8 @@ class Looseness(NamedTuple):
     # These two keep a line's words together. More would give up one with a pause after each word.
     waiting: float = 0.01  # for each blank frame within a line
     pausing: float = 4.0  # for each of the `pauses` within a line
-    pauses: Sequence[int] = ()  # the frames before which audio has been left out
+    pauses: Sequence[int] = ()  # the frames that follow a pause, in order
+    optional: Sequence[int] = ()  # the lines that may be passed over at no cost
 
 
 class Path(NamedTuple):
@@ -72,86 +78,143 @@ class Path(NamedTuple):
         return cls(np.column_stack([firsts, firsts + 1]), costs, -costs)
 
 
-def force(
-    scores: Scores, lines: Sequence[Sequence[int]], looseness: Looseness | None = None
-) -> Path | None:
-    """None if the scores are not finite, or without a `looseness` if the frames are too few.
+def greedy(scores: Iterable[Scores]) -> tuple[Integers, Integers]:
+    """Return the greedy path's tokens, and the frame at which each begins."""
+    best = np.concatenate([part.tokens[:, 0].astype(np.int64) for part in scores])
+    frames = np.flatnonzero(begins_a_token(best))
+    return best[frames], frames
 
-    No line may be empty. The unknown token stands for any speech.
+
+def force(
+    scores: Sequence[Scores] | Spool[Scores],
+    lines: Sequence[Sequence[int]],
+    looseness: Looseness | None = None,
+) -> Path | None:
+    """Find the likeliest path that spells the lines.
+
+    Args:
+        scores: The frames, in one or more parts that follow each other.
+        lines: The tokens of each line; none may be empty. The unknown one stands for any speech.
+        looseness: With it, lines may be passed over, and other speech may lie between them.
+
+    Returns:
+        None if the scores are not finite, or without a `looseness` if the frames are too few.
     """
     tokens = np.array([token for line in lines for token in line], np.int64)
     # The states are a blank, a token, a blank and so on. Those around a line are its gaps.
     gaps = 2 * np.cumsum([0, *map(len, lines)])
     labels = np.full(2 * len(tokens) + 1, BLANK)
     labels[1::2] = tokens
-    labels[gaps] = gap = 1 + max(scores.tokens.max(initial=UNKNOWN), labels.max())
-    band = find_band(*scores.greedy(), tokens, len(scores.tokens))
-    skips = looseness and looseness.unspoken * gaps / 2
+    highest = labels.max(initial=UNKNOWN)
+    frame_count = 0
+    for part in scores:
+        highest = part.tokens.max(initial=highest)
+        frame_count += len(part.tokens)
+    labels[gaps] = gap = 1 + highest
+    band = find_band(*greedy(scores), tokens, frame_count)
+    skips = None
+    if looseness:
+        prices = looseness.unspoken * np.diff(gaps) / 2
+        prices[list(looseness.optional)] = 0
+        skips = np.cumsum([0, *prices])
     moves = _search(_costs_by_label(scores, gap, looseness), labels, gaps, band, skips)
     if moves is None:
         return None
     states = _trace_back(moves, gaps, band)[1:-1]
     first, end = (states.searchsorted(np.arange(1, len(labels), 2), x) for x in ("left", "right"))
-    spelt = np.where(states % 2, labels[states], BLANK)
-    costs = np.where(scores.tokens == spelt[:, None], scores.costs, MOST_COST).min(axis=1)
-    costs = np.where(spelt == UNKNOWN, scores.costs[:, -1].clip(*_WILDCARD_COSTS), costs)
     frames = np.where((first < end)[:, None], np.column_stack([first, end]), -1)
-    return Path(frames, costs, scores.log_probs[:, 0] - costs)
+    return Path(frames, *_along(scores, np.where(states % 2, labels[states], BLANK)))
 
 
-def _costs_by_label(scores: Scores, gap: int, looseness: Looseness | None) -> Iterator[Floats]:
+def _along(scores: Iterable[Scores], spelt: Integers) -> tuple[Floats, Floats]:
+    """Return the cost and the log probability of each frame's token in `spelt`."""
+    costs = np.empty(len(spelt), np.float32)
+    log_probs = np.empty(len(spelt), np.float32)
+    start = 0
+    for part in scores:
+        own = slice(start, start + len(part.tokens))
+        wildcard = part.costs[:, -1].clip(*_WILDCARD_COSTS)
+        costs[own] = np.where(spelt[own] == UNKNOWN, wildcard, part.cost_of(spelt[own]))
+        log_probs[own] = part.log_probs[:, 0] - costs[own]
+        start = own.stop
+    return costs, log_probs
+
+
+def _costs_by_label(
+    scores: Iterable[Scores], gap: int, looseness: Looseness | None
+) -> Iterator[Floats]:
     """A row for each frame, and one before and after them in which only a gap is possible."""
     outside = np.where(np.arange(gap + 1) == gap, 0.0, np.inf)
     yield outside
-    costs, tolls = scores.costs, np.zeros((len(scores.tokens), 1))
-    if looseness:
-        tolls[list(looseness.pauses)] = looseness.pausing
-    for start in range(0, len(costs), _BLOCK):
-        tokens = scores.tokens[start : start + _BLOCK]
-        rows = np.full((len(tokens), gap + 1), MOST_COST)
-        np.put_along_axis(rows, tokens, costs[start : start + _BLOCK], axis=1)
+    pauses = np.array(looseness.pauses if looseness else (), np.int64)
+    start = 0
+    for block in (block for part in scores for block in part.blocks()):
+        rows = np.full((len(block.tokens), gap + 1), MOST_COST)
+        np.put_along_axis(rows, block.tokens, block.costs, axis=1)
         rows[:, UNKNOWN] = rows[:, BLANK].clip(*_WILDCARD_COSTS)
         rows[:, gap] = rows[:, BLANK]
         if looseness:
             rows[:, gap] = rows[:, gap].clip(max=looseness.other_speech)
             rows[:, BLANK] += looseness.waiting
-            rows[:, :gap] += tolls[start : start + _BLOCK]
+            low, high = pauses.searchsorted([start, start + len(rows)])
+            rows[pauses[low:high] - start, :gap] += looseness.pausing
+        start += len(rows)
         yield from rows
     yield outside
 
 
 def _search(
     rows: Iterator[Floats], labels: Integers, gaps: Integers, band: Band, skips: Floats | None
-) -> list[NDArray[np.int8]] | None:
-    """The best move into each state of the band. `skips` is what it costs to skip to each gap."""
+) -> Spool[NDArray[np.int8]] | None:
+    """Find the best move into each state of the band, joined for each block of frames.
+
+    `skips` is what it costs to skip to each gap.
+    """
     may_jump = (np.arange(len(labels)) % 2 == 1) & (labels != np.roll(labels, 2))
     barriers = np.where(may_jump, 0.0, np.inf)
     totals = np.full(2 + len(labels), np.inf)  # that of state s is at s + 2
-    totals[2], moves, was_low = 0.0, [], 0
-    limits = np.column_stack([*band, gaps.searchsorted(band.low), gaps.searchsorted(band.high)])
-    for row, limit in zip(rows, limits, strict=True):
-        low, high, first_gap, last_gap = limit.tolist()
-        stay, step = totals[low + 2 : high + 2], totals[low + 1 : high + 1]
-        jump = totals[low:high] + barriers[low:high]
-        move, best = (step < stay).astype(np.int8), np.minimum(stay, step)
-        move[jump < best] = 2
-        best = np.minimum(best, jump) + row[labels[low:high]]
-        if skips is not None:
-            places, paid = gaps[first_gap:last_gap] - low, skips[first_gap:last_gap]
-            own = best[places] - paid
-            least = np.minimum.accumulate(own)
-            move[places[least < own]] = _SKIPPED
-            best[places] = least + paid
-        totals[was_low + 2 : low + 2], was_low = np.inf, low
-        totals[low + 2 : high + 2] = best
-        moves.append(move)
+    totals[2] = 0.0
+    moves = Spool[NDArray[np.int8]]()
+    was_low = 0
+    for start in range(0, len(band.low), _BLOCK):
+        edges = np.column_stack([side[start : start + _BLOCK] for side in band])
+        limits = np.hstack([edges, gaps.searchsorted(edges)]).tolist()
+        block = []
+        for (low, high, first_gap, last_gap), row in zip(limits, rows, strict=False):
+            stay = totals[low + 2 : high + 2]
+            step = totals[low + 1 : high + 1]
+            jump = totals[low:high] + barriers[low:high]
+            move = (step < stay).astype(np.int8)
+            best = np.minimum(stay, step)
+            move[jump < best] = 2
+            best = np.minimum(best, jump) + row[labels[low:high]]
+            if skips is not None:
+                places = gaps[first_gap:last_gap] - low
+                paid = skips[first_gap:last_gap]
+                own = best[places] - paid
+                least = np.minimum.accumulate(own)
+                move[places[least < own]] = _SKIPPED
+                best[places] = least + paid
+            totals[was_low + 2 : low + 2] = np.inf
+            totals[low + 2 : high + 2] = best
+            was_low = low
+            block.append(move)
+        moves.append(np.concatenate(block))
     return moves if totals[-1] < np.inf else None
 
 
-def _trace_back(moves: list[NDArray[np.int8]], gaps: Integers, band: Band) -> Integers:
-    states, state = np.empty(len(moves), np.int64), int(gaps[-1])
-    for frame in reversed(range(len(moves))):
-        while (move := int(moves[frame][state - band.low[frame]])) == _SKIPPED:
-            state = int(gaps[gaps.searchsorted(state) - 1])
-        states[frame], state = state, state - move
+def _trace_back(moves: Spool[NDArray[np.int8]], gaps: Integers, band: Band) -> Integers:
+    frame = len(band.low)
+    states = np.empty(frame, np.int64)
+    state = int(gaps[-1])
+    for block in reversed(moves):
+        offset = len(block)
+        while offset:
+            frame -= 1
+            low = int(band.low[frame])
+            offset -= int(band.high[frame]) - low
+            while block[offset + state - low] == _SKIPPED:
+                state = int(gaps[gaps.searchsorted(state) - 1])
+            states[frame] = state
+            state -= int(block[offset + state - low])
     return states

@@ -1,6 +1,6 @@
 """Using a trained model."""
 
-from asr_core.inference.alignment import Line
+from asr_core.inference.align import Alignment, Line, Row
 from asr_core.inference.audit import Finding
 from asr_core.inference.export import export_model
 from asr_core.inference.loading import load_model
@@ -10,10 +10,12 @@ from asr_core.inference.transcript import Segment, Transcript
 from asr_core.inference.words import Word
 
 __all__ = [
+    "Alignment",
     "Finding",
     "Line",
     "Partial",
     "Recognizer",
+    "Row",
     "Segment",
     "Stream",
     "Transcript",

@@ -16,7 +16,6 @@ from asr_core.data.cuts import Cut, CutMaker
 from asr_core.data.sources import decoded, to_lhotse
 from asr_core.decoding import forced
 from asr_core.errors import Refused
-from asr_core.inference.alignment import worst_stretch
 from asr_core.inference.listener import Heard, Listener, Progress
 from asr_core.inference.recordings import Recording, of_samples
 from asr_core.inference.script import Speller
@@ -91,17 +90,23 @@ class Auditor:
                 yield from self._listener.cut(recording)
                 yield Checked(finding, each, cut)
 
-    def _judge(self, utterance: Utterance, timeline: Timeline | None) -> Finding:
+    def _judge(self, utterance: Utterance, timeline: Timeline) -> Finding:
         tokens = self._speller(utterance.text, utterance.language).tokens
-        if timeline is None:
+        if not len(timeline.starts):
             return Finding(utterance.id, forced.MOST_COST if tokens else 0.0, utterance.text, "")
-        greedy = timeline.scores.greedy()[0].tolist()
+        greedy = forced.greedy(timeline.scores)[0].tolist()
         heard = self._tokenizer.decode(greedy)
         finding = Finding(utterance.id, forced.MOST_COST, utterance.text, heard)
+        # Some models give a space before the first word or after the last, which is no misfit.
+        spaces = self._speller.silent_tokens
+        if tokens and greedy and greedy[0] in spaces and tokens[0] not in spaces:
+            tokens = [greedy[0], *tokens]
+        if tokens and greedy and greedy[-1] in spaces:
+            tokens = [*tokens, greedy[-1]]
         if (path := forced.force(timeline.scores, [tokens] if tokens else [])) is None:
             return finding
         if path.costs.any():
-            stretch, _ = worst_stretch(path, timeline, 0, len(path.costs))
+            stretch, _ = timeline.worst_stretch(path.costs, 0, len(path.costs))
             times = rounded(timeline.starts[stretch.start], timeline.ends[stretch.stop - 1])
             finding = finding._replace(worst=times)
         misfit = float(path.costs.sum()) / max(1, len(tokens), len(greedy))

@@ -17,6 +17,7 @@ from asr_core.errors import Refused
 from asr_core.inference.audit import Checked, load
 from asr_core.inference.table import as_csv
 
+MAX_MISFIT = 0.1
 _OURS = ["id", "path", "start", "end", "channel", "speaker", "language", "text"]
 _Row = dict[str, str | float]
 

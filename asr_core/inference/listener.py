@@ -22,6 +22,9 @@ log = logging.getLogger(__name__)
 SHORTEST_WINDOW_SECONDS = 1.0
 _SORTED_BATCHES = 4  # so much is read ahead, that windows of like length can be put together
 _MOST_PADDING = 1.25
+# The normalised features of the pauses within an utterance, on AN4 and LibriSpeech alike.
+_PAUSE_MEAN = -1.0
+_PAUSE_DEVIATION = 0.3
 _Mark = TypeVar("_Mark")
 Progress = Callable[[float], object]  # is told of each share of a recording that has been read
 Work = Callable[[Encoding], list[Any]]  # gives something for each row
@@ -56,13 +59,14 @@ class Listener:
                     progress((window.end - window.start) / max(1, recording.samples))
 
     def cut(self, recording: Recording, whole_if_short: bool = True) -> Iterator[Window]:
-        features = self.extractor.config
         return windows(
             recording.blocks,
             recording.rate,
             self.window_seconds,
             whole_if_short=whole_if_short,
-            avoids_silence=features.kind == "fbank" and features.normalize == "utterance",
+            avoids_silence=self._normalizes_fbank,
+            # An encoder of waveforms is pretrained on long utterances. Others may know short ones.
+            bridges_pauses=self.extractor.config.kind == "waveform",
         )
 
     def hear(
@@ -114,8 +118,7 @@ class Listener:
     def _try(self, batch: list[Window], work: Work | None) -> list[Heard] | None:
         """None if memory runs out."""
         try:
-            rate = self.extractor.config.sampling_rate
-            rows = [self.extractor(audio.resample(x.samples, x.rate, rate)) for x in batch]
+            rows = [self._features(window) for window in batch]
             features = pad_sequence(rows, batch_first=True).to(self.device)
             encoding = self.model(features, torch.tensor([len(row) for row in rows]))
             scores = Scores.of_batch(encoding.log_probs, encoding.lengths.tolist())
@@ -127,6 +130,19 @@ class Listener:
                 torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
             return None
         return list(map(Heard, batch, scores, found))
+
+    def _features(self, window: Window) -> torch.Tensor:
+        samples = audio.resample(window.samples, window.rate, self.extractor.config.sampling_rate)
+        features = self.extractor(samples)
+        if window.is_pause and self._normalizes_fbank:
+            # Normalised by itself, a room's noise would be as loud and as lively as speech.
+            return features * _PAUSE_DEVIATION + _PAUSE_MEAN
+        return features
+
+    @property
+    def _normalizes_fbank(self) -> bool:
+        config = self.extractor.config
+        return config.kind == "fbank" and config.normalize == "utterance"
 
 
 def _is_silent(window: Window) -> bool:

@@ -14,9 +14,9 @@ from asr_core.decoding.language import Language
 from asr_core.decoding.search import beam_method, build_search
 from asr_core.distributed.group import select_device
 from asr_core.errors import Refused, require, require_choice
-from asr_core.inference.alignment import Line, align
+from asr_core.inference.align import Alignment, align, read_transcript
 from asr_core.inference.audit import Auditor, Finding, worst_first
-from asr_core.inference.cleaning import cleaning
+from asr_core.inference.cleaning import MAX_MISFIT, cleaning
 from asr_core.inference.listener import SHORTEST_WINDOW_SECONDS, Listener, Progress
 from asr_core.inference.loading import find_model
 from asr_core.inference.recordings import Audio
@@ -27,7 +27,6 @@ from asr_core.inference.transcript import Segment, Transcript
 from asr_core.inference.transcription import Transcriber
 from asr_core.lattices.install import require_k2
 from asr_core.layers import streaming
-from asr_core.lines import read_lines
 from asr_core.run.memory import set_library_defaults
 
 _BATCH_SECONDS = {"cpu": 30.0, "cuda": 600.0}
@@ -133,15 +132,19 @@ class Recognizer:
         sampling_rate: int | None = None,
         *,
         progress: Progress | None = None,
-    ) -> list[Line]:
-        """Where each line is spoken. A file's blank lines do not count."""
-        lines = _lines(text)
-        scripts = list(map(self._speller, lines))
-        if not any(script.is_spelt for script in scripts):
+    ) -> Alignment:
+        """Find where each line of a transcript is spoken.
+
+        Args:
+            audio: A file, or samples with their `sampling_rate`.
+            text: The lines, or a file of text or subtitles, whose blank lines do not count.
+        """
+        transcript = read_transcript(text)
+        if not any(self._speller(line.speech).is_spelt for line in transcript.lines):
             where = text if isinstance(text, str | Path) else "The text"
             raise Refused(f"{where} has no word that the model can spell. Check its language.")
         windows = self._listener.windows_of(audio, sampling_rate, progress, whole_if_short=False)
-        return align(Timeline.of(self._listener.hear(windows)), lines, scripts)
+        return align(Timeline.of(self._listener.hear(windows)), transcript, self._speller)
 
     def audit(
         self,
@@ -153,21 +156,15 @@ class Recognizer:
         progress: Progress | None = None,
     ) -> list[Finding]:
         """All utterances, the worst first. `cleaned` is a new table of those to `max_misfit`."""
-        if (cleaned is None) != (max_misfit is None):
+        if cleaned is None and max_misfit is not None:
             raise Refused(
-                "A cleaned table and --max-misfit go together. Choose that from the ranking: about "
-                "2 suits a corpus that is new to the model, and far less one that it has learnt."
+                "--max-misfit chooses the rows of a cleaned table. Name it with --cleaned."
             )
-        require(max_misfit is None or max_misfit >= 0, "max_misfit", max_misfit, "0 or more")
+        limit = MAX_MISFIT if max_misfit is None else max_misfit
+        require(limit >= 0, "max_misfit", limit, "0 or more")
         with tempfile.TemporaryDirectory() as scratch:
             path, reading = Path(manifest).expanduser(), options or ReadOptions()
             checked = self._auditor.check(path, reading, Path(scratch), progress)
-            if cleaned is not None and max_misfit is not None:
-                checked = cleaning(checked, Path(cleaned).expanduser(), max_misfit, Path(scratch))
+            if cleaned is not None:
+                checked = cleaning(checked, Path(cleaned).expanduser(), limit, Path(scratch))
             return sorted((each.finding for each in checked), key=worst_first)
-
-
-def _lines(given: Lines) -> list[str]:
-    if isinstance(given, str | Path):
-        return [line for _, line in read_lines(Path(given).expanduser())]
-    return list(given)

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from asr_core.inference.words import Spelling, spellings
 from asr_core.text import TextConfig, punctuation
-from asr_core.tokenizer import UNKNOWN, WORD_START, Tokenizer
+from asr_core.tokenizer import BLANK, UNKNOWN, WORD_START, Tokenizer
 
 
 @dataclass(frozen=True)
@@ -19,10 +19,19 @@ class Script:
         """Whether the model could recognise any of it."""
         return any(set(self.tokens[x.first : x.end]) != {UNKNOWN} for x in self.words)
 
+    def followed_by(self, other: "Script") -> "Script":
+        shift = len(self.tokens)
+        later = [x._replace(first=x.first + shift, end=x.end + shift) for x in other.words]
+        return Script(self.tokens + other.tokens, self.words + later)
+
 
 class Speller:
     def __init__(self, tokenizer: Tokenizer, text: TextConfig) -> None:
-        self._tokenizer, self._text = tokenizer, text
+        self._tokenizer = tokenizer
+        self._text = text
+        # The blank, and the space if that is a token by itself.
+        spaces = [token for token, piece in enumerate(tokenizer.pieces) if piece == WORD_START]
+        self.silent_tokens = [BLANK, *spaces]
         self._is_known = lru_cache(None)(lambda sign: UNKNOWN not in tokenizer.encode(sign))
 
     def __call__(self, line: str, language: str | None = None) -> Script:

@@ -1,7 +1,7 @@
 """What has been heard in a recording, and the formats that it is written in."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from asr_core.errors import require_choice
@@ -21,6 +21,7 @@ class Segment(NamedTuple):
 class Transcript:
     words: list[Word]
     duration: float  # of the recording, in seconds
+    strays: list[Word] = field(default_factory=list)  # taken for noise, and so not among `words`
 
     @property
     def text(self) -> str:
@@ -39,7 +40,8 @@ class Transcript:
             )
         if kind == "json":
             record = {"name": name, "duration": round(self.duration, 3), "text": self.text}
-            return json.dumps(record | {"words": as_json(self.words)}, ensure_ascii=False) + "\n"
+            words = {"words": as_json(self.words), "strays": as_json(self.strays)}
+            return json.dumps(record | words, ensure_ascii=False) + "\n"
         write = subtitles.srt if kind == "srt" else subtitles.vtt
         return write(subtitles.cues(self.words, self.duration))
 

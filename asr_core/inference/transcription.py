@@ -1,6 +1,6 @@
 """From windows to words: searching each, and joining those that overlap."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from asr_core.decoding.search import Search
 from asr_core.errors import Refused
 from asr_core.inference.listener import Heard, Listener, Progress
 from asr_core.inference.recordings import Audio
+from asr_core.inference.strays import split_strays
 from asr_core.inference.transcript import Segment, Transcript
 from asr_core.inference.windows import Window
 from asr_core.inference.words import Word, drawn_out, spellings, text_of, timed
@@ -18,6 +19,7 @@ from asr_core.layers import Encoding
 from asr_core.tokenizer import Tokenizer
 
 _AMPLE_GAP_SECONDS = 0.1
+_SHORT_PAUSE_SECONDS = 2.0
 
 
 class _Part(NamedTuple):
@@ -28,6 +30,8 @@ class _Part(NamedTuple):
     first: float  # of what it has heard
     last: float
     words: list[Word]
+    strays: Sequence[Word] = ()
+    is_pause: bool = False
 
 
 class _End(NamedTuple):
@@ -45,7 +49,7 @@ class Transcriber:
         """Without reading ahead."""
         found = self._listener.windows_of(audio, rate, None)
         heard = (x for window in found for x in self._listener.hear_alone(window, self._best))
-        return (Segment(x.start, x.end, text_of(x.words)) for x in _joined(map(self._part, heard)))
+        return _segments(_joined(map(self._part, heard)))
 
     def transcripts(
         self, recordings: Iterable[Audio], rate: int | None, progress: Progress | None
@@ -72,8 +76,11 @@ class Transcriber:
 
     def _part(self, heard: Heard) -> _Part:
         window = heard.window
-        share = window.start / window.rate, window.end / window.rate
-        return _Part(*share, *window.heard, self._words(heard))
+        start = window.start / window.rate
+        end = window.end / window.rate
+        words, strays = split_strays(self._words(heard), window)
+        own = drawn_out([word for word in strays if start <= word.start < end], window.heard[1])
+        return _Part(start, end, *window.heard, words, own, window.is_pause)
 
     def _words(self, heard: Heard) -> list[Word]:
         best, edges = heard.found, heard.edges
@@ -81,14 +88,27 @@ class Transcriber:
         if not tokens or not heard.scores:
             return []
         # Also for a transducer's words: one that hears the whole may emit them at any time.
-        path = force(heard.scores, [tokens]) or Path.even(len(edges) - 1, len(tokens))
+        path = force([heard.scores], [tokens]) or Path.even(len(edges) - 1, len(tokens))
         words = spellings([self._surfaces[token] for token in tokens])
         return timed(words, path, edges[:-1], edges[1:])
 
 
 def _transcript(parts: list[_Part]) -> Transcript:
     words = [word for part in _joined(parts) for word in part.words]
-    return Transcript(words, parts[-1].end if parts else 0.0)
+    strays = [word for part in parts for word in part.strays]
+    return Transcript(words, parts[-1].end if parts else 0.0, strays)
+
+
+def _segments(parts: Iterable[_Part]) -> Iterator[Segment]:
+    """Give a segment for each part, but that a short pause without words joins the next one."""
+    start = end = 0.0
+    for part in parts:
+        end = part.end
+        if part.words or not part.is_pause or end - start > _SHORT_PAUSE_SECONDS:
+            yield Segment(start, end, text_of(part.words))
+            start = end
+    if start < end:
+        yield Segment(start, end, "")
 
 
 def _joined(parts: Iterable[_Part]) -> Iterator[_Part]:

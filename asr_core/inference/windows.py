@@ -1,17 +1,24 @@
-"""Cutting audio of any length into windows: in its pauses, and else with an overlap."""
+"""Cutting audio of any length into windows: at its pauses, and else with an overlap.
+
+Everything but digital silence is in a window's samples. A pause has windows of its own, so that
+the speech beside it is heard much as a training utterance is.
+"""
 
 from collections.abc import Iterable, Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from asr_core.audio import Samples
-from asr_core.inference.pauses import Span, digital_silences, find_pauses, quietest
+from asr_core.inference.pauses import Pause, digital_silences, find_pauses, quietest
 
 _CONTEXT_SECONDS = 2.0  # on each side of a cut in unbroken speech, and a fifth of a window at most
 _SIGHT_SECONDS = 1.5  # a pause is known only with so much of the audio before and after it
 _NEAR_SECONDS = 20.0  # a longer window is searched further only if it has no pause so near
 _QUIET_SECONDS = 0.3
+_SAME_CUT_SECONDS = 0.3  # by so much the last cut's place may move, when it is found again
+_SILENCE_SECONDS = 0.15  # within a pause, shorter digital silence is heard with the sound around it
 _UPSETTING_SECONDS = 0.45  # with less digital silence, a short recording is heard as in training
 
 
@@ -20,9 +27,11 @@ class Window(NamedTuple):
 
     start: int  # the shares from `start` to `end` follow each other without a gap
     end: int
-    first: int  # where `samples` begin: after a pause, or before `start` to overlap
-    samples: Samples  # what the model hears, perhaps nothing
+    first: int  # where `samples` begin: at `start`, or before it to overlap
+    samples: Samples  # what the model hears, which is nothing for digital silence
     rate: int
+    is_pause: bool = False  # whether its level shows no speech
+    is_whole: bool = False  # whether it is a short recording, which is heard as an utterance
 
     @property
     def seconds(self) -> float:
@@ -35,8 +44,10 @@ class Window(NamedTuple):
 
 
 class _Cut(NamedTuple):
-    first: int  # what is heard is from here
-    last: int  # up to here
+    """The next stretch of speech. What it leaves of the share, before and after, is a pause."""
+
+    first: int
+    last: int
     end: int  # of the share
 
 
@@ -47,10 +58,13 @@ def windows(
     *,
     whole_if_short: bool = True,
     avoids_silence: bool = False,
+    bridges_pauses: bool = False,
 ) -> Iterator[Window]:
     """Neither the share nor the samples of any are longer than `seconds`.
 
     `avoids_silence` is for features that are normalised, which digital silence would upset.
+    `bridges_pauses` is for a model that gains from context: a window then goes on over brief
+    pauses while the voice stays as loud.
     """
     size, sight = max(5, round(seconds * rate)), round(_SIGHT_SECONDS * rate)
     context = min(round(_CONTEXT_SECONDS * rate), size // 5)
@@ -59,22 +73,42 @@ def windows(
         held = _filled(held, blocks, size + 1)
         is_upset = avoids_silence and digital_silences(held, _UPSETTING_SECONDS * rate)
         if 0 < len(held) <= size and not is_upset:
-            yield Window(0, len(held), 0, held, rate)
+            yield Window(0, len(held), 0, held, rate, is_whole=True)
             return
     base = start = first = 0  # `held` begins at `base`, from which the other two count
     reach = nearest = min(size, round(_NEAR_SECONDS * rate))
     while start < len(held := _filled(held, blocks, start + reach + sight)):
         seen = held[: start + reach + sight]
         pauses = find_pauses(seen, rate, avoids_silence=avoids_silence)
+        fresh = start + round(_SAME_CUT_SECONDS * rate)
+        pauses = [pause for pause in pauses if pause.start < pause.end or pause.start > fresh]
+        if bridges_pauses:
+            pauses = _unbridged(pauses, fresh, first + reach, len(seen))
         cut = _next_cut(seen, pauses, rate, start, first, reach, context)
         if cut.last > cut.end and reach < size:
             reach = min(size, 2 * reach)
             continue
-        heard = held[cut.first : cut.last].copy()
-        yield Window(base + start, base + cut.end, base + cut.first, heard, rate)
+        speech_start = max(start, min(cut.first, cut.end))
+        speech_end = max(speech_start, min(cut.last, cut.end))
+        yield from _pause_windows(held[start:speech_start], base + start, rate)
+        if speech_start < speech_end:
+            speech = held[cut.first : cut.last].copy()
+            yield Window(base + speech_start, base + speech_end, base + cut.first, speech, rate)
+        yield from _pause_windows(held[speech_end : cut.end], base + speech_end, rate)
         dropped = max(0, cut.end - max(context, sight))
         held, base, start, reach = held[dropped:], base + dropped, cut.end - dropped, nearest
         first = start - context if cut.last > cut.end else start
+
+
+def _pause_windows(samples: Samples, start: int, rate: int) -> Iterator[Window]:
+    """Split a pause into its digital silence and the sound around that."""
+    silences = digital_silences(samples, max(2, min(len(samples), _SILENCE_SECONDS * rate)))
+    edges = [0, *(edge for silence in silences for edge in silence), len(samples)]
+    for number, (first, end) in enumerate(pairwise(edges)):
+        if first < end:
+            is_silence = number % 2 == 1
+            heard = samples[first : first if is_silence else end].copy()
+            yield Window(start + first, start + end, start + first, heard, rate, is_pause=True)
 
 
 def _filled(held: Samples, blocks: Iterator[Samples], size: int) -> Samples:
@@ -85,16 +119,34 @@ def _filled(held: Samples, blocks: Iterator[Samples], size: int) -> Samples:
     return np.concatenate(parts) if parts[1:] else held
 
 
+def _unbridged(pauses: list[Pause], start: int, limit: int, length: int) -> list[Pause]:
+    """Keep the pauses that need a cut. Of the others, keep the one that best ends a full window."""
+
+    def merit(pause: Pause) -> tuple[bool, int]:
+        return pause.start - start > (limit - start) // 2, pause.end - pause.start
+
+    needed = [pause for pause in pauses if not pause.may_be_bridged]
+    if length <= limit or any(start < pause.start <= limit for pause in needed):
+        return needed
+    others = [pause for pause in pauses if start < pause.start <= limit]
+    return sorted(needed + sorted(others, key=merit)[-1:])
+
+
 def _next_cut(
-    samples: Samples, pauses: list[Span], rate: int, start: int, first: int, size: int, context: int
+    samples: Samples,
+    pauses: list[Pause],
+    rate: int,
+    start: int,
+    first: int,
+    size: int,
+    context: int,
 ) -> _Cut:
     limit = min(start + size, len(samples))
-    for begins, ends in pauses:
+    for begins, ends, _ in pauses:
         if begins <= start + rate // 50:  # they are found to within a step
             first = max(first, ends)
         elif begins <= min(limit, first + size):
-            middle = ends if ends == len(samples) else (begins + ends) // 2
-            return _Cut(first, begins, min(middle, limit))
+            return _Cut(first, begins, min(ends, limit))
     if first >= limit:
         return _Cut(limit, limit, limit)
     if len(samples) <= min(start, first) + size:
@@ -114,5 +166,6 @@ def cut_again(window: Window) -> Iterator[Window]:
         is_last = part.end == len(window.samples) or window.first + part.end >= window.end
         end = window.end if is_last else window.first + part.end
         if end > start:
-            yield part._replace(start=start, end=end, first=window.first + part.first)
+            is_pause = window.is_pause or part.is_pause
+            yield Window(start, end, window.first + part.first, part.samples, part.rate, is_pause)
             start = end

@@ -6,14 +6,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from asr_core.decoding import forced
+from asr_core.decoding import forced, spool
 from asr_core.decoding.band import find_band
 from asr_core.decoding.forced import Looseness, Scores, force
 from tests.exhaustive import alignments_by_transcript, random_log_probs
 
 
 def scores_of(log_probs):
-    return Scores.of_batch(log_probs[None], [len(log_probs)])[0]
+    return Scores.of_batch(log_probs[None], [len(log_probs)])
 
 
 def heard(tokens, random=None, errors=0.0):
@@ -98,3 +98,26 @@ def test_the_band_grows_in_proportion_to_the_length(is_related):
         return (band.high - band.low).sum()
 
     assert area(50_000) < 11.5 * area(5000)
+
+
+def test_the_path_is_the_same_in_whatever_parts_the_frames_come(monkeypatch):
+    monkeypatch.setattr(spool, "_BYTES_IN_MEMORY", 100)
+    random = np.random.default_rng(0)
+    text = lines_of(random, 40)
+    (whole,) = heard(np.concatenate(text[::2]), random, errors=0.1)
+    parts = spool.Spool()
+    cuts = np.sort(random.choice(len(whole.tokens), 9, replace=False))
+    for part in zip(*(np.split(column, cuts) for column in whole), strict=True):
+        parts.append(Scores(*part))
+    looseness = Looseness(pauses=cuts.tolist())
+    expected = force([whole], text, looseness)
+    assert all(map(np.array_equal, force(parts, text, looseness), expected))
+    assert [first >= 0 for first in first_frames(expected, text)] == [True, False] * 20
+
+
+def test_an_optional_line_is_taken_only_if_it_is_heard():
+    lines = [[5, 6, 7], [8, 9], [5, 6, 7], [10, 11]]
+    scores = heard([5, 6, 7, 8, 9, 5, 6, 12, 10, 11])
+    assert first_frames(force(scores, lines, Looseness(unspoken=9)), lines) == [0, 9, 15, 24]
+    path = force(scores, lines, Looseness(unspoken=9, optional=[0, 2]))
+    assert first_frames(path, lines) == [0, 9, -1, 24]

@@ -23,8 +23,8 @@ def test_wrong_transcripts_come_first_and_the_cleaned_table_has_the_rest(tmp_pat
         rows[number]["sentence"] = text
     (tmp_path / "9.wav").write_text("no audio")
     command = ["audit", trained.exp_dir, table_of(tmp_path, *rows)]
-    assert "go together" in asr(*command, "--cleaned", tmp_path / "a.csv", expect=2)
-    cleaning = ["--max-misfit=0.3", "--cleaned"]
+    assert "--cleaned" in asr(*command, "--max-misfit=1", expect=2)
+    cleaning = ["--cleaned"]
     printed, summary = asr(
         *command, "--format=json", *cleaning, tmp_path / "new/a.csv"
     ).splitlines()

@@ -51,7 +51,8 @@ def test_a_long_file_is_cut_in_its_pauses_and_never_held_whole(tmp_path, trained
     tracemalloc.start()
     segments = list(recognizer.segments(tmp_path / "long.wav"))
     peak = tracemalloc.get_traced_memory()[1]
-    assert recognizer.recognize(tmp_path / "long.wav").text == " ".join(x.text for x in segments)
+    words = [word for segment in segments for word in segment.text.split()]
+    assert recognizer.recognize(tmp_path / "long.wav").text.split() == words
     assert tracemalloc.get_traced_memory()[1] < 200 * sentence.nbytes * 2 / 3  # it reads ahead
     tracemalloc.stop()
     assert peak < 200 * sentence.nbytes / 3 and segments[-1].end == 540

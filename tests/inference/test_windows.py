@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from asr_core.inference.windows import cut_again, windows
 
 RATE = 1000
-KINDS = st.sampled_from(["speech", "faint speech", "room", "silence"])
+KINDS = st.sampled_from(["speech", "faint speech", "room", "silence", "note"])
 
 
 def sound(*parts):
@@ -22,9 +22,14 @@ def sound(*parts):
     return np.concatenate(pieces).astype(np.float32)
 
 
-def cut(samples, seconds, block=4096, avoids_silence=True):
+def cut(samples, seconds, block=4096, avoids_silence=True, bridges_pauses=False):
     blocks = np.split(samples, range(block, len(samples), block))
-    return list(windows(blocks, RATE, seconds, avoids_silence=avoids_silence))
+    options = {"avoids_silence": avoids_silence, "bridges_pauses": bridges_pauses}
+    return list(windows(blocks, RATE, seconds, **options))
+
+
+def of_speech(found):
+    return [each for each in found if not each.is_pause]
 
 
 def assert_tiled(found, samples, start, end, size):
@@ -39,19 +44,21 @@ def assert_tiled(found, samples, start, end, size):
     st.floats(1, 9),
     st.integers(9, 9999),
     st.booleans(),
+    st.booleans(),
 )
-def test_the_shares_tile_the_audio_and_all_speech_is_heard_in_its_share(
-    parts, seconds, block, avoids
+def test_the_shares_tile_the_audio_and_all_but_digital_silence_is_heard_in_its_share(
+    parts, seconds, block, avoids, bridges
 ):
     samples = sound(*parts)
-    found, is_heard = cut(samples, seconds, block, avoids), np.zeros(len(samples), bool)
+    found = cut(samples, seconds, block, avoids, bridges)
+    is_heard = np.zeros(len(samples), bool)
     assert_tiled(found, samples, 0, len(samples), round(RATE * seconds))
     for each in found:
         is_heard[max(each.start, each.first) : min(each.end, each.first + len(each.samples))] = True
         if each.seconds >= 1:
             assert_tiled(list(cut_again(each)), samples, each.start, each.end, RATE * seconds)
-    assert is_heard[abs(samples) > 5e-3].all()
-    assert [x[:3] for x in cut(samples, seconds, 4096, avoids)] == [x[:3] for x in found]
+    assert is_heard[samples != 0].all()
+    assert [x[:3] for x in cut(samples, seconds, 4096, avoids, bridges)] == [x[:3] for x in found]
 
 
 @pytest.mark.parametrize("pause", ["room", "silence"])
@@ -64,14 +71,13 @@ def test_each_utterance_is_a_window_without_the_pauses_around_it(pause):
         (pause, 50),
         ("speech", 4),
     ]
-    heard = [x.heard for x in cut(sound(*parts), 20) if x.seconds]
+    heard = [x.heard for x in of_speech(cut(sound(*parts), 20))]
     expected = np.array([(30, 33), (34, 36), (86, 90)])
     assert np.array(heard) == pytest.approx(expected, abs=0.02 if pause == "silence" else 0.45)
 
 
-@pytest.mark.parametrize("kind", ["speech", "note"])
-def test_unbroken_sound_is_heard_twice_around_each_cut(kind):
-    found = cut(sound((kind, 70)), 20)
+def test_unbroken_speech_is_heard_twice_around_each_cut():
+    found = cut(sound(("speech", 70)), 20)
     assert len(found) > 3 and found[0].first == 0 and found[-1].heard[1] == 70
     for before, after in pairwise(found):
         assert (after.heard[0], before.heard[1]) == pytest.approx(
@@ -81,18 +87,36 @@ def test_unbroken_sound_is_heard_twice_around_each_cut(kind):
 
 def test_a_long_window_is_used_in_full_where_there_is_no_pause():
     found = cut(sound(("speech", 90), ("room", 2), ("speech", 30), ("room", 2), ("speech", 5)), 100)
-    assert [round(each.seconds) for each in found] == [90, 30, 5]
+    assert [round(each.seconds) for each in of_speech(found)] == [90, 30, 5]
 
 
 def test_a_recording_that_fits_is_heard_whole_but_for_digital_silence():
     (window,) = cut(sound(("room", 3), ("speech", 3), ("room", 3), ("speech", 3)), 20)
     assert window.heard == (0, 12)
-    (window,) = cut(sound(("silence", 0.403), ("speech", 3), ("silence", 2)), 20)
-    assert (window.start, window.end, window.first, len(window.samples)) == (0, 5403, 403, 3000)
+    found = cut(sound(("silence", 0.403), ("speech", 3), ("silence", 2)), 20)
+    assert [(x.end, len(x.samples)) for x in found] == [(403, 0), (3403, 3000), (5403, 0)]
     for samples, avoids in ((sound(("speech", 3), ("silence", x)), x < 1) for x in (0.3, 2)):
         assert [len(x.samples) for x in cut(samples, 20, 4096, avoids)] == [len(samples)]
 
 
 def test_the_gaps_of_a_noise_gate_are_pauses_only_for_normalised_features():
     samples = sound(*[("note", 0.8), ("silence", 0.2)] * 30)
-    assert len(cut(samples, 20)) == 30 and len(cut(samples, 20, 4096, False)) < 5
+    assert len(of_speech(cut(samples, 20))) == 30 and len(cut(samples, 20, 4096, False)) < 5
+
+
+@pytest.mark.parametrize("bridges", [False, True])
+def test_a_quiet_voice_that_follows_a_loud_one_at_once_gets_a_window_of_its_own(bridges):
+    samples = sound(*[("speech", 5), ("faint speech", 7)] * 3)
+    found = cut(samples, 20, bridges_pauses=bridges)
+    assert not any(each.is_pause for each in found)
+    expected = [(0, 5), (5, 12), (12, 17), (17, 24), (24, 29), (29, 36)]
+    assert np.array([each.heard for each in found]) == pytest.approx(np.array(expected), abs=0.3)
+
+
+def test_a_window_bridges_the_brief_pauses_of_one_voice_and_no_others():
+    turn = [("speech", 2), ("room", 1), ("speech", 2)]
+    parts = [*turn, ("room", 3), *turn, ("room", 1), ("faint speech", 3), ("room", 9)]
+    found = of_speech(cut(sound(*parts), 20, bridges_pauses=True))
+    expected = np.array([(0, 5), (8, 13), (14, 17)])
+    assert np.array([each.heard for each in found]) == pytest.approx(expected, abs=0.45)
+    assert len(of_speech(cut(sound(*parts), 20))) == 5
