@@ -17,6 +17,38 @@ from asr_core.locks import Lock
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _SCRATCH = ".asr-partial-"
+_NAME_BYTES = 255  # on most file systems
+_LEASE_BYTES = 64  # A lock's lease, and the files with which filelock breaks that, extend its name.
+
+
+def fitting(path: Path, *, spare: int = 0) -> Path:
+    """Return `path`, with its name shortened if the file system would find it too long.
+
+    A shortened name keeps its suffix, and has a digest of the whole name in place of the end of its
+    stem. `spare` bytes are left free, for names that are made from this one.
+    """
+    name = os.fsencode(path.name)
+    limit = _longest_name(path.parent) - spare
+    if len(name) <= limit:
+        return path
+    suffix = path.suffix if len(path.suffix) <= 16 else ""
+    ending = f"~{hashlib.sha256(name).hexdigest()[:8]}{suffix}"
+    start = name[: limit - len(os.fsencode(ending))].decode(errors="ignore")
+    return path.with_name(start + ending)
+
+
+def hidden_beside(path: Path, suffix: str, *, spare: int = 0) -> Path:
+    """Return `.<name><suffix>` in the folder of `path`, shortened if that is too long."""
+    return fitting(path.with_name(f".{path.name}{suffix}"), spare=spare)
+
+
+def _longest_name(folder: Path) -> int:
+    """Return the limit in bytes, also for a folder that is still to be made."""
+    for each in (folder, *folder.parents):
+        with suppress(OSError):
+            limit = os.pathconf(each, "PC_NAME_MAX")
+            return limit if 0 < limit < _NAME_BYTES else _NAME_BYTES
+    return _NAME_BYTES
 
 
 def sync(path: Path) -> None:
@@ -33,7 +65,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_bytes(path: Path, content: bytes) -> None:
-    temporary = path.with_name(f".{path.name[:40]}.{uuid.uuid4().hex}")  # a name has 255 bytes
+    temporary = hidden_beside(path, f".{uuid.uuid4().hex}")
     try:
         temporary.write_bytes(content)
         sync(temporary)
@@ -90,7 +122,7 @@ def require_unused(folder: Path) -> None:
 
 def free_name(path: Path) -> Path:
     """Return the first of `name~1`, `name~2`, ... that is not taken."""
-    names = (path.with_name(f"{path.name}~{number}") for number in itertools.count(1))
+    names = (fitting(path.with_name(f"{path.name}~{number}")) for number in itertools.count(1))
     return next(name for name in names if not os.path.lexists(name))
 
 
@@ -142,7 +174,7 @@ def _move_files(scratch: Path, folder: Path, replaces: list[str]) -> None:
 
 def lock_beside(path: Path) -> Lock:
     """A lock for making `path`. It does not outlive its holder."""
-    return Lock(path.with_name(f".{path.name}.lock"))
+    return Lock(hidden_beside(path, ".lock", spare=_LEASE_BYTES))
 
 
 @contextmanager
@@ -160,7 +192,7 @@ def whole_folder(folder: Path) -> Iterator[Path]:
 @contextmanager
 def scratch_for(folder: Path) -> Iterator[Path]:
     """Yield an empty hidden folder beside `folder`, which is removed unless it is published."""
-    partial = folder.with_name(f".{folder.name}.partial")
+    partial = hidden_beside(folder, ".partial")
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(parents=True)
     try:
@@ -175,7 +207,7 @@ def publish(partial: Path, folder: Path) -> None:
     An existing `folder` is first renamed to `.<name>.replaced`, which is still there, whole, if
     the process dies between the two renames.
     """
-    replaced = folder.with_name(f".{folder.name}.replaced")
+    replaced = hidden_beside(folder, ".replaced")
     for path in [*partial.iterdir(), partial]:
         sync(path)
     if folder.exists():

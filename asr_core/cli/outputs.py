@@ -78,10 +78,12 @@ class Outputs:
         """Ask before the recording is read, since it may be growing."""
         if audio not in self._audio:
             self._audio[audio] = _Audio(audio)
-        self._counts[state := self._state(name, audio)] += 1
+        state = self._state(self._fitting(name), audio)
+        self._counts[state] += 1
         return state in ("missing", "outdated")
 
     def write(self, name: str, text: str, audio: Path) -> None:
+        name = self._fitting(name)
         if self._state(name, audio) == "edited":  # since `needs` was asked, perhaps hours ago
             self._counts["edited"] += 1
             return
@@ -105,6 +107,10 @@ class Outputs:
         if edited:
             text += f" Kept {edited} that were edited or are not ours. Delete one to redo it."
         return text
+
+    def _fitting(self, name: str) -> str:
+        """An output's suffix may be longer than its recording's, whose name was at the limit."""
+        return str(Path(name).with_name(files.fitting(self._folder / name).name))
 
     def _state(self, name: str, audio: Path) -> str:
         if not os.path.lexists(path := self._folder / name):

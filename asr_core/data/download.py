@@ -46,7 +46,7 @@ def download_folder(destination: Path, url: str, fetch: Callable[[Path], Path]) 
     """
     if _has_contents(destination):
         return
-    staging = destination.with_name(f".{destination.name}.download")
+    staging = files.hidden_beside(destination, ".download")
     timeout = socket.getdefaulttimeout()
     socket.setdefaulttimeout(_TIMEOUT_SECONDS)
     try:

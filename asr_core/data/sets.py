@@ -27,6 +27,7 @@ from asr_core.errors import Refused
 log = logging.getLogger(__name__)
 TOO_LONG = "too_long.json"
 _MOST_PASSES = 3
+_LABEL_BYTES = 190
 _FIELDS_OF_AUDIO = {"recording", "start", "duration", "channel"}
 
 
@@ -316,7 +317,9 @@ def _time_made(folder: Path) -> float:
 
 
 def _label(name: str) -> str:
-    return re.sub(r"[^\w.-]", "_", name)
+    """Return the start of the names of a set's folders. It leaves room for their keys."""
+    label = re.sub(r"[^\w.-]", "_", name)
+    return label.encode()[:_LABEL_BYTES].decode(errors="ignore")
 
 
 def _some(names: list[str]) -> str:
