@@ -8,6 +8,8 @@ import pytest
 import soundfile
 
 from asr_core.data.sets import find_training_set
+from tests.audio.encoding import encode
+from tests.audio.films import delayed, film, frames_until
 from tests.support import FIXTURES, ROOT, Run, assert_identical
 from tests.test_releases import SMALL
 
@@ -157,15 +159,50 @@ def test_an_edit_is_refused_without_the_former_set_if_nothing_can_have_been_misr
     assert "checkpoint.reset_dataloader=true" in run.here(expect=2).output
 
 
-def test_a_run_of_0_9_0_keeps_its_set_though_a_recording_has_gone(tmp_path, corpus):
+def plain_run(folder, corpus, *, has_its_sets=True):
+    """0.9.0 read these files rightly."""
     stored = FIXTURES / "run-0.9.0"
-    tones = shutil.copytree(corpus / "train/1/1", tmp_path / "tones")
+    tones = shutil.copytree(corpus / "train/1/1", folder / "tones")
     lines = (tones / "1-1.trans.txt").read_text().splitlines()
     options = {"model__attention_locality": 2, "optim__lr": 0.003, "data__io_retry_seconds": 0}
-    run = run_on(tmp_path, [f"{x[:8]}.flac,{x[9:]}" for x in lines], **options)
+    run = run_on(folder, [f"{x[:8]}.flac,{x[9:]}" for x in lines], **options)
     shutil.copytree(stored / "exp", run.exp_dir)
-    shutil.copytree(stored / "prepared", tmp_path / "data/prepared/custom")
-    (tones / "1-1-0007.flac").unlink()
+    if has_its_sets:
+        shutil.copytree(stored / "prepared", folder / "data/prepared/custom")
+    return run
+
+
+def late_video(samples):
+    return film(samples, "matroska", picture=frames_until(1), due=delayed(-1, 0.5), codec="flac")
+
+
+def surround(samples):
+    return encode(np.tile(samples, (6, 1)), 16_000, "flac", "flac", "5.1")
+
+
+@pytest.mark.parametrize("has_its_sets", [True, False])
+@pytest.mark.parametrize(("rewrite", "milliseconds"), [(late_video, 1500), (surround, 1000)])
+def test_a_late_track_and_a_surround_mix_are_corrections(
+    tmp_path, corpus, rewrite, milliseconds, has_its_sets
+):
+    run = plain_run(tmp_path, corpus, has_its_sets=has_its_sets)
+    path = tmp_path / "tones/1-1-0000.flac"  # 0.9.0 gave either file this one's length.
+    path.write_bytes(rewrite(soundfile.read(path, dtype="float32")[0]))
+    run.here(train__max_steps=10)
+    assert len(run.events("data_changed")) == 1
+    assert training_set(run)["1-1-0000"][1] == milliseconds
+
+
+def test_a_late_track_with_other_sound_is_the_users_change(tmp_path, corpus):
+    run = plain_run(tmp_path, corpus)
+    other = soundfile.read(tmp_path / "tones/1-1-0020.flac", dtype="float32")[0]
+    (tmp_path / "tones/1-1-0000.flac").write_bytes(late_video(other))
+    assert "checkpoint.reset_dataloader=true" in run.here(train__max_steps=10, expect=2).output
+
+
+def test_a_run_of_0_9_0_keeps_its_set_though_a_recording_has_gone(tmp_path, corpus):
+    run = plain_run(tmp_path, corpus)
+    (tmp_path / "tones/1-1-0007.flac").unlink()
     before = run.state()
     run.here(train__max_steps=10)
     assert run.state()["plan"]["fingerprint"] == before["plan"]["fingerprint"]

@@ -1,19 +1,26 @@
 """Decoding with FFmpeg, through PyAV: one part of a recording, from its start or from a mark."""
 
+import math
 import zlib
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager, suppress
-from itertools import chain
+from functools import partial
+from itertools import chain, pairwise
+from operator import attrgetter
 from typing import Any
 
 import av
 import numpy as np
 from av.container import InputContainer
 from av.format import Flags
+from av.stream import Disposition
 
 from asr_core.audio import matroska
+from asr_core.audio.clock import Clock, Timing
+from asr_core.audio.downmix import weights_of
 from asr_core.audio.frames import Frame
-from asr_core.audio.header import Mark, Route
+from asr_core.audio.header import Mark, Route, Undecodable
+from asr_core.audio.samples import Weights
 from asr_core.audio.source import Source, Span, outruns_its_header
 
 # Telephone audio without a header, for which FFmpeg would assume 44.1 kHz.
@@ -21,12 +28,23 @@ _RAW = {".al": "alaw", ".alaw": "alaw", ".ul": "mulaw", ".ulaw": "mulaw", ".mula
 _STEPS_BACK = (0, 1 << 13, 1 << 16, 1 << 19, 1 << 22)  # bytes
 # In these, and in streams without a container, a seek by time may read all that comes before.
 _MAY_LACK_AN_INDEX = ("ogg", "mpeg", "flv")
+# These store when each packet is due. For other formats FFmpeg makes the timestamps up.
+_WITH_TIMESTAMPS = {"mov", "matroska", "mpegts", "mpeg", "flv", "live_flv", "ogg", "asf", "nut"}
+_WITH_TIMESTAMPS |= {"mxf", "wtv", "flac"}
+_WITH_A_START = "avi"  # It stores only when each track begins.
+_BROADCAST = ("mpegts", "mpeg")  # Their timestamps jump wherever a sender switches its source.
+_LONGEST_GAP_SECONDS = 3600.0
+_LONGEST_BROADCAST_GAP_SECONDS = 60.0
+_LONGEST_AMR_PACKET_SECONDS = 1.0
+_VORBIS_SLACK_SAMPLES = 2048
+MOST_LOST_SECONDS = 0.2  # A tag or a joint may cost a packet, which is neither damage nor a gap.
+_WITHOUT_A_LIST_OF_TRACKS = ("flv", "live_flv", "mpeg")
+LONGEST_PROBE_BYTES = 128 << 20  # FFmpeg holds all that it reads in its search for a track.
 _ROOM_BYTES = 8 << 20
+_AMPLE_ROOM_BYTES = 256 << 20
+_ENDS_OF_THE_PACKETS = (av.InvalidDataError, av.EOFError, av.PatchWelcomeError)
+_SAMPLES = attrgetter("samples")
 Packet = Any
-
-
-class Undecodable(OSError):
-    """FFmpeg finds no audio in a file."""
 
 
 class Decoder:
@@ -35,23 +53,102 @@ class Decoder:
     def __init__(
         self, container: InputContainer, rate: int, channels: int, gap: Span | None
     ) -> None:
-        stream: Any = container.streams.best("audio")
-        if stream is None or stream.codec_context is None:
+        self.container = container
+        self.format = container.format.name.partition(",")[0]
+        self.stream = _sound_track(container)
+        self.rate = rate
+        self.channels = channels
+        self.downmix: Weights | None = None
+        self.lost_seconds = 0.0
+        self.failure: str | None = None  # why the packets have ended before the file
+        self._gap = gap
+        self._pts: int | None = None  # of the first frame that the last packet has given
+        self._resampler: av.AudioResampler | None = None
+        self._resampled_from: tuple[int, str, str] | None = None
+        if self.stream is None:
+            if self.format == "mpegts":  # Another part of the broadcast may have sound.
+                return
             raise Undecodable("Format not recognised, or it has no audio")
-        self.container, self.stream, self.rate, self.channels = container, stream, rate, channels
-        self.lost_seconds, self._gap = 0.0, gap
-        self._codec = stream.codec_context
+        self._codec = self.stream.codec_context
         self._codec.thread_count = 1
         if self._codec.name == "flac":  # else a damaged frame is a burst of noise
             self._codec.options = {"err_detect": "crccheck+explode"}
-        self._resampler: av.AudioResampler | None = None
-        self._resampled_from: tuple[int, str, str] | None = None
 
     def packets(self) -> Iterator[Packet]:
         """Up to the first that cannot be read, and then an empty one, which drains the codec."""
-        with suppress(av.InvalidDataError, av.EOFError, av.PatchWelcomeError):
-            yield from (packet for packet in self.container.demux(self.stream) if packet.size)
+        yield from self._demux([self.stream])
         yield av.Packet()
+
+    def play(self, clock: Clock) -> Iterator[tuple[Packet, list[Frame]]]:
+        """Yield each of `packets` with its frames, once `clock` has been told when it is due."""
+        clock.start_part(self._timing(), continues=self.format == "mpegts")
+        tick = float(self.stream.time_base) if self.stream else 0.0
+        has_timestamps = self._has_timestamps()
+        start = (self.stream.start_time or 0) * tick if self.format == _WITH_A_START else 0.0
+        if has_timestamps or self.format == _WITH_A_START:
+            packets = self._packets_between_pictures(clock)
+        else:
+            packets = self.packets()
+        samples = 0
+        for packet in packets:
+            frames = self.decode(packet)
+            if frames:
+                if has_timestamps:
+                    stamp = None if self._pts is None else self._pts * tick
+                else:
+                    lost = self.lost_seconds if self.lost_seconds > MOST_LOST_SECONDS else 0.0
+                    stamp = start + samples / self.rate + lost
+                count = sum(map(_SAMPLES, frames))
+                clock.add_sound(stamp, count, self.rate)
+                samples += count
+            yield packet, frames
+
+    def _packets_between_pictures(self, clock: Clock) -> Iterator[Packet]:
+        videos: list[Any] = list(self.container.streams.video)
+        picture = next((x for x in videos if not x.disposition & Disposition.attached_pic), None)
+        tick = float(picture.time_base or 0) if picture else 0.0
+        picture_index = picture.index if picture else None
+        for packet in self._demux([each for each in (self.stream, picture) if each]):
+            if packet.stream_index != picture_index:
+                yield packet
+                continue
+            ticks = packet.dts if packet.pts is None else packet.pts
+            if ticks is not None and not packet.is_discard:
+                clock.add_picture(ticks * tick, (packet.duration or 0) * tick)
+        if self.stream:
+            yield av.Packet()
+
+    def _demux(self, streams: list[Any]) -> Iterator[Packet]:
+        if not streams:  # PyAV would take that for all streams.
+            return
+        try:
+            yield from (packet for packet in self.container.demux(streams) if packet.size)
+        except IndexError:
+            pass  # After the last packet, PyAV tries to flush tracks that have appeared on the way.
+        except av.FFmpegError as error:
+            _raise_if_out_of_memory(error)
+            if not isinstance(error, _ENDS_OF_THE_PACKETS):
+                self.failure = error.strerror
+
+    def _has_timestamps(self) -> bool:
+        if self.format in ("asf", "wtv") and self._codec.name == "flac":
+            return False  # FFmpeg gives these packets the timestamps of later ones.
+        return self.format in _WITH_TIMESTAMPS
+
+    def _timing(self) -> Timing:
+        if not self._has_timestamps():
+            return Timing(0.0, _LONGEST_GAP_SECONDS)
+        container = self.container
+        start = None if container.start_time is None else container.start_time / av.time_base
+        if self.format in _BROADCAST:
+            return Timing(start, _LONGEST_BROADCAST_GAP_SECONDS)
+        end = math.inf
+        # Where the track has a duration too, FFmpeg may have guessed both from the bit rate.
+        if self.format == "matroska" and container.duration and not self.stream.duration:
+            end = max(0.0, start or 0.0) + container.duration / av.time_base
+        if len(container.streams) == 1:  # Sound by itself begins with its first sample.
+            start = None
+        return Timing(start, _LONGEST_GAP_SECONDS, end)
 
     def packets_from(self, mark: Mark) -> Iterator[Packet] | None:
         """Containers differ in how they can seek, so the packet is known by its bytes."""
@@ -69,8 +166,7 @@ class Decoder:
                 if packets := self._up_to(mark.position, mark.checksum):
                     return packets
             except av.FFmpegError as error:
-                if isinstance(error, MemoryError):
-                    raise
+                _raise_if_out_of_memory(error)
         return None
 
     def _up_to(self, position: int, checksum: int) -> Iterator[Packet] | None:
@@ -85,16 +181,18 @@ class Decoder:
         try:
             frames: list[Frame] = self._codec.decode(packet if packet.size else None)
         except av.FFmpegError as error:  # players go on too
-            if isinstance(error, MemoryError):
-                raise
+            _raise_if_out_of_memory(error)
             seconds = float((packet.duration or 0) * self.stream.time_base)
             if not self._codec.name.startswith("amr"):
                 self.lost_seconds += seconds
                 return []
             # A phone marks its pauses with frames that FFmpeg does not know, and would drop.
-            frames = [_silence(seconds, self._codec.rate)]
+            frames = [_silence(min(seconds, _LONGEST_AMR_PACKET_SECONDS), self._codec.rate)]
+        self._pts = frames[0].pts if frames else None
         if frames and not self.rate:
-            self.rate, self.channels = frames[0].rate, frames[0].layout.nb_channels
+            self.rate = frames[0].rate
+            self.channels = frames[0].layout.nb_channels
+            self.downmix = weights_of(frames[0].layout.name)
         if self._resampler or (frames and frames[-1].rate != self.rate):
             frames = list(self._resampled(frames if packet.size else [*frames, None]))
         return frames
@@ -110,6 +208,35 @@ class Decoder:
             if frame:
                 frame.pts = None
                 yield from self._resampler.resample(frame) if self._resampler else [frame]
+
+
+def _sound_track(container: InputContainer) -> Any:
+    """Return the track that FFmpeg would play, or None."""
+    tracks: list[Any] = [each for each in container.streams.audio if each.codec_context]
+    if not tracks:
+        return None
+    # FFmpeg passes over a track of which it has not yet seen a packet.
+    best: Any = container.streams.best("audio")
+    if best is None or best.codec_context is None:
+        return tracks[0]
+    if container.format.name == "mpegts" and best.start_time is not None:
+        # A track that a broadcast has gained since its start may be gone again soon.
+        for track in tracks:
+            if (
+                track.start_time is not None
+                and best.start_time - track.start_time > 1 / track.time_base
+            ):
+                return track
+    return best
+
+
+def _raise_if_out_of_memory(error: av.FFmpegError) -> None:
+    """FFmpeg also reports a lack of memory when a damaged file asks for an absurd amount."""
+    if isinstance(error, MemoryError):
+        try:
+            np.empty(_AMPLE_ROOM_BYTES, np.uint8)
+        except MemoryError:
+            raise MemoryError(str(error)) from error  # lhotse could not pass PyAV's class on.
 
 
 def _silence(seconds: float, rate: int) -> Frame:
@@ -150,19 +277,53 @@ def decoder_of(
 ) -> Iterator[Decoder]:
     # A playlist must not make FFmpeg open other files, or addresses.
     options = options | {"protocol_whitelist": "none"}
+    options["resync_size"] = str(2**31 - 1)  # A transport stream goes on after any hole.
     try:
-        with av.open(file, "r", form, options, metadata_errors="ignore") as container:
+        with _open_container(file, form, options) as container:
             yield Decoder(container, rate, channels, gap)
     except av.FFmpegError as error:
-        if isinstance(error, MemoryError):  # of a class that lhotse could not pass on
-            raise MemoryError(str(error)) from error
-        raise Undecodable(f"Format not recognised, or damaged ({error.strerror})") from error
+        _raise_if_out_of_memory(error)
+        raise Undecodable(f"Format not recognised, or damaged ({error.strerror})") from None
+
+
+def _open_container(file: Any, form: str | None, options: dict[str, str]) -> InputContainer:
+    # PyAV's `options` would go to each track too, and it crashes if it then finds more tracks.
+    open_with = partial(av.open, file, "r", form, metadata_errors="ignore")
+    container: InputContainer = open_with(container_options=options)
+    may_gain_sound = container.format.name in _WITHOUT_A_LIST_OF_TRACKS
+    if container.streams.audio or not (may_gain_sound and file.seekable()):
+        return container
+    container.close()
+    file.seek(0)
+    further = {"probesize": str(LONGEST_PROBE_BYTES), "analyzeduration": str(3600 * av.time_base)}
+    return open_with(container_options=options | further)
+
+
+def stated_layout(source: Source) -> str | None:
+    """Return the name of the channel layout in a file's header; None if FFmpeg cannot open it."""
+    try:
+        with opened(source) as decoder:
+            return str(decoder.stream.codec_context.layout.name)
+    except Undecodable:
+        return None
+
+
+def seconds_of_gaps(source: Source) -> float:
+    """Add up the gaps between packets, without decoding; 0 if FFmpeg cannot open the file."""
+    with suppress(Undecodable), opened(source) as decoder:
+        tick = float(decoder.stream.time_base)
+        # FFmpeg misjudges the duration of a Vorbis packet where the size of the blocks changes.
+        slack = _VORBIS_SLACK_SAMPLES if decoder.stream.codec_context.name == "vorbis" else 0
+        packets = (packet for packet in decoder.packets() if packet.pts is not None)
+        steps = (b.pts - a.pts - (a.duration or 0) for a, b in pairwise(packets))
+        return tick * sum(step for step in steps if abs(step) > slack)
+    return 0.0
 
 
 def follow(
     source: Source, route: Route, rate: int, channels: int
 ) -> Generator[tuple[int, Frame], None, None]:
-    """The frames up to the end of the route's parts, each with its first sample."""
+    """Yield the frames up to the end of the route's parts, each with its first decoded sample."""
     sample, marks = route["sample"], [Mark(*each) for each in route["marks"]]
     for span in route["parts"]:
         # If the marks cannot be found, the part is decoded from its start.

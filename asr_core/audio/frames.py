@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from asr_core.audio.downmix import weights_of
 from asr_core.audio.samples import Samples, mono
 
 Frame = Any
@@ -23,7 +24,7 @@ def stretch_of(
 ) -> Samples:
     """(channels, count), or less if the frames end. Each comes with its first sample."""
     stretch, done = np.empty((channels, count), np.float32), 0
-    for sample, frame in frames:
+    for sample, frame in frames if count else ():
         if (skipped := first + done - sample) < frame.samples:
             size = min(frame.samples - skipped, count - done)
             for channel, row in enumerate(_rows(frame, channels)):
@@ -56,4 +57,6 @@ def _rows(frame: Frame, channels: int) -> Sequence[np.ndarray] | np.ndarray:
         rows = np.frombuffer(frame.planes[0], kind, count * own).reshape(count, own).T
     if kind != "f4":
         rows = (np.array(rows, np.float32) - np.float32(silence)) / np.float32(scale)
-    return rows if len(rows) == channels else [mono(np.array(rows))] * channels
+    if len(rows) == channels:
+        return rows
+    return [mono(np.array(rows), weights_of(frame.layout.name))] * channels

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 
 import numpy as np
 import soundfile
@@ -17,6 +18,7 @@ _WAV_SIZES = re.compile(r"^data\s*: (\d+) \(should be (\d+)\)", re.MULTILINE)
 _STREAMED_WAV_BYTES = 0x7F00_0000  # from here up, the size is a placeholder written to a pipe
 _DECODED_WHOLE_SECONDS = 600  # of a longer file, only the end is tried
 _BLOCK = 1 << 16
+_MOST_SAMPLES_AT_ONCE = 1 << 21
 
 
 def claim(source: Source) -> Header | Unreadable:
@@ -48,7 +50,8 @@ def confirm(source: Source, header: Header) -> Header | None:
             done = 0
             if header.seconds > _DECODED_WHOLE_SECONDS:
                 done = file.seek(max(0, header.frames - _BLOCK))
-            for block in _blocks(file):
+            at_once = islice(_blocks(file, header.frames), 1)
+            for block in at_once if notices_gaps(header) else _blocks(file):
                 if not np.isfinite(block).all():
                     return header._replace(
                         damage=Damage(done, "it has samples that are not finite")
@@ -57,6 +60,14 @@ def confirm(source: Source, header: Header) -> Header | None:
         except soundfile.LibsndfileError:
             return None
     return header if done == header.frames else None
+
+
+def notices_gaps(header: Header) -> bool:
+    """Whether `confirm` reads the file at once, and so finds it short if it lacks packets.
+
+    soundfile seeks after each block, which makes up for a gap by repeating what has followed it.
+    """
+    return header.frames * header.channels <= _MOST_SAMPLES_AT_ONCE
 
 
 def can_seek(source: Source) -> bool:
@@ -86,8 +97,8 @@ def blocks(source: Source) -> Iterator[Samples]:
         yield from _blocks(file)
 
 
-def _blocks(file: soundfile.SoundFile) -> Iterator[Samples]:
-    while (block := file.read(_BLOCK, "float32", always_2d=True)).size:
+def _blocks(file: soundfile.SoundFile, size: int = _BLOCK) -> Iterator[Samples]:
+    while (block := file.read(size, "float32", always_2d=True)).size:
         yield block.T
 
 

@@ -5,12 +5,19 @@ from lhotse.augmentation import Resample
 from numpy.typing import NDArray
 
 Samples = NDArray[np.float32]
+Weights = tuple[float, ...]  # of each channel in a downmix
 _OPPOSED = -0.3  # a correlation that two microphones in one room hardly reach
 
 
-def mono(audio: np.ndarray) -> Samples:
-    """(channels, time) or (time,) -> the mean, once channels of opposite polarity are turned."""
+def mono(audio: np.ndarray, downmix: Weights | None = None) -> Samples:
+    """Mix (channels, time) or (time,) down to (time,).
+
+    Without the `downmix` of a known layout this is the mean, once channels of opposite polarity
+    have been turned over.
+    """
     audio = np.atleast_2d(audio)
+    if downmix:
+        return np.einsum("c,ct->t", np.array(downmix, np.float32), audio)
     if min(audio.shape) > 1 and (signs := polarities(audio)).min() < 0:
         audio = audio * signs[:, None]
     return audio.mean(axis=0, dtype=np.float32)

@@ -3,10 +3,12 @@
 import io
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from asr_core.audio import mpegts, ogg
 
 # Reading goes by a file's contents. These tell audio from other things where only a name is known.
 SUFFIXES = tuple(
@@ -21,13 +23,11 @@ _BEGINNINGS = [
     for pattern in (
         rb"RIFF....WAVE(?:fmt |JUNK|bext)",
         rb"fLaC[\x00\x80]\x00\x00\x22",
-        rb"OggS\x00[\x00-\x07]",  # any page
         EBML + rb".{1,8}\x42\x86\x81",
         rb"\x00\x00\x00.ftyp[ -~]{4}",
         rb"#!AMR(?:-WB)?\n",
     )
 ]
-_FIRST_OGG_PAGE = b"OggS\x00\x02"
 _CHUNK, _OVERLAP = 1 << 18, 32
 _AFTER_A_WAV = (b"ID3", b"id3 ", b"TAG", b"APETAGEX", b"LIST")
 Span = tuple[int, int]  # the offset and the size, in bytes
@@ -89,21 +89,38 @@ class Window(io.RawIOBase):
 
 
 def joined_parts(window: Window) -> list[Span]:
-    """The files that have been joined to make this one, as with `cat`. Most have one part."""
-    starts, start = [0], window.at(0, _OVERLAP)
-    if pattern := next((each for each in _BEGINNINGS if each.match(start)), None):
-        for (_, before), (position, found) in pairwise(_matches(window, pattern)):
-            # An Ogg file begins with one first page for each of its streams.
-            if not found.startswith(b"OggS") or found == _FIRST_OGG_PAGE != before:
+    """Return the stretches of bytes that must each be opened by themselves. Most files have one.
+
+    They are files that have been joined, as with `cat`, or the parts of a broadcast.
+    """
+    start = window.at(0, mpegts.SIGNATURE_BYTES)
+    pattern = next((each for each in _BEGINNINGS if each.match(start)), None)
+    splitter = splitter_for(start)
+    starts = [0]
+    if pattern:
+        starts = list(_matches(window, pattern))
+    elif splitter:
+        chunks = (window.at(position, _CHUNK) for position in range(0, window.size, _CHUNK))
+        position = 0
+        for chunk in splitter(chunks):
+            position += len(chunk)
+            if not chunk:
                 starts.append(position)
     return [(window.offset + a, b - a) for a, b in pairwise([*starts, window.size])]
 
 
-def _matches(window: Window, pattern: re.Pattern[bytes]) -> Iterator[tuple[int, bytes]]:
+def splitter_for(start: bytes) -> Callable[[Iterable[bytes]], Iterator[bytes]] | None:
+    """Return what finds the parts of a broadcast that begins with `start`, if it is one."""
+    if start.startswith(ogg.SIGNATURE):
+        return ogg.with_breaks
+    return mpegts.with_breaks if mpegts.is_transport_stream(start) else None
+
+
+def _matches(window: Window, pattern: re.Pattern[bytes]) -> Iterator[int]:
     for position in range(0, window.size, _CHUNK):
         for match in pattern.finditer(window.at(position, _CHUNK + _OVERLAP)):
             if match.start() < _CHUNK:
-                yield position + match.start(), match[0]
+                yield position + match.start()
 
 
 def outruns_its_header(window: Window) -> bool:

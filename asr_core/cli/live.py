@@ -9,8 +9,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from asr_core.audio import live
-from asr_core.audio.ffmpeg import Undecodable
+from asr_core.audio import Undecodable, live
 from asr_core.errors import Refused, require
 from asr_core.inference import Partial, Recognizer, Transcript
 from asr_core.inference.transcript import as_json

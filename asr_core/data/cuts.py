@@ -6,17 +6,19 @@ from pathlib import Path
 from typing import Any
 
 from asr_core import audio
-from asr_core.audio import Header, Source, Unreadable
+from asr_core.audio import Header, Route, Source, Unreadable
 from asr_core.corpora.utterance import Utterance, features_file
 from asr_core.data.surveys import Surveys
 
 SLACK_SECONDS = 0.5  # by so much a stated time may miss the end of the audio
 ACCESS = "access"  # in a cut's `custom`: for each source, what lhotse has no field for
+DOWNMIX = "downmix"  # there too: the weights that make the one channel of a surround recording
 Cut = dict[str, Any]  # as lhotse serialises one
 _Files = list[tuple[Source, Header]]
 DAMAGED, OUTSIDE = "damaged audio", "segment outside its audio"  # causes of being left out
 NOT_OPENED = ("missing audio", "failed command")
 _ROUNDING_SECONDS = 0.06
+_MOST_SILENCE_IN_A_CLIP = 300  # seconds, beyond ten times the length of its sound
 
 
 class CutMaker:
@@ -67,8 +69,8 @@ def _like(known: Cut, utterance: Utterance) -> Cut:
         for source, path in zip(recording["sources"], paths, strict=False):
             source["source"] = str(path.absolute())
     cut = _cut(utterance, known["start"], known["duration"], known["channel"])
-    access = known.get("custom", {}).get(ACCESS)
-    return cut | {"recording": recording} | ({"custom": {ACCESS: access}} if access else {})
+    custom = {key: x for key, x in known.get("custom", {}).items() if key in (ACCESS, DOWNMIX)}
+    return cut | {"recording": recording} | ({"custom": custom} if custom else {})
 
 
 def _audio_cut(utterance: Utterance, files: _Files) -> Cut | Unreadable:
@@ -84,15 +86,20 @@ def _audio_cut(utterance: Utterance, files: _Files) -> Cut | Unreadable:
     if isinstance(stretch := _stretch(utterance, files, frames, rate), Unreadable):
         return stretch
     first, count = stretch
+    custom: dict[str, Any] = {}
+    access = [[source.span, header.route(first, count)] for source, header in files]
+    if any(map(any, access)):
+        custom[ACCESS] = access
+    downmix = files[0][1].downmix
+    if downmix and len(files) == 1 and chosen == channels:
+        custom[DOWNMIX] = list(downmix)
+        channels = [0]
+        chosen = [0]
+        sources[0]["channels"] = [0]
     recording = {"id": utterance.id, "sources": sources, "sampling_rate": rate}
     recording |= {"num_samples": frames, "duration": frames / rate, "channel_ids": channels}
     cut = _cut(utterance, first / rate, count / rate, chosen if chosen[1:] else chosen[0])
-    access = [[source.span, header.route(first, count)] for source, header in files]
-    return (
-        cut
-        | {"recording": recording}
-        | ({"custom": {ACCESS: access}} if any(map(any, access)) else {})
-    )
+    return cut | {"recording": recording} | ({"custom": custom} if custom else {})
 
 
 def _chosen(utterance: Utterance, channels: list[int]) -> list[int]:
@@ -121,6 +128,10 @@ def _stretch(
     for each, found in files:
         if found.damage and end > found.damage.sample / rate + _ROUNDING_SECONDS:
             return Unreadable(f"{each}: {found.damage.reason}", cause=DAMAGED)
+    sound = header.decoded_frames / rate
+    if stated is None and whole - start > 10 * sound + _MOST_SILENCE_IN_A_CLIP:
+        reason = f"{source}: its timestamps spread {sound:.2f} s of sound over {whole:.0f} s"
+        return Unreadable(reason, cause=DAMAGED)
     if start >= whole or start + (stated or 0) > whole + SLACK_SECONDS:
         reason = f"{source}: it ends at {whole:.2f} s, before {start + (stated or 0):.2f} s"
         return Unreadable(reason, cause=OUTSIDE)
@@ -179,8 +190,13 @@ def files_of(cut: Cut) -> list[Path]:
     return [file_of(cut)]
 
 
+def routes_of(cut: Cut) -> list[Route]:
+    """Return how FFmpeg gets to the cut's samples, in those of its files that it reads."""
+    return [route for _, route in cut.get("custom", {}).get(ACCESS, ()) if route]
+
+
 def needs_ffmpeg(cut: Cut) -> bool:
-    return any(route for _, route in cut.get("custom", {}).get(ACCESS, ()))
+    return bool(routes_of(cut))
 
 
 def place_of(cut: Cut) -> tuple[object, ...]:

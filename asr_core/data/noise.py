@@ -21,6 +21,7 @@ class NoiseMixer:
     def __init__(self, folder: Path, *, probability: float, snr_db: tuple[float, float]) -> None:
         self._probability, self._snr_db = probability, snr_db
         self.paths: list[Path] = []
+        self.paths_with_gaps: list[Path] = []  # whose sound does not fill the player's clock
         self._noises = []
         for path in sorted(x for x in folder.rglob("*") if x.suffix.lower() in audio.SUFFIXES):
             # This happens at each start, and noise need not be whole, so headers will mostly do.
@@ -28,6 +29,8 @@ class NoiseMixer:
             header = claim if isinstance(claim, Header) else audio.survey(Source(path))
             if isinstance(header, Header):
                 self.paths.append(path)
+                if header.frames != header.decoded_frames:
+                    self.paths_with_gaps.append(path)
                 self._noises.append(recording_of(path, header))
             elif path.suffix in _LOSSLESS and not header.reason.endswith("no samples"):
                 raise Refused(f"Unreadable noise: {header.reason}. Remove or restore the file.")

@@ -23,14 +23,13 @@ from asr_core.data.front_end import MARGIN, left_to_do
 from asr_core.data.manifest import About, Manifest
 from asr_core.data.plan import Item
 from asr_core.data.sources import decoded, to_lhotse
-from asr_core.oom import is_out_of_memory
 from asr_core.randomness import seed_all
 from asr_core.seeds import derive_seed
 from asr_core.tokenizer import Tokenizer
 
 _SAMPLED_FILES, _SAMPLED_RATES = 9, 100
 _MOST_TRIED_BYTES = 1 << 30  # an archive may be far larger
-_FILE_ERRORS = (*audio.ERRORS, AudioLoadingError, DurationMismatchError)
+_FILE_ERRORS = (OSError, AudioLoadingError, DurationMismatchError)
 
 
 @dataclass
@@ -110,7 +109,7 @@ class Reader:
             try:
                 samples = self.augmentation.waveform(samples, rate)
             except _FILE_ERRORS as error:
-                if is_out_of_memory(error):
+                if not audio.is_fault_of_the_file(error):
                     raise
                 return Unreadable("its noise cannot be read: " + str(error).partition("\n")[0])
         return self.extractor(samples)

@@ -13,27 +13,28 @@ from lhotse.cut.set import deserialize_cut
 from lhotse.features.io import FeaturesReader, register_reader
 
 from asr_core import audio
-from asr_core.audio import Header, Route, Samples, Source, Unreadable
+from asr_core.audio import Header, Route, Samples, Source, Unreadable, Weights
 from asr_core.corpora.utterance import IN_AN_ARCHIVE
-from asr_core.data.cuts import ACCESS, Cut
-from asr_core.oom import is_out_of_memory
+from asr_core.data.cuts import ACCESS, DOWNMIX, Cut
 
 
 def to_lhotse(entry: Cut, *, plain_if_possible: bool = False) -> DataCut:
     """This uses `entry` up. A plain cut is of lhotse's classes alone, and loads by its backend."""
     columns = entry["supervisions"][0].pop("custom", None)  # lhotse takes some for its own
     access = entry.get("custom", {}).pop(ACCESS, None)
+    downmix = entry.get("custom", {}).pop(DOWNMIX, None)
     cut = deserialize_cut(entry)
     cut.supervisions[0].custom = columns
-    if cut.has_recording and (access or not plain_if_possible):
+    if cut.has_recording and (access or downmix or not plain_if_possible):
         recording = cut.recording
         stretch = compute_num_samples(cut.start, recording.sampling_rate), cut.num_samples
         for number, each in enumerate(recording.sources):
             span, route = access[number] if access else (None, None)
             source = Source(Path(each.source), span and tuple(span))
-            header = Header(recording.num_samples, recording.sampling_rate, len(each.channels))
+            channels = len(downmix or each.channels)
+            header = Header(recording.num_samples, recording.sampling_rate, channels)
             find = partial(_stored_route, source, route, *stretch)
-            recording.sources[number] = _Source(source, header, each.channels, find)
+            recording.sources[number] = _Source(source, header, each.channels, find, downmix)
     return cut
 
 
@@ -41,7 +42,7 @@ def decoded(load: Callable[[], np.ndarray]) -> np.ndarray | Unreadable:
     try:
         return load()
     except Exception as error:  # decoders raise all kinds
-        if is_out_of_memory(error):
+        if not audio.is_fault_of_the_file(error):
             raise
         return Unreadable(str(error).partition("\n")[0] or type(error).__name__)
 
@@ -69,9 +70,11 @@ class _Source(AudioSource):
         header: Header,
         channels: list[int],
         route: Callable[[int, int], Route | None],
+        downmix: Weights | None = None,
     ) -> None:
         super().__init__("file", channels, str(source.path))
         self._source, self._header, self._route = source, header, route
+        self._downmix = downmix
 
     def load_audio(self, offset: float = 0.0, duration: float | None = None, **_: Any) -> Samples:
         frames, rate, channels = self._header[:3]
@@ -80,7 +83,8 @@ class _Source(AudioSource):
         route = self._route(first, count)
         if duration is None:  # so that lhotse notices a file that has been replaced by a longer one
             count += rate
-        return audio.read(self._source, route, rate, channels, first, count)
+        samples = audio.read(self._source, route, rate, channels, first, count)
+        return audio.mono(samples, self._downmix)[None] if self._downmix else samples
 
 
 @register_reader

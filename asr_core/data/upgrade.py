@@ -2,7 +2,8 @@
 
     release  plan      prepared set
     0.1.0    1         1: lengths from headers, libsndfile alone, channels averaged blindly
-    0.9.0    1 and 2   2: markers as words, no spoken signs, no repeated ids, fewer columns
+    0.9.0    1 and 2   2: markers as words, no spoken signs, no repeated ids, fewer columns;
+                          times that count decoded samples, surround sound averaged
     today    3         3
 
 An earlier release's sets are never trained on. They are made again by today's readers, and serve
@@ -19,16 +20,17 @@ import unicodedata
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from asr_core import audio, files
-from asr_core.audio import Header, Source, Unreadable
+from asr_core.audio import Header, Source, Unreadable, mpegts
+from asr_core.audio.source import joined_parts
 from asr_core.data import manifest, pins, plan, review
-from asr_core.data.cuts import Cut, file_of, needs_ffmpeg, place_of
+from asr_core.data.cuts import DOWNMIX, Cut, file_of, needs_ffmpeg, place_of, routes_of
 from asr_core.data.manifest import CUTS, INFO, LEFT_OUT, Manifest, about
 from asr_core.data.noise import NoiseMixer
 from asr_core.data.pins import Begun, Pin
@@ -221,6 +223,9 @@ class _ReleasedRun:
 
     def _other_audio(self, name: str, then: _ReleasedSet | None, now: Manifest) -> str | None:
         """Find what a fingerprint does not cover: which samples of its files a set gives."""
+        for cut in map(now.entry, range(len(now))):
+            if difference := _other_samples(cut):
+                return difference
         for row, before in enumerate(then.cuts() if then else ()):
             if place_of(before) != place_of(now.entry(row)):
                 return f"{before['id']} is read from another offset or channel"
@@ -232,7 +237,11 @@ class _ReleasedRun:
 
     def _other_noise(self, data: TrainingData) -> str | None:
         mixer = data.augmentation.waveform
-        if self._version("train") == 1 and isinstance(mixer, NoiseMixer):
+        if not isinstance(mixer, NoiseMixer):
+            return None
+        if mixer.paths_with_gaps:
+            return f"the noise {mixer.paths_with_gaps[0].name} is read on the player's clock"
+        if self._version("train") == 1:
             for path in mixer.paths:
                 if path.suffix not in (".wav", ".flac"):
                     return f"{path.name} is now among the noise"
@@ -299,6 +308,31 @@ def _has_opposed_channels(cut: Cut) -> bool:
     return not isinstance(samples, Unreadable) and audio.polarities(samples).min() < 0
 
 
+def _other_samples(cut: Cut) -> str | None:
+    """Say why every earlier release has given other samples for the cut's times, if it has."""
+    if DOWNMIX in cut.get("custom", {}):
+        return f"the channels of {cut['id']} are mixed by their layout, and no longer averaged"
+    if any(route["edits"] for route in routes_of(cut)):
+        return f"{cut['id']} is read on the player's clock"
+    return None
+
+
+@lru_cache(64)
+def _has_changes_of_track(path: Path) -> bool:
+    """Whether this is a transport stream of which earlier releases have read only some parts."""
+    with suppress(OSError), Source(path).open() as window:
+        start = window.at(0, mpegts.SIGNATURE_BYTES)
+        return mpegts.is_transport_stream(start) and len(joined_parts(window)) > 1
+    return False
+
+
+@lru_cache(64)
+def _decoded_frames(path: Path) -> int | None:
+    """Return the length that 0.9.0 gave a recording, which was blind to its timestamps."""
+    header = audio.survey(Source(path))
+    return header.decoded_frames if isinstance(header, Header) else None
+
+
 def _may_be_misread(prepared: Manifest, version: int) -> bool:
     """Whether a set has anything that an earlier release may have read otherwise."""
     summary = files.read_json(prepared.folder / review.SUMMARY)
@@ -311,6 +345,8 @@ def _may_be_misread(prepared: Manifest, version: int) -> bool:
         is_plain = _is_whole(cut) and cut["channel"] == 0
         was_repeated = cut["id"].endswith(f"-{file_of(cut).stem}")
         if not is_plain or was_repeated or said.language or (said.speaker and prepared.is_drawn):
+            return True
+        if _other_samples(cut) or (needs_ffmpeg(cut) and _has_changes_of_track(file_of(cut))):
             return True
         if version == 1 and (needs_ffmpeg(cut) or not said.text.isascii()):
             return True
@@ -351,7 +387,12 @@ def _is_same_audio(before: Cut, now: Cut, version: int) -> bool:
         return True
     length = before["recording"]["num_samples"]
     if length != now["recording"]["num_samples"]:
-        claim = audio.claim(Source(file_of(now))) if version == 1 else None
+        path = file_of(now)
+        if version == 2:
+            return needs_ffmpeg(now) and (
+                _has_changes_of_track(path) or _decoded_frames(path) == length
+            )
+        claim = audio.claim(Source(path))
         return isinstance(claim, Header) and claim.frames == length
     if (before["start"], before["duration"]) == (now["start"], now["duration"]):
         return True
@@ -373,4 +414,4 @@ def _describe(before: Cut, now: Cut) -> str | None:
         return f"{now['id']} says {about(now).text!r}, not {about(before).text!r}"
     if abs(before["duration"] - now["duration"]) > 0.005:
         return f"{now['id']} lasts {now['duration']:.2f} s, not {before['duration']:.2f} s"
-    return None
+    return _other_samples(now)

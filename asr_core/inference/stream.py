@@ -18,9 +18,9 @@ from asr_core.decoding.hotwords import Hotwords
 from asr_core.decoding.language import Language
 from asr_core.decoding.prefixes import Prefixes
 from asr_core.decoding.search import beam_method, head_for
-from asr_core.errors import Refused, require
+from asr_core.errors import Refused
+from asr_core.inference.arrays import as_channels, whole_rate
 from asr_core.inference.hearing import EncoderStream, FeatureStream, check_streams
-from asr_core.inference.recordings import as_channels
 from asr_core.inference.words import Word, drawn_out, emitted, spellings, text_of
 from asr_core.layers import Chunks, Encoding, SpeechModel, Transducer
 from asr_core.layers.streaming import FRAME_MS, chunking_of
@@ -57,7 +57,7 @@ class Streams:
         self._language, self._hotwords = language, hotwords
 
     def open(self, rate: int) -> "Stream":
-        require(isinstance(rate, int | np.integer) and rate > 0, "sampling_rate", rate, "in Hz")
+        rate = whole_rate(rate)
         config, head = self._language.config, head_for(self._model, self._language.config.method)
         if config.method in ("attention_rescoring", "hlg"):
             raise Refused(f"{config.method} cannot stream. Use {beam_method(self._model)}.")
@@ -108,7 +108,8 @@ class Stream:
     def feed(self, samples: ArrayLike) -> Partial:
         """`samples` are (time,) or (time, channels), and of any length."""
         # The plain mean: a polarity that is judged piece by piece would depend on the pieces.
-        mixed, size = as_channels(samples).mean(0, dtype=np.float32), _BLOCK_SECONDS * self._rate
+        mixed = as_channels(samples, is_piece=True).mean(0, dtype=np.float32)
+        size = _BLOCK_SECONDS * self._rate
         settled = [
             word for x in np.split(mixed, range(size, len(mixed), size)) for word in self._hear(x)
         ]

@@ -84,6 +84,7 @@ def check(path, draw, about):
     source = audio.Source(path)
     header = audio.survey(source)
     assert isinstance(header, audio.Header) and not header.damage, (about, header)
+    assert header.ffmpeg is None or not header.ffmpeg.edits, (about, header.ffmpeg.edits)
     # An encoder adds a delay and fills its last block, and not every container can say so.
     assert -0.04 < header.seconds - SECONDS < 0.3, (about, header.seconds)
 

@@ -1,0 +1,47 @@
+"""FFmpeg's downmix of a channel layout to mono, as a weight for each channel."""
+
+from functools import lru_cache
+
+import av
+import numpy as np
+
+from asr_core.audio.samples import Weights
+
+_VORBIS_ORDER = ("FL", "FC", "FR", "SL", "SR", "BL", "BR", "BC", "LFE")
+
+
+@lru_cache(64)
+def weights_of(layout: str) -> Weights | None:
+    """Return None for mono, stereo and channels without positions, which are averaged.
+
+    The weights sum to 1, as those of `ffmpeg -ac 1` do for a WAV file, so the mix cannot clip.
+    """
+    try:
+        names = _channel_names(layout)
+        if len(names) <= 2 or any(name.startswith(("NONE", "AMBI", "UNK")) for name in names):
+            return None
+        # One impulse in each channel comes out as that channel's weight.
+        impulses = np.eye(len(names), dtype=np.float32).reshape(1, -1)
+        frame = av.AudioFrame.from_ndarray(impulses, "flt", layout)
+        frame.rate = 16_000
+        resampler = av.AudioResampler("flt", "mono")
+        mixed = [*resampler.resample(frame), *resampler.resample(None)]
+    except MemoryError:
+        raise
+    except (av.FFmpegError, ValueError):  # FFmpeg mixes no layout that is lopsided or has no front.
+        return None
+    weights = np.concatenate([each.to_ndarray()[0] for each in mixed])
+    return tuple((weights / weights.sum()).tolist())
+
+
+def weights_in_vorbis_order(layout: str) -> Weights | None:
+    """Return the weights for an Ogg file as libsndfile reads it, which reorders no channels."""
+    weights = weights_of(layout)
+    if weights is None:
+        return None
+    by_name = dict(zip(_channel_names(layout), weights, strict=True))
+    return tuple(by_name[name] for name in _VORBIS_ORDER if name in by_name)
+
+
+def _channel_names(layout: str) -> list[str]:
+    return [channel.name for channel in av.AudioLayout(layout).channels]
