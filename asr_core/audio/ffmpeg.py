@@ -1,22 +1,18 @@
 """Decoding with FFmpeg, through PyAV: one part of a recording, from its start or from a mark."""
 
-import math
 import zlib
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import chain, pairwise
-from operator import attrgetter
 from typing import Any
 
 import av
 import numpy as np
 from av.container import InputContainer
 from av.format import Flags
-from av.stream import Disposition
 
 from asr_core.audio import matroska
-from asr_core.audio.clock import Clock, Timing
 from asr_core.audio.downmix import weights_of
 from asr_core.audio.frames import Frame
 from asr_core.audio.header import Mark, Route, Undecodable
@@ -28,22 +24,13 @@ _RAW = {".al": "alaw", ".alaw": "alaw", ".ul": "mulaw", ".ulaw": "mulaw", ".mula
 _STEPS_BACK = (0, 1 << 13, 1 << 16, 1 << 19, 1 << 22)  # bytes
 # In these, and in streams without a container, a seek by time may read all that comes before.
 _MAY_LACK_AN_INDEX = ("ogg", "mpeg", "flv")
-# These store when each packet is due. For other formats FFmpeg makes the timestamps up.
-_WITH_TIMESTAMPS = {"mov", "matroska", "mpegts", "mpeg", "flv", "live_flv", "ogg", "asf", "nut"}
-_WITH_TIMESTAMPS |= {"mxf", "wtv", "flac"}
-_WITH_A_START = "avi"  # It stores only when each track begins.
-_BROADCAST = ("mpegts", "mpeg")  # Their timestamps jump wherever a sender switches its source.
-_LONGEST_GAP_SECONDS = 3600.0
-_LONGEST_BROADCAST_GAP_SECONDS = 60.0
 _LONGEST_AMR_PACKET_SECONDS = 1.0
 _VORBIS_SLACK_SAMPLES = 2048
-MOST_LOST_SECONDS = 0.2  # A tag or a joint may cost a packet, which is neither damage nor a gap.
 _WITHOUT_A_LIST_OF_TRACKS = ("flv", "live_flv", "mpeg")
 LONGEST_PROBE_BYTES = 128 << 20  # FFmpeg holds all that it reads in its search for a track.
 _ROOM_BYTES = 8 << 20
 _AMPLE_ROOM_BYTES = 256 << 20
 _ENDS_OF_THE_PACKETS = (av.InvalidDataError, av.EOFError, av.PatchWelcomeError)
-_SAMPLES = attrgetter("samples")
 Packet = Any
 
 
@@ -62,7 +49,7 @@ class Decoder:
         self.lost_seconds = 0.0
         self.failure: str | None = None  # why the packets have ended before the file
         self._gap = gap
-        self._pts: int | None = None  # of the first frame that the last packet has given
+        self.pts: int | None = None  # of the first frame that the last packet has given
         self._resampler: av.AudioResampler | None = None
         self._resampled_from: tuple[int, str, str] | None = None
         if self.stream is None:
@@ -76,49 +63,11 @@ class Decoder:
 
     def packets(self) -> Iterator[Packet]:
         """Up to the first that cannot be read, and then an empty one, which drains the codec."""
-        yield from self._demux([self.stream])
+        yield from self.demux([self.stream])
         yield av.Packet()
 
-    def play(self, clock: Clock) -> Iterator[tuple[Packet, list[Frame]]]:
-        """Yield each of `packets` with its frames, once `clock` has been told when it is due."""
-        clock.start_part(self._timing(), continues=self.format == "mpegts")
-        tick = float(self.stream.time_base) if self.stream else 0.0
-        has_timestamps = self._has_timestamps()
-        start = (self.stream.start_time or 0) * tick if self.format == _WITH_A_START else 0.0
-        if has_timestamps or self.format == _WITH_A_START:
-            packets = self._packets_between_pictures(clock)
-        else:
-            packets = self.packets()
-        samples = 0
-        for packet in packets:
-            frames = self.decode(packet)
-            if frames:
-                if has_timestamps:
-                    stamp = None if self._pts is None else self._pts * tick
-                else:
-                    lost = self.lost_seconds if self.lost_seconds > MOST_LOST_SECONDS else 0.0
-                    stamp = start + samples / self.rate + lost
-                count = sum(map(_SAMPLES, frames))
-                clock.add_sound(stamp, count, self.rate)
-                samples += count
-            yield packet, frames
-
-    def _packets_between_pictures(self, clock: Clock) -> Iterator[Packet]:
-        videos: list[Any] = list(self.container.streams.video)
-        picture = next((x for x in videos if not x.disposition & Disposition.attached_pic), None)
-        tick = float(picture.time_base or 0) if picture else 0.0
-        picture_index = picture.index if picture else None
-        for packet in self._demux([each for each in (self.stream, picture) if each]):
-            if packet.stream_index != picture_index:
-                yield packet
-                continue
-            ticks = packet.dts if packet.pts is None else packet.pts
-            if ticks is not None and not packet.is_discard:
-                clock.add_picture(ticks * tick, (packet.duration or 0) * tick)
-        if self.stream:
-            yield av.Packet()
-
-    def _demux(self, streams: list[Any]) -> Iterator[Packet]:
+    def demux(self, streams: list[Any]) -> Iterator[Packet]:
+        """Yield the packets of `streams`, up to the first that cannot be read."""
         if not streams:  # PyAV would take that for all streams.
             return
         try:
@@ -129,26 +78,6 @@ class Decoder:
             _raise_if_out_of_memory(error)
             if not isinstance(error, _ENDS_OF_THE_PACKETS):
                 self.failure = error.strerror
-
-    def _has_timestamps(self) -> bool:
-        if self.format in ("asf", "wtv") and self._codec.name == "flac":
-            return False  # FFmpeg gives these packets the timestamps of later ones.
-        return self.format in _WITH_TIMESTAMPS
-
-    def _timing(self) -> Timing:
-        if not self._has_timestamps():
-            return Timing(0.0, _LONGEST_GAP_SECONDS)
-        container = self.container
-        start = None if container.start_time is None else container.start_time / av.time_base
-        if self.format in _BROADCAST:
-            return Timing(start, _LONGEST_BROADCAST_GAP_SECONDS)
-        end = math.inf
-        # Where the track has a duration too, FFmpeg may have guessed both from the bit rate.
-        if self.format == "matroska" and container.duration and not self.stream.duration:
-            end = max(0.0, start or 0.0) + container.duration / av.time_base
-        if len(container.streams) == 1:  # Sound by itself begins with its first sample.
-            start = None
-        return Timing(start, _LONGEST_GAP_SECONDS, end)
 
     def packets_from(self, mark: Mark) -> Iterator[Packet] | None:
         """Containers differ in how they can seek, so the packet is known by its bytes."""
@@ -188,7 +117,7 @@ class Decoder:
                 return []
             # A phone marks its pauses with frames that FFmpeg does not know, and would drop.
             frames = [_silence(min(seconds, _LONGEST_AMR_PACKET_SECONDS), self._codec.rate)]
-        self._pts = frames[0].pts if frames else None
+        self.pts = frames[0].pts if frames else None
         if frames and not self.rate:
             self.rate = frames[0].rate
             self.channels = frames[0].layout.nb_channels

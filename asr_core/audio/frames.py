@@ -51,7 +51,10 @@ def _rows(frame: Frame, channels: int) -> Sequence[np.ndarray] | np.ndarray:
     kind, silence, scale = _TYPES[name.removesuffix("p")]
     rows: Any
     if name.endswith("p"):  # planar
-        rows = [np.frombuffer(plane, kind, count) for plane in frame.planes]
+        planes = frame.planes
+        if len(planes) > 8:  # PyAV 17 may count on past the last of eight.
+            planes = planes[: frame.layout.nb_channels]
+        rows = [np.frombuffer(plane, kind, count) for plane in planes]
     else:
         own = frame.layout.nb_channels
         rows = np.frombuffer(frame.planes[0], kind, count * own).reshape(count, own).T

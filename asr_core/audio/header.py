@@ -17,7 +17,7 @@ from asr_core.errors import Ended
 from asr_core.oom import is_out_of_memory
 
 WARM_UP_SECONDS = 0.4  # a decoder that starts in the middle of a stream is wrong at first
-_LOWEST_RATE = 1000
+_LOWEST_RATE = 100
 _HIGHEST_RATE = 768_000
 
 

@@ -1,13 +1,14 @@
 """Audio from a pipe, decoded as it arrives."""
 
 import io
+import logging
 from collections import deque
 from collections.abc import Iterator
 from functools import partial
 from itertools import chain
 from typing import Any, BinaryIO
 
-from asr_core.audio import ffmpeg, mpegts
+from asr_core.audio import ffmpeg, mpegts, playback
 from asr_core.audio.clock import Clock
 from asr_core.audio.edits import edited_blocks
 from asr_core.audio.frames import samples_of
@@ -15,6 +16,7 @@ from asr_core.audio.header import Undecodable, blaming_the_file, rate_problem
 from asr_core.audio.samples import Samples, mono
 from asr_core.audio.source import splitter_for
 
+log = logging.getLogger(__name__)
 # FFmpeg would otherwise read seconds ahead, to learn what the header has already said.
 _AT_ONCE = {"probesize": "32", "analyzeduration": "0", "max_probe_packets": "1"}
 # FLV and MPEG streams have no such header. FFmpeg learns of their tracks from the packets.
@@ -30,13 +32,15 @@ def pieces(pipe: BinaryIO, raw_rate: int | None) -> Iterator[tuple[Samples, int]
     A known layout of more than two channels comes mixed down. `raw_rate` is for bare 16-bit mono
     samples. `pipe` must be unbuffered, so that a read gives what there is.
     """
-    playback = _Playback(pipe, raw_rate)
+    broadcast = _Broadcast(pipe, raw_rate)
     with blaming_the_file():
-        for block in edited_blocks(playback.settled_blocks(), playback.clock.edits):
-            yield block, playback.rate
+        for block in edited_blocks(broadcast.settled_blocks(), broadcast.clock.edits):
+            yield block, broadcast.rate
+    if broadcast.clock.jumps:
+        log.warning(f"The live input: {playback.JUMP_WARNING}")
 
 
-class _Playback:
+class _Broadcast:
     def __init__(self, pipe: BinaryIO, raw_rate: int | None) -> None:
         self.clock = Clock()
         self.rate = 0
@@ -60,7 +64,7 @@ class _Playback:
         form = "s16le" if self._raw_rate else None
         for part, options in self._parts():
             with ffmpeg.decoder_of(part, form, options, self.rate, self._channels) as decoder:
-                for _, frames in decoder.play(self.clock):
+                for _, frames in playback.play(decoder, self.clock):
                     self.rate = decoder.rate
                     self._channels = decoder.channels
                     if frames and (problem := rate_problem(self.rate)):
@@ -68,6 +72,8 @@ class _Playback:
                     for frame in frames:
                         samples = samples_of(frame, self._channels)
                         yield mono(samples, decoder.downmix)[None] if decoder.downmix else samples
+                if decoder.failure:
+                    log.warning(f"The rest of the live input cannot be read ({decoder.failure}).")
 
     def _parts(self) -> Iterator[tuple[Any, dict[str, str]]]:
         """Yield each stretch of bytes that FFmpeg is to open by itself, with the options."""

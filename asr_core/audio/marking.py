@@ -11,7 +11,7 @@ from array import array
 
 import numpy as np
 
-from asr_core.audio import ffmpeg
+from asr_core.audio import ffmpeg, playback
 from asr_core.audio.clock import Clock
 from asr_core.audio.edits import played_time
 from asr_core.audio.frames import Frame, samples_of
@@ -45,7 +45,7 @@ def survey(source: Source) -> tuple[Header, float | None] | Unreadable:
         return Unreadable(f"{source}: {problem}")
     found.clock.finish()
     if found.clock.jumps:
-        log.warning(f"{source}: its timestamps jump or start again. Times run on across that.")
+        log.warning(f"{source}: {playback.JUMP_WARNING}")
     header = found.header()
     if header.seconds > LONG_SECONDS and not _seeks_rightly(source, found):
         log.info(f"{source} can only be decoded from its start, so its segments are slow to read.")
@@ -67,7 +67,7 @@ class _Findings:
 
     def add(self, span: Span, decoder: ffmpeg.Decoder) -> None:
         if decoder.stream is None:
-            for _ in decoder.play(self.clock):  # Its picture takes time.
+            for _ in playback.play(decoder, self.clock):  # Its picture takes time.
                 pass
             return
         start, next_mark, position, first_loss = self.frames, 0.0, None, None
@@ -77,7 +77,7 @@ class _Findings:
         last, is_float = None, codec.startswith("pcm_f")
         if _NEVER_RECOVER.search(codec):
             next_mark = math.inf
-        for number, (packet, frames) in enumerate(decoder.play(self.clock)):
+        for number, (packet, frames) in enumerate(playback.play(decoder, self.clock)):
             if frames and not self.rate:
                 self.rate = decoder.rate
                 self.channels = decoder.channels
@@ -98,7 +98,7 @@ class _Findings:
         self.stated_seconds = stated = _stated_seconds(decoder)
         seconds = (self.frames - start) / max(1, self.rate)
         seems_short = stated is not None and seconds < stated - _MOST_MISSING_SECONDS
-        if decoder.lost_seconds > ffmpeg.MOST_LOST_SECONDS:
+        if decoder.lost_seconds > playback.MOST_LOST_SECONDS:
             self.note_damage(f"{decoder.lost_seconds:.2f} s of it cannot be decoded", first_loss)
         elif decoder.failure:
             self.note_damage(f"its end cannot be read ({decoder.failure})")

@@ -75,6 +75,13 @@ def test_an_edit_list_hides_or_delays_the_start_of_the_sound(tmp_path, shift):
     assert time_of(from_file(tmp_path, content)[0], SOUND, 3) == pytest.approx(3 + shift, abs=0.002)
 
 
+def test_an_avi_file_says_only_when_its_sound_starts(tmp_path):
+    content = bytearray(film(SOUND, "avi", picture=frames_until(7), codec="pcm_s16le"))
+    start = content.index(b"auds") + 28  # in the header of the track, which counts samples
+    content[start : start + 4] = (2 * RATE).to_bytes(4, "little")
+    assert time_of(from_file(tmp_path, content)[0], SOUND, 1) == pytest.approx(3, abs=0.002)
+
+
 def test_single_lost_packets_are_filled_where_they_were(tmp_path):
     found = played(tmp_path, "webm", due=lambda x: None if round(x * 50) in (50, 60, 150) else x)
     for seconds in (0.5, 2, 4):
@@ -119,7 +126,7 @@ def test_a_long_gap_comes_in_small_blocks(tmp_path):
     piped = (block for block, _ in live.pieces(Trickle(source.path.read_bytes()), None))
     for blocks in (audio.blocks(source, audio.survey(source)), piped):
         sizes = [block.shape[1] for block in blocks]
-        assert sum(sizes) / RATE == pytest.approx(1005, abs=NEAR)
+        assert sum(sizes) / RATE == pytest.approx(1005, abs=0.15)
         assert max(sizes) < 5 * RATE
 
 

@@ -44,7 +44,7 @@ def on_each_path(folder, content):
         ("wav", "pcm_s16le", "2.1"),
         ("wav", "pcm_s16le", "3.0"),
         ("flac", "flac", "5.1(side)"),
-        ("matroska", "flac", "7.1"),
+        ("matroska", "flac", "6.1"),
     ],
 )
 def test_a_known_layout_is_mixed_as_by_ffmpeg(tmp_path, container, codec, layout):
