@@ -91,8 +91,7 @@ def _audio_cut(utterance: Utterance, files: _Files) -> Cut | Unreadable:
     if any(map(any, access)):
         custom[ACCESS] = access
     downmix = files[0][1].downmix
-    # A manifest that lists all channels, as for a microphone array, wants each of them.
-    if downmix and len(files) == 1 and utterance.channel is None and chosen == channels:
+    if downmix and len(files) == 1 and chosen == channels:
         custom[DOWNMIX] = list(downmix)
         channels = [0]
         chosen = [0]
