@@ -55,12 +55,13 @@ setup(
         "tqdm>=4.66",
         "urllib3",  # lhotse imports it without declaring it
         "wcwidth>=0.3",
-        "webvtt-py>=0.5",
+        "webvtt-py>=0.6",
         "xopen>=2",
     ],
     extras_require={
         "demo": ["espeakng-loader>=0.2.4"],  # GPL
         "lora": ["peft>=0.18", "transformers>=5,<6"],
+        "normalizer": ["whisper-normalizer>=0.1.15,<0.2"],
         "onnx": ["onnx>=1.17", "onnxruntime>=1.20", "onnxscript>=0.5"],
         "sweeps": [
             "hydra-joblib-launcher>=1.2,<1.4",

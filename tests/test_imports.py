@@ -25,7 +25,7 @@ def test_the_import_check_catches_a_cycle_within_a_layer_and_an_import_that_goes
         (package / folder / "planted.py").write_text(f"import {names}")
     command = [Path(sys.executable).with_name("lint-imports"), "--no-cache"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 1 and "2 kept, 3 broken" in done.stdout, done.stdout
+    assert done.returncode == 1 and "3 kept, 3 broken" in done.stdout, done.stdout
     assert re.search(r"\.lm -> \.lattices|\.lattices -> \.lm", done.stdout)
 
 

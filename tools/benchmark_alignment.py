@@ -1,15 +1,19 @@
 """Measure where `asr align` puts lines, and which rows it keeps of a text with mistakes."""
 
 import argparse
+import tempfile
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
+from asr_core.data import Utterance
 from asr_core.inference import Alignment, Recognizer
 from asr_core.inference.align import align, read_transcript
 from asr_core.inference.align.result import MIN_CONFIDENCE
+from asr_core.inference.cleaning import MAX_MISFIT
+from asr_core.inference.table import as_csv
 from asr_core.inference.timeline import Timeline
 
 from an4_tables import read_set
@@ -18,6 +22,7 @@ from long_recordings import CONDITIONS, RATE, Spoken, mix, read_halves
 _TOLERANCE_SECONDS = 0.3
 _SPOILT_SHARE = 0.2
 _MISTAKES = ("replaced", "added", "dropped", "unspoken")
+_MISFITS = (0.03, MAX_MISFIT, 0.5, 2)
 _LABELS = ("JOHN: ", "Mary Smith: ", "Speaker 3: ")
 _MARKERS = ("[laughs]", "(coughs)", "<noise>", "[inaudible]")
 Aligner = Callable[[list[str]], Alignment]
@@ -59,14 +64,14 @@ def placement(align_text: Aligner, spoken: list[Spoken], seed: int) -> None:
 
 
 def spoilt(
-    spoken: list[Spoken], others: list[str], random: np.random.Generator
+    texts: list[str], others: list[str], share: float, random: np.random.Generator
 ) -> list[tuple[str, str | None]]:
     """Return each line with its mistake, if it has one. Wrong words are as common as right ones."""
     vocabulary = " ".join(others).split()
-    chosen = random.choice(len(spoken), round(_SPOILT_SHARE * len(spoken)), replace=False)
+    chosen = random.choice(len(texts), round(share * len(texts)), replace=False)
     lines: list[tuple[str, str | None]] = []
-    for number, each in enumerate(spoken):
-        words = each.text.split()
+    for number, text in enumerate(texts):
+        words = text.split()
         possible = [x for x in _MISTAKES if x != "dropped" or len(words) > 1]
         mistake = str(random.choice(possible)) if number in chosen else None
         place = random.integers(len(words))
@@ -89,7 +94,7 @@ def selection(
     kept = {limit: Counter[str | None]() for limit in limits}
     written = Counter[str | None]()
     for seed in seeds:
-        lines = spoilt(spoken, others, np.random.default_rng(seed))
+        lines = spoilt([x.text for x in spoken], others, _SPOILT_SHARE, np.random.default_rng(seed))
         alignment = align_text([text for text, _ in lines])
         written.update(mistake for _, mistake in lines)
         for limit in limits:
@@ -105,6 +110,19 @@ def selection(
         )
 
 
+def audit(recognizer: Recognizer, utterances: list[Utterance], others: list[str]) -> None:
+    """Audit each utterance with its own text, and with a spoilt one."""
+    texts = [each.text for each in utterances]
+    wrong = [text for text, _ in spoilt(texts, others, 1, np.random.default_rng(0))]
+    for name, own in (("right", texts), ("spoilt", wrong)):
+        rows = [{"path": str(x.audio), "text": t} for x, t in zip(utterances, own, strict=True)]
+        with tempfile.NamedTemporaryFile("w", suffix=".csv") as table:
+            print(as_csv(["path", "text"], rows), file=table, flush=True)
+            misfits = np.array([finding.misfit for finding in recognizer.audit(table.name)])
+        counts = ", ".join(f"{(misfits <= limit).sum()} up to {limit}" for limit in _MISFITS)
+        print(f"audit of {len(own)} {name} transcripts: {counts}")
+
+
 def main() -> None:
     conditions = {condition.name: condition for condition in CONDITIONS}
     parser = argparse.ArgumentParser(description=__doc__)
@@ -112,9 +130,10 @@ def main() -> None:
     parser.add_argument("--model", default="facebook/wav2vec2-base-960h")
     parser.add_argument("--set", choices=("dev", "test"), default="dev")
     parser.add_argument("--utterances", type=int, default=130, help="the most to use (130)")
-    parser.add_argument("--conditions", nargs="+", choices=conditions, default=["level"])
+    parser.add_argument("--conditions", nargs="*", choices=conditions, default=["level"])
     parser.add_argument("--texts", type=int, default=20, help="how often to spoil the text (20)")
     parser.add_argument("--min-confidence", type=float, nargs="+", default=[MIN_CONFIDENCE])
+    parser.add_argument("--audit", action="store_true", help="measure `asr audit` as well")
     arguments = parser.parse_args()
     if (arguments.corpus / "etc").is_dir():
         halves = {name: read_set(arguments.corpus, name) for name in ("dev", "test")}
@@ -132,6 +151,8 @@ def main() -> None:
         placement(align_text, recording.spoken, seed)
         seeds = range(seed * arguments.texts, (seed + 1) * arguments.texts)
         selection(align_text, recording.spoken, others, seeds, arguments.min_confidence)
+    if arguments.audit:
+        audit(recognizer, utterances, others)
 
 
 if __name__ == "__main__":

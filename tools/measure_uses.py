@@ -1,4 +1,4 @@
-"""Measure transcription, alignment, hotwords, the ONNX export or the audit, with a model of AN4."""
+"""Measure transcription, hours of audio, hotwords, ONNX or the audit, with a model of AN4."""
 
 import argparse
 import json
@@ -71,34 +71,6 @@ def is_in_place(start: float | None, end: float | None, spoken: Spoken) -> bool:
     return spoken.start - _SLACK_SECONDS <= start and end <= spoken.end + _SLACK_SECONDS
 
 
-def alignment(bench: Bench) -> None:
-    """A line of another speaker is planted. In the loose text, each tenth line is replaced too."""
-    recognizer, audio = Recognizer(bench.model), bench.folder / "joined.wav"
-    others = (
-        x.text for x in shuffled(read_set(bench.corpus, "train")) if x.text not in bench.texts
-    )
-    for name, noise in PAUSES.items():
-        spoken = join(iter(bench.utterances), audio, noise)
-        samples = soundfile.read(audio)[0]
-        for is_loose in (False, True):
-            lines = [None if is_loose and n % 10 == 3 else x for n, x in enumerate(spoken)]
-            lines.insert(len(lines) // 2, None)
-            found = recognizer.align(audio, [x.text if x else next(others) for x in lines])
-            true = [(line, x) for line, x in zip(found, lines, strict=True) if x]
-            false = [line for line, x in zip(found, lines, strict=True) if not x]
-            placed = sum(is_in_place(line.start, line.end, x) for line, x in true)
-            cuts = [samples[int(RATE * (x.start or 0)) : int(RATE * (x.end or 0))] for x, _ in true]
-            heard = [recognizer.transcribe(cut, RATE) for cut in cuts]
-            print(
-                f"joined by {name}, {'loose' if is_loose else 'exact'} text: "
-                f"{placed} of {len(true)} lines in place, "
-                f"with confidences from {min(x.confidence for x, _ in true)}; "
-                f"{sum(x.start is None for x in false)} of {len(false)} unspoken ones untimed, "
-                f"with confidences to {max(x.confidence for x in false)}; "
-                f"WER of the cuts {wer([x.text for _, x in true], heard):.2f} %"
-            )
-
-
 def peak_megabytes(process: subprocess.Popen[bytes]) -> float:
     """Not by `wait4`, whose figure starts from that of this process."""
     peak = 0
@@ -110,24 +82,32 @@ def peak_megabytes(process: subprocess.Popen[bytes]) -> float:
     return peak * 1024 / 1e6
 
 
-def long_alignment(bench: Bench) -> None:
-    audio, text, result = (bench.folder / name for name in ("long.flac", "long.txt", "long.json"))
+def run_command(*arguments: str | Path, output: Path) -> str:
+    """Run `asr` with these arguments, and describe the time and the memory that it took."""
+    command = [sys.executable, "-m", "asr_core.cli", *map(str, arguments)]
+    with output.open("w") as file:
+        started = time.monotonic()
+        peak = peak_megabytes(subprocess.Popen(command, stdout=file))
+    return f"{time.monotonic() - started:.1f} s, {peak:.0f} MB"
+
+
+def hours(bench: Bench) -> None:
+    """Transcribe and align a short and a long recording, to show how time and memory grow."""
+    audio = bench.folder / "long.flac"
+    text = bench.folder / "long.txt"
+    result = bench.folder / "long.json"
     for minutes in (18, 180):
         spoken = join(
             shuffled(bench.utterances), audio, PAUSES["faint noise"], seconds=60 * minutes
         )
         text.write_text("".join(f"{each.text}\n" for each in spoken))
-        with result.open("w") as file:
-            started = time.monotonic()
-            command = [sys.executable, "-m", "asr_core.cli", "align", bench.model, audio, text]
-            peak = peak_megabytes(subprocess.Popen(list(map(str, command)), stdout=file))
-            seconds = time.monotonic() - started
+        cost = run_command("transcribe", bench.model, audio, "--format=json", output=result)
+        rate = wer([" ".join(x.text for x in spoken)], [json.loads(result.read_text())["text"]])
+        print(f"{minutes} minutes, transcribe: {cost}; WER {rate:.2f} %")
+        cost = run_command("align", bench.model, audio, text, output=result)
         lines = zip(json.loads(result.read_text())["segments"], spoken, strict=True)
         placed = sum(is_in_place(line["start"], line["end"], each) for line, each in lines)
-        print(
-            f"{minutes} minutes: {seconds:.1f} s, {peak:.0f} MB; {placed} of "
-            f"{len(spoken)} lines in place"
-        )
+        print(f"{minutes} minutes, align: {cost}; {placed} of {len(spoken)} lines in place")
 
 
 def hotwords(bench: Bench) -> None:
@@ -192,9 +172,7 @@ def audit(bench: Bench) -> None:
 
 
 def main() -> None:
-    parts = {
-        x.__name__: x for x in (transcription, alignment, long_alignment, hotwords, onnx, audit)
-    }
+    parts = {x.__name__: x for x in (transcription, hours, hotwords, onnx, audit)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path)
     parser.add_argument("corpus", type=Path, help="the folder with etc/ and wav/")

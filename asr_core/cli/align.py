@@ -14,7 +14,7 @@ from asr_core.inference.table import as_csv
 _PROBLEMS = {
     "missing": "not found",
     "doubtful": "with a confidence below {min_confidence:g} (--min-confidence)",
-    "unspelt": "with numbers or letters that the model cannot spell (spell them, or --keep unspelt)",
+    "unspelt": "with numbers or letters that the model cannot spell (--keep unspelt)",
     "long": f"longer than {LONGEST_ROW_SECONDS:g} s (put each sentence on a line, or --keep long)",
 }
 

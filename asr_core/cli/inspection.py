@@ -7,6 +7,7 @@ from pathlib import Path
 from asr_core.errors import Refused
 from asr_core.records import status
 from asr_core.records.journal import EVENTS, METRICS, describe_incidents, read_records
+from asr_core.stored import other_folders
 from asr_core.stored.fairseq import FairseqFile, is_fairseq
 from asr_core.stored.format import CHECKSUMS, MODEL, OPTIMIZER, STATE, Checkpoint
 from asr_core.stored.ranking import Ranking
@@ -17,7 +18,8 @@ _RECENT_EVENTS = 15
 
 def inspect_path(path: Path) -> None:
     """Print what is at `path`. Finding damage is a refusal, so that scripts can test for it."""
-    if any((path / name).exists() for name in (CHECKSUMS, STATE, MODEL)):
+    is_ours = any((path / name).exists() for name in (CHECKSUMS, STATE, OPTIMIZER))
+    if is_ours and not other_folders.transformers_folder(path):
         _show_checkpoint(Checkpoint(path))
     elif any((path / name).exists() for name in ("checkpoints", "status.json", METRICS)):
         _show_run(path)
@@ -25,8 +27,8 @@ def inspect_path(path: Path) -> None:
         _show_fairseq(FairseqFile(path))
     else:
         raise Refused(
-            f"{path} is neither a run nor a checkpoint. Give an exp_dir, or a folder such as "
-            "EXP_DIR/checkpoints/step-00000120."
+            f"{path} is neither a run nor a checkpoint. {other_folders.describe(path)} Give an "
+            "exp_dir, or a folder such as EXP_DIR/checkpoints/step-00000120."
         )
 
 

@@ -67,7 +67,7 @@ def cleaning(
     checked: Iterable[Checked], path: Path, max_misfit: float, scratch: Path
 ) -> Iterator[Checked]:
     """Passes all on, and then writes the table. The output of commands is in `scratch`."""
-    audio_folder = path.absolute().with_name(f"{path.stem}-audio")
+    audio_folder = files.fitting(path.absolute().with_name(f"{path.stem}-audio"))
     _require_new(path)
     files.require_unused(audio_folder)
     files.make_folder(audio_folder.parent, "the cleaned table")

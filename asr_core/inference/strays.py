@@ -8,18 +8,18 @@ from itertools import groupby
 
 import numpy as np
 
-from asr_core.inference.pauses import voice_levels
+from asr_core.inference.levels import Levels
 from asr_core.inference.windows import Window
 from asr_core.inference.words import Word
 
-_SURE = 0.8
+_SURE = 0.9
 _BEFORE_SECONDS = 0.05  # a word's sound reaches so far beyond its tokens
 _AFTER_SECONDS = 0.1
 # The background's level, and the two between which it wavers, are percentiles of a window's levels.
 _BACKGROUND_PERCENTILES = 10, 2, 15
 _WAVERINGS = 4.0  # a word stands out if it is so many of those above the background,
 _STANDS_OUT_DB = 12.0  # or else by this much
-_LIKELY = 0.5
+_LIKELY = 0.35
 _APART_SECONDS = 1.0
 _LONG_RUN_SECONDS = 3.0
 
@@ -35,7 +35,7 @@ def split_strays(words: list[Word], window: Window) -> tuple[list[Word], list[Wo
 
 def _in_the_background(words: list[Word], window: Window) -> set[Word]:
     """Find the unsure words whose sound is no louder than the background is now and then."""
-    levels = voice_levels(window.samples, window.rate)
+    levels = Levels.of(window.samples, window.rate).smoothed
     background, low, high = np.percentile(levels, _BACKGROUND_PERCENTILES)
     least = background + min(_STANDS_OUT_DB, _WAVERINGS * (high - low))
     times = np.linspace(*window.heard, len(levels), endpoint=False)

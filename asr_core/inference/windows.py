@@ -11,10 +11,12 @@ from typing import NamedTuple
 import numpy as np
 
 from asr_core.audio import Samples
-from asr_core.inference.pauses import Pause, digital_silences, find_pauses, quietest
+from asr_core.inference.levels import digital_silences, quietest
+from asr_core.inference.pauses import Pause, find_pauses
 
 _CONTEXT_SECONDS = 2.0  # on each side of a cut in unbroken speech, and a fifth of a window at most
 _SIGHT_SECONDS = 1.5  # a pause is known only with so much of the audio before and after it
+_SPEAKER_SIGHT_SECONDS = 5.0  # and a change of speaker with so much
 _NEAR_SECONDS = 20.0  # a longer window is searched further only if it has no pause so near
 _QUIET_SECONDS = 0.3
 _SAME_CUT_SECONDS = 0.3  # by so much the last cut's place may move, when it is found again
@@ -64,9 +66,10 @@ def windows(
 
     `avoids_silence` is for features that are normalised, which digital silence would upset.
     `bridges_pauses` is for a model that gains from context: a window then goes on over brief
-    pauses while the voice stays as loud.
+    pauses while the voice stays the same.
     """
-    size, sight = max(5, round(seconds * rate)), round(_SIGHT_SECONDS * rate)
+    size = max(5, round(seconds * rate))
+    sight = round((_SPEAKER_SIGHT_SECONDS if bridges_pauses else _SIGHT_SECONDS) * rate)
     context = min(round(_CONTEXT_SECONDS * rate), size // 5)
     blocks, held = iter(blocks), np.zeros(0, np.float32)
     if whole_if_short:
@@ -79,7 +82,7 @@ def windows(
     reach = nearest = min(size, round(_NEAR_SECONDS * rate))
     while start < len(held := _filled(held, blocks, start + reach + sight)):
         seen = held[: start + reach + sight]
-        pauses = find_pauses(seen, rate, avoids_silence=avoids_silence)
+        pauses = find_pauses(seen, rate, avoids_silence=avoids_silence, bridges=bridges_pauses)
         fresh = start + round(_SAME_CUT_SECONDS * rate)
         pauses = [pause for pause in pauses if pause.start < pause.end or pause.start > fresh]
         if bridges_pauses:

@@ -25,8 +25,8 @@ def supervisions(said=SAID):
 
 def recording(folder, *, in_files=False):
     if not in_files:
-        soundfile.write(folder / "call.flac", CALL.T, RATE)
-        return Recording.from_file(folder / "call.flac")
+        soundfile.write(folder / "call.wav", CALL.T, RATE)
+        return Recording.from_file(folder / "call.wav")
     for number, channel in enumerate(CALL):
         soundfile.write(folder / f"{number}.flac", channel, RATE)
     sources = [lhotse.AudioSource("file", [n], str(folder / f"{n}.flac")) for n in range(3)]
@@ -121,7 +121,7 @@ def shar(folder, some, shard_size=2, **fields):
 @pytest.mark.parametrize("kind", ["flac", "wav"])
 def test_shar_is_read_in_place_as_a_folder_or_by_the_shard(tmp_path, kind, monkeypatch):
     folder = shar(tmp_path, mono_cuts(cuts(tmp_path)), recording=kind)
-    (tmp_path / "call.flac").unlink()
+    (tmp_path / "call.wav").unlink()
     opened, open_tar = [], tarfile.open
     monkeypatch.setattr(tarfile, "open", lambda *x, **k: opened.append(x[0]) or open_tar(*x, **k))
     manifest = prepared(folder)

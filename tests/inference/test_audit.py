@@ -33,6 +33,7 @@ def test_wrong_transcripts_come_first_and_the_cleaned_table_has_the_rest(tmp_pat
     assert {int(x["id"]) for x in found[:5]} == wrong.keys() and found[0]["id"] == "5"
     assert all(each["heard"] == said[int(each["id"])] for each in found)
     assert found[4]["id"] == "11" and found[4]["worst"][0] < 2.25 < found[4]["worst"][1]
+    assert "left out 5 with a misfit above 0.1" in summary
     assert "Of 12 utterances" in summary and "1 more could not be checked. Wrote 7" in summary
 
     cleaned, kept = prepared(tmp_path / "new/a.csv"), [0, 1, 3, 6, 8, 10, 12]

@@ -131,5 +131,5 @@ def test_automatic_captions_that_scroll_give_each_line_once(tmp_path):
 
 def test_subtitles_with_a_cue_that_would_be_lost_are_refused(tmp_path):
     (tmp_path / "a.vtt").write_text(VTT.replace("00:04.000 --> 00:05.000", "00:04,0 --> 00:05,0"))
-    with pytest.raises(Refused, match="only 1 of its 2 cues"):
+    with pytest.raises(Refused, match="1 cues were understood, and it has 2"):
         read(tmp_path / "a.vtt")

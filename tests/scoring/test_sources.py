@@ -208,7 +208,7 @@ def test_a_kaldi_directorys_commands_are_not_run(tmp_path):
         ('{"id": "a", "said": "HELLO"}\n', "keys are: id, said"),
         ('{"id": "a", "text": "HELLO"}\n{"id": "b", "te', "ref:2 is not JSON"),
         ("a\t0.00\t2.00\tGO\na\t0.00\t2.00\tGO\n", "ref:2 goes back in time"),
-        ("1\n00:00:01,000 --> 00:00:02,000\nGO\n\n2\nsoon --> later\nON\n", "times cannot be read"),
+        ("1\n00:00:01,000 --> 00:00:02,000\nGO\n\n2\nsoon --> later\nON\n", "Check their times"),
     ],
     ids=range(8),
 )

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import regex
 
-from asr_core.inference.align.cues import Cue, read_cues
 from asr_core.lines import numbered_lines
 from asr_core.text import markers
+from asr_core.text.cues import Cue, read_cues
 
 _CLOCK = r"\d{1,3}:\d\d(?::\d\d)?(?:[.,:-]\d{1,3})?"
 _TIMES = rf"{_CLOCK}(?:\s*(?:-+>?|\N{{EN DASH}})\s*{_CLOCK})?"

@@ -10,9 +10,11 @@ import pysubs2
 import webvtt
 
 from asr_core.errors import Refused
+from asr_core.text import markers
 
 _TIME = r"(?:\d+:)?\d+:\d+[.,]\d+"
 _TIMING = re.compile(rf"\s*{_TIME}\s*-+>\s*{_TIME}(?:\s+\w+:\S+)*\s*")
+_LIKE_A_TIMING = re.compile(r"\s*(?:\d+:\S*\s*->|\S+\s*-->)")
 _VOICE = re.compile(r"<v(?:\.[^\s>]+)?\s+([^>]+)>")
 _TAG = re.compile(r"</?(?:[a-zA-Z][^<>]*|[\d:.]+)>")
 _RUBY = re.compile(r"<rt>.*?(?:</rt>|(?=</ruby>))")
@@ -30,12 +32,14 @@ class Cue(NamedTuple):
 def read_cues(lines: list[str], path: Path) -> list[Cue] | None:
     """Read SRT, WebVTT or ASS, whatever the file is called. Return None for any other text."""
     content = "\n".join(lines).strip()
-    timings = sum(bool(_TIMING.fullmatch(line)) for line in lines)
+    timings = sum(bool(_LIKE_A_TIMING.match(line)) for line in lines)
     try:
         if content.startswith("WEBVTT"):
             cues = list(_of_webvtt(content, timings))
-        elif timings or content.startswith("[Script Info]"):
-            cues = list(_of_pysubs2(content, "srt" if timings else "ass"))
+        elif content.startswith("[Script Info]"):
+            cues = list(_of_events(pysubs2.SSAFile.from_string(content)))
+        elif any(map(_TIMING.fullmatch, lines)):
+            cues = list(_of_srt(content, timings))
         else:
             return None
     except Exception as error:  # each parser has errors of its own
@@ -48,12 +52,28 @@ def read_cues(lines: list[str], path: Path) -> list[Cue] | None:
     ]
 
 
-def _of_pysubs2(content: str, kind: str) -> Iterator[Cue]:
+def _require_all(parsed: int, timings: int) -> None:
+    """The parsers pass over what they do not understand, or take it for text."""
+    if parsed != timings:
+        raise ValueError(
+            f"{parsed} cues were understood, and it has {timings}. Check their times, and that a "
+            "blank line comes before each."
+        )
+
+
+def _of_srt(content: str, timings: int) -> Iterator[Cue]:
     # The parser drops a number at the end of a cue, taking it for that of the next one.
-    subtitles = pysubs2.SSAFile.from_string(content + ("\n\n0" if kind == "srt" else ""), kind)
-    for event in sorted(subtitles, key=lambda event: event.start):
+    events = pysubs2.SSAFile.from_string(f"{content}\n\n0", "srt")
+    _require_all(len(events), timings)
+    return _of_events(events)
+
+
+def _of_events(events: pysubs2.SSAFile) -> Iterator[Cue]:
+    for event in sorted(events, key=lambda event: event.start):
         if event.is_text:
-            yield Cue(html.unescape(event.plaintext), event.name or None)
+            # Our own SRT has a joiner in a word such as <unk>, so that it is no tag.
+            text = event.plaintext.replace("\N{WORD JOINER}", "")
+            yield Cue(markers.without_html(text), event.name or None)
 
 
 def _of_webvtt(content: str, timings: int) -> Iterator[Cue]:
@@ -62,11 +82,7 @@ def _of_webvtt(content: str, timings: int) -> Iterator[Cue]:
     if is_rolling:
         content = re.sub(r"\n +(?=\n)", "\n&nbsp;", content)  # which does not end a cue
     captions = webvtt.from_string(content).captions
-    if len(captions) < timings:
-        raise ValueError(
-            f"only {len(captions)} of its {timings} cues are valid WebVTT. Put a blank line before "
-            "each, and a full stop before the milliseconds."
-        )
+    _require_all(len(captions), timings)
     shown = ""
     for caption in captions:
         lines = [line for line in caption.lines if _without_tags(line)]
