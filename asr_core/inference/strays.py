@@ -17,7 +17,7 @@ _BEFORE_SECONDS = 0.05  # a word's sound reaches so far beyond its tokens
 _AFTER_SECONDS = 0.1
 # The background's level, and the two between which it wavers, are percentiles of a window's levels.
 _BACKGROUND_PERCENTILES = 10, 2, 15
-_WAVERINGS = 4.0  # a word stands out if it is so many of those above the background,
+_WAVERINGS = 5.0  # a word stands out if it is so many of those above the background,
 _STANDS_OUT_DB = 12.0  # or else by this much
 _LIKELY = 0.35
 _APART_SECONDS = 1.0

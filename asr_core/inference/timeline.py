@@ -28,8 +28,8 @@ class Timeline(NamedTuple):
     def of(cls, windows: Iterable[Heard]) -> "Timeline":
         """Join the windows. Where they overlap, each gives the frames of its share."""
         scores = Spool[Scores]()
-        starts = [np.zeros(0)]
-        ends = [np.zeros(0)]
+        starts: list[Floats] = [np.zeros(0)]
+        ends: list[Floats] = [np.zeros(0)]
         window_frames = []
         window_times = []
         pauses = []
