@@ -11,13 +11,6 @@ from asr_core.inference import Row
 from asr_core.inference.align.result import LONGEST_ROW_SECONDS, MIN_CONFIDENCE
 from asr_core.inference.table import as_csv
 
-_PROBLEMS = {
-    "missing": "not found",
-    "doubtful": "with a confidence below {min_confidence:g} (--min-confidence)",
-    "unspelt": "with numbers or letters that the model cannot spell (--keep unspelt)",
-    "long": f"longer than {LONGEST_ROW_SECONDS:g} s (put each sentence on a line, or --keep long)",
-}
-
 
 @sharing_the_cpu()
 def align_text(
@@ -49,11 +42,19 @@ def align_text(
         print(alignment.textgrid(), end="")
     else:
         print(_table([row for row in rows if row.problem is None], audio), end="")
-        summary += f" The table has {counts[None]}."
-        causes = [f"{counts[name]} {words}" for name, words in _PROBLEMS.items() if counts[name]]
-        if causes:
-            summary += f" Left out: {'; '.join(causes)}.".format(min_confidence=least)
+        summary += f" The table has {counts[None]}.{_left_out(counts, least)}"
     print(summary, file=sys.stderr)
+
+
+def _left_out(counts: Counter[str | None], min_confidence: float) -> str:
+    causes = {
+        "missing": "not found",
+        "doubtful": f"with a confidence below {min_confidence:g} (--min-confidence)",
+        "unspelt": "with numbers or letters that the model cannot spell (--keep unspelt)",
+        "long": f"over {LONGEST_ROW_SECONDS:g} s long (split those lines, or --keep long)",
+    }
+    parts = [f"{counts[problem]} {cause}" for problem, cause in causes.items() if counts[problem]]
+    return f" Left out: {'; '.join(parts)}." if parts else ""
 
 
 def _table(rows: list[Row], audio: Path) -> str:

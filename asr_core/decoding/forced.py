@@ -43,10 +43,9 @@ class Scores(NamedTuple):
     def costs(self) -> Floats:
         return (self.log_probs[:, :1] - self.log_probs).clip(max=MOST_COST)
 
-    def cost_of(self, tokens: Integers | int) -> Floats:
-        """Return what it costs to take that token at each frame, in place of the likeliest."""
-        is_taken = self.tokens == np.asarray(tokens)[..., None]
-        return np.where(is_taken, self.costs, MOST_COST).min(axis=1)
+    def least_cost(self, is_allowed: NDArray[np.bool_]) -> Floats:
+        """Return each frame's cost if only some of its `tokens` may be taken."""
+        return np.where(is_allowed, self.costs, MOST_COST).min(axis=1)
 
     def blocks(self) -> Iterator["Scores"]:
         for start in range(0, len(self.tokens), _BLOCK):
@@ -134,7 +133,8 @@ def _along(scores: Iterable[Scores], spelt: Integers) -> tuple[Floats, Floats]:
     for part in scores:
         own = slice(start, start + len(part.tokens))
         wildcard = part.costs[:, -1].clip(*_WILDCARD_COSTS)
-        costs[own] = np.where(spelt[own] == UNKNOWN, wildcard, part.cost_of(spelt[own]))
+        exact = part.least_cost(part.tokens == spelt[own, None])
+        costs[own] = np.where(spelt[own] == UNKNOWN, wildcard, exact)
         log_probs[own] = part.log_probs[:, 0] - costs[own]
         start = own.stop
     return costs, log_probs

@@ -98,10 +98,10 @@ class Auditor:
         heard = self._tokenizer.decode(greedy)
         finding = Finding(utterance.id, forced.MOST_COST, utterance.text, heard)
         # Some models give a space before the first word or after the last, which is no misfit.
-        spaces = self._speller.silent_tokens
-        if tokens and greedy and greedy[0] in spaces and tokens[0] not in spaces:
+        silent = self._speller.silent_tokens
+        if tokens and greedy and greedy[0] in silent and greedy[0] != tokens[0]:
             tokens = [greedy[0], *tokens]
-        if tokens and greedy and greedy[-1] in spaces:
+        if tokens and greedy and greedy[-1] in silent and greedy[-1] != tokens[-1]:
             tokens = [*tokens, greedy[-1]]
         if (path := forced.force(timeline.scores, [tokens] if tokens else [])) is None:
             return finding

@@ -29,9 +29,9 @@ class Speller:
     def __init__(self, tokenizer: Tokenizer, text: TextConfig) -> None:
         self._tokenizer = tokenizer
         self._text = text
-        # The blank, and the space if that is a token by itself.
-        spaces = [token for token, piece in enumerate(tokenizer.pieces) if piece == WORD_START]
-        self.silent_tokens = [BLANK, *spaces]
+        # The blank, and the tokens that are only a space or punctuation.
+        pieces = enumerate(tokenizer.pieces)
+        self.silent_tokens = [BLANK, *(token for token, piece in pieces if _is_silent(piece))]
         self._is_known = lru_cache(None)(lambda sign: UNKNOWN not in tokenizer.encode(sign))
 
     def __call__(self, line: str, language: str | None = None) -> Script:
@@ -61,3 +61,8 @@ class Speller:
         if unicodedata.category(sign).startswith(("P", "C")):
             return "" if sign == "'" else " "
         return sign
+
+
+def _is_silent(piece: str) -> bool:
+    """An apostrophe is not, since it tells one word from another."""
+    return "'" not in piece and not punctuation.remove(piece, None).strip(f" {WORD_START}")

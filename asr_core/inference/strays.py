@@ -19,6 +19,7 @@ _AFTER_SECONDS = 0.1
 _BACKGROUND_PERCENTILES = 10, 2, 15
 _WAVERINGS = 5.0  # a word stands out if it is so many of those above the background,
 _STANDS_OUT_DB = 12.0  # or else by this much
+_ONE_WORD_SECONDS = 0.5  # a shorter window, as a noise gate leaves, shows no background
 _LIKELY = 0.35
 _APART_SECONDS = 1.0
 _LONG_RUN_SECONDS = 3.0
@@ -35,6 +36,8 @@ def split_strays(words: list[Word], window: Window) -> tuple[list[Word], list[Wo
 
 def _in_the_background(words: list[Word], window: Window) -> set[Word]:
     """Find the unsure words whose sound is no louder than the background is now and then."""
+    if window.seconds < _ONE_WORD_SECONDS and not window.is_pause:
+        return set()
     levels = Levels.of(window.samples, window.rate).smoothed
     background, low, high = np.percentile(levels, _BACKGROUND_PERCENTILES)
     least = background + min(_STANDS_OUT_DB, _WAVERINGS * (high - low))

@@ -181,3 +181,9 @@ def test_the_table_has_only_rows_that_are_fit_to_train_on_and_counts_the_others(
     assert (missing + doubtful, unspelt, long) == (5, 1, 1) and doubtful >= 3
     everything = asr(*command, "--min-confidence=0", "--keep=unspelt", "--keep=long")
     assert f"The table has {11 - missing}." in everything
+
+
+def test_spaces_and_punctuation_are_silent_tokens_but_spoken_signs_are_not():
+    tokenizer = Tokenizer.of_symbols(["\u2581", ",", "\u2581-", "'", "%", "a", "a."])
+    silent = Speller(tokenizer, TextConfig()).silent_tokens
+    assert [tokenizer.pieces[token] for token in silent] == ["<blk>", "\u2581", ",", "\u2581-"]

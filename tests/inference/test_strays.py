@@ -65,3 +65,9 @@ def test_a_voice_far_below_another_is_transcribed_and_aligned(trained):
     starts = np.cumsum([0, *(len(say(text)) / RATE for text in texts[:-1])])
     found = [line.start for line in recognizer.align(samples, texts, RATE)]
     assert found == pytest.approx(starts, abs=0.3)
+
+
+def test_a_word_that_a_noise_gate_has_cut_out_is_not_its_own_background():
+    whole = window_of("babble", 30)
+    window = whole._replace(samples=whole.samples[: RATE // 3])
+    assert split_strays(run_of(100, 0.6), window) == (run_of(100, 0.6), [])

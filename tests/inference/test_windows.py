@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.signal import iirpeak, lfilter
 
 from asr_core.inference.windows import cut_again, windows
 
@@ -120,3 +121,21 @@ def test_a_window_bridges_the_brief_pauses_of_one_voice_and_no_others():
     expected = np.array([(0, 5), (8, 13), (14, 17)])
     assert np.array([each.heard for each in found]) == pytest.approx(expected, abs=0.45)
     assert len(of_speech(cut(sound(*parts), 20))) == 5
+
+
+@pytest.mark.parametrize(("second", "cuts"), [(1, []), (1.6, [8])])
+def test_a_window_that_bridges_pauses_ends_where_a_voice_of_another_timbre_begins(second, cuts):
+    rate = 8000
+    random = np.random.default_rng(0)
+
+    def words(tract):
+        """Twenty vowels with a short gap after each, all equally loud."""
+        for _ in range(20):
+            formant = tract * random.uniform(500, 800)
+            vowel = lfilter(*iirpeak(formant, 3, rate), random.normal(size=rate // 5))
+            yield np.pad(0.1 * vowel / vowel.std(), (0, rate // 5))
+
+    samples = np.concatenate([*words(1), *words(second)])
+    samples = (samples + random.normal(0, 1e-4, len(samples))).astype(np.float32)
+    found = windows([samples], rate, 20, whole_if_short=False, bridges_pauses=True)
+    assert [each.start / rate for each in found] == pytest.approx([0, *cuts], abs=0.25)

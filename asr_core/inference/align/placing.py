@@ -129,9 +129,9 @@ class _Placed:
         self._path = path
         self._scripts = scripts
         self._frames = frames
-        # A frame without a letter should be silent. A space more or less is no fault.
+        # A frame without a letter should be silent. A space or a comma more or less is no fault.
         self._costs: Floats = np.concatenate(
-            [np.min([x.cost_of(token) for token in silent_tokens], axis=0) for x in timeline.scores]
+            [part.least_cost(np.isin(part.tokens, silent_tokens)) for part in timeline.scores]
         )
         is_speech = self._costs > 0
         wildcards.cover(scripts, frames, timeline, np.flatnonzero(is_speech), silent_tokens)
