@@ -17,7 +17,7 @@ from asr_core.inference.timeline import Timeline
 from asr_core.inference.words import drawn_out, rounded, timed
 from asr_core.tokenizer import UNKNOWN
 
-_MARGIN_SECONDS = 0.4
+_MARGIN_SECONDS = 0.35
 _NEARBY_SECONDS = 1.0  # speech so near a line, which no line accounts for, may be a part of it
 _LABEL_SECONDS = 2.0  # a label that is spoken comes so soon before the rest of its line
 _COST_SCALE = 4.0  # a confidence is exp(-cost / this)
