@@ -90,6 +90,7 @@ def _add_score(parser: argparse.ArgumentParser) -> None:
     add("--case", choices=("keep", "upper", "lower"), default="keep", help="to put all words in")
     add("--punctuation", choices=("keep", "remove"), default="keep", help="as text.punctuation")
     add("--language", help="a BCP 47 tag, such as tr, for the rules of case and punctuation")
+    add("--markers", choices=("keep", "remove"), help="(remove if REF is a manifest, else keep)")
     normalizers = ("whisper", "whisper-basic")
     add("--normalizer", choices=normalizers, help="Whisper's for English, or for other languages")
     add("--optional-words", action="store_true", help="a (word) may be left out, as in sclite -D")

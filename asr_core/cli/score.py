@@ -31,6 +31,7 @@ def score_files(
     language: str | None = None,
     punctuation: str = "keep",
     normalizer: str | None = None,
+    markers: str | None = None,
     optional_words: bool = False,
     audio_column: str | None = None,
     text_column: str | None = None,
@@ -43,14 +44,17 @@ def score_files(
     rules = Normalizer(case, punctuation, language, normalizer)
     columns = ReadOptions(audio_column=audio_column, text_column=text_column)
     sources = [Source(path, is_hypothesis=True) for path in systems]
+    references = Source(reference, options=columns)
+    if markers is None:  # A manifest is read as training reads it.
+        markers = "remove" if references.format == "manifest" and not optional_words else "keep"
     differences = Counter[tuple[int, int]]()
     with (
         closing(sqlite3.connect("")) as database,
         tempfile.TemporaryFile("w+", encoding="utf-8") as listing,
     ):
-        joined = Joined(database, Source(reference, options=columns), sources, speakers)
+        joined = Joined(database, references, sources, speakers)
         by = RATES[rate] if rate else rate_for(joined.references())
-        chooser = Chooser(by, rules, optional_words)
+        chooser = Chooser(by, rules, optional_words, removes_markers=markers == "remove")
         cards = [Scorecard(by) for _ in systems]
         mismatches = [Mismatch() for _ in systems]
         for utterance in joined:

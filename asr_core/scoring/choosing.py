@@ -12,8 +12,10 @@ from asr_core.scoring.network import Network, Token
 from asr_core.scoring.normalizing import Normalizer
 from asr_core.scoring.rates import Rate
 from asr_core.scoring.wording import Wording
+from asr_core.text import markers
 
 _MISSING = "no line in the hypotheses"
+_UNKNOWN_WORD = "<unk>"  # in a hypothesis it is a wrong word, and no marker
 _OPTIONAL_WORD = re.compile(r"(?<!\S)\((\S+)\)(?!\S)")
 
 
@@ -28,6 +30,7 @@ class Chooser:
     rate: Rate
     normalizer: Normalizer
     has_optional_words: bool = False
+    removes_markers: bool = False
 
     def transcripts(self, utterance: Utterance) -> list[Transcript]:
         return [self._transcript(utterance, each) for each in utterance.hypotheses]
@@ -36,6 +39,8 @@ class Chooser:
         normalize = partial(self.normalizer, language=utterance.language)
         problem = _MISSING if hypothesis is None else None
         sides = (utterance.reference, hypothesis or [])
+        if self.removes_markers:
+            sides = (_without_markers(sides[0]), _without_markers(sides[1], but=_UNKNOWN_WORD))
         texts = [self._only_text(side) for side in sides]
         if texts[0] is not None and texts[1] is not None:
             said = normalize(texts[0])
@@ -63,6 +68,15 @@ class Chooser:
             for word in normalize(stretch).split():
                 for place, unit in enumerate(self.rate.split(word)):
                     yield Token(unit, starts_a_word=place == 0, is_optional=number % 2 == 1)
+
+
+def _without_markers(wording: Wording, but: str | None = None) -> Wording:
+    def speech(text: str) -> str:
+        parts = markers.split(markers.without_html(text))
+        kept = [part for place, part in enumerate(parts) if place % 2 == 0 or part == but]
+        return markers.join_speech(kept)
+
+    return [speech(part) if isinstance(part, str) else part for part in wording]
 
 
 def _text_of(tokens: Iterable[Token]) -> str:

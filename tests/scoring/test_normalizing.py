@@ -85,3 +85,12 @@ def test_case_or_punctuation_on_one_side_alone_is_pointed_out(tmp_path):
     options = "--case lower --punctuation remove"
     assert options in asr("score", *paths)
     assert "Warning" not in asr("score", *paths, *options.split())
+
+
+def test_a_manifests_markers_are_no_words_but_an_unknown_word_that_is_heard_is_an_error(tmp_path):
+    texts = {
+        "ref_csv": "path,text\na.wav,[noise] GO <unk> (laughs)\n",
+        "hyp": "a\t[noise] GO <unk>",
+    }
+    assert counts(score(tmp_path, **texts)) == [1, 0, 0, 1]
+    assert counts(score(tmp_path, "--markers", "keep", **texts)) == [4, 0, 1, 0]
