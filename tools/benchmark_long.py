@@ -50,9 +50,10 @@ def main() -> None:
     parser.add_argument("--set", choices=("dev", "test"), default="dev")
     parser.add_argument("--utterances", type=int, default=32, help="the most to use (32)")
     parser.add_argument("--conditions", nargs="+", choices=names, default=names)
+    parser.add_argument("--seed", type=int, help="of the mix (0 for dev, and 1 for test)")
     arguments = parser.parse_args()
     halves = read_halves(arguments.corpus)
-    seed = list(halves).index(arguments.set)
+    seed = list(halves).index(arguments.set) if arguments.seed is None else arguments.seed
     utterances = halves.pop(arguments.set)[: arguments.utterances]
     (babblers,) = halves.values()
     recognizer = Recognizer(arguments.model)

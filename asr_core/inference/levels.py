@@ -12,6 +12,10 @@ from asr_core.audio import Samples
 SMOOTHED_STEPS = 5
 _STEP_SECONDS = 0.01
 _VOICE_HZ = 200.0, 2000.0  # here a voice stands out most from hum and hiss
+# The background's level, and the two between which it wavers, are these percentiles.
+_BACKGROUND_PERCENTILES = 10, 2, 15
+_WAVERINGS = 5.0  # a sound stands out if it is so many of those above the background,
+_STANDS_OUT_DB = 12.0  # or else by this much
 Decibels = NDArray[np.float64]
 Marks = NDArray[np.bool_]
 Span = tuple[int, int]
@@ -34,6 +38,12 @@ class Levels(NamedTuple):
         power = np.square(voice[: count * step]).reshape(count, -1).mean(axis=1)
         around = sliding_window_view(np.pad(power, SMOOTHED_STEPS // 2, "edge"), SMOOTHED_STEPS)
         return cls(step, _decibels(power), _decibels(around.mean(axis=1)))
+
+    @property
+    def foreground(self) -> float:
+        """The level above which a sound stands out from the background, however that wavers."""
+        background, low, high = np.percentile(self.smoothed, _BACKGROUND_PERCENTILES)
+        return float(background + min(_STANDS_OUT_DB, _WAVERINGS * (high - low)))
 
 
 def digital_silences(samples: Samples, least: float) -> list[Span]:

@@ -44,14 +44,15 @@ class Pause(NamedTuple):
     may_be_bridged: bool = False  # whether it is brief, and seems to have one voice on both sides
 
 
-def find_pauses(samples: Samples, rate: int, *, avoids_silence: bool, bridges: bool) -> list[Pause]:
+def find_pauses(
+    samples: Samples, rate: int, levels: Levels, *, avoids_silence: bool, bridges: bool
+) -> list[Pause]:
     """Find the pauses, and the places at which a much louder or quieter voice takes over.
 
     Args:
         avoids_silence: Digital silence is a pause even where the gap in the speech is short.
         bridges: The caller cuts only where it must, so a voice of another timbre counts as well.
     """
-    levels = Levels.of(samples, rate)
     silences = digital_silences(samples, _SCRAP * levels.step)
     if len(levels.raw) < _STEADY + SMOOTHED_STEPS:
         return [Pause(*silence) for silence in silences if avoids_silence]

@@ -12,14 +12,9 @@ from asr_core.inference.levels import Levels
 from asr_core.inference.windows import Window
 from asr_core.inference.words import Word
 
-_SURE = 0.9
+_SURE = 0.95
 _BEFORE_SECONDS = 0.05  # a word's sound reaches so far beyond its tokens
 _AFTER_SECONDS = 0.1
-# The background's level, and the two between which it wavers, are percentiles of a window's levels.
-_BACKGROUND_PERCENTILES = 10, 2, 15
-_WAVERINGS = 5.0  # a word stands out if it is so many of those above the background,
-_STANDS_OUT_DB = 12.0  # or else by this much
-_ONE_WORD_SECONDS = 0.5  # a shorter window, as a noise gate leaves, shows no background
 _LIKELY = 0.35
 _APART_SECONDS = 1.0
 _LONG_RUN_SECONDS = 3.0
@@ -27,25 +22,21 @@ _LONG_RUN_SECONDS = 3.0
 
 def split_strays(words: list[Word], window: Window) -> tuple[list[Word], list[Word]]:
     """Return the words of a window that stay, and the stray ones."""
-    if window.is_whole or all(word.confidence >= _SURE for word in words):
+    if window.foreground is None or all(word.confidence >= _SURE for word in words):
         return words, []
-    strays = _in_the_background(words, window)
+    strays = _in_the_background(words, window, window.foreground)
     strays |= _without_a_likely_word([word for word in words if word not in strays])
     return [word for word in words if word not in strays], [x for x in words if x in strays]
 
 
-def _in_the_background(words: list[Word], window: Window) -> set[Word]:
+def _in_the_background(words: list[Word], window: Window, foreground: float) -> set[Word]:
     """Find the unsure words whose sound is no louder than the background is now and then."""
-    if window.seconds < _ONE_WORD_SECONDS and not window.is_pause:
-        return set()
     levels = Levels.of(window.samples, window.rate).smoothed
-    background, low, high = np.percentile(levels, _BACKGROUND_PERCENTILES)
-    least = background + min(_STANDS_OUT_DB, _WAVERINGS * (high - low))
     times = np.linspace(*window.heard, len(levels), endpoint=False)
     found = set()
     for word in words:
         own = levels[(word.start - _BEFORE_SECONDS <= times) & (times < word.end + _AFTER_SECONDS)]
-        if word.confidence < _SURE and own.max(initial=-np.inf) < least:
+        if word.confidence < _SURE and own.max(initial=-np.inf) < foreground:
             found.add(word)
     return found
 

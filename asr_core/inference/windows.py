@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from asr_core.audio import Samples
-from asr_core.inference.levels import digital_silences, quietest
+from asr_core.inference.levels import Levels, digital_silences, quietest
 from asr_core.inference.pauses import Pause, find_pauses
 
 _CONTEXT_SECONDS = 2.0  # on each side of a cut in unbroken speech, and a fifth of a window at most
@@ -33,7 +33,7 @@ class Window(NamedTuple):
     samples: Samples  # what the model hears, which is nothing for digital silence
     rate: int
     is_pause: bool = False  # whether its level shows no speech
-    is_whole: bool = False  # whether it is a short recording, which is heard as an utterance
+    foreground: float | None = None  # of the `Levels` around it, unless it is a whole recording
 
     @property
     def seconds(self) -> float:
@@ -76,13 +76,16 @@ def windows(
         held = _filled(held, blocks, size + 1)
         is_upset = avoids_silence and digital_silences(held, _UPSETTING_SECONDS * rate)
         if 0 < len(held) <= size and not is_upset:
-            yield Window(0, len(held), 0, held, rate, is_whole=True)
+            yield Window(0, len(held), 0, held, rate)
             return
     base = start = first = 0  # `held` begins at `base`, from which the other two count
     reach = nearest = min(size, round(_NEAR_SECONDS * rate))
     while start < len(held := _filled(held, blocks, start + reach + sight)):
         seen = held[: start + reach + sight]
-        pauses = find_pauses(seen, rate, avoids_silence=avoids_silence, bridges=bridges_pauses)
+        levels = Levels.of(seen, rate)
+        pauses = find_pauses(
+            seen, rate, levels, avoids_silence=avoids_silence, bridges=bridges_pauses
+        )
         fresh = start + round(_SAME_CUT_SECONDS * rate)
         pauses = [pause for pause in pauses if pause.start < pause.end or pause.start > fresh]
         if bridges_pauses:
@@ -91,16 +94,23 @@ def windows(
         if cut.last > cut.end and reach < size:
             reach = min(size, 2 * reach)
             continue
-        speech_start = max(start, min(cut.first, cut.end))
-        speech_end = max(speech_start, min(cut.last, cut.end))
-        yield from _pause_windows(held[start:speech_start], base + start, rate)
-        if speech_start < speech_end:
-            speech = held[cut.first : cut.last].copy()
-            yield Window(base + speech_start, base + speech_end, base + cut.first, speech, rate)
-        yield from _pause_windows(held[speech_end : cut.end], base + speech_end, rate)
+        foreground = levels.foreground
+        for window in _windows_of(cut, held, start, base, rate):
+            yield window._replace(foreground=foreground)
         dropped = max(0, cut.end - max(context, sight))
         held, base, start, reach = held[dropped:], base + dropped, cut.end - dropped, nearest
         first = start - context if cut.last > cut.end else start
+
+
+def _windows_of(cut: _Cut, held: Samples, start: int, base: int, rate: int) -> Iterator[Window]:
+    """Yield the speech of a share, and the pauses on both sides. `held` begins at `base`."""
+    speech_start = max(start, min(cut.first, cut.end))
+    speech_end = max(speech_start, min(cut.last, cut.end))
+    yield from _pause_windows(held[start:speech_start], base + start, rate)
+    if speech_start < speech_end:
+        speech = held[cut.first : cut.last].copy()
+        yield Window(base + speech_start, base + speech_end, base + cut.first, speech, rate)
+    yield from _pause_windows(held[speech_end : cut.end], base + speech_end, rate)
 
 
 def _pause_windows(samples: Samples, start: int, rate: int) -> Iterator[Window]:
@@ -170,5 +180,6 @@ def cut_again(window: Window) -> Iterator[Window]:
         end = window.end if is_last else window.first + part.end
         if end > start:
             is_pause = window.is_pause or part.is_pause
-            yield Window(start, end, window.first + part.first, part.samples, part.rate, is_pause)
+            first = window.first + part.first
+            yield Window(start, end, first, part.samples, part.rate, is_pause, window.foreground)
             start = end

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from asr_core.inference import Recognizer, Word
+from asr_core.inference.levels import Levels
 from asr_core.inference.strays import split_strays
-from asr_core.inference.windows import Window
+from asr_core.inference.windows import Window, windows
 from tests.inference.beeping import RATE, say, sentences
 
 TIMES = np.arange(12 * RATE) / RATE
@@ -18,7 +19,8 @@ def window_of(background, voice_db):
         noise *= 10 ** (np.sin(2 * np.pi * 1.3 * TIMES) * np.sin(2 * np.pi * 0.4 * TIMES) / 5)
     voice = 10 ** (voice_db / 20) * np.sin(2 * np.pi * 500 * TIMES) * (abs(TIMES - 3) < 1)
     samples = (0.003 * (noise + voice)).astype(np.float32)
-    return Window(100 * RATE, 112 * RATE, 100 * RATE, samples, RATE)
+    foreground = Levels.of(samples, RATE).foreground
+    return Window(100 * RATE, 112 * RATE, 100 * RATE, samples, RATE, foreground=foreground)
 
 
 def run_of(start, *confidences):
@@ -29,12 +31,12 @@ def run_of(start, *confidences):
 @pytest.mark.parametrize(("background", "voice_db"), [("babble", 10), ("hiss", 0)])
 def test_unsure_words_stay_only_where_a_voice_stands_out_from_the_background(background, voice_db):
     said = run_of(102.2, 0.3, 0.2, 0.6, 0.3)
-    faint_but_sure = run_of(106, 0.9)
+    faint_but_sure = run_of(106, 0.97)
     made_up = run_of(108, 0.3, 0.6, 0.7, 0.2)
     window = window_of(background, voice_db)
     words = said + faint_but_sure + made_up
     assert split_strays(words, window) == (said + faint_but_sure, made_up)
-    assert split_strays(words, window._replace(is_whole=True)) == (words, [])
+    assert split_strays(words, window._replace(foreground=None)) == (words, [])
 
 
 def test_a_loud_word_by_itself_stays_unless_it_is_unlikely():
@@ -68,6 +70,6 @@ def test_a_voice_far_below_another_is_transcribed_and_aligned(trained):
 
 
 def test_a_word_that_a_noise_gate_has_cut_out_is_not_its_own_background():
-    whole = window_of("babble", 30)
-    window = whole._replace(samples=whole.samples[: RATE // 3])
-    assert split_strays(run_of(100, 0.6), window) == (run_of(100, 0.6), [])
+    samples = np.pad(window_of("babble", 30).samples[: RATE // 3], 15 * RATE)
+    (window,) = (each for each in windows([samples], RATE, 20) if each.seconds)
+    assert split_strays(run_of(15, 0.6), window) == (run_of(15, 0.6), [])
