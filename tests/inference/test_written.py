@@ -59,6 +59,12 @@ def test_short_stamps_and_lower_case_labels_are_known_by_recurring():
     assert read(lines) == expected
 
 
+def test_stamps_may_be_few_but_times_of_day_are_in_no_order():
+    assert read(["0:01 Yes.", *["Well."] * 20, "0:50 No.", "1:10 Go."])[-1] == (None, "Go.")
+    lines = ["See you at 10:30", "Or at 9:15", "11:00 is too late."]
+    assert read(lines) == [(None, line) for line in lines]
+
+
 def test_a_name_and_a_time_above_each_turn_are_a_label():
     lines = ["Mary Smith  0:05", "Yes.", "John  0:09", "No.", "Mary Smith  1:02:03", "Well."]
     speakers = ["Mary Smith", None, "John", None, "Mary Smith", None]

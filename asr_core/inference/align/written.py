@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Container, Iterable
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,7 +28,9 @@ _NAME = r"[\p{L}\p{N}][\w.'\u2019#-]*(?:,? [\w.'\u2019#-]+){0,3}"
 _BRACKETED_LABEL = regex.compile(rf"^\[({_NAME})\](?=\s*:)")
 _LABEL = regex.compile(rf"\**({_NAME})(?:\s*\([^()]{{1,40}}\))?\**\s*(?:\uff1a|:(?![\d/]))\**\s*")
 _LOWER_CASE_WORD = regex.compile(r" \p{Ll}")
-_LEAST_SHARE_OF_STAMPS = 0.25  # of the lines, for "10:30" to be no time of day
+# "10:30" is a time of day, unless so many lines have such a time, and so many of those rise.
+_LEAST_STAMPS = 3
+_LEAST_SHARE_RISING = 0.8
 
 
 class WrittenLine(NamedTuple):
@@ -81,14 +84,21 @@ def _parse(cues: list[Cue]) -> list[WrittenLine]:
 
 def _without_bare_stamps(texts: list[str]) -> list[str]:
     """Remove the times at either end of the lines, unless they may be times of day."""
-    stamped = sum(_BARE_STAMP.search(text) is not None for text in texts)
-    are_common = stamped > 1 and stamped >= _LEAST_SHARE_OF_STAMPS * len(texts)
+    times = [_seconds(stamp[0]) for stamp in map(_BARE_STAMP.search, texts) if stamp]
+    rising = sum(earlier <= later for earlier, later in pairwise(times))
+    are_stamps = len(times) >= _LEAST_STAMPS and rising >= _LEAST_SHARE_RISING * (len(times) - 1)
 
     def remove(stamp: regex.Match[str]) -> str:
         is_alone = stamp[0] == stamp.string
-        return "" if are_common or is_alone or _NO_TIME_OF_DAY.search(stamp[0]) else stamp[0]
+        return "" if are_stamps or is_alone or _NO_TIME_OF_DAY.search(stamp[0]) else stamp[0]
 
     return [_BARE_STAMP.sub(remove, text, count=1) for text in texts]
+
+
+def _seconds(stamp: str) -> int:
+    """Return the whole seconds of a stamp's first time."""
+    fields = regex.findall(r"\d+(?::\d\d){1,2}", stamp)[0].split(":")
+    return sum(int(field) * 60**place for place, field in enumerate(reversed(fields)))
 
 
 def _without_markers(text: str, recurring_tags: Container[str]) -> str:
