@@ -15,6 +15,7 @@ from asr_core.inference.words import Word
 _SURE = 0.95
 _BEFORE_SECONDS = 0.05  # a word's sound reaches so far beyond its tokens
 _AFTER_SECONDS = 0.1
+_OWN_BACKGROUND_SECONDS = 2.0  # a shorter window may hold nothing but a word
 _LIKELY = 0.35
 _APART_SECONDS = 1.0
 _LONG_RUN_SECONDS = 3.0
@@ -31,7 +32,10 @@ def split_strays(words: list[Word], window: Window) -> tuple[list[Word], list[Wo
 
 def _in_the_background(words: list[Word], window: Window, foreground: float) -> set[Word]:
     """Find the unsure words whose sound is no louder than the background is now and then."""
-    levels = Levels.of(window.samples, window.rate).smoothed
+    own_levels = Levels.of(window.samples, window.rate)
+    if window.seconds >= _OWN_BACKGROUND_SECONDS:  # which is louder where music has set in
+        foreground = max(foreground, own_levels.foreground)
+    levels = own_levels.smoothed
     times = np.linspace(*window.heard, len(levels), endpoint=False)
     found = set()
     for word in words:

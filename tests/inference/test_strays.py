@@ -73,3 +73,9 @@ def test_a_word_that_a_noise_gate_has_cut_out_is_not_its_own_background():
     samples = np.pad(window_of("babble", 30).samples[: RATE // 3], 15 * RATE)
     (window,) = (each for each in windows([samples], RATE, 20) if each.seconds)
     assert split_strays(run_of(15, 0.6), window) == (run_of(15, 0.6), [])
+
+
+def test_music_in_a_quiet_recording_is_its_own_background():
+    window = window_of("babble", 10)
+    window = window._replace(foreground=window.foreground - 30)
+    assert split_strays(run_of(108, 0.3, 0.6), window) == ([], run_of(108, 0.3, 0.6))
