@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypedDict
 
 import numpy as np
+import soundfile
 from numpy.typing import NDArray
 
 from asr_core import disk
@@ -38,6 +39,8 @@ def blaming_the_file() -> Iterator[None]:
     except Exception as error:
         if isinstance(error, OSError) or not is_fault_of_the_file(error):
             raise
+        if isinstance(error, soundfile.LibsndfileError):  # whose text names a file descriptor
+            raise Undecodable(error.error_string) from error
         raise Undecodable(f"its decoder has failed ({type(error).__name__}: {error})") from error
 
 

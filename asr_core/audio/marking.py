@@ -33,7 +33,7 @@ def survey(source: Source) -> tuple[Header, float | None] | Unreadable:
     found = _Findings()
     with source.open() as window:
         parts = joined_parts(window)
-    problem = "no samples"
+    problem = "Format not recognised, or it has no samples"  # FFmpeg also goes by the suffix.
     for span in parts:
         try:
             with ffmpeg.opened(Source(source.path, span), found.rate, found.channels) as decoder:

@@ -78,7 +78,7 @@ def test_without_a_folder_to_write_to_the_results_are_printed(trained, archive):
     rows = [line.split() for line in asr(*command, *two, "--format=ctm").splitlines()]
     assert [row[0] + row[4] for row in rows] == ["aDO", "aRE", "aMI", "é_1MI", "é_1DO"]
     assert asr(*command, two[1], "--format=vtt").startswith("WEBVTT\n\n00:00:00.")
-    assert asr(*command, two[1], "--times") == "a\t0.00\t2.50\tDO RE MI\n"
+    assert asr(*command, two[1], "--times") == "a\t0.00\t1.50\tDO RE MI\na\t1.50\t2.50\t\n"
     assert "--output" in asr(*command, *two, "--format=srt", expect=2)
     (archive / "empty").mkdir()
     printed = asr(*command, archive / "empty", two[1], expect=2)
