@@ -1,4 +1,4 @@
-"""AN4's utterances as one long recording, and counting errors, for `measure_uses.py`."""
+"""AN4's utterances as one long recording, and counting errors, for the benchmarks."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path

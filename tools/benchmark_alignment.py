@@ -16,8 +16,9 @@ from asr_core.inference.cleaning import MAX_MISFIT
 from asr_core.inference.table import as_csv
 from asr_core.inference.timeline import Timeline
 
+from an4_joined import RATE, Spoken
 from an4_tables import read_set
-from long_recordings import CONDITIONS, RATE, Spoken, mix, read_halves
+from long_recordings import CONDITIONS, mix, read_halves
 
 _TOLERANCE_SECONDS = 0.3
 _SPOILT_SHARE = 0.2

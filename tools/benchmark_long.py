@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from asr_core.inference import Recognizer, Word
 
-from an4_joined import wer
-from long_recordings import CONDITIONS, RATE, Mix, mix, read_halves
+from an4_joined import RATE, wer
+from long_recordings import CONDITIONS, Mix, mix, read_halves
 
 _POINTS = 1.5  # by which the whole recording may be worse,
 _SHARE = 0.1  # or else by this share

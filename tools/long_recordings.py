@@ -16,7 +16,8 @@ from asr_core.data import Utterance
 from asr_core.resources import RECIPES
 from asr_core.text import TextConfig
 
-RATE = 16_000
+from an4_joined import RATE, Spoken
+
 _SPEECH_DB = -26.0  # the louder speaker's level, below full scale
 _GAP_SECONDS = 0.0, 1.2
 _BREAK_SECONDS = 8.0, 30.0
@@ -48,12 +49,6 @@ CONDITIONS = [
     Condition("knocks", has_knocks=True),
     Condition("music", has_music=True),
 ]
-
-
-class Spoken(NamedTuple):
-    text: str
-    start: float  # in seconds
-    end: float
 
 
 class Mix(NamedTuple):

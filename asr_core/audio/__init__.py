@@ -3,7 +3,8 @@
 from asr_core.audio.header import Header, Route, Undecodable, Unreadable, is_fault_of_the_file
 from asr_core.audio.reading import blocks, claim, load_ffmpeg, read, survey
 from asr_core.audio.samples import Samples, Weights, mono, polarities, resample
-from asr_core.audio.source import SUFFIXES, Source
+from asr_core.audio.source import Source
+from asr_core.suffixes import SUFFIXES
 
 __all__ = [
     "SUFFIXES",

@@ -10,12 +10,6 @@ from typing import Any, NamedTuple
 
 from asr_core.audio import mpegts, ogg
 
-# Reading goes by a file's contents. These tell audio from other things where only a name is known.
-SUFFIXES = tuple(
-    f".{name}"
-    for name in "wav flac mp3 ogg oga opus m4a m4b aac webm mka mkv mp4 mov 3gp amr wma aif aiff "  # noqa: SIM905
-    "aifc caf au sph w64 wv mp2 ac3 gsm g722 avi ts".split()
-)
 EBML = b"\x1a\x45\xdf\xa3"  # how WebM and Matroska begin
 # How the formats begin whose decoders stop, or stumble, where a second file has been appended.
 _BEGINNINGS = [

@@ -140,7 +140,6 @@ def test_a_model_of_waveforms_runs_in_onnx_runtime_at_another_length(tmp_path, k
     assert log_probs == pytest.approx(expected, abs=1e-3) and lengths == [38]
 
 
-@pytest.mark.long
 def test_a_folder_for_transformers_is_exported_as_onnx(tmp_path):
     source = write_wav2vec2(tmp_path / "source", num_hidden_layers=1)
     asr("export", source, tmp_path / "out", "--format=onnx")

@@ -162,13 +162,19 @@ class _Placed:
             confidence = max(confidence, round(float(np.exp(-cost / _COST_SCALE)), 4))
         return Line(start, end, confidence, missing.text, drawn_out(words, end))
 
+    def _reach(self, first: int, end: int, seconds: float) -> tuple[float, float]:
+        """Return the times so many seconds around those frames, but within their windows."""
+        timeline = self._timeline
+        earliest = max(timeline.starts[first] - seconds, timeline.heard_around(first)[0])
+        latest = min(timeline.ends[end - 1] + seconds, timeline.heard_around(end - 1)[1])
+        return earliest, latest
+
     def _with_margins(self, first: int, end: int) -> tuple[float, float]:
         """Return a line's times. They reach halfway to other speech, and not into a pause."""
         timeline = self._timeline
         start = timeline.starts[first]
         stop = timeline.ends[end - 1]
-        earliest = max(start - _MARGIN_SECONDS, timeline.heard_around(first)[0])
-        latest = min(stop + _MARGIN_SECONDS, timeline.heard_around(end - 1)[1])
+        earliest, latest = self._reach(first, end, _MARGIN_SECONDS)
         before, after = self._speech.searchsorted([first, end])
         if before > 0:
             earliest = max(earliest, (timeline.ends[self._speech[before - 1]] + start) / 2)
@@ -179,8 +185,7 @@ class _Placed:
     def _with_surroundings(self, first: int, end: int) -> tuple[int, int]:
         """Widen a line's frames up to the other lines, so that a word that it lacks shows."""
         timeline = self._timeline
-        earliest = max(timeline.starts[first] - _NEARBY_SECONDS, timeline.heard_around(first)[0])
-        latest = min(timeline.ends[end - 1] + _NEARBY_SECONDS, timeline.heard_around(end - 1)[1])
+        earliest, latest = self._reach(first, end, _NEARBY_SECONDS)
         while first > 0 and not self._is_taken[first - 1] and timeline.ends[first - 1] > earliest:
             first -= 1
         while end < len(self._costs) and not self._is_taken[end] and timeline.starts[end] < latest:
