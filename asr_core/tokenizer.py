@@ -3,6 +3,7 @@
 import io
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 
 import sentencepiece
@@ -101,7 +102,7 @@ class Tokenizer:
     def scores(self) -> list[float]:
         return [self._processor.get_score(token) for token in range(len(self))]
 
-    @property
+    @cached_property
     def surfaces(self) -> list[str]:
         """The pieces, but empty for those that stand for no text, such as the blank."""
         is_control = self._processor.is_control
@@ -124,6 +125,42 @@ class Tokenizer:
 
     def decode(self, tokens: Sequence[int]) -> str:
         return " ".join(self._processor.decode(list(tokens)).split())
+
+
+class TextCodec(Tokenizer):
+    """A model family's own tokenizer, whose rules are not SentencePiece's.
+
+    A subclass implements `encode`, `decode` and `serialize`. Its ids keep the meaning of the first
+    three, so a foreign vocabulary is shifted by `FIRST_PIECE`.
+
+    Args:
+        pieces: The distinct text of each token from `FIRST_PIECE` on, with `WORD_START` for a
+            space. Word times, and the comparison of two vocabularies, go by these.
+    """
+
+    def __init__(self, pieces: Sequence[str]) -> None:
+        super().__init__(Tokenizer.of_symbols(pieces).model)
+
+    def encode(self, text: str) -> list[int]:
+        """Return the tokens of `text`, with `UNKNOWN` for what it cannot spell."""
+        raise NotImplementedError
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        """Return the text of `tokens`, with single spaces between its words."""
+        raise NotImplementedError
+
+    def serialize(self) -> bytes:
+        """Return all that it takes to build this again, which each checkpoint then holds.
+
+        `asr_core.models.saved_tokenizer` gives it back when the model is loaded.
+        """
+        raise NotImplementedError
+
+    def encode_all(self, texts: list[str]) -> list[list[int]]:
+        return [self.encode(text) for text in texts]
+
+    def split(self, text: str) -> list[str]:
+        return [self._processor.id_to_piece(token) for token in self.encode(text)]
 
 
 def frames_needed(tokens: Sequence[int]) -> int:

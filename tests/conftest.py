@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from asr_core import files
+from asr_core.storage import files
 
 pytest.register_assert_rewrite("tests.support")
 

@@ -18,11 +18,11 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "recipes" / "librispeech"))
 
+from asr_core.checkpoint import format as layout
 from asr_core.checkpoint import writer
-from asr_core.data.reader import Reader
+from asr_core.data.load.reader import Reader
 from asr_core.launcher import launch
 from asr_core.optim import Madam
-from asr_core.stored import format as layout
 from asr_core.trainer import Trainer
 
 import train as recipe

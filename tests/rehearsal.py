@@ -5,7 +5,7 @@ import inspect
 
 import hydra
 
-from asr_core.resources import CONF
+from asr_core.system.resources import CONF
 
 inspect.stack()  # maps each module to its file
 with hydra.initialize_config_dir(str(CONF), version_base="1.3"):

@@ -12,6 +12,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager, redirect_stderr, suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -20,9 +21,10 @@ import soundfile
 import torch
 from safetensors.torch import load_file
 
-from asr_core import files
 from asr_core.cli.__main__ import main
-from asr_core.processes import STOP_SIGNALS
+from asr_core.models import conformer
+from asr_core.storage import files
+from asr_core.system.processes import STOP_SIGNALS
 from tests.warm import Warm, compose_once, run_warm
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -325,6 +327,12 @@ def load_recipe(name):
     """A recipe's `train` module."""
     with _bare_names(ROOT / "recipes" / name):
         return __import__("train")
+
+
+def whole_loss(recipe, model, batch):
+    """The recipe's default loss, with the transducer's if the model has one."""
+    cfg = recipe.LossConfig()
+    return conformer.build_objective(cfg, partial(recipe.compute_loss, cfg), None)(model, batch)
 
 
 def write_wav2vec2(folder, kind="Wav2Vec2ForCTC", norm="group", **sizes):

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from asr_core import layers, losses
 from tests.support import ROOT
 
 
@@ -21,11 +22,12 @@ def test_the_import_check_catches_a_cycle_within_a_layer_and_an_import_that_goes
     package = shutil.copytree(ROOT / "asr_core", tmp_path / "asr_core")
     shutil.copy(ROOT / "pyproject.toml", tmp_path)
     planted = {"lm": "asr_core.lattices.fsa", "data": "asr_core.trainer.state, hydra"}
+    planted["evaluation"] = "asr_core.models.wav2vec2.model"
     for folder, names in planted.items():
         (package / folder / "planted.py").write_text(f"import {names}")
     command = [Path(sys.executable).with_name("lint-imports"), "--no-cache"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 1 and "3 kept, 3 broken" in done.stdout, done.stdout
+    assert done.returncode == 1 and "3 kept, 4 broken" in done.stdout, done.stdout
     assert re.search(r"\.lm -> \.lattices|\.lattices -> \.lm", done.stdout)
 
 
@@ -34,17 +36,32 @@ def test_recipes_use_the_public_modules_alone():
         "corpora",
         "data",
         "errors",
+        "features",
         "inference",
         "launcher",
         "layers",
         "losses",
+        "models",
         "optim",
         "tokenizer",
         "trainer",
     }
-    for path in (ROOT / "recipes").glob("*/*.py"):
+    for path in [*ROOT.glob("recipes/*/*.py"), *ROOT.glob("examples/*/*.py")]:
         for top, *rest in imports(path):
             assert top != "asr_core" or (rest[0] in public and len(rest) <= 2), path
+
+
+def test_the_library_takes_no_family_by_way_of_the_packages_that_show_them_to_recipes():
+    """import-linter would not see such an import, since the name is looked up when it runs."""
+    shown = {
+        (package.__name__, name)
+        for package in (layers, losses)
+        for name in package.__all__
+        if getattr(package, name).__module__.startswith("asr_core.models.")
+    }
+    assert ("asr_core.layers", "Wav2Vec2") in shown
+    for path in (ROOT / "asr_core").rglob("*.py"):
+        assert not shown & {(".".join(parts[:-1]), parts[-1]) for parts in imports(path)}, path
 
 
 def test_custom_ops_have_annotations_that_the_oldest_torch_reads():

@@ -5,9 +5,9 @@ import os
 import pytest
 import soundfile
 
-from asr_core import files, kept, locks
 from asr_core.corpora import ReadOptions, read_corpus
 from asr_core.data import DataConfig, prepare_set
+from asr_core.storage import cache, files, locks
 from asr_core.text import TextConfig
 from tests.corpora.support import table_of
 from tests.inference.beeping import RATE, say
@@ -31,8 +31,10 @@ def test_a_file_is_written_and_can_be_moved_aside(longest):
 @pytest.mark.parametrize("has_flock", [True, False])
 def test_a_folder_is_locked_made_and_replaced(longest, monkeypatch, has_flock):
     monkeypatch.setattr(locks.Lock, "_has_flock", lambda _: has_flock)
-    kept.make_once(longest, "a", lambda path: path.write_text("old"))
-    path = kept.make_once(longest, "a", lambda x: x.write_text("new"), is_current=lambda _: False)
+    cache.get_or_create(longest, "a", lambda path: path.write_text("old"))
+    path = cache.get_or_create(
+        longest, "a", lambda x: x.write_text("new"), is_current=lambda _: False
+    )
     assert path.read_text() == "new"
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import soundfile
 
-from asr_core.data.sets import find_training_set
+from asr_core.data.prepare.sets import find_training_set
 from tests.audio.encoding import encode
 from tests.audio.films import delayed, film, frames_until
 from tests.support import FIXTURES, ROOT, Run, assert_identical

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from asr_core.data import Utterance
-from asr_core.resources import RECIPES
+from asr_core.system.resources import RECIPES
 from asr_core.tokenizer import TextConfig
 
 

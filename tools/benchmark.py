@@ -24,14 +24,14 @@ from typing import Any, NamedTuple
 import torch
 from tqdm import tqdm
 
-from asr_core import processes
 from asr_core.distributed import rendezvous
 from asr_core.distributed.group import DistributedConfig, Group
 from asr_core.errors import Ended
 from asr_core.optim import precision
 from asr_core.records.journal import METRICS, read_records
 from asr_core.records.timing import PARTS
-from asr_core.tables import format_table
+from asr_core.system import processes
+from asr_core.system.tables import format_table
 
 import benchmark_loops as loops
 import made_up

@@ -11,10 +11,10 @@ import numpy as np
 from asr_core.data import Utterance
 from asr_core.inference import Alignment, Recognizer
 from asr_core.inference.align import align, read_transcript
+from asr_core.inference.align.cleaning import MAX_MISFIT
 from asr_core.inference.align.result import MIN_CONFIDENCE
-from asr_core.inference.cleaning import MAX_MISFIT
+from asr_core.inference.align.timeline import Timeline
 from asr_core.inference.table import as_csv
-from asr_core.inference.timeline import Timeline
 
 from an4_joined import RATE, Spoken
 from an4_tables import read_set

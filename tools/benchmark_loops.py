@@ -13,19 +13,20 @@ from omegaconf import OmegaConf
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from asr_core import cgroups
 from asr_core.batching.cost import Cost
 from asr_core.batching.sets import CPU_MICRO_BATCH_SECONDS, make_reader
 from asr_core.data import TrainingData
-from asr_core.data.loading import load
-from asr_core.data.plan import Plan, Position, Update
-from asr_core.data.workers import Workers, default_count
+from asr_core.data.load.loading import load
+from asr_core.data.load.plan import Plan, Position, Update
+from asr_core.data.load.workers import Workers, default_count
 from asr_core.distributed.group import DistributedConfig, Group
+from asr_core.features.extractor import build_extractor
 from asr_core.layers import Encoding
 from asr_core.optim import precision
 from asr_core.optim.build import build_optimizer
-from asr_core.resources import CONF, RECIPES
 from asr_core.run.memory import Memory, set_library_defaults
+from asr_core.system import cgroups
+from asr_core.system.resources import CONF, RECIPES
 from asr_core.tokenizer import SOS_EOS
 from asr_core.trainer import start_training
 
@@ -175,7 +176,9 @@ def _plain_loop(setup: Setup, *, is_ours: bool) -> Loop:
     device, speeds, cost = group.device, data.augmentation.speeds, Cost()
     chosen = precision.for_training(cfg.precision, None, group)
     plan = Plan(data.train, seed=cfg.seed, batch_seconds=setup.batch_seconds, speeds=speeds)
-    reader = make_reader(cfg, data.train, data.tokenizer, data.augmentation)
+    reader = make_reader(
+        cfg, data.train, build_extractor(cfg.features), data.tokenizer, data.augmentation
+    )
     if (count := cfg.data.num_workers) is None:
         count = default_count(device, cgroups.usable_cores(), setup.threads)
     workers = Workers([reader], count, cfg.distributed.timeout_seconds, device)

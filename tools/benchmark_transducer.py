@@ -20,8 +20,8 @@ import torch
 from torch import Tensor, nn
 
 from asr_core.kernels.transducer import Arcs, accelerated
-from asr_core.lattices.pruned import Grid, band_of, pruned_loss, simple_loss
-from asr_core.tables import format_table
+from asr_core.losses.pruned import Grid, band_of, pruned_loss, simple_loss
+from asr_core.system.tables import format_table
 
 ROOT = Path(__file__).resolve().parent.parent
 MOST_OF_UNPRUNED_MEMORY, MOST_OF_K2S_TIME = 0.2, 1.5

@@ -18,8 +18,9 @@ from typing import Any
 
 import torch
 
-from asr_core import __version__, cgroups
-from asr_core.tables import format_table
+from asr_core import __version__
+from asr_core.system import cgroups
+from asr_core.system.tables import format_table
 
 import benchmark
 import jobs

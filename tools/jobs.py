@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from asr_core.drill import jobs
-from asr_core.resources import RECIPES
+from asr_core.system.resources import RECIPES
 
 _started: list[subprocess.Popen[bytes]] = []
 _starting, _ended = threading.Lock(), threading.Event()

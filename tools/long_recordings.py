@@ -13,7 +13,7 @@ from scipy.signal import butter, lfilter
 
 from asr_core.audio import Samples
 from asr_core.data import Utterance
-from asr_core.resources import RECIPES
+from asr_core.system.resources import RECIPES
 from asr_core.text import TextConfig
 
 from an4_joined import RATE, Spoken

@@ -12,7 +12,7 @@ import numpy as np
 import psutil
 
 from asr_core.decoding.config import DecodeConfig
-from asr_core.decoding.language import Language
+from asr_core.decoding.language import LanguageResources
 from asr_core.tokenizer import TextConfig, Tokenizer
 
 LETTERS = list("ABCDEFGHIJKLMNOPQRSTUVWXYZ")
@@ -47,7 +47,7 @@ def open_model(path: Path, lexicon: str | None) -> None:
     tokenizer, process = Tokenizer.of_symbols(LETTERS), psutil.Process()
     config = DecodeConfig("prefix_beam", lm=str(path), lexicon=lexicon)
     before, started = process.memory_info().data, time.perf_counter()
-    words = Language(config, tokenizer, TextConfig()).words()
+    words = LanguageResources(config, tokenizer, TextConfig()).words()
     assert not words.is_by_characters and words.outlook("A") < 0 and words.ngram
     words.score(words.start, next(iter(words.ids)))
     seconds, own = time.perf_counter() - started, (process.memory_info().data - before) / 1e6

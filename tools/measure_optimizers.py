@@ -8,7 +8,7 @@ import torch
 
 from asr_core.optim import Madam
 from asr_core.run.memory import Memory
-from asr_core.tables import format_table
+from asr_core.system.tables import format_table
 
 from benchmark_loops import CLASSES, MODEL, recipe
 

@@ -22,7 +22,7 @@ from lhotse.shar import SharWriter
 from asr_core import audio
 from asr_core.corpora import ReadOptions, read_corpus
 from asr_core.data import DataConfig, Manifest, prepare_set
-from asr_core.tables import format_table
+from asr_core.system.tables import format_table
 from asr_core.tokenizer import TextConfig
 
 SEGMENTS, CUTS_IN_A_SHARD = 1000, 100

@@ -17,12 +17,12 @@ import numpy as np
 import psutil
 import soundfile
 
+from asr_core.checkpoint import format as layout
+from asr_core.data.load.plan import Plan
 from asr_core.data.manifest import Manifest
-from asr_core.data.plan import Plan
 from asr_core.drill.jobs import wait_for
-from asr_core.resources import RECIPES
-from asr_core.stored import format as layout
-from asr_core.tables import format_table
+from asr_core.system.resources import RECIPES
+from asr_core.system.tables import format_table
 
 from jobs import Job
 from made_up import realistic_seconds

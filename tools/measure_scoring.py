@@ -14,7 +14,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 from asr_core.cli.score import score_files
-from asr_core.tables import format_table
+from asr_core.system.tables import format_table
 
 _VOCABULARY = [f"W{number}" for number in range(5000)]
 _CHOICE = "{ OK / OKAY / @ }"

@@ -12,11 +12,13 @@ import soundfile
 import torch
 
 from asr_core.audio import Samples
-from asr_core.data.features import FeatureConfig, FeatureExtractor
+from asr_core.features.config import FeatureConfig
+from asr_core.features.extractor import build_extractor
+from asr_core.features.streaming import FeatureStream
 from asr_core.inference import Recognizer, Word, export_model, load_model
-from asr_core.inference.hearing import EncoderStream, FeatureStream
 from asr_core.inference.words import text_of
 from asr_core.layers.streaming import choose_chunks, chunking_of
+from asr_core.models.heads.streaming import EncoderStream
 
 from an4_joined import RATE, auc, counterparts, wer
 from an4_tables import read_set
@@ -40,7 +42,7 @@ def streamed(recognizer: Recognizer, parts: list[Samples]) -> list[Word]:
 def exactness(model: Path, chunk_ms: int, said: Said) -> None:
     loaded, extractor, random = (
         load_model(model),
-        FeatureExtractor(FeatureConfig()),
+        build_extractor(FeatureConfig()),
         np.random.default_rng(0),
     )
     choose_chunks(loaded, chunk_ms)

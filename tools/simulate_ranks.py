@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from asr_core.batching.cost import Cost
-from asr_core.data.plan import Plan, Position
-from asr_core.tables import format_table
+from asr_core.data.load.plan import Plan, Position
+from asr_core.system.tables import format_table
 
 from made_up import realistic_seconds
 

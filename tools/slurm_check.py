@@ -21,7 +21,7 @@ import slurm_cluster
 from safetensors.numpy import load_file
 from slurm_cluster import ask, wait_until
 
-from asr_core.resources import RECIPES
+from asr_core.system.resources import RECIPES
 
 import made_up
 

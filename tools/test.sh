@@ -11,7 +11,7 @@ ruff format --check .
 lint-imports --no-cache
 mypy asr_core tools/*.py setup.py
 mypy --package tools.campaign
-for recipe in recipes/*/; do  # one at a time, as their modules have the same names
+for recipe in recipes/*/ examples/*/; do  # one at a time, as their modules have the same names
   mypy "$recipe"*.py
 done
 # One more than two cores, since some tests wait for a timeout.

@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from asr_core import disk
 from asr_core.errors import Ended
-from asr_core.oom import is_out_of_memory
+from asr_core.storage import disk
+from asr_core.system.oom import is_out_of_memory
 
 _PREFIX = "accelerated-"
 

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from asr_core.accelerate.room import Room, slots
-from asr_core.data.batch import Examples
-from asr_core.data.front_end import Slots
+from asr_core.accelerate.front_end import Slots
+from asr_core.accelerate.static_shape import StaticShape, slots
+from asr_core.data.load.batch import Examples
 from asr_core.kernels import spans
 from asr_core.kernels.spans import Spans
 from asr_core.layers.packing import Compile, Packing
@@ -23,7 +23,7 @@ _Places = tuple[Tensor, Tensor]  # an index into flattened rows, and where it is
 class Layout:
     """`show` rewrites its tensors in one copy. The lengths are on the CPU, as in a `Batch`."""
 
-    def __init__(self, room: Room, seed: int, device: torch.device) -> None:
+    def __init__(self, room: StaticShape, seed: int, device: torch.device) -> None:
         self.room, self._seed, self._device = room, seed, device
         nothing = np.zeros(0, np.int64)
         self._sizes = [len(x) for x in self._describe(nothing, nothing, nothing, nothing, 0)]

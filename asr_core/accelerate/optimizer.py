@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from asr_core.accelerate.graphs import Work, recorder_for
-from asr_core.oom import is_out_of_memory
 from asr_core.optim import madam
 from asr_core.optim.madam import Madam
+from asr_core.system.oom import is_out_of_memory
 
 _MOST_FORMS = 8
 

@@ -6,13 +6,13 @@ from contextlib import contextmanager, nullcontext
 import torch
 
 from asr_core.accelerate.compiler import Compiler
+from asr_core.accelerate.front_end import FrontEnd
 from asr_core.accelerate.layout import Layout
-from asr_core.accelerate.room import Room
 from asr_core.accelerate.stages import Stages
-from asr_core.data.batch import Examples
-from asr_core.data.front_end import FrontEnd
-from asr_core.data.reader import Reader
-from asr_core.layers import SpeechModel
+from asr_core.accelerate.static_shape import StaticShape
+from asr_core.data.load.batch import Examples
+from asr_core.data.load.reader import Reader
+from asr_core.models.base import SpeechModel
 
 
 class PackedPath:
@@ -21,7 +21,7 @@ class PackedPath:
     def __init__(
         self,
         model: SpeechModel,
-        room: Room,
+        room: StaticShape,
         reader: Reader,
         compiler: Compiler,
         device: torch.device,

@@ -17,17 +17,17 @@ from torch.utils._pytree import tree_leaves
 from asr_core.accelerate.path import PackedPath
 from asr_core.accelerate.stages import or_unsupported
 from asr_core.accelerate.trials import Trial
-from asr_core.data.batch import Batch, Examples
-from asr_core.layers import SpeechModel
+from asr_core.data.load.batch import Batch, Examples
 from asr_core.layers.deferred import Deferred
 from asr_core.layers.packing import Unsupported
+from asr_core.layers.probing import PROBE_STEP
 from asr_core.layers.recompute import recomputing
-from asr_core.layers.speech_model import PROBE_STEP
 from asr_core.losses.loss import Objective
+from asr_core.models.base import SpeechModel
 from asr_core.optim.optimization import Optimization
 from asr_core.optim.precision import autocast
-from asr_core.randomness import seed_all
 from asr_core.seeds import derive_seed
+from asr_core.system.randomness import seed_all
 
 _TIMES_PLAIN_ERROR = 4
 _SLACK = {"fp32": 1e-3, "fp16": 5e-3, "bf16": 1e-2}

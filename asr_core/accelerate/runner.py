@@ -11,14 +11,14 @@ import torch
 from asr_core.accelerate.compiler import Compiler, check_machine
 from asr_core.accelerate.path import PackedPath
 from asr_core.accelerate.proof import Proof
-from asr_core.accelerate.room import Room, room_for
 from asr_core.accelerate.stages import check_model, or_unsupported
+from asr_core.accelerate.static_shape import StaticShape, shape_for
 from asr_core.accelerate.trials import Trial, draw_trials
 from asr_core.batching.batcher import Batcher
 from asr_core.batching.share import Share
-from asr_core.data.batch import Examples
-from asr_core.data.plan import Item, Plan, Position
-from asr_core.data.reader import Reader
+from asr_core.data.load.batch import Examples
+from asr_core.data.load.plan import Item, Plan, Position
+from asr_core.data.load.reader import Reader
 from asr_core.layers.packing import Unsupported
 from asr_core.run.incidents import Report
 from asr_core.run.memory import Memory
@@ -27,7 +27,7 @@ _SAMPLED_UPDATES, _SAMPLED_EPOCHS = 300, 3
 _MOST_RECORDINGS_IN_A_ROW = 4
 
 
-class NoRoom(Unsupported):
+class NoShapeFits(Unsupported):
     """Unlike the other causes, this one may pass."""
 
 
@@ -62,13 +62,13 @@ class Runner:
         report: Report,
     ) -> None:
         self.decoding, self.finding = decoding, ""
-        self.rooms: list[Room] = []  # the one in use, and then the smaller ones
+        self.rooms: list[StaticShape] = []  # the one in use, and then the smaller ones
         self.generation = 0  # rises whenever weights or gradients may have moved in memory
         self._proof, self._batcher, self._loader, self._plan = proof, batcher, batcher.loader, plan
         self._compiler, self._memory, self._report = compiler, memory, report
         self._path: PackedPath | None = None
         self._recordings_in_a_row = 0
-        self._full_room: Room | None = None
+        self._full_room: StaticShape | None = None
         self._most_seconds = 0.0  # by what the preflight has found
 
     def take_the_best_room(self, ranks: int) -> None:
@@ -79,7 +79,7 @@ class Runner:
             updates = islice(self._plan.updates_from(Position()), _SAMPLED_UPDATES)
             early = takewhile(lambda update: update.position.epoch < _SAMPLED_EPOCHS, updates)
             shares = (share for x in early for share in self._loader.cost.share_out(x.items, ranks))
-            self._full_room = room_for(shares, self._loader.reader)
+            self._full_room = shape_for(shares, self._loader.reader)
             self._most_seconds = min(self._batcher.max_seconds, self._batcher.budget.limit)
         rooms = self._full_room.ever_smaller(min(self._most_seconds, self._batcher.ceiling))
         if rooms[:1] != self.rooms[:1]:
@@ -111,7 +111,7 @@ class Runner:
     def _fits(self, work: Callable[[PackedPath], None]) -> bool:
         """If not, the room is given up."""
         if not self.rooms:
-            raise NoRoom("memory does not hold its smallest shape")
+            raise NoShapeFits("memory does not hold its smallest shape")
         try:
             error = self._batcher.failure(lambda: work(self._current_path()), with_margin=False)
         except Unsupported as unsupported:

@@ -20,10 +20,11 @@ from asr_core.errors import Ended
 from asr_core.kernels import transducer
 from asr_core.kernels.ctc import ctc
 from asr_core.kernels.spans import Spans
-from asr_core.layers import AttentionDecoder, ConvSubsampling, Encoding, SpeechModel, packing
+from asr_core.layers import AttentionDecoder, ConvSubsampling, Encoding, packing
 from asr_core.layers.deferred import Deferred, Deferring
 from asr_core.layers.packing import Unsupported
-from asr_core.oom import is_out_of_memory
+from asr_core.models.base import SpeechModel
+from asr_core.system.oom import is_out_of_memory
 
 _ROWS, _LOGITS, _LENGTHS = "rows", "logits", "lengths"
 

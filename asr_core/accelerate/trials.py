@@ -4,11 +4,11 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import NamedTuple
 
-from asr_core.accelerate.room import Room
+from asr_core.accelerate.static_shape import StaticShape
 from asr_core.batching.share import Loader
-from asr_core.data.batch import Examples
-from asr_core.data.plan import Item, Update
-from asr_core.layers import SpeechModel
+from asr_core.data.load.batch import Examples
+from asr_core.data.load.plan import Item, Update
+from asr_core.models.base import SpeechModel
 
 _SIZES = (2, 4, 3, 4)  # the first is only recorded, and the others must differ from it
 _MOST_UPDATES = 40
@@ -20,7 +20,7 @@ class Trial(NamedTuple):
 
 
 def draw_trials(
-    updates: Iterable[Update], loader: Loader, model: SpeechModel, room: Room
+    updates: Iterable[Update], loader: Loader, model: SpeechModel, room: StaticShape
 ) -> Iterator[Trial]:
     """Each is read when it is asked for. Utterances that training would set aside are left out."""
     # One of each update in turn, since an update's utterances are of much the same length.

@@ -4,7 +4,7 @@ from asr_core.audio.header import Header, Route, Undecodable, Unreadable, is_fau
 from asr_core.audio.reading import blocks, claim, load_ffmpeg, read, survey
 from asr_core.audio.samples import Samples, Weights, mono, polarities, resample
 from asr_core.audio.source import Source
-from asr_core.suffixes import SUFFIXES
+from asr_core.storage.suffixes import SUFFIXES
 
 __all__ = [
     "SUFFIXES",

@@ -10,12 +10,12 @@ import numpy as np
 import soundfile
 from numpy.typing import NDArray
 
-from asr_core import disk
 from asr_core.audio.edits import Edit, decoded_sample, edits_for
 from asr_core.audio.samples import Weights
 from asr_core.audio.source import Span
 from asr_core.errors import Ended
-from asr_core.oom import is_out_of_memory
+from asr_core.storage import disk
+from asr_core.system.oom import is_out_of_memory
 
 WARM_UP_SECONDS = 0.4  # a decoder that starts in the middle of a stream is wrong at first
 _LOWEST_RATE = 100

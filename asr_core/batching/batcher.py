@@ -12,15 +12,15 @@ import torch
 
 from asr_core.batching.budget import Budget
 from asr_core.batching.share import Loader, Share
-from asr_core.data.batch import Examples
-from asr_core.data.plan import Item, item_at
+from asr_core.data.load.batch import Examples
+from asr_core.data.load.plan import Item, item_at
 from asr_core.distributed.group import current_rank
 from asr_core.errors import Ended, Refused, Stopped
 from asr_core.layers.recompute import recomputing
-from asr_core.oom import is_onednn_failure, is_out_of_memory
 from asr_core.run.crashes import CrashLog
 from asr_core.run.incidents import Report
 from asr_core.run.memory import Memory
+from asr_core.system.oom import is_onednn_failure, is_out_of_memory
 
 _LONGEST_PAUSE = 4.0
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from asr_core.batching.cost import Cost
-from asr_core.data.plan import Item
+from asr_core.data.load.plan import Item
 
 _SHRINK = 0.7
 _GROW = 1.2

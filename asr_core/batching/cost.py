@@ -3,9 +3,9 @@
 import bisect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from asr_core.data.plan import Item
+from asr_core.data.load.plan import Item
 from asr_core.distributed.balance import least_loaded
-from asr_core.layers.speech_model import attention_cost
+from asr_core.models.base import attention_cost
 
 
 class Cost:

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 
 from asr_core.batching.batcher import Batcher
-from asr_core.data.plan import Item, item_at
+from asr_core.data.load.plan import Item, item_at
 from asr_core.distributed.group import current_rank
 from asr_core.errors import Refused
-from asr_core.oom import is_out_of_memory
 from asr_core.run.crashes import CrashLog
 from asr_core.run.history import PREFLIGHT
 from asr_core.run.incidents import Report
 from asr_core.run.memory import MB, Memory
+from asr_core.system.oom import is_out_of_memory
 
 log = logging.getLogger(__name__)
 _DEATHS_BEFORE_SKIPPING = 2
@@ -67,7 +67,7 @@ def preflight(
 
 def _room_for_features(batcher: Batcher, seconds: float, device: torch.device) -> torch.Tensor:
     """What only just fits would fail beside a share's real features, and a GPU's next share."""
-    loaded_bytes = 4 * math.prod(batcher.loader.reader.extractor.config.shape(seconds))
+    loaded_bytes = 4 * math.prod(batcher.loader.reader.extractor.shape(seconds))
     try:
         size = _MARGIN_BYTES + loaded_bytes * (1 if device.type == "cpu" else 2)
         return torch.empty(size, dtype=torch.uint8, device=device)

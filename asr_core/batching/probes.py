@@ -6,10 +6,11 @@ from functools import cache
 import numpy as np
 import torch
 
-from asr_core.data.batch import Example, Examples, pack
-from asr_core.data.plan import Item
-from asr_core.data.reader import Reader
-from asr_core.layers.speech_model import PROBE_STEP, SpeechModel
+from asr_core.data.load.batch import Example, Examples, pack
+from asr_core.data.load.plan import Item
+from asr_core.data.load.reader import Reader
+from asr_core.layers.probing import PROBE_STEP
+from asr_core.models.base import SpeechModel
 from asr_core.tokenizer import FIRST_PIECE, UNKNOWN
 
 
@@ -23,10 +24,11 @@ def make_probe(
     manifest = reader.manifest
 
     def example(item: Item) -> Example:
-        shape = reader.extractor.config.shape(item.seconds)
+        shape = reader.extractor.shape(item.seconds)
         count = tokens_of(item)
-        if model.has_ctc:
-            count = min(count, int(model.output_lengths(torch.tensor(shape[:1]))))
+        frames = int(model.output_lengths(torch.tensor(shape[:1])))
+        if model.frames_needed(torch.tensor([count]), torch.tensor([0])) > frames:
+            count = min(count, frames)
         noise = np.random.default_rng(0).standard_normal(shape, dtype=np.float32)
         tokens = [(UNKNOWN, FIRST_PIECE)[n % 2] for n in range(count)]
         # A real utterance's speaker and columns, which a loss may look up.

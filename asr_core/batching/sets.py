@@ -11,14 +11,14 @@ from asr_core.batching.probes import make_probe
 from asr_core.batching.share import Loader
 from asr_core.batching.tokens import TokenCounts
 from asr_core.config import RunConfig
-from asr_core.data.augment import Augmentation
-from asr_core.data.batch import Examples
-from asr_core.data.features import FeatureExtractor
+from asr_core.data.load.batch import Examples
+from asr_core.data.load.reader import Reader
+from asr_core.data.load.workers import Workers
 from asr_core.data.manifest import Manifest
-from asr_core.data.reader import Reader
-from asr_core.data.workers import Workers
 from asr_core.distributed.group import Group
-from asr_core.layers import SpeechModel
+from asr_core.features.augment import Augmentation
+from asr_core.features.extractor import FeatureExtractor
+from asr_core.models.base import SpeechModel
 from asr_core.run.crashes import CrashLog
 from asr_core.run.history import TRAINING, VALIDATION
 from asr_core.run.incidents import Report
@@ -30,9 +30,12 @@ Run = Callable[[Examples, int], object]  # does a step's work on a micro-batch; 
 
 
 def make_reader(
-    cfg: RunConfig, manifest: Manifest, tokenizer: Tokenizer | None, augmentation: Augmentation
+    cfg: RunConfig,
+    manifest: Manifest,
+    extractor: FeatureExtractor,
+    tokenizer: Tokenizer | None,
+    augmentation: Augmentation,
 ) -> Reader:
-    extractor = FeatureExtractor(cfg.features)
     return Reader(manifest, extractor, tokenizer, augmentation, cfg.seed, cfg.data.io_retry_seconds)
 
 

@@ -9,11 +9,11 @@ from typing import NamedTuple
 import torch
 
 from asr_core.batching.cost import Cost
-from asr_core.data.batch import Examples
-from asr_core.data.loading import Loaded, load
-from asr_core.data.plan import Item
-from asr_core.data.reader import Reader
-from asr_core.data.workers import WorkerLost, Workers, default_count
+from asr_core.data.load.batch import Examples
+from asr_core.data.load.loading import Loaded, load
+from asr_core.data.load.plan import Item
+from asr_core.data.load.reader import Reader
+from asr_core.data.load.workers import WorkerLost, Workers, default_count
 from asr_core.distributed.group import Group
 from asr_core.errors import Failed
 from asr_core.run.crashes import CrashLog

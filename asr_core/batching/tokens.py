@@ -3,8 +3,8 @@
 import math
 from functools import lru_cache
 
-from asr_core.data.plan import Item
-from asr_core.data.reader import Reader
+from asr_core.data.load.plan import Item
+from asr_core.data.load.reader import Reader
 
 _REMEMBERED = 1 << 14  # more than the updates that are planned ahead have
 

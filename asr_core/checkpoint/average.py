@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from asr_core import files
+from asr_core.checkpoint.format import CHECKSUMS, EMA, MODEL, Checkpoint, Contents, write_checkpoint
 from asr_core.checkpoint.publishing import public_attachments, public_state
+from asr_core.checkpoint.ranking import Ranking
+from asr_core.checkpoint.store import Store
 from asr_core.errors import Refused
-from asr_core.stored.format import CHECKSUMS, EMA, MODEL, Checkpoint, Contents, write_checkpoint
-from asr_core.stored.ranking import Ranking
-from asr_core.stored.store import Store
+from asr_core.storage import files
 
 
 def select(

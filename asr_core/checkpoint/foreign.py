@@ -14,10 +14,10 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from asr_core.checkpoint.pickles import SETTINGS, holds_code
 from asr_core.checkpoint.tensors import listed, model_tensors
 from asr_core.errors import Refused
-from asr_core.oom import is_out_of_memory
-from asr_core.stored.pickles import SETTINGS, holds_code
+from asr_core.system.oom import is_out_of_memory
 
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")  # from DistributedDataParallel and compile
 

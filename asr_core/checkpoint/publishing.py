@@ -7,8 +7,8 @@ from typing import Any
 
 import yaml
 
-from asr_core.resources import RECIPES
-from asr_core.stored.format import CONFIG, DESCRIPTION, TOKENIZER, Checkpoint
+from asr_core.checkpoint.format import CONFIG, DESCRIPTION, TOKENIZER, Checkpoint
+from asr_core.system.resources import RECIPES
 
 _STATE_KEYS = (
     "averaged",

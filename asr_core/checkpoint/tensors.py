@@ -7,13 +7,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from asr_core.checkpoint.format import (
+    DESCRIPTION,
+    DROP_OPTIMIZER,
+    EMA,
+    MODEL,
+    OPTIMIZER,
+    Checkpoint,
+)
 from asr_core.errors import Refused, require_choice
-from asr_core.stored.format import DESCRIPTION, DROP_OPTIMIZER, EMA, MODEL, OPTIMIZER, Checkpoint
 
 _OTHER_TASK = " To train its encoder for another task, use checkpoint.finetune_from_model."
 
 
-class Apart(NamedTuple):
+class SkippedParams(NamedTuple):
     """The parameters whose optimizer state this rank is not to load."""
 
     fresh: Collection[str] = ()
@@ -111,7 +118,7 @@ def load_optimizer(
     model: nn.Module,
     optimizer: torch.optim.Optimizer,
     name: str,
-    apart: Apart,
+    apart: SkippedParams,
 ) -> list[str]:
     """Fill the optimizer's allocated state; return the repairs, also those on other ranks."""
     is_madam = checkpoint.config["optim"]["name"] == "madam"

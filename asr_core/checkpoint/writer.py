@@ -8,12 +8,12 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from asr_core import cgroups, threads
 from asr_core.checkpoint.config import CheckpointConfig
+from asr_core.checkpoint.format import Contents, write_tensors
+from asr_core.checkpoint.store import Store
 from asr_core.errors import Failed
-from asr_core.oom import is_out_of_memory
-from asr_core.stored.format import Contents, write_tensors
-from asr_core.stored.store import Store
+from asr_core.system import cgroups, threads
+from asr_core.system.oom import is_out_of_memory
 
 
 class SaveFailed(Failed):

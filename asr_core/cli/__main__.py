@@ -8,8 +8,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from asr_core import __version__, disk
+from asr_core import __version__
 from asr_core.errors import Ended, require_linux
+from asr_core.storage import disk
 
 _MODELS = "an exp_dir, a checkpoint, an average, a transformers folder, or a name on the hub"
 

@@ -13,8 +13,8 @@ from asr_core.cli.listening import progress_bar, recognizer_for, sharing_the_cpu
 from asr_core.corpora import ReadOptions
 from asr_core.errors import require
 from asr_core.inference import Finding
-from asr_core.inference.cleaning import MAX_MISFIT
-from asr_core.tables import format_table
+from asr_core.inference.align.cleaning import MAX_MISFIT
+from asr_core.system.tables import format_table
 
 
 @sharing_the_cpu()

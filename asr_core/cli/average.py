@@ -3,11 +3,11 @@
 import sys
 from pathlib import Path
 
-from asr_core import files
 from asr_core.checkpoint import average
 from asr_core.checkpoint.publishing import describe_needed_paths
+from asr_core.checkpoint.store import open_checkpoint, passed_over
 from asr_core.errors import Refused, require
-from asr_core.stored.store import open_checkpoint, passed_over
+from asr_core.storage import files
 
 
 def average_checkpoints(

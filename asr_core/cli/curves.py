@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator, MaxNLocator
 
+from asr_core.checkpoint.ranking import Ranking
 from asr_core.records.journal import EVENTS, METRICS, read_records
-from asr_core.stored.ranking import Ranking
 
 _PANELS = {
     "loss": "loss per frame",

@@ -6,10 +6,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-from asr_core import files, processes
 from asr_core.cli.synthesis import PARTS, synthesise_corpus
 from asr_core.errors import Refused
-from asr_core.resources import RECIPES
+from asr_core.storage import files
+from asr_core.system import processes
+from asr_core.system.resources import RECIPES
 
 
 def run_demo(folder: Path, overrides: list[str]) -> int:

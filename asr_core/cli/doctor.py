@@ -11,10 +11,11 @@ import psutil
 import soundfile
 import torch
 
-from asr_core import __version__, cgroups
+from asr_core import __version__
 from asr_core.distributed.devices import select_device
 from asr_core.errors import Refused
 from asr_core.lattices.install import install_advice, k2_problem
+from asr_core.system import cgroups
 
 _PACKAGES = ("lhotse", "av", "hydra-core", "sentencepiece", "safetensors", "numpy", "transformers")
 _GB = 1e9

@@ -11,8 +11,8 @@ from typing import NoReturn
 
 from tqdm import tqdm
 
-from asr_core import processes
 from asr_core.errors import Failed, Refused, Stopped
+from asr_core.system import processes
 
 _SIGNALS = (*processes.STOP_SIGNALS, signal.SIGHUP)
 

@@ -4,14 +4,21 @@ import math
 from collections import deque
 from pathlib import Path
 
+from asr_core.checkpoint import other_folders
+from asr_core.checkpoint.format import (
+    CHECKSUMS,
+    MODEL,
+    OPTIMIZER,
+    STATE,
+    Checkpoint,
+    ImportedCheckpoint,
+)
+from asr_core.checkpoint.ranking import Ranking
+from asr_core.checkpoint.store import Store
 from asr_core.errors import Refused
+from asr_core.models.loading import open_imported
 from asr_core.records import status
 from asr_core.records.journal import EVENTS, METRICS, describe_incidents, read_records
-from asr_core.stored import other_folders
-from asr_core.stored.fairseq import FairseqFile, is_fairseq
-from asr_core.stored.format import CHECKSUMS, MODEL, OPTIMIZER, STATE, Checkpoint
-from asr_core.stored.ranking import Ranking
-from asr_core.stored.store import Store
 
 _RECENT_EVENTS = 15
 
@@ -23,8 +30,8 @@ def inspect_path(path: Path) -> None:
         _show_checkpoint(Checkpoint(path))
     elif any((path / name).exists() for name in ("checkpoints", "status.json", METRICS)):
         _show_run(path)
-    elif path.is_file() and is_fairseq(path, of_any_model=True):
-        _show_fairseq(FairseqFile(path))
+    elif imported := open_imported(path, of_any_model=True):
+        _show_imported(imported)
     else:
         raise Refused(
             f"{path} is neither a run nor a checkpoint. {other_folders.describe(path)} Give an "
@@ -70,13 +77,10 @@ def _show_checkpoint(checkpoint: Checkpoint) -> None:
         print(f"{name:<12} {value}")
 
 
-def _show_fairseq(file: FairseqFile) -> None:
-    config, weights = file.description["config"], file.shapes(MODEL)
-    print(
-        f"checkpoint   {file}, from fairseq\nstep         {file.step}\n"
-        f"model        {config['model_type']}: {config['num_hidden_layers']} layers of width "
-        f"{config['hidden_size']}, {sum(map(math.prod, weights.values())):,} values"
-    )
+def _show_imported(file: ImportedCheckpoint) -> None:
+    print(f"checkpoint   {file}, from {file.toolkit}")
+    print(f"step         {file.step}")
+    print(f"model        {file.describe_model()}")
     print(f"tokenizer    {f'{len(file.pieces)} tokens' if file.pieces else 'none'}")
     print(f"optimizer    {_entries(file) or 'no state'}\n\nIts settings, under our keys:")
     for key, value in sorted(file.options.items()):

@@ -6,9 +6,9 @@ import shlex
 import shutil
 from pathlib import Path
 
-from asr_core import files
 from asr_core.errors import Refused
-from asr_core.resources import RECIPES
+from asr_core.storage import files
+from asr_core.system.resources import RECIPES
 
 
 def copy_recipe(name: str, folder: Path) -> None:

@@ -10,9 +10,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from asr_core import __version__, files
+from asr_core import __version__
 from asr_core.errors import Refused
 from asr_core.lm.cache import ArpaFile
+from asr_core.storage import files
 from asr_core.text import TextConfig
 
 RECORD = ".transcribed.jsonl"

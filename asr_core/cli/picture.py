@@ -7,8 +7,8 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from asr_core import files
 from asr_core.errors import Refused
+from asr_core.storage import files
 
 _CREATOR = "asr-core's asr report"
 _MARKED_FORMATS = ("png", "svg", "pdf", "eps", "ps")  # matplotlib notes a creator in these

@@ -6,12 +6,12 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
+from asr_core.checkpoint.ranking import Ranking
 from asr_core.cli.curves import draw_curves
 from asr_core.cli.picture import choose_picture, save_picture
 from asr_core.cli.run_summary import Figure, RunSummary, summarize
 from asr_core.errors import Refused
-from asr_core.stored.ranking import Ranking
-from asr_core.tables import format_table
+from asr_core.system.tables import format_table
 
 _PLACES = ("exp_dir", "data.prepared_dir")  # these may follow the seed, and change no result
 _MOST_COLUMNS = 4  # with more settings that differ, they share one

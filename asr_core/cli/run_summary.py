@@ -8,16 +8,16 @@ from zipfile import BadZipFile
 
 import yaml
 
-from asr_core import files
+from asr_core.checkpoint.format import CONFIG, Checkpoint
+from asr_core.checkpoint.ranking import Ranking
+from asr_core.checkpoint.store import Store
+from asr_core.checkpoint.upgrade import read_config
 from asr_core.cli.curves import validation_scores
 from asr_core.config import flatten
 from asr_core.evaluation.code import model_code_digest
 from asr_core.records import status
 from asr_core.records.journal import EVENTS, count_incidents, read_records
-from asr_core.stored.format import CONFIG, Checkpoint
-from asr_core.stored.ranking import Ranking
-from asr_core.stored.store import Store
-from asr_core.stored.upgrade import read_config
+from asr_core.storage import files
 
 # These stand among the settings, so that they get columns and separate seeds as those do.
 CODE = "model code"

@@ -6,8 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from asr_core import processes
 from asr_core.errors import Refused, Stopped
+from asr_core.system import processes
 
 _PARTS_OF_DECODING = ("lm", "lexicon", "graph")
 _USAGE = """Usage: run.sh [--stage N] [--stop-stage M] [overrides]

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from scipy.signal import resample_poly
 from tqdm import tqdm
 
-from asr_core import files
 from asr_core.errors import Failed, Refused
+from asr_core.storage import files
 
 # Each part's voices, and how many utterances each speaks. No voice is in two parts.
 PARTS = {

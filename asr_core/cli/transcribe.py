@@ -9,14 +9,14 @@ from typing import Any
 
 from tqdm import tqdm
 
-from asr_core import disk, files
 from asr_core.cli.listening import progress_bar, recognizer_for, sharing_the_cpu
 from asr_core.cli.outputs import Outputs, output_names
 from asr_core.corpora.folder import recordings_in
 from asr_core.errors import Refused
 from asr_core.inference import Recognizer, Transcript
-from asr_core.inference.loading import find_model
 from asr_core.inference.transcript import ctm_name
+from asr_core.models.loading import find_model
+from asr_core.storage import disk, files
 
 
 class _Failures:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from asr_core.corpora.entry import Entry
 from asr_core.errors import Refused
-from asr_core.lines import numbered_lines, read_lines
+from asr_core.storage.lines import numbered_lines, read_lines
 
 # A file and its samples. Those are taken from the audio, so a spreadsheet may have restyled them.
 _ROW = re.compile(r'("?)([^\t]+)\1 *\t+ *"?\d[\d\s.,Ee+]*"?')

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from asr_core.corpora.entry import Entry
 from asr_core.errors import Refused
-from asr_core.suffixes import SUFFIXES
+from asr_core.storage.suffixes import SUFFIXES
 
 
 def recordings_in(

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from asr_core.corpora.entry import Entry, length, seconds, side_of
 from asr_core.errors import Refused
-from asr_core.keyed_lines import keyed_rows, load_table
+from asr_core.storage.keyed_lines import keyed_rows, load_table
 
 FILES = ("wav.scp", "text", "segments", "utt2spk")
 SIDES = "reco2file_and_channel"

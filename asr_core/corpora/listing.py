@@ -11,7 +11,6 @@ from functools import cached_property, lru_cache, partial
 from itertools import islice
 from pathlib import Path
 
-from asr_core import files
 from asr_core.corpora import formats
 from asr_core.corpora.entry import NOTE, AudioAlone, Entry, ReadOptions
 from asr_core.corpora.folder import recordings_in
@@ -20,6 +19,7 @@ from asr_core.corpora.paths import choose_base, locate
 from asr_core.corpora.spans import settle_span, stated_seconds
 from asr_core.corpora.utterance import LeftOut, Listing, Place, Utterance, features_file
 from asr_core.errors import Refused
+from asr_core.storage import files
 from asr_core.text import TextConfig
 from asr_core.text.markers import recurring_tags
 

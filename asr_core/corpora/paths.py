@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
 
-from asr_core.suffixes import SUFFIXES
+from asr_core.storage.suffixes import SUFFIXES
 
 
 def choose_base(manifest: Path, audio_dir: str | None, names: Iterable[str]) -> Path:

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from asr_core.errors import Refused
-from asr_core.lines import opened, read_lines, read_text
+from asr_core.storage.lines import opened, read_lines, read_text
 
 Record = dict[str, Any]
 _JSON, _YAML = {".json", ".jsonl"}, {".yaml", ".yml"}

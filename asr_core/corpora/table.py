@@ -14,8 +14,8 @@ from asr_core.corpora.entry import NOTE, AudioAlone, Entry, ReadOptions
 from asr_core.corpora.numbers import Channels, Times
 from asr_core.corpora.spans import read_span
 from asr_core.errors import Refused
-from asr_core.lines import numbered_lines
-from asr_core.suffixes import SUFFIXES
+from asr_core.storage.lines import numbered_lines
+from asr_core.storage.suffixes import SUFFIXES
 
 _NEEDED = ("audio", "text")
 _DELIMITERS = "\t;,|"

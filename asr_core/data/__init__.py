@@ -1,22 +1,22 @@
 """From a corpus to batches: manifests, the plan, features and loading."""
 
 from asr_core.corpora.utterance import Listing, Utterance
-from asr_core.data.augment import Augmentation, SpecAugmentConfig
-from asr_core.data.batch import Batch
 from asr_core.data.config import DataConfig
-from asr_core.data.download import download_folder, fetch_archive, missing_corpus
+from asr_core.data.load.batch import Batch
+from asr_core.data.load.noise import NoiseMixer
+from asr_core.data.load.views import TwoViews, for_two_views
 from asr_core.data.manifest import Manifest
-from asr_core.data.noise import NoiseMixer
-from asr_core.data.overlap import find_overlap, warn_of_overlap
-from asr_core.data.prepare import (
+from asr_core.data.prepare.download import download_folder, fetch_archive, missing_corpus
+from asr_core.data.prepare.overlap import find_overlap, warn_of_overlap
+from asr_core.data.prepare.preparation import (
     TrainingData,
     prepare_set,
     prepare_training,
     warn_of_characters,
 )
-from asr_core.data.untranscribed import prepare_untranscribed
-from asr_core.data.views import TwoViews, for_two_views
-from asr_core.lines import read_lines
+from asr_core.data.prepare.untranscribed import prepare_untranscribed
+from asr_core.features.augment import Augmentation, SpecAugmentConfig
+from asr_core.storage.lines import read_lines
 
 __all__ = [
     "Augmentation",

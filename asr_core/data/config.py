@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from asr_core.data.augment import SpecAugmentConfig
 from asr_core.errors import require, require_not_negative, require_positive
+from asr_core.features.augment import SpecAugmentConfig
 
 
 @dataclass

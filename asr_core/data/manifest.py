@@ -17,10 +17,10 @@ import numpy as np
 from lhotse.cut.data import DataCut
 from numpy.lib import format as npy
 
-from asr_core import files
 from asr_core.data.cuts import Cut, file_of, files_of, place_of
 from asr_core.data.sources import to_lhotse
 from asr_core.errors import Stopped
+from asr_core.storage import files
 
 VERSION = 3  # `upgrade.py` says how the earlier ones differ
 CUTS, INFO, LEFT_OUT = "cuts.jsonl", "info.json", "left_out.tsv"

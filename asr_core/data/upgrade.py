@@ -26,19 +26,22 @@ from typing import Any
 
 import yaml
 
-from asr_core import audio, files
+from asr_core import audio
 from asr_core.audio import Header, Source, Unreadable, mpegts
 from asr_core.audio.source import joined_parts
-from asr_core.data import manifest, pins, plan, review
+from asr_core.checkpoint.format import CONFIG, DESCRIPTION, Checkpoint
+from asr_core.data import manifest
 from asr_core.data.cuts import DOWNMIX, Cut, file_of, needs_ffmpeg, place_of, routes_of
+from asr_core.data.load import plan
+from asr_core.data.load.noise import NoiseMixer
 from asr_core.data.manifest import CUTS, INFO, LEFT_OUT, Manifest, about
-from asr_core.data.noise import NoiseMixer
-from asr_core.data.pins import Begun, Pin
-from asr_core.data.prepare import TrainingData
-from asr_core.data.sets import pin_by_fingerprint
+from asr_core.data.prepare import dataset_records, review
+from asr_core.data.prepare.dataset_records import DatasetRecord, InitialDatasets
+from asr_core.data.prepare.preparation import TrainingData
+from asr_core.data.prepare.sets import record_by_fingerprint
 from asr_core.data.sources import decoded, to_lhotse
 from asr_core.scoring.rates import WER, rate_for
-from asr_core.stored.format import CONFIG, DESCRIPTION, Checkpoint
+from asr_core.storage import files
 
 # If a set differs and so does one of these settings, the user has asked for other data.
 _CHOICES = ("min_seconds", "max_seconds", "dev_fraction", "audio_column", "text_column")
@@ -62,18 +65,20 @@ def read_plan(checkpoint: Checkpoint) -> dict[str, Any]:
     return unset | dict(checkpoint.state["plan"]) | {"version": plan.VERSION}
 
 
-def read_begun(
+def read_initial_datasets(
     checkpoint: Checkpoint, exp_dir: Path, prepared_dir: Path, resets: Collection[str]
-) -> Begun:
+) -> InitialDatasets:
     """Return what is known of the sets that the checkpoint's run began with."""
     fingerprint = checkpoint.state["plan"]["fingerprint"]
     if _is_current(checkpoint):
-        found = (pins.read_pins(home, fingerprint) for home in _homes(checkpoint, exp_dir))
+        found = (
+            dataset_records.read_records(home, fingerprint) for home in _homes(checkpoint, exp_dir)
+        )
         known = next(filter(None, found), {})
     else:
         known = _ReleasedRun(checkpoint, exp_dir, prepared_dir).pins
     keeps_train = "reset_dataloader" not in resets
-    return Begun(fingerprint, known, keeps_train, keeps_dev="reset_meters" not in resets)
+    return InitialDatasets(fingerprint, known, keeps_train, keeps_dev="reset_meters" not in resets)
 
 
 def find_corrections(
@@ -136,12 +141,12 @@ class _ReleasedRun:
         return bool(stored["data"].get("text_rules", 1) == 1)
 
     @property
-    def pins(self) -> dict[str, Pin]:
+    def pins(self) -> dict[str, DatasetRecord]:
         found = {
-            name: Pin(each["fingerprint"], each["listed"], each["unreadable"])
+            name: DatasetRecord(each["fingerprint"], each["listed"], each["unreadable"])
             for name, each in self._record.items()
         }
-        if not found and (pin := pin_by_fingerprint(self.prepared_dir, self._fingerprint)):
+        if not found and (pin := record_by_fingerprint(self.prepared_dir, self._fingerprint)):
             found["train"] = pin
         return {
             name: _of_version_1(pin) if self._version(name) == 1 else pin
@@ -183,7 +188,10 @@ class _ReleasedRun:
     @cached_property
     def _record(self) -> dict[str, dict[str, Any]]:
         """0.9.0 kept a run's pins under the bare fingerprint. Today's entries go beside them."""
-        records = (pins.read_record(home) or {} for home in _homes(self.checkpoint, self.exp_dir))
+        records = (
+            dataset_records.read_record(home) or {}
+            for home in _homes(self.checkpoint, self.exp_dir)
+        )
         return next(filter(None, (each.get(self._fingerprint) for each in records)), {})
 
     def _version(self, name: str) -> int:
@@ -285,13 +293,13 @@ class _ReleasedRun:
         return not before or _count_entries(data.dev) + gained in before
 
 
-def _of_version_1(pin: Pin) -> Pin:
+def _of_version_1(pin: DatasetRecord) -> DatasetRecord:
     unreadable = {
         name: reason
         for name, reason in pin.unreadable.items()
         if any(fault in reason for fault in _FAULTS_OF_THE_FILE)
     }
-    return Pin(pin.fingerprint, pin.listed, unreadable, is_decoded=False)
+    return DatasetRecord(pin.fingerprint, pin.listed, unreadable, is_decoded=False)
 
 
 def _sets_of_the_list(data: TrainingData) -> list[Manifest]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from asr_core.corpora.cells import split_cells
 from asr_core.errors import Refused
-from asr_core.lines import numbered_lines
+from asr_core.storage.lines import numbered_lines
 from asr_core.tokenizer import WORD_START
 
 log = logging.getLogger(__name__)

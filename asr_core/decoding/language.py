@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import load, save
 
-from asr_core import __version__, files, kept
+from asr_core import __version__
 from asr_core.data.manifest import Manifest
 from asr_core.decoding.config import DecodeConfig
 from asr_core.errors import Refused
@@ -18,13 +18,14 @@ from asr_core.lm.cache import ArpaFile
 from asr_core.lm.kneser_ney import estimate
 from asr_core.lm.ngram import NGram
 from asr_core.lm.words import WordModel, read_word_list, spell
+from asr_core.storage import cache, files
 from asr_core.text.scripts import lacks_word_spaces, split_mixed
 from asr_core.tokenizer import TextConfig, Tokenizer
 
 log = logging.getLogger(__name__)
 
 
-class Language:
+class LanguageResources:
     """Each part is made when it is first needed. With a `folder`, it is kept there for later."""
 
     def __init__(
@@ -133,7 +134,7 @@ class Language:
     def _kept(self, key: str, name: str, write: Callable[[Path], object]) -> Path:
         assert self._folder is not None
         files.make_folder(self._folder, "data.prepared_dir")
-        path = kept.make_once(self._folder / key, name, write)
+        path = cache.get_or_create(self._folder / key, name, write)
         log.info(f"Using {path}")
         return path
 

@@ -13,13 +13,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from asr_core import cgroups
 from asr_core.distributed import native, rendezvous
 from asr_core.distributed.devices import select_device as select_device
 from asr_core.distributed.members import Member, require_one_job
 from asr_core.distributed.roll_call import RollCall
 from asr_core.errors import BY_STATUS, Ended, Failed, Stopped, require_positive
-from asr_core.oom import is_out_of_memory
+from asr_core.system import cgroups
+from asr_core.system.oom import is_out_of_memory
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

@@ -13,8 +13,8 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Generic, TypeVar
 
-from asr_core import threads
 from asr_core.errors import Failed
+from asr_core.system import threads
 
 T = TypeVar("T")
 _left_behind: list[threading.Thread] = []

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from asr_core import threads
 from asr_core.distributed.group import Group
+from asr_core.system import threads
 
 _BEAT_SECONDS = 0.5
 _HELD_UP, _FINE = b"!", b"."  # a heartbeat's last byte: has one collective outlasted the timeout?

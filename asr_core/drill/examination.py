@@ -11,13 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from asr_core.batching.share import Loader
-from asr_core.data.batch import Batch, Examples
-from asr_core.data.plan import item_at
+from asr_core.data.load.batch import Batch, Examples
+from asr_core.data.load.plan import item_at
 from asr_core.drill.comparison import relative_gap
 from asr_core.drill.notes import numbers_in, sketch
 from asr_core.drill.steadying import hookable
 from asr_core.errors import Refused
-from asr_core.layers import SpeechModel
+from asr_core.models.base import SpeechModel
 from asr_core.trainer.backward import Backward
 
 _SAME, _ROUNDING, _CHANCE = 1e-6, 1e-4, 0.25

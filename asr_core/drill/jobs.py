@@ -12,10 +12,10 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from asr_core.checkpoint.format import OPTIMIZER, Checkpoint
+from asr_core.checkpoint.store import Store
 from asr_core.records.journal import EVENTS, METRICS, read_records
 from asr_core.records.status import read_status
-from asr_core.stored.format import OPTIMIZER, Checkpoint
-from asr_core.stored.store import Store
 
 
 class Process(Protocol):

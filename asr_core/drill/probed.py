@@ -14,15 +14,16 @@ from functools import partial, reduce
 from pathlib import Path
 from typing import Any
 
-from asr_core import files, processes
 from asr_core.config import RunConfig
 from asr_core.drill import probes
 from asr_core.drill.orders import SAVE_EVERY, UPDATES, VALIDATE_EVERY, Orders
 from asr_core.drill.patching import around
 from asr_core.errors import Refused
 from asr_core.launcher import settings, task
+from asr_core.models.loading import open_model
 from asr_core.records import status
-from asr_core.stored.store import open_model
+from asr_core.storage import files
+from asr_core.system import processes
 
 _BRIEF = {
     "train.max_epochs": None,

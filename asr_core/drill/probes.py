@@ -21,26 +21,26 @@ from torch import Tensor, nn
 
 from asr_core.batching.batcher import Batcher
 from asr_core.batching.sets import Batchers
+from asr_core.checkpoint import format as layout
 from asr_core.config import RunConfig
-from asr_core.data.batch import Examples
 from asr_core.data.cuts import Cut
+from asr_core.data.load.batch import Examples
+from asr_core.data.load.plan import Update
+from asr_core.data.load.workers import Workers
 from asr_core.data.manifest import Manifest
-from asr_core.data.plan import Update
-from asr_core.data.prepare import TrainingData
-from asr_core.data.workers import Workers
+from asr_core.data.prepare.preparation import TrainingData
 from asr_core.distributed.group import Group, current_rank
 from asr_core.drill import examination, steadying
 from asr_core.drill.notes import Notes, numbers_in, sketch
 from asr_core.drill.orders import DEV_UTTERANCES, UPDATES, Orders
 from asr_core.drill.patching import after, around
 from asr_core.errors import Refused, Stopped
-from asr_core.evaluation.validation import Measure
+from asr_core.evaluation.validation import ValidationStep
 from asr_core.layers import packing
 from asr_core.optim.optimization import Optimization
 from asr_core.records import status
 from asr_core.run.incidents import Incidents
 from asr_core.run.memory import MB, Memory
-from asr_core.stored import format as layout
 from asr_core.trainer import start
 from asr_core.trainer.backward import Accumulation, Backward
 from asr_core.trainer.extra_state import ExtraState
@@ -104,7 +104,7 @@ class _Probes:
         around(Backward, "backward", self._backward)
         around(Optimization, "step", self._optimizer_step)
         around(Incidents, "report", self._report)
-        after(Measure, "__call__", lambda *_: self._strike("validation"))
+        after(ValidationStep, "__call__", lambda *_: self._strike("validation"))
         around(layout, "save_file", self._save_file)
 
     def _claim(self, claim: Callable[..., Any], exp_dir: Path, *rest: Any) -> Any:

@@ -3,7 +3,7 @@
 import textwrap
 
 from asr_core.drill.trials import FAILED, HELD, NOT_TRIED, Drill, Result
-from asr_core.tables import format_table
+from asr_core.system.tables import format_table
 
 _WIDTH = 100
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from asr_core.data.batch import Examples
+from asr_core.data.load.batch import Examples
 from asr_core.drill.patching import around
 from asr_core.trainer.backward import Backward
 

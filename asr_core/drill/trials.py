@@ -12,7 +12,7 @@ from typing import Any
 
 import psutil
 
-from asr_core import processes
+from asr_core.checkpoint.format import MODEL
 from asr_core.drill import damage
 from asr_core.drill.causes import Spread, first_departure
 from asr_core.drill.comparison import Level, Tolerance, compare
@@ -20,7 +20,7 @@ from asr_core.drill.examination import Findings
 from asr_core.drill.probed_job import ProbedJob
 from asr_core.errors import Failed, Refused, Stopped
 from asr_core.run.memory import MB
-from asr_core.stored.format import MODEL
+from asr_core.system import processes
 
 HELD, FAILED, NOT_TRIED = "held", "FAILED", "not tried"
 _EXACT_DEVICES = ("cpu",)

@@ -4,13 +4,13 @@ import logging
 from dataclasses import asdict
 from pathlib import Path
 
-from asr_core import files
 from asr_core.checkpoint import average
+from asr_core.checkpoint.format import Checkpoint
+from asr_core.checkpoint.store import open_checkpoint, warn_of_damage
 from asr_core.checkpoint.tensors import listed
 from asr_core.config import RunConfig, differences
 from asr_core.errors import Refused
-from asr_core.stored.format import Checkpoint
-from asr_core.stored.store import open_checkpoint, warn_of_damage
+from asr_core.storage import files
 
 log = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ from functools import cache
 from pathlib import Path
 
 import asr_core
-from asr_core.checkpoint.sameness import syntax_of
-from asr_core.checkpoint.source import with_neighbours
+from asr_core.models.compatibility import syntax_of
+from asr_core.models.source import with_neighbours
 
 
 def model_code_digest(attachments: dict[str, bytes]) -> str:

@@ -8,19 +8,16 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from asr_core import processes
 from asr_core.batching.sets import Batchers, make_reader
 from asr_core.batching.share import start_workers
-from asr_core.checkpoint.sameness import require_as_trained
-from asr_core.checkpoint.source import source_files
+from asr_core.checkpoint.format import DESCRIPTION, Checkpoint
+from asr_core.checkpoint.store import Store
 from asr_core.checkpoint.tensors import load_for_use
 from asr_core.config import RunConfig
-from asr_core.data.augment import Augmentation
-from asr_core.data.batch import Examples
+from asr_core.data.load.batch import Examples
 from asr_core.data.manifest import Manifest
 from asr_core.decoding.candidates import Weights, best_text, choose_weights, weight_grid
-from asr_core.decoding.language import Language
-from asr_core.decoding.search import Search, build_search, head_for, search_greedily
+from asr_core.decoding.language import LanguageResources
 from asr_core.distributed.group import Group
 from asr_core.errors import Refused
 from asr_core.evaluation import results
@@ -29,21 +26,25 @@ from asr_core.evaluation.inputs import Inputs
 from asr_core.evaluation.overlap import find_overlaps
 from asr_core.evaluation.rating import rate_of
 from asr_core.evaluation.runner import Prediction, evaluating, not_decoded, run_set
-from asr_core.layers import SpeechModel
-from asr_core.layers.speech_model import building_for
-from asr_core.layers.streaming import choose_chunks
-from asr_core.layers.vocabulary import follow_case
+from asr_core.features.augment import Augmentation
+from asr_core.features.extractor import FeatureExtractor, build_extractor
 from asr_core.losses.tally import Sums
+from asr_core.models.base import SpeechModel
+from asr_core.models.compatibility import require_as_trained
+from asr_core.models.interfaces import Search, SearchContext
+from asr_core.models.saved import building_for, load_tokenizer
+from asr_core.models.source import source_files
+from asr_core.models.vocabulary import follow_case
 from asr_core.optim import precision
 from asr_core.run.crashes import CrashLog
 from asr_core.run.crowding import giving_way
 from asr_core.run.fitting import under_the_cap
+from asr_core.run.heartbeat import RANKS_FOLDER, Heartbeat
 from asr_core.run.incidents import Incident, Incidents
 from asr_core.run.joining import join
-from asr_core.run.pulse import RANKS_FOLDER, Pulse
 from asr_core.scoring.alignment import count_errors
-from asr_core.stored.format import DESCRIPTION, Checkpoint
-from asr_core.stored.store import Store
+from asr_core.system import processes
+from asr_core.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -55,26 +56,32 @@ def decode_sets(
     build_model: Callable[[int], SpeechModel],
     prepare_train: Callable[[], Manifest] | None = None,
     dev_sets: Sequence[str] | None = None,
+    build_features: Callable[[], FeatureExtractor] | None = None,
+    build_tokenizer: Callable[[], Tokenizer | None] = lambda: None,
 ) -> dict[str, float]:
     """Write `decode/<set>/<method>/` for each set, unless it is current; return the error rates.
 
     `prepare_train` gives the text for decode.lm=train, and the set to look for overlaps in if the
     run's own is no longer prepared. Weights are chosen on the sets that `dev_sets` names, which
-    are those of data.dev by default.
+    are those of data.dev by default. `build_features` and `build_tokenizer` are as for
+    `start_training`. Only a `TextCodec` needs the latter.
     """
     with ExitStack() as stack:
         group, memory = join(stack, cfg.distributed, cfg.device, cfg.memory)
         with group.promptly():
             checkpoint = Checkpoint(group.from_main(lambda: choose_checkpoint(cfg).folder))
-        tokenizer, timeout = checkpoint.tokenizer, cfg.distributed.timeout_seconds
+        tokenizer = load_tokenizer(checkpoint, build_tokenizer)
+        with building_for(checkpoint.folder):
+            extractor = build_features() if build_features else build_extractor(cfg.features)
+        timeout = cfg.distributed.timeout_seconds
         if checkpoint.has(DESCRIPTION):
             follow_case(cfg.text, tokenizer)
-        pulse, incidents = Pulse(group), Incidents(group.rank)
+        pulse, incidents = Heartbeat(group), Incidents(group.rank)
         beats = Path(cfg.exp_dir, f"{RANKS_FOLDER}-decode{_suffix(cfg)}")
         stack.enter_context(pulse.watched(beats, timeout))
         run_step = group.from_main(lambda: max(Store(Path(cfg.exp_dir)).steps(), default=0))
         cfg.precision = precision.for_decoding(cfg.precision, checkpoint.config["precision"], group)
-        language = Language(
+        language = LanguageResources(
             cfg.decode, tokenizer, cfg.text, Path(cfg.data.prepared_dir), prepare_train
         )
         group.together_untimed(lambda: language.prepare(cfg.decode.stop_after))
@@ -93,12 +100,15 @@ def decode_sets(
             )
         stack.enter_context(processes.handling_signals(at_once=False))
         crashes = CrashLog(pulse.tick)  # never opened: a decode keeps no history of its deaths
-        readers = {n: make_reader(cfg, each, tokenizer, Augmentation()) for n, each in sets.items()}
+        readers = {
+            n: make_reader(cfg, each, extractor, tokenizer, Augmentation())
+            for n, each in sets.items()
+        }
         workers = start_workers([*readers.values()], cfg.data.num_workers, timeout, group, memory)
         stack.enter_context(closing(workers))
         stack.enter_context(giving_way(group.device, is_capped=not memory.host_is_free))
 
-        def load() -> tuple[SpeechModel, Search]:
+        def load() -> tuple[SpeechModel, Search, Search]:
             build = partial(build_model, len(tokenizer))
             with building_for(checkpoint.folder), under_the_cap(memory, build):
                 model = build()
@@ -107,15 +117,16 @@ def decode_sets(
                     model,
                     build_model,
                     asdict(cfg),
-                    cfg.features.shape,
+                    extractor,
                     accepted=cfg.checkpoint.accept_model_change,
                 )
                 model = model.to(group.device)
                 load_for_use(checkpoint, model, cfg.decode.weights)
-                choose_chunks(model, cfg.decode.chunk_ms)
-                return model, build_search(model, language)
+                model.set_chunk_ms(cfg.decode.chunk_ms)
+                search = model.search(SearchContext(cfg.decode, tokenizer, language))
+                return model, search, model.search(SearchContext.greedy(tokenizer))
 
-        model, search = group.together_untimed(load)
+        model, search, greedy_search = group.together_untimed(load)
         batchers = Batchers(cfg, workers, group, memory, crashes, pulse.tick, incidents.report)
 
         def decode(name: str, weights: list[Weights]) -> list[Prediction]:
@@ -124,13 +135,12 @@ def decode_sets(
             def compute(examples: Examples, step: int) -> tuple[list[Any], Sums]:
                 with evaluating(model, step, cfg.precision, group.device):
                     batch = examples.batch(group.device, step)
-                    encoding = model(batch.features, batch.feature_lengths)
-                    found = search(encoding, weights)
-                    if cfg.decode.method == "greedy":
-                        greedy = [only for (only,) in found]
-                    else:
-                        greedy = search_greedily(head_for(model, "greedy"), encoding, tokenizer)
-                return [(x.text, y) for x, y in zip(greedy, found, strict=True)], Sums()
+                    output = model(batch.features, batch.feature_lengths)
+                    found = search(output, weights)
+                    is_greedy = cfg.decode.method == "greedy"
+                    greedy = found if is_greedy else greedy_search(output, weights)
+                texts = [best_text(each, weights[0]) for each in greedy]
+                return list(zip(texts, found, strict=True)), Sums()
 
             batcher = batchers.for_evaluation(readers[name], model, compute)
             at_step = partial(compute, step=checkpoint.step)

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from asr_core import __version__
+from asr_core.checkpoint.format import Checkpoint
 from asr_core.checkpoint.tensors import uses_average
 from asr_core.config import RunConfig, differences
 from asr_core.evaluation.code import library_digest, model_code_digest
-from asr_core.stored.format import Checkpoint
 
 # These choose the weights and the folder, and do nothing else.
 _NOT_OF_THE_SEARCH = ("checkpoint", "average", "weights", "name", "stop_after")

@@ -4,11 +4,11 @@ import logging
 from collections.abc import Callable
 from pathlib import Path
 
+from asr_core.checkpoint.format import Checkpoint
 from asr_core.data.manifest import Manifest
-from asr_core.data.overlap import find_overlap
-from asr_core.data.sets import find_training_set
+from asr_core.data.prepare.overlap import find_overlap
+from asr_core.data.prepare.sets import find_training_set
 from asr_core.errors import Refused
-from asr_core.stored.format import Checkpoint
 
 log = logging.getLogger(__name__)
 

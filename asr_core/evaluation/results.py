@@ -8,13 +8,13 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from asr_core import files
 from asr_core.checkpoint.tensors import listed
 from asr_core.records.board import Board
 from asr_core.records.journal import append_event
 from asr_core.scoring.alignment import Transcript, alignments
 from asr_core.scoring.rates import Rate
 from asr_core.scoring.scorecard import Scorecard
+from asr_core.storage import files
 
 log = logging.getLogger(__name__)
 _FIGURES = "wer.json"

@@ -12,12 +12,12 @@ import numpy as np
 import torch
 
 from asr_core.batching.batcher import Batcher
-from asr_core.data.batch import Examples
+from asr_core.data.load.batch import Examples
+from asr_core.data.load.plan import Item, items_at
 from asr_core.data.manifest import about
-from asr_core.data.plan import Item, items_at
 from asr_core.distributed.group import Group
-from asr_core.layers import SpeechModel
 from asr_core.losses.tally import Sums
+from asr_core.models.base import SpeechModel
 from asr_core.optim.precision import autocast
 from asr_core.run.crashes import CrashLog
 from asr_core.run.history import VALIDATION

@@ -4,29 +4,30 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from asr_core.batching.batcher import Batcher
-from asr_core.data.batch import Batch, Examples
-from asr_core.decoding.search import can_decode, head_for, search_greedily
+from asr_core.checkpoint.ranking import Ranking
+from asr_core.data.load.batch import Batch, Examples
+from asr_core.decoding.candidates import Weights, best_text
 from asr_core.distributed.group import Group
 from asr_core.errors import Refused
 from asr_core.evaluation.runner import Prediction, evaluating, not_decoded, run_set
-from asr_core.layers import Encoding, SpeechModel
 from asr_core.losses.loss import Metric, Objective
 from asr_core.losses.tally import Sums, Tally, means, merged
-from asr_core.randomness import seed_all
+from asr_core.models.base import SpeechModel
+from asr_core.models.interfaces import Search, SearchContext
 from asr_core.records.journal import check_names
 from asr_core.run.crashes import CrashLog
 from asr_core.run.incidents import Incident
 from asr_core.scoring.alignment import character_error_rate, score
 from asr_core.scoring.rates import WER, Rate
 from asr_core.seeds import derive_seed
-from asr_core.stored.ranking import Ranking
+from asr_core.system.randomness import seed_all
 from asr_core.tokenizer import Tokenizer
 
 _SAMPLES = 3
@@ -46,7 +47,7 @@ class Validation:
 
 
 @dataclass
-class Verdict:
+class ValidationResult:
     scores: dict[str, float | None]  # None: not finite
     higher_is_better: set[str]
     counts: dict[str, float] = field(default_factory=dict)  # behind the error rates
@@ -57,7 +58,7 @@ class Verdict:
 
 
 @dataclass
-class Measure:
+class ValidationStep:
     """What validation computes for one micro-batch."""
 
     model: SpeechModel
@@ -73,7 +74,7 @@ class Measure:
     @property
     def gives_text(self) -> bool:
         return (
-            self.own.score is None if self.own else bool(self.tokenizer and can_decode(self.model))
+            self.own.score is None if self.own else bool(self.tokenizer and self.model.can_search)
         )
 
     @property
@@ -94,26 +95,31 @@ class Measure:
             outputs = self._predict(batch, made)
         return outputs, tally.read()
 
-    def _predict(self, batch: Batch, made: list[Encoding]) -> Sequence[Any]:
+    def _predict(self, batch: Batch, made: list[Any]) -> Sequence[Any]:
         if self.own:
             made.clear()
             return _one_each(self.own.predict(self.model, batch), len(batch.ids))
-        if not (self.tokenizer and can_decode(self.model)):
+        if self._search is None:
             return [None] * len(batch.ids)
-        encoding = made[0] if made else self.model(batch.features, batch.feature_lengths)
-        head = head_for(self.model, "greedy")
-        return [each.text for each in search_greedily(head, encoding, self.tokenizer)]
+        output = made[0] if made else self.model(batch.features, batch.feature_lengths)
+        return [best_text(each, Weights()) for each in self._search(output, [Weights()])]
+
+    @cached_property
+    def _search(self) -> Search | None:
+        if self.tokenizer and self.model.can_search:
+            return self.model.search(SearchContext.greedy(self.tokenizer))
+        return None
 
 
 def validate(
-    measure: Measure,
+    measure: ValidationStep,
     batcher: Batcher,
     weights: Callable[[], AbstractContextManager[None]],
     step: int,
     *,
     group: Group,
     crashes: CrashLog,
-) -> Verdict:
+) -> ValidationResult:
     """Within `weights()` the model has those that are to be judged."""
     with weights():
         compute = partial(measure, step=step)
@@ -121,7 +127,7 @@ def validate(
     return group.from_main(lambda: _judge(measure, predictions, sums))
 
 
-def require_score(verdict: Verdict, name: str) -> None:
+def require_score(verdict: ValidationResult, name: str) -> None:
     if name not in verdict.scores:
         raise Refused(
             f"train.best_by={name} is no score of this recipe's validation. Choose one of "
@@ -129,13 +135,13 @@ def require_score(verdict: Verdict, name: str) -> None:
         )
 
 
-def _judge(measure: Measure, predictions: list[Prediction], sums: Sums) -> Verdict:
+def _judge(measure: ValidationStep, predictions: list[Prediction], sums: Sums) -> ValidationResult:
     metrics = {"loss": Metric(0, 0)} | sums.as_metrics()
     if measure.own and measure.own.score:
         metrics = merged(metrics, measure.own.score(predictions))
     values = means(metrics)
     numbers = {k: values.get(k, math.nan) for k in metrics if not isinstance(values.get(k), Tensor)}
-    verdict = Verdict(
+    verdict = ValidationResult(
         {name: value if math.isfinite(value) else None for name, value in numbers.items()},
         {name for name, metric in metrics.items() if metric.higher_is_better},
         summary=", ".join(f"{name} {Ranking(name).show(x)}" for name, x in numbers.items()),
@@ -148,7 +154,7 @@ def _judge(measure: Measure, predictions: list[Prediction], sums: Sums) -> Verdi
     return verdict
 
 
-def _add_error_rates(verdict: Verdict, predictions: list[Prediction], rate: Rate) -> None:
+def _add_error_rates(verdict: ValidationResult, predictions: list[Prediction], rate: Rate) -> None:
     if odd := [x.output for x in predictions if not isinstance(x.output, str | None)]:
         raise Refused(
             f"Validation's predict gives a {type(odd[0]).__name__}. Let it give texts, or give "
@@ -179,13 +185,13 @@ def _one_each(outputs: Sequence[Any] | Tensor, count: int) -> list[Any]:
 
 
 @contextmanager
-def _encodings_of(model: SpeechModel, batch: Batch) -> Iterator[list[Encoding]]:
+def _encodings_of(model: SpeechModel, batch: Batch) -> Iterator[list[Any]]:
     """Collect those that the block makes of `batch`, so that it need not be encoded again."""
-    made: list[Encoding] = []
+    made: list[Any] = []
 
-    def keep(_: SpeechModel, inputs: tuple[Any, ...], encoding: Encoding) -> None:
+    def keep(_: SpeechModel, inputs: tuple[Any, ...], output: Any) -> None:
         if len(inputs) == 2 and inputs[0] is batch.features:
-            made.append(encoding)
+            made.append(output)
 
     with model.register_forward_hook(keep):
         yield made

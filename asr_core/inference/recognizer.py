@@ -6,27 +6,30 @@ from pathlib import Path
 from typing import Any
 
 from asr_core.corpora import ReadOptions
-from asr_core.data.features import FeatureExtractor
 from asr_core.decoding.config import DecodeConfig
 from asr_core.decoding.hotword_list import read_hotwords
 from asr_core.decoding.hotwords import Hotwords
-from asr_core.decoding.language import Language
-from asr_core.decoding.search import beam_method, build_search
+from asr_core.decoding.language import LanguageResources
 from asr_core.distributed.group import select_device
 from asr_core.errors import Refused, require, require_choice
 from asr_core.inference.align import Alignment, align, read_transcript
-from asr_core.inference.audit import Auditor, Finding, worst_first
-from asr_core.inference.cleaning import MAX_MISFIT, cleaning
-from asr_core.inference.listener import SHORTEST_WINDOW_SECONDS, Listener, Progress
-from asr_core.inference.loading import find_model
+from asr_core.inference.align.audit import Auditor, Finding, worst_first
+from asr_core.inference.align.cleaning import MAX_MISFIT, cleaning
+from asr_core.inference.align.spelling import Speller
+from asr_core.inference.align.timeline import Timeline
+from asr_core.inference.arrays import whole_rate
+from asr_core.inference.offline.batched_runner import (
+    SHORTEST_WINDOW_SECONDS,
+    BatchedRunner,
+    Progress,
+)
+from asr_core.inference.offline.transcription import Transcriber
 from asr_core.inference.recordings import Audio
-from asr_core.inference.script import Speller
-from asr_core.inference.stream import Stream, Streams
-from asr_core.inference.timeline import Timeline
+from asr_core.inference.stream import Stream
 from asr_core.inference.transcript import Segment, Transcript
-from asr_core.inference.transcription import Transcriber
 from asr_core.lattices.install import require_k2
-from asr_core.layers import streaming
+from asr_core.models.interfaces import SearchContext
+from asr_core.models.loading import find_model
 from asr_core.run.memory import set_library_defaults
 
 _BATCH_SECONDS = {"cpu": 30.0, "cuda": 600.0}
@@ -71,23 +74,28 @@ class Recognizer:
         loaded = source.load(trust_code=trust_code, weights=config.weights)
         self._model = loaded.model.to(chosen)
         tokenizer = loaded.tokenizer
-        if not self._model.has_ctc:
-            raise Refused("This model has no CTC output, and a Recognizer needs one.")
-        streaming.choose_chunks(self._model, config.chunk_ms)
+        if tokenizer is None:
+            raise Refused(f"{source.name} was trained without a tokenizer, so it gives no text.")
+        if not self._model.can_search:
+            raise Refused("This model has no CTC output or search, and a Recognizer needs one.")
+        self._model.set_chunk_ms(config.chunk_ms)
         if "method" not in decode and (config.lm or config.lexicon or phrases):
-            config.method = beam_method(self._model)
+            config.method = self._model.beam_method
         self._speller = Speller(tokenizer, loaded.text)
-        language = Language(config, tokenizer, loaded.text)
+        language = LanguageResources(config, tokenizer, loaded.text)
         sounded = [(self._speller.sounded(text), score) for text, score in phrases]
         scores = {text: score for text, score in sounded if score is not None}
         favoured = Hotwords((text for text, _ in sounded), tokenizer, hotword_weight, scores)
-        search = build_search(self._model, language, favoured)
-        extractor = FeatureExtractor(loaded.features)
+        self._context = SearchContext(config, tokenizer, language, favoured)
+        if favoured and (config.is_greedy or config.method == "hlg"):
+            remedy = f"Use {self._model.beam_method}."
+            raise Refused(f"The method {config.method} takes no hotwords. {remedy}")
+        search = self._model.search(self._context)
         sizes = window_seconds, _BATCH_SECONDS[chosen.type]
-        self._listener = Listener(self._model, extractor, chosen, *sizes)
+        self._listener = BatchedRunner(self._model, loaded.extractor, chosen, *sizes)
         self._transcriber = Transcriber(self._listener, tokenizer, search, config.search_weights)
         self._auditor = Auditor(self._listener, tokenizer, self._speller)
-        self._streams = Streams(self._model, extractor, language, favoured)
+        self._open_stream = self._model.stream(self._context, loaded.extractor)
 
     def transcribe(self, audio: Audio, sampling_rate: int | None = None) -> str:
         """`audio` is a file, or samples as (time,) or (time, channels) with their rate."""
@@ -119,11 +127,12 @@ class Recognizer:
     @property
     def can_stream(self) -> bool:
         """Whether the model was trained with model.streaming."""
-        return streaming.can_stream(self._model)
+        return self._model.can_stream
 
     def stream(self, sampling_rate: int) -> Stream:
         """For audio that comes piece by piece. Without a `chunk_ms` it has the model's smallest."""
-        return self._streams.open(sampling_rate)
+        rate = whole_rate(sampling_rate)
+        return Stream(rate, self._open_stream(rate), self._context.tokenizer)
 
     def align(
         self,
@@ -139,6 +148,7 @@ class Recognizer:
             audio: A file, or samples with their `sampling_rate`.
             text: The lines, or a file of text or subtitles, whose blank lines do not count.
         """
+        self._model.require_ctc("alignment")
         transcript = read_transcript(text)
         if not any(self._speller(line.speech).is_spelt for line in transcript.lines):
             where = text if isinstance(text, str | Path) else "The text"
@@ -156,6 +166,7 @@ class Recognizer:
         progress: Progress | None = None,
     ) -> list[Finding]:
         """All utterances, the worst first. `cleaned` is a new table of those to `max_misfit`."""
+        self._model.require_ctc("the audit")
         if cleaned is None and max_misfit is not None:
             raise Refused(
                 "--max-misfit chooses the rows of a cleaned table. Name it with --cleaned."

@@ -1,7 +1,6 @@
 """Recognising audio as it comes, piece by piece."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -10,23 +9,13 @@ import torch
 from numpy.typing import ArrayLike
 
 from asr_core.audio import Samples
-from asr_core.data.features import FeatureExtractor
-from asr_core.decoding import transducer
-from asr_core.decoding.beam import Beam, choices_of
 from asr_core.decoding.candidates import Emission
-from asr_core.decoding.hotwords import Hotwords
-from asr_core.decoding.language import Language
-from asr_core.decoding.prefixes import Prefixes
-from asr_core.decoding.search import beam_method, head_for
 from asr_core.errors import Refused
-from asr_core.inference.arrays import as_channels, whole_rate
-from asr_core.inference.hearing import EncoderStream, FeatureStream, check_streams
-from asr_core.inference.words import Word, drawn_out, emitted, spellings, text_of
-from asr_core.layers import Chunks, Encoding, SpeechModel, Transducer
-from asr_core.layers.streaming import FRAME_MS, chunking_of
-from asr_core.tokenizer import WORD_START
+from asr_core.inference.arrays import as_channels
+from asr_core.inference.words import Word, drawn_out, emitted, spellings, text_of, words_of
+from asr_core.models.interfaces import StreamingSearch
+from asr_core.tokenizer import WORD_START, Tokenizer
 
-_FIRST_FRAME_SECONDS = 0.015  # a frame's features begin so much later than its number says
 _PATIENCE_FRAMES = 50  # a beam may doubt a word for so long; and so long a silence ends a word
 _LONGEST_WORD = 200  # in tokens
 _BLOCK_SECONDS = 10
@@ -43,60 +32,18 @@ class Partial(NamedTuple):
         return text_of(self.settled + self.pending)
 
 
-class Streams:
-    """What the streams of one recogniser share."""
-
-    def __init__(
-        self,
-        model: SpeechModel,
-        extractor: FeatureExtractor,
-        language: Language,
-        hotwords: Hotwords,
-    ) -> None:
-        self._model, self._extractor = model, extractor
-        self._language, self._hotwords = language, hotwords
-
-    def open(self, rate: int) -> "Stream":
-        rate = whole_rate(rate)
-        config, head = self._language.config, head_for(self._model, self._language.config.method)
-        if config.method in ("attention_rescoring", "hlg"):
-            raise Refused(f"{config.method} cannot stream. Use {beam_method(self._model)}.")
-        encoder = EncoderStream(self._model, self._chunks)
-        size, context = 1 if config.is_greedy else config.beam, head.decoder.start if head else ()
-        beam = Beam(self._prefixes, size, config.search_weights, context, merges_repeats=not head)
-        features, surfaces = FeatureStream(self._extractor, rate), self._language.tokenizer.surfaces
-        return Stream(rate, features, encoder, head, beam, surfaces)
-
-    @cached_property
-    def _chunks(self) -> Chunks:
-        chunking = chunking_of(self._model)
-        chunks = chunking.chosen or chunking.of(min(chunking.chunk_ms))
-        check_streams(self._model, self._extractor.config, chunks)
-        return chunks
-
-    @cached_property
-    def _prefixes(self) -> Prefixes:
-        words = self._language.words(self._hotwords.words)
-        return Prefixes(self._language.tokenizer, words, self._hotwords)
-
-
 class Stream:
     """`Recognizer.stream` makes one. Its state is bounded, so it is for the caller to keep words.
 
     How the audio is cut into pieces changes neither the words nor their times.
     """
 
-    def __init__(
-        self,
-        rate: int,
-        features: FeatureStream,
-        encoder: EncoderStream,
-        head: Transducer | None,
-        beam: Beam,
-        surfaces: list[str],
-    ) -> None:
-        self._rate, self._features, self._encoder = rate, features, encoder
-        self._head, self._beam, self._surfaces = head, beam, surfaces
+    def __init__(self, rate: int, search: StreamingSearch, tokenizer: Tokenizer) -> None:
+        self._rate = rate
+        self._search = search
+        self._beam = search.beam
+        self._tokenizer = tokenizer
+        self._surfaces = tokenizer.surfaces
         self._samples, self._has_ended = 0, False
         self._is_apart = True  # whether a space comes after what has been settled
 
@@ -128,18 +75,9 @@ class Stream:
             raise Refused("This stream has been finished. Open another.")
         self._samples, self._has_ended = self._samples + len(samples), is_last
         settled = []
-        for encoding in self._encoder(self._features(samples, is_last), is_last):
-            self._search(encoding)
+        for _ in self._search.advance(samples, is_last):
             settled += self._settle()
         return settled
-
-    def _search(self, encoding: Encoding) -> None:
-        beam = self._beam
-        if self._head:
-            transducer.advance(self._head, encoding, [beam])
-            return
-        for choices in choices_of(encoding.log_probs[0], beam.size + 1):
-            beam.advance([choices] * len(beam.hypotheses))
 
     def _settle(self) -> list[Word]:
         """The whole words on which the beam agrees, or over which it has had time enough."""
@@ -163,12 +101,9 @@ class Stream:
     ) -> list[Word]:
         """Those of the first `count` tokens. The next token limits how long the last one lasts."""
         surfaces = [self._surfaces[token] for token in tokens[:count]]
-        words = emitted(spellings(surfaces), emissions, _time)
+        time_of = self._search.frame_start
+        words = emitted(words_of(self._tokenizer, tokens[:count]), emissions, time_of)
         if words and not (self._is_apart or surfaces[0].startswith(WORD_START)):
             words[0] = words[0]._replace(spaced=False)
         later = emissions[len(surfaces) : len(surfaces) + 1]
-        return drawn_out(words, _time(later[0].frame) if later else self.seconds)
-
-
-def _time(frame: int) -> float:
-    return _FIRST_FRAME_SECONDS + frame * FRAME_MS / 1000
+        return drawn_out(words, time_of(later[0].frame) if later else self.seconds)

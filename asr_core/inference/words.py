@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from asr_core.decoding.candidates import Emission
 from asr_core.decoding.forced import Floats, Path
 from asr_core.text.scripts import word_spans
-from asr_core.tokenizer import WORD_START
+from asr_core.tokenizer import WORD_START, TextCodec, Tokenizer
 
 _TAIL_SECONDS = 0.1
 
@@ -43,6 +44,20 @@ def spellings(surfaces: Sequence[str]) -> list[Spelling]:
         Spelling(text[a:b], owners[a], owners[b - 1] + 1, a == 0 or text[a - 1].isspace())
         for a, b in word_spans(text)
     ]
+
+
+def words_of(tokenizer: Tokenizer, tokens: Sequence[int]) -> list[Spelling]:
+    """Return the words that `tokens` spell in the vocabulary of `tokenizer`."""
+    words = spellings([tokenizer.surfaces[token] for token in tokens])
+    if not isinstance(tokenizer, TextCodec):
+        return words
+    # Its pieces show where the spaces are, but need not join into the text, as bytes do not.
+    firsts = sorted({word.first for word in words if word.spaced})
+    decoded = []
+    for first, limit in pairwise([*firsts, len(tokens)]):
+        end = max(word.end for word in words if word.first < limit)
+        decoded.append(Spelling(tokenizer.decode(tokens[first:end]), first, end, True))
+    return decoded
 
 
 def timed(words: Iterable[Spelling], path: Path, starts: Floats, ends: Floats) -> list[Word]:

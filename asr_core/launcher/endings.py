@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from asr_core import disk, processes
 from asr_core.distributed.group import current_rank
 from asr_core.errors import Ended, Failed, Stopped
-from asr_core.oom import describe_shortage, is_out_of_memory
 from asr_core.records import status
+from asr_core.storage import disk
+from asr_core.system import processes
+from asr_core.system.oom import describe_shortage, is_out_of_memory
 
 
 @contextmanager

@@ -13,14 +13,14 @@ from hydra.conf import HydraConf
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from asr_core.checkpoint import upgrade
 from asr_core.checkpoint.config import REQUESTS
+from asr_core.checkpoint.format import CONFIG, Checkpoint
+from asr_core.checkpoint.store import Store
 from asr_core.config import Given, RunConfig, flatten
 from asr_core.errors import Refused
 from asr_core.launcher import naming, settings
 from asr_core.launcher.settings import ENDS, C
-from asr_core.stored import upgrade
-from asr_core.stored.format import CONFIG, Checkpoint
-from asr_core.stored.store import Store
 
 # These describe the machine or the moment, so they come from each command.
 _OF_EACH_COMMAND = (

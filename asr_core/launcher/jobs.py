@@ -10,10 +10,10 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from asr_core import logs
 from asr_core.errors import BY_STATUS, Ended, Refused, Stopped
 from asr_core.launcher import naming
-from asr_core.launcher.apart import Script
+from asr_core.launcher.remote_jobs import Script
+from asr_core.system import logs
 
 log = logging.getLogger(__name__)
 

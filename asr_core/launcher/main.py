@@ -20,17 +20,17 @@ from hydra.plugins.search_path_plugin import SearchPathPlugin
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from asr_core import logs, processes
 from asr_core.distributed import native, slurm
 from asr_core.distributed.group import PeerLost, current_rank
 from asr_core.errors import Ended, Failed, Refused, require_linux
-from asr_core.launcher import apart, settings
+from asr_core.launcher import remote_jobs, settings
 from asr_core.launcher.endings import as_endings
 from asr_core.launcher.jobs import Job, PastHydra
 from asr_core.launcher.quoting import with_pluses, with_quotes
 from asr_core.launcher.settings import C
 from asr_core.launcher.task import Task
-from asr_core.resources import CONF
+from asr_core.system import logs, processes
+from asr_core.system.resources import CONF
 
 
 def launch(
@@ -55,7 +55,7 @@ def launch(
     recipe, typed = Task(task, schema, stage), sys.argv
     try:
         require_linux()
-        processes.stop_on_signals(first=apart.stop_jobs)
+        processes.stop_on_signals(first=remote_jobs.stop_jobs)
         with as_endings():
             _run_under_hydra(recipe, Path(inspect.getfile(task)).resolve().parent, defaults)
     except PastHydra as carrier:
@@ -70,7 +70,7 @@ def launch(
 
 def _run_under_hydra(recipe: Task[C], folder: Path, defaults: str) -> None:
     schema, stage = recipe.schema, recipe.stage
-    if apart.serve(recipe.run_request):
+    if remote_jobs.serve(recipe.run_request):
         return
     if {"TORCHELASTIC_RUN_ID", "ASR_RUN_SH"} & set(os.environ):
         processes.die_with_parent(os.getppid())

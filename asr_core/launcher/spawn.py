@@ -18,13 +18,13 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from asr_core import logs, processes
 from asr_core.distributed import rendezvous
 from asr_core.distributed.group import PeerLost
 from asr_core.errors import BY_STATUS, Ended, Failed
 from asr_core.launcher.endings import as_endings, describe_bug
 from asr_core.launcher.settings import C
 from asr_core.records import status
+from asr_core.system import logs, processes
 
 _GRACE_SECONDS = 10  # for the other ranks to notice that one has gone, and to record it
 

@@ -11,7 +11,6 @@ from hydra.core.utils import setup_globals
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from asr_core import processes
 from asr_core.distributed import rendezvous, slurm
 from asr_core.distributed.group import current_rank
 from asr_core.errors import Ended, Stopped
@@ -20,6 +19,7 @@ from asr_core.launcher.endings import noting_endings
 from asr_core.launcher.settings import C
 from asr_core.launcher.spawn import spawn_ranks
 from asr_core.records import status
+from asr_core.system import processes
 
 
 @dataclass

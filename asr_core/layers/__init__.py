@@ -1,21 +1,44 @@
-"""The parts of a conformer. In each, an utterance's output is independent of its batch."""
+"""The parts of a model. In each, an utterance's output is independent of its batch.
+
+Recipes also import the base class and the pretrained models from here. Those are defined in
+`asr_core.models`, from which the library itself imports them.
+"""
+
+from typing import TYPE_CHECKING
 
 from asr_core.layers.attention import RelativeAttention
-from asr_core.layers.config import ModelConfig
 from asr_core.layers.convolution import ConvolutionModule
 from asr_core.layers.decoder import AttentionDecoder
 from asr_core.layers.dropout import Dropout
+from asr_core.layers.encoding import Encoding
 from asr_core.layers.feed_forward import FeedForward
 from asr_core.layers.freezing import freeze
 from asr_core.layers.positions import padding_mask, relative_positions
-from asr_core.layers.pretrained import pretrained_tokenizer, require_transformers
-from asr_core.layers.pretraining import PretrainingConfig, PretrainingModel
 from asr_core.layers.recompute import Recomputable
-from asr_core.layers.speech_model import Encoding, SpeechModel
 from asr_core.layers.streaming import Chunking, Chunks
 from asr_core.layers.subsampling import ConvSubsampling
 from asr_core.layers.transducer import Joiner, StatelessDecoder, Transducer
-from asr_core.layers.wav2vec2 import Wav2Vec2
+from asr_core.system.lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from asr_core.models.base import SpeechModel
+    from asr_core.models.config import ModelConfig
+    from asr_core.models.wav2vec2.model import Wav2Vec2
+    from asr_core.models.wav2vec2.pretrained import pretrained_tokenizer, require_transformers
+    from asr_core.models.wav2vec2.pretraining import PretrainingConfig, PretrainingModel
+else:
+    __getattr__ = lazy_exports(
+        __name__,
+        {
+            "SpeechModel": "asr_core.models.base",
+            "ModelConfig": "asr_core.models.config",
+            "Wav2Vec2": "asr_core.models.wav2vec2.model",
+            "pretrained_tokenizer": "asr_core.models.wav2vec2.pretrained",
+            "require_transformers": "asr_core.models.wav2vec2.pretrained",
+            "PretrainingConfig": "asr_core.models.wav2vec2.pretraining",
+            "PretrainingModel": "asr_core.models.wav2vec2.pretraining",
+        },
+    )
 
 __all__ = [
     "AttentionDecoder",

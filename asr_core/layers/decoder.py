@@ -10,9 +10,9 @@ from torch.nn import functional as F
 from asr_core.kernels.attention import Pattern, attention
 from asr_core.layers import packing
 from asr_core.layers.dropout import Dropout, packed_dropout
+from asr_core.layers.encoding import Encoding
 from asr_core.layers.positions import padding_mask, sinusoids
 from asr_core.layers.recompute import Recomputable
-from asr_core.layers.speech_model import Encoding
 from asr_core.tokenizer import SOS_EOS
 
 

@@ -3,9 +3,9 @@
 `requires_grad_(False)` alone does not say that: a recipe may undo it at any step.
 """
 
-from torch import nn
+from collections.abc import Callable
 
-from asr_core.layers.speech_model import PROBE_STEP, SpeechModel
+from torch import nn
 
 _MARK = "is_frozen_for_good"
 
@@ -16,18 +16,18 @@ def freeze(part: nn.Module | nn.Parameter) -> None:
         setattr(param.requires_grad_(False), _MARK, True)
 
 
-def frozen_for_good(model: nn.Module) -> dict[nn.Parameter, str]:
+def permanently_frozen(model: nn.Module) -> dict[nn.Parameter, str]:
     """With their names."""
     named = model.named_parameters()
     return {x: name for name, x in named if getattr(x, _MARK, False) and not x.requires_grad}
 
 
-def spare_those_that_thaw(model: SpeechModel) -> None:
-    """A subclass may unfreeze in `set_step` what its base has frozen for good."""
-    if not (frozen := frozen_for_good(model)):
+def unmark_unfrozen_later(model: nn.Module, thaw: Callable[[], None]) -> None:
+    """Unmark the parameters of `model` that `thaw` unfreezes, as a subclass's `set_step` may."""
+    if not (frozen := permanently_frozen(model)):
         return
     before = {param: param.requires_grad for param in model.parameters()}
-    model.set_step(PROBE_STEP)
+    thaw()
     for param in frozen:
         setattr(param, _MARK, not param.requires_grad)
     for param, was_trained in before.items():

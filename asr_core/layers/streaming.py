@@ -16,10 +16,9 @@ from torch import Tensor, nn
 
 from asr_core.errors import Refused, require
 from asr_core.layers import packing
-from asr_core.layers.speech_model import PROBE_STEP
+from asr_core.layers.probing import PROBE_STEP
+from asr_core.layers.subsampling import FRAME_MS
 from asr_core.seeds import derive_seed
-
-FRAME_MS = 40
 
 
 class Chunks(NamedTuple):

@@ -15,6 +15,10 @@ _RECEPTIVE_FIELD = 7
 _LEAST_CHANNELS = 128  # with fewer, the convolution kernels are the faster
 _CHUNK_ELEMENTS = 1 << 21
 
+SUBSAMPLING = 4  # feature frames for each encoder frame
+LOOKAHEAD = 3  # C encoder frames take SUBSAMPLING * C + LOOKAHEAD feature frames.
+FRAME_MS = 40  # the duration of an encoder frame, over features every 10 ms
+
 
 class ConvSubsampling(Recomputable):
     """Two 3x3 convolutions of stride 2. They are unpadded, so no valid frame sees padding."""

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from asr_core.errors import Refused
-from asr_core.lines import numbered_blocks
 from asr_core.lm.ngram import END, SPECIAL_WORDS, START, UNSEEN, Ids, Level, NGram
+from asr_core.storage.lines import numbered_blocks
 
 _LN_10 = math.log(10)
 _NEVER = -99.0

@@ -12,11 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from asr_core import __version__, files, kept
+from asr_core import __version__
 from asr_core.errors import Refused
 from asr_core.lm.arpa import read_arpa
 from asr_core.lm.ngram import Level, NGram
 from asr_core.lm.words import word_ids
+from asr_core.storage import cache, files
 from asr_core.text import TextConfig
 
 log = logging.getLogger(__name__)
@@ -34,8 +35,8 @@ class ArpaFile:
         self._path, self._text, found = path, text, path.stat()
         self._stamp = [found.st_size, found.st_mtime_ns, found.st_ctime_ns]
         self._is_large = found.st_size >= LEAST_BYTES
-        cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-        self._root = Path(cache, "asr-core", "lm")
+        home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+        self._root = Path(home, "asr-core", "lm")
 
     @cached_property
     def ngram(self) -> NGram:
@@ -103,8 +104,8 @@ class ArpaFile:
     def _kept(self, part: str, name: str, write: Callable[[Path], None]) -> Any:
         """The contents of that JSON file, or None if the cache cannot be written to."""
         try:
-            return files.read_json(kept.make_once(self._folder(part), name, write))
-        except (OSError, kept.Unwritable) as error:
+            return files.read_json(cache.get_or_create(self._folder(part), name, write))
+        except (OSError, cache.Unwritable) as error:
             log.warning(
                 f"{self._path} is parsed anew at each start, since it cannot be kept in "
                 f"{self._root}: {error.__cause__ or error}. Set XDG_CACHE_HOME to another folder."

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from asr_core.errors import Refused
-from asr_core.lines import read_lines
 from asr_core.lm.ngram import END, SPECIAL_WORDS, START, UNSEEN, NGram
+from asr_core.storage.lines import read_lines
 from asr_core.text.scripts import count_mixed
 from asr_core.tokenizer import UNKNOWN, TextConfig, Tokenizer
 

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from torch import Tensor
 
-from asr_core.data.batch import Batch
-from asr_core.layers import Encoding, SpeechModel
+from asr_core.data.load.batch import Batch
+from asr_core.layers import Encoding
 
 
 @dataclass(frozen=True)
@@ -48,4 +49,4 @@ def _mean(first: Metric, second: Metric) -> Metric:
     return replace(first, total=total / 2, count=count / 2)
 
 
-Objective = Callable[[SpeechModel, Batch], Loss]
+Objective = Callable[[Any, Batch], Loss]  # It takes the model and a micro-batch.

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from asr_core.lattices.pruned import Grid, band_of, pruned_loss, simple_loss
 from asr_core.layers import Encoding, Transducer
+from asr_core.losses.pruned import Grid, band_of, pruned_loss, simple_loss
 
 
 class TransducerLosses(NamedTuple):

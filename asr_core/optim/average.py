@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-from asr_core.layers.freezing import frozen_for_good
+from asr_core.layers.freezing import permanently_frozen
 
 
 class MovingAverage:
@@ -16,7 +16,7 @@ class MovingAverage:
     """
 
     def __init__(self, model: nn.Module, decay: float) -> None:
-        frozen, named = frozen_for_good(model), dict(model.named_parameters())
+        frozen, named = permanently_frozen(model), dict(model.named_parameters())
         self.moving = {name: x.detach().clone() for name, x in named.items() if x not in frozen}
         self.tensors = {name: self.moving.get(name, x.detach()) for name, x in named.items()}
         self._params, self._decay = [named[name] for name in self.moving], decay

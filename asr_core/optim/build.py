@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from asr_core.errors import Refused, require, require_choice, require_not_negative, require_positive
 from asr_core.optim import madam
 from asr_core.optim.groups import GroupConfig, parameter_groups
-from asr_core.targets import resolve
+from asr_core.optim.targets import resolve
 
 _MOMENTS = ("betas", "eps")
 _MADAM = ("grad_norm_buffer_size", "limit_grad_factor", "min_target_rms", "l2", "l2_period")

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from asr_core.errors import Refused, require_not_negative
-from asr_core.layers.freezing import frozen_for_good
+from asr_core.layers.freezing import permanently_frozen
 
 
 @dataclass
@@ -25,7 +25,7 @@ def parameter_groups(
     model: nn.Module, rules: Sequence[GroupConfig], lr: float
 ) -> list[dict[str, Any]]:
     """For an optimizer. Those that no rule matches come first, and the first match wins."""
-    left, frozen = dict(model.named_parameters()), frozen_for_good(model)
+    left, frozen = dict(model.named_parameters()), permanently_frozen(model)
     groups: list[dict[str, Any]] = []
     for rule in rules:
         if not (names := [name for name in left if fnmatchcase(name, rule.match)]):

@@ -7,17 +7,17 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from asr_core import trees
 from asr_core.distributed.group import Group
 from asr_core.errors import Refused
-from asr_core.layers.freezing import frozen_for_good
+from asr_core.layers.freezing import permanently_frozen
 from asr_core.optim.average import MovingAverage
 from asr_core.optim.build import OptimConfig, build_optimizer
+from asr_core.optim.custom import CustomOptimizer
 from asr_core.optim.gradients import Gradients
-from asr_core.optim.own import OwnOptimizer
 from asr_core.optim.precision import LossScale
 from asr_core.optim.schedules import Factor, Schedule, ScheduleConfig, own_factor
 from asr_core.optim.sharding import Shard, Together
+from asr_core.storage import state_dicts
 
 BuildOptimizer = Callable[[Any], Optimizer | Sequence[Optimizer]]
 
@@ -41,17 +41,17 @@ class Optimization:
         factor: Factor | None = None,
         shards: Group | None = None,
     ) -> None:
-        self.frozen = frozen_for_good(model)
+        self.frozen = permanently_frozen(model)
         factor = own_factor(schedule, factor)
         if build and (optim.groups or optim.name == "custom"):
             key = "optim.groups" if optim.groups else "optim=custom"
             raise Refused(f"This recipe builds its own optimizer, and would ignore {key}. Drop it.")
-        self.optimizer: Optimizer | OwnOptimizer
+        self.optimizer: Optimizer | CustomOptimizer
         if build or optim.name == "custom":
             if schedule.factor is not None and not factor:
                 raise Refused("schedule.factor would replace your optimizer's lr. Drop it.")
             build = build or partial(build_optimizer, config=optim)
-            self.optimizer = OwnOptimizer(model, partial(build, model), shards)
+            self.optimizer = CustomOptimizer(model, partial(build, model), shards)
             self.shard, self._parts = self.optimizer.shard, self.optimizer.parts
             self.name, self.gradients = self.optimizer.name, self.optimizer.gradients
             self.schedule = Schedule(schedule, 1.0, factor)
@@ -76,8 +76,8 @@ class Optimization:
     def state_bytes(self) -> int:
         """Of the optimizer's state on this rank, with any that is still to come."""
         states = [entries for part in self._parts for entries in part.state.values()]
-        held = self.optimizer.held_bytes if isinstance(self.optimizer, OwnOptimizer) else 0
-        return held + sum(x.nbytes for x in trees.split(states, "The state")[1].values())
+        held = self.optimizer.held_bytes if isinstance(self.optimizer, CustomOptimizer) else 0
+        return held + sum(x.nbytes for x in state_dicts.split(states, "The state")[1].values())
 
     def set_rates(self) -> None:
         """For the next step."""

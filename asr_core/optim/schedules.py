@@ -9,7 +9,7 @@ from numbers import Real
 from typing import Any
 
 from asr_core.errors import Refused, require, require_choice, require_not_negative, require_positive
-from asr_core.targets import resolve
+from asr_core.optim.targets import resolve
 
 _NOAM = ("warmup_steps", "factor", "model_size")
 _BY_EPOCH = ("decay_per_epoch", "first_decay_epoch", "epoch_length")

@@ -11,11 +11,11 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from asr_core import files
-from asr_core.disk import Appender
 from asr_core.errors import Refused
 from asr_core.records.board import Board
 from asr_core.records.timing import PARTS
+from asr_core.storage import files
+from asr_core.storage.disk import Appender
 
 log = logging.getLogger(__name__)
 METRICS, EVENTS = "metrics.jsonl", "events.jsonl"

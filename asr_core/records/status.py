@@ -6,9 +6,9 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from asr_core import files
 from asr_core.errors import Refused
-from asr_core.locks import Busy, Lock
+from asr_core.storage import files
+from asr_core.storage.locks import Busy, Lock
 
 RUNNING = "running"  # also what a job that was killed outright leaves behind
 _REWRITTEN = ("config.yaml", "status.json", "metrics.jsonl", "events.jsonl", "sets.json")

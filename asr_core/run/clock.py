@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 
 import torch
 
-from asr_core import threads
+from asr_core.system import threads
 
 _SAMPLE_SECONDS = 0.01
 

@@ -18,7 +18,7 @@ from typing import NamedTuple
 import psutil
 import torch
 
-from asr_core import threads
+from asr_core.system import threads
 
 _LOOK_SECONDS = 0.5
 _CROWDED = 0.75  # with fewer free cores than this for each thread

@@ -10,9 +10,9 @@ from torch import nn
 
 from asr_core.distributed.group import current_rank
 from asr_core.errors import Refused
-from asr_core.layers.freezing import frozen_for_good
-from asr_core.oom import is_out_of_memory
+from asr_core.layers.freezing import permanently_frozen
 from asr_core.run.memory import MB, Memory
+from asr_core.system.oom import is_out_of_memory
 
 
 class Copies(NamedTuple):
@@ -61,7 +61,7 @@ def _too_large(
     memory.make_room_to_report()
     with torch.device("meta"):
         model = build()
-    parameters, frozen = list(model.parameters()), frozen_for_good(model)
+    parameters, frozen = list(model.parameters()), permanently_frozen(model)
     count, size = sum(p.numel() for p in parameters), sum(p.nbytes for p in parameters) / MB
     trained = size - sum(p.nbytes for p in frozen) / MB
     needed = size + copies.total * trained

@@ -10,9 +10,9 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from asr_core import files
+from asr_core.checkpoint import upgrade
 from asr_core.run.incidents import Incident
-from asr_core.stored import upgrade
+from asr_core.storage import files
 
 HISTORY = "crashes.json"
 VALIDATION, SAVE = "validation", "a save"

@@ -14,8 +14,8 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor
 
-from asr_core import processes
 from asr_core.errors import Refused, require, require_not_negative
+from asr_core.system import processes
 
 log = logging.getLogger(__name__)
 MB = 1 << 20

@@ -11,9 +11,9 @@ from pathlib import Path
 from asr_core.corpora import ReadOptions
 from asr_core.corpora.records import has_records
 from asr_core.errors import Refused
-from asr_core.lines import read_lines
 from asr_core.scoring import manifests, sclite_formats, subtitles, text_formats
 from asr_core.scoring.item import Item
+from asr_core.storage.lines import read_lines
 
 # Where a folder has a recording in several formats, the first of these is read.
 _OUTPUT_SUFFIXES = (".txt", ".json", ".ctm", ".vtt", ".srt")

@@ -12,10 +12,10 @@ from asr_core.corpora.columns import NAMES, by_role, plain
 from asr_core.corpora.records import Record, has_records, name_of, read_records, text_of
 from asr_core.corpora.utterance import Utterance
 from asr_core.errors import Refused
-from asr_core.lines import numbered_lines
 from asr_core.scoring import wording
 from asr_core.scoring.item import Item
 from asr_core.scoring.text_formats import LIVE_ID
+from asr_core.storage.lines import numbered_lines
 from asr_core.text import TextConfig
 
 _ID_NAMES = (*NAMES["id"].split(), "name", "key", "utt", "utterance")

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import PurePosixPath
 
 from asr_core.errors import Refused
-from asr_core.suffixes import SUFFIXES
+from asr_core.storage.suffixes import SUFFIXES
 
 _DEEPEST_PATH = 8  # Folders further up than this do not help to tell files apart.
 

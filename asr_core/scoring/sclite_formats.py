@@ -12,9 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 from asr_core.errors import Refused
-from asr_core.lines import read_lines
 from asr_core.scoring.item import Item
 from asr_core.scoring.wording import Wording, WordingBuilder, merged, parse
+from asr_core.storage.lines import read_lines
 
 _TIME = r"-?(?:\d+[.,]?\d*|[.,]\d+)(?:[eE][-+]?\d+)?"
 _PLACE = r"(?P<file>\S+)\s+(?P<channel>\S+)\s+"

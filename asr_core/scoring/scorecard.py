@@ -6,7 +6,7 @@ from typing import Any
 from asr_core.scoring import bootstrap
 from asr_core.scoring.alignment import Score, Transcript, align, character_errors
 from asr_core.scoring.rates import CER, WER, Rate
-from asr_core.tables import format_table
+from asr_core.system.tables import format_table
 
 _MOST_CONFUSIONS = 200_000  # past this the rarer half is forgotten
 _MOST_SPEAKERS = 20_000  # later ones are pooled

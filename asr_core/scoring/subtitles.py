@@ -6,9 +6,9 @@ from itertools import islice
 from pathlib import Path
 
 from asr_core.errors import Refused
-from asr_core.lines import numbered_lines, read_lines
 from asr_core.scoring.item import Item
 from asr_core.scoring.wording import plain
+from asr_core.storage.lines import numbered_lines, read_lines
 from asr_core.text.cues import read_cues
 
 _TIMES = re.compile(r"[\d:.,]+\s*-->\s*[\d:.,]+")

@@ -6,10 +6,10 @@ from itertools import groupby, islice, pairwise
 from pathlib import Path
 
 from asr_core.errors import Refused
-from asr_core.lines import numbered_lines
 from asr_core.scoring.item import Item
 from asr_core.scoring.wording import plain
-from asr_core.suffixes import SUFFIXES
+from asr_core.storage.lines import numbered_lines
+from asr_core.storage.suffixes import SUFFIXES
 
 LIVE_ID = "stdin"  # `asr transcribe MODEL -` gives this id to all that it prints.
 

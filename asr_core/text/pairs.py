@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from asr_core.errors import Refused
-from asr_core.lines import numbered_lines
+from asr_core.storage.lines import numbered_lines
 from asr_core.text.normalized import tidy
 from asr_core.text.replacing import folded
 

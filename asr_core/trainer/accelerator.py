@@ -6,13 +6,13 @@ from contextlib import AbstractContextManager, ExitStack
 from typing import NamedTuple
 
 from asr_core.accelerate.optimizer import ReplayedStep
-from asr_core.accelerate.runner import NoRoom, Runner
+from asr_core.accelerate.runner import NoShapeFits, Runner
 from asr_core.batching.share import Loader, Share
 from asr_core.distributed.group import Group
 from asr_core.errors import Refused
 from asr_core.layers.packing import Unsupported
+from asr_core.optim.custom import CustomOptimizer
 from asr_core.optim.optimization import Optimization
-from asr_core.optim.own import OwnOptimizer
 from asr_core.run.crashes import CrashLog
 from asr_core.run.history import ACCELERATION, PROOF
 from asr_core.run.incidents import Report
@@ -95,7 +95,7 @@ class Accelerator:
 
     def optimizer_step(self, *, all_accelerated: bool) -> Callable[[int], None] | None:
         """It rounds in its own way, so either all ranks take it or none does."""
-        if not all_accelerated or isinstance(self._optimizer, OwnOptimizer):
+        if not all_accelerated or isinstance(self._optimizer, CustomOptimizer):
             self._step = None
             return None
         if not self._step or self._step[0] != self._runner.generation:
@@ -173,4 +173,4 @@ class Accelerator:
 
 
 def _obstacle(error: Unsupported) -> Obstacle:
-    return Obstacle(str(error), may_pass=isinstance(error, NoRoom))
+    return Obstacle(str(error), may_pass=isinstance(error, NoShapeFits))

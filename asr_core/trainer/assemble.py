@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from asr_core.accelerate import deaths
+from asr_core.accelerate import deaths, front_end
 from asr_core.accelerate.compiler import Compiler
 from asr_core.accelerate.proof import Proof
 from asr_core.accelerate.runner import Runner
@@ -18,39 +18,39 @@ from asr_core.batching.batcher import Batcher
 from asr_core.batching.limits import Limits
 from asr_core.batching.sets import Batchers, make_reader
 from asr_core.batching.share import start_workers
-from asr_core.checkpoint.source import source_files
+from asr_core.checkpoint import format as layout
+from asr_core.checkpoint.store import Store
 from asr_core.checkpoint.writer import Writer
 from asr_core.config import RunConfig, to_yaml
-from asr_core.data import front_end
-from asr_core.data.augment import Augmentation
-from asr_core.data.prepare import TrainingData
-from asr_core.data.reader import Reader
+from asr_core.data.load.reader import Reader
+from asr_core.data.prepare.preparation import TrainingData
 from asr_core.distributed.group import Group
 from asr_core.evaluation.rating import rate_of
-from asr_core.evaluation.validation import Measure, require_score, validate
-from asr_core.layers.speech_model import SpeechModel
+from asr_core.evaluation.validation import ValidationStep, require_score, validate
+from asr_core.features.augment import Augmentation
+from asr_core.models.base import SpeechModel
+from asr_core.models.saved import tokenizer_files
+from asr_core.models.source import source_files
 from asr_core.records.journal import Records
 from asr_core.records.timing import Adviser
 from asr_core.run.clock import DeviceClock
 from asr_core.run.crashes import CrashLog
 from asr_core.run.crowding import giving_way
+from asr_core.run.heartbeat import RANKS_FOLDER, Heartbeat
 from asr_core.run.incidents import Incidents
 from asr_core.run.memory import MB, Memory
-from asr_core.run.pulse import RANKS_FOLDER, Pulse
-from asr_core.stored import format as layout
-from asr_core.stored.store import Store
 from asr_core.tokenizer import Tokenizer
 from asr_core.trainer.accelerator import Accelerator
-from asr_core.trainer.allocation import allocate
 from asr_core.trainer.backward import Backward
-from asr_core.trainer.beginning import Beginning, settle
 from asr_core.trainer.milestones import Milestones
-from asr_core.trainer.opening import open_records
 from asr_core.trainer.recipe import Recipe
 from asr_core.trainer.reporter import Reporter
 from asr_core.trainer.saver import Saver, compare_ranks
+from asr_core.trainer.startup.allocation import allocate
+from asr_core.trainer.startup.opening import open_records
+from asr_core.trainer.startup.plan import StartupPlan, resolve_startup
 from asr_core.trainer.state import RunState
-from asr_core.trainer.trained import Trained
+from asr_core.trainer.train_state import TrainState
 from asr_core.trainer.trainer import Trainer
 from asr_core.trainer.transaction import Transaction
 
@@ -65,14 +65,14 @@ def assemble(
     *,
     group: Group,
     memory: Memory,
-    pulse: Pulse,
+    pulse: Heartbeat,
     crashes: CrashLog,
     incidents: Incidents,
     records: Records,
     started: float,
 ) -> tuple[Trainer, RunState, Milestones]:
     """The run's records and checkpoints are left as they are until the model has been restored."""
-    beginning = settle(cfg, recipe, prepare_data, group)
+    beginning = resolve_startup(cfg, recipe, prepare_data, group)
     data, state = beginning.data, beginning.state
     exp_dir, report = records.exp_dir, incidents.report
     loss = group.together_untimed(lambda: recipe.build_loss(data))
@@ -81,8 +81,8 @@ def assemble(
     )
 
     # Workers and threads come before the cap and the model.
-    reader = make_reader(cfg, data.train, data.tokenizer, data.augmentation)
-    dev_reader = make_reader(cfg, data.dev, data.tokenizer, Augmentation())
+    reader = make_reader(cfg, data.train, beginning.extractor, data.tokenizer, data.augmentation)
+    dev_reader = make_reader(cfg, data.dev, beginning.extractor, data.tokenizer, Augmentation())
     count, timeout = cfg.data.num_workers, cfg.distributed.timeout_seconds
     is_gpu = group.device.type == "cuda"
     accelerates = cfg.train.accelerate is True or (cfg.train.accelerate == "auto" and is_gpu)
@@ -99,7 +99,7 @@ def assemble(
     )
     model, objective = trained.model, partial(loss, **trained.extra.objects)
     rate = rate_of(data.dev)
-    measure = Measure(
+    measure = ValidationStep(
         model,
         objective,
         own,
@@ -205,7 +205,7 @@ def _only_decoding(reader: Reader) -> Reader | None:
 
 def _introduce(
     cfg: RunConfig,
-    trained: Trained,
+    trained: TrainState,
     milestones: Milestones,
     tokenizer: Tokenizer | None,
     group: Group,
@@ -228,7 +228,7 @@ def _introduce(
 
 
 def _left_as_it_is(
-    cfg: RunConfig, beginning: Beginning, events: list[dict[str, Any]]
+    cfg: RunConfig, beginning: StartupPlan, events: list[dict[str, Any]]
 ) -> layout.Checkpoint | None:
     """The last checkpoint of a run that this start will not train, though it may validate it."""
     is_rebuilt = any(each["event"] in ("repair", "model_changed") for each in events)
@@ -245,7 +245,7 @@ def _without_effect(event: dict[str, Any]) -> dict[str, Any]:
 
 
 def _limits(
-    train: Batcher, dev: Batcher, trained: Trained, memory: Memory, precision: str
+    train: Batcher, dev: Batcher, trained: TrainState, memory: Memory, precision: str
 ) -> Limits:
     optimization = trained.optimization
     shards = optimization.shard.group
@@ -271,5 +271,5 @@ def _attachments(
 ) -> dict[str, bytes]:
     attachments = {layout.CONFIG: to_yaml(cfg).encode()}
     if tokenizer:
-        attachments[layout.TOKENIZER] = tokenizer.model
+        attachments |= tokenizer_files(tokenizer)
     return attachments | source_files(model, build) | model.attachments()

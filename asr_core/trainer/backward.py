@@ -1,18 +1,18 @@
 """The local half of an update: forward and backward over one rank's micro-batches."""
 
 from asr_core.batching.share import Share
-from asr_core.data.batch import Examples
-from asr_core.data.plan import Item
+from asr_core.data.load.batch import Examples
+from asr_core.data.load.plan import Item
 from asr_core.distributed.group import current_rank
-from asr_core.layers import SpeechModel
 from asr_core.losses.loss import Loss, Objective
 from asr_core.losses.tally import Tally
+from asr_core.models.base import SpeechModel
 from asr_core.optim.optimization import Optimization
 from asr_core.optim.precision import autocast
-from asr_core.randomness import seed_all
 from asr_core.run.clock import DeviceClock
 from asr_core.run.memory import Memory
 from asr_core.seeds import derive_seed
+from asr_core.system.randomness import seed_all
 
 
 class Backward:

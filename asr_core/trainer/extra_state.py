@@ -7,7 +7,7 @@ from types import MappingProxyType
 import torch
 from torch import Tensor, nn
 
-from asr_core.checkpoint.own_state import Stateful, split_extras
+from asr_core.checkpoint.custom_state import Stateful, split_extras
 from asr_core.errors import Failed, Refused
 
 _Look = tuple[str, dict[str, tuple[Tensor, int]]]  # the outline; each tensor with its version

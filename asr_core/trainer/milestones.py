@@ -1,8 +1,8 @@
 """Settings that count steps or epochs, and whether the run is long enough to reach them."""
 
 from asr_core.config import RunConfig
-from asr_core.data.plan import Plan
-from asr_core.layers import SpeechModel
+from asr_core.data.load.plan import Plan
+from asr_core.models.base import SpeechModel
 from asr_core.optim.optimization import Optimization
 from asr_core.optim.schedules import SCHEDULE_KEYS
 from asr_core.trainer.state import Progress

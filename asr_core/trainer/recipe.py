@@ -4,11 +4,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from asr_core.checkpoint.own_state import Stateful
-from asr_core.data.prepare import TrainingData
+from asr_core.checkpoint.custom_state import Stateful
+from asr_core.data.prepare.preparation import TrainingData
 from asr_core.evaluation.validation import Validation
-from asr_core.layers import SpeechModel
+from asr_core.features.extractor import FeatureExtractor
 from asr_core.losses.loss import Loss
+from asr_core.models.base import SpeechModel
 from asr_core.optim.optimization import BuildOptimizer
 from asr_core.optim.schedules import Factor
 from asr_core.tokenizer import Tokenizer
@@ -23,3 +24,4 @@ class Recipe:
     schedule: Factor | None
     build_state: Callable[[Any], Mapping[str, Stateful]] | None
     build_validation: Callable[[TrainingData], Validation] | None
+    build_features: Callable[[], FeatureExtractor]

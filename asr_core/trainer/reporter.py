@@ -5,15 +5,15 @@ from typing import Any
 
 from torch import Tensor
 
+from asr_core.checkpoint.ranking import Ranking
 from asr_core.config import TrainConfig
 from asr_core.distributed.group import Group
-from asr_core.evaluation.validation import Verdict
+from asr_core.evaluation.validation import ValidationResult
 from asr_core.records import timing
 from asr_core.records.display import Display
 from asr_core.records.journal import Records
 from asr_core.run.incidents import Incident, Incidents
 from asr_core.run.memory import Memory
-from asr_core.stored.ranking import Ranking
 from asr_core.trainer.transaction import Outcome
 
 log = logging.getLogger(__name__)
@@ -57,7 +57,7 @@ class Reporter:
             for incident in incidents:
                 self.records.event(step, **incident)
 
-    def validation(self, step: int, verdict: Verdict, ranking: Ranking) -> None:
+    def validation(self, step: int, verdict: ValidationResult, ranking: Ranking) -> None:
         self.incidents(step, verdict.incidents)
         details = {
             **verdict.counts,

@@ -16,14 +16,14 @@ from asr_core.errors import Failed
 from asr_core.run.incidents import Report
 from asr_core.run.memory import Memory
 from asr_core.trainer.state import RunState, falls_on
-from asr_core.trainer.trained import Trained
+from asr_core.trainer.train_state import TrainState
 from asr_core.trainer.transaction import Diverged
 
 log = logging.getLogger(__name__)
 _FAILURES_IN_A_ROW = 3
 
 
-def compare_ranks(group: Group, trained: Trained, when: str) -> None:
+def compare_ranks(group: Group, trained: TrainState, when: str) -> None:
     """Each rank loads its weights itself, so they check that theirs are the same."""
     if group.size > 1:
         sums = group.gather(trained.checksum())
@@ -52,7 +52,7 @@ class Saver:
         self,
         writer: Writer,
         state: RunState,
-        trained: Trained,
+        trained: TrainState,
         limits: Limits,
         attachments: dict[str, bytes],
         group: Group,

@@ -9,25 +9,27 @@ from typing import TypeVar
 
 from torch.optim import Optimizer
 
-from asr_core import disk, logs, processes
-from asr_core.checkpoint.own_state import Stateful
+from asr_core.checkpoint.custom_state import Stateful
+from asr_core.checkpoint.store import Store
 from asr_core.config import RunConfig
-from asr_core.data.prepare import TrainingData
+from asr_core.data.prepare.preparation import TrainingData
 from asr_core.distributed.group import Group, PeerLost
 from asr_core.errors import Ended, Stopped
 from asr_core.evaluation.validation import Validation
-from asr_core.layers import SpeechModel
+from asr_core.features.extractor import FeatureExtractor, build_extractor
 from asr_core.losses.loss import Loss
-from asr_core.oom import describe_shortage, is_out_of_memory
+from asr_core.models.base import SpeechModel
 from asr_core.records import status
 from asr_core.records.ending import record_error, record_finish, record_freeze
 from asr_core.records.journal import Records
 from asr_core.run.crashes import CrashLog
+from asr_core.run.heartbeat import RANKS_FOLDER, Heartbeat
 from asr_core.run.incidents import Incidents, Report
 from asr_core.run.joining import join
 from asr_core.run.memory import Memory
-from asr_core.run.pulse import RANKS_FOLDER, Pulse
-from asr_core.stored.store import Store
+from asr_core.storage import disk
+from asr_core.system import logs, processes
+from asr_core.system.oom import describe_shortage, is_out_of_memory
 from asr_core.tokenizer import Tokenizer
 from asr_core.trainer.assemble import assemble
 from asr_core.trainer.recipe import Recipe
@@ -50,6 +52,7 @@ def start_training(
     schedule: Callable[[int, int], float] | None = None,
     build_state: Callable[[M], Mapping[str, Stateful]] | None = None,
     build_validation: Callable[[TrainingData], Validation] | None = None,
+    build_features: Callable[[], FeatureExtractor] | None = None,
 ) -> Iterator[Trainer]:
     """Start or resume the run in `cfg.exp_dir`, as one of the job's ranks.
 
@@ -66,7 +69,8 @@ def start_training(
             returns the factor on the peaks.
         build_state: returns objects with `state_dict` and `load_state_dict`, which checkpoints
             then keep. The model that it is given has the weights that this start begins with.
-        build_validation: replaces greedy CTC decoding.
+        build_validation: replaces greedy search.
+        build_features: returns a model family's own extractor, in place of `features.kind`.
     """
     if compute_loss and not build_loss:
         build_loss = partial(_constant, compute_loss)
@@ -80,12 +84,13 @@ def start_training(
         schedule,
         build_state,
         build_validation,
+        build_features or partial(build_extractor, cfg.features),
     )
     exp_dir, state, started = Path(cfg.exp_dir), None, time.monotonic()
     with ExitStack() as stack:
         stack.enter_context(processes.handling_signals(at_once=False))
         group, memory = _claim(stack, cfg)
-        pulse, incidents = Pulse(group), Incidents(group.rank)
+        pulse, incidents = Heartbeat(group), Incidents(group.rank)
         crashes = stack.enter_context(closing(CrashLog(pulse.tick)))
         records = stack.enter_context(closing(Records(exp_dir)))
         stack.enter_context(logs.also_to_file(exp_dir / "train.log"))
@@ -150,7 +155,7 @@ def _claim(stack: ExitStack, cfg: RunConfig) -> tuple[Group, Memory]:
 
 
 def _as_ending(
-    error: Exception, exp_dir: Path, rank: int, pulse: Pulse, report: Report
+    error: Exception, exp_dir: Path, rank: int, pulse: Heartbeat, report: Report
 ) -> Ended | None:
     """What a person should be told; None for a bug, which keeps its traceback."""
     if isinstance(error, PeerLost):

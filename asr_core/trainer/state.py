@@ -3,9 +3,9 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from asr_core.checkpoint.ranking import Ranking
 from asr_core.config import TrainConfig
-from asr_core.data.plan import Plan, Position, Update
-from asr_core.stored.ranking import Ranking
+from asr_core.data.load.plan import Plan, Position, Update
 
 
 @dataclass

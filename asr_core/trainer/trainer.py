@@ -9,11 +9,11 @@ from typing import Any
 from asr_core.batching.share import Loader
 from asr_core.batching.tolerance import Tolerance
 from asr_core.config import TrainConfig
-from asr_core.data.plan import Plan, Update
+from asr_core.data.load.plan import Plan, Update
 from asr_core.distributed.group import Group, PeerLost
 from asr_core.errors import Ended, Refused, Stopped
-from asr_core.evaluation.validation import Verdict
-from asr_core.layers import SpeechModel
+from asr_core.evaluation.validation import ValidationResult
+from asr_core.models.base import SpeechModel
 from asr_core.run.crashes import CrashLog, after_step
 from asr_core.run.history import PREFLIGHT, PROOF, SAVE, VALIDATION
 from asr_core.trainer.accelerator import Accelerator
@@ -38,7 +38,7 @@ class Trainer:
         loader: Loader,
         accelerator: Accelerator,
         begin: Callable[[Update, int], Transaction],
-        validate: Callable[[int], Verdict],
+        validate: Callable[[int], ValidationResult],
         saver: Saver,
         reporter: Reporter,
         group: Group,
@@ -178,7 +178,7 @@ class Trainer:
             self.validate()
         self._save(wait=True, last=True)
 
-    def _run_validation(self) -> Verdict:
+    def _run_validation(self) -> ValidationResult:
         crashes = self._crashes
         if self._state.dev is None:  # so that a resume makes up for one that was not due, too
             self._progress.validation_due = True

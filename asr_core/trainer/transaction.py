@@ -11,14 +11,14 @@ from typing import Any
 from asr_core.batching.batcher import Batcher
 from asr_core.batching.share import SetAside
 from asr_core.checkpoint.tensors import first_non_finite, model_tensors
-from asr_core.data.plan import Item, Update
+from asr_core.data.load.plan import Item, Update
 from asr_core.distributed.group import Group
 from asr_core.errors import Failed, Stopped
 from asr_core.losses.tally import Sums, means
-from asr_core.oom import is_out_of_memory
 from asr_core.records.journal import check_names
 from asr_core.run.crashes import CrashLog
 from asr_core.run.incidents import Report
+from asr_core.system.oom import is_out_of_memory
 from asr_core.trainer.accelerator import Accelerator
 from asr_core.trainer.backward import Accumulation, Backward, Trace
 

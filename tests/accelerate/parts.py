@@ -8,17 +8,18 @@ import torch
 
 from asr_core.accelerate.compiler import Compiler
 from asr_core.accelerate.path import PackedPath
-from asr_core.accelerate.room import Room
+from asr_core.accelerate.static_shape import StaticShape
 from asr_core.data import Augmentation
-from asr_core.data.batch import Example, pack
-from asr_core.data.features import FeatureConfig, FeatureExtractor
+from asr_core.data.load.batch import Example, pack
+from asr_core.features.config import FeatureConfig
+from asr_core.features.extractor import build_extractor
 
 CPU = torch.device("cpu")
-ROOM = Room(frames=192, tokens=64, utterances=6, longest=128, most_tokens=64)
+ROOM = StaticShape(frames=192, tokens=64, utterances=6, longest=128, most_tokens=64)
 
 
 def make_path(model, room=ROOM, reader=None):
-    extractor = FeatureExtractor(FeatureConfig())
+    extractor = build_extractor(FeatureConfig())
     reader = reader or SimpleNamespace(seed=0, extractor=extractor, augmentation=Augmentation())
     return PackedPath(model, room, reader, Compiler(None, None, 1, nullcontext, int), CPU)
 

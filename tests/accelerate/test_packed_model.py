@@ -11,7 +11,7 @@ from asr_core import layers
 from asr_core.losses import ctc_loss
 from asr_core.optim.gradients import Gradients
 from tests.accelerate.parts import CPU, ROOM, made_up, make_path
-from tests.support import load_recipe
+from tests.support import load_recipe, whole_loss
 
 recipe = load_recipe("librispeech")
 SIZES = {"dim": 24, "heads": 2, "hidden_dim": 16, "layers": 2, "subsampling_channels": 4}
@@ -25,7 +25,7 @@ def build(**changes):
 
 
 def recipes_loss(model, batch):
-    return recipe.compute_loss(recipe.LossConfig(), model, batch).total
+    return whole_loss(recipe, model, batch).total
 
 
 def own_loss(model, batch):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import soundfile
 
-from asr_core.inference import audit
+from asr_core.inference.align import audit
 from asr_core.inference.recordings import opened
 from tests.audio.encoding import encode, lag_and_likeness, speech
 from tests.audio.films import RATE, from_file, from_pipe

@@ -217,7 +217,7 @@ def test_a_late_segment_reads_no_more_of_the_file_than_an_early_one(
 UNDER_CAPS = """
 import pathlib, resource, sys, psutil
 from asr_core.data import Manifest
-from asr_core.oom import is_out_of_memory
+from asr_core.system.oom import is_out_of_memory
 
 manifest, lifted = Manifest(pathlib.Path(sys.argv[1])), resource.getrlimit(resource.RLIMIT_DATA)
 cuts, outcomes, ballast = [manifest.cut(row) for row in range(len(manifest))], set(), []

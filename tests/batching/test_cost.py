@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from asr_core.batching.budget import Budget
 from asr_core.batching.cost import Cost
-from asr_core.data.plan import Item
+from asr_core.data.load.plan import Item
 
 COST = Cost()
 ITEMS = st.lists(st.tuples(st.floats(0.1, 60), st.integers(0, 600)), min_size=1, max_size=40).map(

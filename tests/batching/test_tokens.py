@@ -7,10 +7,10 @@ import numpy as np
 import torch
 
 from asr_core.batching.cost import CostWithTokens
-from asr_core.data.batch import Example, pack
-from asr_core.data.plan import Item
+from asr_core.data.load.batch import Example, pack
+from asr_core.data.load.plan import Item
 from tests.seams import train_with
-from tests.support import TRANSDUCER, Run, load_recipe
+from tests.support import TRANSDUCER, Run, load_recipe, whole_loss
 
 
 def peak_bytes(work):
@@ -30,9 +30,7 @@ def test_the_cost_follows_the_real_peak_from_a_slow_talker_to_a_fast_one():
     for seconds, tokens in [(3, 5), (3, 60), (12, 20), (12, 250)]:
         example = Example("", np.zeros((100 * seconds, 20), np.float32), [3, 4] * (tokens // 2))
         batch = pack([example] * 4).batch(torch.device("cpu"), 1)
-        peak = peak_bytes(
-            lambda x=batch: recipe.compute_loss(recipe.LossConfig(), model, x).total.backward()
-        )
+        peak = peak_bytes(lambda x=batch: whole_loss(recipe, model, x).total.backward())
         without.append(peak / (frames_alone := model.utterance_cost(seconds, tokens)))
         with_tokens.append(peak / (frames_alone + model.token_cost(seconds, tokens)))
     assert max(with_tokens) < 1.3 * min(with_tokens) and max(without) > 1.8 * min(without)

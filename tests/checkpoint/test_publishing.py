@@ -7,8 +7,8 @@ import stat
 import pytest
 import sentencepiece
 
+from asr_core.checkpoint.format import Checkpoint
 from asr_core.inference import Recognizer, load_model
-from asr_core.stored.format import Checkpoint
 from tests.inference.beeping import RATE, say
 from tests.support import ROOT, Run, asr, edit, write_wav2vec2
 

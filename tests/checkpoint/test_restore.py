@@ -11,9 +11,9 @@ import yaml
 from omegaconf import OmegaConf
 from safetensors.torch import save_file
 
-from asr_core import files
 from asr_core.checkpoint.config import RESETS
 from asr_core.errors import Refused
+from asr_core.storage import files
 from tests.support import Run, assert_identical, edit, load_recipe
 
 recipe = load_recipe("librispeech")

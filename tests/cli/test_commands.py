@@ -37,7 +37,7 @@ def test_the_wheel_runs_the_demo_and_gives_a_recipe_that_trains(tmp_path, corpus
         assert done.returncode == 0, done.stderr
         return done.stdout
 
-    assert str(tmp_path) in python("-c", "from asr_core.resources import CONF; print(CONF)")
+    assert str(tmp_path) in python("-c", "from asr_core.system.resources import CONF; print(CONF)")
     assert "WER on synthetic speech" in python("-m", "asr_core.cli", "demo", "train.max_steps=2")
     result = json.loads((tmp_path / "demo/exp/decode/test-synthetic/greedy/wer.json").read_text())
     assert result["utterances"] == 120

@@ -7,8 +7,8 @@ import stat
 
 import pytest
 
-from asr_core import files
 from asr_core.errors import Refused
+from asr_core.storage import files
 from tests.inference.beeping import record
 from tests.support import asr
 

@@ -4,9 +4,10 @@ import csv
 
 from asr_core.corpora import ReadOptions, read_corpus
 from asr_core.data import Augmentation, DataConfig, prepare_set
-from asr_core.data.features import FeatureConfig, FeatureExtractor
-from asr_core.data.plan import item_at
-from asr_core.data.reader import Reader
+from asr_core.data.load.plan import item_at
+from asr_core.data.load.reader import Reader
+from asr_core.features.config import FeatureConfig
+from asr_core.features.extractor import build_extractor
 from asr_core.tokenizer import TextConfig
 
 
@@ -16,9 +17,7 @@ def prepared(path, text=None, **options):
 
 
 def features(manifest, row=0, speed=1.0, **options):
-    reader = Reader(
-        manifest, FeatureExtractor(FeatureConfig(**options)), None, Augmentation(), 0, 0
-    )
+    reader = Reader(manifest, build_extractor(FeatureConfig(**options)), None, Augmentation(), 0, 0)
     result = reader.read(item_at(manifest, row, speed), lambda: None)
     return getattr(result, "features", result)
 

@@ -8,11 +8,12 @@ from lhotse import CutSet, Recording, SupervisionSegment
 
 from asr_core.corpora import ReadOptions, read_corpus
 from asr_core.data import Augmentation, DataConfig, Utterance, prepare_set
-from asr_core.data.features import FeatureConfig, FeatureExtractor
-from asr_core.data.loading import load
-from asr_core.data.plan import item_at
-from asr_core.data.reader import Reader
+from asr_core.data.load.loading import load
+from asr_core.data.load.plan import item_at
+from asr_core.data.load.reader import Reader
 from asr_core.errors import Refused
+from asr_core.features.config import FeatureConfig
+from asr_core.features.extractor import build_extractor
 from asr_core.tokenizer import TextConfig
 from tests.support import audio_of
 
@@ -23,7 +24,7 @@ def config(tmp_path):
 
 
 def batch_of(manifest):
-    reader = Reader(manifest, FeatureExtractor(FeatureConfig()), None, Augmentation(), 0, 0)
+    reader = Reader(manifest, build_extractor(FeatureConfig()), None, Augmentation(), 0, 0)
     items = [item_at(manifest, row, speed=0.5) for row in range(len(manifest))]
     return load(reader, items, lambda: None).examples.batch(torch.device("cpu"), 1)
 

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.utils.rnn import pad_sequence
 
-from asr_core.data.batch import Example, pack
+from asr_core.data.load.batch import Example, pack
 
 CPU = torch.device("cpu")
 SIZES = st.lists(st.tuples(st.integers(1, 9), st.integers(0, 4)), min_size=1, max_size=6)

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from asr_core.data import Augmentation, SpecAugmentConfig
-from asr_core.data.mix import Mix
-from asr_core.data.plan import Plan, Position, item_at
+from asr_core.data.load.mix import Mix
+from asr_core.data.load.plan import Plan, Position, item_at
 from asr_core.errors import Refused
 from tests.data.test_plan import Durations, epoch_of
 from tests.data.test_reader import make_reader

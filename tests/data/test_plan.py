@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from asr_core.data.plan import Plan, Position
+from asr_core.data.load.plan import Plan, Position
 
 
 class Durations(SimpleNamespace):

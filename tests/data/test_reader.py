@@ -18,9 +18,10 @@ from asr_core.data import (
     Utterance,
     prepare_set,
 )
-from asr_core.data.features import FeatureConfig, FeatureExtractor
-from asr_core.data.plan import item_at
-from asr_core.data.reader import Reader
+from asr_core.data.load.plan import item_at
+from asr_core.data.load.reader import Reader
+from asr_core.features.config import FeatureConfig
+from asr_core.features.extractor import build_extractor
 from asr_core.tokenizer import Tokenizer, TokenizerConfig
 from tests.support import audio_of
 
@@ -30,7 +31,7 @@ def make_reader(folder, augmentation=None, retry_seconds=0.0):
     config = DataConfig(prepared_dir=str(folder.parent / "prepared"))
     manifest = prepare_set(config, "train", [Utterance(path.stem, path, "DO") for path in paths])
     tokenizer = Tokenizer.train(["DO"], TokenizerConfig("char"))
-    extractor = FeatureExtractor(FeatureConfig())
+    extractor = build_extractor(FeatureConfig())
     return Reader(manifest, extractor, tokenizer, augmentation or Augmentation(), 0, retry_seconds)
 
 

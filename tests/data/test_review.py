@@ -3,8 +3,9 @@
 import csv
 import logging
 
-from asr_core import files
-from asr_core.data import DataConfig, Utterance, prepare_set, review
+from asr_core.data import DataConfig, Utterance, prepare_set
+from asr_core.data.prepare import review
+from asr_core.storage import files
 from asr_core.text import TextConfig
 from tests.support import audio_of
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from asr_core.data import pins, prepare
+from asr_core.data.prepare import dataset_records, preparation
 from asr_core.errors import Refused
 from asr_core.tokenizer import TextConfig, TokenizerConfig
 from tests.support import Run, assert_identical, audio_of, load_recipe
@@ -42,7 +42,7 @@ class Recordings:
         config = custom.DataConfig(
             corpus_dir=str(self.folder), prepared_dir=str(self.prepared), **options
         )
-        with pins.keeping(run):
+        with dataset_records.using_initial_datasets(run):
             return custom.training_data(config, TextConfig(), TokenizerConfig("char"), 25)
 
     def begin(self, *, recorded=True):
@@ -50,8 +50,8 @@ class Recordings:
         self.first = self.prepare()
         self.put_back(IN_TRAIN, IN_DEV)
         assert [*self.first.train.unreadable, *self.first.dev.unreadable] == [IN_TRAIN, IN_DEV]
-        known = prepare.pins_of(self.first) if recorded else {}
-        return pins.Begun(self.first.train.fingerprint, known)
+        known = preparation.records_of(self.first) if recorded else {}
+        return dataset_records.InitialDatasets(self.first.train.fingerprint, known)
 
     def damage(self, name="milliseconds.npy"):
         for path in self.prepared.glob(f"*/{name}"):
@@ -140,11 +140,13 @@ def test_a_set_that_cannot_be_made_without_some_audio_is_made_once_that_is_back(
 def test_the_dev_set_gets_back_a_file_that_was_away_while_it_was_made_again(tones):
     (tones.folder / "dev.csv").write_text(f"path,text\n{OTHER}.flac,do\n1-1-0004.flac,re\n")
     first = tones.prepare(dev=["dev.csv"])
-    run = pins.Begun(first.train.fingerprint, prepare.pins_of(first))
+    run = dataset_records.InitialDatasets(first.train.fingerprint, preparation.records_of(first))
     shutil.rmtree(first.dev.folder)
     tones.take(OTHER)
     meanwhile = tones.prepare(run, dev=["dev.csv"])
-    assert list(meanwhile.dev.unreadable) == [OTHER] and prepare.pins_of(meanwhile) == run.pins
+    assert (
+        list(meanwhile.dev.unreadable) == [OTHER] and preparation.records_of(meanwhile) == run.pins
+    )
     tones.put_back(OTHER)
     assert tones.prepare(run, dev=["dev.csv"]).dev.fingerprint == first.dev.fingerprint
 
@@ -152,7 +154,7 @@ def test_the_dev_set_gets_back_a_file_that_was_away_while_it_was_made_again(tone
 def test_audio_that_is_away_for_a_moment_of_the_first_preparation_is_not_lost(tones):
     config = custom.DataConfig(prepared_dir=str(tones.prepared))
     utterances = [
-        prepare.Utterance(f"u{n}", tones.folder / f"{OTHER if n else IN_DEV}.flac", "DO")
+        preparation.Utterance(f"u{n}", tones.folder / f"{OTHER if n else IN_DEV}.flac", "DO")
         for n in range(3000)  # more than are looked at in one go
     ]
 
@@ -162,18 +164,18 @@ def test_audio_that_is_away_for_a_moment_of_the_first_preparation_is_not_lost(to
             tones.put_back(IN_DEV)
 
     tones.take(IN_DEV)
-    assert len(prepare.prepare_set(config, "dev", prepare.Listing("key", read))) == 3000
+    assert len(preparation.prepare_set(config, "dev", preparation.Listing("key", read))) == 3000
 
 
 def test_a_damaged_record_is_noticed(tones, tmp_path, caplog):
     run = tones.begin()
-    pins.write_pins(tmp_path, run.fingerprint, run.pins)
-    assert pins.read_pins(tmp_path, run.fingerprint) == run.pins
-    record = (tmp_path / pins.RECORD).read_text()
+    dataset_records.write_records(tmp_path, run.fingerprint, run.pins)
+    assert dataset_records.read_records(tmp_path, run.fingerprint) == run.pins
+    record = (tmp_path / dataset_records.RECORD).read_text()
     for damaged in (record.replace(IN_TRAIN, OTHER), record[:50], "[]", "{}"):
-        (tmp_path / pins.RECORD).write_text(damaged)
+        (tmp_path / dataset_records.RECORD).write_text(damaged)
         caplog.clear()
-        assert pins.read_pins(tmp_path, run.fingerprint) == {}
+        assert dataset_records.read_records(tmp_path, run.fingerprint) == {}
         assert [record.levelno for record in caplog.records] == [logging.WARNING]
 
 

@@ -9,12 +9,13 @@ from lhotse import CutSet, Recording, RecordingSet
 
 from asr_core.corpora import ReadOptions, read_corpus
 from asr_core.data import DataConfig, prepare_untranscribed
-from asr_core.data.augment import Augmentation
-from asr_core.data.features import FeatureConfig, FeatureExtractor
-from asr_core.data.plan import item_at
-from asr_core.data.reader import Reader
-from asr_core.data.untranscribed import pieces
+from asr_core.data.load.plan import item_at
+from asr_core.data.load.reader import Reader
+from asr_core.data.prepare.untranscribed import pieces
 from asr_core.errors import Refused
+from asr_core.features.augment import Augmentation
+from asr_core.features.config import FeatureConfig
+from asr_core.features.extractor import build_extractor
 from asr_core.tokenizer import TextConfig
 
 RATE = 4000
@@ -87,7 +88,7 @@ def test_one_long_recording_gives_a_dev_set_and_crops_that_move_with_the_epoch(t
     assert (len(data.train) + len(data.dev), data.tokenizer) == (71, None) and len(data.dev) >= 6
     assert [*data.train.unreadable, *data.dev.unreadable] == ["broken"]
     assert (data.train.hours + data.dev.hours) * 3600 == pytest.approx(703)
-    extractor = FeatureExtractor(FeatureConfig(RATE, kind="waveform", num_bins=10))
+    extractor = build_extractor(FeatureConfig(RATE, kind="waveform", num_bins=10))
     reader = Reader(data.train, extractor, None, Augmentation(), seed=0, retry_seconds=0)
     row = next(n for n in range(2, 60) if "#" in data.train.id(n))
     number = int(data.train.id(row).partition("#")[2])

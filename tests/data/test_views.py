@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from asr_core.data import Augmentation, SpecAugmentConfig, TrainingData, TwoViews, for_two_views
-from asr_core.data.batch import Example, pack
+from asr_core.data.load.batch import Example, pack
 from asr_core.layers import Encoding
 from asr_core.losses import consistency_loss
 

@@ -8,10 +8,11 @@ import psutil
 import pytest
 import torch
 
-from asr_core.data import Augmentation, transport
-from asr_core.data.loading import load
-from asr_core.data.plan import item_at
-from asr_core.data.workers import WorkerLost, Workers, default_count
+from asr_core.data import Augmentation
+from asr_core.data.load import transport
+from asr_core.data.load.loading import load
+from asr_core.data.load.plan import item_at
+from asr_core.data.load.workers import WorkerLost, Workers, default_count
 from tests.data.test_reader import make_reader
 from tests.support import ENVIRONMENT, Run, audio_of, wait_until
 from tests.warm import Warm
@@ -180,7 +181,7 @@ def test_workers_that_an_error_has_left_unclosed_do_not_hold_up_the_exit(tmp_pat
     script = tmp_path / "unclosed.py"
     script.write_text(
         "import sys, time, torch\n"
-        "from asr_core.data.workers import Workers\n"
+        "from asr_core.data.load.workers import Workers\n"
         "sys.kept = Workers([], 2, 30, torch.device('cpu'))\n"
         "time.sleep(0.5)  # by then they ignore SIGTERM\n"
         "sys.exit(75)\n"

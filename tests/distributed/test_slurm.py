@@ -32,7 +32,7 @@ def test_only_the_tasks_of_one_node_share_its_cores(tmp_path, corpus):
     script = tmp_path / "cores.py"
     script.write_text(
         "import os; os.sched_getaffinity = lambda _: set(range(8))\n"
-        "from asr_core import cgroups; cgroups._quota = lambda: 1000\n"
+        "from asr_core.system import cgroups; cgroups._quota = lambda: 1000\n"
         "from asr_core.distributed import group, slurm; slurm.adopt_task()\n"
         "ranks = group.Group(group.DistributedConfig(), 'cpu'); ranks.connect()\n"
         "print(ranks.gather(ranks.cores), flush=True); ranks.gather(None)\n"

@@ -8,7 +8,7 @@ _RETURN = "    return loss\n"
 _AUGMENT = "features=cfg.spec_augment.apply"
 _NORM = "        hidden = self.norm(x)\n"
 _INIT = "        self.norm = nn.LayerNorm(cfg.dim)\n"
-_TOP = "@dataclass\nclass LossConfig:"
+_TOP = "@dataclass\nclass LossConfig(conformer.LossOptions):"
 
 
 def _in_the_loss(line, setup=""):

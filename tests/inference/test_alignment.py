@@ -7,7 +7,7 @@ import pytest
 from praatio import textgrid
 
 from asr_core.inference import Recognizer
-from asr_core.inference.script import Speller
+from asr_core.inference.align.spelling import Speller
 from asr_core.inference.table import as_csv
 from asr_core.tokenizer import UNKNOWN, TextConfig, Tokenizer
 from tests.corpora.support import prepared, spans

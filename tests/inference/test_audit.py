@@ -9,11 +9,11 @@ from asr_core.corpora import ReadOptions
 from asr_core.corpora.utterance import Utterance
 from asr_core.decoding.forced import Scores
 from asr_core.inference import Recognizer
-from asr_core.inference.audit import Auditor
-from asr_core.inference.listener import Heard
-from asr_core.inference.script import Speller
-from asr_core.inference.timeline import Timeline
-from asr_core.inference.windows import Window
+from asr_core.inference.align.audit import Auditor
+from asr_core.inference.align.spelling import Speller
+from asr_core.inference.align.timeline import Timeline
+from asr_core.inference.offline.batched_runner import WindowOutput
+from asr_core.inference.windows.cutting import Window
 from asr_core.tokenizer import TextConfig, Tokenizer
 from tests.corpora.support import prepared, samples_of, spans, table_of
 from tests.inference.beeping import RATE, say, sentences
@@ -94,7 +94,7 @@ def test_a_space_that_the_model_puts_after_its_last_word_is_no_misfit():
     space, n, o = map(tokenizer.pieces.index, "\u2581NO")
     log_probs = (20.0 * torch.eye(6)[[0, n, o, 0, space, 0]]).log_softmax(-1)
     (scores,) = Scores.of_batch(log_probs[None], [6])
-    timeline = Timeline.of([Heard(Window(0, 600, 0, np.zeros(600), 1000), scores)])
+    timeline = Timeline.of([WindowOutput(Window(0, 600, 0, np.zeros(600), 1000), scores)])
     auditor = Auditor(None, tokenizer, Speller(tokenizer, TextConfig()))
     right, wrong = (auditor._judge(Utterance("a", None, x), timeline) for x in ("NO", "ON"))
     assert right.misfit == 0 and wrong.misfit > 1

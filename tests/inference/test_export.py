@@ -10,11 +10,13 @@ import torch
 from safetensors.torch import load_file
 
 from asr_core import layers
-from asr_core.data.features import FeatureConfig
 from asr_core.errors import Refused
+from asr_core.features.config import FeatureConfig
+from asr_core.features.extractor import build_extractor
 from asr_core.inference import Recognizer
-from asr_core.inference.export.onnx import write_onnx
 from asr_core.layers import portable
+from asr_core.models import ExportRequest
+from asr_core.tokenizer import TextConfig
 from tests.exhaustive import small_tokenizer
 from tests.inference.beeping import RATE, melodies, say, sentences
 from tests.support import ROOT, Run, asr, load_recipe, write_wav2vec2
@@ -31,6 +33,11 @@ def assert_suits_old_runtimes(folder, count):
         graph = model.graph
         parts = [graph, *graph.node, *graph.input, *graph.output, *graph.value_info]
         assert not any(part.metadata_props for part in parts)
+
+
+def export_onnx(model, features, folder):
+    extractor = build_extractor(features)
+    model.export(ExportRequest("onnx", folder, "it", extractor, small_tokenizer(), TextConfig()))
 
 
 def test_sherpa_onnx_hears_our_words_with_its_own_features(tmp_path, trained):
@@ -133,7 +140,7 @@ def test_a_model_of_waveforms_runs_in_onnx_runtime_at_another_length(tmp_path, k
         if "lora_B" in name:
             torch.nn.init.normal_(parameter, std=0.1)
     expected = model(x[:, :, None], torch.tensor([12_345])).log_probs.detach().numpy()
-    write_onnx(model, FeatureConfig(kind="waveform"), small_tokenizer(), tmp_path, int8=False)
+    export_onnx(model, FeatureConfig(kind="waveform"), tmp_path)
     assert_suits_old_runtimes(tmp_path, 1)
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
     log_probs, lengths = session.run(None, {"x": x.numpy(), "x_lens": np.array([12_345])})
@@ -161,7 +168,7 @@ def test_a_model_that_branches_is_refused(tmp_path, condition, message):
             return layers.Encoding(x[:, :, :6].log_softmax(-1), lengths + 0, x)
 
     with pytest.raises(Refused, match=message):
-        write_onnx(Branching(), FeatureConfig(), small_tokenizer(), tmp_path, int8=False)
+        export_onnx(Branching(), FeatureConfig(), tmp_path)
 
 
 def test_a_plain_export_is_the_chosen_weights_alone_and_can_be_fine_tuned(tmp_path, corpus):

@@ -9,10 +9,10 @@ import soundfile
 import torch
 from scipy.signal import resample_poly
 
-from asr_core import files
-from asr_core.checkpoint.source import _RELEASED_SOURCES
 from asr_core.errors import Refused
 from asr_core.inference import Recognizer
+from asr_core.models.source import _RELEASED_SOURCES
+from asr_core.storage import files
 from tests.support import FIXTURES, RECIPE, ROOT, Run, asr, audio_of
 
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from asr_core.inference import Recognizer, Word
-from asr_core.inference.levels import Levels
-from asr_core.inference.strays import split_strays
-from asr_core.inference.windows import Window, windows
+from asr_core.inference.offline.strays import split_strays
+from asr_core.inference.windows.cutting import Window, windows
+from asr_core.inference.windows.levels import Levels
 from tests.inference.beeping import RATE, say, sentences
 
 TIMES = np.arange(12 * RATE) / RATE

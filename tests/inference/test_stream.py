@@ -17,13 +17,15 @@ import soundfile
 import torch
 
 from asr_core import audio
-from asr_core.data.features import FeatureConfig, FeatureExtractor
 from asr_core.errors import Refused
+from asr_core.features.config import FeatureConfig
+from asr_core.features.extractor import build_extractor
+from asr_core.features.streaming import FeatureStream
 from asr_core.inference import Recognizer
-from asr_core.inference.hearing import EncoderStream, FeatureStream, check_streams
 from asr_core.inference.words import text_of
 from asr_core.layers import Chunks
 from asr_core.layers.streaming import choose_chunks
+from asr_core.models.heads.streaming import EncoderStream, check_streams
 from tests.inference.beeping import RATE, melodies, say
 from tests.support import ENVIRONMENT, Run, asr, load_recipe
 
@@ -62,7 +64,7 @@ def test_the_encoder_gives_the_masked_pass_however_the_audio_is_cut(
 ):
     model = streaming_model(kernel_size=kernel, attention_locality=0.5, conv_norm=True)
     sound = np.random.default_rng(0).normal(0, 0.1, round(rate * seconds)).astype(np.float32)
-    extractor = FeatureExtractor(FeatureConfig())
+    extractor = build_extractor(FeatureConfig())
     whole = extractor(audio.resample(sound, rate, 16_000))[None]
     offline = model(whole, torch.tensor([whole.size(1)]))
     choose_chunks(model, chunk_ms)
@@ -97,10 +99,10 @@ def test_training_draws_every_size_by_the_seed_and_the_step():
 
 def test_an_edited_model_that_looks_ahead_is_refused():
     model = streaming_model()
-    check_streams(model, FeatureConfig(), Chunks(8, 12))
+    check_streams(model, build_extractor(FeatureConfig()), Chunks(8, 12))
     model.norm.register_forward_pre_hook(lambda _, x: x[0] - x[0].mean(1, keepdim=True))
     with pytest.raises(Refused, match="other results than on the whole"):
-        check_streams(model, FeatureConfig(), Chunks(8, 12))
+        check_streams(model, build_extractor(FeatureConfig()), Chunks(8, 12))
 
 
 def heard(recognizer, pieces):
@@ -141,7 +143,8 @@ def test_a_stream_holds_no_more_after_a_minute_than_after_a_few_seconds(transduc
     sound, sizes = say("DO RE MI FA DO MI RE FA"), []
     for _ in range(15):
         stream.feed(sound)
-        held = stream._features._resample, stream._features._extract, stream._encoder
+        search = stream._search
+        held = search.features._resample, search.features._extract, search.encoder
         sizes.append(reachable([stream._beam.hypotheses, *map(vars, held)]))
     assert max(sizes[8:]) < 1.2 * max(sizes[:4])
 

@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 
 from asr_core.decoding.candidates import Candidate
 from asr_core.errors import Refused
-from asr_core.inference import Recognizer, Word, windows
-from asr_core.inference.transcription import _joined, _Part
+from asr_core.inference import Recognizer, Word
+from asr_core.inference.offline.transcription import _joined, _Part
+from asr_core.inference.windows import cutting
 from tests.inference.beeping import RATE, record, say, sentences
 
 
@@ -37,10 +38,10 @@ def test_a_word_that_could_be_another_has_a_low_confidence(trained):
 
 def test_a_cut_in_the_middle_of_a_word_does_not_cost_it(trained, monkeypatch):
     (text,) = sentences(1, words=(60, 61))
-    monkeypatch.setattr(windows, "quietest", lambda samples, width: int(abs(samples).argmax()))
+    monkeypatch.setattr(cutting, "quietest", lambda samples, width: int(abs(samples).argmax()))
     recognizer = Recognizer(trained.exp_dir, window_seconds=4)
     assert recognizer.transcribe(say(text), RATE) == text
-    monkeypatch.setattr(windows, "_CONTEXT_SECONDS", 0)
+    monkeypatch.setattr(cutting, "_CONTEXT_SECONDS", 0)
     assert recognizer.transcribe(say(text), RATE) != text
 
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.signal import iirpeak, lfilter
 
-from asr_core.inference.windows import cut_again, windows
+from asr_core.inference.windows.cutting import cut_again, windows
 
 RATE = 1000
 KINDS = st.sampled_from(["speech", "faint speech", "room", "silence", "note"])

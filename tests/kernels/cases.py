@@ -18,7 +18,7 @@ from asr_core.kernels import (
     spans,
     transducer,
 )
-from asr_core.lattices.pruned import Grid, band_of
+from asr_core.losses.pruned import Grid, band_of
 
 FRAMES, TOKENS = [70, 1, 33, 64], [5, 66, 1, 9]
 

@@ -5,7 +5,7 @@ from itertools import combinations
 import pytest
 import torch
 
-from asr_core.lattices.pruned import Grid, band_of, pruned_loss, simple_loss
+from asr_core.losses.pruned import Grid, band_of, pruned_loss, simple_loss
 
 VOCABULARY, DIM = 7, 6
 # Tokens and frames: an empty transcript, one frame, more tokens than frames, fewer than the band.

@@ -17,7 +17,7 @@ recipe = load_recipe("librispeech")
 def launch_here(tmp_path, corpus, monkeypatch, capsys):
     """Launch the recipe in this process; return its exit status and what it has printed."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("asr_core.logs.log_to_screen", lambda rank: None)
+    monkeypatch.setattr("asr_core.system.logs.log_to_screen", lambda rank: None)
     monkeypatch.setenv("HYDRA_FULL_ERROR", "1")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     handlers = {n: signal.getsignal(n) for n in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)}

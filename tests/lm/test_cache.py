@@ -8,12 +8,12 @@ import numpy as np
 import psutil
 import pytest
 
-from asr_core import lines
 from asr_core.errors import Refused
 from asr_core.lm import cache
 from asr_core.lm.arpa import read_arpa, write_arpa
 from asr_core.lm.cache import ArpaFile
 from asr_core.lm.kneser_ney import estimate
+from asr_core.storage import lines
 from asr_core.tokenizer import TextConfig
 
 

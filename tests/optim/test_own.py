@@ -10,10 +10,10 @@ import pytest
 import torch
 from torch import nn
 
-from asr_core import trees
 from asr_core.errors import Refused
 from asr_core.optim import Madam
-from asr_core.optim.own import OwnOptimizer
+from asr_core.optim.custom import CustomOptimizer
+from asr_core.storage import state_dicts
 from tests.seams import train_with
 from tests.support import Run, assert_identical
 
@@ -80,13 +80,13 @@ def test_any_optimizer_steps_as_by_itself_also_across_a_save(kind):
     torch.manual_seed(0)
     plain = nn.Sequential(nn.Linear(4, 3), nn.Linear(3, 2))
     ours, reference = copy.deepcopy(plain), kind(plain.parameters(), lr=0.01)
-    own = OwnOptimizer(ours, lambda: kind(ours.parameters(), lr=0.01))
+    own = CustomOptimizer(ours, lambda: kind(ours.parameters(), lr=0.01))
     for number in range(6):
         if number == 3:
-            outline, tensors = trees.split(own.state_dict(), "it")
+            outline, tensors = state_dicts.split(own.state_dict(), "it")
             outline, tensors = json.loads(json.dumps(outline)), copy.deepcopy(tensors)
-            own = OwnOptimizer(ours, lambda: kind(ours.parameters(), lr=0.01))
-            own.load_state_dict(partial(trees.join, outline, tensors.get))
+            own = CustomOptimizer(ours, lambda: kind(ours.parameters(), lr=0.01))
+            own.load_state_dict(partial(state_dicts.join, outline, tensors.get))
         step(plain, reference, number)
         step(ours, own, number)
         reference.zero_grad()
@@ -96,7 +96,7 @@ def test_any_optimizer_steps_as_by_itself_also_across_a_save(kind):
 
 def test_state_that_is_still_to_come_has_its_memory_held_also_while_frozen():
     model = nn.Sequential(nn.Linear(100, 100, bias=False), nn.Linear(100, 50, bias=False))
-    own = OwnOptimizer(model, lambda: torch.optim.Adamax(model.parameters()))
+    own = CustomOptimizer(model, lambda: torch.optim.Adamax(model.parameters()))
 
     def held():
         return sum(each.nbytes for each in own._held.values())
@@ -120,7 +120,7 @@ def test_state_that_is_still_to_come_has_its_memory_held_also_while_frozen():
 def test_an_optimizer_that_cannot_serve_is_refused_at_the_start(build, words):
     model = nn.Linear(2, 2)
     with pytest.raises(Refused, match=words):
-        OwnOptimizer(model, partial(build, model))
+        CustomOptimizer(model, partial(build, model))
 
 
 def test_an_optimizer_that_draws_resumes_exactly(tmp_path, corpus):

@@ -8,12 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
+from asr_core.checkpoint import parts
 from asr_core.errors import Refused
 from asr_core.optim.build import OptimConfig
 from asr_core.optim.optimization import Optimization
 from asr_core.optim.schedules import ScheduleConfig
 from asr_core.optim.sharding import _owners
-from asr_core.stored import parts
 from tests.support import Run, assert_identical, assert_same_objective
 
 IN_FLOAT64 = Path(__file__).with_name("float64_train.py")

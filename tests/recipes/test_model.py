@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 import torch
 
-from asr_core.data.batch import Example, pack
+from asr_core.data.load.batch import Example, pack
 from asr_core.layers.recompute import recomputing
-from tests.support import load_recipe
+from tests.support import load_recipe, whole_loss
 
 CPU = torch.device("cpu")
 
@@ -33,7 +33,7 @@ def loss_and_gradient(recipe, model, batches):
     model.zero_grad()
     total = frames = 0
     for batch in batches:
-        loss = recipe.compute_loss(recipe.LossConfig(), model, batch)
+        loss = whole_loss(recipe, model, batch)
         loss.total.backward()
         total, frames = total + loss.total.detach(), frames + loss.frames
     return total, frames, {name: param.grad.clone() for name, param in model.named_parameters()}

@@ -8,8 +8,8 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from asr_core.disk import Appender
 from asr_core.records import status
+from asr_core.storage.disk import Appender
 from tests.support import RECIPE, Run, assert_identical, wait_until
 from tools.campaign.job import can_mount, small_disk
 
@@ -87,7 +87,9 @@ def test_a_long_status_is_shortened_to_the_room_that_it_has(disk):
 
 
 def test_output_that_cannot_be_written_leaves_the_exit_status_alone():
-    program = "from asr_core import logs; logs.log_to_screen(0); logs._ROOT.info('x'); exit(75)"
+    program = (
+        "from asr_core.system import logs; logs.log_to_screen(0); logs._ROOT.info('x'); exit(75)"
+    )
     with open("/dev/full", "w") as full:
         environment = {k: v for k, v in os.environ.items() if k != "PYTHONUNBUFFERED"}
         assert subprocess.call([sys.executable, "-c", program], stderr=full, env=environment) == 75

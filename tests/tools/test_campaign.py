@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from asr_core import files
+from asr_core.storage import files
 from tests.support import ENVIRONMENT, ROOT, Run, wait_until
 from tests.warm import Warm
 from tools.campaign.deck import KINDS, deal

@@ -24,7 +24,7 @@ def compute_loss(cfg, model, batch, sound=compute_loss):
     return loss
 
 
-def build_loss("""
+def prepare_data("""
 
 
 def gpu_check(folder, *arguments):
@@ -41,7 +41,7 @@ def warm_gpu_check(folder, *arguments):
 @pytest.mark.long
 def test_each_part_of_the_plain_path_runs_on_a_cpu_and_a_planted_fault_fails_its_own(tmp_path):
     train = shutil.copytree(RECIPE, tmp_path / "my recipe") / "train.py"
-    train.write_text(train.read_text().replace("\ndef build_loss(", PLANTED))
+    train.write_text(train.read_text().replace("\ndef prepare_data(", PLANTED))
     options = "--device", "cpu", "--ranks", "1", "--minutes", "6", "--parts"
     options += "tests", "cap", "curves", "kill", "neighbour", "benchmark"
     ended = warm_gpu_check(tmp_path, *options, "--recipe", "my recipe")

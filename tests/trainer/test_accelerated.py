@@ -7,11 +7,10 @@ import pytest
 import torch
 from torch import nn
 
-from asr_core.accelerate import compiler, graphed
+from asr_core.accelerate import compiler, front_end, graphed
 from asr_core.accelerate.stages import Stages
-from asr_core.data import front_end
+from asr_core.checkpoint.format import CONFIG
 from asr_core.kernels import depthwise
-from asr_core.stored.format import CONFIG
 from asr_core.trainer.accelerator import Accelerator
 from tests import support
 from tests.seams import train_with

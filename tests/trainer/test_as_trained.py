@@ -6,7 +6,7 @@ import shutil
 import pytest
 import yaml
 
-from asr_core import files
+from asr_core.storage import files
 from tests.support import RECIPE, ROOT, STREAMING, Run, assert_identical, audio_of
 
 HALF = "x = x + 0.5 * self.dropout(self.first_half"

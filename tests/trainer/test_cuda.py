@@ -9,10 +9,10 @@ from functools import partial
 import pytest
 import torch
 
-from asr_core.data.loading import load
-from asr_core.data.plan import item_at
-from asr_core.data.transport import Uploader
-from asr_core.data.workers import Workers
+from asr_core.data.load.loading import load
+from asr_core.data.load.plan import item_at
+from asr_core.data.load.transport import Uploader
+from asr_core.data.load.workers import Workers
 from asr_core.inference import Recognizer
 from asr_core.losses import Metric
 from asr_core.optim import Madam

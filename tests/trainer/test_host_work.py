@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from asr_core.data.batch import Example, pack
-from asr_core.data.reader import Reader
+from asr_core.data.load.batch import Example, pack
+from asr_core.data.load.reader import Reader
 from asr_core.optim.gradients import Gradients
 from asr_core.run.memory import MB, Memory
 from asr_core.trainer import Trainer

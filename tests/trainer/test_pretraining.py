@@ -6,8 +6,8 @@ import torch
 import transformers
 
 from asr_core.inference import load_model
-from asr_core.stored.fairseq_tensors import our_name
-from tests.stored.support import FAIRSEQ, as_fairseq, fp16_run, needs_fairseq
+from asr_core.models.wav2vec2.fairseq_tensors import our_name
+from tests.models.support import FAIRSEQ, as_fairseq, fp16_run, needs_fairseq
 from tests.support import (
     ROOT,
     SPEECH,

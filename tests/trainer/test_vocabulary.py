@@ -12,7 +12,7 @@ import yaml
 from safetensors.torch import load_file, save_file
 
 from asr_core import layers
-from asr_core.layers.vocabulary import follow_case
+from asr_core.models.vocabulary import follow_case
 from asr_core.tokenizer import BLANK, SOS_EOS, UNKNOWN, TextConfig, Tokenizer
 from tests.support import Run, asr, write_wav2vec2
 

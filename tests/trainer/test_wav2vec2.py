@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from asr_core import layers
 from asr_core.inference import Recognizer
-from asr_core.inference.loading import find_model
+from asr_core.models.loading import find_model
 from tests.seams import train_with
 from tests.support import (
     Run,

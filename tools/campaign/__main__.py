@@ -17,7 +17,8 @@ os.environ["OMP_NUM_THREADS"] = "1"  # before torch is imported: a fork takes no
 
 from tqdm import tqdm
 
-from asr_core import files, processes
+from asr_core.storage import files
+from asr_core.system import processes
 from tools.campaign import table
 from tools.campaign.deck import KINDS, Series, deal
 from tools.campaign.job import can_mount, warm_up, write_corpus

@@ -12,10 +12,10 @@ from random import Random
 
 import psutil
 
-from asr_core import processes
+from asr_core.checkpoint.format import Checkpoint
 from asr_core.drill.damage import damage
 from asr_core.errors import Failed, Refused, Stopped
-from asr_core.stored.format import Checkpoint
+from asr_core.system import processes
 from tools.campaign.job import RETRY_SECONDS, TIMEOUT_SECONDS, CampaignJob
 
 KILLED = -signal.SIGKILL

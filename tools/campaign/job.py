@@ -22,10 +22,11 @@ import numpy as np
 import psutil
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 
-from asr_core import files, processes
 from asr_core.drill.jobs import Job
 from asr_core.launcher.quoting import with_quotes
-from asr_core.resources import CONF, RECIPES
+from asr_core.storage import files
+from asr_core.system import processes
+from asr_core.system.resources import CONF, RECIPES
 from tools.campaign.deck import Setup
 from tools.campaign.trap import COMPOSING, Trap
 from tools.made_up import write_part

@@ -9,9 +9,9 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
-from asr_core import files
 from asr_core.drill.comparison import Level, Tolerance, compare
 from asr_core.records.journal import METRICS, read_records
+from asr_core.storage import files
 from tools.campaign import trap
 from tools.campaign.deck import Fault, Series, Setup
 from tools.campaign.faults import strike, whole_checkpoints

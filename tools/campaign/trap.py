@@ -25,15 +25,15 @@ TARGETS = {
     ],
     "preparing": ["asr_core.data:prepare_training"],
     "resuming": [
-        "asr_core.trainer.beginning:_agree_on_origin",
-        "asr_core.trainer.restore:restore_weights",
-        "asr_core.trainer.restore:restore_the_rest",
+        "asr_core.trainer.startup.plan:_agree_on_origin",
+        "asr_core.trainer.startup.restore:restore_weights",
+        "asr_core.trainer.startup.restore:restore_the_rest",
         "asr_core.trainer.assemble:open_records",
     ],
     "training": ["asr_core.trainer:Trainer.step"],
     "validation": ["asr_core.trainer:Trainer.validate"],
-    "saving": ["asr_core.trainer.saver:Saver.save", "asr_core.stored.store:write_checkpoint"],
-    "pruning": ["asr_core.stored.store:Store.prune"],
+    "saving": ["asr_core.trainer.saver:Saver.save", "asr_core.checkpoint.store:write_checkpoint"],
+    "pruning": ["asr_core.checkpoint.store:Store.prune"],
 }
 COMPOSING, CLAIMING, ASSEMBLING, PREFLIGHT = TARGETS["start-up"]
 FINDING, *_, OPENING = TARGETS["resuming"]

@@ -11,9 +11,9 @@ from asr_core.decoding.forced import LONGEST_LOOSE_LINE, Floats, Looseness, Path
 from asr_core.errors import Refused
 from asr_core.inference.align import wildcards
 from asr_core.inference.align.result import Alignment, Line, Reading
+from asr_core.inference.align.spelling import Script, Speller
+from asr_core.inference.align.timeline import Timeline
 from asr_core.inference.align.written import WrittenLine, WrittenTranscript
-from asr_core.inference.script import Script, Speller
-from asr_core.inference.timeline import Timeline
 from asr_core.inference.words import drawn_out, rounded, timed
 from asr_core.tokenizer import UNKNOWN
 

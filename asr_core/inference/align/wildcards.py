@@ -12,8 +12,8 @@ import numpy as np
 
 from asr_core.decoding.band import Integers
 from asr_core.decoding.forced import Floats
-from asr_core.inference.script import Script
-from asr_core.inference.timeline import Timeline
+from asr_core.inference.align.spelling import Script
+from asr_core.inference.align.timeline import Timeline
 from asr_core.tokenizer import UNKNOWN
 
 # A wildcard lasts so long at most. A digit may be a word, or two as in "five hundred".

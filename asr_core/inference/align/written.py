@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import regex
 
-from asr_core.lines import numbered_lines
+from asr_core.storage.lines import numbered_lines
 from asr_core.text import markers
 from asr_core.text.cues import Cue, read_cues
 

@@ -1,0 +1,50 @@
+"""Telling apart what is named in place of a checkpoint, so that a refusal says what it is."""
+
+import os
+from pathlib import Path
+
+from asr_core.checkpoint.format import MODEL, STATE
+
+_TRANSFORMERS_CONFIG = "config.json"
+_TRANSFORMERS_FILES = (_TRANSFORMERS_CONFIG, MODEL, "pytorch_model.bin")
+
+
+def transformers_folder(path: Path) -> Path | None:
+    """Return the folder of `save_pretrained` that `path` is, or whose main file it is."""
+    folder = path.parent if path.name in _TRANSFORMERS_FILES and path.is_file() else path
+    is_ours = os.path.exists(folder / STATE) or os.path.exists(folder / "checkpoints")
+    if os.path.exists(folder / _TRANSFORMERS_CONFIG) and not is_ours and not _is_onnx(folder):
+        return folder
+    return None
+
+
+def describe(path: Path) -> str:
+    """Return a sentence or two on what `path` is, given that it holds no checkpoint."""
+    if not os.path.exists(path):
+        return "There is no such file or folder."
+    if transformers_folder(path):
+        return (
+            "That is a model for transformers, which model.pretrained, `asr transcribe`, "
+            "`asr align`, `asr audit` and `asr export` take."
+        )
+    if _is_onnx(path):
+        return "That is an ONNX export, which runs in sherpa-onnx or ONNX Runtime."
+    if not path.is_dir():
+        return "That is a single file, and a checkpoint is a folder."
+    if (path / MODEL).exists():
+        return (
+            f"That folder has weights, but neither our {STATE} nor transformers' "
+            f"{_TRANSFORMERS_CONFIG} to say what model they are for."
+        )
+    names = sorted(each.name for each in path.glob("*"))
+    if not names:
+        return "That folder is empty."
+    return f"That folder holds {', '.join(names[:3])}{' and more' if names[3:] else ''}."
+
+
+def _is_onnx(path: Path) -> bool:
+    """An ONNX model may have a config.json beside it, but it has no weights for torch."""
+    if not path.is_dir():
+        return path.suffix == ".onnx"
+    has_weights = any(path.glob("*.safetensors")) or any(path.glob("pytorch_model*.bin"))
+    return any(path.glob("*.onnx")) and not has_weights

@@ -1,0 +1,1 @@
+"""From the data plan to batches: sampling, reading, loader workers and collation."""

@@ -1,0 +1,1 @@
+"""From a corpus to prepared datasets: manifests, filters and the tokenizer."""

@@ -1,0 +1,63 @@
+"""Noticing that the recordings of a prepared set have been replaced, without decoding them."""
+
+import json
+import os
+import zlib
+from collections import Counter
+from contextlib import suppress
+from itertools import chain, islice
+from pathlib import Path
+from typing import Literal
+
+from asr_core.storage import files
+from asr_core.system import threads
+
+LIST = "recordings.jsonl"  # in a set: the files that were measured for it
+Change = Literal["replaced", "gone"]
+_END_BYTES = 4096
+_READERS, _CHUNK = 8, 256  # a network file system answers each question slowly
+
+
+def describe(path: Path) -> str:
+    """Return a line of a set's list."""
+    size, time = files.stamp(path) or (None, None)
+    return json.dumps([str(path), size, time, _checksum_of_ends(path)]) + "\n"
+
+
+def find_change(set_folder: Path) -> Change | None:
+    """Return what has become of the set's recordings, if anything.
+
+    If most have gone, that is no change: their storage is away, or only the texts are wanted.
+    """
+    counts = Counter[Change | None]()
+    with (set_folder / LIST).open(encoding="utf-8") as lines, threads.Pool(_READERS) as pool:
+        chunks = iter(lambda: list(islice(lines, _CHUNK)), [])
+        while several := list(islice(chunks, _READERS)):
+            counts.update(chain(*pool.map(_changes, several)))
+            if counts["replaced"]:
+                return "replaced"
+    return "gone" if 0 < 2 * counts["gone"] <= counts.total() else None
+
+
+def _changes(lines: list[str]) -> list[Change | None]:
+    return [_change(*json.loads(line)) for line in lines]
+
+
+def _change(name: str, size: int | None, time: int | None, checksum: int | None) -> Change | None:
+    path = Path(name)
+    stamp = files.stamp(path)
+    if stamp is None:
+        return "gone"
+    if stamp == (size, time):
+        return None
+    # A copy has another time. Its size and its ends settle its length and its channels.
+    is_alike = stamp[0] == size and _checksum_of_ends(path) == checksum
+    return None if is_alike else "replaced"
+
+
+def _checksum_of_ends(path: Path) -> int | None:
+    with suppress(OSError), path.open("rb", buffering=0) as file:
+        start = file.read(_END_BYTES)
+        file.seek(max(0, os.fstat(file.fileno()).st_size - _END_BYTES))
+        return zlib.crc32(start + file.read(_END_BYTES))
+    return None

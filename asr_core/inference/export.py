@@ -1,0 +1,82 @@
+"""Handing a model on: as a checkpoint of weights alone, for transformers, or as ONNX."""
+
+import importlib.util
+from pathlib import Path
+
+from asr_core.checkpoint.average import write_weights
+from asr_core.checkpoint.format import ImportedCheckpoint
+from asr_core.checkpoint.publishing import describe_needed_paths
+from asr_core.checkpoint.tensors import model_tensors, uses_average
+from asr_core.errors import Refused, require_choice
+from asr_core.models.interfaces import ExportRequest
+from asr_core.models.loading import StoredModel, find_model
+from asr_core.storage import files
+
+
+def export_model(
+    model: str | Path,
+    folder: str | Path,
+    *,
+    format: str | None = None,
+    int8: bool = False,
+    chunk_ms: int | None = None,
+    trust_code: bool = False,
+    weights: str | None = None,
+) -> str:
+    """Write `folder` whole or not at all, and return a few sentences on what it holds.
+
+    The default `format` is transformers for the wav2vec 2.0 family, and plain for all others.
+    With `chunk_ms`, the ONNX graphs are those of a streaming transducer.
+    """
+    folder = Path(folder).expanduser()
+    if format is not None:
+        require_choice("format", format, ("plain", "transformers", "onnx"))
+    if format == "onnx":
+        _require_onnx()
+    elif int8:
+        raise Refused("Only ONNX models are written in int8. Add --format onnx.")
+    elif chunk_ms is not None:
+        raise Refused("Only ONNX models are written for one size of chunk. Add --format onnx.")
+    files.require_unused(folder)
+    source = find_model(model)
+    checkpoint = source.checkpoint if isinstance(source, StoredModel) else None
+    if checkpoint is None and format != "onnx":
+        raise Refused(f"{source.name} is a model for transformers already. Add --format onnx.")
+    if format == "plain" and isinstance(checkpoint, ImportedCheckpoint):
+        raise Refused(
+            f"{checkpoint} is {checkpoint.toolkit}'s. Choose the format transformers or onnx."
+        )
+    loaded = source.load(trust_code=trust_code, weights=weights)
+    format = format or loaded.model.default_export_format
+    files.make_folder(folder.absolute().parent, "the folder")
+    what = source.name
+    if checkpoint is not None:
+        is_ema = uses_average(checkpoint, weights)
+        what = f"step {checkpoint.step}"
+        if is_ema:
+            what = f"the moving average at {what}"
+        if format == "plain":
+            write_weights(checkpoint, model_tensors(loaded.model), folder.resolve(), is_ema=is_ema)
+            needed_paths = describe_needed_paths(checkpoint)
+            return f"Wrote {what} to {folder}, without optimizer state.{needed_paths}"
+    with files.adding_to(folder.resolve()) as partial:
+        request = ExportRequest(
+            format,
+            partial,
+            source.name,
+            loaded.extractor,
+            loaded.tokenizer,
+            loaded.text,
+            int8=int8,
+            chunk_ms=chunk_ms,
+        )
+        loader = loaded.model.export(request)
+    return f"Wrote {what} to {folder}, for {loader}"
+
+
+def _require_onnx() -> None:
+    if not all(map(importlib.util.find_spec, ("onnx", "onnxruntime", "onnxscript"))):
+        raise Refused(
+            "--format onnx needs more packages. Run `pip install '.[onnx]'` in a checkout of "
+            "asr-core, or `pip install onnx onnxruntime onnxscript`."
+        )

@@ -1,0 +1,108 @@
+"""A sweep's job under a launcher such as joblib or submitit, which calls it in another process.
+
+That process has neither the recipe's modules nor its `__main__`, and is kept for later jobs. So
+it only runs the recipe's script again, for this one job, and passes signals on to it. Each job
+then has a fresh GPU context and memory cap, and one that crashes takes no other with it.
+"""
+
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from asr_core.errors import Ended, Failed, Stopped
+from asr_core.system import processes
+
+_FOLDER = "ASR_SWEEP_JOB"
+_REQUEUE_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)  # submitit's, before it is out of time
+_stops: list[Stopped] = []  # a stop ends the sweep, so this process starts no job after one
+
+
+def _this_script() -> list[str]:
+    module = getattr(sys.modules["__main__"], "__spec__", None)
+    return [*(["-m", module.name] if module else [os.path.abspath(sys.argv[0])]), *sys.argv[1:]]
+
+
+@dataclass(frozen=True)
+class Script:
+    """The command that has started the sweep."""
+
+    arguments: list[str] = field(default_factory=_this_script)
+    folder: str = field(default_factory=os.getcwd)
+    process: tuple[str, int] = field(default_factory=lambda: (socket.gethostname(), os.getpid()))
+
+    def run_job(self, request: object) -> Any:
+        """Have the script `serve` the request; return its result, or raise its ending."""
+        if _stops:
+            raise _stops[0]
+        if self.process == (socket.gethostname(), os.getppid()):  # joblib would leave orphans
+            processes.die_with_parent(self.process[1])
+        with tempfile.TemporaryDirectory(prefix="asr-job-") as folder:
+            Path(folder, "request").write_bytes(pickle.dumps(request))
+            code, signals = self._run(folder)
+            if (reply := Path(folder, "reply")).exists():
+                result = pickle.loads(reply.read_bytes())
+            elif signals:
+                result = Stopped(f"Received {signals[0].name}.")
+            else:
+                result = Failed(f"Its process {processes.describe_exit(code)}.")
+        if isinstance(result, Stopped):
+            _stops.append(result)
+            for number in set(signals) & set(_REQUEUE_SIGNALS):
+                if callable(requeue := signal.getsignal(number)):  # only now that the job has saved
+                    requeue(number, None)
+        if isinstance(result, Ended):
+            raise result
+        return result
+
+    def _run(self, folder: str) -> tuple[int, list[signal.Signals]]:
+        """The exit status, and the signals that have come meanwhile."""
+        signals: list[signal.Signals] = []
+        command = [sys.executable, *self.arguments]
+        job = subprocess.Popen(command, cwd=self.folder, env=os.environ | {_FOLDER: folder})
+
+        def forward(number: int, frame: object) -> None:
+            signals.append(signal.Signals(number))
+            job.terminate()
+
+        with ExitStack() as stack:
+            for number in {*processes.STOP_SIGNALS, *_REQUEUE_SIGNALS}:
+                stack.callback(signal.signal, number, signal.signal(number, forward))
+            return job.wait(), signals
+
+
+def serve(run: Callable[[Any], Any]) -> bool:
+    """If this process was started for one job, `run` that job's request."""
+    if (folder := os.environ.pop(_FOLDER, None)) is None:
+        return False
+    processes.die_with_parent(os.getppid())
+    signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # SLURM may send it to all of a job's processes
+    try:
+        result = run(pickle.loads(Path(folder, "request").read_bytes()))
+    except Ended as ending:
+        result = ending
+    for number in processes.STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    Path(folder, "reply").write_bytes(pickle.dumps(result))
+    return True
+
+
+def stop_jobs() -> None:
+    """Let the sweep's jobs on this machine save, since joblib kills them when the sweep ends."""
+    jobs = []
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            if _FOLDER in child.environ():
+                child.terminate()
+                jobs.append(child)
+    psutil.wait_procs(jobs)

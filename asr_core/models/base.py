@@ -1,0 +1,147 @@
+"""The base class of all models: what training, decoding, inference and export ask of one."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from asr_core.errors import Refused
+from asr_core.features.extractor import FeatureExtractor
+from asr_core.layers import streaming
+from asr_core.layers.probing import PROBE_STEP
+from asr_core.layers.subsampling import FRAME_MS
+from asr_core.layers.transducer import transducer_of
+from asr_core.models.heads.onnx.export import write_onnx
+from asr_core.models.heads.search import beam_method, build_search
+from asr_core.models.heads.streaming import ChunkedStreams
+from asr_core.models.interfaces import ExportRequest, Search, SearchContext, StreamFactory
+
+_ATTENTION_SECONDS = 30.0  # at about this length attention takes as much as all the rest
+_SECONDS_PER_CHARACTER = 0.005
+
+
+class SpeechModel(nn.Module):
+    """A model, together with how it is searched, streamed and exported.
+
+    The defaults suit an encoder with a CTC head. They also use the members `transducer`, `decoder`
+    and `chunking` of a model that has them. Another family overrides what does not hold for it.
+    """
+
+    has_ctc = True  # whether `forward` gives an `Encoding` that CTC's searches can decode
+    freeze_updates = 0  # for so many, some layers are not trained, and less memory is needed
+    sampling_rate: int | None = None  # if the weights depend on it
+    frame_seconds = FRAME_MS / 1000  # the duration of an encoder frame
+    prefers_long_windows = False  # If so, a long recording is not cut at each of its pauses.
+    default_export_format = "plain"
+    current_step = PROBE_STEP  # as last given to `set_step`
+
+    def forward(self, features: Tensor, lengths: Tensor) -> Any:
+        """Encode padded `features` (batch, time, bins) of the given `lengths` (batch,)."""
+        raise NotImplementedError
+
+    def output_lengths(self, lengths: Tensor) -> Tensor:
+        """The number of encoder frames that each number of feature frames gives."""
+        return lengths
+
+    def frames_needed(self, token_lengths: Tensor, repeats: Tensor) -> Tensor:
+        """The fewest encoder frames for each transcript. An utterance with fewer is set aside.
+
+        `repeats` counts the tokens that equal the one before. All three are (batch,).
+        """
+        if not self.has_ctc:
+            return torch.ones_like(token_lengths)
+        return (token_lengths + repeats).clamp(min=1)
+
+    def utterance_cost(self, seconds: float, characters: int) -> float:
+        """The memory of one utterance that is padded to this size, in any unit."""
+        return attention_cost(seconds, characters)
+
+    def token_cost(self, seconds: float, tokens: int) -> float:
+        """What so many tokens add to that, in the same unit. If nothing, they are never counted."""
+        return 0.0
+
+    def set_step(self, step: int) -> None:
+        """Called before each forward pass, with the `step` of its batch."""
+        self.current_step = step
+
+    def waiting_parameters(self) -> Iterable[nn.Parameter]:
+        """Return those that `forward` gives no gradient for the first `freeze_updates`."""
+        return ()
+
+    def is_optional(self, name: str) -> bool:
+        """Whether a checkpoint to fine-tune from may lack that tensor, or have it in addition."""
+        return False
+
+    def attachments(self) -> dict[str, bytes]:
+        """Files for each checkpoint, which `saved_file` gives back when the model is rebuilt."""
+        return {}
+
+    def search(self, context: SearchContext) -> Search:
+        """Build the search that validation, `decode.py` and `Recognizer` run on its output.
+
+        Args:
+            context: The `decode` settings, the tokenizer, the language model and the hotwords.
+                Validation asks for the method `greedy`. Refuse a method that is not implemented.
+        """
+        return build_search(self, context)
+
+    @property
+    def can_search(self) -> bool:
+        """True if the model gives text, as a classifier does not."""
+        has_own_search = type(self).search is not SpeechModel.search
+        return has_own_search or self.has_ctc or transducer_of(self) is not None
+
+    @property
+    def beam_method(self) -> str:
+        """The `decode.method` for a language model or hotwords, where none is named."""
+        return beam_method(self)
+
+    def ctc_log_probs(self, output: Any) -> tuple[Tensor, Tensor] | None:
+        """Return CTC's (batch, frames, vocabulary) and their lengths, or None without CTC.
+
+        Args:
+            output: What `forward` has returned.
+        """
+        return (output.log_probs, output.lengths) if self.has_ctc else None
+
+    def require_ctc(self, purpose: str) -> None:
+        """Refuse a model without CTC, naming the `purpose` that needs it."""
+        if not self.has_ctc:
+            raise Refused(f"This model has no CTC output, and {purpose} needs one.")
+
+    @property
+    def can_stream(self) -> bool:
+        """True if `stream` works."""
+        return streaming.can_stream(self)
+
+    def set_chunk_ms(self, chunk_ms: int | None) -> None:
+        """Encode whole recordings as a stream with chunks of `chunk_ms` would, if that is set."""
+        streaming.choose_chunks(self, chunk_ms)
+
+    def stream(self, context: SearchContext, extractor: FeatureExtractor) -> StreamFactory:
+        """Return the function that opens a stream. It is built once, for all of them.
+
+        Args:
+            context: As for `search`.
+            extractor: The model's features.
+        """
+        return ChunkedStreams(self, extractor, context).open
+
+    def export(self, request: ExportRequest) -> str:
+        """Write the model into `request.folder`, or refuse `request.format`.
+
+        Returns:
+            The end of the sentence "Wrote it for ...", which names what loads it.
+        """
+        if request.format != "onnx":
+            raise Refused(
+                f"{request.source} is no wav2vec 2.0 model. Choose the format plain or onnx."
+            )
+        return write_onnx(self, request)
+
+
+def attention_cost(seconds: float, characters: int) -> float:
+    """In about seconds of short audio. Only ratios matter, since the limits are learned."""
+    length = seconds + _SECONDS_PER_CHARACTER * characters
+    return length * (1 + length / _ATTENTION_SECONDS)

@@ -1,0 +1,136 @@
+"""Whether a checkpoint's weights would still compute what they were trained to."""
+
+import ast
+import io
+import zipfile
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from asr_core.checkpoint.format import MODEL, MODULES, SOURCE, Checkpoint
+from asr_core.checkpoint.tensors import listed, model_tensors
+from asr_core.errors import Refused
+from asr_core.features.extractor import FeatureExtractor
+from asr_core.models.base import SpeechModel
+from asr_core.models.signature import FEATURES, Signature, differing_parts, signature_of
+from asr_core.models.source import build_stored_model, is_trusted, source_files
+
+# These play no part in what weights compute, once they are loaded and no longer trained.
+_FOR_TRAINING_ONLY = (
+    "dropout",
+    "freeze_feature_extractor",
+    "freeze_updates",
+    "head",
+    "layer_drop",
+    "mask_channels",
+    "mask_time",
+    "pretrained",
+)
+
+
+class BuiltModel(NamedTuple):
+    """A model that a command has built, and that is to take a checkpoint's weights."""
+
+    signature: Signature
+    shapes: dict[str, tuple[int, ...]]
+    sources: dict[str, bytes]
+    settings: dict[str, Any]  # its section `model`
+    extractor: FeatureExtractor
+
+    @classmethod
+    def of(
+        cls,
+        model: SpeechModel,
+        build: Callable[..., SpeechModel],
+        config: dict[str, Any],
+        extractor: FeatureExtractor,
+    ) -> "BuiltModel":
+        """This overwrites the weights of `model`, which must be on the CPU."""
+        shapes = {name: tuple(tensor.shape) for name, tensor in model_tensors(model).items()}
+        signature = signature_of(model, extractor)
+        sources = source_files(model, build)
+        return cls(signature, shapes, sources, config.get("model") or {}, extractor)
+
+
+def require_as_trained(
+    checkpoint: Checkpoint,
+    model: SpeechModel,
+    build: Callable[..., SpeechModel],
+    config: dict[str, Any],
+    extractor: FeatureExtractor,
+    *,
+    accepted: bool,
+) -> None:
+    """Call this before the weights are loaded, since it overwrites those of `model`."""
+    if accepted:
+        return
+    candidate = BuiltModel.of(model, build, config, extractor)
+    if change := describe_change(checkpoint, candidate):
+        raise Refused(
+            f"{change} Undo the change, or set checkpoint.accept_model_change=true to use the "
+            "weights in the changed model."
+        )
+
+
+def describe_change(checkpoint: Checkpoint, candidate: BuiltModel) -> str | None:
+    """Say why the weights would compute something else, or may; None if they would not."""
+    if checkpoint.shapes(MODEL) != candidate.shapes:
+        return None  # these are other weights, as loading them will say
+    causes = _changed_settings(checkpoint, candidate)
+    stored = {name: x for name, x in checkpoint.attachments.items() if name in (SOURCE, MODULES)}
+    is_edited = bool(stored) and syntax_of(stored) != syntax_of(candidate.sources)
+    if is_edited:
+        causes.append(f"the model's code differs from {checkpoint.folder / SOURCE}")
+    trained = checkpoint.state["model_signature"] or {}
+    if not trained and causes and stored and (not is_edited or is_trusted(checkpoint)):
+        trained = _signature_of_the_stored_model(checkpoint, candidate.extractor)
+
+    has_own_features = FEATURES in trained or FEATURES in candidate.signature
+    if has_own_features or trained.keys() & candidate.signature.keys():
+        parts = differing_parts(trained, candidate.signature)
+        if not parts:
+            return None
+        cause = listed(causes) or "code that the model imports has changed"
+        return (
+            f"The weights of {checkpoint} would compute something else than they were trained "
+            f"to, in the {listed(parts)} ({cause})."
+        )
+    if not causes:
+        return None
+    return (
+        f"The weights of {checkpoint} may compute something else than they were trained to "
+        f"({listed(causes)}), and there is no record of its output to compare with."
+    )
+
+
+def syntax_of(sources: dict[str, bytes]) -> list[str]:
+    """The code of a model's source files, without its comments, docstrings and layout."""
+    texts = [sources[SOURCE]] if SOURCE in sources else []
+    if MODULES in sources:
+        with zipfile.ZipFile(io.BytesIO(sources[MODULES])) as archive:
+            texts += [archive.read(name) for name in archive.namelist() if name.endswith(".py")]
+    return [ast.unparse(_WithoutDocstrings().visit(ast.parse(text))) for text in texts]
+
+
+class _WithoutDocstrings(ast.NodeTransformer):
+    def visit_Expr(self, node: ast.Expr) -> ast.Expr | None:
+        return None if isinstance(node.value, ast.Constant) else node
+
+
+def _changed_settings(checkpoint: Checkpoint, candidate: BuiltModel) -> list[str]:
+    trained = checkpoint.config.get("model") or {}
+    return [
+        f"model.{name}: {trained[name]} -> {value}"
+        for name, value in candidate.settings.items()
+        if trained.get(name, value) != value and name not in _FOR_TRAINING_ONLY
+    ]
+
+
+def _signature_of_the_stored_model(
+    checkpoint: Checkpoint, extractor: FeatureExtractor
+) -> Signature:
+    """Its code may be run: it is a release's, or the same as that which is running."""
+    try:
+        model = build_stored_model(checkpoint, trust_code=True).model
+    except Refused:  # only its recipe's script knows how to build it
+        return {}
+    return signature_of(model, extractor)

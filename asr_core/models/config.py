@@ -1,0 +1,65 @@
+"""The `model` settings that nobody edits: those of a pretrained model, and the checks on sizes."""
+
+from dataclasses import dataclass
+
+from asr_core.errors import (
+    require,
+    require_choice,
+    require_fraction,
+    require_not_negative,
+    require_positive,
+)
+from asr_core.models.wav2vec2.model import Wav2Vec2
+from asr_core.models.wav2vec2.pretrained import pretrained_tokenizer
+from asr_core.tokenizer import TextConfig, Tokenizer
+
+_SIZES = ("dim", "heads", "hidden_dim", "layers", "kernel_size", "subsampling_channels")
+_COUNTS = ("attention_locality", "decoder_layers", "freeze_updates", "lora_rank", "joiner_dim")
+
+
+@dataclass(kw_only=True)
+class ModelConfig:
+    """A recipe's subclass adds its model's. Any that are named as the conformer's are checked."""
+
+    dropout: float = 0.1
+    pretrained: str | None = None  # a wav2vec 2.0 model, to fine-tune in place of the recipe's own
+    head: str = "new"  # or "own", with the model's own vocabulary
+    freeze_updates: int = 0
+    freeze_feature_extractor: bool = True
+    layer_drop: float = 0.1
+    mask_time: float = 0.3
+    mask_channels: float = 0.25
+    lora_rank: int = 0  # above 0, adapters of this rank are trained in place of the transformer
+
+    def __post_init__(self) -> None:
+        require_choice("model.head", self.head, ("new", "own"))
+        require_fraction("model", self, "dropout", "layer_drop", "mask_time", "mask_channels")
+        given = {name: x for name, x in vars(self).items() if isinstance(x, int | float)}
+        require_positive("model", self, *filter(given.__contains__, _SIZES))
+        require_not_negative("model", self, *filter(given.__contains__, _COUNTS))
+        dim, heads, kernel = given.get("dim", 0), given.get("heads", 1), given.get("kernel_size", 1)
+        require(dim % heads == 0, "model.dim", dim, f"a multiple of model.heads={heads}")
+        require(kernel % 2 == 1, "model.kernel_size", kernel, "odd")
+        has_effect = bool(self.pretrained) or not self.lora_rank
+        require(has_effect, "model.lora_rank", self.lora_rank, "0 without model.pretrained")
+
+    def build_pretrained(self, vocab_size: int) -> Wav2Vec2:
+        require(bool(self.pretrained), "model.pretrained", "null", "a model's name or folder")
+        return Wav2Vec2(
+            self.pretrained or "",
+            vocab_size,
+            own_head=self.head == "own",
+            freeze_updates=self.freeze_updates,
+            freeze_feature_extractor=self.freeze_feature_extractor,
+            dropout=self.dropout,
+            layer_drop=self.layer_drop,
+            mask_time=self.mask_time,
+            mask_channels=self.mask_channels,
+            lora_rank=self.lora_rank,
+        )
+
+    def own_tokenizer(self, text: TextConfig) -> Tokenizer | None:
+        """That of a pretrained model's own head; else None, for one learnt from the text."""
+        if self.pretrained and self.head == "own":
+            return pretrained_tokenizer(self.pretrained, text)
+        return None

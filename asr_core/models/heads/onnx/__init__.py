@@ -1,0 +1,1 @@
+"""Exporting an encoder and its head as ONNX graphs."""

@@ -1,0 +1,88 @@
+"""Comparing ONNX graphs with the model that they were made from, at many lengths."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from asr_core.audio import Samples
+from asr_core.features.config import FeatureConfig
+from asr_core.features.extractor import build_extractor
+from asr_core.layers import Encoding
+from asr_core.layers.subsampling import LOOKAHEAD, SUBSAMPLING
+from asr_core.layers.transducer import transducer_of
+from asr_core.models.heads.onnx.graphs import Graph
+from asr_core.models.heads.onnx.modules import Online
+
+# In seconds. The first is too short for any frame, and the second gives one or two.
+_BATCHES = ([0.01], [0.08], [0.93], [4.21, 0.01, 2.57], [7.04, 11.3], [30.0])
+_PADDING = -23.03  # sherpa-onnx's
+
+
+@torch.no_grad()
+def compare(
+    paths: list[Path], model: nn.Module, features: FeatureConfig, online: Online | None
+) -> dict[float, np.ndarray]:
+    """For each length, how each frame's probabilities differ: half the sum, so at most 1.
+
+    The graphs get padded batches, a chunk at a time if `online`; torch gets each recording whole.
+    """
+    encoder, *head = map(Graph, paths)
+    own, plain = build_extractor(features), build_extractor(replace(features, normalize="none"))
+    gaps = {}
+    for batch in _BATCHES:
+        sounds = [plain(_babble(seconds, features.sampling_rate)) for seconds in batch]
+        rows = [x[: plain.shape(seconds)[0]] for x, seconds in zip(sounds, batch, strict=True)]
+        x = pad_sequence(rows, batch_first=True, padding_value=_PADDING)
+        inputs = x[:, :, 0] if features.kind == "waveform" else x, torch.tensor([*map(len, rows)])
+        outputs = _in_chunks(encoder, online, *inputs) if online else encoder(*inputs)
+        for seconds, row, found, frames in zip(batch, rows, *outputs, strict=True):
+            wanted = model(own.normalize(row)[None], torch.tensor([len(row)]))
+            if frames != wanted.lengths[0] and not online:
+                raise ValueError(f"{seconds:g} s give {frames} frames, not {wanted.lengths[0]}")
+            if frames:
+                theirs, ours = _probabilities(found[:frames], head, wanted, model)
+                gaps[seconds] = ((theirs - ours).abs().sum(1) / 2).nan_to_num(1.0).numpy()
+    return gaps
+
+
+def _in_chunks(encoder: Graph, online: Online, x: Tensor, lengths: Tensor) -> list[Tensor]:
+    """An unfinished last chunk is left out, as in sherpa-onnx."""
+    caches, stride = online.empty_caches(len(x)), SUBSAMPLING * online.chunks.size
+    found = [torch.zeros(len(x), 0, online.joiner.output.in_features)]
+    for start in range(0, x.size(1) - online.features + 1, stride):
+        chunk = x[:, start : start + online.features]
+        frames, *caches = encoder(chunk, *caches, torch.full_like(lengths, start))
+        found.append(frames)
+    return [torch.cat(found, 1), (lengths - LOOKAHEAD).clamp(min=0) // stride * online.chunks.size]
+
+
+def _probabilities(
+    found: Tensor, graphs: list[Graph], wanted: Encoding, model: nn.Module
+) -> tuple[Tensor, Tensor]:
+    """The graphs' and torch's. A transducer's are those after one made-up token for each frame."""
+    if not (head := transducer_of(model)):
+        return found.exp(), wanted.log_probs[0, : len(found)].exp()
+    tokens = torch.arange(1, len(found)) * 7 % head.joiner.output.out_features
+    (contexts,), (decoder, joiner) = head.decoder.contexts(tokens[None]), graphs
+    frames = head.joiner.from_encoder(wanted.hidden[0, : len(found)])
+    ours = head.joiner(frames, head.predict(contexts))
+    return joiner(found, *decoder(contexts))[0].softmax(1), ours.softmax(1)
+
+
+def _babble(seconds: float, rate: int) -> Samples:
+    """Syllables of a voice with a gliding pitch, in faint noise."""
+    random, times = np.random.default_rng(0), np.arange(round(seconds * rate)) / rate
+
+    def wandering(per_second: float) -> np.ndarray:
+        knots = random.random(2 + int(per_second * seconds))
+        return np.interp(per_second * times, np.arange(len(knots)), knots)
+
+    phase = 2 * np.pi * np.cumsum(90 + 130 * wandering(3)) / rate
+    voice = sum(wandering(8) ** 4 * np.sin(n * phase) / n for n in range(1, 25))
+    noise = random.normal(size=len(times))
+    sound = 0.2 * wandering(5) ** 3 * voice + (0.03 * wandering(6) ** 8 + 0.001) * noise
+    return sound.astype(np.float32)

@@ -1,0 +1,141 @@
+"""A model as ONNX graphs, which are checked against torch before they are handed over."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+from asr_core.errors import Refused
+from asr_core.features.config import FeatureConfig
+from asr_core.features.extractor import BuiltInExtractor, build_extractor
+from asr_core.layers import Transducer
+from asr_core.layers.streaming import choose_chunks, chunking_of
+from asr_core.layers.subsampling import SUBSAMPLING
+from asr_core.layers.transducer import transducer_of
+from asr_core.models import lora
+from asr_core.models.heads.onnx.check import compare
+from asr_core.models.heads.onnx.graphs import explained, quantize, refusal, write_graph
+from asr_core.models.heads.onnx.modules import Decoder, Offline, Online
+from asr_core.models.heads.streaming import check_streams
+from asr_core.models.interfaces import ExportRequest
+from asr_core.storage import files
+
+# Rounding alone can move one frame of a large model by 0.005, so it is the mean that tells.
+_MOST_MEAN, _MOST_IN_A_FRAME, _MOST_IN_INT8 = 1e-3, 0.05, 0.25
+
+
+def write_onnx(model: nn.Module, request: ExportRequest) -> str:
+    """Write the graphs of `model`. Return what loads them, and what their check has found."""
+    tokenizer = request.require_tokenizer()
+    extractor = request.extractor
+    features = extractor.config
+    folder = request.folder
+    chunk_ms = request.chunk_ms
+    lora.merge_adapters(model)
+    head, online = transducer_of(model), None
+    if not (head or model.has_ctc):
+        raise Refused("This model has no CTC output or transducer, and the ONNX export needs one.")
+    if not isinstance(extractor, BuiltInExtractor):
+        raise Refused(
+            f"This model takes the features of {type(extractor).__name__}, which no ONNX runtime "
+            "computes. Choose the format plain."
+        )
+    names = ("encoder", "decoder", "joiner") if head else ("model",)
+    paths = [folder / f"{name}.onnx" for name in names]
+    if chunk_ms is None:
+        _write_offline(paths[0], model, features)
+    elif head:
+        chunks = chunking_of(model).of(chunk_ms)
+        check_streams(model, extractor, chunks)
+        choose_chunks(model, chunk_ms)
+        with explained("its caches are not those of a conformer"):
+            online = Online(model, head, features.num_bins, chunks)
+        _write_online(paths[0], online, features)
+    else:
+        raise Refused("Only a transducer is exported for streaming. Leave --chunk-ms out.")
+    if head:
+        _write_head(*paths[1:], head=head)
+        scored = zip(tokenizer.pieces, tokenizer.scores, strict=True)
+        files.write_text(folder / "bpe.vocab", "".join(f"{x}\t{y:g}\n" for x, y in scored))
+    lines = (f"{piece} {token}\n" for token, piece in enumerate(tokenizer.pieces))
+    files.write_text(folder / "tokens.txt", "".join(lines))
+
+    with explained("the ONNX graph fails"):
+        found = _judge(compare(paths, model, features, online))
+    if request.int8:
+        mean = _mean(compare(list(map(quantize, paths)), model, features, online))
+        if mean > _MOST_IN_INT8:
+            raise Refused(f"In int8 the probabilities are off by {mean:.2g}. Export without it.")
+        found += f" Those of {'*' if head else 'model'}.int8.onnx differ by {mean:.1g}."
+    return f"{_loader_for(model, features, chunk_ms)}. {found}"
+
+
+def _loader_for(model: nn.Module, features: FeatureConfig, chunk_ms: int | None) -> str:
+    """What runs the graphs."""
+    if features.kind == "waveform":
+        return f"ONNX Runtime, with samples at {features.sampling_rate} Hz"
+    kind = "OnlineRecognizer" if chunk_ms else "OfflineRecognizer"
+    method = f"{kind}.from_transducer" if transducer_of(model) else "from_zipformer_ctc"
+    settings = f"sample_rate={features.sampling_rate}, feature_dim={features.num_bins}"
+    return f"sherpa-onnx's {method}({settings})"
+
+
+def _judge(gaps: dict[float, np.ndarray]) -> str:
+    for seconds, gap in gaps.items():
+        if gap.mean() > _MOST_MEAN or gap.max() > _MOST_IN_A_FRAME:
+            raise refusal(f"at {seconds:g} s the graph's probabilities are off by {gap.max():.2g}")
+    return (
+        f"From {min(gaps):g} to {max(gaps):g} s, its probabilities differ from torch's by "
+        f"{_mean(gaps):.1g} on average."
+    )
+
+
+def _mean(gaps: dict[float, np.ndarray]) -> float:
+    return float(np.concatenate([*gaps.values()]).mean())
+
+
+def _about(features: FeatureConfig) -> dict[str, object]:
+    bins = build_extractor(features).shape(1)[1]
+    return {"kind": features.kind, "sample_rate": features.sampling_rate, "feature_dim": bins}
+
+
+def _write_offline(path: Path, model: nn.Module, features: FeatureConfig) -> None:
+    time, bins = build_extractor(features).shape(2.03)
+    x = torch.randn(2, time) if features.kind == "waveform" else torch.randn(2, time, bins)
+    inputs = {"x": (x, [0, 1]), "x_lens": (torch.tensor([time, time // 2]), [0])}
+    outputs, about = ["log_probs", "log_probs_len"], _about(features)
+    if transducer_of(model):
+        outputs, about["model_type"] = ["encoder_out", "encoder_out_lens"], "conformer"
+    write_graph(path, Offline(model, features), inputs, outputs, about)
+
+
+def _write_online(path: Path, online: Online, features: FeatureConfig) -> None:
+    batch, stride = 3, SUBSAMPLING * online.chunks.size
+    attention, convolution = online.empty_caches(batch)
+    inputs = {
+        "x": (torch.randn(batch, online.features, features.num_bins), [0]),
+        "attn_cache": (attention, [2]),
+        "cnn_cache": (convolution, [2]),
+        "processed_lens": (stride * torch.arange(batch), [0]),
+    }
+    about = _about(features) | {
+        "model_type": "conformer",
+        "num_encoder_layers": online.layers,
+        "T": online.features,
+        "decode_chunk_len": stride,
+        "left_context": online.chunks.left,
+        "encoder_dim": online.dim,
+        "cnn_module_kernel": online.reach + 1,
+        "pad_length": online.features - stride,
+    }
+    write_graph(path, online, inputs, ["encoder_out", "new_attn_cache", "new_cnn_cache"], about)
+
+
+def _write_head(decoder: Path, joiner: Path, *, head: Transducer) -> None:
+    (vocab_size, dim), context = head.joiner.output.weight.shape, head.decoder.context
+    inputs = {"y": (torch.tensor([head.decoder.start] * 3), [0])}
+    about = {"vocab_size": vocab_size, "context_size": context}
+    write_graph(decoder, Decoder(head), inputs, ["decoder_out"], about)
+    inputs = {name: (torch.randn(3, dim), [0]) for name in ("encoder_out", "decoder_out")}
+    write_graph(joiner, head.joiner, inputs, ["logit"], {"joiner_dim": dim})

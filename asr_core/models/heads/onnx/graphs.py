@@ -1,0 +1,130 @@
+"""Writing a module as an ONNX graph, quantising that, and running it."""
+
+import logging
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from asr_core import __version__
+from asr_core.errors import Refused
+from asr_core.layers import portable
+from asr_core.system.oom import is_out_of_memory
+
+# A runtime refuses a file with higher stamps than it knows, and torch's defaults rise with torch.
+OPSET = 18  # the lowest that torch's exporter writes without converting
+IR_VERSION = 8  # the one that came with that opset
+_MOST_BYTES = 1900 << 20  # one file holds 2 GiB; a larger model has its weights beside it
+
+
+def write_graph(
+    path: Path,
+    module: nn.Module,
+    inputs: Mapping[str, tuple[Tensor, Sequence[int]]],
+    outputs: Sequence[str],
+    about: Mapping[str, object],
+) -> None:
+    """Each input has an example and its free axes, where a size of 1 would pass for a constant."""
+    is_large = sum(each.nbytes for each in module.parameters()) > _MOST_BYTES
+    free = torch.export.Dim.DYNAMIC
+    with explained("it cannot be written as ONNX"), _quiet():
+        with portable.switched_on(), torch.no_grad():
+            program: Any = torch.onnx.export(
+                module.eval(),
+                tuple(example for example, _ in inputs.values()),
+                input_names=list(inputs),
+                output_names=outputs,
+                dynamic_shapes=tuple(dict.fromkeys(axes, free) for _, axes in inputs.values()),
+                opset_version=OPSET,
+                dynamo=True,
+                verbose=False,
+            )
+        program.model.ir_version = IR_VERSION
+        program.model.metadata_props.update({key: str(value) for key, value in about.items()})
+        program.model.doc_string = f"From asr-core {__version__}"
+        _remove_annotations(program.model.graph)
+        program.save(path, external_data=is_large)
+
+
+def _remove_annotations(graph: Any) -> None:
+    """The exporter's notes need IR version 10, and its stack traces name the user's paths."""
+    nodes = list(graph.all_nodes())
+    outputs = [value for node in nodes for value in node.outputs]
+    for part in (graph, *nodes, *outputs, *graph.inputs, *graph.initializers.values()):
+        part.metadata_props.clear()
+
+
+class Graph:
+    """Takes its inputs by position, as sherpa-onnx gives them."""
+
+    def __init__(self, path: Path) -> None:
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
+        self._session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+
+    def __call__(self, *inputs: Tensor) -> list[Tensor]:
+        pairs = zip(self._session.get_inputs(), inputs, strict=True)
+        outputs = self._session.run(None, {x.name: np.ascontiguousarray(y) for x, y in pairs})
+        return list(map(torch.from_numpy, outputs))
+
+
+def quantize(path: Path) -> Path:
+    """Write a graph in int8 beside it."""
+    import onnx
+    from onnxruntime.quantization import QuantType, quantize_dynamic
+
+    # With one size of chunk the positions' codes are constants too, but no matrices.
+    graph = onnx.load(path, load_external_data=False).graph
+    stacks = {each.name for each in graph.initializer if len(each.dims) > 2}
+    smaller = path.with_suffix(".int8.onnx")
+    with _quiet():
+        quantize_dynamic(
+            path,
+            smaller,
+            op_types_to_quantize=["MatMul"],
+            nodes_to_exclude=[each.name for each in graph.node if stacks & set(each.input)],
+            per_channel=True,
+            reduce_range=True,  # or sums overflow on x86 processors without VNNI
+            weight_type=QuantType.QInt8,
+            use_external_data_format=Path(f"{path}.data").exists(),
+        )
+    return smaller
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter warns of much that concerns no model of ours. The check is what counts."""
+    before = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(before)
+
+
+@contextmanager
+def explained(problem: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the exporter and the runtime raise all kinds
+        if isinstance(error, OSError) or is_out_of_memory(error):
+            raise
+        cause = error.__cause__ or error
+        said = str(cause).strip().partition("\n")[0][:300]
+        raise refusal(f"{problem} ({type(cause).__name__}: {said})") from error
+
+
+def refusal(problem: str) -> Refused:
+    return Refused(
+        f"This model cannot be carried over: {problem}. Its forward pass must not branch on "
+        "lengths or values, or loop over them. Nothing has been written."
+    )

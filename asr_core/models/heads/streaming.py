@@ -1,0 +1,127 @@
+"""Running an encoder a chunk at a time, and searching its CTC or transducer head as it goes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+
+from asr_core.audio import Samples
+from asr_core.decoding import transducer
+from asr_core.decoding.beam import Beam, choices_of
+from asr_core.decoding.prefixes import Prefixes
+from asr_core.errors import Refused
+from asr_core.features.extractor import FeatureExtractor, LogMelExtractor
+from asr_core.features.streaming import FeatureStream
+from asr_core.layers import Chunks, Encoding, Transducer, streaming
+from asr_core.layers.subsampling import FRAME_MS, LOOKAHEAD, SUBSAMPLING
+from asr_core.models.heads.search import beam_method, head_for
+from asr_core.models.interfaces import SearchContext
+
+_FIRST_FRAME_SECONDS = 0.015  # A frame's features begin so much later than its number says.
+_MOST_DIFFERENCE = 5e-3  # relative; rounding stays below it, also in TF32
+
+
+class EncoderStream:
+    """Runs a model a chunk at a time, with the results of its masked pass over the whole."""
+
+    def __init__(self, model: nn.Module, chunks: Chunks) -> None:
+        self._model, self._chunks = model, chunks
+        self._device = next(model.parameters()).device
+        self._step = streaming.Step(chunks.left, torch.zeros(1, dtype=torch.int64).to(self._device))
+        self._held: Tensor | None = None
+
+    @torch.no_grad()
+    def __call__(self, features: Tensor, is_last: bool) -> list[Encoding]:
+        """One for each chunk that these (time, bins) complete. The last may be a short one."""
+        held = features if self._held is None else torch.cat([self._held, features])
+        stride, encodings = SUBSAMPLING * self._chunks.size, []
+        while len(held) >= (SUBSAMPLING if is_last else stride) + LOOKAHEAD:
+            chunk, held = held[: stride + LOOKAHEAD].to(self._device), held[stride:]
+            with streaming.stepping(step := self._step):
+                encodings.append(self._model(chunk[None], torch.tensor([len(chunk)])))
+            done = step.frames_before + self._chunks.size
+            self._step = streaming.Step(step.left, done, dict(step.after))
+        self._held = held.clone()
+        return encodings
+
+
+@torch.no_grad()
+def check_streams(model: nn.Module, extractor: FeatureExtractor, chunks: Chunks) -> None:
+    """An edited model may have a layer that mixes frames, and knows nothing of their past."""
+    features = extractor.config
+    if type(extractor) is not LogMelExtractor or features.normalize != "none":
+        raise Refused("A model cannot stream unless it has features.normalize=none.")
+    time = SUBSAMPLING * (2 * chunks.size + 1) + LOOKAHEAD
+    noise = 3 * torch.randn(time, features.num_bins, generator=torch.Generator().manual_seed(0)) - 6
+    chunking, device = streaming.chunking_of(model), next(model.parameters()).device
+    chosen, chunking.chosen = chunking.chosen, chunks
+    try:
+        whole = model(noise[None].to(device), torch.tensor([time])).hidden
+    finally:
+        chunking.chosen = chosen
+    pieces = torch.cat([each.hidden for each in EncoderStream(model, chunks)(noise, True)], 1)
+    if pieces.shape != whole.shape or (pieces - whole).norm() > _MOST_DIFFERENCE * whole.norm():
+        raise Refused(
+            "This model cannot stream: a chunk at a time it gives other results than on the whole. "
+            "Only ConvSubsampling, RelativeAttention with its `chunks` and a causal "
+            "ConvolutionModule may mix frames."
+        )
+
+
+@dataclass
+class ChunkedSearch:
+    """The `StreamingSearch` of an encoder with chunked attention."""
+
+    features: FeatureStream
+    encoder: EncoderStream
+    head: Transducer | None  # None stands for the CTC head.
+    beam: Beam
+
+    def advance(self, samples: Samples, is_last: bool) -> Iterator[None]:
+        beam = self.beam
+        for encoding in self.encoder(self.features(samples, is_last), is_last):
+            if self.head:
+                transducer.advance(self.head, encoding, [beam])
+            else:
+                for choices in choices_of(encoding.log_probs[0], beam.size + 1):
+                    beam.advance([choices] * len(beam.hypotheses))
+            yield
+
+    def frame_start(self, frame: int) -> float:
+        return _FIRST_FRAME_SECONDS + frame * FRAME_MS / 1000
+
+
+@dataclass
+class ChunkedStreams:
+    """Opens the streams of one model, which share its check and its language model."""
+
+    model: nn.Module
+    extractor: FeatureExtractor
+    context: SearchContext
+
+    def open(self, rate: int) -> ChunkedSearch:
+        """Return the search for a new stream, whose audio has the sampling `rate`."""
+        config = self.context.config
+        head = head_for(self.model, config.method)
+        if config.method in ("attention_rescoring", "hlg"):
+            raise Refused(f"{config.method} cannot stream. Use {beam_method(self.model)}.")
+        encoder = EncoderStream(self.model, self._chunks)
+        size = 1 if config.is_greedy else config.beam
+        start = head.decoder.start if head else ()
+        beam = Beam(self._prefixes, size, config.search_weights, start, merges_repeats=not head)
+        return ChunkedSearch(FeatureStream(self.extractor, rate), encoder, head, beam)
+
+    @cached_property
+    def _chunks(self) -> Chunks:
+        chunking = streaming.chunking_of(self.model)
+        chunks = chunking.chosen or chunking.of(min(chunking.chunk_ms))
+        check_streams(self.model, self.extractor, chunks)
+        return chunks
+
+    @cached_property
+    def _prefixes(self) -> Prefixes:
+        hotwords = self.context.hotwords
+        words = self.context.language.words(hotwords.words if hotwords else ())
+        return Prefixes(self.context.tokenizer, words, hotwords)

@@ -1,0 +1,78 @@
+"""What a model family is given, and returns, to search, to stream and to export."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol, TypeAlias
+
+from asr_core.audio import Samples
+from asr_core.decoding.beam import Beam
+from asr_core.decoding.candidates import Candidate, Weights
+from asr_core.decoding.config import DecodeConfig
+from asr_core.decoding.hotwords import Hotwords
+from asr_core.decoding.language import LanguageResources
+from asr_core.errors import Refused
+from asr_core.features.extractor import FeatureExtractor
+from asr_core.tokenizer import TextConfig, Tokenizer
+
+# A search takes what the model's forward pass returns for a batch, and gives the candidates of
+# each utterance. The first weights guide it, and the others may be tried on its candidates.
+Search: TypeAlias = Callable[[Any, Sequence[Weights]], list[list[Candidate]]]
+
+
+@dataclass(frozen=True)
+class SearchContext:
+    """All that a search may depend on besides the model."""
+
+    config: DecodeConfig
+    tokenizer: Tokenizer
+    language: (
+        LanguageResources  # the n-gram model, the lexicon and the graph, each built on first use
+    )
+    hotwords: Hotwords | None = None
+
+    @classmethod
+    def greedy(cls, tokenizer: Tokenizer) -> "SearchContext":
+        """Return the context of plain greedy search over the tokens of `tokenizer`."""
+        config = DecodeConfig(method="greedy")
+        return cls(config, tokenizer, LanguageResources(config, tokenizer, TextConfig()))
+
+
+class StreamingSearch(Protocol):
+    """The search through one stream of audio. The caller settles the words of its beam."""
+
+    beam: Beam
+
+    def advance(self, samples: Samples, is_last: bool) -> Iterator[None]:
+        """Take the next `samples`, and yield after each chunk that the beam has passed.
+
+        Args:
+            samples: One channel of audio, of any length.
+            is_last: Whether the stream ends here, so that a short last chunk is searched too.
+        """
+
+    def frame_start(self, frame: int) -> float:
+        """Return the time in seconds at which the encoder's `frame` begins."""
+
+
+StreamFactory: TypeAlias = Callable[[int], StreamingSearch]  # It takes the audio's sampling rate.
+
+
+@dataclass(frozen=True)
+class ExportRequest:
+    """What `asr export` asks a model to write."""
+
+    format: str
+    folder: Path  # an empty one, which is published if the export succeeds
+    source: str  # the checkpoint's path or the model's name, for messages
+    extractor: FeatureExtractor
+    tokenizer: Tokenizer | None
+    text: TextConfig
+    int8: bool = False
+    chunk_ms: int | None = None
+
+    def require_tokenizer(self) -> Tokenizer:
+        """Return the tokenizer, or refuse a model that has none."""
+        if self.tokenizer is None:
+            raise Refused(f"{self.source} was trained without a tokenizer, so it gives no text.")
+        return self.tokenizer

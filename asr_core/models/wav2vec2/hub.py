@@ -1,0 +1,208 @@
+"""A `transformers` model's files, on a hub or in a folder."""
+
+import hashlib
+import importlib.util
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from logging import getLogger
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from asr_core.errors import Refused
+from asr_core.storage import files
+
+FAMILIES = {"wav2vec2": "Wav2Vec2", "hubert": "Hubert", "wavlm": "WavLM"}
+OWN_SETTINGS = "asr_core"  # the key in config.json for the settings that only our exports have
+_HIGHEST_RATE = 192_000
+_ANSWER_SECONDS = 10
+_PREPROCESSOR = "preprocessor_config.json"
+_MODEL_FILES = ("*config.json", "vocab.json", "model*.safetensors", "pytorch_model*.bin")
+
+
+class Unreachable(Refused):
+    """A file is not in the cache, and the hub cannot be asked whether the model has it."""
+
+
+def describe(name: str) -> dict[str, Any]:
+    """Return the architecture, and the audio that it takes."""
+    config = read_json(name, "config.json")
+    if config is None:
+        raise Refused(
+            f"{name} has no config.json. Name a folder that save_pretrained has "
+            "written, a run of ours, or a model on the hub such as facebook/wav2vec2-base."
+        )
+    if config.get("model_type") not in FAMILIES or config.get("add_adapter"):
+        kind = "one with an adapter" if config.get("add_adapter") else config.get("model_type")
+        raise Refused(
+            f"{name} must be a wav2vec 2.0, XLSR, HuBERT or WavLM model, such as "
+            f"facebook/wav2vec2-base. It is: {kind or 'of no model_type'}."
+        )
+    audio = _audio_settings(name)
+    # A key that the file leaves out has the default of transformers' feature extractor.
+    rate = audio.get("sampling_rate", 16_000)
+    normalize = audio.get("do_normalize", True)
+    if rate not in range(1, _HIGHEST_RATE + 1) or normalize not in (True, False):
+        raise Refused(
+            f"{name} has sampling_rate={rate!r} and do_normalize={normalize!r} in "
+            "its preprocessor's file. They must be a rate in Hz, and true or false without quotes."
+        )
+    description = {"config": config, "sampling_rate": int(rate), "normalize": bool(normalize)}
+    if floor := config.get(OWN_SETTINGS, {}).get("variance_floor"):
+        description["variance_floor"] = floor
+    return description
+
+
+def require_model(name: str) -> None:
+    """Refuse a name that is no path here, unless the hub or its cache has such a model."""
+    no_path = f"There is no file or folder {Path(name).absolute()}"
+    if importlib.util.find_spec("transformers") is None:
+        raise Refused(
+            f"{no_path}. If {name} is a model on the Hugging Face hub, it needs transformers: run "
+            "`pip install 'transformers>=5,<6'`."
+        )
+    import huggingface_hub
+
+    _quieten_requests()
+    try:
+        if isinstance(huggingface_hub.try_to_load_from_cache(name, "config.json"), str):
+            return
+        # This asks once. A download would try again for half a minute if there is no network.
+        url = huggingface_hub.hf_hub_url(name, "config.json")
+        huggingface_hub.get_hf_file_metadata(url, timeout=_ANSWER_SECONDS)
+    except Exception as error:  # the hub's HTTP client has errors of its own
+        raise Refused(
+            f"{no_path}, and neither the Hugging Face hub nor its cache gives a model of that "
+            f"name. Check the spelling. The cause: {_one_line(error)}"
+        ) from error
+
+
+def digest(name: str) -> str:
+    """Identify a folder's model by the contents of its files, and one on the hub by its commit."""
+    folder = Path(_location(name))
+    if folder.is_dir():
+        paths = sorted(path for pattern in _MODEL_FILES for path in folder.glob(pattern))
+        with _loading(name):
+            parts = [f"{path.name} {files.sha256(path)}" for path in paths]
+    else:
+        with _loading(name):
+            config = _find(name, "config.json")
+        parts = [name, config.parent.name if config else ""]  # the cache has a folder per commit
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()
+
+
+def load(name: str, kind: Any, config: Any) -> tuple[Any, set[str]]:
+    """Return the model, and the names of the tensors that its files lack."""
+    with _loading(name):
+        try:
+            model, report = kind.from_pretrained(
+                _location(name), config=config, dtype=torch.float32, output_loading_info=True
+            )
+        except OSError:
+            # Without the hub, transformers blames the model. These calls name the true cause.
+            if _find(name, "model.safetensors") is None:
+                _find(name, "pytorch_model.bin")
+            raise
+    return model, set(report["missing_keys"])
+
+
+def read_json(name: str, file: str) -> dict[str, Any] | None:
+    """Return one of the model's JSON files, or None if the model is known to have no such file."""
+    with _loading(name):
+        path = _find(name, file)
+        if path is None:
+            return None
+        content = path.read_bytes()
+    try:
+        settings = json.loads(content)
+    except ValueError as error:
+        raise Refused(f"{path} is not valid JSON ({error}). Restore it.") from error
+    if not isinstance(settings, dict):
+        raise Refused(f"{path} holds no JSON object. Restore it.")
+    return settings
+
+
+def _audio_settings(name: str) -> dict[str, Any]:
+    """Read the feature extractor's settings, which a processor saves inside its own file."""
+    unreachable = None
+    for file in (_PREPROCESSOR, "processor_config.json"):
+        try:
+            settings = read_json(name, file)
+        except Unreachable as error:
+            unreachable = unreachable or error
+            continue
+        if settings is not None and file != _PREPROCESSOR:
+            settings = settings.get("feature_extractor")
+        if settings is not None:
+            return settings
+    raise unreachable or Refused(
+        f"{name} has no {_PREPROCESSOR}, which says whether its audio is "
+        "normalised. Put that of the model that it was made from into its folder, or write one "
+        'such as {"sampling_rate": 16000, "do_normalize": true}.'
+    )
+
+
+def _find(name: str, file: str) -> Path | None:
+    """Return the file's place in the folder or the cache, or None if the model has no such file."""
+    import huggingface_hub
+    from huggingface_hub import errors
+
+    folder = Path(_location(name))
+    if folder.is_dir():
+        path = folder / file
+        return path if path.is_symlink() or path.exists() else None
+    if folder.is_absolute() or name.startswith("."):  # which no name on the hub does
+        raise Refused(f"Cannot load {name}: there is no {folder.absolute()}.")
+    try:
+        return Path(huggingface_hub.hf_hub_download(name, file))
+    except errors.RemoteEntryNotFoundError:
+        return None
+    except errors.LocalEntryNotFoundError as error:
+        if huggingface_hub.try_to_load_from_cache(name, file) is huggingface_hub._CACHED_NO_EXIST:
+            return None
+        cause = "HF_HUB_OFFLINE is set"
+        if not huggingface_hub.is_offline_mode():
+            cause = _one_line(error.__cause__ or error)
+        raise Unreachable(
+            f"{name} is no folder here, the Hugging Face hub cannot be reached "
+            f"({cause}), and its {file} is not in the cache, "
+            f"{huggingface_hub.constants.HF_HUB_CACHE}. Run `hf download {name}` on a machine "
+            "that has the hub and shares this cache, or name a folder with the model."
+        ) from error
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    """Quieten transformers, whose reports would drown ours, and turn its errors into refusals."""
+    from safetensors import SafetensorError
+    from transformers.utils import logging
+
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    _quieten_requests()
+    try:
+        yield
+    except (OSError, ValueError, SafetensorError) as error:
+        raise Refused(
+            f"Cannot load {name}. It must be a model's name on the Hugging Face "
+            "hub, a folder that save_pretrained has written, a run of ours or a file of fairseq's. "
+            f"The cause: {_one_line(error)}"
+        ) from error
+    finally:
+        logging.set_verbosity(verbosity)
+
+
+def _quieten_requests() -> None:
+    for client in ("httpx", "httpx2"):  # these log a line for each request
+        getLogger(client).setLevel("WARNING")
+
+
+def _one_line(error: BaseException) -> str:
+    return " ".join(str(error).split())[:300]
+
+
+def _location(name: str) -> str:
+    return str(Path(name).expanduser()) if name.startswith("~") else name

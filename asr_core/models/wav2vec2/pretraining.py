@@ -1,0 +1,179 @@
+"""wav2vec 2.0 with the quantiser and the projections that its own objective needs."""
+
+import logging
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from asr_core.checkpoint.format import DESCRIPTION
+from asr_core.errors import (
+    Refused,
+    require,
+    require_choice,
+    require_fraction,
+    require_not_negative,
+    require_positive,
+)
+from asr_core.layers.dropout import Dropout
+from asr_core.models.saved import being_built_for, saved_file
+from asr_core.models.wav2vec2 import pretrained
+from asr_core.models.wav2vec2.backbone import WaveformModel
+
+log = logging.getLogger(__name__)
+_POSITION_GROUPS = 16
+_LEAST_FRAMES = 4  # two to mask, so that each has a negative, and two to hear
+_SIZES = ("dim", "heads", "hidden_dim", "layers", "conv_channels", "position_kernel")
+_SIZES_OF_TARGETS = ("codebooks", "codes", "final_dim")
+
+
+@dataclass(kw_only=True)
+class PretrainingConfig:
+    """The sizes are those of wav2vec 2.0 base. A pretrained model or a checkpoint has its own."""
+
+    pretrained: str | None = None
+    dropout: float = 0.1  # 0 also turns layer drop off
+    layer_drop: float = 0.05
+    feature_grad_scale: float = 0.1  # on the convolutions' gradient; 0 freezes them
+    style: str = "base"  # or "large": layer norms in the convolutions, and before each block
+    dim: int = 768
+    heads: int = 12
+    hidden_dim: int = 3072
+    layers: int = 12
+    conv_channels: int = 512
+    position_kernel: int = 128
+    codebooks: int = 2
+    codes: int = 320  # in each codebook
+    final_dim: int = 256
+
+    def __post_init__(self) -> None:
+        require_choice("model.style", self.style, ("base", "large"))
+        require_fraction("model", self, "dropout", "layer_drop")
+        require_not_negative("model", self, "feature_grad_scale")
+        require_positive("model", self, *_SIZES, *_SIZES_OF_TARGETS)
+        dim = self.dim
+        expected = f"a multiple of {_POSITION_GROUPS} and of model.heads={self.heads}"
+        require(dim % self.heads == dim % _POSITION_GROUPS == 0, "model.dim", dim, expected)
+        expected = f"a multiple of model.codebooks={self.codebooks}"
+        require(self.final_dim % self.codebooks == 0, "model.final_dim", self.final_dim, expected)
+
+    def build(self, vocab_size: int = 0) -> "PretrainingModel":
+        """For `start_training`, which gives the size of a vocabulary that is not needed here."""
+        return PretrainingModel(self)
+
+
+class Latents(NamedTuple):
+    convolved: Tensor  # (batch, frames, channels), before the layer norm
+    targets: Tensor  # the same after it, and never masked
+    hidden: Tensor  # (batch, frames, dim)
+    lengths: Tensor  # (batch,), on the CPU
+
+
+class Quantised(NamedTuple):
+    vectors: Tensor  # (..., final_dim)
+    codes: Tensor  # (..., codebooks): those that were chosen
+    logits: Tensor  # (..., codebooks, codes), without the noise
+
+
+class PretrainingModel(WaveformModel):
+    """Its tensors have the names of transformers' `Wav2Vec2ForPreTraining`."""
+
+    has_ctc = False
+
+    def __init__(self, cfg: PretrainingConfig) -> None:
+        source = _source(cfg)
+        if source.family != "Wav2Vec2":
+            raise Refused(
+                f"{source.family} has another objective, and can only be fine-tuned here."
+            )
+        super().__init__(source.description)
+        rates = dict.fromkeys(
+            ("hidden_dropout", "attention_dropout", "feat_proj_dropout"), cfg.dropout
+        )
+        config = source.config(**rates, activation_dropout=0.0, layerdrop=0.0)
+        theirs, missing = source.build("ForPreTraining", config)
+        if missing:
+            log.warning(f"{source.name} has no quantiser, so that and its projections start fresh.")
+        self._adopt(theirs.wav2vec2, trains_convolutions=cfg.feature_grad_scale > 0)
+        self.quantizer, self.dropout = theirs.quantizer, Dropout(cfg.dropout)
+        self.project_q, self.project_hid = theirs.project_q, theirs.project_hid
+        self.layer_drop = cfg.layer_drop if cfg.dropout else 0.0
+        self._feature_grad_scale = cfg.feature_grad_scale
+        self.train()
+
+    @property
+    def codebook_shape(self) -> tuple[int, int]:
+        return self.quantizer.num_groups, self.quantizer.num_vars
+
+    def frames_needed(self, token_lengths: Tensor, repeats: Tensor) -> Tensor:
+        return torch.full_like(token_lengths, _LEAST_FRAMES)
+
+    def forward(
+        self,
+        features: Tensor,
+        lengths: Tensor,
+        masked: Tensor | None = None,
+        skipped: Collection[int] = (),
+    ) -> Latents:
+        """`masked` (batch, frames) are hidden from the transformer, whose `skipped` layers rest."""
+        convolved, frames = self._convolve(features, lengths), self.output_lengths(lengths)
+        if convolved.requires_grad:
+            convolved.register_hook(lambda gradient: gradient * self._feature_grad_scale)
+        x, normalised = self.wav2vec2.feature_projection(convolved)
+        if masked is not None:
+            x = torch.where(masked[:, :, None], self.wav2vec2.masked_spec_embed.to(x.dtype), x)
+        # transformers' own layer drop would draw anew for each micro-batch.
+        encoder, layers = self.wav2vec2.encoder, self.wav2vec2.encoder.layers
+        encoder.layers = nn.ModuleList(each for n, each in enumerate(layers) if n not in skipped)
+        try:
+            return Latents(convolved, normalised, self._attend(x, frames), frames)
+        finally:
+            encoder.layers = layers
+
+    def quantise(self, targets: Tensor, noise: Tensor | None, temperature: float) -> Quantised:
+        """`targets` is (..., channels). With Gumbel `noise`, the choice passes a gradient on.
+
+        transformers' own forward pass draws its noise itself, and its entropy can give NaN.
+        """
+        logits = self.quantizer.weight_proj(self.dropout(targets)).unflatten(
+            -1, self.codebook_shape
+        )
+        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        noisy = logits if noise is None else (logits + noise) / temperature
+        codes = noisy.argmax(-1)
+        choice = F.one_hot(codes, logits.size(-1)).to(logits.dtype)
+        if noise is not None:
+            soft = noisy.softmax(-1)
+            choice = choice + (soft - soft.detach())
+        book = self.quantizer.codevectors[0].unflatten(0, self.codebook_shape)
+        vectors = torch.einsum("...gv,gvd->...gd", choice, book).flatten(-2)
+        return Quantised(self.project_q(vectors), codes, logits)
+
+
+def _source(cfg: PretrainingConfig) -> pretrained.Source:
+    origin = being_built_for()
+    if cfg.pretrained or saved_file(DESCRIPTION) or (origin and origin.is_file()):
+        return pretrained.find(cfg.pretrained or "")
+    pretrained.require_transformers()
+    is_large = cfg.style == "large"
+    config: dict[str, Any] = {
+        "model_type": "wav2vec2",
+        "hidden_size": cfg.dim,
+        "num_attention_heads": cfg.heads,
+        "intermediate_size": cfg.hidden_dim,
+        "num_hidden_layers": cfg.layers,
+        "conv_dim": [cfg.conv_channels] * 7,
+        "conv_bias": is_large,
+        "feat_extract_norm": "layer" if is_large else "group",
+        "do_stable_layer_norm": is_large,
+        "num_conv_pos_embeddings": cfg.position_kernel,
+        "num_conv_pos_embedding_groups": _POSITION_GROUPS,
+        "num_codevector_groups": cfg.codebooks,
+        "num_codevectors_per_group": cfg.codes,
+        "codevector_dim": cfg.final_dim,
+        "proj_codevector_dim": cfg.final_dim,
+    }
+    return pretrained.Source({"config": config, "sampling_rate": 16_000, "normalize": is_large})

@@ -1,1 +1,0 @@
-"""Checkpoints as they lie on a disk: ours, and those of fairseq."""

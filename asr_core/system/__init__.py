@@ -1,0 +1,1 @@
+"""This process and its machine: signals, threads, logging, memory and resources."""

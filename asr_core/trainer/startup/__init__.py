@@ -1,0 +1,1 @@
+"""What a start resumes from, and building and restoring all that it trains."""
