@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from asr_core.errors import Refused
-from asr_core.inference import Recognizer
 from asr_core.inference.arrays import as_channels
 from tests.inference.beeping import RATE, say
+from tests.inference.scripted import scripted_recognizer
 
 TEXT = "DO RE MI"
 FLOATS = say(TEXT).astype(np.float32)
@@ -47,7 +47,7 @@ UNREADABLE = [
 
 @pytest.fixture(scope="module")
 def recognizer(transducer):
-    return Recognizer(transducer.exp_dir)
+    return scripted_recognizer(transducer)
 
 
 @pytest.mark.parametrize("kind", READABLE)

@@ -27,6 +27,7 @@ from asr_core.layers import Chunks
 from asr_core.layers.streaming import choose_chunks
 from asr_core.models.heads.streaming import EncoderStream, check_streams
 from tests.inference.beeping import RATE, melodies, say
+from tests.inference.scripted import scripted_recognizer
 from tests.support import ENVIRONMENT, Run, asr, load_recipe
 
 
@@ -105,27 +106,24 @@ def test_an_edited_model_that_looks_ahead_is_refused():
         check_streams(model, build_extractor(FeatureConfig()), Chunks(8, 12))
 
 
-def heard(recognizer, pieces):
+def feed_all(recognizer, pieces):
     stream = recognizer.stream(RATE)
     return [*map(stream.feed, pieces), stream.finish()]
 
 
 @pytest.mark.parametrize("method", ["greedy", "modified_beam", "ctc_greedy", "prefix_beam"])
 def test_words_settle_once_soon_and_at_the_same_times_however_it_is_cut(transducer, method):
-    recognizer, (text,) = (
-        Recognizer(transducer.exp_dir, method=method, beam=4),
-        melodies(1, 3, (14, 15)),
-    )
-    partials = heard(recognizer, np.split(say(text), 70))
+    recognizer = scripted_recognizer(transducer, method=method, beam=4)
+    (text,) = melodies(1, 3, (14, 15))
+    partials = feed_all(recognizer, np.split(say(text), 70))
     words = [word for each in partials for word in each.settled]
-    assert text_of(words) == text and all(
-        n / 2 < x.start < (n + 1) / 2 for n, x in enumerate(words)
-    )
+    assert text_of(words) == text
+    assert [word.start for word in words] == pytest.approx(0.17 + np.arange(14) / 2, abs=0.06)
     count = 0
     for tenths, each in enumerate(partials, 1):
         count += len(each.settled)
         assert count + len(each.pending) >= (tenths - 4) // 5 and len(each.pending) <= 6
-    again = [word for each in heard(recognizer, cut(say(text), 0)) for word in each.settled]
+    again = [word for each in feed_all(recognizer, cut(say(text), 0)) for word in each.settled]
     assert [x[:3] for x in again] == [x[:3] for x in words]
 
 
@@ -154,7 +152,7 @@ def test_what_cannot_stream_is_refused(transducer, trained):
         Recognizer(trained.exp_dir).stream(RATE)
     with pytest.raises(Refused, match="trained with: 320, 640, 1280"):
         Recognizer(transducer.exp_dir, chunk_ms=80)
-    recognizer = Recognizer(transducer.exp_dir)
+    recognizer = scripted_recognizer(transducer)
     with pytest.raises(Refused, match="sampling_rate"):
         recognizer.stream(0)
     stream = recognizer.stream(RATE)

@@ -12,6 +12,7 @@ from asr_core.inference import Recognizer, Word
 from asr_core.inference.offline.transcription import _joined, _Part
 from asr_core.inference.windows import cutting
 from tests.inference.beeping import RATE, record, say, sentences
+from tests.inference.scripted import scripted_recognizer
 
 
 @pytest.mark.parametrize("method", ["greedy", "prefix_beam", "attention_rescoring"])
@@ -29,11 +30,11 @@ def test_a_long_recording_gives_the_words_of_its_utterances_at_their_times(
     assert found.duration == spans[-1, 1] + 1
 
 
-def test_a_word_that_could_be_another_has_a_low_confidence(trained):
+def test_a_word_that_could_be_another_has_a_low_confidence(transducer):
     sound = say("DO FA RE DO")
     sound[RATE : 3 * RATE // 2] = (sound + say("DO FA MI DO"))[RATE : 3 * RATE // 2] / 2
-    confidences = [x.confidence for x in Recognizer(trained.exp_dir).recognize(sound, RATE).words]
-    assert len(confidences) == 4 and np.argmin(confidences) == 2
+    words = scripted_recognizer(transducer).recognize(sound, RATE).words
+    assert [word.confidence for word in words] == pytest.approx([1, 1, 0.5, 1], abs=0.1)
 
 
 def test_a_cut_in_the_middle_of_a_word_does_not_cost_it(trained, monkeypatch):
@@ -74,14 +75,15 @@ def test_recordings_share_batches_which_shrink_to_fit_and_a_bad_one_stands_alone
     assert sizes[0] > 6 and sum(size for size in sizes if size <= 6) == 20 and len(sizes) < 10
 
 
-def test_hotwords_tip_the_balance_and_need_a_search_that_takes_them(trained, tmp_path):
+@pytest.mark.parametrize("options", [{}, {"method": "prefix_beam"}])
+def test_hotwords_tip_the_balance_and_need_a_search_that_takes_them(transducer, tmp_path, options):
     sound = (say("DO RE FA") + say("DO MI FA")) / 2
-    (tmp_path / "words.txt").write_text("\ufeffdo, re, fa!\r\n\r\n")
+    (tmp_path / "words.txt").write_text("\ufeffDo re fa!\r\n\r\n")
     for hotwords, expected in ((tmp_path / "words.txt", "DO RE FA"), (["do mi fa"], "DO MI FA")):
-        recognizer = Recognizer(trained.exp_dir, hotwords=hotwords, hotword_weight=2)
+        recognizer = scripted_recognizer(transducer, hotwords=hotwords, **options)
         assert recognizer.transcribe(sound, RATE) == expected
     with pytest.raises(Refused, match="greedy takes no hotwords"):
-        Recognizer(trained.exp_dir, hotwords=["DO"], method="greedy")
+        Recognizer(transducer.exp_dir, hotwords=["DO"], method="greedy")
 
 
 def test_a_search_that_gives_words_without_tokens_gets_times_even_if_they_cannot_fit(trained):
