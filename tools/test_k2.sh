@@ -20,5 +20,6 @@ if [[ $(cat .venv-k2/installed 2>/dev/null) != "$wanted" ]]; then
   echo "$wanted" > .venv-k2/installed
 fi
 
-$python -c 'import k2'  # or the tests would all skip
-$python -m pytest --noconftest tests/lattices tests/decoding/test_hlg.py "$@"
+unset PYTHONDONTWRITEBYTECODE
+$python -m pytest --noconftest -p tests.old_torch -p tests.skips --no-skips \
+  tests/lattices tests/decoding/test_hlg.py tests/losses/test_pruned.py "$@"

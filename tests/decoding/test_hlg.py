@@ -1,5 +1,3 @@
-from types import SimpleNamespace
-
 import pytest
 import torch
 
@@ -9,6 +7,7 @@ from asr_core.decoding.candidates import Weights, best_text
 from asr_core.decoding.config import DecodeConfig
 from asr_core.decoding.hlg import GraphSearch
 from asr_core.lattices.graph import compile_graph
+from asr_core.layers import Encoding
 from asr_core.lm.kneser_ney import estimate
 from asr_core.lm.words import WordModel, spell
 from asr_core.tokenizer import TextConfig
@@ -24,8 +23,7 @@ WORDS = ["A", "AB", "B", "BB", "AA"]  # the language model lacks AA, and has BA 
 
 
 def encoding(log_probs, lengths):
-    """`layers.Encoding` needs a later torch than that of PyPI's k2."""
-    return SimpleNamespace(log_probs=log_probs, lengths=torch.tensor(lengths))
+    return Encoding(log_probs, torch.tensor(lengths), log_probs)
 
 
 def graph_search(tokenizer, order):

@@ -13,9 +13,16 @@ pytest.importorskip("k2")
 
 from asr_core.lattices import mmi
 from tests.exhaustive import alignments_by_transcript, random_log_probs
+from tests.lattices.mmi_update import run_update
 
 BIGRAM = mmi.token_bigram([[1, 2, 2], [2, 1], [1, 2], []], 4)
 LENGTHS, TRANSCRIPTS = [3, 5, 4, 1], [[1, 2], [2, 2, 3], [], [3]]  # 3 is never in the bigram's text
+SAVE_UPDATE = """
+import sys
+import tests.old_torch
+from tests.lattices.mmi_update import save_update
+save_update(sys.argv[1])
+"""
 
 
 def brute_force(log_probs, transcript, den_scale):
@@ -77,17 +84,22 @@ def test_a_nan_and_a_transcript_that_is_too_long_are_not_hidden():
     assert loss(log_probs, [2], [[1]]).isnan()
 
 
-def test_k2s_own_refusal_to_allocate_is_a_memory_error_from_which_it_recovers():
-    program = """
-import torch
-from asr_core.lattices.mmi import Mmi, token_bigram
-loss = Mmi(token_bigram([[1]], 20), beam=8, den_scale=1)
-try:
-    loss(torch.zeros(1, 2000, 20), [2000], [[1]])
-except MemoryError:
-    print("recovered", loss(torch.zeros(1, 5, 20), [5], [[1]]).isfinite().item())
-"""
-    environment = os.environ | {"K2_MAX_CPU_MEM_ALLOCATE": "1000000"}
-    command, root = [sys.executable, "-c", program], Path(__file__).parents[2]
-    done = subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True)
-    assert "recovered True" in done.stdout, done.stderr
+def test_a_batch_that_k2_has_no_memory_for_is_split_and_gives_the_same_update(tmp_path):
+    expected_loss, expected_gradient, (all_ids,), errors = run_update()
+    assert not errors
+
+    done = subprocess.run(
+        [sys.executable, "-c", SAVE_UPDATE, tmp_path / "update.pt"],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"K2_MAX_CPU_MEM_ALLOCATE": "1000000"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    loss, gradient, micro_batches, errors = torch.load(tmp_path / "update.pt")
+    assert errors and len(micro_batches) > 1
+    for event, error in errors:
+        assert event == "oom" and error.startswith("MemoryError: k2 has failed a check")
+    assert list(itertools.chain(*micro_batches)) == all_ids
+    assert loss == pytest.approx(expected_loss, rel=1e-6)
+    assert (gradient - expected_gradient).norm() < 1e-5 * expected_gradient.norm()
