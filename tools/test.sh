@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Lint, type-check and test. Arguments go to pytest.
 set -euo pipefail
+shopt -s nullglob
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 tools/setup.sh
 source .venv/bin/activate
@@ -8,11 +9,31 @@ unset PYTHONDONTWRITEBYTECODE  # the tests start Python some dozens of times
 
 ruff check .
 ruff format --check .
-lint-imports --no-cache
-mypy asr_core tools/*.py setup.py
-mypy --package tools.campaign
-for recipe in recipes/*/ examples/*/; do  # one at a time, as their modules have the same names
-  mypy "$recipe"*.py
-done
-# One more than two cores, since some tests wait for a timeout.
-pytest --numprocesses 3 --dist worksteal "$@"
+
+check_imports_and_types() {
+  local status=0
+  lint-imports --no-cache || status=$?
+  mypy asr_core setup.py tools/*.py benchmarks/*.py || status=$?
+  for recipe in recipes/*/ examples/*/; do  # one at a time, as their modules have the same names
+    mypy "$recipe"*.py || status=$?
+  done
+  return $status
+}
+
+# These checks use one core, so they run beside the tests, and are shown after them.
+log=$(mktemp)
+trap 'rm -f "$log"' EXIT
+check_imports_and_types >"$log" 2>&1 &
+checks=$!
+
+status=0
+# One worker more than two cores, since some tests wait for a timeout.
+pytest -p tests.skips --numprocesses 3 --dist worksteal "$@" || status=$?
+if wait $checks; then
+  echo "import-linter and mypy have passed."
+else
+  status=$?
+  cat "$log"
+  echo "import-linter or mypy has failed: see above."
+fi
+exit $status
