@@ -1,4 +1,4 @@
-"""Be the other process on a shared GPU: on reading a number, take all memory but so many MB."""
+"""Another process on a shared GPU: it reads a number, and takes all memory but so many MB."""
 
 import sys
 
@@ -8,6 +8,7 @@ _BLOCK = 1 << 25
 
 
 def main() -> None:
+    """Take the memory of the GPU that the argument names, and hold it until the input ends."""
     device = torch.device("cuda", int(sys.argv[1]))
     held = [torch.empty(1, device=device)]
     print("ready", flush=True)

@@ -64,7 +64,7 @@ def compare(job: Job, reference: Job, tolerance: Tolerance | None = None) -> Com
     return Comparison(
         same_utterances=bool(job.metrics) and _utterances(job) == _utterances(reference),
         all_reported=_all_reported(job, reference),
-        bit_identical=same_losses and _same_tensors(job, reference),
+        bit_identical=same_losses and same_tensors(job, reference),
         loss_gap=column_gap(job, reference, "loss"),
         gradient_gap=max([column_gap(job, reference, "grad_norm"), *gaps]),
         tolerance=tolerance or Tolerance(),
@@ -110,7 +110,7 @@ def _all_reported(job: Job, reference: Job) -> bool:
     return bool(ours) and ours == theirs
 
 
-def _same_tensors(job: Job, reference: Job) -> bool:
+def same_tensors(job: Job, reference: Job) -> bool:
     def same(name: str) -> bool:
         ours, theirs = job.tensors(name), reference.tensors(name)
         return ours.keys() == theirs.keys() and all(_same_bits(ours[k], theirs[k]) for k in ours)

@@ -27,14 +27,21 @@ def compute_loss(cfg, model, batch, sound=compute_loss):
 def prepare_data("""
 
 
-def gpu_check(folder, *arguments):
-    environment = os.environ | ENVIRONMENT | {"PYTHON": sys.executable, "TMPDIR": str(folder)}
+ENDLESS = """
+import os, pathlib, time
+pathlib.Path(__file__).with_name(f"{os.getpid()}.pid").touch()
+time.sleep(600)
+"""
+
+
+def run_shell_script(folder, python, *arguments):
+    environment = os.environ | ENVIRONMENT | {"PYTHON": str(python)}
     command = [ROOT / "tools" / "gpu_check.sh", *arguments]
     return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
 
 
 def warm_gpu_check(folder, *arguments):
-    environment = os.environ | ENVIRONMENT | {"TMPDIR": str(folder)}
+    environment = os.environ | ENVIRONMENT | {"TMPDIR": str(folder), "PYTHONPATH": str(ROOT)}
     return run_warm(ROOT / "tools" / "gpu_check.py", *arguments, cwd=folder, env=environment)
 
 
@@ -56,10 +63,20 @@ def test_each_part_of_the_plain_path_runs_on_a_cpu_and_a_planted_fault_fails_its
 
 
 def test_what_has_not_ended_in_time_fails_and_is_killed(tmp_path):
-    ended = gpu_check(tmp_path, "--device", "cpu", "--parts", "curves", "--minutes", "0.03")
-    assert ended.returncode == 1 and "had not ended after --minutes 0.03" in ended.stdout
-    commands = (each.info["cmdline"] for each in psutil.process_iter(["cmdline"]))
-    assert not [command for command in commands if str(tmp_path) in str(command)]
+    (tmp_path / "train.py").write_text(ENDLESS)
+    options = "--device", "cpu", "--parts", "curves", "--recipe", tmp_path
+    ended = warm_gpu_check(tmp_path, *options, "--minutes", "0.05")
+    assert ended.returncode == 1 and "had not ended after --minutes 0.05" in ended.stdout
+    assert not [path for path in tmp_path.glob("*.pid") if psutil.pid_exists(int(path.stem))]
+
+
+def test_the_shell_script_runs_the_check_with_the_checkout_on_the_path(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    python = tmp_path / "python"
+    python.write_text('#!/bin/sh\nprintf "%s\\n" "$PYTHONPATH" "$@"\n')
+    python.chmod(0o755)
+    lines = run_shell_script(tmp_path, python, "--recipe", "my recipe").stdout.splitlines()
+    assert lines == [str(ROOT), str(ROOT / "tools" / "gpu_check.py"), "--recipe", "my recipe"]
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
@@ -71,5 +88,5 @@ def test_without_a_gpu_it_says_so_and_does_not_pass(tmp_path):
 def test_a_python_that_lacks_a_package_is_named(tmp_path, monkeypatch):
     (tmp_path / "hydra.py").write_text("raise ImportError('no Hydra here')")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    ended = gpu_check(tmp_path)
+    ended = run_shell_script(tmp_path, sys.executable)
     assert ended.returncode == 2 and "import asr-core: ImportError: no Hydra" in ended.stderr

@@ -1,1 +1,1 @@
-"""A seeded campaign of faults against real training processes: `python -m tools.campaign`."""
+"""The small disk of the fault campaign."""

@@ -1,89 +1,13 @@
-"""The command that the campaign runs again and again, with its corpus and its disk."""
+"""A small disk that a test can fill."""
 
-import gc
-import importlib
-import inspect
-import multiprocessing
-import os
-import pickle
-import resource
-import runpy
-import shutil
-import signal
 import subprocess
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
-
-import hydra
-import numpy as np
-import psutil
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-
-from asr_core.drill.jobs import Job
-from asr_core.launcher.quoting import with_quotes
-from asr_core.storage import files
-from asr_core.system import processes
-from asr_core.system.resources import CONF, RECIPES
-from tools.campaign.deck import Setup
-from tools.campaign.trap import COMPOSING, Trap
-from tools.made_up import write_part
-
-STEPS, TIMEOUT_SECONDS, RETRY_SECONDS = 30, 6, 3
-_SPARE_BYTES = 1 << 30
-_SETTINGS = f"""+exp=tiny device=cpu model.dim=16 model.heads=2 model.hidden_dim=32 model.layers=1
-model.kernel_size=5 model.subsampling_channels=16 model.decoder_layers=1 train.batch_seconds=8
-train.max_steps={STEPS} train.validate_every_steps=6 checkpoint.every_steps=2 checkpoint.keep_last=2
-distributed.timeout_seconds={TIMEOUT_SECONDS} data.io_retry_seconds={RETRY_SECONDS}
-memory.wait_seconds=2 distributed.nproc=${{oc.env:RANKS}} distributed.threads=1
-data.num_workers=${{oc.env:WORKERS}}"""
-_BY_RECIPE = {
-    "librispeech": "data.train=[train] data.dev=[dev] data.test=[dev]",
-    "custom": "data.train=[table.csv] data.dev_fraction=0.2 optim=madam train.ema_decay=0.9",
-}
-
-
-def write_corpus(folder: Path) -> None:
-    """In LibriSpeech's layout, and with a table of its training part."""
-    with files.whole_folder(folder) as partial:
-        write_part(partial / "train", np.linspace(1, 2.5, 40))
-        write_part(partial / "dev", np.linspace(1, 2.5, 8))
-        lines = (partial / "train/1/1/1-1.trans.txt").read_text().splitlines()
-        rows = [f"train/1/1/{line.replace(' ', '.flac,', 1)}\n" for line in lines]
-        (partial / "table.csv").write_text("path,text\n" + "".join(rows))
-
-
-def warm_up() -> None:
-    """Do once what would take each start seconds. Jobs are forked from this process."""
-    ours = [f"asr_core.{x}" for x in ("corpora", "launcher.main", "losses", "trainer")]
-    for name in [*ours, "multiprocessing.sharedctypes", "scipy.signal", "torch._dynamo"]:
-        importlib.import_module(name)
-    inspect.stack()
-    with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
-        hydra.compose(overrides=["+a.b=[c,1]", "+d=/e/f-1", "+g=${h.i:j}"])
-    for override in [*_SETTINGS.split(), *" ".join(_BY_RECIPE.values()).split()]:
-        with_quotes(override)  # the parser learns as it goes
-    gc.freeze()
-
-
-def _compose_once(folder: Path) -> None:
-    """Composing the same config again would be half of each start's work."""
-    compose = ConfigLoaderImpl.load_configuration
-
-    def kept(loader: ConfigLoaderImpl, **request: Any) -> Any:
-        path = folder / request["run_mode"].name
-        if not path.exists():
-            folder.mkdir(exist_ok=True)
-            path.with_suffix(".new").write_bytes(pickle.dumps(compose(loader, **request)))
-            path.with_suffix(".new").rename(path)
-        return pickle.loads(path.read_bytes())
-
-    ConfigLoaderImpl.load_configuration = kept  # type: ignore[assignment, method-assign]
 
 
 def can_mount(folder: Path) -> bool:
+    """Return whether this process may mount a tmpfs below `folder`."""
     try:
         with small_disk(folder / "trial"):
             return True
@@ -93,6 +17,7 @@ def can_mount(folder: Path) -> bool:
 
 @contextmanager
 def small_disk(folder: Path) -> Iterator[None]:
+    """Mount a tmpfs of 64 MB at the new `folder`, and remove both afterwards."""
     folder.mkdir(parents=True, exist_ok=True)
     mount = ["mount", "-t", "tmpfs", "-o", "size=64m", "tmpfs", str(folder)]
     try:
@@ -103,68 +28,3 @@ def small_disk(folder: Path) -> Iterator[None]:
             subprocess.run(["umount", "--lazy", str(folder)], check=True)
     finally:
         folder.rmdir()
-
-
-class _Forked:
-    def __init__(self, process: multiprocessing.process.BaseProcess) -> None:
-        process.start()
-        self._process, self.pid = process, process.pid or 0
-
-    def poll(self) -> int | None:
-        return self._process.exitcode
-
-    def wait(self, timeout: float | None = None) -> int:
-        self._process.join(timeout)
-        return self._process.exitcode or 0
-
-
-class CampaignJob(Job):
-    """What it stores is in `disk`. Ranks and workers come from the environment, as under SLURM."""
-
-    def __init__(self, setup: Setup, folder: Path, disk: Path, corpus: Path) -> None:
-        self.setup, self.folder, self.disk = setup, folder, disk
-        self.corpus, self.prepared = folder / "corpus", disk / "prepared"
-        if not self.corpus.exists():
-            shutil.copytree(corpus, self.corpus, copy_function=os.link)
-        overrides = [*_SETTINGS.split(), *_BY_RECIPE[setup.recipe].split()]
-        overrides += [f"data.corpus_dir={self.corpus}", f"data.prepared_dir={self.prepared}"]
-        overrides += [f"train.accelerate={setup.accelerate}"]
-        overrides += [] if setup.is_exact else ["model.dropout=0"]
-        script = RECIPES / setup.recipe / "train.py"
-        super().__init__(script, disk / "exp", overrides, folder / "output.txt")
-        self.ranks, self.workers = setup.ranks, 1
-        self.trap: Trap | None = None
-        self.updates: dict[int, dict[str, Any]] = {}  # by step, as each was last made
-
-    @property
-    def metrics(self) -> list[dict[str, Any]]:
-        """As the job has reported them, whatever has been done to its records."""
-        return [self.updates[step] for step in sorted(self.updates)] or super().metrics
-
-    def spawn(self, arguments: list[str]) -> _Forked:
-        self.output.touch()
-        context = multiprocessing.get_context("fork")
-        return _Forked(context.Process(target=self._become, args=(arguments, os.getpid())))
-
-    def _become(self, arguments: list[str], supervisor: int) -> None:
-        """As `python *arguments` would be, but that its ranks are forked too."""
-        os.setsid()
-        processes.die_with_parent(supervisor)
-        for number in processes.STOP_SIGNALS:
-            signal.signal(number, signal.SIG_DFL)
-        with self.output.open("a") as file:
-            for descriptor in (1, 2):
-                os.dup2(file.fileno(), descriptor)
-        os.chdir(self.folder)
-        os.environ.update(RANKS=str(self.ranks), WORKERS=str(self.workers), TMPDIR=str(self.folder))
-        if not self.setup.is_exact:  # so that the allocators are set up as under any cap
-            cap = psutil.Process().memory_info().data + _SPARE_BYTES
-            resource.setrlimit(resource.RLIMIT_DATA, (cap, resource.RLIM_INFINITY))
-        fork: Any = multiprocessing.get_context("fork")
-        vars(multiprocessing)["get_context"] = lambda _: fork
-        if self.trap:
-            self.trap.set()
-        if not (self.trap and self.trap.watches(COMPOSING)):
-            _compose_once(self.folder / "composed")
-        sys.argv, sys.path[0] = arguments, str(self.script.parent)
-        runpy.run_path(arguments[0], run_name="__main__")

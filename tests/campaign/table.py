@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any
 
-from tools.campaign.deck import KINDS, PHASES
+from tests.campaign.deck import KINDS, PHASES
 
 _EXITS = {0: "finished", 1: "failed", 2: "refused", 75: "stopped"}
 

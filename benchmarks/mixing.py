@@ -1,9 +1,6 @@
-"""Long recordings in hard conditions, mixed from LibriSpeech's utterances for the benchmarks."""
+"""Long recordings that are mixed from utterances, in easy and in hard conditions."""
 
-import runpy
-from collections import defaultdict
-from collections.abc import Sequence
-from itertools import zip_longest
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,10 +10,7 @@ from scipy.signal import butter, lfilter
 
 from asr_core.audio import Samples
 from asr_core.data import Utterance
-from asr_core.system.resources import RECIPES
-from asr_core.text import TextConfig
-
-from an4_joined import RATE, Spoken
+from benchmarks.synthetic import RATE
 
 _SPEECH_DB = -26.0  # the louder speaker's level, below full scale
 _GAP_SECONDS = 0.0, 1.2
@@ -27,11 +21,19 @@ _KNOCK_EVERY_SECONDS = 4.0
 _KNOCK_DB = 0.0, 20.0  # above the speech, over a knock's tenth of a second
 
 
+class Segment(NamedTuple):
+    """An utterance's text, and its start and end in a long recording, in seconds."""
+
+    text: str
+    start: float
+    end: float
+
+
 class Condition(NamedTuple):
-    """Levels are in decibels below the louder speaker."""
+    """An acoustic condition. Its levels are in decibels below the louder speaker."""
 
     name: str
-    apart: float = 0.0  # every other utterance is so much quieter
+    level_difference: float = 0.0  # every other utterance is so much quieter
     noise: str = "white"
     noise_below: float = 35.0
     has_knocks: bool = False
@@ -40,9 +42,9 @@ class Condition(NamedTuple):
 
 CONDITIONS = [
     Condition("level"),
-    Condition("10-db-apart", apart=10),
-    Condition("20-db-apart", apart=20),
-    Condition("25-db-apart", apart=25),
+    Condition("10-db-apart", level_difference=10),
+    Condition("20-db-apart", level_difference=20),
+    Condition("25-db-apart", level_difference=25),
     Condition("white", noise="white", noise_below=10),
     Condition("pink", noise="pink", noise_below=10),
     Condition("babble", noise="babble", noise_below=10),
@@ -52,41 +54,61 @@ CONDITIONS = [
 
 
 class Mix(NamedTuple):
+    """A long recording at 16 kHz, and the utterances in it."""
+
     samples: Samples
-    spoken: list[Spoken]
+    segments: list[Segment]
 
-    def clip(self, spoken: Spoken) -> Samples:
-        return self.samples[round(RATE * spoken.start) : round(RATE * spoken.end)]
+    def clip(self, segment: Segment) -> Samples:
+        """Return the samples of `segment`."""
+        return self.samples[round(RATE * segment.start) : round(RATE * segment.end)]
 
 
-def read_halves(corpus: Path) -> dict[str, list[Utterance]]:
-    """Split all parts of the corpus into `dev` and `test`. In each, the speakers take turns."""
-    recipe = runpy.run_path(str(RECIPES / "librispeech" / "data.py"))
-    config = recipe["DataConfig"](corpus_dir=str(corpus.absolute()))
-    parts = sorted(path.name for path in corpus.iterdir() if path.is_dir())
-    by_speaker = defaultdict(list)
-    for utterance in recipe["read_parts"](config, parts, TextConfig()):
-        by_speaker[utterance.speaker].append(utterance)
-    halves = {}
-    for first, name in enumerate(("dev", "test")):
-        rounds = zip_longest(*(own[first::2] for own in by_speaker.values()))
-        halves[name] = [utterance for turns in rounds for utterance in turns if utterance]
-    return halves
+def join(
+    utterances: Iterable[Utterance], path: Path, noise: float, seconds: float = np.inf
+) -> list[Segment]:
+    """Write utterances as one recording with gaps of 0.5 to 1.5 s, and return where each lies.
+
+    Args:
+        utterances: The utterances in order, which may be endless.
+        path: The audio file to write.
+        noise: The standard deviation of the samples in the gaps.
+        seconds: The length after which no more utterances are added.
+    """
+    random = np.random.default_rng(0)
+    segments = []
+    with soundfile.SoundFile(path, "w", RATE, 1) as file:
+        for utterance in utterances:
+            start = file.frames / RATE
+            file.write(soundfile.read(utterance.audio)[0])
+            segments.append(Segment(utterance.text, start, file.frames / RATE))
+            file.write(random.normal(0, noise, round(RATE * random.uniform(0.5, 1.5))))
+            if file.frames >= seconds * RATE:
+                break
+    return segments
 
 
 def mix(
     utterances: Sequence[Utterance], condition: Condition, babblers: Sequence[Utterance], seed: int
 ) -> Mix:
-    """Join the utterances with short gaps and some long breaks, and add the condition's sounds."""
-    timing = np.random.default_rng(seed)  # apart from the sounds, so that conditions share times
+    """Join utterances with short gaps and some long breaks, and add a condition's sounds.
+
+    Args:
+        utterances: The speech, in order.
+        condition: The levels, and the sounds to add.
+        babblers: Other utterances, from which babble is made.
+        seed: Determines the gaps and the sounds.
+    """
+    # The times have a generator of their own, so that they are the same in all conditions.
+    timing = np.random.default_rng(seed)
     random = np.random.default_rng([seed, 1])
     parts = []
-    spoken = []
+    segments = []
     length = 0
     for number, utterance in enumerate(utterances):
-        speech = _trimmed(soundfile.read(utterance.audio)[0])
-        speech = _at_level(speech, condition.apart * (number % 2))
-        spoken.append(Spoken(utterance.text, length / RATE, (length + len(speech)) / RATE))
+        speech = _trim(soundfile.read(utterance.audio)[0])
+        speech = _at_level(speech, condition.level_difference if number % 2 else 0)
+        segments.append(Segment(utterance.text, length / RATE, (length + len(speech)) / RATE))
         gap = np.zeros(round(RATE * timing.uniform(*_GAP_SECONDS)))
         if (number + 1) % _UTTERANCES_BETWEEN_BREAKS == 0:
             pause = np.zeros(round(RATE * timing.uniform(*_BREAK_SECONDS)))
@@ -99,10 +121,10 @@ def mix(
     samples = np.concatenate(parts) + _at_level(noise, condition.noise_below)
     if condition.has_knocks:
         samples += _knocks(length, random)
-    return Mix(samples.clip(-1, 1).astype(np.float32), spoken)
+    return Mix(samples.clip(-1, 1).astype(np.float32), segments)
 
 
-def _trimmed(samples: np.ndarray) -> np.ndarray:
+def _trim(samples: np.ndarray) -> np.ndarray:
     """Leave a tenth of a second around the speech, so that the gaps are as short as they say."""
     step = RATE // 100
     levels = samples[: len(samples) // step * step].reshape(-1, step).std(axis=1)
@@ -131,7 +153,7 @@ def _noise(
 
 
 def _knocks(length: int, random: np.random.Generator) -> np.ndarray:
-    """Dull bursts that die away, during the speech and between it."""
+    """Return dull bursts that die away, at random times during the speech and between it."""
     knocks = np.zeros(length)
     size = RATE // 10
     decay = np.exp(-np.arange(size) / (0.02 * RATE))
@@ -142,7 +164,7 @@ def _knocks(length: int, random: np.random.Generator) -> np.ndarray:
 
 
 def _music(length: int, random: np.random.Generator) -> np.ndarray:
-    """A synthetic band: a tune with vibrato, held chords, a bass and a drum."""
+    """Return synthetic music: a tune with vibrato, held chords, a bass and a drum."""
     beat = round(RATE * 60 / random.uniform(80, 140))
     scale = 110 * 2 ** ((random.integers(12) + np.array([0, 2, 4, 5, 7, 9, 11])) / 12)
     music = np.zeros(length + 4 * beat)

@@ -12,11 +12,12 @@ from typing import Any
 from asr_core.drill.comparison import Level, Tolerance, compare
 from asr_core.records.journal import METRICS, read_records
 from asr_core.storage import files
-from tools.campaign import trap
-from tools.campaign.deck import Fault, Series, Setup
-from tools.campaign.faults import strike, whole_checkpoints
-from tools.campaign.job import CampaignJob, small_disk
-from tools.campaign.slot import Slot
+from tests.campaign import trap
+from tests.campaign.deck import Fault, Series, Setup
+from tests.campaign.faults import strike, whole_checkpoints
+from tests.campaign.job import CampaignJob
+from tests.campaign.slot import Slot
+from tools.campaign.job import small_disk
 
 _MOST_TRIES = 6
 # Over a whole run, rounding now and then puts one of a small model's ReLUs on the other side of 0.

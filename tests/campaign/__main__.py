@@ -19,14 +19,15 @@ from tqdm import tqdm
 
 from asr_core.storage import files
 from asr_core.system import processes
-from tools.campaign import table
-from tools.campaign.deck import KINDS, Series, deal
-from tools.campaign.job import can_mount, warm_up, write_corpus
-from tools.campaign.series import play
+from tests.campaign import table
+from tests.campaign.deck import KINDS, Series, deal
+from tests.campaign.job import warm_up, write_corpus
+from tests.campaign.series import play
+from tools.campaign.job import can_mount
 
 
 def _parse() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m tools.campaign", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m tests.campaign", description=__doc__)
     parser.add_argument("--dir", type=Path, required=True, help="for the runs and the results")
     parser.add_argument("--faults", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)

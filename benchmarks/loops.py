@@ -1,4 +1,4 @@
-"""The training loops that `benchmark.py` times. Each runs in a process of its own."""
+"""The training loops that `training.py` times. Each runs in a process of its own."""
 
 import math
 import sys
@@ -33,15 +33,15 @@ from asr_core.trainer import start_training
 sys.path.insert(0, str(RECIPES / "librispeech"))
 recipe: Any = __import__("train")
 
-CLASSES = 500
-MODEL = {"dim": 256, "heads": 4, "hidden_dim": 1024, "layers": 12, "kernel_size": 31}
-MODEL |= {"subsampling_channels": 256, "conv_norm": True, "decoder_layers": 0}
+NUM_CLASSES = 500
+SMALL_MODEL = {"dim": 256, "heads": 4, "hidden_dim": 1024, "layers": 12, "kernel_size": 31}
+SMALL_MODEL |= {"subsampling_channels": 256, "conv_norm": True, "decoder_layers": 0}
 _MADAM = {"optim": {"name": "madam"}, "schedule": {"name": "gloam"}}
-_SMALL = {"model": MODEL, "tokenizer": {"kind": "bpe", "vocab_size": CLASSES}}
+_SMALL = {"model": SMALL_MODEL, "tokenizer": {"kind": "bpe", "vocab_size": NUM_CLASSES}}
 _SMALL |= {"data": {"augment": False, "num_workers": 0}}
 _TINY = {"model": {"dim": 32, "heads": 2, "hidden_dim": 64, "layers": 1, "decoder_layers": 1}}
 _TINY["model"] |= {"subsampling_channels": 8}
-# The experiment that each starts from, if any, and what goes over that.
+# Each model has the experiment that it starts from, if any, and its changes to that.
 MODELS: dict[str, tuple[str | None, dict[str, Any]]] = {
     "small": (None, _SMALL),
     "full": ("conformer", _MADAM),
@@ -52,6 +52,8 @@ Loop = Iterator[Update]  # each `next` makes an update, and returns it
 
 @dataclass
 class Setup:
+    """The settings that all loops share. `model` is a key of `MODELS`; `folder` is for scratch."""
+
     model: str
     corpus_dir: Path
     part: str
@@ -64,45 +66,54 @@ class Setup:
     folder: Path
 
     def exp_dir(self, loop: str) -> Path:
+        """Return the run folder of the loop named `loop`."""
         return self.folder / f"{loop}-{self.batch_seconds:g}"
 
     def config(self) -> Any:
+        """Return the LibriSpeech recipe's config for these settings."""
         name, changes = MODELS[self.model]
         experiment: Any = OmegaConf.load(CONF / "exp" / f"{name}.yaml") if name else {}
         experiment.pop("defaults", None)
         schema = OmegaConf.structured(recipe.Config)
         cfg: Any = OmegaConf.to_object(OmegaConf.merge(schema, experiment, changes))
-        cfg.device, cfg.precision = self.device, self.precision
-        cfg.data.corpus_dir, cfg.data.prepared_dir = str(self.corpus_dir), str(self.folder)
-        cfg.data.train = cfg.data.dev = [self.part]
+        cfg.device = self.device
+        cfg.precision = self.precision
+        cfg.data.corpus_dir = str(self.corpus_dir)
+        cfg.data.prepared_dir = str(self.folder)
+        cfg.data.train = [self.part]
+        cfg.data.dev = [self.part]
         if self.workers is not None:
             cfg.data.num_workers = self.workers
         cfg.distributed.threads = self.threads
-        cfg.distributed.timeout_seconds = 3600  # it has to wait while the other loops have a turn
-        cfg.train.batch_seconds, cfg.train.max_epochs = self.batch_seconds, 10_000
+        cfg.distributed.timeout_seconds = 3600  # A loop waits while the others take their turns.
+        cfg.train.batch_seconds = self.batch_seconds
+        cfg.train.max_epochs = 10_000
         cfg.train.micro_batch_seconds = self.micro_batch_seconds
         return cfg
 
     def data(self) -> TrainingData:
+        """Prepare the corpus, or open it if it is prepared."""
         cfg = self.config()
         return recipe.training_data(cfg.data, cfg.text, cfg.tokenizer)
 
 
-def our_model(cfg: Any, vocab_size: int = 0) -> Any:
-    """With all its classes, even if the text is too little to give as many pieces."""
+def build_model(cfg: Any, vocab_size: int = 0) -> Any:
+    """Build the model of `cfg` with all its classes, even if `vocab_size` pieces are fewer."""
     return recipe.build_model(cfg.model, 80, max(vocab_size, cfg.tokenizer.vocab_size))
 
 
 def accelerated(setup: Setup) -> Loop:
+    """Train `setup` with the real trainer, on the accelerated path."""
     return ours(setup, accelerate=True)
 
 
 def ours(setup: Setup, *, accelerate: bool = False) -> Loop:
-    """The real trainer, with all its guards."""
+    """Train `setup` with the real trainer and all its guards. `accelerate` chooses the path."""
     cfg = setup.config()
     cfg.train.accelerate = accelerate
     cfg.exp_dir = str(setup.exp_dir("accelerated" if accelerate else "ours"))
-    build, loss = partial(our_model, cfg), partial(recipe.compute_loss, cfg.loss)
+    build = partial(build_model, cfg)
+    loss = partial(recipe.compute_loss, cfg.loss)
     with start_training(
         cfg, prepare_data=setup.data, build_model=build, compute_loss=loss
     ) as trainer:
@@ -112,29 +123,32 @@ def ours(setup: Setup, *, accelerate: bool = False) -> Loop:
 
 
 def bare(setup: Setup) -> Loop:
-    """Our model and optimizer in a plain loop, in the micro-batches that the trainer takes."""
-    _take_our_allocator_settings(setup)
+    """Train `setup` with our model and optimizer in a bare loop, in the trainer's micro-batches."""
+    _apply_allocator_settings(setup)
     with precision.without_cudnn_attention():
         yield from _plain_loop(setup, is_ours=True)
 
 
 def espnet(setup: Setup) -> Loop:
+    """Train `setup` with ESPnet's model in a bare loop."""
     return _plain_loop(setup, is_ours=False)
 
 
 def espnet_with_our_allocator(setup: Setup) -> Loop:
-    _take_our_allocator_settings(setup)
+    """Train `setup` as `espnet` does, with the trainer's allocator settings."""
+    _apply_allocator_settings(setup)
     return espnet(setup)
 
 
 class _Espnet(nn.Module):
-    """Its conformer and its decoder, in our sizes, as the recipe's loss calls them."""
+    """ESPnet's conformer and decoder in our sizes, with the interface of the recipe's model."""
 
     def __init__(self, cfg: Any) -> None:
         super().__init__()
         from espnet2.asr.encoder.conformer_encoder import ConformerEncoder
 
-        model, classes = cfg.model, cfg.tokenizer.vocab_size
+        model = cfg.model
+        classes = cfg.tokenizer.vocab_size
         shared = {"attention_heads": model.heads, "linear_units": model.hidden_dim}
         shared |= {"dropout_rate": model.dropout, "positional_dropout_rate": model.dropout}
         self.encoder = ConformerEncoder(
@@ -165,30 +179,36 @@ class _Espnet(nn.Module):
         return self.transformer(encoding.hidden, encoding.lengths, inputs, lengths)[0]
 
 
-def _take_our_allocator_settings(setup: Setup) -> None:
+def _apply_allocator_settings(setup: Setup) -> None:
     set_library_defaults()
     Memory(torch.device(setup.device, 0), None).apply_cap()
 
 
 def _plain_loop(setup: Setup, *, is_ours: bool) -> Loop:
-    """On the batches that the trainer draws, loaded in the same way."""
-    cfg, data, group = setup.config(), setup.data(), Group(DistributedConfig(), setup.device)
-    device, speeds, cost = group.device, data.augmentation.speeds, Cost()
+    """Train without the trainer, on the batches that it would draw, loaded in the same way."""
+    cfg = setup.config()
+    data = setup.data()
+    group = Group(DistributedConfig(), setup.device)
+    device = group.device
+    speeds = data.augmentation.speeds
+    cost = Cost()
     chosen = precision.for_training(cfg.precision, None, group)
     plan = Plan(data.train, seed=cfg.seed, batch_seconds=setup.batch_seconds, speeds=speeds)
     reader = make_reader(
         cfg, data.train, build_extractor(cfg.features), data.tokenizer, data.augmentation
     )
-    if (count := cfg.data.num_workers) is None:
+    count = cfg.data.num_workers
+    if count is None:
         count = default_count(device, cgroups.usable_cores(), setup.threads)
     workers = Workers([reader], count, cfg.distributed.timeout_seconds, device)
     workers.follow(reader, (cost.costliest_first(x.items) for x in plan.updates_from(Position())))
 
-    model = (our_model(cfg) if is_ours else _Espnet(cfg)).to(device)
-    cfg.optim.lr, most_seconds = 1e-6, math.inf
+    model = (build_model(cfg) if is_ours else _Espnet(cfg)).to(device)
+    cfg.optim.lr = 1e-6
+    max_seconds = math.inf
     if is_ours:
         default = CPU_MICRO_BATCH_SECONDS if setup.device == "cpu" else math.inf
-        most_seconds = setup.micro_batch_seconds or default
+        max_seconds = setup.micro_batch_seconds or default
         optimizer = build_optimizer(model, cfg.optim)
     else:
         optimizer = torch.optim.Adam(model.parameters(), cfg.optim.lr)
@@ -200,7 +220,7 @@ def _plain_loop(setup: Setup, *, is_ours: bool) -> Loop:
         if loaded.unusable or not loaded.examples:
             sys.exit(f"The corpus has bad audio: {next(iter(loaded.unusable.values()))[1]}")
         optimizer.zero_grad()
-        for items in cost.micro_batches(share, math.inf, most_seconds):
+        for items in cost.micro_batches(share, math.inf, max_seconds):
             batch = loaded.examples.select([loaded.places[x] for x in items]).batch(device, 0)
             with precision.autocast(chosen, device):
                 loss = recipe.compute_loss(cfg.loss, model, batch)

@@ -16,7 +16,7 @@ from asr_core.checkpoint.format import Checkpoint
 from asr_core.drill.damage import damage
 from asr_core.errors import Failed, Refused, Stopped
 from asr_core.system import processes
-from tools.campaign.job import RETRY_SECONDS, TIMEOUT_SECONDS, CampaignJob
+from tests.campaign.job import RETRY_SECONDS, TIMEOUT_SECONDS, CampaignJob
 
 KILLED = -signal.SIGKILL
 

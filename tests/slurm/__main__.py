@@ -1,6 +1,6 @@
 """Run `recipes/slurm.sh` under a real SLURM, both ways, through time limits and faults.
 
-It starts its own cluster on loopback (see `slurm_cluster.py`), and trains a very small model on a
+It starts its own cluster on loopback (see `cluster.py`), and trains a very small model on a
 made-up corpus, with four ranks on the CPU.
 """
 
@@ -17,13 +17,13 @@ from pathlib import Path
 
 import numpy as np
 import psutil
-import slurm_cluster
-from safetensors.numpy import load_file
-from slurm_cluster import ask, wait_until
 
+from asr_core.drill.comparison import same_tensors
+from asr_core.drill.jobs import Job
 from asr_core.system.resources import RECIPES
-
-import made_up
+from benchmarks import synthetic
+from tests.slurm import cluster
+from tests.slurm.cluster import run_command, wait_until
 
 WAYS = {
     "tasks": ["--ntasks-per-node=2", "--distribution=cyclic"],
@@ -43,9 +43,9 @@ import os, sys, time
 sys.path.insert(0, {str(RECIPES / "librispeech")!r})
 import train
 
-def paced(*arguments, compute=train.compute_loss):
+def paced(*arguments, compute=train.compute_loss, **options):
     time.sleep(2 if os.path.exists(__file__ + ".slow") else 0)
-    return compute(*arguments)
+    return compute(*arguments, **options)
 
 train.compute_loss = paced
 if __name__ == "__main__":
@@ -58,96 +58,111 @@ from asr_core.records.status import write_status
 write_status(pathlib.Path(sys.argv[-1].partition("=")[2]), "failed", "As each time.")
 sys.exit(1)
 """
-MOST_IDLE = 10  # the script's default
+MAX_IDLE_ATTEMPTS = 10  # the script's default
 
 
 def require(holds: object, what: str) -> None:
+    """Print the promise `what` with its verdict, and exit unless it `holds`."""
     print(f"{'held  ' if holds else 'FAILED'}  {what}", flush=True)
     if not holds:
         sys.exit(1)
 
 
-class Job:
+class SlurmJob(Job):
+    """A job that `sbatch` runs through `recipes/slurm.sh`. `way` is a key of `WAYS`."""
+
     def __init__(self, exp_dir: Path, way: str, command: list[str]) -> None:
-        self.exp_dir, self._output = exp_dir, exp_dir.with_name(f"{exp_dir.name}.txt")
+        super().__init__(Path(command[0]), exp_dir, command[1:])
         script = [str(RECIPES / "slurm.sh"), *command, f"exp_dir={exp_dir}"]
-        self.id = ask("sbatch", "--parsable", f"--output={self._output}", *WAYS[way], *script)
+        self.id = run_command(
+            "sbatch", "--parsable", f"--output={self.output}", *WAYS[way], *script
+        )
 
     def field(self, name: str) -> str:
-        return str(re.findall(rf"\b{name}=(\S+)", ask("scontrol", "show", "job", self.id))[0])
+        """Return the field `name` of `scontrol show job`."""
+        return str(
+            re.findall(rf"\b{name}=(\S+)", run_command("scontrol", "show", "job", self.id))[0]
+        )
 
     def set_minutes(self, limit: int) -> None:
-        ask("scontrol", "update", f"JobId={self.id}", f"TimeLimit={limit}")
+        """Change the job's time limit to `limit` minutes."""
+        run_command("scontrol", "update", f"JobId={self.id}", f"TimeLimit={limit}")
 
     def steps(self) -> int:
-        path = self.exp_dir / "metrics.jsonl"
-        return path.read_bytes().count(b"\n") if path.exists() else 0
+        """Return the number of updates so far."""
+        return len(self.metrics)
 
-    def has_saved_all(self) -> bool:
+    def has_saved_last_step(self) -> bool:
+        """Return whether the last update has a checkpoint."""
         return (self.exp_dir / "checkpoints" / f"step-{self.steps():08d}").exists()
 
     def has_ended(self) -> bool:
+        """Return whether SLURM is done with the job."""
         return self.field("JobState") in ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT")
 
     def wait_for(self, condition: Callable[[], object], what: str) -> None:
+        """Wait for `condition`, and exit with a message about `what` if the job ends first."""
         wait_until(lambda: condition() or self.has_ended(), what)
         if not condition():
-            sys.exit(f"The job ended before {what}. See {self._output}.")
+            sys.exit(f"The job ended before {what}. See {self.output}.")
 
     def wait_for_updates(self) -> None:
+        """Wait for three more updates."""
         goal = self.steps() + 3
         self.wait_for(lambda: self.steps() >= goal, f"update {goal}")
 
     def wait_for_requeue(self, cause: Callable[[], object]) -> None:
+        """Call `cause`, and wait until the job is back in the queue."""
         before = self.field("Restarts")
         cause()
         self.wait_for(lambda: self.field("Restarts") != before, "a requeue")
         self.wait_for(lambda: self.field("JobState") == "PENDING", "its return to the queue")
 
     def end(self) -> tuple[str, int]:
-        """Its exit status and signal, and how often it was requeued."""
+        """Wait for the end. Return "status:signal", and how often the job was requeued."""
         wait_until(self.has_ended, "the job's end", 3600)
         return self.field("ExitCode"), int(self.field("Restarts"))
 
     def signal_a_rank(self, number: int) -> None:
-        """On the second node: its first task, or a child of that if the task is torchrun."""
-        table = ask("scontrol", "listpids", f"{self.id}.0", slurm_cluster.NODES[1])
+        """Send signal `number` to the second node's first task, or to its child under torchrun."""
+        table = run_command("scontrol", "listpids", f"{self.id}.0", cluster.NODES[1])
         rank = psutil.Process(int(table.splitlines()[1].split()[0]))
         if "torch.distributed.run" in rank.cmdline():
             rank = rank.children()[-1]
         rank.send_signal(number)
 
 
-def weights(exp_dir: Path) -> dict[str, bytes]:
-    newest = max(exp_dir.glob("checkpoints/step-" + "?" * 8))
-    tensors = load_file(newest / "model.safetensors")
-    return {f"{newest.name}/{name}": each.tobytes() for name, each in tensors.items()}
-
-
 def check_cancelled_run(way: str, folder: Path, command: list[str]) -> None:
-    job = Job(folder / way, way, command)
+    """Check that `command`, launched in `way` under `folder`, saves and ends on `scancel`."""
+    job = SlurmJob(folder / way, way, command)
     job.wait_for_updates()
     asked = job.field("CPUs/Task"), job.field("MinMemoryNode"), job.field("TresPerNode")
     require(asked == ("8", "128G", "gres:gpu:4"), f"{way}: it asks for {', '.join(asked)}")
-    ask("scancel", job.id)
-    wait_until(lambda: not ask("squeue", "-h"), "the cancelled job's end")
-    ends = job.end()[1] == 0 and job.has_saved_all()
+    run_command("scancel", job.id)
+    wait_until(lambda: not run_command("squeue", "-h"), "the cancelled job's end")
+    ends = job.end()[1] == 0 and job.has_saved_last_step()
     require(ends, f"{way}: on scancel it saves step {job.steps()}, and is not requeued")
 
 
-def check_hard_run(way: str, folder: Path, command: list[str]) -> None:
-    (slow := Path(f"{command[0]}.slow")).touch()
+def check_interrupted_run(way: str, folder: Path, command: list[str]) -> None:
+    """Check that `command`, launched in `way` under `folder`, ends exactly despite all faults."""
+    slow = Path(f"{command[0]}.slow")
+    slow.touch()
     check_cancelled_run(way, folder, command)
-    job = Job(folder / way, way, command)
+    job = SlurmJob(folder / way, way, command)
     job.wait_for_updates()
     # With this limit the warning is due, and SLURM sends it at its next round.
     job.wait_for_requeue(partial(job.set_minutes, 5 + int(job.field("RunTime").split(":")[1])))
     job.set_minutes(240)
-    require(job.has_saved_all(), f"{way}: at the time limit it saves step {job.steps()}, requeues")
+    require(
+        job.has_saved_last_step(), f"{way}: at the time limit it saves step {job.steps()}, requeues"
+    )
     job.wait_for_updates()
     urgent = ["--partition=urgent", "--nodes=2", "--exclusive", f"--output={os.devnull}"]
-    job.wait_for_requeue(partial(ask, "sbatch", *urgent, "--wrap=true"))
-    require(job.has_saved_all(), f"{way}: pre-empted, it saves step {job.steps()}, is requeued")
+    job.wait_for_requeue(partial(run_command, "sbatch", *urgent, "--wrap=true"))
+    require(
+        job.has_saved_last_step(), f"{way}: pre-empted, it saves step {job.steps()}, is requeued"
+    )
     job.wait_for_updates()
     for fault in (signal.SIGKILL, signal.SIGSTOP):
         if way == "tasks":
@@ -159,36 +174,41 @@ def check_hard_run(way: str, folder: Path, command: list[str]) -> None:
     slow.unlink()
     code, requeues = job.end()
     require(code == "0:0", f"{way}: it finishes at step {job.steps()}, after {requeues} requeues")
-    same = weights(job.exp_dir) == weights(folder / "unbroken")
+    unbroken = Job(job.script, folder / "unbroken")
+    same_step = job.checkpoints[-1].name == unbroken.checkpoints[-1].name
+    same = same_step and same_tensors(job, unbroken)
     require(same, f"{way}: the weights are the unbroken run's, bit for bit")
 
 
-def check_hopeless_runs(way: str, folder: Path) -> None:
+def check_failing_runs(way: str, folder: Path) -> None:
+    """Check that jobs which cannot succeed, launched in `way` under `folder`, are given up."""
     script = folder / "hopeless.py"
     script.write_text(BROKEN)
     for stale in ("stopped", "finished"):
-        (exp_dir := folder / f"{way}-stale-{stale}").mkdir()
+        exp_dir = folder / f"{way}-stale-{stale}"
+        exp_dir.mkdir()
         (exp_dir / "status.json").write_text(f'{{"status": "{stale}"}}')
-        ending = Job(exp_dir, way, [str(script)]).end()
+        ending = SlurmJob(exp_dir, way, [str(script)]).end()
         require(ending == ("1:0", 0), f"{way}: a broken environment fails, over a stale {stale}")
     if way == "tasks":  # the script counts alike for both ways, and torchrun is slow to start
         script.write_text(FAILING)
-        ending = Job(folder / "failing", way, [str(script)]).end()
-        gives_up = ending == ("1:0", MOST_IDLE - 1)
-        require(gives_up, f"{way}: a run that always fails gets {MOST_IDLE} attempts")
+        ending = SlurmJob(folder / "failing", way, [str(script)]).end()
+        gives_up = ending == ("1:0", MAX_IDLE_ATTEMPTS - 1)
+        require(gives_up, f"{way}: a run that always fails gets {MAX_IDLE_ATTEMPTS} attempts")
 
 
 def write_recipe(folder: Path) -> list[str]:
-    """Return its command, less `exp_dir`."""
-    made_up.write_part(folder / "corpus" / "train", np.linspace(1, 2, 40))
-    made_up.write_part(folder / "corpus" / "dev", np.linspace(1, 2, 4))
+    """Write a corpus and a slowed recipe to `folder`. Return its command, without `exp_dir`."""
+    synthetic.write_part(folder / "corpus" / "train", np.linspace(1, 2, 40))
+    synthetic.write_part(folder / "corpus" / "dev", np.linspace(1, 2, 4))
     (folder / "paced.py").write_text(PACED)
     data = [f"data.corpus_dir={folder / 'corpus'}", f"data.prepared_dir={folder / 'prepared'}"]
     return [str(folder / "paced.py"), *SETTINGS.split(), *data]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    """Start the cluster, and run all checks."""
+    parser = argparse.ArgumentParser("python -m tests.slurm", description=__doc__)
     parser.add_argument("--dir", type=Path, required=True, help="a new folder with a short path")
     parser.add_argument("--way", choices=WAYS, help="by default both")
     arguments = parser.parse_args()
@@ -198,8 +218,8 @@ def main() -> None:
     os.environ.update(ENVIRONMENT)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the daemons are ended
     with ExitStack() as stack:
-        slurm_cluster.start(stack, folder / "cluster")
-        print(ask("sinfo", "--version"), flush=True)
+        cluster.start(stack, folder / "cluster")
+        print(run_command("sinfo", "--version"), flush=True)
         command = write_recipe(folder)
         with (folder / "unbroken.txt").open("w") as log:
             unbroken = [*command, "distributed.nproc=4", f"exp_dir={folder / 'unbroken'}"]
@@ -207,8 +227,8 @@ def main() -> None:
             code = subprocess.call(alone, stdout=log, stderr=log)
         require(code == 0, "the unbroken run finishes, as one task with distributed.nproc=4")
         for way in [arguments.way] if arguments.way else WAYS:
-            check_hard_run(way, folder, command)
-            check_hopeless_runs(way, folder)
+            check_interrupted_run(way, folder, command)
+            check_failing_runs(way, folder)
 
 
 if __name__ == "__main__":

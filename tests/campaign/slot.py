@@ -15,9 +15,9 @@ from typing import Any
 import psutil
 
 from asr_core.errors import BY_STATUS, Stopped
-from tools.campaign.faults import Effect
-from tools.campaign.job import TIMEOUT_SECONDS, CampaignJob
-from tools.campaign.trap import Moment, Trap
+from tests.campaign.faults import Effect
+from tests.campaign.job import TIMEOUT_SECONDS, CampaignJob
+from tests.campaign.trap import Moment, Trap
 
 _HANG_SECONDS = 15 * TIMEOUT_SECONDS
 _STATUS_OF = {0: "finished"} | {kind.exit_code: status for status, kind in BY_STATUS.items()}

@@ -51,6 +51,7 @@ _NO_CGROUPS = "CgroupPlugin=cgroup/v1\nCgroupAutomount=no\nCgroupMountpoint={fol
 
 
 def wait_until(condition: Callable[[], object], what: str, seconds: float = 900) -> None:
+    """Wait for `condition`, and exit with a message about `what` after `seconds`."""
     deadline = time.monotonic() + seconds
     while not condition():
         if time.monotonic() > deadline:
@@ -58,12 +59,13 @@ def wait_until(condition: Callable[[], object], what: str, seconds: float = 900)
         time.sleep(0.5)
 
 
-def ask(*command: str) -> str:
+def run_command(*command: str) -> str:
+    """Run `command`, and return its output."""
     return subprocess.check_output(command, text=True).strip()
 
 
 def start(stack: ExitStack, folder: Path) -> None:
-    """Point SLURM's commands at a new cluster. Closing `stack` ends its jobs and its daemons."""
+    """Start a cluster in `folder` for SLURM's commands. Closing `stack` ends jobs and daemons."""
     if os.geteuid() or not shutil.which("slurmd"):
         sys.exit("This needs root, and SLURM's daemons: apt-get install slurm-wlm.")
     host = socket.gethostname().partition(".")[0]
@@ -85,20 +87,20 @@ def start(stack: ExitStack, folder: Path) -> None:
         stack.callback(process.wait)
         stack.callback(process.terminate)
 
-    ask("mungekey", f"--keyfile={folder}/munge.key")
+    run_command("mungekey", f"--keyfile={folder}/munge.key")
     files = [f"--{kind}-file={folder}/munge.{kind}" for kind in ("key", "pid", "seed")]
     daemon("munged", "munged", "--foreground", "--force", f"--socket={folder}/munge.socket", *files)
     wait_until((folder / "munge.socket").exists, f"munged: see {folder}", 60)
     daemon("slurmctld", "slurmctld", "-D")
     for node in NODES:
         daemon(f"slurmd-{node}", "slurmd", "-D", "-N", node)
-    wait_until(lambda: ask("sinfo", "-ho%D %t") == "2 idle", f"the nodes: see {folder}", 60)
+    wait_until(lambda: run_command("sinfo", "-ho%D %t") == "2 idle", f"the nodes: see {folder}", 60)
     stack.callback(_end_jobs)
 
 
 def _end_jobs() -> None:
-    ask("scancel", "--user=root")
-    wait_until(lambda: not ask("squeue", "-h"), "the jobs to end", 120)
+    run_command("scancel", "--user=root")
+    wait_until(lambda: not run_command("squeue", "-h"), "the jobs to end", 120)
 
 
 def _free_ports(count: int) -> list[int]:

@@ -6,9 +6,9 @@ from collections import Counter
 import pytest
 
 from asr_core.storage import files
+from tests.campaign.deck import KINDS, deal
 from tests.support import ENVIRONMENT, ROOT, Run, wait_until
 from tests.warm import Warm
-from tools.campaign.deck import KINDS, deal
 
 # This seed deals eight faults to two series: plain on two ranks, and then accelerated on one.
 CUT = ["--faults", "8", "--seed", "5811", "--lanes", "1", "--kinds"]
@@ -16,7 +16,7 @@ CUT += ["kill the job", "kill a rank", "kill a worker", "stop signal", "damage a
 CUT += ["damage prepared data", "audio vanishes", "other workers"]
 INEXACT_RESUME = """
 from asr_core.trainer import restore
-from tools.campaign.__main__ import main
+from tests.campaign.__main__ import main
 
 def inexact(checkpoint, model, sound=restore.load_weights, **kwargs):
     result = sound(checkpoint, model, **kwargs)
@@ -48,13 +48,13 @@ def start(folder, *program):
 @pytest.mark.long
 def test_a_cut_holds_and_goes_on_after_a_stop(tmp_path):
     log, results = tmp_path / "output.txt", tmp_path / "campaign" / "results"
-    process, first = start(tmp_path, "-m", "tools.campaign"), results / "0000.json"
+    process, first = start(tmp_path, "-m", "tests.campaign"), results / "0000.json"
     wait_until(lambda: first.exists() or process.poll() is not None, 400)
     process.terminate()
     assert process.wait(60) == 75, log.read_text()
     written = first.stat().st_mtime_ns
 
-    assert start(tmp_path, "-m", "tools.campaign").wait(400) == 0, log.read_text()
+    assert start(tmp_path, "-m", "tests.campaign").wait(400) == 0, log.read_text()
     assert "8 faults, 4 on the accelerated path" in log.read_text()
     runs = [run for path in results.glob("*.json") for run in files.read_json(path)["runs"]]
     assert {run["level"] for run in runs} == {"bit-identical"}

@@ -1,0 +1,1 @@
+"""The benchmarks behind the figures in `docs/`. `README.md` lists their commands."""

@@ -1,0 +1,1 @@
+"""A seeded campaign of faults against real training processes: `python -m tests.campaign`."""

@@ -1,0 +1,1 @@
+"""A check of `recipes/slurm.sh` under a real SLURM: `python -m tests.slurm`."""
