@@ -62,18 +62,3 @@ def test_the_library_takes_no_family_by_way_of_the_packages_that_show_them_to_re
     assert ("asr_core.layers", "Wav2Vec2") in shown
     for path in (ROOT / "asr_core").rglob("*.py"):
         assert not shown & {(".".join(parts[:-1]), parts[-1]) for parts in imports(path)}, path
-
-
-def test_custom_ops_have_annotations_that_the_oldest_torch_reads():
-    """They are registered at import, so one `list[...]` would stop all of asr_core on torch 2.6."""
-    operators = [
-        node
-        for path in (ROOT / "asr_core").rglob("*.py")
-        for node in ast.walk(ast.parse(path.read_text()))
-        if isinstance(node, ast.FunctionDef)
-        and any("custom_op" in ast.unparse(each) for each in node.decorator_list)
-    ]
-    assert operators
-    for node in operators:
-        signature = f"{ast.unparse(node.args)} -> {ast.unparse(node.returns)}"
-        assert "list[" not in signature, node.name

@@ -1,7 +1,7 @@
 """The base class of all models: what training, decoding, inference and export ask of one."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,8 +16,9 @@ from asr_core.models.heads.onnx.export import write_onnx
 from asr_core.models.heads.search import beam_method, build_search
 from asr_core.models.heads.streaming import ChunkedStreams
 from asr_core.models.interfaces import ExportRequest, Search, SearchContext, StreamFactory
+from asr_core.tokenizer import TextConfig, Tokenizer
 
-_ATTENTION_SECONDS = 30.0  # at about this length attention takes as much as all the rest
+_ATTENTION_SECONDS = 30.0  # At about this length, attention takes as much as all the rest.
 _SECONDS_PER_CHARACTER = 0.005
 
 
@@ -29,8 +30,8 @@ class SpeechModel(nn.Module):
     """
 
     has_ctc = True  # whether `forward` gives an `Encoding` that CTC's searches can decode
-    freeze_updates = 0  # for so many, some layers are not trained, and less memory is needed
-    sampling_rate: int | None = None  # if the weights depend on it
+    freeze_updates = 0  # For so many updates some layers are frozen, and less memory is needed.
+    sampling_rate: int | None = None  # This is set if the weights depend on it.
     frame_seconds = FRAME_MS / 1000  # the duration of an encoder frame
     prefers_long_windows = False  # If so, a long recording is not cut at each of its pauses.
     default_export_format = "plain"
@@ -41,40 +42,50 @@ class SpeechModel(nn.Module):
         raise NotImplementedError
 
     def output_lengths(self, lengths: Tensor) -> Tensor:
-        """The number of encoder frames that each number of feature frames gives."""
+        """Return the number of encoder frames for each of `lengths`, which count feature frames."""
         return lengths
 
     def frames_needed(self, token_lengths: Tensor, repeats: Tensor) -> Tensor:
-        """The fewest encoder frames for each transcript. An utterance with fewer is set aside.
+        """Return the fewest encoder frames for each transcript, as (batch,).
 
-        `repeats` counts the tokens that equal the one before. All three are (batch,).
+        An utterance with fewer is set aside.
+
+        Args:
+            token_lengths: The number of tokens in each transcript.
+            repeats: How many of those equal the token before them.
         """
         if not self.has_ctc:
             return torch.ones_like(token_lengths)
         return (token_lengths + repeats).clamp(min=1)
 
     def utterance_cost(self, seconds: float, characters: int) -> float:
-        """The memory of one utterance that is padded to this size, in any unit."""
+        """Estimate the memory of an utterance padded to `seconds` and `characters`, in any unit."""
         return attention_cost(seconds, characters)
 
     def token_cost(self, seconds: float, tokens: int) -> float:
-        """What so many tokens add to that, in the same unit. If nothing, they are never counted."""
+        """Estimate what `tokens` add to the `utterance_cost` of `seconds`, in the same unit.
+
+        If they add nothing, tokens are never counted.
+        """
         return 0.0
 
     def set_step(self, step: int) -> None:
-        """Called before each forward pass, with the `step` of its batch."""
+        """Take note of the `step` of the next batch. This is called before each forward pass."""
         self.current_step = step
 
     def waiting_parameters(self) -> Iterable[nn.Parameter]:
-        """Return those that `forward` gives no gradient for the first `freeze_updates`."""
+        """Return the parameters that get no gradient during the first `freeze_updates`."""
         return ()
 
     def is_optional(self, name: str) -> bool:
-        """Whether a checkpoint to fine-tune from may lack that tensor, or have it in addition."""
+        """Return True if the tensor `name` may be in only one of this model and its source.
+
+        The source is the checkpoint that it is fine-tuned from.
+        """
         return False
 
     def attachments(self) -> dict[str, bytes]:
-        """Files for each checkpoint, which `saved_file` gives back when the model is rebuilt."""
+        """Return files for each checkpoint, which `saved_file` gives back to rebuild the model."""
         return {}
 
     def search(self, context: SearchContext) -> Search:
@@ -141,7 +152,19 @@ class SpeechModel(nn.Module):
         return write_onnx(self, request)
 
 
+class LoadedModel(NamedTuple):
+    """A model on the CPU, with all that it takes to get text from audio."""
+
+    model: SpeechModel
+    tokenizer: Tokenizer | None  # A classifier and a pretraining run have none.
+    text: TextConfig
+    extractor: FeatureExtractor
+
+
 def attention_cost(seconds: float, characters: int) -> float:
-    """In about seconds of short audio. Only ratios matter, since the limits are learned."""
+    """Estimate the memory of attention over `seconds` of audio and a text of `characters`.
+
+    The unit is about one second of short audio. Only ratios matter, since the limits are learnt.
+    """
     length = seconds + _SECONDS_PER_CHARACTER * characters
     return length * (1 + length / _ATTENTION_SECONDS)

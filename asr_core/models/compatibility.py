@@ -44,7 +44,14 @@ class BuiltModel(NamedTuple):
         config: dict[str, Any],
         extractor: FeatureExtractor,
     ) -> "BuiltModel":
-        """This overwrites the weights of `model`, which must be on the CPU."""
+        """Describe a model. This overwrites its weights.
+
+        Args:
+            model: The model, on the CPU.
+            build: The function that built it.
+            config: The run's whole config, as a dict.
+            extractor: The model's features.
+        """
         shapes = {name: tuple(tensor.shape) for name, tensor in model_tensors(model).items()}
         signature = signature_of(model, extractor)
         sources = source_files(model, build)
@@ -60,33 +67,44 @@ def require_as_trained(
     *,
     accepted: bool,
 ) -> None:
-    """Call this before the weights are loaded, since it overwrites those of `model`."""
+    """Refuse a model in which a checkpoint's weights would compute something else.
+
+    Call this before the weights are loaded, since it overwrites those of `model`.
+
+    Args:
+        checkpoint: The checkpoint whose weights are to be loaded.
+        model: The model, on the CPU.
+        build: The function that built it.
+        config: The run's whole config, as a dict.
+        extractor: The model's features.
+        accepted: The value of checkpoint.accept_model_change, which skips the check.
+    """
     if accepted:
         return
-    candidate = BuiltModel.of(model, build, config, extractor)
-    if change := describe_change(checkpoint, candidate):
+    built = BuiltModel.of(model, build, config, extractor)
+    if change := describe_change(checkpoint, built):
         raise Refused(
             f"{change} Undo the change, or set checkpoint.accept_model_change=true to use the "
             "weights in the changed model."
         )
 
 
-def describe_change(checkpoint: Checkpoint, candidate: BuiltModel) -> str | None:
-    """Say why the weights would compute something else, or may; None if they would not."""
-    if checkpoint.shapes(MODEL) != candidate.shapes:
+def describe_change(checkpoint: Checkpoint, built: BuiltModel) -> str | None:
+    """Say why the weights of `checkpoint` may compute something else in `built`, or return None."""
+    if checkpoint.shapes(MODEL) != built.shapes:
         return None  # these are other weights, as loading them will say
-    causes = _changed_settings(checkpoint, candidate)
+    causes = _changed_settings(checkpoint, built)
     stored = {name: x for name, x in checkpoint.attachments.items() if name in (SOURCE, MODULES)}
-    is_edited = bool(stored) and syntax_of(stored) != syntax_of(candidate.sources)
+    is_edited = bool(stored) and syntax_of(stored) != syntax_of(built.sources)
     if is_edited:
         causes.append(f"the model's code differs from {checkpoint.folder / SOURCE}")
     trained = checkpoint.state["model_signature"] or {}
     if not trained and causes and stored and (not is_edited or is_trusted(checkpoint)):
-        trained = _signature_of_the_stored_model(checkpoint, candidate.extractor)
+        trained = _compute_stored_signature(checkpoint, built.extractor)
 
-    has_own_features = FEATURES in trained or FEATURES in candidate.signature
-    if has_own_features or trained.keys() & candidate.signature.keys():
-        parts = differing_parts(trained, candidate.signature)
+    has_own_features = FEATURES in trained or FEATURES in built.signature
+    if has_own_features or trained.keys() & built.signature.keys():
+        parts = differing_parts(trained, built.signature)
         if not parts:
             return None
         cause = listed(causes) or "code that the model imports has changed"
@@ -103,7 +121,7 @@ def describe_change(checkpoint: Checkpoint, candidate: BuiltModel) -> str | None
 
 
 def syntax_of(sources: dict[str, bytes]) -> list[str]:
-    """The code of a model's source files, without its comments, docstrings and layout."""
+    """Return the code of a model's `sources`, without its comments, docstrings and layout."""
     texts = [sources[SOURCE]] if SOURCE in sources else []
     if MODULES in sources:
         with zipfile.ZipFile(io.BytesIO(sources[MODULES])) as archive:
@@ -116,19 +134,17 @@ class _WithoutDocstrings(ast.NodeTransformer):
         return None if isinstance(node.value, ast.Constant) else node
 
 
-def _changed_settings(checkpoint: Checkpoint, candidate: BuiltModel) -> list[str]:
+def _changed_settings(checkpoint: Checkpoint, built: BuiltModel) -> list[str]:
     trained = checkpoint.config.get("model") or {}
     return [
         f"model.{name}: {trained[name]} -> {value}"
-        for name, value in candidate.settings.items()
+        for name, value in built.settings.items()
         if trained.get(name, value) != value and name not in _FOR_TRAINING_ONLY
     ]
 
 
-def _signature_of_the_stored_model(
-    checkpoint: Checkpoint, extractor: FeatureExtractor
-) -> Signature:
-    """Its code may be run: it is a release's, or the same as that which is running."""
+def _compute_stored_signature(checkpoint: Checkpoint, extractor: FeatureExtractor) -> Signature:
+    """Run the checkpoint's own code, which must be a release's or the same as that now running."""
     try:
         model = build_stored_model(checkpoint, trust_code=True).model
     except Refused:  # only its recipe's script knows how to build it

@@ -1,4 +1,4 @@
-"""The `model` settings that nobody edits: those of a pretrained model, and the checks on sizes."""
+"""The base of every recipe's `model` settings: dropout, and those of a pretrained model."""
 
 from dataclasses import dataclass
 
@@ -19,7 +19,10 @@ _COUNTS = ("attention_locality", "decoder_layers", "freeze_updates", "lora_rank"
 
 @dataclass(kw_only=True)
 class ModelConfig:
-    """A recipe's subclass adds its model's. Any that are named as the conformer's are checked."""
+    """The base of a recipe's `model` settings.
+
+    A subclass adds the sizes of its model. Those that are named like the conformer's are checked.
+    """
 
     dropout: float = 0.1
     pretrained: str | None = None  # a wav2vec 2.0 model, to fine-tune in place of the recipe's own
@@ -35,15 +38,18 @@ class ModelConfig:
         require_choice("model.head", self.head, ("new", "own"))
         require_fraction("model", self, "dropout", "layer_drop", "mask_time", "mask_channels")
         given = {name: x for name, x in vars(self).items() if isinstance(x, int | float)}
-        require_positive("model", self, *filter(given.__contains__, _SIZES))
-        require_not_negative("model", self, *filter(given.__contains__, _COUNTS))
-        dim, heads, kernel = given.get("dim", 0), given.get("heads", 1), given.get("kernel_size", 1)
+        require_positive("model", self, *(name for name in _SIZES if name in given))
+        require_not_negative("model", self, *(name for name in _COUNTS if name in given))
+        dim = given.get("dim", 0)
+        heads = given.get("heads", 1)
+        kernel = given.get("kernel_size", 1)
         require(dim % heads == 0, "model.dim", dim, f"a multiple of model.heads={heads}")
         require(kernel % 2 == 1, "model.kernel_size", kernel, "odd")
         has_effect = bool(self.pretrained) or not self.lora_rank
         require(has_effect, "model.lora_rank", self.lora_rank, "0 without model.pretrained")
 
     def build_pretrained(self, vocab_size: int) -> Wav2Vec2:
+        """Build the model that `pretrained` names, with a CTC head over `vocab_size` tokens."""
         require(bool(self.pretrained), "model.pretrained", "null", "a model's name or folder")
         return Wav2Vec2(
             self.pretrained or "",
@@ -59,7 +65,10 @@ class ModelConfig:
         )
 
     def own_tokenizer(self, text: TextConfig) -> Tokenizer | None:
-        """That of a pretrained model's own head; else None, for one learnt from the text."""
+        """Return the tokenizer of a pretrained model's own head, in the case of `text`.
+
+        With a new head it returns None, and the tokenizer is learnt from the training text.
+        """
         if self.pretrained and self.head == "own":
             return pretrained_tokenizer(self.pretrained, text)
         return None

@@ -22,7 +22,7 @@ Search: TypeAlias = Callable[[Any, Sequence[Weights]], list[list[Candidate]]]
 
 @dataclass(frozen=True)
 class SearchContext:
-    """All that a search may depend on besides the model."""
+    """The inputs of a search, apart from the model."""
 
     config: DecodeConfig
     tokenizer: Tokenizer
@@ -60,7 +60,7 @@ StreamFactory: TypeAlias = Callable[[int], StreamingSearch]  # It takes the audi
 
 @dataclass(frozen=True)
 class ExportRequest:
-    """What `asr export` asks a model to write."""
+    """The folder, the format and the options that `asr export` gives a model."""
 
     format: str
     folder: Path  # an empty one, which is published if the export succeeds

@@ -10,13 +10,12 @@ from asr_core.checkpoint.other_folders import transformers_folder
 from asr_core.checkpoint.store import open_checkpoint, warn_of_damage
 from asr_core.checkpoint.tensors import load_for_use
 from asr_core.errors import Refused
-from asr_core.features.config import FeatureConfig
-from asr_core.features.extractor import build_extractor
-from asr_core.models.base import SpeechModel
-from asr_core.models.source import LoadedModel, build_stored_model
-from asr_core.models.wav2vec2 import hub, pretrained, vocabulary
+from asr_core.models import hub
+from asr_core.models.base import LoadedModel, SpeechModel
+from asr_core.models.source import build_stored_model
+from asr_core.models.wav2vec2 import pretrained
 from asr_core.models.wav2vec2.fairseq import FairseqFile, is_fairseq
-from asr_core.models.wav2vec2.model import Wav2Vec2
+from asr_core.models.wav2vec2.loading import load_from_transformers
 from asr_core.tokenizer import TextConfig
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
@@ -24,7 +23,7 @@ _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 @dataclass(frozen=True)
 class StoredModel:
-    """A verified checkpoint, or a file of fairseq's."""
+    """A verified checkpoint of ours, or an imported one."""
 
     checkpoint: Checkpoint
 
@@ -35,9 +34,11 @@ class StoredModel:
 
     @property
     def digest(self) -> str:
+        """A digest of its contents."""
         return self.checkpoint.digest
 
     def load(self, *, trust_code: bool, weights: str | None) -> LoadedModel:
+        """Load the model in eval mode. `trust_code` and `weights` are as for `load_model`."""
         loaded = build_stored_model(self.checkpoint, trust_code=trust_code)
         load_for_use(self.checkpoint, loaded.model, weights)
         loaded.model.eval()
@@ -52,21 +53,20 @@ class TransformersModel:
 
     @property
     def digest(self) -> str:
+        """A digest of its files, or of its commit on the hub."""
         return hub.digest(self.name)
 
     def load(self, *, trust_code: bool, weights: str | None) -> LoadedModel:
-        """No code of the model's is ever run, so `trust_code` makes no difference."""
+        """Load the model in eval mode, and refuse a choice of `weights`.
+
+        No code of the model's is ever run, so `trust_code` makes no difference.
+        """
         if weights is not None:
             raise Refused(
                 f"{self.name} is a model for transformers, and has only one set of weights. Leave "
                 "--weights out, or name the run that it was exported from."
             )
-        description = hub.describe(self.name)
-        tokenizer = vocabulary.tokenizer_of(self.name, TextConfig(case="keep"))
-        model = Wav2Vec2(self.name, len(tokenizer), own_head=True)
-        features = FeatureConfig(description["sampling_rate"], kind="waveform")
-        text = vocabulary.text_rules(self.name, description["config"], tokenizer)
-        return LoadedModel(model.eval(), tokenizer, text, build_extractor(features))
+        return load_from_transformers(self.name)
 
 
 def open_imported(
@@ -88,7 +88,8 @@ def open_imported(
 def open_model(path: str | Path) -> Checkpoint:
     """Return the verified checkpoint at `path`, or the newest one of the run that is there."""
     path = Path(path).expanduser()
-    if imported := open_imported(path):
+    imported = open_imported(path)
+    if imported:
         return imported
     checkpoint, damaged = open_checkpoint(path, "the model")
     warn_of_damage(damaged)
@@ -96,9 +97,10 @@ def open_model(path: str | Path) -> Checkpoint:
 
 
 def find_model(model: str | Path) -> StoredModel | TransformersModel:
-    """Find out what a path or a name stands for, without loading its weights."""
+    """Find out what the path or name `model` stands for, without loading its weights."""
     path = Path(model).expanduser()
-    if folder := transformers_folder(path):
+    folder = transformers_folder(path)
+    if folder:
         pretrained.require_transformers()
         return TransformersModel(str(folder))
     # A mistyped path within a folder that exists, such as exp/mien, is not sent to the hub.
@@ -112,5 +114,12 @@ def find_model(model: str | Path) -> StoredModel | TransformersModel:
 def load_model(
     model: str | Path, *, trust_code: bool = False, weights: str | None = None
 ) -> SpeechModel:
-    """Return the model on the CPU, and in eval mode. The arguments are those of `Recognizer`."""
+    """Return a trained model on the CPU and in eval mode.
+
+    Args:
+        model: A run, a checkpoint, an average or an export; or a transformers model's folder or
+            name on the hub.
+        trust_code: Whether to run the model's source from the checkpoint, if it has been edited.
+        weights: "ema" or "raw". By default it is the moving average, if there is one.
+    """
     return find_model(model).load(trust_code=trust_code, weights=weights).model

@@ -38,7 +38,10 @@ _TOLERANCE = 2e-4  # rounding in float32 stays below a tenth of this
 
 
 def signature_of(model: SpeechModel, extractor: FeatureExtractor) -> Signature:
-    """This overwrites the model's weights. It is empty for a model that takes no such input."""
+    """Compute the signature of `model`, on noise in the shape that `extractor` gives.
+
+    This overwrites the model's weights. A model that takes no such input has no parts of its own.
+    """
     was_training = model.training
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
@@ -46,7 +49,7 @@ def signature_of(model: SpeechModel, extractor: FeatureExtractor) -> Signature:
         model.eval()
         model.set_step(PROBE_STEP)
         try:
-            parts = dict(_parts(model, extractor))
+            parts = dict(_compute_parts(model, extractor))
         except Exception as error:  # a recipe's `forward` may take other arguments
             if is_out_of_memory(error):
                 raise
@@ -62,11 +65,14 @@ def feature_signature(extractor: FeatureExtractor) -> Signature:
     if isinstance(extractor, BuiltInExtractor):
         return {}
     audio = 0.1 * _noise("audio", extractor.config.sampling_rate)
-    return {FEATURES: _projected(extractor(audio.numpy()))}
+    return {FEATURES: _project(extractor(audio.numpy()))}
 
 
 def differing_parts(first: Signature, second: Signature) -> list[str]:
-    """Return the parts that both signatures have, and that differ. Features need be in only one."""
+    """Return the names of the parts in which the signatures `first` and `second` differ.
+
+    A part that only one of them has is passed over, unless it is the features.
+    """
     parts = [name for name in first if name in second and not _agree(first[name], second[name])]
     if (FEATURES in first) != (FEATURES in second):
         parts.append(FEATURES)
@@ -77,41 +83,45 @@ def _agree(first: list[float], second: list[float]) -> bool:
     return math.dist(first, second) <= _TOLERANCE * math.hypot(*first)
 
 
-def _parts(model: SpeechModel, extractor: FeatureExtractor) -> Iterator[tuple[str, list[float]]]:
+def _compute_parts(
+    model: SpeechModel, extractor: FeatureExtractor
+) -> Iterator[tuple[str, list[float]]]:
     frames, bins = extractor.shape(_SECONDS[0])
     lengths = torch.tensor([extractor.shape(seconds)[0] for seconds in _SECONDS])
     features = _noise("features", len(lengths) * frames * bins).view(-1, frames, bins)
     features[1, lengths[1] :] = 0
     output = model(features.to(next(model.parameters()).dtype), lengths)
     if not isinstance(output, Encoding):
-        for number, tensor in enumerate(_tensors_in(output)):
-            yield f"output {number + 1}", _projected(tensor)
+        for number, tensor in enumerate(_float_tensors(output)):
+            yield f"output {number + 1}", _project(tensor)
         return
     is_speech = torch.arange(output.hidden.size(1)) < output.lengths[:, None]
-    yield "encoder", _projected(output.hidden[is_speech])
-    yield "CTC output", _projected(output.log_probs[is_speech])
+    yield "encoder", _project(output.hidden[is_speech])
+    yield "CTC output", _project(output.log_probs[is_speech])
     tokens = torch.tensor(_TOKENS)
-    if isinstance(decoder := getattr(model, "decoder", None), AttentionDecoder):
-        yield "attention decoder", _projected(decoder(tokens, output))
-    if transducer := transducer_of(model):
+    decoder = getattr(model, "decoder", None)
+    if isinstance(decoder, AttentionDecoder):
+        yield "attention decoder", _project(decoder(tokens, output))
+    transducer = transducer_of(model)
+    if transducer:
         predicted = transducer.predict(transducer.decoder.contexts(tokens))
-        heard = transducer.joiner.from_encoder(output.hidden[:, :1])
-        yield "transducer", _projected(transducer.joiner(heard, predicted))
+        encoded = transducer.joiner.from_encoder(output.hidden[:, :1])
+        yield "transducer", _project(transducer.joiner(encoded, predicted))
     if can_stream(model):
         chunking = chunking_of(model)
         yield "left context", [chunking.of(chunking.chunk_ms[0]).left]
 
 
-def _tensors_in(output: Any) -> Iterator[Tensor]:
+def _float_tensors(output: Any) -> Iterator[Tensor]:
     if isinstance(output, Tensor) and output.is_floating_point():
         yield output
     elif isinstance(output, dict | list | tuple):
         for each in output.values() if isinstance(output, dict) else output:
-            yield from _tensors_in(each)
+            yield from _float_tensors(each)
 
 
 def _seed_weights(model: SpeechModel) -> None:
-    """Their sizes keep each layer's output about as large as its input."""
+    """Fill the weights with noise, in sizes that keep each layer's output as large as its input."""
     for name, tensor in model_tensors(model).items():
         if not tensor.is_floating_point() or not tensor.numel():
             continue
@@ -122,8 +132,11 @@ def _seed_weights(model: SpeechModel) -> None:
             tensor.copy_(noise.mul_(0.1).add_(0 if "bias" in name else 1))
 
 
-def _projected(tensor: Tensor) -> list[float]:
-    """Its mean counts apart, since that of log-probabilities would drown the rest."""
+def _project(tensor: Tensor) -> list[float]:
+    """Reduce `tensor` to its mean, and its projections on a few fixed directions.
+
+    The mean counts separately, since that of log-probabilities would drown the rest.
+    """
     values = tensor.flatten().double().nan_to_num(nan=math.nan, posinf=0, neginf=0)
     centred = (values - values.mean()) / math.sqrt(len(values))
     directions = (_noise(f"direction {n}", len(values)).double() for n in range(_DIRECTIONS))
@@ -137,5 +150,5 @@ def _noise(name: str, count: int) -> Tensor:
 
 @cache
 def _normal_numbers() -> np.ndarray:
-    """RandomState's numbers are the same in every release of numpy."""
+    """Return a fixed table of noise. RandomState draws the same in every release of numpy."""
     return np.random.RandomState(0).standard_normal(_NOISE_LENGTH).astype(np.float32)

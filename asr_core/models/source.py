@@ -11,20 +11,19 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 from asr_core.checkpoint.format import DESCRIPTION, MODULES, SOURCE, Checkpoint
 from asr_core.errors import Refused
 from asr_core.features.config import FeatureConfig
 from asr_core.features.extractor import FeatureExtractor, build_extractor
-from asr_core.models.base import SpeechModel
+from asr_core.models.base import LoadedModel, SpeechModel
 from asr_core.models.saved import building_for, load_tokenizer
 from asr_core.models.signature import FEATURES, differing_parts, feature_signature
-from asr_core.models.wav2vec2.model import Wav2Vec2
-from asr_core.models.wav2vec2.pretraining import PretrainingConfig
+from asr_core.models.wav2vec2.loading import build_for_checkpoint
 from asr_core.storage import files
 from asr_core.system.resources import RECIPES
-from asr_core.tokenizer import TextConfig, Tokenizer
+from asr_core.tokenizer import TextConfig
 
 # The recipes' model.py in each release, which is the project's own code and needs no trust.
 _RELEASED_SOURCES = {
@@ -35,28 +34,34 @@ _RELEASED_SOURCES = {
 
 
 def source_files(model: SpeechModel, build: Callable[..., SpeechModel]) -> dict[str, bytes]:
-    """The file that defines the model, and an archive of the neighbours that it imports."""
+    """Return the source that a checkpoint stores, which is none if it is all the library's.
+
+    Args:
+        model: The model, whose class's file is taken.
+        build: The function that built it. Its file is taken if the class is the library's.
+    """
     while isinstance(build, functools.partial):
         build = build.func
-    is_the_librarys = type(model).__module__.startswith("asr_core.")
-    if is_the_librarys and getattr(build, "__module__", "").startswith("asr_core."):
+    is_library_model = type(model).__module__.startswith("asr_core.")
+    if is_library_model and getattr(build, "__module__", "").startswith("asr_core."):
         return {}
     try:
-        path = Path(inspect.getfile(build if is_the_librarys else type(model)))
+        path = Path(inspect.getfile(build if is_library_model else type(model)))
     except (OSError, TypeError):  # a model typed in at a prompt has no file
         return {}
     return with_neighbours(path)
 
 
 def with_neighbours(path: Path) -> dict[str, bytes]:
-    """A source file, and an archive of the files beside it that it imports."""
+    """Return the source file at `path`, and an archive of the files beside it that it imports."""
     if not path.is_file():
         return {}
     sources = {SOURCE: path.read_bytes()}
     finder = _NeighbourFinder([str(path.parent)], excludes=["asr_core"])
     finder.run_script(str(path))
     found = {getattr(module, "__file__", None) for module in finder.modules.values()}
-    if neighbours := sorted({Path(name) for name in found if name} - {path}):
+    neighbours = sorted({Path(name) for name in found if name} - {path})
+    if neighbours:
         archive = io.BytesIO()
         with zipfile.ZipFile(archive, "w") as zipped:
             for each in neighbours:  # ZipInfo has a fixed date, so the bytes repeat
@@ -75,15 +80,6 @@ class _NeighbourFinder(modulefinder.ModuleFinder):
             return None
 
 
-class LoadedModel(NamedTuple):
-    """A model on the CPU, with all that it takes to get text from audio."""
-
-    model: SpeechModel
-    tokenizer: Tokenizer | None  # A classifier and a pretraining run have none.
-    text: TextConfig
-    extractor: FeatureExtractor
-
-
 def build_stored_model(checkpoint: Checkpoint, *, trust_code: bool) -> LoadedModel:
     """Build a model from the checkpoint's own code and settings, but without its weights.
 
@@ -96,30 +92,22 @@ def build_stored_model(checkpoint: Checkpoint, *, trust_code: bool) -> LoadedMod
     with building_for(checkpoint.folder):
         if checkpoint.has(DESCRIPTION) and not checkpoint.has(SOURCE):
             tokenizer = checkpoint.tokenizer if checkpoint.pieces else None
-            model = _of_the_library(checkpoint)
+            model = build_for_checkpoint(checkpoint)
             return LoadedModel(model, tokenizer, text, build_extractor(features))
-        return _of_the_recipe(checkpoint, text, features, trust_code)
+        return _build_from_source(checkpoint, text, features, trust_code)
 
 
 def is_trusted(checkpoint: Checkpoint) -> bool:
-    """Whether the code that it carries is a recipe's of this project, unchanged."""
+    """Return True if the code in `checkpoint` is an unchanged recipe's of this project."""
     known = {*map(files.sha256, RECIPES.glob(f"*/{SOURCE}")), *_RELEASED_SOURCES}
     has_neighbours = (checkpoint.folder / MODULES).exists()
     return files.sha256(checkpoint.folder / SOURCE) in known and not has_neighbours
 
 
-def _of_the_library(checkpoint: Checkpoint) -> SpeechModel:
-    """A pretraining run and a file of fairseq's need no code but ours."""
-    if size := len(checkpoint.pieces):
-        rank = checkpoint.config.get("model", {}).get("lora_rank", 0)
-        return Wav2Vec2(str(checkpoint), size, lora_rank=rank)
-    return PretrainingConfig().build()
-
-
-def _of_the_recipe(
+def _build_from_source(
     checkpoint: Checkpoint, text: TextConfig, features: FeatureConfig, trust_code: bool
 ) -> LoadedModel:
-    _check_trust(checkpoint, trust_code)
+    _require_trust(checkpoint, trust_code)
     with _imported(checkpoint.folder / SOURCE, checkpoint.folder / MODULES) as module:
         classes = [
             each
@@ -132,12 +120,12 @@ def _of_the_recipe(
                 f"{checkpoint.folder / SOURCE} must define ModelConfig, and either "
                 "build_model(config, num_bins, vocab_size) or one SpeechModel that takes those."
             )
-        config = _from_settings(module.ModelConfig, checkpoint.config["model"])
+        config = _build_config(module.ModelConfig, checkpoint.config["model"])
         model = build(config, features.num_bins, len(checkpoint.pieces))
         # A file may have functions of these names for other ends, if the run has not used them.
         extractor: FeatureExtractor = build_extractor(features)
         if FEATURES in (checkpoint.state["model_signature"] or {}):
-            extractor = _own_extractor(checkpoint, module, config, features)
+            extractor = _build_custom_extractor(checkpoint, module, config, features)
         tokenizer = None
         if checkpoint.pieces:
             build_tokenizer = getattr(module, "build_tokenizer", lambda config, text: None)
@@ -145,7 +133,7 @@ def _of_the_recipe(
         return LoadedModel(model, tokenizer, text, extractor)
 
 
-def _own_extractor(
+def _build_custom_extractor(
     checkpoint: Checkpoint, module: ModuleType, config: Any, features: FeatureConfig
 ) -> FeatureExtractor:
     if hasattr(module, "build_features"):
@@ -158,7 +146,7 @@ def _own_extractor(
     )
 
 
-def _check_trust(checkpoint: Checkpoint, trust_code: bool) -> None:
+def _require_trust(checkpoint: Checkpoint, trust_code: bool) -> None:
     stored = checkpoint.folder / SOURCE
     if not stored.is_file():
         raise Refused(f"{checkpoint} has no {SOURCE}. Decode it with the recipe that trained it.")
@@ -171,13 +159,17 @@ def _check_trust(checkpoint: Checkpoint, trust_code: bool) -> None:
 
 @contextmanager
 def _imported(path: Path, neighbours: Path) -> Iterator[ModuleType]:
-    """The neighbours have bare names, which the program or another model may use too."""
+    """Import the file at `path`, with the archive of its `neighbours` on Python's path.
+
+    The neighbours have bare names, which the program or another model may use too, so they are
+    unloaded again.
+    """
     names: set[str] = set()
     if neighbours.exists():
         with zipfile.ZipFile(neighbours) as archive:
             names = {Path(name).parts[0].removesuffix(".py") for name in archive.namelist()}
 
-    def take_out() -> dict[str, ModuleType]:
+    def unload_neighbours() -> dict[str, ModuleType]:
         return {
             key: sys.modules.pop(key) for key in list(sys.modules) if key.split(".")[0] in names
         }
@@ -185,7 +177,7 @@ def _imported(path: Path, neighbours: Path) -> Iterator[ModuleType]:
     name = f"saved_model_{files.sha256(path)[:16]}"
     module = sys.modules[name] = ModuleType(name)
     module.__file__ = str(path)
-    displaced = take_out()
+    displaced = unload_neighbours()
     sys.path.insert(0, str(neighbours))
     try:
         exec(compile(path.read_bytes(), path, "exec"), vars(module))  # `import` would write a .pyc
@@ -194,12 +186,12 @@ def _imported(path: Path, neighbours: Path) -> Iterator[ModuleType]:
         raise Refused(f"{path} needs what is not installed here: {error}.") from error
     finally:
         sys.path.remove(str(neighbours))
-        take_out()
+        unload_neighbours()
         sys.modules.update(displaced)
 
 
-def _from_settings(kind: Any, settings: Any) -> Any:
-    if not (hasattr(kind, "__dataclass_fields__") and isinstance(settings, dict)):
+def _build_config(config_class: Any, settings: Any) -> Any:
+    if not (hasattr(config_class, "__dataclass_fields__") and isinstance(settings, dict)):
         return settings
-    types = typing.get_type_hints(kind)
-    return kind(**{key: _from_settings(types[key], each) for key, each in settings.items()})
+    types = typing.get_type_hints(config_class)
+    return config_class(**{key: _build_config(types[key], each) for key, each in settings.items()})

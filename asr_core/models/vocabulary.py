@@ -11,7 +11,7 @@ SPECIAL_TOKEN = re.compile(r"<.+>|\[.+\]")
 
 
 def follow_case(text: TextConfig, tokenizer: Tokenizer) -> None:
-    """Set `text.case` to the case that a pretrained vocabulary spells in.
+    """Set `text.case` to the case that the pretrained `tokenizer` spells in.
 
     Some vocabularies cannot be put in another case: Greek has two small sigmas and one capital.
     """
@@ -22,6 +22,7 @@ def follow_case(text: TextConfig, tokenizer: Tokenizer) -> None:
 
 
 def case_for(text: TextConfig, tokenizer: Tokenizer) -> str:
+    """Return the case of the letters of `tokenizer`, or that of `text` if it keeps any case."""
     letters = set("".join(ordinary_symbols(tokenizer.pieces)))
     capitals = sum(letter != letter.lower() for letter in letters)
     small = sum(letter != letter.upper() for letter in letters)
@@ -35,4 +36,5 @@ def case_for(text: TextConfig, tokenizer: Tokenizer) -> str:
 
 
 def ordinary_symbols(symbols: Iterable[str]) -> list[str]:
+    """Return the `symbols` that are not special tokens, such as <pad> or [UNK]."""
     return [symbol for symbol in symbols if not SPECIAL_TOKEN.fullmatch(symbol)]

@@ -15,7 +15,7 @@ from asr_core.features.config import FeatureConfig
 from asr_core.features.extractor import build_extractor
 from asr_core.inference import Recognizer
 from asr_core.layers import portable
-from asr_core.models import ExportRequest
+from asr_core.models import ExportRequest, loading
 from asr_core.tokenizer import TextConfig
 from tests.exhaustive import small_tokenizer
 from tests.inference.beeping import RATE, melodies, say, sentences
@@ -73,10 +73,8 @@ def test_sherpa_onnx_streams_a_transducer_to_our_words(tmp_path, transducer):
         "export", transducer.exp_dir, tmp_path, *options
     )
     assert_suits_old_runtimes(tmp_path, 6)
-    texts, ours = (
-        [*melodies(2), *melodies(1, words=(40, 41))],
-        Recognizer(transducer.exp_dir, chunk_ms=320),
-    )
+    texts = [*melodies(2), *melodies(1, words=(40, 41))]
+    ours = Recognizer(transducer.exp_dir, chunk_ms=320)
     sounds = [say(text).astype(np.float32) for text in texts]
     assert [ours.transcribe(sound, RATE) for sound in sounds] == texts
     for suffix in (".onnx", ".int8.onnx"):
@@ -91,13 +89,10 @@ def test_sherpa_onnx_streams_a_transducer_to_our_words(tmp_path, transducer):
         assert [theirs.get_result(stream) for stream in streams] == texts
 
 
-@pytest.mark.long
 def test_sherpa_onnx_hears_our_words_with_an_offline_transducer(tmp_path, transducer):
     assert "OfflineRecognizer" in asr("export", transducer.exp_dir, tmp_path, "--format=onnx")
-    texts, vocabulary = (
-        melodies(3),
-        {"modeling_unit": "bpe", "bpe_vocab": str(tmp_path / "bpe.vocab")},
-    )
+    texts = melodies(3)
+    vocabulary = {"modeling_unit": "bpe", "bpe_vocab": str(tmp_path / "bpe.vocab")}
     for options in ({}, {"decoding_method": "modified_beam_search", **vocabulary}):
         theirs = sherpa_onnx.OfflineRecognizer.from_transducer(
             **transducer_files(tmp_path), **options
@@ -125,33 +120,34 @@ def test_the_layers_give_the_same_with_their_shortcuts_off(frames):
 
 
 @pytest.mark.parametrize(
-    ("kind", "norm", "rank"),
+    ("kind", "norm"),
     [
-        ("Wav2Vec2ForCTC", "group", 2),
-        pytest.param("Wav2Vec2ForCTC", "layer", 0, marks=pytest.mark.long),
-        pytest.param("HubertForCTC", "group", 0, marks=pytest.mark.long),
-        pytest.param("WavLMForCTC", "layer", 0, marks=pytest.mark.long),
+        ("Wav2Vec2ForCTC", "group"),
+        pytest.param("Wav2Vec2ForCTC", "layer", marks=pytest.mark.long),
+        pytest.param("HubertForCTC", "group", marks=pytest.mark.long),
+        pytest.param("WavLMForCTC", "layer", marks=pytest.mark.long),
     ],
 )
-def test_a_model_of_waveforms_runs_in_onnx_runtime_at_another_length(tmp_path, kind, norm, rank):
+def test_a_folder_for_transformers_with_adapters_runs_in_onnx_runtime_at_another_length(
+    tmp_path, monkeypatch, kind, norm
+):
     source = write_wav2vec2(tmp_path / "source", kind, norm, num_hidden_layers=1)
-    model, x = layers.Wav2Vec2(str(source), 6, lora_rank=rank).eval(), torch.randn(1, 12_345)
+    # One export serves both ends: the folder's model is given adapters, as a LoRA run's has.
+    loaded = loading.load_from_transformers(str(source))
+    model = layers.Wav2Vec2(str(source), len(loaded.tokenizer), own_head=True, lora_rank=2).eval()
     for name, parameter in model.named_parameters():
         if "lora_B" in name:
             torch.nn.init.normal_(parameter, std=0.1)
+    monkeypatch.setattr(loading, "load_from_transformers", lambda _: loaded._replace(model=model))
+    x = torch.randn(1, 12_345)
     expected = model(x[:, :, None], torch.tensor([12_345])).log_probs.detach().numpy()
-    export_onnx(model, FeatureConfig(kind="waveform"), tmp_path)
-    assert_suits_old_runtimes(tmp_path, 1)
-    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
-    log_probs, lengths = session.run(None, {"x": x.numpy(), "x_lens": np.array([12_345])})
-    assert log_probs == pytest.approx(expected, abs=1e-3) and lengths == [38]
 
-
-def test_a_folder_for_transformers_is_exported_as_onnx(tmp_path):
-    source = write_wav2vec2(tmp_path / "source", num_hidden_layers=1)
     asr("export", source, tmp_path / "out", "--format=onnx")
     assert_suits_old_runtimes(tmp_path / "out", 1)
     assert (tmp_path / "out/tokens.txt").read_text().splitlines()[5] == "E 5"
+    session = onnxruntime.InferenceSession(tmp_path / "out/model.onnx")
+    log_probs, lengths = session.run(None, {"x": x.numpy(), "x_lens": np.array([12_345])})
+    assert log_probs == pytest.approx(expected, abs=1e-3) and lengths == [38]
 
 
 @pytest.mark.parametrize(

@@ -48,7 +48,8 @@ def test_a_batch_cut_in_pieces_gives_the_same_gradient_and_metrics(style, as_on_
     if as_on_a_gpu:
         monkeypatch.setattr("asr_core.models.wav2vec2.backbone.encode_singly", encode_together)
     model = small_model(style=style)
-    model.layer_drop, usage = 0.8, CodeUsage(model)
+    model.layer_drop = 0.8
+    usage = CodeUsage(model)
     usage.mean = torch.rand(2, 12, dtype=torch.float64).softmax(-1)
     whole = outcome(model, [examples()], usage)
     with recomputing(True):
@@ -60,7 +61,8 @@ def test_a_batch_cut_in_pieces_gives_the_same_gradient_and_metrics(style, as_on_
 
 
 def test_the_choice_of_a_code_passes_the_gradient_of_gumbels_softmax():
-    model, x = small_model(), torch.randn(5, 8, dtype=torch.float64, requires_grad=True)
+    model = small_model()
+    x = torch.randn(5, 8, dtype=torch.float64, requires_grad=True)
     torch.manual_seed(1)
     theirs = model.project_q(model.quantizer(x[None])[0][0])
     torch.manual_seed(1)
@@ -73,7 +75,8 @@ def test_the_choice_of_a_code_passes_the_gradient_of_gumbels_softmax():
 
 
 def test_the_noise_is_gumbels_and_validation_has_none_and_the_same_masks_at_each_step():
-    model, config = small_model(), ContrastiveConfig()
+    model = small_model()
+    config = ContrastiveConfig()
     noise = torch.cat(contrastive.draw(config, 1, model, pack(examples()).batch(CPU, 1)).noise)
     assert (noise.mean(), noise.std()) == pytest.approx((np.euler_gamma, math.pi / 6**0.5), abs=0.1)
     early, late = (
@@ -88,7 +91,8 @@ def test_the_noise_is_gumbels_and_validation_has_none_and_the_same_masks_at_each
 @given(st.integers(4, 300), st.integers(2, 20), st.floats(0.01, 1), st.integers(0, 99))
 def test_each_masked_frame_has_negatives_among_the_other_masked_ones(frames, span, share, seed):
     class Model:
-        training, output_lengths = False, staticmethod(lambda lengths: lengths)
+        training = False
+        output_lengths = staticmethod(lambda lengths: lengths)
 
     batch = pack([Example("a", np.zeros((frames, 1)), [])]).batch(CPU, 1)
     (masked,), (negatives,), *_ = contrastive.draw(
@@ -106,17 +110,16 @@ def test_the_default_masks_cover_49_per_cent():
 def test_the_diversitys_slope_is_the_true_one_at_the_usual_use_and_finite_at_an_unused_code():
     use = (30 * torch.randn(2, 12, dtype=torch.float64)).softmax(-1).mul(40)
     use[0, 0] = 0
-    ours, true = (
-        codebook.diversity(use.requires_grad_(), 40, use / 40),
-        40 * (1 - codebook.perplexity(use / 40) / 24),
-    )
+    ours = codebook.diversity(use.requires_grad_(), 40, use / 40)
+    true = 40 * (1 - codebook.perplexity(use / 40) / 24)
     torch.testing.assert_close(ours, true)
     torch.testing.assert_close(*(torch.autograd.grad(each, use) for each in (ours, true)))
 
 
 def test_a_collapse_flatters_loss_and_accuracy_but_not_the_information_and_is_warned_of(caplog):
     model = small_model()
-    usage, healthy = CodeUsage(model), outcome(model, [examples()], CodeUsage(model))[0]
+    usage = CodeUsage(model)
+    healthy = outcome(model, [examples()], CodeUsage(model))[0]
     model.quantizer.weight_proj.bias.data[[0, 12]] = 1000
     collapsed = outcome(model, [examples()], usage)[0]
     assert (collapsed["contrastive_loss"], collapsed["accuracy"]) == (0, 1)
@@ -129,7 +132,8 @@ def test_a_collapse_flatters_loss_and_accuracy_but_not_the_information_and_is_wa
 
 
 def test_half_precision_and_digital_silence_give_a_finite_gradient():
-    model, silence = small_model().float(), Example("s", np.zeros((8000, 1), np.float32), [])
+    model = small_model().float()
+    silence = Example("s", np.zeros((8000, 1), np.float32), [])
     with torch.autocast("cpu", torch.bfloat16):
         metrics, gradients = outcome(model, [[silence]], CodeUsage(model))
     assert math.isfinite(metrics["loss"]) and all(x.isfinite().all() for x in gradients.values())

@@ -47,7 +47,8 @@ def as_fairseq_has_drawn(theirs):
 @needs_fairseq
 @pytest.mark.parametrize("name", ["base-args", "xlsr-cfg", "xlsr-omegaconf"])
 def test_outputs_loss_terms_gradients_and_the_next_step_are_fairseqs(name, expected):
-    file, theirs = FairseqFile(FAIRSEQ / f"{name}.pt"), below(expected, f"{name[:4]}.")
+    file = FairseqFile(FAIRSEQ / f"{name}.pt")
+    theirs = below(expected, f"{name[:4]}.")
     options = file.options
     scale = options["model.feature_grad_scale"]
     model = layers.PretrainingConfig(pretrained=str(file), feature_grad_scale=scale).build().eval()
@@ -56,7 +57,8 @@ def test_outputs_loss_terms_gradients_and_the_next_step_are_fairseqs(name, expec
     torch.testing.assert_close(latents.convolved, theirs["conv_out"], atol=1e-4, rtol=0)
     torch.testing.assert_close(latents.hidden, theirs["encoder_out"], atol=1e-4, rtol=0)
 
-    draws, rows = as_fairseq_has_drawn(theirs), theirs["mask"]
+    draws = as_fairseq_has_drawn(theirs)
+    rows = theirs["mask"]
     vectors, codes, _ = model.quantise(latents.targets[rows].view(2, 38, -1), None, 1.0)
     guesses = model.project_hid(model(audio, LENGTHS, rows).hidden[rows].view(2, 38, -1))
     cosines, equal = contrastive.candidates(guesses, vectors, codes, torch.stack(draws.negatives))
@@ -159,7 +161,8 @@ def test_hubert_and_wavlm_are_read_from_files_in_their_authors_form(tmp_path, fa
     if family == "WavLM":
         cfg = SETTINGS | {"relative_position_embedding": True, "max_distance": 800}
     torch.save({"cfg": cfg, "model": weights}, tmp_path / "a.pt")
-    audio, lengths = torch.randn(1, 8000, 1), torch.tensor([8000])
+    audio = torch.randn(1, 8000, 1)
+    lengths = torch.tensor([8000])
     ours, theirs = (layers.Wav2Vec2(str(x), 5).eval() for x in (tmp_path / "a.pt", folder))
     torch.testing.assert_close(
         ours(audio, lengths).hidden, theirs(audio, lengths).hidden, atol=1e-4, rtol=0

@@ -72,7 +72,9 @@ def test_splitting_a_batch_changes_no_gradient(folder, either_way):
 
 
 def test_recomputation_keeps_less_and_changes_nothing(folder, either_way):
-    model, results, kept = layers.Wav2Vec2(folder, 7, mask_time=0.5, mask_channels=0.5), [], []
+    model = layers.Wav2Vec2(folder, 7, mask_time=0.5, mask_channels=0.5)
+    results = []
+    kept = []
     for enabled in (False, True):
         torch.manual_seed(0)
         model.zero_grad()
@@ -89,7 +91,8 @@ def test_recomputation_keeps_less_and_changes_nothing(folder, either_way):
 @pytest.mark.parametrize("normalize", [True, False])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_waveforms_encoded_together_are_as_alone_in_as_few_operations(folder, normalize, dtype):
-    encoder, counts = layers.Wav2Vec2(folder, 7).wav2vec2.feature_extractor, []
+    encoder = layers.Wav2Vec2(folder, 7).wav2vec2.feature_extractor
+    counts = []
     expected = encode_singly(encoder, batch()[:, :, 0], LENGTHS, normalize)
     for rows in (2, 4):
         with Operations() as operations, torch.autocast("cpu", dtype, dtype != torch.float32):

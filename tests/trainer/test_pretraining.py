@@ -50,7 +50,8 @@ def test_restore_file_takes_step_schedule_and_moments_and_rebuilds_the_maximum(
     options = {"checkpoint__restore_file": file, "optim__amsgrad": True, "optim__lr": 0.01}
     options |= {"schedule__warmup_steps": 5, "schedule__decay_steps": 10}
     run = pretraining(tmp_path, corpus, **options).here(train__max_steps=7)
-    state, ours = run.tensors("optimizer"), run.tensors()
+    state = run.tensors("optimizer")
+    ours = run.tensors()
     for name, tensor in weights.items():
         assert ours[name := our_name(name)].equal(tensor.half().float())
         assert state[f"{name}/exp_avg"].equal(tensor / 1000) and state[f"{name}/step"] == 7
@@ -157,7 +158,8 @@ def test_a_pretraining_run_is_fine_tuned_and_then_no_longer_needed(
 ):
     source = shutil.copytree(pretrained.exp_dir, tmp_path / "source")
     run = fine_tune(tmp_path, corpus, "no/such-model", **{key: source}).here(train__max_steps=0)
-    ours, theirs = run.tensors(), pretrained.tensors()
+    ours = run.tensors()
+    theirs = pretrained.tensors()
     assert {name for name in ours if not ours[name].equal(theirs.get(name, ours[name] + 1))} == {
         "ctc_output.weight",
         "ctc_output.bias",
@@ -171,7 +173,8 @@ def test_an_export_is_transformers_own_model_and_can_be_pretrained_further(
 ):
     assert "Wav2Vec2ForPreTraining" in asr("export", pretrained.exp_dir, tmp_path / "exported")
     theirs = transformers.Wav2Vec2ForPreTraining.from_pretrained(tmp_path / "exported").eval()
-    ours, audio = load_model(pretrained.exp_dir), torch.randn(1, 8000)
+    ours = load_model(pretrained.exp_dir)
+    audio = torch.randn(1, 8000)
     extractor = transformers.AutoFeatureExtractor.from_pretrained(tmp_path / "exported")
     output = theirs(**extractor(audio[0].numpy(), sampling_rate=16_000, return_tensors="pt"))
     latents = ours(audio[:, :, None], torch.tensor([8000]))

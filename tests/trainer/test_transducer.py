@@ -19,7 +19,8 @@ EXACT = {"model__dropout": 0, "train__max_steps": 5, "data__spec_augment__time_w
 
 
 def test_the_updates_are_the_same_whole_split_and_on_two_ranks(tmp_path, corpus, monkeypatch):
-    drawn, draw = set(), Chunking.chunks
+    drawn = set()
+    draw = Chunking.chunks
     monkeypatch.setattr(Chunking, "chunks", lambda *x: (y := draw(*x), drawn.add(y))[0])
     options = TRANSDUCER | STREAMING | EXACT
     whole, split, shared = (Run(tmp_path / name, corpus, **options) for name in "abc")

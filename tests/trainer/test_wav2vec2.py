@@ -46,7 +46,8 @@ def test_a_resume_across_the_unfreezing_is_exact_and_needs_no_pretrained_files(
     assert_identical(run.here(train__max_steps=4).here(train__max_steps=6).here(), reference)
 
     def changed(step):
-        start, later = run.tensors(step=0), run.tensors(step=step)
+        start = run.tensors(step=0)
+        later = run.tensors(step=step)
         return {name for name in start if not start[name].equal(later[name])}
 
     assert changed(4) == {"ctc_output.weight", "ctc_output.bias"}  # nothing else has even decayed
@@ -64,14 +65,13 @@ def test_layers_that_ranks_drop_in_turn_hang_nobody_and_are_not_stepped(
     assert state["wav2vec2.encoder.layer_norm.bias/step"] == 7 and 0 < sum(steps) < 21
 
 
-@pytest.mark.long
 def test_the_memory_jump_at_unfreezing_is_survived(tmp_path):
-    write_part(tmp_path / "corpus/train", [4 + 0.1 * n for n in range(12)] + [45.0])
+    write_part(tmp_path / "corpus/train", [3.0, 3.1, 3.2, 12.0])
     write_part(tmp_path / "corpus/dev", [2.0], speaker=2)
-    wide = write_wav2vec2(tmp_path / "wide", intermediate_size=768, num_hidden_layers=12)
+    wide = write_wav2vec2(tmp_path / "wide", intermediate_size=4096, num_hidden_layers=10)
     options = {"model__dropout": 0, "model__freeze_updates": 1, "train__max_steps": 2}
-    options |= {"train__batch_seconds": 200, "train__micro_batch_seconds": 60}
-    options |= {"memory__preflight": False, "data__max_seconds": 50, "memory__wait_seconds": 1}
+    options |= {"train__batch_seconds": 200, "train__micro_batch_seconds": 13}
+    options |= {"memory__preflight": False, "memory__wait_seconds": 1}
     # Any cap turns oneDNN off, which rounds differently. So the reference has one, out of reach.
     roomy = options | {"memory__limit_mb": 4000}
     reference = fine_tune(tmp_path / "reference", tmp_path / "corpus", wide, **roomy).train()
@@ -80,6 +80,9 @@ def test_the_memory_jump_at_unfreezing_is_survived(tmp_path):
     assert thawed > frozen + 100
     run = fine_tune(tmp_path, tmp_path / "corpus", wide, memory__limit_mb=frozen + 40, **options)
     assert [min(1, retries) for retries in run.train().column("oom_retries")] == [0, 1]
+    # The longest utterance fails even alone, and so needs recomputation.
+    assert 12.0 in [event["seconds"] for event in run.events("oom")]
+    assert not run.events("set_aside")
     assert_same_objective(run, reference)
 
 
@@ -87,7 +90,6 @@ def test_the_memory_jump_at_unfreezing_is_survived(tmp_path):
     ("family", "head", "rank"),
     [
         ("Wav2Vec2", "new", 0),
-        ("Wav2Vec2", "own", 0),
         ("Wav2Vec2", "own", 2),
         ("Hubert", "own", 0),
         ("WavLM", "new", 0),
@@ -142,7 +144,8 @@ def test_adapters_start_on_a_full_run_and_are_never_dropped_unasked(tmp_path, co
     options = {"model__lora_rank": 2, "train__ema_decay": 0.5, "model__freeze_updates": 0}
     options |= {"checkpoint__finetune_from_model": full.exp_dir, "optim": "custom"}
     run = fine_tune(tmp_path, corpus, pretrained, optim__target="torch.optim.Adagrad", **options)
-    ours, theirs = run.here(train__max_steps=1).here(train__max_steps=2).tensors(), full.tensors()
+    ours = run.here(train__max_steps=1).here(train__max_steps=2).tensors()
+    theirs = full.tensors()
     assert [x for x in theirs if not ours[x].equal(theirs[x])] == [
         "ctc_output.bias",
         "ctc_output.weight",

@@ -51,7 +51,7 @@ class ConformerBase(SpeechModel):
         return self.subsampling.output_lengths(lengths)
 
     def token_cost(self, seconds: float, tokens: int) -> float:
-        """Return the transducer's memory, as the seconds for which the blocks take as much."""
+        """Return the transducer's memory for `seconds` and `tokens`, relative to the blocks'."""
         if self.transducer is None:
             return 0.0
         frame_rate = 1 / self.frame_seconds

@@ -18,13 +18,14 @@ from asr_core.tokenizer import Tokenizer
 
 
 def beam_method(model: nn.Module) -> str:
-    """The method for a language model or hotwords, if none is named."""
+    """Return the beam search that suits `model`, for a language model or hotwords."""
     return "modified_beam" if transducer_of(model) else "prefix_beam"
 
 
-def head_for(model: nn.Module, method: str) -> Transducer | None:
-    """The transducer that the method reads, or None if it reads CTC."""
-    if method in ("greedy", "modified_beam") and (head := transducer_of(model)):
+def select_head(model: nn.Module, method: str) -> Transducer | None:
+    """Return the transducer of `model` if `method` reads it, or None if that reads CTC."""
+    head = transducer_of(model)
+    if head and method in ("greedy", "modified_beam"):
         return head
     if method == "modified_beam":
         raise Refused(
@@ -36,7 +37,7 @@ def head_for(model: nn.Module, method: str) -> Transducer | None:
     return None
 
 
-def search_greedily(
+def _greedy_candidates(
     head: Transducer | None, encoding: Encoding, tokenizer: Tokenizer
 ) -> list[Candidate]:
     paths = transducer.greedy_search(head, encoding) if head else greedy.greedy_search(encoding)
@@ -49,16 +50,17 @@ def build_search(model: nn.Module, context: SearchContext) -> Search:
     tokenizer = context.tokenizer
     language = context.language
     hotwords = context.hotwords
-    head = head_for(model, config.method)
+    head = select_head(model, config.method)
     if config.is_greedy:
-        return lambda encoding, _: [[x] for x in search_greedily(head, encoding, tokenizer)]
+        return lambda encoding, _: [[x] for x in _greedy_candidates(head, encoding, tokenizer)]
     if language.graph is not None:
         from asr_core.decoding.hlg import GraphSearch
 
         device = next(model.parameters()).device
         return GraphSearch(language.graph, list(language.lexicon or ()), config, device)
 
-    rescores, decoder = config.method == "attention_rescoring", getattr(model, "decoder", None)
+    rescores = config.method == "attention_rescoring"
+    decoder = getattr(model, "decoder", None)
     if rescores and decoder is None:
         raise Refused(
             "decode.method=attention_rescoring needs an attention decoder, and this model has "
@@ -66,8 +68,10 @@ def build_search(model: nn.Module, context: SearchContext) -> Search:
         )
     words = language.words(hotwords.words if hotwords else ())
     if head:
-        asks_ctc = bool(model.has_ctc) and config.ctc_weight != 0
-        return _modified_beam(head, Prefixes(tokenizer, words, hotwords), config.beam, asks_ctc)
+        rescores_with_ctc = bool(model.has_ctc) and config.ctc_weight != 0
+        return _modified_beam(
+            head, Prefixes(tokenizer, words, hotwords), config.beam, rescores_with_ctc
+        )
     beam_search = PrefixBeamSearch(tokenizer, words, config.beam, hotwords)
 
     def search(encoding: Encoding, weights: Sequence[Weights]) -> list[list[Candidate]]:
@@ -79,14 +83,17 @@ def build_search(model: nn.Module, context: SearchContext) -> Search:
     return search
 
 
-def _modified_beam(head: Transducer, prefixes: Prefixes, size: int, asks_ctc: bool) -> Search:
+def _modified_beam(
+    head: Transducer, prefixes: Prefixes, size: int, rescores_with_ctc: bool
+) -> Search:
     def search(encoding: Encoding, weights: Sequence[Weights]) -> list[list[Candidate]]:
         # The weights are meant for both acoustic scores, and the search has only one of them.
-        final, both = weights[0], 1 + (weights[0].ctc_weight if asks_ctc else 0)
-        guide = Weights(final.lm_weight / both, final.word_bonus / both)
+        final = weights[0]
+        acoustic_weight = 1 + (final.ctc_weight if rescores_with_ctc else 0)
+        guide = Weights(final.lm_weight / acoustic_weight, final.word_bonus / acoustic_weight)
         beams = [Beam(prefixes, size, guide, head.decoder.start) for _ in encoding.lengths]
         transducer.advance(head, encoding, beams)
         found = [beam.candidates() for beam in beams]
-        return add_ctc_scores(encoding, found) if asks_ctc else found
+        return add_ctc_scores(encoding, found) if rescores_with_ctc else found
 
     return search

@@ -16,53 +16,70 @@ from asr_core.features.extractor import FeatureExtractor, LogMelExtractor
 from asr_core.features.streaming import FeatureStream
 from asr_core.layers import Chunks, Encoding, Transducer, streaming
 from asr_core.layers.subsampling import FRAME_MS, LOOKAHEAD, SUBSAMPLING
-from asr_core.models.heads.search import beam_method, head_for
+from asr_core.models.heads.search import beam_method, select_head
 from asr_core.models.interfaces import SearchContext
 
 _FIRST_FRAME_SECONDS = 0.015  # A frame's features begin so much later than its number says.
-_MOST_DIFFERENCE = 5e-3  # relative; rounding stays below it, also in TF32
+_MAX_DIFFERENCE = 5e-3  # relative; rounding stays below it, also in TF32
 
 
 class EncoderStream:
-    """Runs a model a chunk at a time, with the results of its masked pass over the whole."""
+    """An encoder that runs a chunk at a time, and gives what its masked pass gives."""
 
     def __init__(self, model: nn.Module, chunks: Chunks) -> None:
-        self._model, self._chunks = model, chunks
+        self._model = model
+        self._chunks = chunks
         self._device = next(model.parameters()).device
         self._step = streaming.Step(chunks.left, torch.zeros(1, dtype=torch.int64).to(self._device))
-        self._held: Tensor | None = None
+        self._pending: Tensor | None = None
 
     @torch.no_grad()
     def __call__(self, features: Tensor, is_last: bool) -> list[Encoding]:
-        """One for each chunk that these (time, bins) complete. The last may be a short one."""
-        held = features if self._held is None else torch.cat([self._held, features])
-        stride, encodings = SUBSAMPLING * self._chunks.size, []
-        while len(held) >= (SUBSAMPLING if is_last else stride) + LOOKAHEAD:
-            chunk, held = held[: stride + LOOKAHEAD].to(self._device), held[stride:]
-            with streaming.stepping(step := self._step):
+        """Return an encoding for each chunk that the (time, bins) `features` complete.
+
+        If they are the last, as `is_last` says, a short chunk may follow.
+        """
+        pending = features if self._pending is None else torch.cat([self._pending, features])
+        stride = SUBSAMPLING * self._chunks.size
+        encodings = []
+        while len(pending) >= (SUBSAMPLING if is_last else stride) + LOOKAHEAD:
+            chunk = pending[: stride + LOOKAHEAD].to(self._device)
+            pending = pending[stride:]
+            step = self._step
+            with streaming.stepping(step):
                 encodings.append(self._model(chunk[None], torch.tensor([len(chunk)])))
             done = step.frames_before + self._chunks.size
             self._step = streaming.Step(step.left, done, dict(step.after))
-        self._held = held.clone()
+        self._pending = pending.clone()
         return encodings
 
 
 @torch.no_grad()
 def check_streams(model: nn.Module, extractor: FeatureExtractor, chunks: Chunks) -> None:
-    """An edited model may have a layer that mixes frames, and knows nothing of their past."""
+    """Refuse a model that gives other results a chunk at a time than on the whole.
+
+    An edited model may have a layer that mixes frames, and knows nothing of their past.
+
+    Args:
+        model: A model with a `chunking`.
+        extractor: Its features.
+        chunks: The chunks to try.
+    """
     features = extractor.config
     if type(extractor) is not LogMelExtractor or features.normalize != "none":
         raise Refused("A model cannot stream unless it has features.normalize=none.")
     time = SUBSAMPLING * (2 * chunks.size + 1) + LOOKAHEAD
     noise = 3 * torch.randn(time, features.num_bins, generator=torch.Generator().manual_seed(0)) - 6
-    chunking, device = streaming.chunking_of(model), next(model.parameters()).device
-    chosen, chunking.chosen = chunking.chosen, chunks
+    chunking = streaming.chunking_of(model)
+    device = next(model.parameters()).device
+    chosen = chunking.chosen
+    chunking.chosen = chunks
     try:
         whole = model(noise[None].to(device), torch.tensor([time])).hidden
     finally:
         chunking.chosen = chosen
     pieces = torch.cat([each.hidden for each in EncoderStream(model, chunks)(noise, True)], 1)
-    if pieces.shape != whole.shape or (pieces - whole).norm() > _MOST_DIFFERENCE * whole.norm():
+    if pieces.shape != whole.shape or (pieces - whole).norm() > _MAX_DIFFERENCE * whole.norm():
         raise Refused(
             "This model cannot stream: a chunk at a time it gives other results than on the whole. "
             "Only ConvSubsampling, RelativeAttention with its `chunks` and a causal "
@@ -104,7 +121,7 @@ class ChunkedStreams:
     def open(self, rate: int) -> ChunkedSearch:
         """Return the search for a new stream, whose audio has the sampling `rate`."""
         config = self.context.config
-        head = head_for(self.model, config.method)
+        head = select_head(self.model, config.method)
         if config.method in ("attention_rescoring", "hlg"):
             raise Refused(f"{config.method} cannot stream. Use {beam_method(self.model)}.")
         encoder = EncoderStream(self.model, self._chunks)

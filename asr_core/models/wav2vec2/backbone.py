@@ -17,7 +17,7 @@ from asr_core.models.interfaces import ExportRequest
 from asr_core.models.wav2vec2 import pretrained
 from asr_core.models.wav2vec2.export import write_for_transformers
 from asr_core.models.wav2vec2.feature_encoder import (
-    FLOOR,
+    VARIANCE_FLOOR,
     PaddedEncoder,
     encode_singly,
     encode_together,
@@ -25,7 +25,11 @@ from asr_core.models.wav2vec2.feature_encoder import (
 
 
 class WaveformModel(SpeechModel):
-    """Takes samples as (batch, time, 1)."""
+    """A model around a transformers encoder, which takes samples as (batch, time, 1).
+
+    Args:
+        description: The architecture and its audio settings, which each checkpoint stores.
+    """
 
     wav2vec2: Any
     prefers_long_windows = True  # It is pretrained on long utterances.
@@ -33,7 +37,8 @@ class WaveformModel(SpeechModel):
 
     def __init__(self, description: dict[str, Any]) -> None:
         super().__init__()
-        self.description, self.sampling_rate = description, description["sampling_rate"]
+        self.description = description
+        self.sampling_rate = description["sampling_rate"]
 
     def attachments(self) -> dict[str, bytes]:
         return {DESCRIPTION: json.dumps(self.description, indent=2).encode()}
@@ -52,8 +57,9 @@ class WaveformModel(SpeechModel):
             return f"transformers' {write_for_transformers(self, request)}."
         return super().export(request)
 
-    def _adopt(self, encoder: Any, *, trains_convolutions: bool) -> None:
-        self.wav2vec2, extractor = encoder, encoder.feature_extractor
+    def _set_encoder(self, encoder: Any, *, trains_convolutions: bool) -> None:
+        self.wav2vec2 = encoder
+        extractor = encoder.feature_extractor
         stride = math.prod(encoder.config.conv_stride)
         self.frame_seconds = stride / self.description["sampling_rate"]
         extractor._freeze_parameters()  # which also spares the audio's gradient
@@ -64,17 +70,18 @@ class WaveformModel(SpeechModel):
         for layer in encoder.encoder.layers:
             layer.__class__ = _with_bases(layer.__class__, Recomputable)
 
-    def _convolve(self, features: Tensor, lengths: Tensor) -> Tensor:
-        """(batch, frames, channels)."""
+    def _run_convolutions(self, features: Tensor, lengths: Tensor) -> Tensor:
+        """Return the convolutional features, as (batch, frames, channels)."""
         encode = encode_singly if features.is_cpu and not portable.is_on() else encode_together
         normalize = self.description["normalize"]
-        floor = self.description.get("variance_floor", FLOOR)
+        floor = self.description.get("variance_floor", VARIANCE_FLOOR)
         return encode(self.wav2vec2.feature_extractor, features[:, :, 0], lengths, normalize, floor)
 
-    def _attend(self, x: Tensor, frames: Tensor) -> Tensor:
+    def _run_transformer(self, x: Tensor, frames: Tensor) -> Tensor:
         return self.wav2vec2.encoder(x, attention_mask=~padding_mask(frames.clamp(min=1), x))[0]
 
 
 @cache
-def _with_bases(kind: type[nn.Module], *bases: type[nn.Module]) -> type[nn.Module]:
-    return type(kind.__name__, (*bases, kind), {})
+def _with_bases(module_class: type[nn.Module], *bases: type[nn.Module]) -> type[nn.Module]:
+    """Return a subclass of `module_class` under the same name, with `bases` mixed in before it."""
+    return type(module_class.__name__, (*bases, module_class), {})

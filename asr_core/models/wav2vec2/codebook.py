@@ -16,13 +16,20 @@ from asr_core.losses.loss import Metric
 from asr_core.models.wav2vec2.pretraining import PretrainingModel
 
 log = logging.getLogger(__name__)
-_SMALLEST = 1e-7  # as in fairseq; it keeps the slope at an unused code finite
-_MOST_EQUAL, _LEAST_CODES, _LEAST_SHARE = 0.5, 2, 0.02  # beyond these a codebook has collapsed
-_UPDATES_BEFORE_A_WARNING, _UPDATES_BETWEEN_WARNINGS = 3, 500
+_EPSILON = 1e-7  # as in fairseq; it keeps the slope at an unused code finite
+# Beyond these bounds, a codebook has collapsed.
+_MAX_EQUAL_NEGATIVES = 0.5
+_MIN_CODES = 2
+_MIN_CODE_SHARE = 0.02
+_UPDATES_BEFORE_A_WARNING = 3
+_UPDATES_BETWEEN_WARNINGS = 500
 
 
 class CodeUsage:
-    """The last update's mean softmax. Before the first, all codes count as equally used."""
+    """The quantiser's mean softmax in the last update, for `build_state`.
+
+    Before the first update, all codes of the `model` count as equally used.
+    """
 
     def __init__(self, model: PretrainingModel) -> None:
         codebooks, codes = model.codebook_shape
@@ -30,13 +37,17 @@ class CodeUsage:
         self._collapsed_updates = 0
 
     def update(self, metrics: Mapping[str, Any] | None) -> None:
-        """Give this what `Trainer.step` returns. It also warns of a collapse."""
+        """Take in the `metrics` that `Trainer.step` has returned, and warn of a collapse."""
         if metrics is None:
             return
         self.mean.copy_(metrics["code_usage"])
         codebooks, codes = self.mean.shape
-        used, equal = metrics["code_perplexity"], metrics["equal_negatives"]
-        is_low = used < codebooks * max(_LEAST_CODES, _LEAST_SHARE * codes) or equal > _MOST_EQUAL
+        used = metrics["code_perplexity"]
+        equal = metrics["equal_negatives"]
+        is_low = (
+            used < codebooks * max(_MIN_CODES, _MIN_CODE_SHARE * codes)
+            or equal > _MAX_EQUAL_NEGATIVES
+        )
         self._collapsed_updates = self._collapsed_updates + 1 if is_low else 0
         if self._collapsed_updates % _UPDATES_BETWEEN_WARNINGS == _UPDATES_BEFORE_A_WARNING:
             log.warning(
@@ -48,36 +59,50 @@ class CodeUsage:
             )
 
     def state_dict(self) -> dict[str, Tensor]:
+        """Return the mean, for a checkpoint."""
         return {"mean": self.mean}
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        """Restore the mean from `state`."""
         self.mean.copy_(state["mean"])
 
 
 def perplexity(mean: Tensor) -> Tensor:
-    """Of (codebooks, codes), added up over the codebooks."""
-    return (-(mean * (mean + _SMALLEST).log()).sum(-1)).exp().sum()
+    """Return the perplexity of a (codebooks, codes) `mean`, added up over the codebooks."""
+    return (-(mean * (mean + _EPSILON).log()).sum(-1)).exp().sum()
 
 
-def diversity(use: Tensor, frames: int, usual: Tensor) -> Tensor:
-    """`frames` times the share of codes that `usual` wastes, with the gradient that it has there.
+def diversity(usage: Tensor, frames: int, mean_usage: Tensor) -> Tensor:
+    """Return the diversity loss: the share of unused codes, times the number of frames.
 
-    `use` is the sum of those frames' softmaxes. Both are (codebooks, codes).
+    Args:
+        usage: The sum of the frames' softmaxes, as (codebooks, codes). The gradient goes to it.
+        frames: The number of those frames.
+        mean_usage: The mean softmax at which the loss and its slope are taken.
     """
-    usual = usual.detach()
-    logs = (usual + _SMALLEST).log()
-    each = (-(usual * logs).sum(-1, keepdim=True)).exp()
-    slope = each * (logs + usual / (usual + _SMALLEST)) / usual.numel()
-    return frames * (1 - each.sum() / usual.numel()) + (slope * (use - use.detach())).sum()
+    mean_usage = mean_usage.detach()
+    logs = (mean_usage + _EPSILON).log()
+    perplexities = (-(mean_usage * logs).sum(-1, keepdim=True)).exp()
+    slope = perplexities * (logs + mean_usage / (mean_usage + _EPSILON)) / mean_usage.numel()
+    return (
+        frames * (1 - perplexities.sum() / mean_usage.numel())
+        + (slope * (usage - usage.detach())).sum()
+    )
 
 
-def metrics(use: Tensor, chosen: Tensor, frames: int) -> dict[str, Metric]:
-    """`chosen` counts how often each code was the likeliest."""
+def metrics(usage: Tensor, chosen: Tensor, frames: int) -> dict[str, Metric]:
+    """Return the metrics of the codebooks.
+
+    Args:
+        usage: The sum of the frames' softmaxes, as (codebooks, codes).
+        chosen: How often each code was the likeliest, in the same shape.
+        frames: The number of those frames.
+    """
     return {
         "code_perplexity": Metric(chosen, frames, higher_is_better=True, summary=perplexity),
-        "prob_perplexity": Metric(use, frames, higher_is_better=True, summary=perplexity),
+        "prob_perplexity": Metric(usage, frames, higher_is_better=True, summary=perplexity),
         "codes_used": Metric(chosen, frames, higher_is_better=True, summary=_count_used),
-        "code_usage": Metric(use, frames),
+        "code_usage": Metric(usage, frames),
     }
 
 

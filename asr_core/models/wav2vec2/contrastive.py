@@ -17,7 +17,7 @@ from asr_core.models.wav2vec2 import codebook
 from asr_core.models.wav2vec2.pretraining import Latents, PretrainingModel
 from asr_core.seeds import derive_seed
 
-_LEAST_SPANS = 2
+_MIN_SPANS = 2
 
 
 @dataclass
@@ -43,11 +43,12 @@ class ContrastiveConfig:
             require(0 < value <= 1, f"loss.{name}", value, "above 0 and at most 1")
 
     def gumbel_temperature(self, step: int) -> float:
+        """Return the temperature of the quantiser's softmax at `step`."""
         return max(self.gumbel_floor, self.gumbel_start * self.gumbel_decay ** max(0, step - 1))
 
 
 class Draws(NamedTuple):
-    """All that is random in the objective, but for dropout. Lists have an entry for each row."""
+    """The random draws of the objective, apart from dropout. A list has an entry for each row."""
 
     masked: list[Tensor]  # (count,): the frames, in their order
     negatives: list[Tensor]  # (count, negatives): places in `masked`
@@ -62,14 +63,29 @@ def contrastive_loss(
     batch: Batch,
     usage: codebook.CodeUsage,
 ) -> Loss:
-    """Sums over the masked frames. `usage` must be among the run's state, and be updated."""
+    """Return wav2vec 2.0's loss, as sums over the masked frames.
+
+    Args:
+        cfg: The `loss` settings.
+        seed: The run's seed.
+        model: The model.
+        batch: The micro-batch.
+        usage: The use of codes so far. It must be in the run's state, and be updated each step.
+    """
     return loss_of(cfg, model, batch, draw(cfg, seed, model, batch), usage.mean)
 
 
 def draw(cfg: ContrastiveConfig, seed: int, model: PretrainingModel, batch: Batch) -> Draws:
-    """By seed, step and utterance. Each validation draws the same, and has no noise."""
-    step, device = batch.step if model.training else 0, batch.features.device
-    masked, negatives, noise = [], [], []
+    """Draw the masks, the negatives, the noise and the dropped layers.
+
+    They follow from the `seed`, the step and the utterance, so no split of `batch` changes them.
+    While `model` is in eval mode they are always the same, and have no noise. `cfg` has the sizes.
+    """
+    step = batch.step if model.training else 0
+    device = batch.features.device
+    masked = []
+    negatives = []
+    noise = []
     frames = model.output_lengths(batch.feature_lengths).tolist()
     for name, count in zip(batch.ids, frames, strict=True):
         generator = _generator(derive_seed(seed, step, name, "masks"))
@@ -94,14 +110,24 @@ def loss_of(
     model: PretrainingModel,
     batch: Batch,
     draws: Draws,
-    usual: Tensor | None,
+    mean_usage: Tensor | None,
 ) -> Loss:
-    """The diversity is taken at the `usual` use of codes; if None, as by fairseq at the batch's."""
-    device, counts = batch.features.device, torch.tensor(list(map(len, draws.masked)))
-    places, negatives = (
-        pad_sequence(each, batch_first=True).to(device, non_blocking=True) for each in draws[:2]
-    )
-    is_real, total = ~padding_mask(counts, places), int(counts.sum())
+    """Return the loss for given draws.
+
+    Args:
+        cfg: The `loss` settings.
+        model: The model.
+        batch: The micro-batch.
+        draws: What `draw` has returned.
+        mean_usage: The mean softmax at which the diversity is taken. None takes that of this
+            batch, as fairseq does.
+    """
+    device = batch.features.device
+    counts = torch.tensor(list(map(len, draws.masked)))
+    places = pad_sequence(draws.masked, batch_first=True).to(device, non_blocking=True)
+    negatives = pad_sequence(draws.negatives, batch_first=True).to(device, non_blocking=True)
+    is_real = ~padding_mask(counts, places)
+    total = int(counts.sum())
     frames = int(model.output_lengths(batch.feature_lengths).max())
     masked = is_real.new_zeros(len(counts), frames + 1).scatter_(
         1, places.where(is_real, frames), 1
@@ -117,14 +143,16 @@ def loss_of(
     noise = pad_sequence(draws.noise, batch_first=True) if draws.noise else None
     temperature = cfg.gumbel_temperature(batch.step)
     vectors, codes, logits = model.quantise(at_masked(latents.targets), noise, temperature)
-    guesses = model.project_hid(at_masked(latents.hidden))
-    scores, is_equal = candidates(guesses, vectors, codes, negatives)
+    predictions = model.project_hid(at_masked(latents.hidden))
+    scores, is_equal = candidates(predictions, vectors, codes, negatives)
     scores = scores / cfg.temperature
     distinct = scores.masked_fill(is_equal, -math.inf)
-    use = summed(logits.softmax(-1))
+    usage = summed(logits.softmax(-1))
     parts = {
         "contrastive": summed(-distinct.log_softmax(-1)[:, :, 0]),
-        "diversity": codebook.diversity(use, total, use / total if usual is None else usual),
+        "diversity": codebook.diversity(
+            usage, total, usage / total if mean_usage is None else mean_usage
+        ),
         "feature": _feature_penalty(latents, counts),
     }
     weights = 1.0, cfg.diversity_weight, cfg.feature_weight
@@ -132,12 +160,12 @@ def loss_of(
 
     with torch.no_grad():
         bits = (math.log(scores.size(2)) + scores.log_softmax(-1)[:, :, 0]) / math.log(2)
-        is_right = distinct[:, :, 0] > distinct[:, :, 1:].amax(-1)
+        is_correct = distinct[:, :, 0] > distinct[:, :, 1:].amax(-1)
         chosen = summed(F.one_hot(logits.argmax(-1), logits.size(-1)))
     metrics = {
-        "accuracy": Metric(summed(is_right), total, higher_is_better=True),
+        "accuracy": Metric(summed(is_correct), total, higher_is_better=True),
         "information": Metric(summed(bits), total, higher_is_better=True),
-        **codebook.metrics(use, chosen, total),
+        **codebook.metrics(usage, chosen, total),
         "equal_negatives": Metric(summed(is_equal).sum(), total * negatives.size(2)),
         "gumbel_temperature": Metric(temperature),
     }
@@ -145,26 +173,36 @@ def loss_of(
 
 
 def candidates(
-    guesses: Tensor, vectors: Tensor, codes: Tensor, negatives: Tensor
+    predictions: Tensor, vectors: Tensor, codes: Tensor, negatives: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Each guess's cosine with its own vector and then its negatives; and which have its codes.
+    """Compare each prediction with its own target, and then with its negatives.
 
-    Both are (batch, count, 1 + negatives). All pairs within an utterance take far less memory than
-    a copy of each negative would.
+    Taking all pairs within an utterance needs far less memory than a copy of each negative would.
+
+    Args:
+        predictions: (batch, count, dim), for the masked frames.
+        vectors: Their quantised targets, in the same shape.
+        codes: The targets' codes, as (batch, count, codebooks).
+        negatives: (batch, count, negatives), as places among the masked frames.
+
+    Returns:
+        The cosines, and which negatives have the target's codes, as (batch, count, 1 + negatives).
     """
     own = torch.arange(negatives.size(1), device=negatives.device).expand(negatives.shape[:2])
     index = torch.cat([own[:, :, None], negatives], 2)
-    wide = torch.promote_types(guesses.dtype, torch.float32)
-    with torch.autocast(guesses.device.type, enabled=False):
-        guesses, vectors = (F.normalize(x.to(wide), dim=-1, eps=1e-8) for x in (guesses, vectors))
-        cosines = (guesses @ vectors.mT).gather(2, index)
+    wide = torch.promote_types(predictions.dtype, torch.float32)
+    with torch.autocast(predictions.device.type, enabled=False):
+        predictions, vectors = (
+            F.normalize(x.to(wide), dim=-1, eps=1e-8) for x in (predictions, vectors)
+        )
+        cosines = (predictions @ vectors.mT).gather(2, index)
     is_equal = (codes[:, :, None] == codes[:, None]).all(-1).gather(2, index)
     is_equal[:, :, 0] = False
     return cosines, is_equal
 
 
 def _feature_penalty(latents: Latents, counts: Tensor) -> Tensor:
-    """Each utterance's own mean square, once for each of its masked frames."""
+    """Return each utterance's mean square feature, counted once for each of its masked frames."""
     x = latents.convolved
     squares = x.to(torch.promote_types(x.dtype, torch.float32)).square().mean(-1)
     sums = squares.masked_fill(padding_mask(latents.lengths, x), 0).sum(1)
@@ -172,10 +210,10 @@ def _feature_penalty(latents: Latents, counts: Tensor) -> Tensor:
 
 
 def _masked_frames(cfg: ContrastiveConfig, frames: int, generator: torch.Generator) -> Tensor:
-    """Spans with distinct starts, which may overlap. Their number is rounded at random."""
+    """Draw spans with distinct starts, which may overlap. Their number is rounded at random."""
     span = min(cfg.mask_span, frames // 2)
     count = int(cfg.mask_probability * frames / span + float(torch.rand((), generator=generator)))
-    starts = torch.randperm(frames - span, generator=generator)[: max(_LEAST_SPANS, count)]
+    starts = torch.randperm(frames - span, generator=generator)[: max(_MIN_SPANS, count)]
     return (starts[:, None] + torch.arange(span)).unique()
 
 

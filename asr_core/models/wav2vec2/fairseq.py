@@ -22,7 +22,7 @@ from asr_core.checkpoint.format import (
 from asr_core.checkpoint.pickles import Unread
 from asr_core.errors import Refused
 from asr_core.models.wav2vec2.fairseq_settings import Settings, Unsupported, plain
-from asr_core.models.wav2vec2.fairseq_tensors import Saved, adam_state, our_name
+from asr_core.models.wav2vec2.fairseq_tensors import StoredTensor, convert_adam_state, our_name
 from asr_core.storage import files
 from asr_core.storage.lines import read_lines
 from asr_core.text import TextConfig
@@ -32,33 +32,44 @@ _WAV2VEC = re.compile(rb"feature_extractor\.conv_layers\.0\.0\.weight")
 _ANY_MODEL = re.compile(rb"optimizer_history|" + _WAV2VEC.pattern)
 _PICKLE_BYTES = 1 << 22
 _SPECIALS = ["<s>", "<pad>", "</s>", "<unk>"]  # the first is the blank
-_OUR_ORDER = [0, 1, 3, 2]
+_SPECIAL_ROWS = [0, 1, 3, 2]  # fairseq's rows for our first four tokens
 _PROJECTION = "wav2vec2.feature_projection.projection"
 
 
 def is_fairseq(path: Path, *, of_any_model: bool = False) -> bool:
-    """By the names at its start, so that a file which is cut short is known too."""
+    """Tell whether `path` is fairseq's checkpoint of this family, or with `of_any_model` of any.
+
+    It goes by the names at the file's start, so that one which is cut short is known too.
+    """
     with path.open("rb") as file:
         return bool((_ANY_MODEL if of_any_model else _WAV2VEC).search(file.read(_PICKLE_BYTES)))
 
 
 class FairseqFile(ImportedCheckpoint):
-    """`folder` is the file. Letters are put in the case of `text`, if that is given."""
+    """A checkpoint file of fairseq's, under our names and keys.
+
+    Args:
+        path: The file, which is then its `folder`.
+        text: The rules into whose case the letters are put, if they are given.
+        verify: Whether to check the whole file for damage first.
+    """
 
     toolkit = "fairseq"
 
     def __init__(self, path: Path, text: TextConfig | None = None, *, verify: bool = True) -> None:
         super().__init__(path)
-        self._text, self._saved = text, pickles.read_outline(path, verify=verify)
+        self._text = text
+        self._saved = pickles.read_outline(path, verify=verify)
         try:
             if not (isinstance(self._saved, dict) and isinstance(self._saved.get("model"), dict)):
                 raise Unsupported("no checkpoint of fairseq's")
             self._settings = Settings.of(self._saved.get("cfg") or self._saved.get("args"))
             self.description = self._settings.description()
-            self._theirs: dict[str, Unread] = {
+            self._stored_weights: dict[str, Unread] = {
                 our_name(name): each for name, each in self._saved["model"].items()
             }
-            self.state, self.options = self._state(), self._options()
+            self.state = self._read_state()
+            self.options = self._read_options()
             self.shapes(MODEL)
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise pickles.damaged(path, f"{type(error).__name__}: {error}") from error
@@ -86,10 +97,11 @@ class FairseqFile(ImportedCheckpoint):
                 "fine-tune it, or go on pretraining it with pretrain.py."
             )
 
-    def _state(self) -> dict[str, Any]:
-        """Its position in the data and its scores mean nothing here."""
+    def _read_state(self) -> dict[str, Any]:
+        """Return its progress. Its position in the data and its scores mean nothing here."""
         last = (self._saved.get("optimizer_history") or [{}])[-1]
-        extra, step = self._saved.get("extra_state") or {}, int(last.get("num_updates") or 0)
+        extra = self._saved.get("extra_state") or {}
+        step = int(last.get("num_updates") or 0)
         epoch = max(0, (extra.get("train_iterator") or {}).get("epoch", 1) - 1)
         meters = {"wall_seconds": float(extra.get("previous_training_time") or 0)}
         return {
@@ -101,7 +113,7 @@ class FairseqFile(ImportedCheckpoint):
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        """What its weights and its state depend on."""
+        """The settings that its weights and its optimizer state depend on."""
         audio = {"kind": "waveform", "normalize": "none"}
         return {
             "features": audio | {"sampling_rate": self.description["sampling_rate"]},
@@ -109,14 +121,18 @@ class FairseqFile(ImportedCheckpoint):
             "text": {},
         }
 
-    def _options(self) -> dict[str, Any]:
-        """How it was trained, under our keys."""
-        amsgrad = {"optim.amsgrad": self._group["amsgrad"]} if "amsgrad" in self._group else {}
-        return self._settings.as_ours() | amsgrad
+    def _read_options(self) -> dict[str, Any]:
+        """Return the settings that it was trained with, under our keys."""
+        amsgrad = (
+            {"optim.amsgrad": self._first_param_group["amsgrad"]}
+            if "amsgrad" in self._first_param_group
+            else {}
+        )
+        return self._settings.as_our_keys() | amsgrad
 
     @property
     def last_rate(self) -> float | None:
-        rate = self._group.get("lr")
+        rate = self._first_param_group.get("lr")
         return rate if isinstance(rate, float) else None
 
     @cached_property
@@ -147,39 +163,42 @@ class FairseqFile(ImportedCheckpoint):
             if not tensor.isfinite().all():
                 raise Refused(f"{self} is damaged: {key} is not finite. Take another file.")
             if key.startswith("ctc_output.") and tensor.dim():
-                tensor = tensor[[*_OUR_ORDER, *range(len(_OUR_ORDER), len(tensor))]]
+                tensor = tensor[[*_SPECIAL_ROWS, *range(len(_SPECIAL_ROWS), len(tensor))]]
             yield key, tensor
 
-    def _tensors(self, name: str) -> dict[str, Saved]:
+    def _tensors(self, name: str) -> dict[str, StoredTensor]:
         return self._weights if name == MODEL else self._moments
 
     @cached_property
-    def _weights(self) -> dict[str, Saved]:
-        config, weights = self.description["config"], dict[str, Saved](self._theirs)
+    def _weights(self) -> dict[str, StoredTensor]:
+        config = self.description["config"]
+        weights = dict[str, StoredTensor](self._stored_weights)
         if self._settings.is_fine_tuned or config["model_type"] != "wav2vec2":  # unused leftovers
             weights = {k: x for k, x in weights.items() if k.startswith(("wav2vec2.", "ctc_"))}
-        if (dim := config["hidden_size"]) == config["conv_dim"][-1]:  # fairseq then has none
+        dim = config["hidden_size"]
+        if dim == config["conv_dim"][-1]:  # fairseq then has no projection.
             weights.setdefault(f"{_PROJECTION}.weight", torch.eye(dim))
             weights.setdefault(f"{_PROJECTION}.bias", torch.zeros(dim))
         return weights
 
     @cached_property
-    def _moments(self) -> dict[str, Saved]:
-        if not (saved := self._saved.get("last_optimizer_state")):
+    def _moments(self) -> dict[str, StoredTensor]:
+        saved = self._saved.get("last_optimizer_state")
+        if not saved:
             return {}
         try:
-            return adam_state(saved, self._theirs)
+            return convert_adam_state(saved, self._stored_weights)
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             problem = f"The optimizer state in {self} cannot be used: {error}."
             raise Refused(f"{problem} {DROP_OPTIMIZER}") from error
 
     @property
-    def _group(self) -> dict[str, Any]:
+    def _first_param_group(self) -> dict[str, Any]:
         return ((self._saved.get("last_optimizer_state") or {}).get("param_groups") or [{}])[0]
 
     @cached_property
     def _symbols(self) -> list[str]:
-        """Older files lack them, and are published with a dictionary to put beside them."""
+        """Its dictionary. Older files lack one, and come with a file to put beside them."""
         inside = plain(self._saved.get("task_state") or {}).get("target_dictionary") or {}
         beside = self.folder.with_name(f"dict.{self._settings.task.get('labels') or 'ltr'}.txt")
         if not inside and not beside.is_file():

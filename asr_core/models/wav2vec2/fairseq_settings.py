@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 from asr_core.checkpoint.pickles import StandIn
 
-_KINDS = ("wav2vec2", "hubert", "wavlm")
+_ARCHITECTURES = ("wav2vec2", "hubert", "wavlm")
 _FINE_TUNED = ("wav2vec_ctc", "hubert_ctc")
 _TRAINING_SECTIONS = ("criterion", "optimizer", "lr_scheduler", "optimization")
 _INTERPOLATION = re.compile(r"\$\{([\w.]+)\}")
 _CONVOLUTIONS = "[(512, 10, 5)] + [(512, 3, 2)] * 4 + [(512, 2, 2)] * 2"
-_MOST_CONVOLUTIONS = 100
+_MAX_CONVOLUTIONS = 100
 # Each of these has layers that transformers lacks, unless it has this value.
-_ONLY = {
+_REQUIRED_VALUES = {
     "layer_type": "transformer",
     "quantize_input": False,
     "target_glu": False,
@@ -33,7 +33,7 @@ _SIZES = {
     "do_stable_layer_norm": ("layer_norm_first", False),
     "conv_bias": ("conv_bias", False),
 }
-_OURS = {
+_OUR_KEYS = {
     "optim.betas": "adam_betas",
     "optim.eps": "adam_eps",
     "optim.weight_decay": "weight_decay",
@@ -52,10 +52,12 @@ _OURS = {
 
 
 class Unsupported(Exception):
-    """The message completes "it is ..."."""
+    """A model that we cannot build. The message completes the words "it is ..."."""
 
 
 class Settings(NamedTuple):
+    """The sections of the settings in a checkpoint of fairseq's, as plain dicts."""
+
     name: str  # fairseq's for the architecture
     model: dict[str, Any]
     task: dict[str, Any]
@@ -63,7 +65,7 @@ class Settings(NamedTuple):
 
     @classmethod
     def of(cls, saved: Any) -> "Settings":
-        """`saved` is a flat `args`, or a `cfg` with sections, in any of their pickled forms."""
+        """Read `saved`: a flat `args` or a `cfg` with sections, in any of their pickled forms."""
         root = plain(saved)
         if not isinstance(root, dict):
             raise Unsupported("without the settings of its model")
@@ -72,19 +74,24 @@ class Settings(NamedTuple):
             return cls(root.get("arch") or ("wavlm" if is_wavlm else "unnamed"), root, root, root)
 
         def section(name: str) -> dict[str, Any]:
-            return {key: _resolved(x, root) for key, x in (root.get(name) or {}).items()}
+            return {key: _interpolate(x, root) for key, x in (root.get(name) or {}).items()}
 
         training = {key: x for name in _TRAINING_SECTIONS for key, x in section(name).items()}
-        model, schedule = section("model"), section("lr_scheduler").get("_name")
+        model = section("model")
+        schedule = section("lr_scheduler").get("_name")
         name = model.get("_name") or model.get("arch") or "unnamed"
         return cls(name, model, section("task"), training | {"lr_scheduler": schedule})
 
     @property
     def is_fine_tuned(self) -> bool:
+        """True if the model has a CTC head."""
         return self.name in _FINE_TUNED
 
     def description(self) -> dict[str, Any]:
-        """As `pretrained.json` has it. A fine-tuned model's own sizes are unused defaults."""
+        """Return the description for `pretrained.json`.
+
+        A fine-tuned model's own sizes are unused defaults, so those of its encoder are taken.
+        """
         encoder = Settings.of(self.model.get("w2v_args")) if self.is_fine_tuned else self
         return {
             "config": _architecture(encoder.name, encoder.model),
@@ -93,10 +100,10 @@ class Settings(NamedTuple):
             "variance_floor": 1e-5,
         }
 
-    def as_ours(self) -> dict[str, Any]:
-        """Those that we have keys for. They are only shown, so an odd one is passed over."""
+    def as_our_keys(self) -> dict[str, Any]:
+        """Return the settings that we have keys for. An odd one is skipped."""
         given = {key: _literal(x) for key, x in (self.model | self.training).items()}
-        found = {ours: given[theirs] for ours, theirs in _OURS.items() if theirs in given}
+        found = {ours: given[theirs] for ours, theirs in _OUR_KEYS.items() if theirs in given}
         lists = {
             "lr": ["optim.lr"],
             "loss_weights": ["loss.diversity_weight", "loss.feature_weight"],
@@ -113,9 +120,10 @@ class Settings(NamedTuple):
 
 
 def plain(value: Any) -> Any:
-    """With dicts, lists and values in place of namespaces and OmegaConf's containers and nodes."""
+    """Return `value` with dicts, lists and scalars in place of namespaces and OmegaConf's nodes."""
     if isinstance(value, StandIn):
-        if not isinstance(state := value.state, dict):
+        state = value.state
+        if not isinstance(state, dict):
             return value.arguments[0] if len(value.arguments) == 1 else None  # an enum's value
         return plain(state.get("_content", state.get("_val", state)))
     if isinstance(value, dict):
@@ -123,8 +131,9 @@ def plain(value: Any) -> Any:
     return [plain(each) for each in value] if isinstance(value, list | tuple) else value
 
 
-def _resolved(value: Any, root: dict[str, Any]) -> Any:
-    if not (isinstance(value, str) and (match := _INTERPOLATION.fullmatch(value))):
+def _interpolate(value: Any, root: dict[str, Any]) -> Any:
+    match = _INTERPOLATION.fullmatch(value) if isinstance(value, str) else None
+    if not match:
         return value
     found: Any = root
     for key in match[1].split("."):
@@ -140,15 +149,18 @@ def _literal(value: Any) -> Any:
 
 
 def _architecture(name: str, model: dict[str, Any]) -> dict[str, Any]:
-    if name not in _KINDS:
+    if name not in _ARCHITECTURES:
         raise Unsupported(f"a model of the architecture {name}")
     given = {key: x for key, x in model.items() if x is not None}
-    odd = [key for key, usual in _ONLY.items() if given.get(key, usual) != usual]
-    if (activation := given.get("activation_fn", "gelu")) not in _ACTIVATIONS:
-        odd.append("activation_fn")
-    if odd:
-        raise Unsupported(f"a {name} with {odd[0]}={given[odd[0]]}")
-    channels, kernels, strides = _convolutions(given.get("conv_feature_layers", _CONVOLUTIONS))
+    unsupported = [key for key, usual in _REQUIRED_VALUES.items() if given.get(key, usual) != usual]
+    activation = given.get("activation_fn", "gelu")
+    if activation not in _ACTIVATIONS:
+        unsupported.append("activation_fn")
+    if unsupported:
+        raise Unsupported(f"a {name} with {unsupported[0]}={given[unsupported[0]]}")
+    channels, kernels, strides = _parse_convolutions(
+        given.get("conv_feature_layers", _CONVOLUTIONS)
+    )
     config: dict[str, Any] = {"model_type": name, "hidden_act": _ACTIVATIONS[activation]}
     config |= {ours: given.get(*theirs) for ours, theirs in _SIZES.items()}
     norm = "layer" if given.get("extractor_mode") == "layer_norm" else "group"
@@ -164,8 +176,11 @@ def _architecture(name: str, model: dict[str, Any]) -> dict[str, Any]:
     return config | more | {"feat_extract_norm": norm}
 
 
-def _convolutions(expression: str) -> list[list[int]]:
-    """Channels, kernels and strides. fairseq evaluates this text; lists, + and * are enough."""
+def _parse_convolutions(expression: str) -> list[list[int]]:
+    """Return the channels, kernels and strides in `expression`, which fairseq would evaluate.
+
+    Lists, + and * are all that it needs, so no code is run.
+    """
 
     def value(node: ast.expr) -> Any:
         match node:
@@ -173,7 +188,7 @@ def _convolutions(expression: str) -> list[list[int]]:
                 return value(left) + value(right)
             case ast.BinOp(left, ast.Mult(), right):
                 count, layers = sorted(map(value, (left, right)), key=lambda x: type(x) is list)
-                if count * len(layers) <= _MOST_CONVOLUTIONS:
+                if count * len(layers) <= _MAX_CONVOLUTIONS:
                     return count * layers
         return ast.literal_eval(node)
 

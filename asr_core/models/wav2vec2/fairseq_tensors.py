@@ -9,7 +9,7 @@ from torch import Tensor
 
 from asr_core.checkpoint.pickles import Unread
 
-Saved = Unread | Tensor
+StoredTensor = Unread | Tensor
 _ENCODER = "w2v_encoder.w2v_model."  # in a fine-tuned model
 _LAYER = r"(encoder\.layers\.\d+)\."
 # The first that matches the start of a name counts.
@@ -30,7 +30,7 @@ _NAMES = {
     _LAYER + r"fc2\.": r"wav2vec2.\1.feed_forward.output_dense.",
     r"encoder\.": "wav2vec2.encoder.",
 }
-_WITHIN_NAMES = {
+_NAME_PARTS = {
     "weight_g": "parametrizations.weight.original0",
     "weight_v": "parametrizations.weight.original1",
     "relative_attention_bias": "rel_attn_embed",
@@ -40,29 +40,36 @@ _WITHIN_NAMES = {
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 
 
-def our_name(theirs: str) -> str:
-    """One that we have no place for stays as it is."""
-    name = ".".join(_WITHIN_NAMES.get(x, x) for x in theirs.removeprefix(_ENCODER).split("."))
-    for pattern, ours in _NAMES.items():
+def our_name(fairseq_name: str) -> str:
+    """Return our name for the tensor `fairseq_name`. One that we have no place for is unchanged."""
+    name = ".".join(_NAME_PARTS.get(x, x) for x in fairseq_name.removeprefix(_ENCODER).split("."))
+    for pattern, replacement in _NAMES.items():
         if match := re.match(pattern, name):
-            return match.expand(ours) + name[match.end() :]
+            return match.expand(replacement) + name[match.end() :]
     return name
 
 
-def adam_state(saved: dict[str, Any], weights: dict[str, Unread]) -> dict[str, Saved]:
-    """Under "<parameter>/<entry>". `weights` are in fairseq's order, which is not transformers'.
+def convert_adam_state(
+    saved: dict[str, Any], weights: dict[str, Unread]
+) -> dict[str, StoredTensor]:
+    """Return fairseq's optimizer state under our keys, "<parameter>/<entry>".
 
-    Raises `ValueError` unless it is Adam's state, of exactly these parameters.
+    Args:
+        saved: The optimizer's state dict.
+        weights: The model's tensors under our names, but in fairseq's order.
+
+    Raises:
+        ValueError: It is not Adam's state for exactly these parameters.
     """
-    found: dict[str, Saved] = {}
-    states = [
-        # Apex's fused Adam counts steps in the group.
-        state and {"step": group.get("step"), **state}
-        for group in saved["param_groups"]
-        for state in map(saved["state"].get, group["params"])
-    ]
+    converted: dict[str, StoredTensor] = {}
+    states: list[dict[str, Any]] = []
+    for group in saved["param_groups"]:
+        for index in group["params"]:
+            state = saved["state"].get(index)
+            # Apex's fused Adam counts steps in the group.
+            states.append({"step": group.get("step"), **state} if state else {})
     if len(states) == 1 and states[0]:
-        states = _unflattened(states[0], [each.shape for each in weights.values()])
+        states = _unflatten(states[0], [each.shape for each in weights.values()])
     if len(states) != len(weights):
         raise ValueError(f"it is of {len(states)} tensors, and the model has {len(weights)}")
     for name, state in zip(weights, states, strict=True):
@@ -71,18 +78,20 @@ def adam_state(saved: dict[str, Any], weights: dict[str, Unread]) -> dict[str, S
         if not {*_MOMENTS[:2]} <= state.keys() <= {"step", *_MOMENTS}:
             raise ValueError(f"it has {', '.join(state)}, and so is not plain Adam's")
         step = state["step"].read() if isinstance(state["step"], Unread) else state["step"]
-        found[f"{name}/step"] = torch.tensor(float(step))
-        found |= {f"{name}/{entry}": state[entry] for entry in _MOMENTS if entry in state}
-    return found
+        converted[f"{name}/step"] = torch.tensor(float(step))
+        converted |= {f"{name}/{entry}": state[entry] for entry in _MOMENTS if entry in state}
+    return converted
 
 
-def _unflattened(state: dict[str, Any], shapes: list[tuple[int, ...]]) -> list[dict[str, Any]]:
-    """fairseq's fp16 optimizer sees all parameters as one vector."""
+def _unflatten(state: dict[str, Any], shapes: list[tuple[int, ...]]) -> list[dict[str, Any]]:
+    """Split the state of fairseq's fp16 optimizer, which sees all parameters as one vector."""
     flat = {key: x for key, x in state.items() if key != "step" and isinstance(x, Unread)}
-    start, states = 0, []
+    start = 0
+    states = []
     for shape in shapes:
         states.append(state | {key: x.part(start, shape) for key, x in flat.items()})
         start += math.prod(shape)
-    if odd := [x.shape for x in flat.values() if x.shape != (start,)]:
-        raise ValueError(f"it has {math.prod(odd[0])} values, and the model has {start}")
+    for tensor in flat.values():
+        if tensor.shape != (start,):
+            raise ValueError(f"it has {math.prod(tensor.shape)} values, and the model has {start}")
     return states

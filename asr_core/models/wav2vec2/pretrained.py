@@ -15,8 +15,10 @@ from asr_core.checkpoint.format import CHECKSUMS, DESCRIPTION, MODEL, TOKENIZER,
 from asr_core.checkpoint.other_folders import transformers_folder
 from asr_core.checkpoint.store import open_checkpoint, warn_of_damage
 from asr_core.errors import Refused
+from asr_core.models import hub
 from asr_core.models.saved import being_built_for, saved_file
-from asr_core.models.wav2vec2 import hub, vocabulary
+from asr_core.models.wav2vec2 import vocabulary
+from asr_core.models.wav2vec2.description import CLASS_PREFIXES, describe
 from asr_core.models.wav2vec2.fairseq import FairseqFile
 from asr_core.system.oom import is_out_of_memory
 from asr_core.tokenizer import TextConfig, Tokenizer
@@ -27,6 +29,7 @@ ADAPTER = ".lora_"  # in the names of LoRA's tensors
 
 
 def require_transformers() -> None:
+    """Refuse to go on unless transformers is installed."""
     if importlib.util.find_spec("transformers") is None:
         raise Refused(
             "A pretrained model needs transformers. Run `pip install '.[wav2vec2]'` in a checkout "
@@ -35,7 +38,7 @@ def require_transformers() -> None:
 
 
 @dataclass
-class Source:
+class PretrainedSource:
     """An architecture, and where its weights are."""
 
     description: dict[str, Any]  # what a checkpoint keeps as DESCRIPTION
@@ -44,45 +47,59 @@ class Source:
     is_origin: bool = False  # if so, the trainer will take any head from it
 
     @property
-    def family(self) -> str:
-        """How the names of transformers' classes begin."""
-        return hub.FAMILIES[self.description["config"]["model_type"]]
+    def class_prefix(self) -> str:
+        """The start of the names of its classes in transformers, such as Hubert."""
+        return CLASS_PREFIXES[self.description["config"]["model_type"]]
 
     def config(self, **settings: Any) -> Any:
+        """Return its config for transformers, with these `settings` on top."""
         import transformers
 
         saved = {
             k: v for k, v in self.description["config"].items() if k != "gradient_checkpointing"
         }
         # Any mask_time_prob above 0 gives the model its vector for masked frames.
-        ours = {"mask_time_prob": 0.05, "vocab_size": saved.get("vocab_size") or 32}
+        overrides = {"mask_time_prob": 0.05, "vocab_size": saved.get("vocab_size") or 32}
         with self._refusing():
-            return getattr(transformers, f"{self.family}Config")(**saved | ours | settings)
+            return getattr(transformers, f"{self.class_prefix}Config")(
+                **saved | overrides | settings
+            )
 
     def build(self, head: str, config: Any) -> tuple[Any, set[str]]:
-        """transformers' class of that ending; and the names of its head that got no weights."""
+        """Build the model with its weights, where it has any.
+
+        Args:
+            head: The end of the name of the class in transformers, such as ForCTC.
+            config: What the method `config` has returned.
+
+        Returns:
+            The model, and the names of the tensors in its head that got no weights.
+        """
         import transformers
 
-        kind = getattr(transformers, self.family + head)
+        model_class = getattr(transformers, self.class_prefix + head)
         if self.name is None or torch.empty(0).is_meta:
-            return kind(config), set()
+            return model_class(config), set()
         model, missing = (
-            self._read(kind, config) if self.stored else hub.load(self.name, kind, config)
+            self._read(model_class, config)
+            if self.stored
+            else hub.load(self.name, model_class, config)
         )
         mask = f"{model.base_model_prefix}.masked_spec_embed"
         if mask in missing:  # dropped from some fine-tuned models
             nn.init.uniform_(model.base_model.masked_spec_embed)
-        if lost := sorted(x for x in missing - {mask} if x.startswith(model.base_model_prefix)):
+        lost = sorted(name for name in missing - {mask} if name.startswith(model.base_model_prefix))
+        if lost:
             raise Refused(
                 f"{self.name} lacks {len(lost)} of its weights, such as {lost[0]}. Restore it."
             )
         return model, missing - {mask}
 
-    def own_rows(self) -> list[int | None]:
-        """For each of our tokens its row in the model's own CTC head, if it has one."""
+    def head_rows(self) -> list[int | None]:
+        """Return each of our tokens' row in the model's own CTC head, or None if it has none."""
         if self.stored:
             return list(range(len(self.stored.pieces)))
-        return [row for _, row in vocabulary.read(self.name or "")]
+        return [row for _, row in vocabulary.read_tokens(self.name or "")]
 
     @contextmanager
     def _refusing(self) -> Iterator[None]:
@@ -94,7 +111,7 @@ class Source:
             cause = " ".join(str(error).split())[:300]
             raise Refused(f"{self.name} has settings that give no model: {cause}") from error
 
-    def _read(self, kind: Any, config: Any) -> tuple[Any, set[str]]:
+    def _read(self, model_class: Any, config: Any) -> tuple[Any, set[str]]:
         assert self.stored
         saved = self.stored.shapes(MODEL)
         if any(ADAPTER in name for name in saved):
@@ -104,46 +121,57 @@ class Source:
             )
         config.vocab_size = saved.get("ctc_output.bias", [config.vocab_size])[0]
         with self._refusing():
-            model = kind(config)
+            model = model_class(config)
         tensors = model.state_dict()
         for name, shape in saved.items():
-            target = tensors.get(their_name(name, model))
+            target = tensors.get(to_transformers_name(name, model))
             expected = None if target is None else tuple(target.shape)
             if shape != expected and not (name.startswith(HEADS) and expected is None):
                 raise Refused(
-                    f"{self.name} is not the {self.family} model that its settings describe: it "
-                    f"has {name} of shape {shape}, where that has {expected or 'no such tensor'}."
+                    f"{self.name} is not the {self.class_prefix} model that its settings "
+                    f"describe: it has {name} of shape {shape}, where that has "
+                    f"{expected or 'no such tensor'}."
                 )
-        names = {name: x for name in saved if (x := their_name(name, model)) in tensors}
+        names = {name: to_transformers_name(name, model) for name in saved}
+        names = {name: renamed for name, renamed in names.items() if renamed in tensors}
         self.stored.read_into(MODEL, {name: tensors[x] for name, x in names.items()})
         return model, tensors.keys() - names.values()
 
 
-def their_name(ours: str, model: Any) -> str:
-    """That of one of our tensors in transformers' `model`."""
-    return ours.replace(ENCODER, f"{model.base_model_prefix}.").replace("ctc_output.", "lm_head.")
+def to_transformers_name(name: str, model: Any) -> str:
+    """Return what our tensor `name` is called in transformers' `model`."""
+    return name.replace(ENCODER, f"{model.base_model_prefix}.").replace("ctc_output.", "lm_head.")
 
 
-def find(name: str) -> Source:
-    """The checkpoint that the model is being built for wins over `name`."""
+def find_source(name: str) -> PretrainedSource:
+    """Find what `name` stands for. A checkpoint that the model is being built for wins over it."""
     require_transformers()
-    if (origin := being_built_for()) and origin.is_file():
+    origin = being_built_for()
+    if origin and origin.is_file():
         file = FairseqFile(origin, verify=False)
-        return Source(file.description, str(origin), file, is_origin=True)
-    if saved := saved_file(DESCRIPTION):
-        return Source(json.loads(saved), is_origin=True)
-    if stored := _open_stored(name):
-        return Source(json.loads(stored.attachments[DESCRIPTION]), name, stored)
-    return Source(hub.describe(name), name)
+        return PretrainedSource(file.description, str(origin), file, is_origin=True)
+    saved = saved_file(DESCRIPTION)
+    if saved:
+        return PretrainedSource(json.loads(saved), is_origin=True)
+    stored = _open_stored(name)
+    if stored:
+        return PretrainedSource(json.loads(stored.attachments[DESCRIPTION]), name, stored)
+    return PretrainedSource(describe(name), name)
 
 
 def pretrained_tokenizer(name: str, text: TextConfig) -> Tokenizer:
-    """Return the tokenizer of the model's own head, in the case of `text` if it can be."""
-    if stored := _open_stored(name, text):
+    """Return the tokenizer of a pretrained model's own head.
+
+    Args:
+        name: What `model.pretrained` takes.
+        text: The text rules, into whose case the vocabulary is put if that loses no token.
+    """
+    stored = _open_stored(name, text)
+    if stored:
         if not stored.has(TOKENIZER):
-            raise vocabulary.no_head(name)
+            raise vocabulary.no_head_refusal(name)
         return stored.tokenizer
-    return vocabulary.tokenizer_of(name, text)
+    return vocabulary.build_tokenizer(name, text)
 
 
 def _open_stored(name: str, text: TextConfig | None = None) -> Checkpoint | None:

@@ -25,14 +25,17 @@ from asr_core.models.wav2vec2.backbone import WaveformModel
 
 log = logging.getLogger(__name__)
 _POSITION_GROUPS = 16
-_LEAST_FRAMES = 4  # two to mask, so that each has a negative, and two to hear
+_MIN_FRAMES = 4  # Two are masked, so that each has a negative, and two are their context.
 _SIZES = ("dim", "heads", "hidden_dim", "layers", "conv_channels", "position_kernel")
-_SIZES_OF_TARGETS = ("codebooks", "codes", "final_dim")
+_QUANTISER_SIZES = ("codebooks", "codes", "final_dim")
 
 
 @dataclass(kw_only=True)
 class PretrainingConfig:
-    """The sizes are those of wav2vec 2.0 base. A pretrained model or a checkpoint has its own."""
+    """The `model` settings of pretraining.
+
+    The default sizes are those of wav2vec 2.0 base. A pretrained model or a checkpoint has its own.
+    """
 
     pretrained: str | None = None
     dropout: float = 0.1  # 0 also turns layer drop off
@@ -53,7 +56,7 @@ class PretrainingConfig:
         require_choice("model.style", self.style, ("base", "large"))
         require_fraction("model", self, "dropout", "layer_drop")
         require_not_negative("model", self, "feature_grad_scale")
-        require_positive("model", self, *_SIZES, *_SIZES_OF_TARGETS)
+        require_positive("model", self, *_SIZES, *_QUANTISER_SIZES)
         dim = self.dim
         expected = f"a multiple of {_POSITION_GROUPS} and of model.heads={self.heads}"
         require(dim % self.heads == dim % _POSITION_GROUPS == 0, "model.dim", dim, expected)
@@ -61,11 +64,13 @@ class PretrainingConfig:
         require(self.final_dim % self.codebooks == 0, "model.final_dim", self.final_dim, expected)
 
     def build(self, vocab_size: int = 0) -> "PretrainingModel":
-        """For `start_training`, which gives the size of a vocabulary that is not needed here."""
+        """Build the model. `vocab_size` is unused, but `start_training` passes it."""
         return PretrainingModel(self)
 
 
 class Latents(NamedTuple):
+    """The outputs of the encoder at each of its stages."""
+
     convolved: Tensor  # (batch, frames, channels), before the layer norm
     targets: Tensor  # the same after it, and never masked
     hidden: Tensor  # (batch, frames, dim)
@@ -73,43 +78,51 @@ class Latents(NamedTuple):
 
 
 class Quantised(NamedTuple):
+    """The quantiser's choice for each frame."""
+
     vectors: Tensor  # (..., final_dim)
     codes: Tensor  # (..., codebooks): those that were chosen
     logits: Tensor  # (..., codebooks, codes), without the noise
 
 
 class PretrainingModel(WaveformModel):
-    """Its tensors have the names of transformers' `Wav2Vec2ForPreTraining`."""
+    """wav2vec 2.0 for the contrastive objective, from the `model` settings in `cfg`.
+
+    Its tensors have the names of transformers' `Wav2Vec2ForPreTraining`.
+    """
 
     has_ctc = False
 
     def __init__(self, cfg: PretrainingConfig) -> None:
-        source = _source(cfg)
-        if source.family != "Wav2Vec2":
+        source = _find_or_describe(cfg)
+        if source.class_prefix != "Wav2Vec2":
             raise Refused(
-                f"{source.family} has another objective, and can only be fine-tuned here."
+                f"{source.class_prefix} has another objective, and can only be fine-tuned here."
             )
         super().__init__(source.description)
         rates = dict.fromkeys(
             ("hidden_dropout", "attention_dropout", "feat_proj_dropout"), cfg.dropout
         )
         config = source.config(**rates, activation_dropout=0.0, layerdrop=0.0)
-        theirs, missing = source.build("ForPreTraining", config)
+        built, missing = source.build("ForPreTraining", config)
         if missing:
             log.warning(f"{source.name} has no quantiser, so that and its projections start fresh.")
-        self._adopt(theirs.wav2vec2, trains_convolutions=cfg.feature_grad_scale > 0)
-        self.quantizer, self.dropout = theirs.quantizer, Dropout(cfg.dropout)
-        self.project_q, self.project_hid = theirs.project_q, theirs.project_hid
+        self._set_encoder(built.wav2vec2, trains_convolutions=cfg.feature_grad_scale > 0)
+        self.quantizer = built.quantizer
+        self.dropout = Dropout(cfg.dropout)
+        self.project_q = built.project_q
+        self.project_hid = built.project_hid
         self.layer_drop = cfg.layer_drop if cfg.dropout else 0.0
         self._feature_grad_scale = cfg.feature_grad_scale
         self.train()
 
     @property
     def codebook_shape(self) -> tuple[int, int]:
+        """The number of codebooks, and of the codes in each."""
         return self.quantizer.num_groups, self.quantizer.num_vars
 
     def frames_needed(self, token_lengths: Tensor, repeats: Tensor) -> Tensor:
-        return torch.full_like(token_lengths, _LEAST_FRAMES)
+        return torch.full_like(token_lengths, _MIN_FRAMES)
 
     def forward(
         self,
@@ -118,25 +131,40 @@ class PretrainingModel(WaveformModel):
         masked: Tensor | None = None,
         skipped: Collection[int] = (),
     ) -> Latents:
-        """`masked` (batch, frames) are hidden from the transformer, whose `skipped` layers rest."""
-        convolved, frames = self._convolve(features, lengths), self.output_lengths(lengths)
+        """Encode a batch.
+
+        Args:
+            features: The samples, as (batch, time, 1).
+            lengths: The number of samples in each row.
+            masked: True for the (batch, frames) that are hidden from the transformer.
+            skipped: The transformer layers to drop.
+        """
+        convolved = self._run_convolutions(features, lengths)
+        frames = self.output_lengths(lengths)
         if convolved.requires_grad:
             convolved.register_hook(lambda gradient: gradient * self._feature_grad_scale)
         x, normalised = self.wav2vec2.feature_projection(convolved)
         if masked is not None:
             x = torch.where(masked[:, :, None], self.wav2vec2.masked_spec_embed.to(x.dtype), x)
         # transformers' own layer drop would draw anew for each micro-batch.
-        encoder, layers = self.wav2vec2.encoder, self.wav2vec2.encoder.layers
+        encoder = self.wav2vec2.encoder
+        layers = self.wav2vec2.encoder.layers
         encoder.layers = nn.ModuleList(each for n, each in enumerate(layers) if n not in skipped)
         try:
-            return Latents(convolved, normalised, self._attend(x, frames), frames)
+            return Latents(convolved, normalised, self._run_transformer(x, frames), frames)
         finally:
             encoder.layers = layers
 
     def quantise(self, targets: Tensor, noise: Tensor | None, temperature: float) -> Quantised:
-        """`targets` is (..., channels). With Gumbel `noise`, the choice passes a gradient on.
+        """Choose a code from each codebook.
 
-        transformers' own forward pass draws its noise itself, and its entropy can give NaN.
+        The forward pass of transformers is not used: it draws its own noise, and its entropy can
+        be NaN.
+
+        Args:
+            targets: The convolutional features, as (..., channels).
+            noise: Gumbel noise as (..., codebooks, codes), with which the choice has a gradient.
+            temperature: That of the Gumbel softmax.
         """
         logits = self.quantizer.weight_proj(self.dropout(targets)).unflatten(
             -1, self.codebook_shape
@@ -153,10 +181,10 @@ class PretrainingModel(WaveformModel):
         return Quantised(self.project_q(vectors), codes, logits)
 
 
-def _source(cfg: PretrainingConfig) -> pretrained.Source:
+def _find_or_describe(cfg: PretrainingConfig) -> pretrained.PretrainedSource:
     origin = being_built_for()
     if cfg.pretrained or saved_file(DESCRIPTION) or (origin and origin.is_file()):
-        return pretrained.find(cfg.pretrained or "")
+        return pretrained.find_source(cfg.pretrained or "")
     pretrained.require_transformers()
     is_large = cfg.style == "large"
     config: dict[str, Any] = {
@@ -176,4 +204,6 @@ def _source(cfg: PretrainingConfig) -> pretrained.Source:
         "codevector_dim": cfg.final_dim,
         "proj_codevector_dim": cfg.final_dim,
     }
-    return pretrained.Source({"config": config, "sampling_rate": 16_000, "normalize": is_large})
+    return pretrained.PretrainedSource(
+        {"config": config, "sampling_rate": 16_000, "normalize": is_large}
+    )

@@ -3,16 +3,16 @@
 from typing import Any
 
 from asr_core.errors import Refused
+from asr_core.models import hub
 from asr_core.models.vocabulary import SPECIAL_TOKEN, case_for, ordinary_symbols
-from asr_core.models.wav2vec2 import hub
 from asr_core.tokenizer import FIRST_PIECE, WORD_START, TextConfig, Tokenizer
 
 
-def read(name: str) -> list[tuple[str, int | None]]:
-    """Return our tokens in order, each with its row in the model's own CTC head, if it has one."""
+def read_tokens(name: str) -> list[tuple[str, int | None]]:
+    """Return our tokens in order, each with its row in the CTC head of `name` or else None."""
     rows = hub.read_json(name, "vocab.json")
     if not rows or not all(isinstance(row, int) for row in rows.values()):
-        raise no_head(name)
+        raise no_head_refusal(name)
     settings = hub.read_json(name, "tokenizer_config.json") or {}
 
     def special(role: str, default: str) -> str:
@@ -39,27 +39,34 @@ def read(name: str) -> list[tuple[str, int | None]]:
     return [(names.get(token, token), rows.get(token)) for token in first + rest]
 
 
-def no_head(name: str) -> Refused:
+def no_head_refusal(name: str) -> Refused:
+    """Return the refusal for the model `name`, which has no usable CTC head."""
     return Refused(
         f"{name} has no CTC head with one vocabulary of its own, so it gives no text. Fine-tune it "
         "with model.head=new."
     )
 
 
-def tokenizer_of(name: str, text: TextConfig) -> Tokenizer:
-    """Build the head's tokenizer, in the case of `text` if no token is lost by that."""
-    symbols = [symbol for symbol, _ in read(name)][FIRST_PIECE:]
+def build_tokenizer(name: str, text: TextConfig) -> Tokenizer:
+    """Build the tokenizer of the model `name`, in the case of `text` if that loses no token."""
+    symbols = [symbol for symbol, _ in read_tokens(name)][FIRST_PIECE:]
     recased = text.symbols_in_case(symbols)
     is_lossless = all(text.in_case(symbol) == symbol for symbol in ordinary_symbols(recased))
     config = hub.read_json(name, "config.json") or {}
-    leading_space = bool(config.get(hub.OWN_SETTINGS, {}).get("leading_space"))
+    leading_space = bool(config.get(hub.EXPORT_SETTINGS, {}).get("leading_space"))
     return Tokenizer.of_symbols(recased if is_lossless else symbols, leading_space=leading_space)
 
 
-def text_rules(name: str, config: dict[str, Any], tokenizer: Tokenizer) -> TextConfig:
-    """Return the rules that our export keeps in its `config`, or else the vocabulary's case."""
+def read_text_rules(name: str, config: dict[str, Any], tokenizer: Tokenizer) -> TextConfig:
+    """Return the text rules that our export has stored, or else those of the vocabulary's case.
+
+    Args:
+        name: The model's name, for messages.
+        config: Its config.json.
+        tokenizer: Its tokenizer.
+    """
     try:
-        text = TextConfig(**config.get(hub.OWN_SETTINGS, {}).get("text", {}))
+        text = TextConfig(**config.get(hub.EXPORT_SETTINGS, {}).get("text", {}))
     except TypeError as error:
         raise Refused(
             f"The text rules in the config.json of {name} are unknown: {error}."

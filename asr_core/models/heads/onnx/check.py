@@ -26,32 +26,45 @@ _PADDING = -23.03  # sherpa-onnx's
 def compare(
     paths: list[Path], model: nn.Module, features: FeatureConfig, online: Online | None
 ) -> dict[float, np.ndarray]:
-    """For each length, how each frame's probabilities differ: half the sum, so at most 1.
+    """Measure how the probabilities of ONNX graphs differ from those of their model.
 
-    The graphs get padded batches, a chunk at a time if `online`; torch gets each recording whole.
+    The graphs get padded batches, and torch gets each recording alone and whole.
+
+    Args:
+        paths: The one graph of a CTC model, or a transducer's encoder, decoder and joiner.
+        model: The model that they were made from.
+        features: Its features.
+        online: The streaming encoder, if the graph takes a chunk at a time.
+
+    Returns:
+        For each length in seconds, each frame's total variation distance, which is at most 1.
     """
     encoder, *head = map(Graph, paths)
-    own, plain = build_extractor(features), build_extractor(replace(features, normalize="none"))
-    gaps = {}
+    normalizing = build_extractor(features)
+    plain = build_extractor(replace(features, normalize="none"))
+    errors = {}
     for batch in _BATCHES:
-        sounds = [plain(_babble(seconds, features.sampling_rate)) for seconds in batch]
+        sounds = [plain(_synthetic_speech(seconds, features.sampling_rate)) for seconds in batch]
         rows = [x[: plain.shape(seconds)[0]] for x, seconds in zip(sounds, batch, strict=True)]
         x = pad_sequence(rows, batch_first=True, padding_value=_PADDING)
-        inputs = x[:, :, 0] if features.kind == "waveform" else x, torch.tensor([*map(len, rows)])
-        outputs = _in_chunks(encoder, online, *inputs) if online else encoder(*inputs)
+        if features.kind == "waveform":
+            x = x[:, :, 0]
+        inputs = x, torch.tensor([len(row) for row in rows])
+        outputs = _run_in_chunks(encoder, online, *inputs) if online else encoder(*inputs)
         for seconds, row, found, frames in zip(batch, rows, *outputs, strict=True):
-            wanted = model(own.normalize(row)[None], torch.tensor([len(row)]))
+            wanted = model(normalizing.normalize(row)[None], torch.tensor([len(row)]))
             if frames != wanted.lengths[0] and not online:
                 raise ValueError(f"{seconds:g} s give {frames} frames, not {wanted.lengths[0]}")
             if frames:
-                theirs, ours = _probabilities(found[:frames], head, wanted, model)
-                gaps[seconds] = ((theirs - ours).abs().sum(1) / 2).nan_to_num(1.0).numpy()
-    return gaps
+                of_graphs, of_torch = _probabilities(found[:frames], head, wanted, model)
+                errors[seconds] = ((of_graphs - of_torch).abs().sum(1) / 2).nan_to_num(1.0).numpy()
+    return errors
 
 
-def _in_chunks(encoder: Graph, online: Online, x: Tensor, lengths: Tensor) -> list[Tensor]:
-    """An unfinished last chunk is left out, as in sherpa-onnx."""
-    caches, stride = online.empty_caches(len(x)), SUBSAMPLING * online.chunks.size
+def _run_in_chunks(encoder: Graph, online: Online, x: Tensor, lengths: Tensor) -> list[Tensor]:
+    """Stream `x` through the graph. An unfinished last chunk is left out, as in sherpa-onnx."""
+    caches = online.empty_caches(len(x))
+    stride = SUBSAMPLING * online.chunks.size
     found = [torch.zeros(len(x), 0, online.joiner.output.in_features)]
     for start in range(0, x.size(1) - online.features + 1, stride):
         chunk = x[:, start : start + online.features]
@@ -63,19 +76,22 @@ def _in_chunks(encoder: Graph, online: Online, x: Tensor, lengths: Tensor) -> li
 def _probabilities(
     found: Tensor, graphs: list[Graph], wanted: Encoding, model: nn.Module
 ) -> tuple[Tensor, Tensor]:
-    """The graphs' and torch's. A transducer's are those after one made-up token for each frame."""
-    if not (head := transducer_of(model)):
+    """Return the graphs' and torch's. A transducer's follow one made-up token for each frame."""
+    head = transducer_of(model)
+    if head is None:
         return found.exp(), wanted.log_probs[0, : len(found)].exp()
     tokens = torch.arange(1, len(found)) * 7 % head.joiner.output.out_features
-    (contexts,), (decoder, joiner) = head.decoder.contexts(tokens[None]), graphs
+    (contexts,) = head.decoder.contexts(tokens[None])
+    (decoder, joiner) = graphs
     frames = head.joiner.from_encoder(wanted.hidden[0, : len(found)])
-    ours = head.joiner(frames, head.predict(contexts))
-    return joiner(found, *decoder(contexts))[0].softmax(1), ours.softmax(1)
+    of_torch = head.joiner(frames, head.predict(contexts))
+    return joiner(found, *decoder(contexts))[0].softmax(1), of_torch.softmax(1)
 
 
-def _babble(seconds: float, rate: int) -> Samples:
-    """Syllables of a voice with a gliding pitch, in faint noise."""
-    random, times = np.random.default_rng(0), np.arange(round(seconds * rate)) / rate
+def _synthetic_speech(seconds: float, rate: int) -> Samples:
+    """Return syllables of a voice with a gliding pitch, in faint noise."""
+    random = np.random.default_rng(0)
+    times = np.arange(round(seconds * rate)) / rate
 
     def wandering(per_second: float) -> np.ndarray:
         knots = random.random(2 + int(per_second * seconds))

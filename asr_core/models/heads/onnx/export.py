@@ -15,25 +15,37 @@ from asr_core.layers.subsampling import SUBSAMPLING
 from asr_core.layers.transducer import transducer_of
 from asr_core.models import lora
 from asr_core.models.heads.onnx.check import compare
-from asr_core.models.heads.onnx.graphs import explained, quantize, refusal, write_graph
+from asr_core.models.heads.onnx.graphs import (
+    export_refusal,
+    quantize,
+    refusing_on_error,
+    write_graph,
+)
 from asr_core.models.heads.onnx.modules import Decoder, Offline, Online
 from asr_core.models.heads.streaming import check_streams
 from asr_core.models.interfaces import ExportRequest
 from asr_core.storage import files
 
 # Rounding alone can move one frame of a large model by 0.005, so it is the mean that tells.
-_MOST_MEAN, _MOST_IN_A_FRAME, _MOST_IN_INT8 = 1e-3, 0.05, 0.25
+_MAX_MEAN_ERROR = 1e-3
+_MAX_FRAME_ERROR = 0.05
+_MAX_INT8_ERROR = 0.25
 
 
 def write_onnx(model: nn.Module, request: ExportRequest) -> str:
-    """Write the graphs of `model`. Return what loads them, and what their check has found."""
+    """Write the graphs of `model` that `request` asks for, and check them against torch.
+
+    Returns:
+        What loads them, and by how much they differ from torch.
+    """
     tokenizer = request.require_tokenizer()
     extractor = request.extractor
     features = extractor.config
     folder = request.folder
     chunk_ms = request.chunk_ms
     lora.merge_adapters(model)
-    head, online = transducer_of(model), None
+    head = transducer_of(model)
+    online = None
     if not (head or model.has_ctc):
         raise Refused("This model has no CTC output or transducer, and the ONNX export needs one.")
     if not isinstance(extractor, BuiltInExtractor):
@@ -49,7 +61,7 @@ def write_onnx(model: nn.Module, request: ExportRequest) -> str:
         chunks = chunking_of(model).of(chunk_ms)
         check_streams(model, extractor, chunks)
         choose_chunks(model, chunk_ms)
-        with explained("its caches are not those of a conformer"):
+        with refusing_on_error("its caches are not those of a conformer"):
             online = Online(model, head, features.num_bins, chunks)
         _write_online(paths[0], online, features)
     else:
@@ -57,22 +69,23 @@ def write_onnx(model: nn.Module, request: ExportRequest) -> str:
     if head:
         _write_head(*paths[1:], head=head)
         scored = zip(tokenizer.pieces, tokenizer.scores, strict=True)
-        files.write_text(folder / "bpe.vocab", "".join(f"{x}\t{y:g}\n" for x, y in scored))
+        vocabulary = "".join(f"{piece}\t{score:g}\n" for piece, score in scored)
+        files.write_text(folder / "bpe.vocab", vocabulary)
     lines = (f"{piece} {token}\n" for token, piece in enumerate(tokenizer.pieces))
     files.write_text(folder / "tokens.txt", "".join(lines))
 
-    with explained("the ONNX graph fails"):
-        found = _judge(compare(paths, model, features, online))
+    with refusing_on_error("the ONNX graph fails"):
+        summary = _require_agreement(compare(paths, model, features, online))
     if request.int8:
-        mean = _mean(compare(list(map(quantize, paths)), model, features, online))
-        if mean > _MOST_IN_INT8:
+        mean = _mean_error(compare(list(map(quantize, paths)), model, features, online))
+        if mean > _MAX_INT8_ERROR:
             raise Refused(f"In int8 the probabilities are off by {mean:.2g}. Export without it.")
-        found += f" Those of {'*' if head else 'model'}.int8.onnx differ by {mean:.1g}."
-    return f"{_loader_for(model, features, chunk_ms)}. {found}"
+        summary += f" Those of {'*' if head else 'model'}.int8.onnx differ by {mean:.1g}."
+    return f"{_describe_loader(model, features, chunk_ms)}. {summary}"
 
 
-def _loader_for(model: nn.Module, features: FeatureConfig, chunk_ms: int | None) -> str:
-    """What runs the graphs."""
+def _describe_loader(model: nn.Module, features: FeatureConfig, chunk_ms: int | None) -> str:
+    """Name the call that runs the graphs."""
     if features.kind == "waveform":
         return f"ONNX Runtime, with samples at {features.sampling_rate} Hz"
     kind = "OnlineRecognizer" if chunk_ms else "OfflineRecognizer"
@@ -81,21 +94,23 @@ def _loader_for(model: nn.Module, features: FeatureConfig, chunk_ms: int | None)
     return f"sherpa-onnx's {method}({settings})"
 
 
-def _judge(gaps: dict[float, np.ndarray]) -> str:
-    for seconds, gap in gaps.items():
-        if gap.mean() > _MOST_MEAN or gap.max() > _MOST_IN_A_FRAME:
-            raise refusal(f"at {seconds:g} s the graph's probabilities are off by {gap.max():.2g}")
+def _require_agreement(errors: dict[float, np.ndarray]) -> str:
+    for seconds, error in errors.items():
+        if error.mean() > _MAX_MEAN_ERROR or error.max() > _MAX_FRAME_ERROR:
+            raise export_refusal(
+                f"at {seconds:g} s the graph's probabilities are off by {error.max():.2g}"
+            )
     return (
-        f"From {min(gaps):g} to {max(gaps):g} s, its probabilities differ from torch's by "
-        f"{_mean(gaps):.1g} on average."
+        f"From {min(errors):g} to {max(errors):g} s, its probabilities differ from torch's by "
+        f"{_mean_error(errors):.1g} on average."
     )
 
 
-def _mean(gaps: dict[float, np.ndarray]) -> float:
-    return float(np.concatenate([*gaps.values()]).mean())
+def _mean_error(errors: dict[float, np.ndarray]) -> float:
+    return float(np.concatenate([*errors.values()]).mean())
 
 
-def _about(features: FeatureConfig) -> dict[str, object]:
+def _feature_metadata(features: FeatureConfig) -> dict[str, object]:
     bins = build_extractor(features).shape(1)[1]
     return {"kind": features.kind, "sample_rate": features.sampling_rate, "feature_dim": bins}
 
@@ -104,14 +119,17 @@ def _write_offline(path: Path, model: nn.Module, features: FeatureConfig) -> Non
     time, bins = build_extractor(features).shape(2.03)
     x = torch.randn(2, time) if features.kind == "waveform" else torch.randn(2, time, bins)
     inputs = {"x": (x, [0, 1]), "x_lens": (torch.tensor([time, time // 2]), [0])}
-    outputs, about = ["log_probs", "log_probs_len"], _about(features)
+    outputs = ["log_probs", "log_probs_len"]
+    metadata = _feature_metadata(features)
     if transducer_of(model):
-        outputs, about["model_type"] = ["encoder_out", "encoder_out_lens"], "conformer"
-    write_graph(path, Offline(model, features), inputs, outputs, about)
+        outputs = ["encoder_out", "encoder_out_lens"]
+        metadata["model_type"] = "conformer"
+    write_graph(path, Offline(model, features), inputs, outputs, metadata)
 
 
 def _write_online(path: Path, online: Online, features: FeatureConfig) -> None:
-    batch, stride = 3, SUBSAMPLING * online.chunks.size
+    batch = 3
+    stride = SUBSAMPLING * online.chunks.size
     attention, convolution = online.empty_caches(batch)
     inputs = {
         "x": (torch.randn(batch, online.features, features.num_bins), [0]),
@@ -119,7 +137,7 @@ def _write_online(path: Path, online: Online, features: FeatureConfig) -> None:
         "cnn_cache": (convolution, [2]),
         "processed_lens": (stride * torch.arange(batch), [0]),
     }
-    about = _about(features) | {
+    metadata = _feature_metadata(features) | {
         "model_type": "conformer",
         "num_encoder_layers": online.layers,
         "T": online.features,
@@ -129,13 +147,14 @@ def _write_online(path: Path, online: Online, features: FeatureConfig) -> None:
         "cnn_module_kernel": online.reach + 1,
         "pad_length": online.features - stride,
     }
-    write_graph(path, online, inputs, ["encoder_out", "new_attn_cache", "new_cnn_cache"], about)
+    write_graph(path, online, inputs, ["encoder_out", "new_attn_cache", "new_cnn_cache"], metadata)
 
 
 def _write_head(decoder: Path, joiner: Path, *, head: Transducer) -> None:
-    (vocab_size, dim), context = head.joiner.output.weight.shape, head.decoder.context
+    (vocab_size, dim) = head.joiner.output.weight.shape
+    context = head.decoder.context
     inputs = {"y": (torch.tensor([head.decoder.start] * 3), [0])}
-    about = {"vocab_size": vocab_size, "context_size": context}
-    write_graph(decoder, Decoder(head), inputs, ["decoder_out"], about)
+    metadata = {"vocab_size": vocab_size, "context_size": context}
+    write_graph(decoder, Decoder(head), inputs, ["decoder_out"], metadata)
     inputs = {name: (torch.randn(3, dim), [0]) for name in ("encoder_out", "decoder_out")}
     write_graph(joiner, head.joiner, inputs, ["logit"], {"joiner_dim": dim})

@@ -19,7 +19,7 @@ from asr_core.system.oom import is_out_of_memory
 # A runtime refuses a file with higher stamps than it knows, and torch's defaults rise with torch.
 OPSET = 18  # the lowest that torch's exporter writes without converting
 IR_VERSION = 8  # the one that came with that opset
-_MOST_BYTES = 1900 << 20  # one file holds 2 GiB; a larger model has its weights beside it
+_MAX_FILE_BYTES = 1900 << 20  # one file holds 2 GiB; a larger model has its weights beside it
 
 
 def write_graph(
@@ -27,12 +27,21 @@ def write_graph(
     module: nn.Module,
     inputs: Mapping[str, tuple[Tensor, Sequence[int]]],
     outputs: Sequence[str],
-    about: Mapping[str, object],
+    metadata: Mapping[str, object],
 ) -> None:
-    """Each input has an example and its free axes, where a size of 1 would pass for a constant."""
-    is_large = sum(each.nbytes for each in module.parameters()) > _MOST_BYTES
+    """Export a module as an ONNX graph.
+
+    Args:
+        path: The file to write.
+        module: The module.
+        inputs: For each input's name, an example and its axes of free size. Those must not be 1 in
+            the example, or they pass for constants.
+        outputs: The names of the outputs.
+        metadata: What sherpa-onnx reads from the graph.
+    """
+    is_large = sum(each.nbytes for each in module.parameters()) > _MAX_FILE_BYTES
     free = torch.export.Dim.DYNAMIC
-    with explained("it cannot be written as ONNX"), _quiet():
+    with refusing_on_error("it cannot be written as ONNX"), _quiet():
         with portable.switched_on(), torch.no_grad():
             program: Any = torch.onnx.export(
                 module.eval(),
@@ -45,14 +54,14 @@ def write_graph(
                 verbose=False,
             )
         program.model.ir_version = IR_VERSION
-        program.model.metadata_props.update({key: str(value) for key, value in about.items()})
+        program.model.metadata_props.update({key: str(value) for key, value in metadata.items()})
         program.model.doc_string = f"From asr-core {__version__}"
         _remove_annotations(program.model.graph)
         program.save(path, external_data=is_large)
 
 
 def _remove_annotations(graph: Any) -> None:
-    """The exporter's notes need IR version 10, and its stack traces name the user's paths."""
+    """Drop the exporter's notes, which need IR version 10 and name the user's paths."""
     nodes = list(graph.all_nodes())
     outputs = [value for node in nodes for value in node.outputs]
     for part in (graph, *nodes, *outputs, *graph.inputs, *graph.initializers.values()):
@@ -60,13 +69,14 @@ def _remove_annotations(graph: Any) -> None:
 
 
 class Graph:
-    """Takes its inputs by position, as sherpa-onnx gives them."""
+    """A graph in ONNX Runtime, which takes its inputs by position, as sherpa-onnx gives them."""
 
     def __init__(self, path: Path) -> None:
         import onnxruntime
 
         options = onnxruntime.SessionOptions()
-        options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
+        options.log_severity_level = 4
+        options.intra_op_num_threads = torch.get_num_threads()
         self._session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
@@ -76,7 +86,7 @@ class Graph:
 
 
 def quantize(path: Path) -> Path:
-    """Write a graph in int8 beside it."""
+    """Write the graph at `path` again with int8 weights, and return the path of that."""
     import onnx
     from onnxruntime.quantization import QuantType, quantize_dynamic
 
@@ -100,7 +110,7 @@ def quantize(path: Path) -> Path:
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """The exporter warns of much that concerns no model of ours. The check is what counts."""
+    """Silence the exporter, which warns of much that concerns no model of ours."""
     before = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
@@ -112,18 +122,20 @@ def _quiet() -> Iterator[None]:
 
 
 @contextmanager
-def explained(problem: str) -> Iterator[None]:
+def refusing_on_error(problem: str) -> Iterator[None]:
+    """Turn an error of the exporter or the runtime into a refusal that names the `problem`."""
     try:
         yield
     except Exception as error:  # the exporter and the runtime raise all kinds
         if isinstance(error, OSError) or is_out_of_memory(error):
             raise
         cause = error.__cause__ or error
-        said = str(cause).strip().partition("\n")[0][:300]
-        raise refusal(f"{problem} ({type(cause).__name__}: {said})") from error
+        first_line = str(cause).strip().partition("\n")[0][:300]
+        raise export_refusal(f"{problem} ({type(cause).__name__}: {first_line})") from error
 
 
-def refusal(problem: str) -> Refused:
+def export_refusal(problem: str) -> Refused:
+    """Return the refusal for a model that cannot be exported because of `problem`."""
     return Refused(
         f"This model cannot be carried over: {problem}. Its forward pass must not branch on "
         "lengths or values, or loop over them. Nothing has been written."

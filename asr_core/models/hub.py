@@ -14,10 +14,8 @@ import torch
 from asr_core.errors import Refused
 from asr_core.storage import files
 
-FAMILIES = {"wav2vec2": "Wav2Vec2", "hubert": "Hubert", "wavlm": "WavLM"}
-OWN_SETTINGS = "asr_core"  # the key in config.json for the settings that only our exports have
-_HIGHEST_RATE = 192_000
-_ANSWER_SECONDS = 10
+EXPORT_SETTINGS = "asr_core"  # the key in config.json for the settings that only our exports have
+_TIMEOUT_SECONDS = 10
 _PREPROCESSOR = "preprocessor_config.json"
 _MODEL_FILES = ("*config.json", "vocab.json", "model*.safetensors", "pytorch_model*.bin")
 
@@ -26,37 +24,8 @@ class Unreachable(Refused):
     """A file is not in the cache, and the hub cannot be asked whether the model has it."""
 
 
-def describe(name: str) -> dict[str, Any]:
-    """Return the architecture, and the audio that it takes."""
-    config = read_json(name, "config.json")
-    if config is None:
-        raise Refused(
-            f"{name} has no config.json. Name a folder that save_pretrained has "
-            "written, a run of ours, or a model on the hub such as facebook/wav2vec2-base."
-        )
-    if config.get("model_type") not in FAMILIES or config.get("add_adapter"):
-        kind = "one with an adapter" if config.get("add_adapter") else config.get("model_type")
-        raise Refused(
-            f"{name} must be a wav2vec 2.0, XLSR, HuBERT or WavLM model, such as "
-            f"facebook/wav2vec2-base. It is: {kind or 'of no model_type'}."
-        )
-    audio = _audio_settings(name)
-    # A key that the file leaves out has the default of transformers' feature extractor.
-    rate = audio.get("sampling_rate", 16_000)
-    normalize = audio.get("do_normalize", True)
-    if rate not in range(1, _HIGHEST_RATE + 1) or normalize not in (True, False):
-        raise Refused(
-            f"{name} has sampling_rate={rate!r} and do_normalize={normalize!r} in "
-            "its preprocessor's file. They must be a rate in Hz, and true or false without quotes."
-        )
-    description = {"config": config, "sampling_rate": int(rate), "normalize": bool(normalize)}
-    if floor := config.get(OWN_SETTINGS, {}).get("variance_floor"):
-        description["variance_floor"] = floor
-    return description
-
-
 def require_model(name: str) -> None:
-    """Refuse a name that is no path here, unless the hub or its cache has such a model."""
+    """Refuse a `name` that is no path here, unless the hub or its cache has such a model."""
     no_path = f"There is no file or folder {Path(name).absolute()}"
     if importlib.util.find_spec("transformers") is None:
         raise Refused(
@@ -65,13 +34,13 @@ def require_model(name: str) -> None:
         )
     import huggingface_hub
 
-    _quieten_requests()
+    _silence_request_logs()
     try:
         if isinstance(huggingface_hub.try_to_load_from_cache(name, "config.json"), str):
             return
         # This asks once. A download would try again for half a minute if there is no network.
         url = huggingface_hub.hf_hub_url(name, "config.json")
-        huggingface_hub.get_hf_file_metadata(url, timeout=_ANSWER_SECONDS)
+        huggingface_hub.get_hf_file_metadata(url, timeout=_TIMEOUT_SECONDS)
     except Exception as error:  # the hub's HTTP client has errors of its own
         raise Refused(
             f"{no_path}, and neither the Hugging Face hub nor its cache gives a model of that "
@@ -80,38 +49,47 @@ def require_model(name: str) -> None:
 
 
 def digest(name: str) -> str:
-    """Identify a folder's model by the contents of its files, and one on the hub by its commit."""
-    folder = Path(_location(name))
+    """Identify the model `name`: in a folder by its files' contents, on the hub by its commit."""
+    folder = Path(_expand_user(name))
     if folder.is_dir():
         paths = sorted(path for pattern in _MODEL_FILES for path in folder.glob(pattern))
         with _loading(name):
             parts = [f"{path.name} {files.sha256(path)}" for path in paths]
     else:
         with _loading(name):
-            config = _find(name, "config.json")
+            config = _find_file(name, "config.json")
         parts = [name, config.parent.name if config else ""]  # the cache has a folder per commit
     return hashlib.sha256(ascii(parts).encode()).hexdigest()
 
 
-def load(name: str, kind: Any, config: Any) -> tuple[Any, set[str]]:
-    """Return the model, and the names of the tensors that its files lack."""
+def load(name: str, model_class: Any, config: Any) -> tuple[Any, set[str]]:
+    """Load a model in float32.
+
+    Args:
+        name: A folder, or a name on the hub.
+        model_class: The class of transformers to load it as.
+        config: The transformers config to build it with.
+
+    Returns:
+        The model, and the names of the tensors that its files lack.
+    """
     with _loading(name):
         try:
-            model, report = kind.from_pretrained(
-                _location(name), config=config, dtype=torch.float32, output_loading_info=True
+            model, report = model_class.from_pretrained(
+                _expand_user(name), config=config, dtype=torch.float32, output_loading_info=True
             )
         except OSError:
             # Without the hub, transformers blames the model. These calls name the true cause.
-            if _find(name, "model.safetensors") is None:
-                _find(name, "pytorch_model.bin")
+            if _find_file(name, "model.safetensors") is None:
+                _find_file(name, "pytorch_model.bin")
             raise
     return model, set(report["missing_keys"])
 
 
 def read_json(name: str, file: str) -> dict[str, Any] | None:
-    """Return one of the model's JSON files, or None if the model is known to have no such file."""
+    """Return the JSON `file` of the model `name`, or None if it is known to have no such file."""
     with _loading(name):
-        path = _find(name, file)
+        path = _find_file(name, file)
         if path is None:
             return None
         content = path.read_bytes()
@@ -124,8 +102,11 @@ def read_json(name: str, file: str) -> dict[str, Any] | None:
     return settings
 
 
-def _audio_settings(name: str) -> dict[str, Any]:
-    """Read the feature extractor's settings, which a processor saves inside its own file."""
+def read_audio_settings(name: str) -> dict[str, Any]:
+    """Return the feature extractor's settings of the model `name`.
+
+    A processor saves them inside its own file, and a bare extractor in a file of their own.
+    """
     unreachable = None
     for file in (_PREPROCESSOR, "processor_config.json"):
         try:
@@ -144,12 +125,12 @@ def _audio_settings(name: str) -> dict[str, Any]:
     )
 
 
-def _find(name: str, file: str) -> Path | None:
+def _find_file(name: str, file: str) -> Path | None:
     """Return the file's place in the folder or the cache, or None if the model has no such file."""
     import huggingface_hub
     from huggingface_hub import errors
 
-    folder = Path(_location(name))
+    folder = Path(_expand_user(name))
     if folder.is_dir():
         path = folder / file
         return path if path.is_symlink() or path.exists() else None
@@ -182,7 +163,7 @@ def _loading(name: str) -> Iterator[None]:
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
-    _quieten_requests()
+    _silence_request_logs()
     try:
         yield
     except (OSError, ValueError, SafetensorError) as error:
@@ -195,7 +176,7 @@ def _loading(name: str) -> Iterator[None]:
         logging.set_verbosity(verbosity)
 
 
-def _quieten_requests() -> None:
+def _silence_request_logs() -> None:
     for client in ("httpx", "httpx2"):  # these log a line for each request
         getLogger(client).setLevel("WARNING")
 
@@ -204,5 +185,5 @@ def _one_line(error: BaseException) -> str:
     return " ".join(str(error).split())[:300]
 
 
-def _location(name: str) -> str:
+def _expand_user(name: str) -> str:
     return str(Path(name).expanduser()) if name.startswith("~") else name
