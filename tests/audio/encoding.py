@@ -8,10 +8,18 @@ import av
 import numpy as np
 from scipy.signal import correlate, lfilter, resample_poly
 
+# These make the slow encoders several times quicker. The files are as valid as any others.
+FAST_OPTIONS = {
+    "aac": {"aac_coder": "fast"},
+    "libopus": {"compression_level": 0},
+    "libmp3lame": {"compression_level": 9},
+}
+
 
 def speech(seconds, rate=16_000, seed=0):
-    """A voice of changing pitch and loudness, no stretch of which is like another."""
-    random, count = np.random.default_rng(seed), round(seconds * 16_000)
+    """Return a voice of changing pitch and loudness, no stretch of which is like another."""
+    random = np.random.default_rng(seed)
+    count = round(seconds * 16_000)
     knots = np.arange(0, count + 1600, 1600)
     pitch, level = (
         np.interp(np.arange(count), knots, random.uniform(*limits, len(knots)))
@@ -26,7 +34,7 @@ def speech(seconds, rate=16_000, seed=0):
 
 
 class Pipe(io.RawIOBase):
-    """What is written to it cannot be gone back to, so headers stay as they were at first."""
+    """A file that cannot seek, so that headers stay as they were first written."""
 
     def __init__(self):
         self.content = bytearray()
@@ -40,22 +48,33 @@ class Pipe(io.RawIOBase):
 
 
 def encode(
-    audio, rate, container, codec, layout=None, *, seekable=True, options=None, video=False, **own
+    audio,
+    rate,
+    container,
+    codec,
+    layout=None,
+    *,
+    seekable=True,
+    options=None,
+    video=False,
+    **codec_options,
 ):
-    """The bytes of a file with `audio`, which is (time,) or (channels, time)."""
+    """Return the bytes of a file with `audio`, which is (time,) or (channels, time)."""
     audio = np.ascontiguousarray(np.atleast_2d(audio), np.float32)
     layout = layout or ("mono", "stereo")[len(audio) - 1]
     file = io.BytesIO() if seekable else Pipe()
     with av.open(file, "w", container, container_options=options) as output:
-        own = {"strict": "experimental"} | {key: str(value) for key, value in own.items()}
+        codec_options = {"strict": "experimental"} | FAST_OPTIONS.get(codec, {}) | codec_options
+        codec_options = {key: str(value) for key, value in codec_options.items()}
         picture = output.add_stream("mpeg4", 5, width=32, height=32) if video else None
-        stream = output.add_stream(codec, rate, own, layout=layout)
-        if "b" in own:
-            stream.bit_rate = int(own["b"])
+        stream = output.add_stream(codec, rate, codec_options, layout=layout)
+        if "b" in codec_options:
+            stream.bit_rate = int(codec_options["b"])
         for number, start in enumerate(range(0, audio.shape[1], rate // 5)):
             piece = np.ascontiguousarray(audio[:, start : start + rate // 5])
             frame = av.AudioFrame.from_ndarray(piece, "fltp", layout)
-            frame.rate, frame.pts = rate, start
+            frame.rate = rate
+            frame.pts = start
             output.mux(stream.encode(frame))
             if picture:
                 shade = np.full((32, 32, 3), number % 256, np.uint8)
@@ -67,6 +86,7 @@ def encode(
 
 @cache
 def encoders():
+    """Return PyAV's audio encoders by name."""
     found = {}
     for name in sorted(av.codecs_available):
         with suppress(ValueError):
@@ -76,8 +96,9 @@ def encoders():
 
 
 def lag_and_likeness(found, expected):
-    """By how many samples `found` is late, and its correlation with `expected` there."""
+    """Return by how many samples `found` is late, and its correlation with `expected` there."""
     lag = int(correlate(found, expected, method="fft").argmax()) - len(expected) + 1
-    found, expected = found[max(0, lag) :], expected[max(0, -lag) :]
+    found = found[max(0, lag) :]
+    expected = expected[max(0, -lag) :]
     count = min(len(found), len(expected))
     return lag, np.corrcoef(found[:count], expected[:count])[0, 1]

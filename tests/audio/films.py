@@ -8,7 +8,7 @@ import numpy as np
 
 from asr_core import audio
 from asr_core.audio import live
-from tests.audio.encoding import Pipe, lag_and_likeness
+from tests.audio.encoding import FAST_OPTIONS, Pipe, lag_and_likeness
 
 RATE = 16_000
 SOUND_CODECS = {"webm": "libopus", "ogg": "libopus", "mpeg": "mp2"}
@@ -37,7 +37,8 @@ def film(
         packets = [] if picture is None else _picture_packets(output, picture, start)
         for _ in range(tracks):
             codec = codec or SOUND_CODECS.get(container, "aac")
-            stream = output.add_stream(codec, RATE, {"aac_coder": "fast"}, layout="mono")
+            fast = {key: str(value) for key, value in FAST_OPTIONS.get(codec, {}).items()}
+            stream = output.add_stream(codec, RATE, fast, layout="mono")
             frame = av.AudioFrame.from_ndarray(samples[None], "fltp", "mono")
             frame.rate = RATE
             frame.pts = 0

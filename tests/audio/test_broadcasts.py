@@ -46,7 +46,7 @@ def test_the_sound_is_followed_through_a_change_and_back(tmp_path, change):
     assert_whole(from_pipe(content))
 
 
-def test_a_track_that_appears_after_the_file_has_been_probed(tmp_path):
+def test_a_track_that_appears_after_the_file_has_been_probed_is_read(tmp_path):
     long = np.tile(FIRST, 30)
     options = {"codec": "mp2"}
     content = (
@@ -59,14 +59,14 @@ def test_a_track_that_appears_after_the_file_has_been_probed(tmp_path):
     assert time_of(found, MIDDLE, 1) == pytest.approx(62, abs=0.1)
 
 
-def test_a_broadcast_that_begins_without_sound(tmp_path):
+def test_a_broadcast_that_begins_without_sound_keeps_its_times(tmp_path):
     mute = film(FIRST, "mpegts", start=1, tracks=0, picture=frames_until(80))
     content = mute + film(LAST, "mpegts", start=81, picture=frames_until(2))
     for found in (from_file(tmp_path, content)[0], from_pipe(content)):
         assert time_of(found[80 * RATE :], LAST, 1) == pytest.approx(1, abs=0.01)
 
 
-def test_blu_rays_packets_a_start_within_a_packet_and_a_hole(tmp_path):
+def test_blu_rays_packets_a_start_within_a_packet_and_a_hole_are_read(tmp_path):
     first, middle, last = broadcast(mpegts_start_pid=0x200)
     content = first + middle + bytes(188 * 1000) + last
     assert_whole(from_file(tmp_path, content[100:])[0])

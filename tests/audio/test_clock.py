@@ -1,6 +1,7 @@
 """Times are on the player's clock, whatever a container's sound track lacks."""
 
 import io
+import json
 import re
 from collections import deque
 
@@ -14,6 +15,7 @@ from asr_core import audio
 from asr_core.audio import libsndfile, live, marking
 from asr_core.audio.clock import Clock, Timing
 from asr_core.audio.edits import Edit, decoded_sample, edited_blocks, edited_stretch, edits_for
+from asr_core.audio.header import Index
 from asr_core.inference import Recognizer
 from tests.audio.encoding import speech
 from tests.audio.films import (
@@ -225,11 +227,11 @@ def test_any_stretch_and_any_blocks_agree_with_the_whole(steps, first, count, bl
     expected = []
     edits = []
     sample = 0
-    for kept, size in steps:
-        expected += track[0, sample : sample + kept].tolist()
-        edits.append(Edit(sample + kept, size, len(expected)))
+    for unedited, size in steps:
+        expected += track[0, sample : sample + unedited].tolist()
+        edits.append(Edit(sample + unedited, size, len(expected)))
         expected += [0] * size
-        sample += kept + max(0, -size)
+        sample += unedited + max(0, -size)
     expected += track[0, sample:].tolist()
     blocks = np.split(track, range(block, 200, block), axis=1)
     assert np.concatenate(list(edited_blocks(blocks, deque(edits))), 1)[0].tolist() == expected
@@ -260,6 +262,20 @@ def test_a_tables_times_give_the_samples_that_transcription_has_there(
         start = manifest.cut(row).start
         expected = stretch(whole, start, spans[start])
         np.testing.assert_allclose(samples_of(manifest, row), expected, atol=1e-3)
+
+
+def test_a_route_keeps_the_layout_that_prepared_sets_store():
+    points = np.array([[n * RATE, 10 * n, 100 * n, 7 * n, n] for n in range(5)])
+    index = Index([(0, 500)], [0], points, [Edit(sample=5, size=2, time=5)])
+    route = audio.Header(5 * RATE, RATE, 1, index).route(3 * RATE + 9, 1)
+    assert json.loads(json.dumps(route)) == {
+        "parts": [[0, 500]],
+        "sample": 0,
+        "marks": [[2 * RATE, 20, 200, 14, 2], [3 * RATE, 30, 300, 21, 3]],
+        "edits": [[5, 2, 5]],
+    }
+    point = route["marks"][1]
+    assert (point.number, point.position, point.time, point.checksum) == (30, 300, 21, 3)
 
 
 def test_a_clip_that_a_timestamp_has_stretched_is_left_out_alone(tmp_path):

@@ -34,6 +34,8 @@ BARE |= {"vidc"}
 NO_SPEECH = {"anull", "comfortnoise"}
 # FFmpeg's own round trip is broken: FLV has no flag for the byte order, and this AIFF no rate.
 BROKEN = {("flv", "pcm_s16be"), ("aiff", "adpcm_ima_ws")}
+# FFmpeg plays back nothing that it writes in this container, and is slow to find that out.
+NEVER_PLAYS = "asf_stream"
 cached_speech = cache(speech)
 
 
@@ -58,11 +60,14 @@ def shapes(container, codec):
         return [(8000, "mono"), (8000, "stereo")]
     if container == "flv" and codec != "aac":  # its writer aborts the process on others
         return [(8000 if "law" in codec else 22_050, "mono")]
-    return list(product(encoders()[codec].audio_rates or RATES, LAYOUTS))
+    rates = encoders()[codec].audio_rates or RATES
+    if container == "smjpeg":  # its header has 16 bits for the rate, and a higher one wraps round
+        rates = [rate for rate in rates if rate < 1 << 16]
+    return list(product(rates, LAYOUTS))
 
 
-def written(folder, container, codec, rate, layout, seekable):
-    """None if PyAV cannot write it, or FFmpeg does not play what it has written."""
+def write_playable(folder, container, codec, rate, layout, seekable):
+    """Return the file's path, or None if PyAV cannot write it or FFmpeg does not play it."""
     samples = np.tile(cached_speech(SECONDS, rate), (av.AudioLayout(layout).nb_channels, 1))
     options = None
     if not seekable and container in ("mp4", "mov", "ipod", "3gp", "3g2", "psp", "f4v"):
@@ -76,8 +81,8 @@ def written(folder, container, codec, rate, layout, seekable):
             played = [(frame.samples, frame.rate) for frame in file.decode(audio=0)]
     except (av.FFmpegError, ValueError, OSError, IndexError):
         return None
-    is_whole = sum(count / its_rate for count, its_rate in played) > SECONDS - 0.1
-    return path if is_whole or container in IMPLIED else None
+    is_complete = sum(count / its_rate for count, its_rate in played) > SECONDS - 0.1
+    return path if is_complete or container in IMPLIED else None
 
 
 def check(path, draw, about):
@@ -94,12 +99,10 @@ def check(path, draw, about):
     whole = read(0, header.frames)
     assert whole.shape == (header.channels, header.frames), about
     lag, likeness = lag_and_likeness(audio.mono(whole), cached_speech(SECONDS, header.rate))
-    most_lag = max(0, header.seconds - SECONDS) + 0.04
-    assert likeness > 0.7 and -0.04 <= lag / header.rate <= most_lag, (about, lag, likeness)
-    first, count = (
-        draw.randrange(header.frames * 2 // 3, header.frames * 4 // 5),
-        header.frames // 5,
-    )
+    max_lag = max(0, header.seconds - SECONDS) + 0.04
+    assert likeness > 0.7 and -0.04 <= lag / header.rate <= max_lag, (about, lag, likeness)
+    first = draw.randrange(header.frames * 2 // 3, header.frames * 4 // 5)
+    count = header.frames // 5
     error = read(first, count) - whole[:, first : first + count]
     tolerance = 2e-3  # some codecs add random noise, or forget a wrong start only slowly
     assert np.square(error).sum() <= tolerance * np.square(whole[:, first:][:, :count]).sum(), about
@@ -112,25 +115,30 @@ def _every_recording_is_long(monkeypatch):
     monkeypatch.setattr(marking, "LONG_SECONDS", 0.5)
 
 
-def both_ways(folder, container, codec, draw):
-    """As a file and as a stream, at a drawn rate and layout, or else at any that PyAV takes."""
+def check_file_and_stream(folder, container, codec, draw):
+    """Check a drawn rate and layout, or else any that PyAV takes, and yield what was checked."""
     possible = shapes(container, codec)
     plain = [(rate, layout) for rate, layout in possible if layout in LAYOUTS[:2]]
     for seekable in (True, False):
         for shape in [draw.choice(possible), *plain[:2], *plain[-4:]]:
-            if path := written(folder, container, codec, *shape, seekable):
-                check(path, draw, about := (container, codec, *shape, seekable))
+            if path := write_playable(folder, container, codec, *shape, seekable):
+                about = (container, codec, *shape, seekable)
+                check(path, draw, about)
                 yield about
                 break
 
 
 def test_every_container_every_codec_every_rate_and_every_layout(tmp_path):
-    draw, done, containers, codecs = random.Random(0), [], set(), set()
+    draw = random.Random(0)
+    done = []
+    containers = set()
+    codecs = set()
     for container, codec in draw.sample(pairs(), len(pairs())):
-        if container not in containers or codec not in codecs:
-            for about in both_ways(tmp_path, container, codec, draw):
+        if container != NEVER_PLAYS and (container not in containers or codec not in codecs):
+            for about in check_file_and_stream(tmp_path, container, codec, draw):
                 done.append(about)
-                containers.add(container), codecs.add(codec)
+                containers.add(container)
+                codecs.add(codec)
     assert len(containers) > 55 and containers >= {"mp4", "webm", "ogg", "mp3", "3gp", "wav"}
     assert len(codecs) > 55 and codecs >= {"aac", "libopus", "libmp3lame", "pcm_mulaw", "g722"}
     assert {about[2] for about in done} >= set(RATES) and {x[3] for x in done} == set(LAYOUTS)
@@ -140,19 +148,20 @@ def test_every_container_every_codec_every_rate_and_every_layout(tmp_path):
 @pytest.mark.long
 def test_every_codec_in_every_container(tmp_path):
     draw = random.Random(1)
-    assert sum(1 for pair in pairs() for _ in both_ways(tmp_path, *pair, draw)) > 600
+    assert sum(1 for pair in pairs() for _ in check_file_and_stream(tmp_path, *pair, draw)) > 600
 
 
 @pytest.mark.long
 def test_every_codec_at_every_rate_in_every_layout(tmp_path):
-    draw, count = random.Random(0), 0
+    draw = random.Random(0)
+    count = 0
     for codec in sorted({codec for _, codec in pairs()}):
         containers = [container for container, each in pairs() if each == codec]
         for shape in product(encoders()[codec].audio_rates or RATES, LAYOUTS):
             for container in draw.sample(containers, min(3, len(containers))):
                 seekable = draw.random() < 0.5
                 if shape in shapes(container, codec) and (
-                    path := written(tmp_path, container, codec, *shape, seekable)
+                    path := write_playable(tmp_path, container, codec, *shape, seekable)
                 ):
                     check(path, draw, (container, codec, *shape, seekable))
                     count += 1

@@ -22,7 +22,8 @@ from tests.corpora.support import prepared, samples_of, table_of
 from tests.support import ENVIRONMENT, audio_of
 from tests.warm import run_warm
 
-FIRST, SECOND = speech(3.0), speech(1.4, seed=1)
+FIRST = speech(3.0)
+SECOND = speech(1.4, seed=1)
 KINDS = {
     "mp3": ("mp3", "libmp3lame"),
     "wav": ("wav", "pcm_s16le"),
@@ -43,8 +44,8 @@ def as_kind(suffix, samples, rate=16_000, **options):
     return as_ogg(samples) if suffix == "ogg" else encode(samples, rate, *KINDS[suffix], **options)
 
 
-def heard(folder, name, content, **columns):
-    """What training gets of the file, at 16 kHz."""
+def training_samples(folder, name, content, **columns):
+    """Write the file, and return what training gets of it, at 16 kHz."""
     (folder / name).write_bytes(content)
     return samples_of(prepared(table_of(folder, {"path": name, "text": "A", **columns})))
 
@@ -55,36 +56,41 @@ def assert_alike(found, expected):
 
 
 def untagged_mp3():
-    """Its first frames are the largest, so a length that is guessed from them is far too short."""
+    """Return an MP3 whose first frames are the largest, so a guessed length is far too short."""
     bare = {"options": {"write_xing": "0", "id3v2_version": "0"}}
     parts = (FIRST[:8000], 160_000), (speech(7.35, seed=2), 16_000)
     return b"".join(as_kind("mp3", samples, b=rate, **bare) for samples, rate in parts)
 
 
 def test_an_mp3_without_a_tag_is_as_long_as_it_decodes(tmp_path):
-    assert len(heard(tmp_path, "talk.mp3", untagged_mp3())) / 16_000 == pytest.approx(8.0, abs=0.1)
+    content = untagged_mp3()
+    assert len(training_samples(tmp_path, "talk.mp3", content)) / 16_000 == pytest.approx(
+        8.0, abs=0.1
+    )
     claimed = soundfile.info(tmp_path / "talk.mp3").duration
     assert claimed < 3
     # Also where a tool has copied that claim into the manifest.
-    again = heard(tmp_path, "talk.mp3", untagged_mp3(), start=0, duration=claimed)
+    again = training_samples(tmp_path, "talk.mp3", content, start=0, duration=claimed)
     assert len(again) / 16_000 == pytest.approx(8.0, abs=0.1)
 
 
 @pytest.mark.parametrize("suffix", [*KINDS, "ogg"])
 def test_joined_files_are_read_to_their_end(tmp_path, suffix):
     content = as_kind(suffix, FIRST) + as_kind(suffix, SECOND)
-    found = heard(tmp_path, f"joined.{suffix}", content)
+    found = training_samples(tmp_path, f"joined.{suffix}", content)
     assert 4.4 <= len(found) / 16_000 <= 4.6
     lag, likeness = lag_and_likeness(found, SECOND)
     assert 3.0 <= lag / 16_000 <= 3.2 and likeness > 0.9
-    late = heard(tmp_path, f"joined.{suffix}", content, start=2.5, end=4)
+    late = training_samples(tmp_path, f"joined.{suffix}", content, start=2.5, end=4)
     assert np.allclose(late[100:-100], found[40_100:63_900], atol=2e-3)
 
 
 @pytest.mark.parametrize("suffix", ["mp3", "wav"])
 def test_joined_files_may_differ_in_rate_and_channels(tmp_path, suffix):
     other = np.tile(speech(1.4, 44_100, seed=1), (2, 1))
-    found = heard(tmp_path, f"a.{suffix}", as_kind(suffix, FIRST) + as_kind(suffix, other, 44_100))
+    found = training_samples(
+        tmp_path, f"a.{suffix}", as_kind(suffix, FIRST) + as_kind(suffix, other, 44_100)
+    )
     assert 4.35 <= len(found) / 16_000 <= 4.6 and lag_and_likeness(found, SECOND)[1] > 0.9
 
 
@@ -99,44 +105,47 @@ def test_joined_files_may_differ_in_rate_and_channels(tmp_path, suffix):
         ("misnamed.wav", "ipod", "aac", {}),
     ],
 )
-def test_phones_browsers_and_videos(tmp_path, name, container, codec, options):
-    found = heard(tmp_path, name, encode(SECOND, 16_000, container, codec, **options))
+def test_recordings_of_phones_browsers_and_videos_are_read(
+    tmp_path, name, container, codec, options
+):
+    found = training_samples(tmp_path, name, encode(SECOND, 16_000, container, codec, **options))
     lag, likeness = lag_and_likeness(found, SECOND)
     assert len(found) / 16_000 == pytest.approx(1.4, abs=0.1) and abs(lag) < 30 and likeness > 0.9
 
 
-def test_a_telephone_codec_in_which_libsndfile_cannot_seek(tmp_path):
+def test_a_segment_is_found_in_a_codec_in_which_libsndfile_cannot_seek(tmp_path):
     soundfile.write(file := io.BytesIO(), speech(3.0, 8000), 8000, "GSM610", format="WAV")
-    found = heard(tmp_path, "call.wav", file.getvalue(), start=1.5, end=2.5)
+    found = training_samples(tmp_path, "call.wav", file.getvalue(), start=1.5, end=2.5)
     lag, likeness = lag_and_likeness(found, FIRST[24_000:40_000])
     assert len(found) == 16_000 and abs(lag) < 3 and likeness > 0.9
 
 
 def test_the_pauses_of_an_amr_file_keep_their_length(tmp_path):
-    voice, comfort_noise, no_data = (
-        b"\x04" + b"\x55" * 12,
-        b"\x44" + bytes(5),
-        b"\x7c",
-    )  # 20 ms each
-    found = heard(
+    # Each of these frames lasts 20 ms.
+    voice = b"\x04" + b"\x55" * 12
+    comfort_noise = b"\x44" + bytes(5)
+    no_data = b"\x7c"
+    found = training_samples(
         tmp_path, "call.amr", b"#!AMR\n" + voice * 25 + comfort_noise + no_data * 49 + voice * 25
     )
     assert len(found) == 32_000 and found[24_100:].any() and not found[8100:23_900].any()
 
 
 @pytest.mark.parametrize("written_samples", [0, 4000])
-def test_a_wav_file_that_was_never_closed(tmp_path, written_samples):
+def test_a_wav_file_that_was_never_closed_is_read_to_its_end(tmp_path, written_samples):
     samples = (SECOND[:12_800] * 32768).astype("<i2")
     with wave.open(file := io.BytesIO(), "wb") as recorder:
         recorder.setparams((1, 2, 16_000, 0, "NONE", ""))
         recorder.writeframes(samples[:written_samples].tobytes())
-    found = heard(tmp_path, "take.wav", file.getvalue() + samples[written_samples:].tobytes())
+    found = training_samples(
+        tmp_path, "take.wav", file.getvalue() + samples[written_samples:].tobytes()
+    )
     assert np.array_equal(found, samples / 32768)
 
 
 @pytest.mark.parametrize("rest", [b"ID3\x03" + b"\x7f" * 5000, bytes(5000)])
 def test_a_tag_or_padding_after_a_wav_file_is_no_audio(tmp_path, rest):
-    assert len(heard(tmp_path, "a.wav", as_kind("wav", SECOND) + rest)) == len(SECOND)
+    assert len(training_samples(tmp_path, "a.wav", as_kind("wav", SECOND) + rest)) == len(SECOND)
 
 
 @pytest.mark.parametrize("suffix", ["wav", "flac", "mp3", "webm"])
@@ -154,30 +163,34 @@ def test_half_a_file_serves_the_segments_that_it_has_and_is_counted(tmp_path, su
 @pytest.mark.parametrize("suffix", ["wav", "flac", "ogg", "opus", "mp3"])
 def test_what_libsndfile_reads_rightly_has_its_very_samples(tmp_path, suffix):
     stereo = np.stack([FIRST, 0.5 * FIRST]) if suffix != "ogg" else FIRST
-    found = heard(tmp_path, f"a.{suffix}", as_kind(suffix, stereo))
+    content = as_kind(suffix, stereo)
+    found = training_samples(tmp_path, f"a.{suffix}", content)
     with soundfile.SoundFile(tmp_path / f"a.{suffix}") as file:
         expected = file.read(dtype="float32", always_2d=True)
     assert np.array_equal(found, expected.mean(axis=1))
-    part = heard(tmp_path, f"a.{suffix}", as_kind(suffix, stereo), start=2, end=2.5)
+    part = training_samples(tmp_path, f"a.{suffix}", content, start=2, end=2.5)
     assert np.allclose(part, found[32_000:40_000], atol=1e-3 if suffix == "opus" else 1e-5)
 
 
 @pytest.mark.parametrize("suffix", ["mp3", "m4a", "webm", "aac"])
 def test_a_segment_costs_its_own_length_and_starts_at_its_sample(tmp_path, monkeypatch, suffix):
     monkeypatch.setattr(marking, "LONG_SECONDS", 5)
-    name, rate = f"long.{suffix}", 48_000 if suffix == "webm" else 16_000
+    name = f"long.{suffix}"
+    rate = 48_000 if suffix == "webm" else 16_000
     options = {"seekable": suffix != "webm"} | ({"aac_pns": 0} if "aac" in KINDS[suffix] else {})
     (tmp_path / name).write_bytes(as_kind(suffix, speech(20, rate), rate, b=24_000, **options))
     with av.open(str(tmp_path / name)) as file:
         whole = np.concatenate([frame.to_ndarray()[0] for frame in file.decode(audio=0)])
-    decoded, decode = [], ffmpeg.Decoder.decode
+    decoded = []
+    decode = ffmpeg.Decoder.decode
     monkeypatch.setattr(ffmpeg.Decoder, "decode", lambda *x: decoded.append(1) or decode(*x))
     starts = np.random.default_rng(0).uniform(0, 19, 200).round(3)
     rows = ({"path": name, "text": "A", "start": start, "duration": 1} for start in starts)
     manifest = prepared(table_of(tmp_path, *rows))
     once = len(decoded)  # by all threads together
     for row in range(0, len(manifest), 8):
-        cut, decoded[:] = manifest.cut(row), []
+        cut = manifest.cut(row)
+        decoded.clear()
         first = round(cut.start * rate)
         assert_alike(cut.load_audio()[0], whole[first : first + rate])
         assert 1 / 25 < len(decoded) / once < 2.1 / 20
@@ -199,15 +212,18 @@ def test_a_segment_costs_its_own_length_and_starts_at_its_sample(tmp_path, monke
 def test_a_late_segment_reads_no_more_of_the_file_than_an_early_one(
     tmp_path, monkeypatch, container, codec, seekable
 ):
-    quick = {"compression_level": 0} if codec == "libopus" else {"aac_coder": "fast"}
-    content = encode(np.tile(FIRST, 40), 16_000, container, codec, seekable=seekable, **quick)
+    content = encode(np.tile(FIRST, 40), 16_000, container, codec, seekable=seekable)
     (tmp_path / "long").write_bytes(content)
-    header, counted, at = audio.survey(source := audio.Source(tmp_path / "long")), [], Window.at
+    source = audio.Source(tmp_path / "long")
+    header = audio.survey(source)
+    counted = []
+    at = Window.at
     monkeypatch.setattr(Window, "at", lambda *x: counted.append(len(got := at(*x))) or got)
 
     def cost(second):
         counted.clear()
-        route = header.route(first := second * header.rate, header.rate)
+        first = second * header.rate
+        route = header.route(first, header.rate)
         assert audio.read(source, route, *header[1:3], first, header.rate).shape[1] == header.rate
         return sum(counted)
 
@@ -219,8 +235,11 @@ import pathlib, resource, sys, psutil
 from asr_core.data import Manifest
 from asr_core.system.oom import is_out_of_memory
 
-manifest, lifted = Manifest(pathlib.Path(sys.argv[1])), resource.getrlimit(resource.RLIMIT_DATA)
-cuts, outcomes, ballast = [manifest.cut(row) for row in range(len(manifest))], set(), []
+manifest = Manifest(pathlib.Path(sys.argv[1]))
+lifted = resource.getrlimit(resource.RLIMIT_DATA)
+cuts = [manifest.cut(row) for row in range(len(manifest))]
+outcomes = set()
+ballast = []
 expected = [cut.load_audio().tobytes() for cut in cuts]
 used = psutil.Process().memory_info().data
 resource.setrlimit(resource.RLIMIT_DATA, (used + (24 << 20), lifted[1]))
@@ -260,9 +279,11 @@ def test_a_playlist_opens_no_other_file(tmp_path):
 
 @pytest.mark.parametrize("suffix", KINDS)
 def test_damage_anywhere_gives_samples_or_a_reason(tmp_path, suffix):
-    content, random = as_kind(suffix, SECOND), np.random.default_rng(0)
+    content = as_kind(suffix, SECOND)
+    random = np.random.default_rng(0)
     for _ in range(12):
-        damaged, start = bytearray(content), int(len(content) * random.random() ** 3)
+        damaged = bytearray(content)
+        start = int(len(content) * random.random() ** 3)
         damaged[start : start + 8] = random.bytes(8)
         (path := tmp_path / f"a.{suffix}").write_bytes(damaged)
         if isinstance(header := audio.survey(audio.Source(path)), audio.Header):
@@ -273,7 +294,7 @@ def test_damage_anywhere_gives_samples_or_a_reason(tmp_path, suffix):
 
 
 def test_channels_of_opposite_polarity_do_not_cancel(tmp_path):
-    found = heard(tmp_path, "stereo.flac", as_kind("flac", np.stack([SECOND, -SECOND])))
+    found = training_samples(tmp_path, "stereo.flac", as_kind("flac", np.stack([SECOND, -SECOND])))
     assert np.allclose(found, SECOND, atol=1e-4)
 
 
@@ -303,8 +324,10 @@ def test_noise_may_be_of_any_format(tmp_path):
 
 
 def test_transcription_reads_the_same_also_from_a_pipe(trained, beeps, tmp_path):
-    clean, recognizer = audio_of(beeps, "2-1-0004"), Recognizer(trained.exp_dir)
-    samples, expected = soundfile.read(clean, dtype="float32")[0], recognizer.transcribe(clean)
+    clean = audio_of(beeps, "2-1-0004")
+    recognizer = Recognizer(trained.exp_dir)
+    samples = soundfile.read(clean, dtype="float32")[0]
+    expected = recognizer.transcribe(clean)
     assert expected
     header = as_kind("wav", samples[:1])[:-2]
     contents = {

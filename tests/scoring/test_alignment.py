@@ -15,19 +15,24 @@ WORDS = st.sampled_from(["A", "B", "C", "***"])
 
 
 @given(st.lists(WORDS, min_size=1, max_size=10), st.lists(WORDS, max_size=10))
-def test_costs_agree_with_an_independent_library(said, heard):
-    ours = score([Transcript("id", " ".join(said), " ".join(heard))])
-    theirs = kaldialign.edit_distance(said, heard, sclite_mode=True)
-    assert 3 * ours.errors + ours.substitutions == 3 * theirs["total"] + theirs["sub"]
-    assert ours.insertions - ours.deletions == len(heard) - len(said)
-    assert ours.words == len(said)
-    distance = kaldialign.edit_distance(said, heard)["total"]
-    assert count_errors(" ".join(said), " ".join(heard)) == distance
+def test_costs_agree_with_an_independent_library(refs, hyps):
+    result = score([Transcript("id", " ".join(refs), " ".join(hyps))])
+    expected = kaldialign.edit_distance(refs, hyps, sclite_mode=True)
+    assert 3 * result.errors + result.substitutions == 3 * expected["total"] + expected["sub"]
+    assert result.insertions - result.deletions == len(hyps) - len(refs)
+    assert result.words == len(refs)
+    distance = kaldialign.edit_distance(refs, hyps)["total"]
+    assert count_errors(" ".join(refs), " ".join(hyps)) == distance
 
 
 def test_two_correct_words_are_worth_one_more_error():
-    ours = score([Transcript("id", "A B C D E", "X Y Z A B")])
-    assert (ours.correct, ours.substitutions, ours.deletions, ours.insertions) == (2, 0, 3, 3)
+    result = score([Transcript("id", "A B C D E", "X Y Z A B")])
+    assert (result.correct, result.substitutions, result.deletions, result.insertions) == (
+        2,
+        0,
+        3,
+        3,
+    )
 
 
 def network(text):

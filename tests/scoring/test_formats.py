@@ -26,9 +26,9 @@ call B 1.10 0.40 ON 0.9
 
 @pytest.mark.parametrize("names", [("ref_trn", "hyp_trn"), ("ref", "hyp")])
 def test_trn_has_the_id_at_the_end(tmp_path, names):
-    said = "<s> ENTER EIGHT </s> (a-1)\nSTOP (a-2)\nGO ON NOW (b-1)\nYES PLEASE (b-2)\n (b-3)\n"
-    heard = "SO ON NOW (b-1 -512)\nENTER EIGHT (a-1)\nSTOP (a-2)\nYES PLEASE (b-2)\n(b-3)\n"
-    figures = score(tmp_path, **dict(zip(names, (said, heard), strict=True)))
+    refs = "<s> ENTER EIGHT </s> (a-1)\nSTOP (a-2)\nGO ON NOW (b-1)\nYES PLEASE (b-2)\n (b-3)\n"
+    hyps = "SO ON NOW (b-1 -512)\nENTER EIGHT (a-1)\nSTOP (a-2)\nYES PLEASE (b-2)\n(b-3)\n"
+    figures = score(tmp_path, **dict(zip(names, (refs, hyps), strict=True)))
     assert figures["wer"] == 12.5 and counts(figures) == [8, 1, 0, 0] and not figures["undecoded"]
 
 
@@ -44,8 +44,8 @@ def test_a_ctm_is_scored_against_an_stm_by_time(tmp_path):
 
 
 def test_kaldis_ctm_is_scored_against_its_text(tmp_path):
-    heard = "u2 1 0.00 0.30 GO\nu1 1 0.50 0.30 EIGHT\nu1 1 0.40 0.1 <eps>\nu1 1 0.00 0.40 ENTER\n"
-    figures = score(tmp_path, text="u1 ENTER EIGHT\nu2 NO\nu3 YES\n", hyp_ctm=heard)
+    hyps = "u2 1 0.00 0.30 GO\nu1 1 0.50 0.30 EIGHT\nu1 1 0.40 0.1 <eps>\nu1 1 0.00 0.40 ENTER\n"
+    figures = score(tmp_path, text="u1 ENTER EIGHT\nu2 NO\nu3 YES\n", hyp_ctm=hyps)
     assert counts(figures) == [4, 1, 1, 0]
 
 
@@ -61,7 +61,7 @@ def test_an4s_own_transcription():
 
 
 @pytest.mark.parametrize(
-    ("said", "heard", "expected"),
+    ("refs", "hyps", "expected"),
     [
         ("go { left / { up / down } } now", "go down now", [3, 0, 0, 0]),
         ("it is ten", "{ it's / it is } ten", [3, 0, 0, 0]),
@@ -71,8 +71,8 @@ def test_an4s_own_transcription():
         ("a (uh) b", "a b", [3, 0, 1, 0]),
     ],
 )
-def test_trn_has_sclites_notation(tmp_path, said, heard, expected):
-    assert counts(score(tmp_path, ref=f"{said} (u)", hyp=f"{heard} (u)")) == expected
+def test_trn_has_sclites_notation(tmp_path, refs, hyps, expected):
+    assert counts(score(tmp_path, ref=f"{refs} (u)", hyp=f"{hyps} (u)")) == expected
 
 
 def test_an_optional_word_is_correct_whether_it_is_heard_or_not(tmp_path):
@@ -87,11 +87,11 @@ def test_alternatives_are_chosen_by_characters_where_those_are_scored(tmp_path):
     assert counts(figures) == [3, 1, 0, 0]
 
 
-@pytest.mark.parametrize("heard", ["it is", "it's", ""])
-def test_a_ctm_has_alternatives_and_an_empty_one_offers_nothing(tmp_path, heard):
+@pytest.mark.parametrize("hyps", ["it is", "it's", ""])
+def test_a_ctm_has_alternatives_and_an_empty_one_offers_nothing(tmp_path, hyps):
     marks = ["* * <ALT_BEGIN>", ".5 .4 it's", "* * <ALT>", ".5 .2 it", ".7 .2 is", "* * <ALT>"]
     ctm = "".join(f"talk A {each}\n" for each in [*marks, "* * <ALT_END>", "1.0 .4 ten"])
-    assert score(tmp_path, ref=f"talk {heard} ten", hyp=ctm)["errors"] == 0
+    assert score(tmp_path, ref=f"talk {hyps} ten", hyp=ctm)["errors"] == 0
 
 
 @pytest.mark.parametrize(
@@ -112,9 +112,9 @@ def test_broken_notation_is_refused_by_its_line(tmp_path, name, text, place):
 
 
 def test_one_channel_may_be_called_a_and_1_but_two_must_be_named_alike(tmp_path):
-    heard = "call 1 0.60 0.40 GO\n"
-    assert counts(score(tmp_path, ref="call A bo 0.0 2.0 GO ON", hyp=heard)) == [2, 0, 1, 0]
-    assert "call-1" in refusal(tmp_path, ref=STM, hyp=heard)
+    hyps = "call 1 0.60 0.40 GO\n"
+    assert counts(score(tmp_path, ref="call A bo 0.0 2.0 GO ON", hyp=hyps)) == [2, 0, 1, 0]
+    assert "call-1" in refusal(tmp_path, ref=STM, hyp=hyps)
 
 
 def test_ignored_times_need_hypotheses_with_times(tmp_path):

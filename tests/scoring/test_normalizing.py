@@ -27,8 +27,8 @@ def test_nothing_is_normalised_by_default_and_whisper_evens_out_spellings(tmp_pa
     ],
 )
 def test_the_english_rules_are_those_of_transformers(text):
-    theirs = pytest.importorskip("transformers.models.whisper.english_normalizer")
-    assert Normalizer(name="whisper")(text) == theirs.EnglishTextNormalizer({})(text).strip()
+    english = pytest.importorskip("transformers.models.whisper.english_normalizer")
+    assert Normalizer(name="whisper")(text) == english.EnglishTextNormalizer({})(text).strip()
 
 
 def test_punctuation_is_removed_but_for_what_belongs_to_a_word(tmp_path):
@@ -40,15 +40,15 @@ def test_punctuation_is_removed_but_for_what_belongs_to_a_word(tmp_path):
     "options", [("--normalizer", "whisper"), ("--punctuation", "remove", "--case", "lower")]
 )
 def test_sclites_notation_survives_normalising(tmp_path, options):
-    said = "talk A ann 0.0 3.0 Go { left, / right! } { Um, / Now. } (Please)"
-    heard = "talk A 0.1 0.2 GO\ntalk A 0.5 0.2 RIGHT\ntalk A 0.9 0.2 NOW\n"
-    figures = score(tmp_path, *options, "--optional-words", ref_stm=said, hyp_ctm=heard)
+    refs = "talk A ann 0.0 3.0 Go { left, / right! } { Um, / Now. } (Please)"
+    hyps = "talk A 0.1 0.2 GO\ntalk A 0.5 0.2 RIGHT\ntalk A 0.9 0.2 NOW\n"
+    figures = score(tmp_path, *options, "--optional-words", ref_stm=refs, hyp_ctm=hyps)
     assert counts(figures) == [4, 0, 0, 0]
 
 
 def test_the_words_of_a_ctm_are_normalised_together(tmp_path):
-    heard = "talk A 0.1 0.2 TWENTY\ntalk A 0.5 0.2 FIVE\n"
-    figures = score(tmp_path, "--normalizer", "whisper", ref="talk A ann 0.0 3.0 25", hyp=heard)
+    hyps = "talk A 0.1 0.2 TWENTY\ntalk A 0.5 0.2 FIVE\n"
+    figures = score(tmp_path, "--normalizer", "whisper", ref="talk A ann 0.0 3.0 25", hyp=hyps)
     assert counts(figures) == [1, 0, 0, 0]
 
 
@@ -75,9 +75,9 @@ def test_a_missing_package_is_named(tmp_path, monkeypatch):
 
 
 def test_a_manifests_language_gives_the_rules_of_case(tmp_path):
-    said = "path,text,language\na.wav,ISPARTA,tr\nb.wav,ISPARTA,en\n"
-    heard = "a\t\N{LATIN SMALL LETTER DOTLESS I}sparta\nb\tisparta\n"
-    assert score(tmp_path, "--case", "lower", ref_csv=said, hyp=heard)["errors"] == 0
+    refs = "path,text,language\na.wav,ISPARTA,tr\nb.wav,ISPARTA,en\n"
+    hyps = "a\t\N{LATIN SMALL LETTER DOTLESS I}sparta\nb\tisparta\n"
+    assert score(tmp_path, "--case", "lower", ref_csv=refs, hyp=hyps)["errors"] == 0
 
 
 def test_case_or_punctuation_on_one_side_alone_is_pointed_out(tmp_path):

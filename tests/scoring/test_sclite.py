@@ -79,15 +79,15 @@ def random_ctm_lines(draw, side, seconds):
 @pytest.mark.parametrize("choices", [(0, 0), (0.2, 0), (0, 0.2), (0.2, 0.2)], ids=str)
 def test_each_trn_utterance_has_sclites_counts(tmp_path, sclite, choices, has_optional_words):
     draw = random.Random(f"{choices} {has_optional_words}")
-    said, heard = (
+    refs, hyps = (
         "".join(f"{random_text(draw, draw.randint(0, 12), x)} (s{n}_1)\n" for n in range(150))
         for x in choices
     )
     options = ["--optional-words"] if has_optional_words else []
-    ours = score(tmp_path, *options, ref_trn=said, hyp_trn=heard)
-    theirs = sclite("ref.trn", "hyp.trn", *(["-D"] if has_optional_words else []))
-    assert len(theirs) == 150
-    assert counts_by_speaker(ours) == theirs
+    result = score(tmp_path, *options, ref_trn=refs, hyp_trn=hyps)
+    expected = sclite("ref.trn", "hyp.trn", *(["-D"] if has_optional_words else []))
+    assert len(expected) == 150
+    assert counts_by_speaker(result) == expected
 
 
 @pytest.mark.parametrize("has_optional_words", [False, True])
@@ -107,23 +107,23 @@ def test_each_stm_segment_has_sclites_counts(tmp_path, sclite, has_optional_word
             stm.append(f"{side} s{len(stm)} {start:.2f} {end:.2f} <o> {text}")
         ctm += random_ctm_lines(draw, side, end + 2)
     options = ["--optional-words"] if has_optional_words else []
-    ours = score(tmp_path, *options, ref_stm="\n".join([*stm, ""]), hyp_ctm="\n".join([*ctm, ""]))
+    result = score(tmp_path, *options, ref_stm="\n".join([*stm, ""]), hyp_ctm="\n".join([*ctm, ""]))
     # sclite looks for the mark of an ignored segment in capitals, and -s leaves the case alone.
-    theirs = sclite("ref.stm", "hyp.ctm", "-s", *(["-D"] if has_optional_words else []))
-    assert len(theirs) > 140
-    assert counts_by_speaker(ours) == theirs
+    expected = sclite("ref.stm", "hyp.ctm", "-s", *(["-D"] if has_optional_words else []))
+    assert len(expected) > 140
+    assert counts_by_speaker(result) == expected
 
 
 def test_long_lines_have_sclites_counts(tmp_path, sclite):
     """They are alike enough that only a narrow band of the table is filled."""
     draw = random.Random(0)
-    said = ""
-    heard = ""
+    refs = ""
+    hyps = ""
     for number, choices in enumerate([0, 0.02, 0.02]):
         parts = [random_text(draw, 1, choices) for _ in range(300)]
         changed = [random_text(draw, draw.randint(0, 2), choices) for _ in parts]
         mixed = [x if draw.random() < 0.85 else y for x, y in zip(parts, changed, strict=True)]
-        said += f"{' '.join(parts)} (s{number}_1)\n"
-        heard += f"{' '.join(mixed)} (s{number}_1)\n"
-    ours = score(tmp_path, ref_trn=said, hyp_trn=heard)
-    assert counts_by_speaker(ours) == sclite("ref.trn", "hyp.trn")
+        refs += f"{' '.join(parts)} (s{number}_1)\n"
+        hyps += f"{' '.join(mixed)} (s{number}_1)\n"
+    result = score(tmp_path, ref_trn=refs, hyp_trn=hyps)
+    assert counts_by_speaker(result) == sclite("ref.trn", "hyp.trn")

@@ -11,8 +11,8 @@ from asr_core.inference.words import Word
 from tests.scoring.support import counts, refusal, score, score_paths, write
 from tests.support import asr
 
-SAID = {"monday call": "HELLO BIG WORLD", "b": "GOOD DAY", "quiet": "NO"}
-HEARD = {"monday call": "HELLO WORD", "b": "GOOD DAY SIR", "quiet": ""}
+REFERENCES = {"monday call": "HELLO BIG WORLD", "b": "GOOD DAY", "quiet": "NO"}
+HYPOTHESES = {"monday call": "HELLO WORD", "b": "GOOD DAY SIR", "quiet": ""}
 COUNTS = [6, 1, 2, 1]
 PLAIN_HYPOTHESES = "monday_call\tHELLO WORD\nb\tGOOD DAY SIR\nquiet\t\n"
 
@@ -69,7 +69,7 @@ MANIFESTS = ["csv", "tsv", "nemo", "kaldi", "lhotse", "fairseq"]
 
 @pytest.mark.parametrize("kind", MANIFESTS)
 def test_a_manifests_rows_are_matched_with_their_recordings(tmp_path, kind):
-    reference = write_manifest(tmp_path / "ref", kind, SAID)
+    reference = write_manifest(tmp_path / "ref", kind, REFERENCES)
     figures = score_paths(reference, *write(tmp_path, hyp=PLAIN_HYPOTHESES))
     assert counts(figures) == COUNTS
     assert not figures["undecoded"]
@@ -78,23 +78,23 @@ def test_a_manifests_rows_are_matched_with_their_recordings(tmp_path, kind):
 
 @pytest.mark.parametrize("kind", MANIFESTS)
 def test_a_manifest_may_hold_the_hypotheses(tmp_path, kind):
-    heard = write_manifest(tmp_path / "hyp", kind, dict(reversed(HEARD.items())))
-    assert counts(score_paths(*write(tmp_path, ref_csv=table(SAID)), heard)) == COUNTS
+    hyps = write_manifest(tmp_path / "hyp", kind, dict(reversed(HYPOTHESES.items())))
+    assert counts(score_paths(*write(tmp_path, ref_csv=table(REFERENCES)), hyps)) == COUNTS
 
 
 def test_a_manifests_ids_are_matched_as_decoding_writes_them(tmp_path):
-    reference = write_manifest(tmp_path / "ref", "tsv", SAID)
-    heard = write(tmp_path, hyp="u1 GOOD DAY SIR\nu0 HELLO WORD\nu2\n")
-    assert counts(score_paths(reference, *heard)) == COUNTS
+    reference = write_manifest(tmp_path / "ref", "tsv", REFERENCES)
+    hyps = write(tmp_path, hyp="u1 GOOD DAY SIR\nu0 HELLO WORD\nu2\n")
+    assert counts(score_paths(reference, *hyps)) == COUNTS
 
 
 @pytest.mark.parametrize("name", ["{}", "my clips/{}.wav", "/far away/clips/{}.wav"])
 @pytest.mark.parametrize("kind", ["text", "json", "ctm"])
 def test_what_transcribe_prints_is_read(tmp_path, kind, name):
-    heard = "".join(transcribed(kind, name.format(x), text) for x, text in HEARD.items())
-    assert counts(score(tmp_path, ref_csv=table(SAID), hyp=heard)) == COUNTS
-    said = "".join(transcribed(kind, name.format(x), text) for x, text in SAID.items())
-    assert counts(score(tmp_path, ref=said, hyp=heard)) == COUNTS
+    hyps = "".join(transcribed(kind, name.format(x), text) for x, text in HYPOTHESES.items())
+    assert counts(score(tmp_path, ref_csv=table(REFERENCES), hyp=hyps)) == COUNTS
+    refs = "".join(transcribed(kind, name.format(x), text) for x, text in REFERENCES.items())
+    assert counts(score(tmp_path, ref=refs, hyp=hyps)) == COUNTS
 
 
 @pytest.mark.parametrize("kinds", [*([each] for each in FORMATS), FORMATS], ids="+".join)
@@ -105,8 +105,8 @@ def test_a_folder_of_outputs_is_read(tmp_path, kinds):
             path = tmp_path / "out" / f"{name}.{'txt' if kind == 'text' else kind}"
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(transcribed(kind, Path(name).name.replace(" ", "_"), text))
-    said = table(texts | {"bo/my call": "NO"})
-    figures = score_paths(*write(tmp_path, ref_csv=said), tmp_path / "out")
+    refs = table(texts | {"bo/my call": "NO"})
+    figures = score_paths(*write(tmp_path, ref_csv=refs), tmp_path / "out")
     assert counts(figures) == [5, 0, 1, 0]
     assert not figures["undecoded"]
 
@@ -114,30 +114,30 @@ def test_a_folder_of_outputs_is_read(tmp_path, kinds):
 @pytest.mark.parametrize("kind", ["srt", "vtt"])
 def test_subtitles_are_one_recordings_transcript(tmp_path, kind):
     text = "THE <unk> SHIP & THE WELL-KNOWN SEA " * 9
-    heard = {f"hyp_{kind}": transcribed(kind, "talk", text)}
-    assert counts(score(tmp_path, ref=f"talk {text} END", **heard)) == [64, 0, 1, 0]
-    assert "not in" in refusal(tmp_path, ref=f"talk {text}\nother NO", **heard)
+    hyps = {f"hyp_{kind}": transcribed(kind, "talk", text)}
+    assert counts(score(tmp_path, ref=f"talk {text} END", **hyps)) == [64, 0, 1, 0]
+    assert "not in" in refusal(tmp_path, ref=f"talk {text}\nother NO", **hyps)
 
 
 @pytest.mark.parametrize("kind", ["text", "json", "ctm"])
 def test_files_of_one_name_are_told_apart_by_their_folders(tmp_path, kind):
-    heard = {"bo/1": "TWO", "old/1": "STRAY", "ann/1": "ONE"}
-    lines = "".join(transcribed(kind, f"clips/{x}.wav", text) for x, text in heard.items())
-    said = table({"ann/1": "ONE", "bo/1": "TWO"}, "/elsewhere/{}.wav")
-    figures = score(tmp_path, ref_csv=said, hyp=lines)
+    hyps = {"bo/1": "TWO", "old/1": "STRAY", "ann/1": "ONE"}
+    lines = "".join(transcribed(kind, f"clips/{x}.wav", text) for x, text in hyps.items())
+    refs = table({"ann/1": "ONE", "bo/1": "TWO"}, "/elsewhere/{}.wav")
+    figures = score(tmp_path, ref_csv=refs, hyp=lines)
     assert counts(figures) == [2, 0, 0, 0]
     assert "old" in figures["warnings"]
 
 
 def test_a_name_that_fits_two_references_is_refused(tmp_path):
-    said = table({"ann/1": "ONE", "bo/1": "TWO"})
-    assert "cannot be told" in refusal(tmp_path, ref_csv=said, hyp="1\tTWO\n")
+    refs = table({"ann/1": "ONE", "bo/1": "TWO"})
+    assert "cannot be told" in refusal(tmp_path, ref_csv=refs, hyp="1\tTWO\n")
     crossed = "id,path,text\n1,2.wav,TWO\n2,1.wav,ONE\n"
     assert "may be for" in refusal(tmp_path, ref_csv=crossed, hyp="1\tONE\n2\tTWO\n")
 
 
 @pytest.mark.parametrize(
-    "heard",
+    "hyps",
     [
         "my a.wav\t0.00\t2.50\tGO ON\nmy a.wav\t2.50\t4.00\t\nmy a.wav\t4.00\t6.00\tNOW\n",
         "my a.wav\tGO ON NOW\n",
@@ -148,22 +148,22 @@ def test_a_name_that_fits_two_references_is_refused(tmp_path):
     ],
     ids=["times", "tab", "quoted", "table of ids", "objects", "prediction"],
 )
-def test_other_layouts_give_only_their_words(tmp_path, heard):
-    assert counts(score(tmp_path, ref="my_a GO NOW", hyp=heard)) == [2, 0, 0, 1]
+def test_other_layouts_give_only_their_words(tmp_path, hyps):
+    assert counts(score(tmp_path, ref="my_a GO NOW", hyp=hyps)) == [2, 0, 0, 1]
 
 
 def test_the_output_of_a_live_stream_is_joined(tmp_path):
     words = [[{"word": each}] for each in ("GO", "ON")]
     changes = json_lines({"seconds": 1, "settled": x, "pending": words[0]} for x in words)
-    for heard in ("stdin\tGO\nstdin\tON\n", changes):
-        assert counts(score(tmp_path, ref="stdin GO ON", hyp=heard)) == [2, 0, 0, 0]
+    for hyps in ("stdin\tGO\nstdin\tON\n", changes):
+        assert counts(score(tmp_path, ref="stdin GO ON", hyp=hyps)) == [2, 0, 0, 0]
 
 
 @pytest.mark.parametrize(
-    "heard", ["a\t\nb\t42\n", "a\t\nb\t42\t\n", "a\nb 42\n", "my/a.wav\t\nmy/b.wav\t42\n"]
+    "hyps", ["a\t\nb\t42\n", "a\t\nb\t42\t\n", "a\nb 42\n", "my/a.wav\t\nmy/b.wav\t42\n"]
 )
-def test_an_empty_transcript_and_a_number_are_no_other_format(tmp_path, heard):
-    figures = score(tmp_path, ref="a NO\nb 42", hyp=heard)
+def test_an_empty_transcript_and_a_number_are_no_other_format(tmp_path, hyps):
+    figures = score(tmp_path, ref="a NO\nb 42", hyp=hyps)
     assert counts(figures) == [2, 0, 1, 0]
     assert not figures["undecoded"]
 
@@ -174,27 +174,27 @@ def test_an_id_may_have_the_comma_of_its_files_name(tmp_path):
 
 
 def test_segments_are_joined_for_a_system_that_has_heard_whole_recordings(tmp_path):
-    said = "path,start,end,text\ncall.wav,5,9,GOOD DAY\ncall.wav,0,4,HELLO WORLD\nb.wav,1,2,NO\n"
+    refs = "path,start,end,text\ncall.wav,5,9,GOOD DAY\ncall.wav,0,4,HELLO WORLD\nb.wav,1,2,NO\n"
     whole = "call\tHELLO WORLD GOOD DAY\nb\tNO\n"
     by_segment = "call HELLO\ncall-00005000 WORLD GOOD\nb-00001000 NO\n"
-    alone = score(tmp_path, ref_csv=said, hyp=by_segment)
+    alone = score(tmp_path, ref_csv=refs, hyp=by_segment)
     assert (alone["utterances"], alone["errors"]) == (3, 3)
-    both = score(tmp_path, ref_csv=said, first=whole, second=by_segment)
+    both = score(tmp_path, ref_csv=refs, first=whole, second=by_segment)
     assert [(x["utterances"], x["errors"]) for x in both["systems"]] == [(2, 0), (2, 1)]
     assert "joined" in both["warnings"]
 
 
 def test_a_manifest_gives_the_speakers_and_may_name_its_columns_otherwise(tmp_path):
-    said = "clip,said,speaker\na.wav,GO ON,ann\nb.wav,NO,bo\n"
+    refs = "clip,said,speaker\na.wav,GO ON,ann\nb.wav,NO,bo\n"
     options = ("--audio-column", "clip", "--text-column", "said")
-    figures = score(tmp_path, *options, ref_csv=said, hyp="a\tGO\nb\tNO\n")
+    figures = score(tmp_path, *options, ref_csv=refs, hyp="a\tGO\nb\tNO\n")
     assert {name: x["errors"] for name, x in figures["speakers"].items()} == {"ann": 1, "bo": 0}
 
 
 def test_a_kaldi_directorys_commands_are_not_run(tmp_path):
     (tmp_path / "wav.scp").write_text(f"a touch {tmp_path}/ran |\n")
-    _, heard = write(tmp_path, text="a GO ON", hyp="a GO")
-    assert counts(score_paths(tmp_path, heard)) == [2, 0, 1, 0]
+    _, hyps = write(tmp_path, text="a GO ON", hyp="a GO")
+    assert counts(score_paths(tmp_path, hyps)) == [2, 0, 1, 0]
     assert not (tmp_path / "ran").exists()
 
 

@@ -57,8 +57,8 @@ def write(path, *texts):
     return path
 
 
-def figures(folder, said, heard, *options):
-    files = write(folder / "ref", *said), write(folder / "hyp", *heard)
+def figures(folder, refs, hyps, *options):
+    files = write(folder / "ref", *refs), write(folder / "hyp", *hyps)
     return json.loads(asr("score", *files, "--json", *options))
 
 
@@ -92,7 +92,8 @@ def test_no_letter_or_mark_of_any_script_is_lost(word):
 
 def test_no_two_letters_become_one_unless_unicode_calls_them_the_same():
     letters = regex.findall(r"\p{Ll}", "".join(map(chr, range(0x20000))))
-    seen, config = {}, TextConfig(language="tr")
+    seen = {}
+    config = TextConfig(language="tr")
     for letter in letters:
         other = seen.setdefault(config.normalize(letter), letter)
         assert config.normalize(other.casefold()) == config.normalize(letter.casefold())
@@ -117,7 +118,8 @@ def test_preparation_follows_the_language(tmp_path, corpus, settings, texts, exp
 
 
 def test_a_manifests_own_language_wins(tmp_path, corpus):
-    path, named = audio_of(corpus, "1-1-0000"), ["en", "", "Turkish", "aze", "?"]
+    path = audio_of(corpus, "1-1-0000")
+    named = ["en", "", "Turkish", "aze", "?"]
     rows = ({"id": n, "path": path, "text": "kir", "locale": x} for n, x in enumerate(named))
     table = table_of(tmp_path, *rows)
     assert list(prepared(table).texts()) == ["KIR", "KIR", "KİR", "KİR", "KIR"]
@@ -132,15 +134,16 @@ def test_a_language_that_is_none_is_refused():
 
 @pytest.mark.parametrize("case", ["upper", "lower"])
 def test_turkish_is_scored_by_its_own_case(tmp_path, case):
-    said, options = ["İzmir çok ılık", "Işık iyi"], ("--case", case, "--language", "tr")
-    assert figures(tmp_path, said, ["izmir çok ılık", "ışık iyi"], *options)["wer"] == 0
-    assert figures(tmp_path, said, ["İzmir çok ilik", "Işık iyi"], *options)["wer"] == 20
+    refs = ["İzmir çok ılık", "Işık iyi"]
+    options = ("--case", case, "--language", "tr")
+    assert figures(tmp_path, refs, ["izmir çok ılık", "ışık iyi"], *options)["wer"] == 0
+    assert figures(tmp_path, refs, ["İzmir çok ilik", "Işık iyi"], *options)["wer"] == 20
 
 
 def test_systems_for_chinese_are_compared_by_characters(tmp_path):
-    said = [f"今天请输入第一组第{x}个数字" for x in "一二三四五" * 5]
-    good = write(tmp_path / "good.txt", *(f"{x[:4]} {x[4:-1]}子" for x in said))
-    files = write(tmp_path / "ref.txt", *said), write(tmp_path / "bad.txt", *"的" * 25), good
+    refs = [f"今天请输入第一组第{x}个数字" for x in "一二三四五" * 5]
+    good = write(tmp_path / "good.txt", *(f"{x[:4]} {x[4:-1]}子" for x in refs))
+    files = write(tmp_path / "ref.txt", *refs), write(tmp_path / "bad.txt", *"的" * 25), good
     report = asr("score", *files)
     assert "bad.txt: CER 100.00 %" in report and "good.txt: CER 7.69 %" in report
     assert "-92.31 points of CER" in report and "good.txt is better" in report
@@ -164,10 +167,8 @@ def test_a_model_of_characters_guides_a_search_in_text_without_spaces():
 
 
 def test_a_chinese_run_is_ranked_and_decoded_by_characters(tmp_path, beeps):
-    folder, custom = (
-        shutil.copytree(beeps / "train/1/1", tmp_path / "tones"),
-        ROOT / "recipes/custom",
-    )
+    folder = shutil.copytree(beeps / "train/1/1", tmp_path / "tones")
+    custom = ROOT / "recipes/custom"
     chinese = {"DO": "输入", "RE": "停止", "MI": "开始", "FA": "是的"}
     lines = (line.split() for line in (folder / "1-1.trans.txt").read_text().splitlines())
     # No model can get the last character, so its WER is 100 % however well it learns.

@@ -15,7 +15,7 @@ BARE = TextConfig("lower", punctuation="remove")
 
 
 @pytest.mark.parametrize(
-    ("written", "said"),
+    ("written", "spoken"),
     [
         ("[noise] go (laughs) <unk>", "go"),
         ("go[a door [slams]]on <beep rising> {breath} *Coughs*", "go on"),
@@ -36,8 +36,8 @@ BARE = TextConfig("lower", punctuation="remove")
         ("a < 5 or b > 6", "a < 5 or b > 6"),
     ],
 )
-def test_markers_go_and_speech_in_parentheses_stays(written, said):
-    assert BARE.normalize(written) == said
+def test_markers_go_and_speech_in_parentheses_stays(written, spoken):
+    assert BARE.normalize(written) == spoken
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ def test_any_usual_separator_and_a_header_will_do(tmp_path, line, encoding):
 
 
 @pytest.mark.parametrize(
-    ("written", "said"),
+    ("written", "spoken"),
     [
         ("Dr. Um: 50%, R&D.", "doctor 50 percent r and d"),
         ("humdrum drum", "humdrum drum"),
@@ -36,10 +36,10 @@ def test_any_usual_separator_and_a_header_will_do(tmp_path, line, encoding):
         ("so (door opens wide) we", "so we"),
     ],
 )
-def test_whole_words_and_signs_are_replaced_and_the_longest_wins(tmp_path, written, said):
+def test_whole_words_and_signs_are_replaced_and_the_longest_wins(tmp_path, written, spoken):
     pairs = "dr.\tdoctor\num\t\n%\tpercent\n&\tand\n1\tone\n1/2\ta half\n-\tminus\nnew\told\n"
     pairs += "New York\tNYC\n臺\t台\n(door opens wide)\t\n"
-    assert rules_of(tmp_path, pairs).normalize(written) == said
+    assert rules_of(tmp_path, pairs).normalize(written) == spoken
 
 
 def test_a_header_says_where_the_pairs_are(tmp_path):
