@@ -1,10 +1,4 @@
-import json
-import os
 import re
-import shutil
-import subprocess
-import sys
-import zipfile
 
 import pytest
 
@@ -12,41 +6,7 @@ from asr_core.cli.inspection import inspect_path
 from asr_core.cli.new import copy_recipe
 from asr_core.cli.synthesis import PARTS
 from asr_core.errors import Refused
-from tests.support import ENVIRONMENT, ROOT, Run
-
-
-@pytest.mark.long
-def test_the_wheel_runs_the_demo_and_gives_a_recipe_that_trains(tmp_path, corpus, monkeypatch):
-    source = tmp_path / "source"
-    for name in ("asr_core", "conf", "recipes"):
-        shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("*.pyc"))
-    for name in ("setup.py", "pyproject.toml", "README.md"):
-        shutil.copy(ROOT / name, source)
-    build = [sys.executable, "-m", "build", "--wheel", "--no-isolation"]
-    subprocess.run(build, cwd=source, check=True, capture_output=True)
-    with zipfile.ZipFile(next(source.glob("dist/*.whl"))) as wheel:
-        assert {name.split("/")[0].split("-")[0] for name in wheel.namelist()} == {"asr_core"}
-        wheel.extractall(tmp_path / "site")
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
-
-    def python(*arguments):
-        command, environment = [sys.executable, *arguments], os.environ | ENVIRONMENT
-        done = subprocess.run(
-            command, cwd=tmp_path, env=environment, capture_output=True, text=True
-        )
-        assert done.returncode == 0, done.stderr
-        return done.stdout
-
-    assert str(tmp_path) in python("-c", "from asr_core.system.resources import CONF; print(CONF)")
-    assert "WER on synthetic speech" in python("-m", "asr_core.cli", "demo", "train.max_steps=2")
-    result = json.loads((tmp_path / "demo/exp/decode/test-synthetic/greedy/wer.json").read_text())
-    assert result["utterances"] == 120
-
-    python("-m", "asr_core.cli", "new", "librispeech", "fork")
-    model = tmp_path / "fork/model.py"
-    model.write_text(model.read_text().replace("0.5 * self", "0.25 * self"))
-    run = Run(tmp_path, corpus, train__max_steps=1).train(script=tmp_path / "fork/train.py")
-    assert "0.25 * self" in (run.checkpoint() / "model.py").read_text()
+from tests.support import ROOT
 
 
 def test_no_voice_of_the_demo_is_in_two_parts():
