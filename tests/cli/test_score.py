@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import random
@@ -95,15 +96,30 @@ def test_unusable_files_are_refused(tmp_path, said, heard, words):
     assert words in asr("score", tmp_path / "ref", tmp_path / "hyp", expect=2)
 
 
+def measure_peak_memory(*arguments):
+    """Return the peak, in bytes, of what the `asr` command allocates.
+
+    CPython holds on to 2,000 freed tuples of each size up to 20, and tracemalloc counts those as
+    in use. A long input fills these free lists and a full collection empties them, which moves the
+    peak by some 300 kB. So they are filled beforehand, and the collector is off.
+    """
+    gc.disable()
+    try:
+        tuples = [(None,) * size for size in range(1, 21) for _ in range(2000)]
+        del tuples
+        tracemalloc.start()
+        asr(*arguments)
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+
+
 def test_memory_does_not_grow_with_the_files(tmp_path):
     peaks = []
-    for count in (100, 100, 5000):
+    for count in (100, 100, 5000):  # the first pays for the imports
         paths = map(write, [tmp_path / "ref", tmp_path / "hyp"], random_systems(count, 0.2))
-        arguments = list(paths)
-        tracemalloc.start()
-        asr("score", *arguments, "--json")
-        peaks.append(tracemalloc.get_traced_memory()[1])
-        tracemalloc.stop()
+        peaks.append(measure_peak_memory("score", *paths, "--json"))
     assert peaks[2] < peaks[1] + 200_000
 
 
