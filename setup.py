@@ -30,7 +30,7 @@ setup(
         "asr_core.recipes": ["*.sh", "*/*.py", "*/*.sh", "*/*.yaml", "*/*.md"],
     },
     install_requires=[
-        "torch>=2.6",
+        "torch>=2.13",
         "av>=17",
         "babel>=2.12",
         "filelock>=3.12",
