@@ -10,3 +10,8 @@ def test_a_gpu_that_this_torch_has_no_kernels_for_is_shown_as_unusable(monkeypat
         monkeypatch.setattr(torch.cuda, name, lambda *_, value=value: value)
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     assert "has no kernels for the V100" in asr("doctor")
+
+
+def test_doctor_reports_the_machine():
+    report = asr("doctor")
+    assert all(words in report for words in ("torch  ", "GPUs", "k2  ", "GB free in /dev/shm"))

@@ -6,6 +6,7 @@ import shutil
 import stat
 
 import pytest
+from matplotlib.figure import Figure
 
 from asr_core.errors import Refused
 from asr_core.storage import files
@@ -89,8 +90,14 @@ def test_an_export_fills_the_empty_folder_that_it_is_given(tmp_path, unbroken, m
     assert "state.json" in os.listdir() and stat.S_IMODE(os.stat(".").st_mode) == 0o700
 
 
+@pytest.fixture
+def blank_picture(monkeypatch):
+    """Drawing the curves takes longer than all the rest of a report."""
+    monkeypatch.setattr("asr_core.cli.report.draw_curves", lambda runs: Figure(figsize=(1, 1)))
+
+
 @pytest.mark.parametrize("suffix", ["png", "svg", "pdf"])
-def test_a_report_replaces_its_own_picture_alone(tmp_path, unbroken, suffix):
+def test_a_report_replaces_its_own_picture_alone(tmp_path, unbroken, blank_picture, suffix):
     picture = tmp_path / f"figure.{suffix}"
     for _ in range(2):
         asr("report", unbroken.exp_dir, "-o", picture)
@@ -99,7 +106,7 @@ def test_a_report_replaces_its_own_picture_alone(tmp_path, unbroken, suffix):
     assert picture.read_text() == "a figure of the paper"
 
 
-def test_a_report_finds_a_free_name_by_default(tmp_path, unbroken, monkeypatch):
+def test_a_report_finds_a_free_name_by_default(tmp_path, unbroken, blank_picture, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "report.png").write_text("mine")
     for _ in range(2):

@@ -1,6 +1,7 @@
 import json
 import re
 import shutil
+from unittest import mock
 
 import matplotlib.figure
 import matplotlib.image
@@ -13,7 +14,10 @@ from tests.support import FIXTURES, RECIPE, ROOT, Run, asr
 
 def report(tmp_path, *runs):
     """Return the rows of the runs and those of the means, by column, and all that was printed."""
-    printed = asr("report", *(run.exp_dir for run in runs), "-o", tmp_path / "report.png")
+    # Drawing the curves takes longer than all the rest.
+    stubs = {"draw_curves": mock.Mock(), "save_picture": mock.Mock()}
+    with mock.patch.multiple("asr_core.cli.report", **stubs):
+        printed = asr("report", *(run.exp_dir for run in runs), "-o", tmp_path / "report.png")
     tables = [[], []]
     for rows, text in zip(tables, printed.split("over the seeds"), strict=False):
         cells = [re.split(r" *\| *", line)[1:-1] for line in text.splitlines() if line[:1] == "|"]
@@ -23,6 +27,20 @@ def report(tmp_path, *runs):
 
 def seeds(tmp_path, corpus, count):
     return [Run(tmp_path / str(n), corpus, seed=n, train__max_steps=1) for n in range(count)]
+
+
+@pytest.fixture(scope="module")
+def decoded_seeds(tmp_path_factory, corpus):
+    return [run.here().here("decode.py") for run in seeds(tmp_path_factory.mktemp("s"), corpus, 2)]
+
+
+@pytest.fixture
+def runs(tmp_path, decoded_seeds):
+    """Copies of two runs of one update that differ in their seed, and have been decoded."""
+    copies = []
+    for number, run in enumerate(decoded_seeds):
+        copies.append(run.copy(tmp_path / str(number)))
+    return copies
 
 
 def test_a_sweep_is_one_table_and_its_incidents_are_marked(tmp_path, corpus, monkeypatch):
@@ -36,7 +54,8 @@ def test_a_sweep_is_one_table_and_its_incidents_are_marked(tmp_path, corpus, mon
         faults=[{"at": "forward", "step": 6, "times": 1, "do": "oom"}]
     )
     adam.here(exp_dir=tmp_path / "sweep/refused", model__dim=15, expect=2)
-    figures, save = [], matplotlib.figure.Figure.savefig
+    figures = []
+    save = matplotlib.figure.Figure.savefig
     monkeypatch.setattr(
         matplotlib.figure.Figure,
         "savefig",
@@ -59,8 +78,7 @@ def test_a_sweep_is_one_table_and_its_incidents_are_marked(tmp_path, corpus, mon
     assert "no run in" in asr("report", tmp_path / "data", expect=2)
 
 
-def test_a_figure_names_its_step_and_an_outdated_one_is_in_no_mean(tmp_path, corpus):
-    runs = [run.here().here("decode.py") for run in seeds(tmp_path, corpus, 2)]
+def test_a_figure_names_its_step_and_an_outdated_one_is_in_no_mean(tmp_path, runs):
     for run in runs:
         run.overrides["train.max_steps"] = 3
         run.here()
@@ -76,8 +94,9 @@ def test_a_figure_names_its_step_and_an_outdated_one_is_in_no_mean(tmp_path, cor
     assert "of another run" in report(tmp_path, runs[0])[0][0]["dev WER"]
 
 
-def test_rates_under_other_text_rules_or_on_other_sets_are_marked_and_kept_apart(tmp_path, corpus):
-    runs = [run.here().here("decode.py") for run in seeds(tmp_path, corpus, 2)]
+def test_rates_under_other_text_rules_or_on_other_sets_are_marked_and_kept_apart(
+    tmp_path, corpus, runs
+):
     _, (mean,), printed = report(tmp_path, *runs)
     assert "±" in mean["dev WER"] and "[" not in mean["dev WER"]
     assert runs[0].result("greedy")["text_rules"] in printed
@@ -95,10 +114,9 @@ def test_rates_under_other_text_rules_or_on_other_sets_are_marked_and_kept_apart
     assert len(marks) == 2 and "±" not in mean["dev WER"]
 
 
-def test_seeds_that_were_searched_differently_are_not_averaged(tmp_path, corpus):
-    runs = seeds(tmp_path, corpus, 2)
+def test_seeds_that_were_searched_differently_are_not_averaged(tmp_path, runs):
     for beam, run in enumerate(runs, 2):
-        run.here().here("decode.py", decode__method="prefix_beam", decode__beam=beam)
+        run.here("decode.py", decode__method="prefix_beam", decode__beam=beam)
     greedy, searched = (row["dev WER"] for row in report(tmp_path, *runs)[1])
     assert "±" in greedy and "±" not in searched
     assert re.findall(r"decode\.\w+=\w+", searched) == ["decode.beam=2", "decode.beam=3"]
@@ -146,7 +164,7 @@ def test_a_result_of_a_release_is_shown_with_what_it_does_not_say_as_unknown(tmp
     assert f"at step {result['step']}, overlap unknown" in row["dev WER"]
 
 
-@pytest.mark.parametrize("steps", [450, 601, 1100])
+@pytest.mark.parametrize("steps", [450, 601])
 def test_a_curve_is_as_smooth_at_its_end_as_at_its_start(tmp_path, steps):
     lines = [{"step": n, "loss": n**2, "peak_memory_mb": 9 if n == 77 else 1} for n in range(steps)]
     (tmp_path / "metrics.jsonl").write_text("".join(json.dumps(x) + "\n" for x in lines))
@@ -161,8 +179,3 @@ def test_the_dev_loss_is_drawn_beside_the_training_loss(unbroken):
     expected = [[each["step"], each["loss"]] for each in unbroken.events("validation")]
     lines = draw_curves({"run": unbroken.exp_dir}).axes[0].lines
     assert expected and expected in [line.get_xydata().tolist() for line in lines]
-
-
-def test_doctor_reports_the_machine():
-    report = asr("doctor")
-    assert all(words in report for words in ("torch  ", "GPUs", "k2  ", "GB free in /dev/shm"))

@@ -1,17 +1,15 @@
-import fcntl
+import io
 import json
-import os
-import pty
 import shutil
-import struct
-import subprocess
-import sys
-import termios
-from contextlib import suppress
+from contextlib import redirect_stderr, redirect_stdout
+from functools import partial
 
 import pysubs2
 import pytest
+from tqdm import tqdm
 
+from asr_core.cli import listening
+from asr_core.cli.transcribe import transcribe_files
 from tests.inference.beeping import record
 from tests.support import asr
 
@@ -72,7 +70,8 @@ def test_the_transcript_of_another_recording_is_not_overwritten(tmp_path, traine
 
 
 def test_without_a_folder_to_write_to_the_results_are_printed(trained, archive):
-    command, two = ["transcribe", trained.exp_dir], [archive / "b/é 1.wav", archive / "a.wav"]
+    command = ["transcribe", trained.exp_dir]
+    two = [archive / "b/é 1.wav", archive / "a.wav"]
     records = map(json.loads, asr(*command, archive, "--format=json").splitlines())
     assert {x["name"]: x["text"] for x in records} == {str(archive / k): x for k, x in SAID.items()}
     rows = [line.split() for line in asr(*command, *two, "--format=ctm").splitlines()]
@@ -85,16 +84,19 @@ def test_without_a_folder_to_write_to_the_results_are_printed(trained, archive):
     assert "holds no file" in printed and "a\tDO RE MI\n" in printed
 
 
-def test_a_terminal_gets_a_progress_bar_that_stays_out_of_the_results(trained, archive):
-    ours, theirs = pty.openpty()
-    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 100, 0, 0))
-    command = [sys.executable, "-m", "asr_core.cli", "transcribe", trained.exp_dir, archive]
-    environment = os.environ | {"TQDM_MININTERVAL": "0", "TQDM_MINITERS": "1"}
-    printed = subprocess.check_output(command, stderr=theirs, env=environment, text=True)
-    os.close(theirs)
-    shown = b""
-    with suppress(OSError), open(ours, "rb", buffering=0) as terminal:
-        while more := terminal.read(4096):
-            shown += more
-    assert b"100%" in shown and b"file 4 of 4" in shown
-    assert sorted(line.split("\t")[1] for line in printed.splitlines()) == sorted(SAID.values())
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+def test_a_terminal_gets_a_progress_bar_that_stays_out_of_the_results(
+    trained, archive, monkeypatch
+):
+    monkeypatch.setattr(listening, "tqdm", partial(tqdm, mininterval=0, miniters=1))
+    with redirect_stdout(io.StringIO()) as printed, redirect_stderr(Terminal()) as terminal:
+        transcribe_files(
+            trained.exp_dir, [archive], times=False, formats=None, output=None, raw_rate=None
+        )
+    assert "100%" in terminal.getvalue() and "file 4 of 4" in terminal.getvalue()
+    texts = [line.split("\t")[1] for line in printed.getvalue().splitlines()]
+    assert sorted(texts) == sorted(SAID.values())

@@ -59,7 +59,8 @@ def signalled(*args, function={name}):
     ],
 )
 def test_it_replaces_the_last_starts_status_wherever_it_lands(tmp_path, corpus, action, said):
-    run, script = Run(tmp_path, corpus), tmp_path / "early.py"
+    run = Run(tmp_path, corpus)
+    script = tmp_path / "early.py"
     script.write_text(SCRIPT.format(recipe=str(RECIPE), action=action))
     run.exp_dir.mkdir()
     status.write_status(run.exp_dir, "failed", "An earlier start has.")
@@ -69,7 +70,8 @@ def test_it_replaces_the_last_starts_status_wherever_it_lands(tmp_path, corpus, 
 
 @pytest.mark.parametrize("before", ["settings.to_config", "spawn.resource_tracker.ensure_running"])
 def test_a_signal_is_not_lost_on_the_way_to_the_ranks(tmp_path, corpus, before):
-    run, script = Run(tmp_path, corpus), tmp_path / "early.py"
+    run = Run(tmp_path, corpus)
+    script = tmp_path / "early.py"
     swallowing = SWALLOWING.format(name=before)
     script.write_text(swallowing + SCRIPT.format(recipe=str(RECIPE), action="pass"))
     run.train(script=script, distributed__nproc=2, expect=75)

@@ -1,14 +1,26 @@
+import copy
 import itertools
 import json
+import os
+import re
+import shutil
 import signal
 import subprocess
 import sys
 import weakref
+from pathlib import Path
+from unittest import mock
 
 import pytest
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from omegaconf import OmegaConf
 
+from asr_core.errors import Refused
+from asr_core.launcher import settings
+from asr_core.launcher.task import Task
 from asr_core.trainer import Trainer
 from tests.support import RECIPE, Run, load_recipe, wait_until
+from tests.warm import compose_once
 
 recipe = load_recipe("librispeech")
 
@@ -17,6 +29,7 @@ recipe = load_recipe("librispeech")
 def launch_here(tmp_path, corpus, monkeypatch, capsys):
     """Launch the recipe in this process; return its exit status and what it has printed."""
     monkeypatch.chdir(tmp_path)
+    compose_once(monkeypatch.setattr)
     monkeypatch.setattr("asr_core.system.logs.log_to_screen", lambda rank: None)
     monkeypatch.setenv("HYDRA_FULL_ERROR", "1")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
@@ -44,48 +57,69 @@ def launch_here(tmp_path, corpus, monkeypatch, capsys):
         ("+nonsense.key=3", "no setting nonsense.key"),
         ("model.dim=wide", "model.dim"),
         ("model.dim=15", "multiple of model.heads=2"),
-        ("model.dropout=1.5", "model.dropout=1.5"),
-        ("train.batch_seconds=nan", "train.batch_seconds=nan"),
-        ("train.max_steps=-1", "train.max_steps=-1"),
         ("optim=sgd", "madam"),
-        ("optim.lr=-1", "optim.lr=-1"),
-        ("optim.l2=false", "no effect with optim=adam"),
         ("optim=custom", "optim.target=null"),
         ("optim.args.momentum=0.9", "optim.args has no effect with optim=adam"),
         ("optim.groups=[{match:'encoder.*'}]", "begin with subsampling, blocks"),
-        ("optim.groups=[{match:'*',lr:3}]", "optim.groups"),
-        ("optim.groups=[{lr_scale:3}]", "match"),
-        ("optim.groups=[{match:'*',lr_scale:-1}]", "optim.groups.lr_scale=-1"),
-        ("optim.groups=[3]", "optim.groups"),
         ("optim=madam optim.groups=[{match:'*',weight_decay:1}]", "Madam has no weight_decay"),
         ("optim=custom optim.target=torch.optim.Adamx", "names nothing"),
         ("optim=custom optim.target=torch.optim", "neither a class nor a function"),
         ("optim=custom optim.target=torch.optim.SGD optim.args.betas=3", "'betas'"),
         ("optim=custom optim.target=torch.optim.SGD optim.eps=3", "no effect with optim=custom"),
         ("schedule=cosine schedule.hold_steps=3", "no effect with schedule=cosine"),
-        ("train.ema_decay=1", "train.ema_decay=1"),
+        ("optim.groups=[{lr_scale:3}]", "match"),
         ("decode.weights=ema", "without train.ema_decay"),
         ("data.weights=[1,1]", "for each entry of data.train"),
-        ("data.weights=[0]", "not all 0"),
-        ("precision=fp8", "fp32, bf16, fp16"),
         ("data.train=[]", "data.train=[]"),
-        ("data.train=[[train]]", "data.train"),
         ("data.train=[train", "[train"),
         ("data.corpus_dir=nowhere", "tools/demo.sh"),
         ("data.prepared_dir=${nothing}", "nothing"),
         ("data.min_seconds=20", "train set is empty"),
-        ("memory.limit_mb=lots", "memory.limit_mb=lots"),
         ("memory.limit_mb=[900,900]", "an entry for each rank"),
-        ("decode.method=beam", "prefix_beam, modified_beam, attention_rescoring"),
-        ("decode.average=0", "decode.average=0"),
-        ("loss.kind=rnnt", "ctc, mmi"),
-        ("checkpoint.keep_last=0", "checkpoint.keep_last=0"),
     ],
 )
 def test_bad_input_is_refused_with_its_cause(launch_here, tmp_path, override, words):
     code, output = launch_here(*override.split())
     assert code == 2 and words in output and "Traceback" not in output
     assert json.loads((tmp_path / "exp/status.json").read_text())["status"] == "refused"
+
+
+@pytest.fixture(scope="module")
+def composed(tmp_path_factory, corpus):
+    """The config that Hydra composes for the tests' usual command."""
+    with mock.patch.object(Task, "run") as run_task:
+        Run(tmp_path_factory.mktemp("composed"), corpus).here()
+    return run_task.call_args.args[0]
+
+
+@pytest.mark.parametrize(
+    ("override", "words"),
+    [
+        ("model.dropout=1.5", "model.dropout=1.5"),
+        ("train.batch_seconds=nan", "train.batch_seconds=nan"),
+        ("train.max_steps=-1", "train.max_steps=-1"),
+        ("optim.lr=-1", "optim.lr=-1"),
+        ("optim.l2=false", "no effect with optim=adam"),
+        ("optim.groups=[{match:'*',lr:3}]", "optim.groups"),
+        ("optim.groups=[{match:'*',lr_scale:-1}]", "optim.groups.lr_scale=-1"),
+        ("optim.groups=[3]", "optim.groups"),
+        ("train.ema_decay=1", "train.ema_decay=1"),
+        ("data.weights=[0]", "not all 0"),
+        ("precision=fp8", "fp32, bf16, fp16"),
+        ("data.train=[[train]]", "data.train"),
+        ("decode.method=beam", "prefix_beam, modified_beam, attention_rescoring"),
+        ("decode.average=0", "decode.average=0"),
+        ("loss.kind=rnnt", "ctc, mmi"),
+        ("checkpoint.keep_last=0", "checkpoint.keep_last=0"),
+        ("memory.limit_mb=lots", "memory.limit_mb=lots"),
+    ],
+)
+def test_a_bad_value_is_refused_with_its_cause(composed, override, words):
+    parsed = OverridesParser.create().parse_override(override)
+    config = copy.deepcopy(composed)
+    OmegaConf.update(config, parsed.key_or_group, parsed.value())
+    with pytest.raises(Refused, match=re.escape(words)):
+        settings.to_config(config, recipe.Config, {parsed.key_or_group})
 
 
 def test_decoding_without_a_run_is_refused(launch_here):
@@ -114,22 +148,45 @@ def test_a_sweep_with_two_ranks_has_stable_folders_and_returns_the_dev_wer(tmp_p
     assert run.output.count("at step 2. Kept") == 2
 
 
-def test_run_sh_passes_a_stop_signal_on(tmp_path, corpus, monkeypatch):
+def test_run_sh_passes_a_stop_signal_on(tmp_path):
+    fork = shutil.copytree(RECIPE, tmp_path / "fork", ignore=shutil.ignore_patterns("*.pyc"))
+    (fork / "train.py").write_text(
+        "import signal\n"
+        "signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])\n"
+        "print('training', flush=True)\n"
+        "print(signal.sigtimedwait([signal.SIGTERM], 60).si_signo)\n"
+    )
+    command = [fork / "run.sh", "--stage", "2"]
+    environment = os.environ | {"PYTHON": sys.executable}
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as process:
+        assert process.stdout.readline() == "training\n"
+        # The script may be quicker than its parent, which has yet to install its handlers.
+        wait_until(lambda: catches(process.pid, signal.SIGTERM))
+        process.terminate()
+        assert process.stdout.read() == f"{signal.SIGTERM:d}\n"
+    assert process.returncode == 75
+
+
+def catches(pid, number):
+    mask = re.search(r"SigCgt:\s*(\w+)", Path(f"/proc/{pid}/status").read_text())[1]
+    return bool(int(mask, 16) & 1 << (number - 1))
+
+
+def test_a_run_under_the_stages_saves_when_they_are_stopped(tmp_path, corpus):
     run = Run(tmp_path, corpus, train__max_steps=10_000)
-    monkeypatch.setenv("PYTHON", sys.executable)
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    command = [RECIPE / "run.sh", "--stage", "2", *run.arguments()]
-    process = subprocess.Popen(command, cwd=tmp_path, start_new_session=True)
-    Run.started.append(process)
-    wait_until(lambda: run.metrics)
+    stages = ("-m", "asr_core.cli.stages")
+    process = run.start("2=train.py", "3=decode.py", "--", script=RECIPE, runner=stages)
+    run.wait_for_step(1, process)
     process.terminate()
-    assert process.wait(60) == 75 and run.steps == [len(run.metrics)]
+    run.finish(process, expect=75)
+    assert run.steps == [len(run.metrics)] and "Stage 3" not in run.output
 
 
 def test_a_sweep_goes_on_after_a_failed_job_and_frees_each_model(
     launch_here, tmp_path, monkeypatch
 ):
-    weights, alive = [], []
+    weights = []
+    alive = []
 
     def remember(*arguments, build=recipe.build_model):
         alive.append(sum(each() is not None for each in weights))

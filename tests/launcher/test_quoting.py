@@ -38,18 +38,31 @@ def test_all_else_is_left_to_hydra(typed):
     assert with_quotes(typed) == typed
 
 
-@pytest.mark.parametrize("typed", ["take${x}/all.csv", "take\\${x}/all.csv", None])
-def test_a_folder_may_be_named_like_an_interpolation(tmp_path, corpus, typed):
-    folder, custom = tmp_path / "take${x}", ROOT / "recipes/custom"
+@pytest.fixture
+def odd_folder(tmp_path, corpus):
+    """A folder that is named like an interpolation, with a manifest of one word."""
+    folder = tmp_path / "take${x}"
     folder.mkdir()
     (folder / "all.csv").write_text(f"path,text\n{audio_of(corpus, '1-1-0000')},GO\n")
-    lists = dict.fromkeys(["data__train", "data__dev"], f"[{typed or 'all.csv'}]")
-    run = Run(tmp_path if typed else folder, None, exp_dir="exp", data__test=None, **lists)
-    run.here(recipe=custom, train__max_steps=1).here("decode.py", recipe=custom)
-    assert run.result("greedy")["words"] == 1
+    return folder
 
 
-def test_a_run_can_live_under_such_a_path(tmp_path, corpus, monkeypatch):
+def train_and_decode(folder, **overrides):
+    custom = ROOT / "recipes/custom"
+    run = Run(folder, None, data__test=None, **overrides)
+    return run.here(recipe=custom, train__max_steps=1).here("decode.py", recipe=custom)
+
+
+def test_a_path_may_look_like_an_interpolation_whether_it_is_escaped_or_not(tmp_path, odd_folder):
+    lists = {"data__train": "[take${x}/all.csv]", "data__dev": "[take\\${x}/all.csv]"}
+    assert train_and_decode(tmp_path, **lists).result("greedy")["words"] == 1
+
+
+def test_a_run_can_start_in_such_a_folder_and_live_under_a_path_that_needs_quotes(
+    tmp_path, odd_folder, monkeypatch
+):
     monkeypatch.setenv("HOME", str(tmp_path))
-    Run(tmp_path, corpus, exp_dir="~/été (1)").here(train__max_steps=1).here("decode.py")
-    assert (tmp_path / "été (1)/decode/dev/greedy/wer.json").exists()
+    lists = {"data__train": "[all.csv]", "data__dev": "[all.csv]"}
+    run = train_and_decode(odd_folder, exp_dir="~/été (1)", **lists)
+    run.exp_dir = tmp_path / "été (1)"
+    assert run.result("greedy")["words"] == 1

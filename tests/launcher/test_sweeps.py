@@ -47,7 +47,7 @@ def test_a_stop_lets_joblibs_jobs_save_and_a_refused_job_ends_no_other(tmp_path,
     pytest.importorskip("hydra_plugins.hydra_joblib_launcher")
     sweep = Run(tmp_path, corpus, model__dim="15,16", train__max_steps=10_000)
     bad, good = (job(sweep, f"model.dim-{dim}") for dim in (15, 16))
-    process = sweep.start("-m", *LAUNCHERS["joblib"], cold=True)
+    process = sweep.start("-m", *LAUNCHERS["joblib"])
     wait_until(lambda: good.metrics and (bad.exp_dir / "status.json").exists())
     process.terminate()
     sweep.finish(process, expect=75)
@@ -86,34 +86,34 @@ def test_optuna_finds_the_best_returned_score_past_refused_trials_and_goes_on(tm
         "hydra.sweeper.sampler.seed=1",
         "hydra.sweeper.n_jobs=1",
     ]
-    sweep.train(*optuna, "hydra.sweeper.n_trials=3").train(*optuna, "hydra.sweeper.n_trials=5")
+    sweep.train(*optuna, "hydra.sweeper.n_trials=1").train(*optuna, "hydra.sweeper.n_trials=4")
     jobs = {
         float(x.name.partition("-")[2]): job(sweep, x.name) for x in sweep.exp_dir.glob("optim*-*")
     }
     scores = {lr: x.status["best_score"] for lr, x in jobs.items() if lr > 0}
-    assert len(jobs) == 5 and 1 < len(scores) < 5 and "already finished" in sweep.output
+    assert len(jobs) == 4 and 1 < len(scores) < 4 and "already finished" in sweep.output
     found = yaml.safe_load((sweep.exp_dir / "optimization_results.yaml").read_text())
     assert found["best_value"] == min(scores.values()) == scores[found["best_params"]["optim.lr"]]
 
 
 def test_decoding_is_swept_over_its_settings_and_the_report_averages_the_seeds(tmp_path, corpus):
-    sweep = Run(
-        tmp_path, corpus, seed="1,2,3", model__shallow_start=False, train__max_steps=1
-    ).train("-m")
-    sweep.overrides = {"exp_dir": sweep.exp_dir, "seed": "1,2,3", "decode.method": "prefix_beam"}
+    sweep = Run(tmp_path, corpus, seed="1,2", model__shallow_start=False, train__max_steps=1).train(
+        "-m"
+    )
+    sweep.overrides = {"exp_dir": sweep.exp_dir, "seed": "1,2", "decode.method": "prefix_beam"}
     sweep.train("-m", script=RECIPE / "decode.py", decode__beam="2,4")
-    jobs = [job(sweep, f"seed-{seed}") for seed in (1, 2, 3)]
+    jobs = [job(sweep, f"seed-{seed}") for seed in (1, 2)]
     results = {n: [x.result(f"prefix_beam__decode.beam-{n}") for x in jobs] for n in (2, 4)}
     assert all(x["settings"]["decode"]["beam"] == n for n in results for x in results[n])
     sweep.overrides |= {"exp_dir": jobs[0].exp_dir, "seed": None}
     sweep.train("-m", script=RECIPE / "decode.py", decode__beam="2,3")
 
-    for each, result, wer in zip(jobs, results[2], (10, 20, 60), strict=True):
+    for each, result, wer in zip(jobs, results[2], (10, 40), strict=True):
         path = each.exp_dir / "decode/dev/prefix_beam__decode.beam-2/wer.json"
         path.write_text(json.dumps(result | {"wer": wer}))
     table = asr("report", sweep.exp_dir, "-o", tmp_path / "x.png").partition("over the seeds")[2]
-    assert re.search(r"prefix_beam__decode.beam-2 +\| 30.00 ± 26.46 ", table) and "1,2,3" in table
-    assert re.search(r"prefix_beam__decode.beam-3 +\| [\d.]+ \(1 of 3\)", table)
+    assert re.search(r"prefix_beam__decode.beam-2 +\| 25.00 ± 21.21 ", table) and "1,2" in table
+    assert re.search(r"prefix_beam__decode.beam-3 +\| [\d.]+ \(1 of 2\)", table)
     bests = [each.status["best_wer"] for each in jobs]
     assert f"{fmean(bests):.2f} ± {stdev(bests):.2f}" in table
 

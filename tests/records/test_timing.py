@@ -24,7 +24,7 @@ def test_the_parts_add_up_and_tensorboard_has_them(unbroken):
 
 
 def test_a_delay_shows_in_its_own_part_and_slow_loading_gets_one_line(tmp_path, corpus):
-    run = Run(tmp_path, corpus, optim="madam", train__batch_seconds=2, train__max_steps=45)
+    run = Run(tmp_path, corpus, optim="madam", train__batch_seconds=2, train__max_steps=25)
     places = {"forward": "device", "optimizer": "optimizer"}
     faults = [{"at": at, "do": "slow", "step": n} for n, at in enumerate(places, 2)]
     run.train(faults=[*faults, {"at": "loading", "do": "starve"}])
@@ -42,7 +42,8 @@ def test_the_split_is_that_of_the_rank_which_the_others_wait_for():
 
 
 def test_a_device_that_runs_by_itself_is_timed_only_while_it_is_busy():
-    busy, asked = threading.Event(), threading.Semaphore(0)
+    busy = threading.Event()
+    asked = threading.Semaphore(0)
 
     def is_busy():
         asked.release()

@@ -1,6 +1,7 @@
 """All that is stored in prepared_dir: damaged, read-only, or on a full disk."""
 
 import errno
+import itertools
 import os
 import shutil
 import subprocess
@@ -47,8 +48,7 @@ def harm(path, how):
         path.unlink()
 
 
-def prepare_all(corpus, folder):
-    """One of each kind of folder: sets, a command's output, a tokenizer and language models."""
+def prepare_data(corpus, folder):
     train = [Utterance(f"u{n}", audio_of(corpus, f"1-1-000{n}"), "DO RE", part=0) for n in range(3)]
     train += [
         Utterance("wordy", train[0].audio, "MI FA " * 20, part=0),
@@ -57,9 +57,14 @@ def prepare_all(corpus, folder):
     ]
     config = DataConfig(prepared_dir=str(folder), weights=[1], max_left_out=0.5)
     tokenizer = TokenizerConfig("char")
-    data = prepare_training(
+    return prepare_training(
         config, tokenizer, train=train, dev=train[:1], augmentation=Augmentation(), frame_rate=25
     )
+
+
+def prepare_all(corpus, folder):
+    """One of each kind of folder: sets, a command's output, a tokenizer and language models."""
+    data = prepare_data(corpus, folder)
     decode = DecodeConfig(method="hlg", lm="train", lexicon="lm")
     LanguageResources(decode, data.tokenizer, TextConfig(), folder, lambda: data.train).prepare(
         LAST
@@ -86,41 +91,54 @@ def mounted(folder, size="4m"):
         subprocess.run(["umount", "--lazy", folder], check=True)
 
 
-@pytest.mark.parametrize("how", DAMAGE)
-def test_any_damaged_file_is_made_again_with_a_warning(tmp_path, corpus, caplog, how):
+def test_any_damaged_file_is_made_again_with_a_warning(tmp_path, corpus, caplog):
     prepare_all(corpus, tmp_path)
-    whole = contents(tmp_path)
+    intact = contents(tmp_path)
     kinds = {"audio", "parts.npy", "too_long.json", "tokenizer.model", "lm.arpa", "lexicon.txt"}
-    assert kinds < {path.name for path in whole}
-    sums = [] if how == "flipped" else list(tmp_path.rglob(cache.CHECKSUMS))
-    for path in [x for x in whole if x.stat().st_size] + sums:
+    assert kinds < {path.name for path in intact}
+    # A flipped bit is the hardest to notice, so each file gets one. The other kinds take turns.
+    paths = sorted(path for path in intact if path.stat().st_size)
+    cases = [(path, "flipped") for path in paths]
+    coarse = itertools.cycle(how for how in DAMAGE if how != "flipped")
+    cases += zip([*paths, *sorted(tmp_path.rglob(cache.CHECKSUMS))], coarse, strict=False)
+    for path, how in cases:
         harm(path, how)
         caplog.clear()
         prepare_all(corpus, tmp_path)
-        assert f"{path.parent} is damaged" in caplog.text, path
-        assert contents(tmp_path) == whole, path
+        assert f"{path.parent} is damaged" in caplog.text, (path, how)
+        assert contents(tmp_path) == intact, (path, how)
+
+
+@pytest.mark.parametrize("how", DAMAGE)
+@pytest.mark.parametrize("name", ["entry", cache.CHECKSUMS])
+def test_each_kind_of_damage_to_a_file_or_its_checksums_is_noticed(tmp_path, caplog, name, how):
+    def get():
+        return cache.get_or_create(tmp_path / "a", "entry", lambda path: path.write_text("content"))
+
+    harm(get().with_name(name), how)
+    assert get().read_text() == "content" and "is damaged" in caplog.text
 
 
 def test_a_large_file_is_read_again_only_if_touched_or_found_damaged(
     tmp_path, corpus, monkeypatch, caplog
 ):
     monkeypatch.setattr(cache, "ALWAYS_READ_BYTES", 100)
-    cuts = prepare_all(corpus, tmp_path).train.folder / "cuts.jsonl"
+    cuts = prepare_data(corpus, tmp_path).train.folder / "cuts.jsonl"
     os.utime(cuts, ns=(1, 1))  # as by a copy
-    prepare_all(corpus, tmp_path)
+    prepare_data(corpus, tmp_path)
     cuts.write_bytes(cuts.read_bytes().replace(b"DO RE", b"DO RD", 1))
     os.utime(cuts, ns=(1, 1))
-    train = prepare_all(corpus, tmp_path).train
+    train = prepare_data(corpus, tmp_path).train
     assert "is damaged" not in caplog.text
     with pytest.raises(Stopped, match="line 1 of cuts"):
         train.text(0)
-    assert prepare_all(corpus, tmp_path).train.text(0) == "DO RE"
+    assert prepare_data(corpus, tmp_path).train.text(0) == "DO RE"
 
 
 @pytest.mark.parametrize("how", ["cut short", "emptied", "flipped", "deleted"])
 def test_an_open_set_gives_what_was_written_or_stops(tmp_path, corpus, how):
-    for path in sorted(prepare_all(corpus, tmp_path).train.folder.iterdir()):
-        train = prepare_all(corpus, tmp_path).train
+    for path in sorted(prepare_data(corpus, tmp_path).train.folder.iterdir()):
+        train = prepare_data(corpus, tmp_path).train
 
         def view(train=train):
             return [*map(train.entry, range(len(train))), train.milliseconds.tolist()]

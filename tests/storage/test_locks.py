@@ -54,6 +54,12 @@ def holder(tmp_path, without_flock):
 
 
 @pytest.mark.parametrize("without_flock", [errno.ENOSYS, errno.ENOLCK], indirect=True)
+def test_a_lease_stands_in_for_flock_whichever_error_that_gives(tmp_path, without_flock):
+    with status.claim(tmp_path):
+        assert (tmp_path / ".lock.lease").exists() and status.is_claimed(tmp_path)
+    assert not status.is_claimed(tmp_path)
+
+
 def test_a_live_job_on_another_host_keeps_exp_dir_and_a_killed_one_does_not(tmp_path, holder):
     with pytest.raises(Refused, match="Another job is training"):
         status.claim(tmp_path)
@@ -74,10 +80,13 @@ def test_a_frozen_job_that_has_lost_its_lock_ends_when_it_wakes(tmp_path, holder
 
 
 @pytest.mark.parametrize("left", ["empty", "garbage", "copied", "flipped"])
-def test_lock_files_that_were_left_or_copied_hold_nobody_up_for_long(tmp_path, without_flock, left):
+def test_lock_files_that_were_left_or_copied_hold_nobody_up_for_long(
+    tmp_path, without_flock, monkeypatch, left
+):
+    monkeypatch.setattr(locks, "LEASE_SECONDS", 0.3)
     with files.lock_beside(tmp_path / "original"):
         copied = (tmp_path / ".original.lock.lease").read_bytes()
-    flipped = copied.replace(str(LEASE).encode(), b"7.6")
+    flipped = copied.replace(b"0.3", b"7.6")
     assert flipped != copied
     content = {"empty": b"", "garbage": b"\xff{}", "copied": copied, "flipped": flipped}[left]
     for name in (".set.lock", ".set.lock.lease"):
@@ -92,7 +101,8 @@ def test_a_filelock_without_leases_is_refused_with_the_remedy(tmp_path, without_
         status.claim(tmp_path)
 
 
-def test_a_lock_that_is_waited_for_is_named(tmp_path, caplog):
+def test_a_lock_that_is_waited_for_is_named(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(locks, "_FIRST_NOTICE_SECONDS", 0.1)
     caplog.set_level(logging.INFO)
 
     def wait():

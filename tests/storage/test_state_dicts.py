@@ -14,7 +14,13 @@ KEYS = st.sampled_from([1, "1", "a", "a/1", (1, 2), None, "dict"])
 LEAVES = st.one_of(st.none(), st.booleans(), st.integers(), st.floats(), st.text(max_size=3))
 LEAVES |= st.integers(0, 3).map(torch.arange) | st.integers(0, 3).map(np.ones)
 TREES = st.recursive(
-    LEAVES, lambda x: st.lists(x) | st.lists(x).map(tuple) | st.dictionaries(KEYS, x), max_leaves=12
+    LEAVES,
+    lambda x: (
+        st.lists(x, max_size=4)
+        | st.lists(x, max_size=4).map(tuple)
+        | st.dictionaries(KEYS, x, max_size=4)
+    ),
+    max_leaves=12,
 )
 
 

@@ -46,7 +46,8 @@ def test_a_quota_at_any_level_limits_the_cores(machine, membership, files, cores
 
 
 def test_ranks_share_only_the_cores_that_they_have_in_common(machine):
-    mine, others = set(range(16)), set(range(16, 32))
+    mine = set(range(16))
+    others = set(range(16, 32))
     assert cgroups.usable_cores([mine] * 3) == 5
     assert cgroups.usable_cores([mine, others]) == 16
     assert cgroups.usable_cores([mine, mine, others, others]) == 8
