@@ -17,14 +17,14 @@ def small_tokenizer(kind="char"):
 
 
 def random_log_probs(seed, *shape):
-    return (1.5 * torch.randn(*shape, generator=torch.Generator().manual_seed(seed))).log_softmax(
-        -1
-    )
+    generator = torch.Generator().manual_seed(seed)
+    return (1.5 * torch.randn(*shape, generator=generator)).log_softmax(-1)
 
 
 def alignments_by_transcript(log_probs, tokens):
     """For each token sequence, the scores of all paths over `tokens` that collapse to it."""
-    paths, rows = list(itertools.product(tokens, repeat=len(log_probs))), defaultdict(list)
+    paths = list(itertools.product(tokens, repeat=len(log_probs)))
+    rows = defaultdict(list)
     scores = log_probs.double()[torch.arange(len(log_probs)), torch.tensor(paths)].sum(1)
     for row, path in enumerate(paths):
         rows[tuple(token for token, _ in itertools.groupby(path) if token)].append(row)

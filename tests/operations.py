@@ -12,7 +12,9 @@ class Operations(TorchDispatchMode):
 
     def __init__(self, skipped=()):
         super().__init__()
-        self.counts, self.largest_allocation, self._skipped = Counter(), 0, skipped
+        self.counts = Counter()
+        self.largest_allocation = 0
+        self._skipped = skipped
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         kwargs = kwargs or {}

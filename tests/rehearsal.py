@@ -1,13 +1,45 @@
-"""Imported last by the parent of the warm processes, to fill the caches that each would fill."""
+"""What the parent of the warm processes does once, so that none of them has to do it."""
 
 import gc
+import importlib
 import inspect
 
-import hydra
+_MODULES = [
+    "asr_core.corpora",
+    "asr_core.evaluation.decode",
+    "asr_core.launcher.main",
+    "asr_core.losses",
+    "asr_core.models.conformer",
+    "asr_core.trainer",
+    "pytest",  # Each new process imports the main module of the one that asks for it.
+    "scipy.signal",
+    "tests.warm",
+    "torch._dynamo",  # torch's optimizers import it.
+    "torch.distributed.run",
+]
 
-from asr_core.system.resources import CONF
 
-inspect.stack()  # maps each module to its file
-with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
-    hydra.compose(overrides=["+a.b=[c,1]", "+d=/e/f-1", "+g=1e-3", "+h=null", "+i=true"])
-gc.freeze()  # or a collection would copy each page that the processes share
+def _fill_caches():
+    import hydra
+    from omegaconf import OmegaConf
+
+    from asr_core.system.resources import CONF
+    from tests.quick_hydra import speed_up_hydra
+
+    speed_up_hydra(setattr)
+    inspect.stack()  # This maps each module to its file.
+    with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+        hydra.compose(overrides=["+a.b=[c,1]", "+d=/e/f-1", "+g=1e-3", "+h=null", "+i=true"])
+    for path in [*CONF.rglob("*.yaml"), *CONF.parent.glob("recipes/*/*.yaml")]:
+        OmegaConf.load(path)
+
+
+gc.disable()
+try:
+    for name in _MODULES:
+        importlib.import_module(name)
+    _fill_caches()
+except ImportError as error:  # multiprocessing would ignore it, and every process would be slow.
+    raise RuntimeError("tests/rehearsal.py names a module that cannot be imported.") from error
+gc.freeze()  # Otherwise a collection would copy each page that the processes share.
+gc.enable()

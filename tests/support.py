@@ -25,7 +25,8 @@ from asr_core.cli.__main__ import main
 from asr_core.models import conformer
 from asr_core.storage import files
 from asr_core.system.processes import STOP_SIGNALS
-from tests.warm import Warm, compose_once, run_warm
+from tests.quick_hydra import speed_up_hydra
+from tests.warm import Warm, run_warm
 
 ROOT = Path(__file__).resolve().parent.parent
 RECIPE = ROOT / "recipes" / "librispeech"
@@ -127,11 +128,13 @@ def read_lines(path):
 class Run:
     """An exp_dir and its command. Keyword `a__b=1` is the override `a.b=1`."""
 
-    started = []  # noqa: RUF012 (shared on purpose: conftest ends what a failed test leaves)
+    started = []  # noqa: RUF012 (shared on purpose: a fixture ends what a failed test leaves)
 
     def __init__(self, folder, corpus, script=None, **overrides):
         folder.mkdir(parents=True, exist_ok=True)
-        self.folder, self.exp_dir, self.script = folder, folder / "exp", script
+        self.folder = folder
+        self.exp_dir = folder / "exp"
+        self.script = script
         self.overrides = MICRO | {"exp_dir": self.exp_dir, "data.corpus_dir": corpus}
         self.overrides |= _dotted(overrides)
         self.output = ""
@@ -178,18 +181,21 @@ class Run:
     def here(self, script=None, expect=0, recipe=RECIPE, **overrides):
         """Run a recipe's script in this process, which saves the seconds of importing torch."""
         if self.script and not script:
-            recipe, script = self.script.parent, self.script.name
-        script, output, root = script or "train.py", io.StringIO(), logging.getLogger()
+            recipe = self.script.parent
+            script = self.script.name
+        script = script or "train.py"
+        output = io.StringIO()
         handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
         with pytest.MonkeyPatch.context() as patch, _bare_names(recipe), redirect_stderr(output):
             patch.chdir(self.folder)
-            compose_once(patch.setattr)
-            patch.setattr(root, "handlers", [])
+            speed_up_hydra(patch.setattr)
+            patch.setattr(logging.getLogger(), "handlers", [])
             patch.setattr(sys, "argv", [script, *self.arguments(**overrides)])
             for name, value in (ENVIRONMENT | {"HYDRA_FULL_ERROR": "1"}).items():
                 patch.setenv(name, value)
             try:
-                code = runpy.run_path(str(recipe / script), run_name="__main__") and 0
+                runpy.run_path(str(recipe / script), run_name="__main__")
+                code = 0
             except SystemExit as ending:
                 code = ending.code
             finally:
@@ -297,9 +303,10 @@ def assert_identical(run, reference):
     ]
     assert stored[0] == stored[1] and {"model", "optimizer"} <= set(stored[0])
     for name in stored[0]:
-        ours, theirs = run.tensors(name), reference.tensors(name)
-        assert ours.keys() == theirs.keys()
-        assert [key for key in ours if not ours[key].equal(theirs[key])] == []
+        actual = run.tensors(name)
+        expected = reference.tensors(name)
+        assert actual.keys() == expected.keys()
+        assert [key for key in actual if not actual[key].equal(expected[key])] == []
     for key in ("step", "epoch", "utterances", "loss", "lr", "grad_norm"):
         assert run.column(key) == reference.column(key)
 
@@ -308,19 +315,20 @@ def assert_same_objective(run, reference):
     """Without dropout: the same utterances, losses and reduced gradients in every update."""
     # The two paths round their features differently, which now and then puts one of the
     # subsampling's ReLUs on the other side of zero. In a model this small, that shows.
-    most = 1e-4 if run.column("accelerated") == reference.column("accelerated") else 1e-3
+    bound = 1e-4 if run.column("accelerated") == reference.column("accelerated") else 1e-3
     assert run.column("utterances") == reference.column("utterances")
     assert run.column("loss") == pytest.approx(reference.column("loss"), rel=1e-4)
-    assert run.column("grad_norm") == pytest.approx(reference.column("grad_norm"), rel=most)
-    assert gradient_gap(run, reference) < most
+    assert run.column("grad_norm") == pytest.approx(reference.column("grad_norm"), rel=bound)
+    assert gradient_gap(run, reference) < bound
 
 
 def gradient_gap(run, reference, step=None):
     """Adam's first moment is a weighted sum of the reduced gradients, with nothing else in it."""
-    ours, theirs = run.tensors("optimizer", step), reference.tensors("optimizer", step)
-    keys = [key for key in theirs if key.endswith("/exp_avg")]
-    gap = sum((ours[key].double() - theirs[key]).square().sum() for key in keys)
-    return float((gap / sum(theirs[key].double().square().sum() for key in keys)).sqrt())
+    actual = run.tensors("optimizer", step)
+    expected = reference.tensors("optimizer", step)
+    keys = [key for key in expected if key.endswith("/exp_avg")]
+    gap = sum((actual[key].double() - expected[key]).square().sum() for key in keys)
+    return float((gap / sum(expected[key].double().square().sum() for key in keys)).sqrt())
 
 
 def load_recipe(name):
@@ -356,7 +364,8 @@ def write_wav2vec2(folder, kind="Wav2Vec2ForCTC", norm="group", **sizes):
 
 def asr(*arguments, expect=0):
     """Run the `asr` command in this process; return all that it prints."""
-    output, handler = io.StringIO(), signal.getsignal(signal.SIGPIPE)
+    output = io.StringIO()
+    handler = signal.getsignal(signal.SIGPIPE)
     with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as ending:
         patch.setattr(sys, "argv", ["asr", *map(str, arguments)])
         patch.setattr(sys, "stdout", output)

@@ -14,26 +14,13 @@ import tempfile
 import traceback
 from functools import partial
 from multiprocessing import forkserver
+from pathlib import Path
 from unittest import mock
 
-from hydra._internal.hydra import Hydra
 from torch.distributed.elastic.multiprocessing.subprocess_handler import subprocess_handler
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    [
-        "asr_core.corpora",
-        "asr_core.launcher.main",
-        "asr_core.losses",
-        "asr_core.trainer",
-        "hydra._internal.hydra",
-        "pytest",  # each new process imports the main module of this one
-        "scipy.signal",
-        "torch._dynamo",  # which torch's optimizers import
-        "torch.distributed.run",
-        "tests.rehearsal",
-    ]
-)
+_CONTEXT.set_forkserver_preload(["tests.rehearsal"])
 _script_folders = set()
 
 
@@ -44,7 +31,8 @@ class Warm:
     """
 
     def __init__(self, arguments, *, cwd, env, log, supervises=False):
-        with mock.patch.dict(os.environ, env):  # libraries read their numbers of threads at import
+        # Libraries read their numbers of threads at import, and the rehearsal must be found.
+        with mock.patch.dict(os.environ, env, PYTHONPATH=str(Path(__file__).parents[1])):
             forkserver.ensure_running()
         self.args = list(map(str, arguments))
         self._process = _CONTEXT.Process(target=_run, args=(self.args, cwd, env, log, supervises))
@@ -97,7 +85,8 @@ def _become(arguments, env):
         _python(arguments, env)
         code = 0
     except SystemExit as ending:
-        if not isinstance(code := ending.code or 0, int):
+        code = ending.code or 0
+        if not isinstance(code, int):
             print(code, file=sys.stderr)
             code = 1
     except BaseException:
@@ -107,15 +96,7 @@ def _become(arguments, env):
         os._exit(code)
 
 
-def compose_once(patch):
-    """Hydra composes each config twice, the first time only to read `hydra.mode`. No test sets
-    that, and it is a tenth of a short run. Cold processes are left as they are.
-    """
-    patch(Hydra, "get_mode", lambda self, config_name, overrides: None)
-
-
 def _run(arguments, cwd, env, log, supervises):
-    compose_once(setattr)
     os.setsid()
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background shell ignores it
     os.chdir(cwd)
