@@ -8,7 +8,8 @@ import torch
 
 from asr_core.checkpoint.foreign import load_foreign
 from asr_core.errors import Refused
-from tests.support import Run, write_part
+from tests.support import write_part
+from tests.trainer.direct import DirectRun
 
 
 class Payload:
@@ -21,12 +22,13 @@ class Payload:
 
 @pytest.mark.parametrize("zipped", [True, False])
 def test_weights_load_beside_the_settings_that_trainers_keep(tmp_path, zipped):
-    theirs, ours = torch.nn.Linear(3, 2), torch.nn.Linear(3, 2)
-    saved = {"model": {f"module.{k}": v.half() for k, v in theirs.state_dict().items()}}
+    source = torch.nn.Linear(3, 2)
+    model = torch.nn.Linear(3, 2)
+    saved = {"model": {f"module.{k}": v.half() for k, v in source.state_dict().items()}}
     saved |= {"args": argparse.Namespace(dir=pathlib.Path("x")), "best": np.float64(1)}
     torch.save(saved, tmp_path / "a.pt", _use_new_zipfile_serialization=zipped)
-    assert load_foreign(tmp_path / "a.pt", ours) == (["weight", "bias"], [], [])
-    assert ours.weight.equal(theirs.weight.half().float())
+    assert load_foreign(tmp_path / "a.pt", model) == (["weight", "bias"], [], [])
+    assert model.weight.equal(source.weight.half().float())
 
 
 @pytest.mark.parametrize(
@@ -59,7 +61,9 @@ def test_a_file_that_gives_nothing_is_refused(tmp_path, saved, words):
 def test_a_run_starts_from_a_state_dict_once_and_reports_each_tensor(tmp_path, corpus, unbroken):
     weights = unbroken.tensors() | {"extra": torch.ones(1), "norm.bias": torch.ones(1)}
     torch.save(weights, tmp_path / "a.pt")
-    run = Run(tmp_path, corpus, checkpoint__finetune_from_model="a.pt").here(train__max_steps=0)
+    run = DirectRun(tmp_path, corpus, checkpoint__finetune_from_model="a.pt").here(
+        train__max_steps=0
+    )
     (event,) = run.events("finetune")
     assert (sorted(event["skipped"]), event["fresh"]) == (["extra", "norm.bias"], ["norm.bias"])
     assert all(run.tensors()[name].equal(weights[name]) for name in event["loaded"])
@@ -77,8 +81,11 @@ def test_a_new_vocabulary_replaces_the_output_layers_on_request(
         path.write_text(path.read_text().replace("O", "Ö"))  # as many tokens, but other ones
     torch.save(unbroken.tensors(), tmp_path / "a.pt")
     source = {"checkpoint__finetune_from_model": "a.pt" if foreign else unbroken.exp_dir}
-    run = Run(tmp_path, tmp_path / "corpus", checkpoint__new_vocabulary=True, **source)
-    ours, theirs = run.here(train__max_steps=0).tensors(), unbroken.tensors()
-    changed = {name.rpartition(".")[0] for name in ours if not ours[name].equal(theirs[name])}
+    run = DirectRun(tmp_path, tmp_path / "corpus", checkpoint__new_vocabulary=True, **source)
+    weights = run.here(train__max_steps=0).tensors()
+    source_weights = unbroken.tensors()
+    changed = {
+        name.rpartition(".")[0] for name in weights if not weights[name].equal(source_weights[name])
+    }
     assert changed == {"ctc_output", "decoder.embedding", "decoder.output"}
     assert "Ö".encode() in (run.checkpoint() / "tokenizer.model").read_bytes()

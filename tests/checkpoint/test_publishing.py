@@ -11,6 +11,7 @@ from asr_core.checkpoint.format import Checkpoint
 from asr_core.inference import Recognizer, load_model
 from tests.inference.beeping import RATE, say
 from tests.support import ROOT, Run, asr, edit, write_wav2vec2
+from tests.trainer.direct import DirectRun
 
 SECRET = "clinic-x"
 
@@ -50,14 +51,16 @@ def test_an_export_and_an_average_name_no_path_and_still_work(tmp_path, corpus, 
     for name in ("export", "average"):
         assert_names_no_path(tmp_path / name, tmp_path)
         assert "whole" in asr("inspect", tmp_path / name)
-        theirs = Run(tmp_path / f"decoding-{name}", corpus)
-        shutil.copytree(tmp_path / name, theirs.checkpoint(2))
-        shutil.copy(tmp_path / name / "config.yaml", theirs.exp_dir)
-        theirs.overrides = {
-            k: x for k, x in theirs.overrides.items() if k.startswith(("exp", "data"))
+        recipient = Run(tmp_path / f"decoding-{name}", corpus)
+        shutil.copytree(tmp_path / name, recipient.checkpoint(2))
+        shutil.copy(tmp_path / name / "config.yaml", recipient.exp_dir)
+        recipient.overrides = {
+            k: x for k, x in recipient.overrides.items() if k.startswith(("exp", "data"))
         }
-        assert theirs.here("decode.py").result("greedy")["utterances"] == 5
-    tuned = Run(tmp_path / "tuning", corpus, checkpoint__finetune_from_model=tmp_path / "export")
+        assert recipient.here("decode.py").result("greedy")["utterances"] == 5
+    tuned = DirectRun(
+        tmp_path / "tuning", corpus, checkpoint__finetune_from_model=tmp_path / "export"
+    )
     assert tuned.here(train__max_steps=1).steps == [1]
 
 
@@ -100,7 +103,7 @@ def test_no_format_names_a_pretrained_models_folder_or_ignores_the_umask(tmp_pat
 
 
 def test_an_export_gives_the_weights_that_are_asked_for_or_refuses(tmp_path, corpus):
-    run = Run(tmp_path, corpus, train__max_steps=2, train__ema_decay=0.5).here()
+    run = DirectRun(tmp_path, corpus, train__max_steps=2, train__ema_decay=0.5).here()
     for held, other, file in (("ema", "raw", "ema"), ("raw", "ema", "model")):
         asr("export", run.exp_dir, tmp_path / held, "--weights", held)
         for asked in (held, None):

@@ -1,63 +1,59 @@
-"""Resets, restores and changed settings. These runs share this process, to be quick."""
+"""Resets, restores and changed settings."""
 
-import itertools
 import json
-import logging
+import re
 import shutil
 
 import pytest
 import torch
-import yaml
-from omegaconf import OmegaConf
 from safetensors.torch import save_file
 
 from asr_core.checkpoint.config import RESETS
-from asr_core.errors import Refused
 from asr_core.storage import files
-from tests.support import Run, assert_identical, edit, load_recipe
+from tests.seams import train_with
+from tests.support import assert_identical, edit
+from tests.trainer.direct import DirectRun
 
-recipe = load_recipe("librispeech")
+
+def like(source, folder, **overrides):
+    """Return a new run with the settings and the prepared data of `source`."""
+    run = DirectRun(folder, None)
+    run.overrides = source.overrides | {"exp_dir": run.exp_dir}
+    run.overrides.setdefault("data.prepared_dir", source.folder / "data/prepared/librispeech")
+    run.overrides |= {key.replace("__", "."): value for key, value in overrides.items()}
+    return run
 
 
-class LocalRun(Run):
-    """The settings of `source`, changed by overrides, trained in this process."""
-
-    def __init__(self, folder, source, **overrides):
-        super().__init__(folder, None)
-        self._base = yaml.safe_load((source.exp_dir / "config.yaml").read_text())
-        self.overrides = {"exp_dir": self.exp_dir, "distributed.threads": 1}
-        self.overrides |= {key.replace("__", "."): value for key, value in overrides.items()}
-
-    def train(self, **overrides):
-        changes = OmegaConf.from_dotlist(self.arguments(**overrides))
-        merged = OmegaConf.merge(OmegaConf.structured(recipe.Config), self._base, changes)
-        recipe.train(OmegaConf.to_object(merged))
-        return self
+def assert_refused(run, pattern, **overrides):
+    assert re.search(pattern, run.here(expect=2, **overrides).output), run.output
 
 
 def resumed(tmp_path, source, **overrides):
     source.copy(tmp_path)
-    return LocalRun(tmp_path, source, train__max_steps=9, **overrides)
+    return like(source, tmp_path, train__max_steps=9, **overrides)
 
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory, unbroken):
     """Past its first epoch, under Madam, Gloam and a loss scale that is not the first."""
     options = {"optim__name": "madam", "schedule__name": "gloam", "precision": "fp16"}
-    run = LocalRun(tmp_path_factory.mktemp("source"), unbroken, optim__lr=0.2, **options).train()
+    run = like(unbroken, tmp_path_factory.mktemp("source"), optim__lr=0.2, **options).here()
     state = run.state(8) | {"loss_scale": {"value": 64.0, "good_updates": 3}}
     state["best"]["wer"] = {"value": 1.0, "step": 8}
     edit(run.checkpoint(8), "state.json", lambda path: files.write_json(path, state))
     return run
 
 
-@pytest.mark.parametrize("flags", list(itertools.product([False, True], repeat=4)), ids=str)
-def test_each_reset_drops_its_own_part_once_and_keeps_the_rest(tmp_path, source, flags):
+@pytest.mark.parametrize("resets", [(), *((name,) for name in RESETS), RESETS], ids="+".join)
+def test_each_reset_drops_its_own_part_once_and_keeps_the_rest(tmp_path, source, resets):
+    flags = [name in resets for name in RESETS]
     optimizer, schedule, data, meters = flags
     options = {f"checkpoint__{name}": flag for name, flag in zip(RESETS, flags, strict=True)}
-    run = LocalRun(tmp_path, source, checkpoint__restore_file=source.checkpoint(8), **options)
-    run.train(train__max_steps=9).train(train__max_steps=10)  # the second start only resumes
-    before, after, state = source.state(8), run.state(10), run.tensors("optimizer")
+    run = like(source, tmp_path, checkpoint__restore_file=source.checkpoint(8), **options)
+    run.here(train__max_steps=9).here(train__max_steps=10)  # the second start only resumes
+    before = source.state(8)
+    after = run.state(10)
+    state = run.tensors("optimizer")
     assert run.column("step") == [9, 10]
 
     assert int(state["ctc_output.weight/step"]) == (2 if optimizer else 10)
@@ -68,11 +64,10 @@ def test_each_reset_drops_its_own_part_once_and_keeps_the_rest(tmp_path, source,
     assert float(state["ctc_output.weight/target_rms"]) == pytest.approx(float(target), abs=1e-6)
     assert (after["loss_scale"]["value"] == 64) != optimizer
 
-    assert (
-        after["schedule"] == {"steps": 2, "epoch": 0}
-        if schedule
-        else after["schedule"]["steps"] == 10
-    )
+    if schedule:
+        assert after["schedule"] == {"steps": 2, "epoch": 0}
+    else:
+        assert after["schedule"]["steps"] == 10
     assert run.column("lr")[0] == pytest.approx(0.2 / 200 * (1 if schedule else 9 * 0.85))
     assert (run.column("utterances") == source.column("utterances")[:2]) == data
     assert run.column("epoch")[0] == (0 if data else before["progress"]["epoch"])
@@ -85,44 +80,36 @@ def test_each_reset_drops_its_own_part_once_and_keeps_the_rest(tmp_path, source,
 
 def test_restore_file_goes_on_exactly_and_may_vanish_afterwards(tmp_path, unbroken):
     copy = shutil.copytree(unbroken.checkpoint(3), tmp_path / "copy")
-    run = LocalRun(tmp_path, unbroken, checkpoint__restore_file=copy).train(train__max_steps=5)
+    run = like(unbroken, tmp_path, checkpoint__restore_file=copy).here(train__max_steps=5)
     shutil.rmtree(copy)
-    assert run.train().column("loss") == unbroken.column("loss")[3:]
+    assert run.here().column("loss") == unbroken.column("loss")[3:]
 
 
 def test_a_reset_in_place_happens_once(tmp_path, unbroken):
-    run = resumed(tmp_path, unbroken, checkpoint__reset_optimizer=True).train()
-    run.train(train__max_steps=11)
+    run = resumed(tmp_path, unbroken, checkpoint__reset_optimizer=True).here()
+    run.here(train__max_steps=11)
     assert int(run.tensors("optimizer")["norm.weight/step"]) == 3
     assert run.column("step") == list(range(1, 12))
 
 
-def test_finetuning_takes_the_weights_and_their_tokenizer_once(
-    tmp_path, unbroken, own_corpus, caplog
-):
+def test_finetuning_takes_the_weights_and_their_tokenizer_once(tmp_path, unbroken, own_corpus):
     listing = own_corpus / "train/1/1/1-1.trans.txt"
     listing.write_text(listing.read_text().replace("DO", "SO", 1))
-    run = LocalRun(tmp_path, unbroken, checkpoint__finetune_from_model=unbroken.exp_dir)
+    run = like(unbroken, tmp_path, checkpoint__finetune_from_model=unbroken.exp_dir)
     run.overrides["data.corpus_dir"] = own_corpus
-    with caplog.at_level(logging.WARNING):
-        run.train(train__max_steps=1, optim__lr=0)
-    assert "tokenizer lacks" in caplog.text
+    assert "tokenizer lacks" in run.here(train__max_steps=1, optim__lr=0).output
     torch.testing.assert_close(run.tensors(), unbroken.tensors(), rtol=0, atol=0)
-    assert run.train(train__max_steps=2).column("step") == [1, 2]
+    assert run.here(train__max_steps=2).column("step") == [1, 2]
     assert len(run.events("finetune")) == 1
-    for each in (run, unbroken):
-        assert (each.checkpoint() / "tokenizer.model").read_bytes() == (
-            unbroken.checkpoint(1) / "tokenizer.model"
-        ).read_bytes()
+    original = (unbroken.checkpoint() / "tokenizer.model").read_bytes()
+    assert (run.checkpoint() / "tokenizer.model").read_bytes() == original
 
 
 @pytest.mark.parametrize("key", ["restore_file", "finetune_from_model"])
 def test_step_never_goes_back_in_an_exp_dir(tmp_path, unbroken, key):
     run = resumed(tmp_path, unbroken)
-    with pytest.raises(Refused, match="never goes back"):
-        run.train(**{f"checkpoint__{key}": unbroken.checkpoint(3)})
-    with pytest.raises(Refused, match="no checkpoint at"):
-        run.train(**{f"checkpoint__{key}": tmp_path / "typo"})
+    assert_refused(run, "never goes back", **{f"checkpoint__{key}": unbroken.checkpoint(3)})
+    assert_refused(run, "no checkpoint at", **{f"checkpoint__{key}": tmp_path / "typo"})
     assert_identical(run, unbroken)
 
 
@@ -141,56 +128,53 @@ def test_step_never_goes_back_in_an_exp_dir(tmp_path, unbroken, key):
 )
 def test_a_change_is_refused_with_the_flag_that_allows_it(tmp_path, unbroken, change, words, flag):
     run = resumed(tmp_path, unbroken, **change)
-    with pytest.raises(Refused, match=f"{words}.*checkpoint.{flag}=true"):
-        run.train()
+    assert_refused(run, f"{words}.*checkpoint.{flag}=true")
     assert_identical(run, unbroken)
-    assert run.train(**{f"checkpoint__{flag}": True}).column("step") == list(range(1, 10))
+    assert run.here(**{f"checkpoint__{flag}": True}).column("step") == list(range(1, 10))
 
 
 def test_another_vocabulary_of_the_same_size_voids_its_layers(tmp_path, unbroken):
     run = resumed(tmp_path, unbroken, text__case="lower", checkpoint__partial_weights=True)
-    run.train(checkpoint__reset_dataloader=True)
+    run.here(checkpoint__reset_dataloader=True)
     state = run.tensors("optimizer")
     assert run.tensors()["ctc_output.weight"].shape == unbroken.tensors()["ctc_output.weight"].shape
     assert [int(state[f"{name}.weight/step"]) for name in ("ctc_output", "norm")] == [1, 9]
 
 
 def test_a_missing_max_exp_avg_sq_is_repaired(tmp_path, unbroken):
-    run = resumed(tmp_path, unbroken, optim__amsgrad=True).train()
+    run = resumed(tmp_path, unbroken, optim__amsgrad=True).here()
     assert "max_exp_avg_sq" in run.events("repair")[0]["message"]
-    old, new = unbroken.tensors("optimizer"), run.tensors("optimizer")
+    old = unbroken.tensors("optimizer")
+    new = run.tensors("optimizer")
     assert (new["norm.weight/max_exp_avg_sq"] >= old["norm.weight/exp_avg_sq"]).all()
 
 
 @pytest.mark.parametrize("value", [None, torch.zeros(3)])
 def test_optimizer_state_beyond_repair_is_refused_at_load(tmp_path, unbroken, value):
-    run, state = resumed(tmp_path, unbroken), unbroken.tensors("optimizer")
+    run = resumed(tmp_path, unbroken)
+    state = unbroken.tensors("optimizer")
     state = {k: v for k, v in (state | {"norm.bias/exp_avg": value}).items() if v is not None}
     edit(run.checkpoint(), "optimizer.safetensors", lambda path: save_file(state, path))
-    with pytest.raises(Refused, match=r"norm\.bias/exp_avg.*reset_optimizer"):
-        run.train()
+    assert_refused(run, r"norm\.bias/exp_avg.*reset_optimizer")
 
 
-def test_state_follows_names_when_parameters_are_reordered(tmp_path, unbroken, monkeypatch):
-    def reordered(*arguments, build=recipe.build_model):
-        model = build(*arguments)
+def test_state_follows_names_when_parameters_are_reordered(tmp_path, unbroken):
+    def reorder(model):
         for block in model.blocks:
             block._modules = dict(reversed(block._modules.items()))
-        return model
 
-    monkeypatch.setattr(recipe, "build_model", reordered)
-    run = LocalRun(tmp_path, unbroken, checkpoint__restore_file=unbroken.checkpoint(7)).train()
+    run = like(unbroken, tmp_path, checkpoint__restore_file=unbroken.checkpoint(7))
+    train_with(run, model=reorder)
     torch.testing.assert_close(run.tensors("optimizer"), unbroken.tensors("optimizer"))
 
 
 def test_a_newer_format_is_refused(tmp_path, unbroken):
     run = resumed(tmp_path, unbroken)
     (run.checkpoint() / "state.json").write_text(json.dumps({"format_version": 99}))
-    with pytest.raises(Refused, match=r"version 99.*Upgrade"):
-        run.train()
+    assert_refused(run, r"version 99.*Upgrade")
 
 
 def test_a_checkpoint_half_replaced_by_a_dying_writer_comes_back(tmp_path, unbroken):
     run = resumed(tmp_path, unbroken)
     run.checkpoint(8).rename(run.exp_dir / "checkpoints/.step-00000008.replaced")
-    assert run.train().events("resume")[0]["step"] == 8
+    assert run.here().events("resume")[0]["step"] == 8

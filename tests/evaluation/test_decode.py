@@ -7,6 +7,7 @@ import yaml
 from asr_core.decoding.prefix_beam import PrefixBeamSearch
 from asr_core.lm.arpa import read_arpa
 from tests.support import RECIPE, Run, audio_of, run_sh, write_part
+from tests.trainer.direct import DirectRun
 
 WITH_WORDS = {"decode__lm": "train", "decode__lexicon": "lm"}
 
@@ -21,10 +22,11 @@ def test_a_search_scores_each_set_with_weights_from_dev_alone(
     tmp_path, trained, own_corpus, method
 ):
     write_part(own_corpus / "test", [1.5, 2.0], speaker=3, beeps=True)
-    run = trained.copy(tmp_path)
+    run = DirectRun.copy_of(trained, tmp_path)
     options = {"data__corpus_dir": own_corpus, "data__test": "[test]", "decode__method": method}
     run.here("decode.py", **options, **WITH_WORDS)
-    dev, test = run.result(method), run.result(method, "test")
+    dev = run.result(method)
+    test = run.result(method, "test")
     assert dev["wer"] < 50 and dev["interval"][0] <= dev["wer"] <= dev["interval"][1]
     assert test["utterances"] == run.result("greedy", "test")["utterances"] == 2
     assert "Chosen on dev:" in run.output and dev["weights"] == test["weights"]
@@ -38,7 +40,8 @@ def test_a_search_scores_each_set_with_weights_from_dev_alone(
 
 
 def test_a_given_model_lexicon_and_weights_are_obeyed(tmp_path, trained):
-    run, arpa = trained.copy(tmp_path), tmp_path / "my.arpa"
+    run = DirectRun.copy_of(trained, tmp_path)
+    arpa = tmp_path / "my.arpa"
     options = {"decode__method": "prefix_beam", "decode__lm": arpa, "decode__word_bonus": 0}
     for banned in ("DO", "MI"):
         rows = [
@@ -46,8 +49,8 @@ def test_a_given_model_lexicon_and_weights_are_obeyed(tmp_path, trained):
         ]
         arpa.write_text("\n".join(["\\data\\", "ngram 1=6", "\\1-grams:", *rows, "\\end\\"]))
         run.here("decode.py", decode__lm_weight=1, decode__lexicon="lm", **options)
-        heard = set(" ".join(run.hypotheses("prefix_beam").values()).split())
-        assert heard == {"DO", "RE", "MI", "FA"} - {banned} and "Chosen" not in run.output
+        words = set(" ".join(run.hypotheses("prefix_beam").values()).split())
+        assert words == {"DO", "RE", "MI", "FA"} - {banned} and "Chosen" not in run.output
     (tmp_path / "words").write_text("re\nfa\nzoë\n")
     run.here("decode.py", decode__method="prefix_beam", decode__lexicon=tmp_path / "words")
     assert set(" ".join(run.hypotheses("prefix_beam").values()).split()) == {"RE", "FA"}
@@ -55,10 +58,12 @@ def test_a_given_model_lexicon_and_weights_are_obeyed(tmp_path, trained):
 
 
 def test_running_out_of_memory_in_a_search_changes_no_word(tmp_path, trained, monkeypatch):
-    run, options = trained.copy(tmp_path), {"decode__method": "attention_rescoring", **WITH_WORDS}
+    run = DirectRun.copy_of(trained, tmp_path)
+    options = {"decode__method": "attention_rescoring", **WITH_WORDS}
     expected = run.here("decode.py", **options).hypotheses("attention_rescoring")
     shutil.rmtree(run.exp_dir / "decode")
-    search, calls = PrefixBeamSearch._search, iter(range(1000))
+    search = PrefixBeamSearch._search
+    calls = iter(range(1000))
 
     def short_of_memory(*arguments):
         torch.empty(1 << 60 if next(calls) in (2, 11) else 0, dtype=torch.uint8)
@@ -71,9 +76,11 @@ def test_running_out_of_memory_in_a_search_changes_no_word(tmp_path, trained, mo
 
 def test_two_ranks_give_the_same_words_and_count_a_lost_file(tmp_path, trained, own_corpus):
     audio_of(own_corpus, "2-1-0001").unlink()
-    run, options = trained.copy(tmp_path), {"decode__method": "prefix_beam", **WITH_WORDS}
+    run = DirectRun.copy_of(trained, tmp_path)
+    options = {"decode__method": "prefix_beam", **WITH_WORDS}
     run.overrides["data.corpus_dir"] = own_corpus
     expected = run.here("decode.py", **options).hypotheses("prefix_beam")
+    shutil.rmtree(run.exp_dir / "decode")
     assert run.decode(distributed__nproc=2, **options).hypotheses("prefix_beam") == expected
     assert expected["2-1-0001"] == "" and run.result("prefix_beam")["undecoded"] == 1
 
@@ -99,7 +106,8 @@ def test_retention_keeps_what_decoding_averages_and_exp_dir_is_all_it_needs(tmp_
 
 
 def test_a_run_older_than_a_setting_is_decoded_as_it_always_was(tmp_path, trained):
-    run, fork = trained.copy(tmp_path), shutil.copytree(RECIPE, tmp_path / "fork")
+    run = trained.copy(tmp_path)
+    fork = shutil.copytree(RECIPE, tmp_path / "fork")
     with (fork / "defaults.yaml").open("a") as defaults:
         defaults.write("decode:\n  average: 3\n")
     config = yaml.safe_load((run.exp_dir / "config.yaml").read_text())
@@ -118,11 +126,13 @@ def test_a_run_older_than_a_setting_is_decoded_as_it_always_was(tmp_path, traine
     ],
 )
 def test_bad_language_settings_are_refused(tmp_path, trained, options, words):
-    run = trained.copy(tmp_path).here("decode.py", 2, decode__method="prefix_beam", **options)
+    run = DirectRun.copy_of(trained, tmp_path).here(
+        "decode.py", 2, decode__method="prefix_beam", **options
+    )
     assert words in run.output
 
 
 def test_rescoring_without_a_decoder_is_refused(tmp_path, corpus):
-    run = Run(tmp_path, corpus, model__decoder_layers=0, train__max_steps=1).here()
+    run = DirectRun(tmp_path, corpus, model__decoder_layers=0, train__max_steps=1).here()
     run.here("decode.py", expect=2, decode__method="attention_rescoring")
     assert "needs an attention decoder" in run.output

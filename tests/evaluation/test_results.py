@@ -8,6 +8,7 @@ import soundfile
 
 from asr_core.evaluation import inputs
 from tests.support import RECIPE, asr, write_part
+from tests.trainer.direct import DirectRun
 
 
 @pytest.fixture
@@ -17,7 +18,7 @@ def own_corpus(beeps, tmp_path):
 
 @pytest.fixture
 def run(tmp_path, trained, own_corpus):
-    run = trained.copy(tmp_path)
+    run = DirectRun.copy_of(trained, tmp_path)
     run.overrides["data.corpus_dir"] = own_corpus
     return run
 
@@ -60,7 +61,8 @@ def test_a_result_is_reused_until_code_or_text_rules_change(tmp_path, run, own_c
 
 
 def test_a_search_follows_the_contents_of_its_lexicon(tmp_path, run):
-    (words := tmp_path / "words").write_text("DO\nRE\n")
+    words = tmp_path / "words"
+    words.write_text("DO\nRE\n")
     run.here("decode.py", decode__method="prefix_beam", decode__lexicon=words)
     assert not decodes_anew(run, "prefix_beam", decode__lexicon=words)
     words.write_text("MI\nFA\n")
@@ -80,7 +82,8 @@ def test_a_test_set_named_at_decoding_is_compared_with_the_training_set(tmp_path
     write_part(own_corpus / "test", [1.5, 2.0], speaker=3, beeps=True)
     shutil.copytree(own_corpus / "train/1", own_corpus / "test/1")
     run.here("decode.py", data__test="[test]")
-    overlap, words = run.result("greedy", "test")["overlap"], "24 of its 26 utterances are also in"
+    overlap = run.result("greedy", "test")["overlap"]
+    words = "24 of its 26 utterances are also in"
     assert overlap == {"utterances": 24, "ids": [f"1-1-{n:04d}" for n in range(24)]}
     assert run.result("greedy")["overlap"] == {"utterances": 0, "ids": []}
     assert words in run.output

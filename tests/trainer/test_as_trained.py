@@ -8,6 +8,7 @@ import yaml
 
 from asr_core.storage import files
 from tests.support import RECIPE, ROOT, STREAMING, Run, assert_identical, audio_of
+from tests.trainer.direct import DirectRun
 
 HALF = "x = x + 0.5 * self.dropout(self.first_half"
 
@@ -34,7 +35,7 @@ def recipe(tmp_path):
 
 def test_a_command_that_names_only_the_folder_goes_on_exactly(tmp_path, corpus):
     options = {"optim": "adamw", "optim__lr": 0.02, "model__attention_locality": 2, **STREAMING}
-    whole = Run(tmp_path / "whole", corpus, **options).here()
+    whole = DirectRun(tmp_path / "whole", corpus, **options).here()
     run = Run(tmp_path / "parts", corpus, **options).here(train__max_steps=4)
     run.overrides = {"exp_dir": run.exp_dir, "device": "cpu", "data.num_workers": 0}
     run.here(train__max_steps=6)
@@ -80,7 +81,7 @@ def test_an_edit_of_the_recipes_defaults_counts_unless_a_command_gave_that_setti
 def test_a_new_choice_of_optimizer_wins_over_a_preset_that_is_left_out(tmp_path, corpus):
     run = Run(tmp_path, corpus).here(train__max_steps=2)
     before = config_of(run.checkpoint())
-    after = config_of(run.here(optim="adamw", **{"+exp": None}).checkpoint())
+    after = config_of(run.here(optim="adamw", train__max_steps=3, **{"+exp": None}).checkpoint())
     assert after["optim"] == before["optim"] | {"name": "adamw", "weight_decay": 0.1}
     assert after["schedule"] == before["schedule"]
 
@@ -94,29 +95,24 @@ def test_a_start_that_trains_nothing_rewrites_nothing(tmp_path, unbroken):
     assert stored(run) == before
 
 
-@pytest.mark.parametrize(
-    "change",
-    [
-        {"model__attention_locality": 1},
-        {"model__streaming": False},
-        {"model__left_context_ms": "[640]"},
-    ],
-)
-def test_a_setting_that_makes_the_weights_compute_something_else_is_refused(
-    tmp_path, corpus, change
-):
-    run = Run(tmp_path, corpus, **STREAMING).here(train__max_steps=1)
-    (key,) = change
-    for script in ("train.py", "decode.py"):
-        run.here(script, expect=2, **change)
-        assert key.replace("__", ".") in run.output
-        assert "checkpoint.accept_model_change" in run.output
-        assert "Error executing job" not in run.output
-    assert run.steps == [1]
+def test_a_setting_that_makes_the_weights_compute_something_else_is_refused(tmp_path, corpus):
+    direct = DirectRun(tmp_path, corpus, **STREAMING).here(train__max_steps=1)
+    launched = Run(tmp_path, corpus, **STREAMING)
+    for run, key, value in (
+        (launched, "model.attention_locality", 1),
+        (direct, "model.streaming", False),
+        (direct, "model.left_context_ms", "[640]"),
+    ):
+        for script in ("train.py", "decode.py"):
+            run.here(script, expect=2, **{key: value})
+            assert key in run.output and "checkpoint.accept_model_change" in run.output
+            assert "Error executing job" not in run.output
+    assert direct.steps == [1]
 
 
 def test_an_edit_is_judged_by_what_it_computes_and_is_accepted_once(tmp_path, corpus, recipe):
-    run, source = Run(tmp_path, corpus), recipe / "model.py"
+    run = DirectRun(tmp_path, corpus)
+    source = recipe / "model.py"
     run.here(recipe=recipe, train__max_steps=2)
     replace_in(
         source,
@@ -142,7 +138,7 @@ def test_an_edit_is_judged_by_what_it_computes_and_is_accepted_once(tmp_path, co
 
 
 def test_other_features_are_a_change_of_the_model_that_is_accepted_once(tmp_path, corpus):
-    run = Run(tmp_path, corpus).here(train__max_steps=1)
+    run = DirectRun(tmp_path, corpus).here(train__max_steps=1)
     run.overrides["checkpoint.accept_model_change"] = True
     run.here(features__normalize="none", train__max_steps=2)
     assert run.state()["model_since_step"] == 1 and len(run.events("model_changed")) == 1
@@ -150,7 +146,8 @@ def test_other_features_are_a_change_of_the_model_that_is_accepted_once(tmp_path
 
 
 def test_the_best_checkpoint_is_decoded_with_the_settings_of_the_present_model(tmp_path, corpus):
-    run = Run(tmp_path, corpus).here(train__max_steps=1)
+    DirectRun(tmp_path, corpus).here(train__max_steps=1)
+    run = Run(tmp_path, corpus)
     run.here(model__attention_locality=1, checkpoint__accept_model_change=True, train__max_steps=2)
     assert run.state()["best"]["wer"]["step"] == 1
     assert run.here("decode.py", decode__checkpoint="best").result("greedy")["step"] == 2
@@ -180,7 +177,7 @@ def test_a_new_relative_path_is_read_from_the_folder_of_the_command(tmp_path, co
 
 
 def test_what_a_user_has_put_into_a_checkpoint_outlives_its_pruning(tmp_path, corpus):
-    run = Run(tmp_path, corpus, checkpoint__keep_last=1, checkpoint__keep_best=0)
+    run = DirectRun(tmp_path, corpus, checkpoint__keep_last=1, checkpoint__keep_best=0)
     (run.here(train__max_steps=1).checkpoint() / "notes.txt").write_text("mine")
     assert run.here(train__max_steps=2).steps == [2]
     assert (run.exp_dir / "checkpoints/step-00000001.kept/notes.txt").read_text() == "mine"

@@ -118,7 +118,8 @@ def test_pretraining_validates_as_on_a_cpu_and_trains(tmp_path, corpus, precisio
 
 
 def test_madam_steps_as_on_a_cpu():
-    results, shapes = [], [(), (7,), (300, 270), (20, 30), (8, 1, 31), (16, 8, 3, 3)] * 2
+    results = []
+    shapes = [(), (7,), (300, 270), (20, 30), (8, 1, 31), (16, 8, 3, 3)] * 2
     for device in (torch.device("cpu"), DEVICE):
         torch.manual_seed(0)
         params = [torch.randn(shape).to(device) / 10 for shape in shapes]
@@ -133,7 +134,8 @@ def test_madam_steps_as_on_a_cpu():
 
 
 def test_shares_arrive_on_the_device_whole_while_it_is_busy(own_corpus):
-    reader, busy = make_reader(own_corpus), torch.eye(4096 if KIND == "cuda" else 8, device=DEVICE)
+    reader = make_reader(own_corpus)
+    busy = torch.eye(4096 if KIND == "cuda" else 8, device=DEVICE)
     shares = [[item_at(reader.manifest, (n + row) % 24) for row in range(8)] for n in range(12)]
     batches = []
     with closing(Workers([reader], 3, 60, DEVICE)) as workers:
@@ -204,7 +206,8 @@ def test_two_gpus_reduce_the_same_gradient_as_one(tmp_path, corpus, sharded):
 def test_the_host_waits_no_more_often_for_a_deeper_model_or_more_utterances(
     tmp_path, corpus, monkeypatch, optim
 ):
-    step, waits = Trainer.step, []
+    step = Trainer.step
+    waits = []
 
     def counting(self, update):
         with warnings.catch_warnings(record=True) as caught:
@@ -222,6 +225,7 @@ def test_the_host_waits_no_more_often_for_a_deeper_model_or_more_utterances(
 
 
 def test_a_gpu_transcribes_in_batches_and_aligns(trained):
-    recognizer, texts = Recognizer(trained.exp_dir, device=KIND), sentences(6)
+    recognizer = Recognizer(trained.exp_dir, device=KIND)
+    texts = sentences(6)
     assert [each.text for each in recognizer.recognize_all(map(say, texts), RATE)] == texts
     assert recognizer.align(say(texts[0]), texts[:1], RATE)[0].confidence > 0.5

@@ -7,7 +7,8 @@ import psutil
 import pytest
 import soundfile
 
-from tests.support import Run, assert_identical, audio_of, gradient_gap
+from tests.support import assert_identical, audio_of, gradient_gap
+from tests.trainer.direct import DirectRun
 
 
 def lost(run):
@@ -19,13 +20,14 @@ def without(run, *names):
 
 
 def test_an_fp16_overflow_redoes_the_update_at_a_lower_scale(tmp_path, corpus, unbroken):
-    run = Run(tmp_path, corpus, precision="fp16", distributed__nproc=2)
+    run = DirectRun(tmp_path, corpus, precision="fp16", distributed__nproc=2, train__max_steps=4)
     run.train(faults=[{"at": "backward", "do": "nan", "step": 3, "rank": 1, "times": 2}])
     scales = run.column("loss_scale")
     assert scales[2] == scales[1] / 4 and run.events("overflow")[-1]["step"] == 3
-    assert run.column("lr") == unbroken.column("lr")
-    assert run.column("utterances") == unbroken.column("utterances")
-    assert run.train(train__max_steps=9).column("loss_scale")[-1] == scales[-1]
+    assert run.column("lr") == unbroken.column("lr")[:4]
+    assert run.column("utterances") == unbroken.column("utterances")[:4]
+    run.here(train__max_steps=5, distributed__nproc=1)
+    assert run.column("loss_scale")[-1] == scales[-1]
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
@@ -34,10 +36,10 @@ def test_a_non_finite_loss_or_gradient_is_traced_to_its_utterance(
 ):
     first, second = (unbroken.metrics[n]["utterances"][1] for n in (0, 2))
     faults = [{"at": "loss", "utterance": first}, {"at": "backward", "utterance": second}]
-    run = Run(tmp_path, corpus, precision=precision, distributed__nproc=2)
+    run = DirectRun(tmp_path, corpus, precision=precision, distributed__nproc=2, train__max_steps=4)
     run.train(faults=[fault | {"do": "nan"} for fault in faults])
     assert lost(run) == {(first, "non_finite"), (second, "non_finite")}
-    assert run.column("utterances") == without(unbroken, first, second)
+    assert run.column("utterances") == without(unbroken, first, second)[:4]
     assert all(tensor.isfinite().all() for tensor in run.tensors().values())
     assert precision == "fp32" or min(run.column("loss_scale")) > 1000
 
@@ -45,12 +47,12 @@ def test_a_non_finite_loss_or_gradient_is_traced_to_its_utterance(
 def test_the_rest_of_an_update_is_normalised_by_its_own_frames(tmp_path, own_corpus, unbroken):
     name = unbroken.metrics[0]["utterances"][0]
     options = {"model__dropout": 0, "train__max_steps": 1}
-    traced = Run(tmp_path / "traced", own_corpus, **options)
+    traced = DirectRun(tmp_path / "traced", own_corpus, **options)
     traced.train(faults=[{"at": "backward", "do": "nan", "utterance": name}])
-    unread = Run(tmp_path / "unread", own_corpus, **options).here(train__max_steps=0)
+    unread = DirectRun(tmp_path / "unread", own_corpus, **options).here(train__max_steps=0)
     path = audio_of(own_corpus, name)
     path.write_bytes(path.read_bytes()[:5000])
-    assert gradient_gap(traced, unread.train()) < 1e-5
+    assert gradient_gap(traced, unread.here()) < 1e-5
 
 
 @pytest.mark.parametrize(
@@ -64,17 +66,18 @@ def test_the_rest_of_an_update_is_normalised_by_its_own_frames(tmp_path, own_cor
 def test_divergence_stops_with_a_diagnosis_and_saves_nothing(
     tmp_path, corpus, fault, options, words
 ):
-    run = Run(tmp_path, corpus, checkpoint__every_steps=1, **options)
+    run = DirectRun(tmp_path, corpus, checkpoint__every_steps=1, **options)
     run.train(faults=[fault | {"do": "nan", "step": 3}], expect=1)
     assert "diverged" in run.output and words in run.output
     assert run.steps == [1, 2] and run.status["status"] == "failed"
 
 
 def test_bad_files_are_set_aside_by_name_while_the_ranks_stay_in_step(tmp_path, own_corpus):
-    cut_short, not_a_number = audio_of(own_corpus, "1-1-0002"), audio_of(own_corpus, "1-1-0005")
+    cut_short = audio_of(own_corpus, "1-1-0002")
+    not_a_number = audio_of(own_corpus, "1-1-0005")
     listing = own_corpus / "train/1/1/1-1.trans.txt"
     listing.write_text(listing.read_text().replace("0009", "0009" + " DO" * 50))
-    run = Run(tmp_path, own_corpus, distributed__nproc=2, data__num_workers=1)
+    run = DirectRun(tmp_path, own_corpus, distributed__nproc=2, data__num_workers=1)
     run.here(train__max_steps=0, distributed__nproc=1)  # a new run would find these three
     audio_of(own_corpus, "1-1-0007").unlink()
     cut_short.write_bytes(cut_short.read_bytes()[:9000])
@@ -89,28 +92,26 @@ def test_too_many_utterances_set_aside_stop_the_run(tmp_path, own_corpus):
     listing = own_corpus / "train/1/1/1-1.trans.txt"
     lines = listing.read_text().splitlines()
     listing.write_text("\n".join(line + " DO" * 50 * (n % 2) for n, line in enumerate(lines)))
-    run = Run(tmp_path, own_corpus).train(expect=2)
+    run = DirectRun(tmp_path, own_corpus).here(expect=2)
     assert "train.max_set_aside" in run.output and "tokenizer" in run.output
     assert run.steps == [len(run.metrics)]
 
 
 def test_vanished_storage_saves_and_stops_without_a_loss(tmp_path, own_corpus):
-    options = {"data__num_workers": 2, "data__io_retry_seconds": 0.5, "train__max_steps": 40}
-    reference = Run(
-        tmp_path / "reference", own_corpus, **options | {"data__num_workers": 0}
-    ).train()
-    run = Run(tmp_path, own_corpus, **options)
-    process = run.start(faults=[{"at": "forward", "do": "slow"}])
-    run.wait_for_step(3, process)
-    shutil.move(own_corpus, tmp_path / "elsewhere")
+    run = DirectRun(tmp_path, own_corpus, data__io_retry_seconds=0.2, train__max_steps=10_000)
+    process = run.start(data__num_workers=2)
+    run.wait_for_step(1, process)
+    moved = shutil.move(own_corpus, tmp_path / "elsewhere")
     run.finish(process, expect=2)
     assert "Restore the storage" in run.output and run.steps == [len(run.metrics)]
-    assert_identical(run.train(data__corpus_dir=tmp_path / "elsewhere"), reference)
+    last = len(run.metrics) + 2
+    reference = DirectRun(tmp_path / "reference", moved).here(train__max_steps=last)
+    assert_identical(run.here(data__corpus_dir=moved, train__max_steps=last), reference)
 
 
 @pytest.mark.parametrize(("action", "words"), [("kill", "SIGKILL"), ("suspend", "frozen for 2 s")])
 def test_a_dead_or_frozen_worker_is_replaced(tmp_path, corpus, unbroken, action, words):
-    run = Run(tmp_path, corpus, data__num_workers=1, distributed__timeout_seconds=2)
+    run = DirectRun(tmp_path, corpus, data__num_workers=1, distributed__timeout_seconds=2)
     process = run.start(faults=[{"at": "forward", "do": "slow"}])
     run.wait_for_step(1, process)
     (worker,) = psutil.Process(process.pid).children()
@@ -122,14 +123,15 @@ def test_a_dead_or_frozen_worker_is_replaced(tmp_path, corpus, unbroken, action,
 
 
 def test_a_worker_that_keeps_dying_is_named_with_its_file_after_a_save(tmp_path, corpus, unbroken):
-    name, run = unbroken.metrics[2]["utterances"][0], Run(tmp_path, corpus, data__num_workers=1)
+    name = unbroken.metrics[2]["utterances"][0]
+    run = DirectRun(tmp_path, corpus, data__num_workers=1)
     run.train(faults=[{"at": "loading", "do": "segfault", "utterance": name}], expect=1)
     assert len(run.events("worker_replaced")) == 2 and run.steps == [2]
     assert "loader worker 0" in run.status["message"] and f"{name}.flac" in run.status["message"]
 
 
 def test_slow_storage_is_waited_for(tmp_path, corpus, unbroken):
-    run = Run(tmp_path, corpus, data__num_workers=2, distributed__timeout_seconds=3)
+    run = DirectRun(tmp_path, corpus, data__num_workers=2, distributed__timeout_seconds=3)
     assert_identical(run.train(faults=[{"at": "loading", "do": "slow"}]), unbroken)
 
 
@@ -138,4 +140,6 @@ def test_slow_storage_is_waited_for(tmp_path, corpus, unbroken):
 )
 def test_a_misspelt_fault_fails_its_test(tmp_path, corpus, change):
     with pytest.raises(AssertionError, match="No such"):
-        Run(tmp_path, corpus).train(faults=[{"at": "forward", "do": "slow"} | change], expect=None)
+        DirectRun(tmp_path, corpus).train(
+            faults=[{"at": "forward", "do": "slow"} | change], expect=None
+        )

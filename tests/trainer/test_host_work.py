@@ -13,7 +13,8 @@ from asr_core.optim.gradients import Gradients
 from asr_core.run.memory import MB, Memory
 from asr_core.trainer import Trainer
 from tests.operations import Operations
-from tests.support import Run, assert_identical, load_recipe, write_part
+from tests.support import assert_identical, load_recipe, write_part
+from tests.trainer.direct import DirectRun
 
 
 @pytest.fixture(scope="module")
@@ -24,13 +25,16 @@ def even_corpus(tmp_path_factory):
     return folder
 
 
-def counted(run, monkeypatch, count):
-    """What `count` gives for the run's second update, which it is to make."""
-    step, counts = Trainer.step, []
+def counted(run, monkeypatch, *counters):
+    """Return what each counter gives for an update of its own, from the second update on."""
+    step = Trainer.step
+    remaining = iter([lambda work: work(), *counters])
+    counts = []
     with monkeypatch.context() as patch:
-        patch.setattr(Trainer, "step", lambda *x: counts.append(count(lambda: step(*x))))
-        run.here(train__max_steps=2, data__num_workers=1, data__augment=False, optim="madam")
-    return counts[1]
+        patch.setattr(Trainer, "step", lambda *x: counts.append(next(remaining)(lambda: step(*x))))
+        steps = 1 + len(counters)
+        run.here(train__max_steps=steps, data__num_workers=1, data__augment=False, optim="madam")
+    return counts[1:]
 
 
 def operations_in(work):
@@ -50,21 +54,21 @@ def calls_in(work):
 
 
 def test_an_utterance_more_costs_no_operation_and_few_calls(tmp_path, even_corpus, monkeypatch):
-    def growth(count):
-        runs = (Run(tmp_path / f"{n}{count.__name__}", even_corpus) for n in (4, 40))
-        for run, seconds in zip(runs, (4, 40), strict=True):
-            run.overrides["train.batch_seconds"] = seconds
-            yield counted(run, monkeypatch, count)
+    def count(utterances):
+        run = DirectRun(tmp_path / str(utterances), even_corpus, train__batch_seconds=utterances)
+        return counted(run, monkeypatch, operations_in, calls_in)
 
-    few, many = growth(operations_in)
-    assert few == many and few.total() > 500
-    few, many = growth(calls_in)
-    assert (many - few) / 36 < 40
+    operations_of_4, calls_of_4 = count(4)
+    operations_of_40, calls_of_40 = count(40)
+    assert operations_of_4 == operations_of_40 and operations_of_4.total() > 500
+    assert (calls_of_40 - calls_of_4) / 36 < 40
 
 
 def test_a_deeper_model_has_no_more_values_read_from_the_device(tmp_path, corpus, monkeypatch):
     shallow, deep = (
-        counted(Run(tmp_path / str(n), corpus, model__layers=n), monkeypatch, operations_in)
+        counted(DirectRun(tmp_path / str(n), corpus, model__layers=n), monkeypatch, operations_in)[
+            0
+        ]
         for n in (1, 4)
     )
     read = "aten._local_scalar_dense.default"
@@ -73,7 +77,8 @@ def test_a_deeper_model_has_no_more_values_read_from_the_device(tmp_path, corpus
 
 def test_the_conformer_needs_no_value_from_its_device():
     """The meta device has none to give, and takes the same branches as a GPU."""
-    recipe, meta = load_recipe("librispeech"), torch.device("meta")
+    recipe = load_recipe("librispeech")
+    meta = torch.device("meta")
     sizes = {"dim": 16, "heads": 2, "hidden_dim": 8, "layers": 1, "decoder_layers": 1}
     model = recipe.build_model(recipe.ModelConfig(**sizes), 20, 9).to(meta)
     examples = [Example("", np.ones((time, 20), np.float32), [3, 4]) for time in (600, 50)]
@@ -85,9 +90,10 @@ def test_the_conformer_needs_no_value_from_its_device():
 
 def test_with_workers_the_rank_reads_nothing_itself(tmp_path, corpus, unbroken, monkeypatch):
     """Neither for training, nor for validation, nor between the two, nor for decoding."""
-    read, rows = Reader.read, []
+    read = Reader.read
+    rows = []
     monkeypatch.setattr(Reader, "read", lambda self, *x: rows.append(x[0].row) or read(self, *x))
-    run = Run(tmp_path, corpus, data__num_workers=2, memory__preflight=False)
+    run = DirectRun(tmp_path, corpus, data__num_workers=2, memory__preflight=False)
     run.here(train__validate_every_steps=3).here("decode.py", train__micro_batch_seconds=3)
     assert rows == []
     assert_identical(run, unbroken)

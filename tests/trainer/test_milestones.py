@@ -5,7 +5,8 @@ import re
 
 import pytest
 
-from tests.support import TRANSDUCER, Run, write_wav2vec2
+from tests.support import TRANSDUCER, write_wav2vec2
+from tests.trainer.direct import DirectRun
 
 KEY = re.compile(r"\b((?:model|schedule|loss|train)\.\w+)=")
 
@@ -34,7 +35,7 @@ def test_a_run_that_never_thaws_its_encoder_says_so_until_it_is_extended(
 ):
     options = {"+exp": "wav2vec2", "model__pretrained": pretrained, "model__freeze_updates": 2}
     options |= {"schedule__warmup_steps": 3, "schedule__hold_steps": 0, "schedule__decay_steps": 1}
-    run = Run(tmp_path, corpus, **options).here(train__max_steps=2)
+    run = DirectRun(tmp_path, corpus, **options).here(train__max_steps=2)
     stages = {"schedule.warmup_steps", "schedule.hold_steps", "schedule.decay_steps"}
     assert unreached(run) == {"model.freeze_updates", *stages}
     assert "train.max_steps" in shortfall(run)
@@ -62,14 +63,14 @@ def test_a_run_that_never_thaws_its_encoder_says_so_until_it_is_extended(
     ],
 )
 def test_each_setting_that_two_steps_do_not_reach_is_named(tmp_path, corpus, options, keys):
-    run = Run(tmp_path, corpus, train__max_steps=2, **options).here()
+    run = DirectRun(tmp_path, corpus, train__max_steps=2, **options).here()
     assert unreached(run) == set(keys.split())
 
 
 def test_a_run_that_epochs_end_is_told_to_raise_those(tmp_path, corpus):
     options = {"schedule": "gloam", "schedule__warmup_steps": 50, "schedule__first_decay_epoch": 1}
     options |= {"train__max_steps": "null", "train__batch_seconds": 20}
-    run = Run(tmp_path, corpus, **options).here(train__max_epochs=1)
+    run = DirectRun(tmp_path, corpus, **options).here(train__max_epochs=1)
     by_epoch = {"schedule.first_decay_epoch", "schedule.epoch_length"}
     assert unreached(run) == {"schedule.warmup_steps", *by_epoch}
     assert "train.max_epochs" in shortfall(run)

@@ -9,14 +9,16 @@ from torch import nn
 from asr_core.losses import Loss, Metric
 from asr_core.trainer import Validation
 from tests.seams import train_with
-from tests.support import Run, assert_same_objective, audio_of
+from tests.support import assert_same_objective, audio_of
+from tests.trainer.direct import DirectRun
 
 
 class Memory:
     """Plain values, and a tensor that grows."""
 
     def __init__(self):
-        self.losses, self.least = torch.zeros(0), (math.inf, None)
+        self.losses = torch.zeros(0)
+        self.lowest = (math.inf, None)
 
     def state_dict(self):
         return dict(vars(self))
@@ -28,11 +30,11 @@ class Memory:
 def remember(trainer, metrics):
     memory = trainer.state["memory"]
     memory.losses = torch.cat([memory.losses, torch.tensor([metrics["loss"]])])
-    memory.least = min(memory.least, (metrics["loss"], metrics["step"]))
+    memory.lowest = min(memory.lowest, (metrics["loss"], metrics["step"]))
 
 
 def by_memory(loss, model, batch, memory):
-    loss.total = loss.total / (1 + min(1, memory.least[0]) + memory.losses.sum())
+    loss.total = loss.total / (1 + min(1, memory.lowest[0]) + memory.losses.sum())
     loss.metrics = {"seconds": Metric(batch.durations.sum(), len(batch.ids))}
     if long := int((batch.durations > 2).sum()):
         loss.metrics["long"] = Metric(float(batch.durations[batch.durations > 2].sum()), long)
@@ -43,7 +45,7 @@ STATEFUL = {"build_state": lambda model: {"memory": Memory()}, "after_step": rem
 
 @pytest.fixture(scope="module")
 def stateful(tmp_path_factory, corpus):
-    run = Run(tmp_path_factory.mktemp("stateful"), corpus, model__dropout=0)
+    run = DirectRun(tmp_path_factory.mktemp("stateful"), corpus, model__dropout=0)
     return train_with(run, loss=by_memory, **STATEFUL)
 
 
@@ -63,7 +65,7 @@ def test_state_and_metrics_come_through_ooms_and_a_stop(tmp_path, corpus, statef
             torch.empty(1 << 60, dtype=torch.uint8)
         by_memory(loss, model, batch, memory)
 
-    run = Run(tmp_path, corpus, model__dropout=0)
+    run = DirectRun(tmp_path, corpus, model__dropout=0)
     train_with(run, loss=short_of_memory, overrides={"train__max_steps": 3}, **STATEFUL)
     train_with(run, loss=short_of_memory, **STATEFUL)
     assert run.events("oom") and len(run.tensors("extra")["memory/losses"]) == 8
@@ -77,7 +79,9 @@ def test_state_and_metrics_come_through_ooms_and_a_stop(tmp_path, corpus, statef
 )
 def test_state_goes_with_the_optimizers(tmp_path, stateful, flag, count):
     overrides = {"train__max_steps": 9, f"checkpoint__{flag}": True}
-    run = train_with(stateful.copy(tmp_path), loss=by_memory, overrides=overrides, **STATEFUL)
+    run = train_with(
+        DirectRun.copy_of(stateful, tmp_path), loss=by_memory, overrides=overrides, **STATEFUL
+    )
     assert len(run.tensors("extra")["memory/losses"]) == count
 
 
@@ -85,7 +89,9 @@ def test_state_is_built_from_the_restored_weights_and_a_misfit_is_refused(tmp_pa
     def build(model):
         return {"anchor": nn.ParameterList([model.norm.bias.detach().clone()])}
 
-    run = train_with(unbroken.copy(tmp_path), build_state=build, overrides={"train__max_steps": 9})
+    run = train_with(
+        DirectRun.copy_of(unbroken, tmp_path), build_state=build, overrides={"train__max_steps": 9}
+    )
     assert "anchor starts fresh" in run.output and "anchor" not in run.events("resume")[-1]["kept"]
     assert run.tensors("extra")["anchor/0"].equal(unbroken.tensors()["norm.bias"])
     train_with(run, build_state=lambda _: {"anchor": nn.Linear(1, 1)}, expect=2)
@@ -96,7 +102,7 @@ def test_state_is_built_from_the_restored_weights_and_a_misfit_is_refused(tmp_pa
 @pytest.mark.parametrize(
     "change",
     [
-        lambda memory: setattr(memory, "least", (0, memory.least)),
+        lambda memory: setattr(memory, "lowest", (0, memory.lowest)),
         lambda memory: memory.losses.add_(1),
         lambda memory: setattr(memory, "losses", memory.losses + 1),
     ],
@@ -106,11 +112,10 @@ def test_a_loss_that_changes_state_is_caught_before_anything_is_saved(tmp_path, 
         if batch.step == 3:
             change(memory)
 
-    run = Run(tmp_path, corpus, checkpoint__every_steps=1)
+    run = DirectRun(tmp_path, corpus, checkpoint__every_steps=1)
     train_with(run, loss=loss, expect=1, **STATEFUL)
-    assert "The state memory has changed" in run.output and run.steps == [1, 2] == run.column(
-        "step"
-    )
+    assert "The state memory has changed" in run.output
+    assert run.steps == run.column("step") == [1, 2]
 
 
 @pytest.mark.parametrize(
@@ -124,18 +129,20 @@ def test_a_loss_that_changes_state_is_caught_before_anything_is_saved(tmp_path, 
     ],
 )
 def test_a_mistake_is_refused_before_the_first_update(tmp_path, corpus, seams, words):
-    run = train_with(Run(tmp_path, corpus), expect=2, **seams)
+    run = train_with(DirectRun(tmp_path, corpus), expect=2, **seams)
     assert words in run.output and not run.metrics
 
 
 def test_a_recipes_own_metric_may_be_named_accelerated(tmp_path, corpus):
-    run = Run(tmp_path, corpus, train__max_steps=1)
+    run = DirectRun(tmp_path, corpus, train__max_steps=1)
     train_with(run, loss=lambda x, *_: x.metrics.update(accelerated=Metric(3, 4)))
     assert run.column("accelerated") == [0.75]
 
 
 def test_own_validation_sees_every_utterance_and_ranks_the_checkpoints(tmp_path, own_corpus):
-    path, seen, wanted = audio_of(own_corpus, "2-1-0003"), [], iter([0, 5, 9, 2, math.nan, 1, 3])
+    path = audio_of(own_corpus, "2-1-0003")
+    seen = []
+    wanted = iter([0, 5, 9, 2, math.nan, 1, 3])
     path.write_bytes(path.read_bytes()[:5000])
 
     def score(predictions):
@@ -143,7 +150,7 @@ def test_own_validation_sees_every_utterance_and_ranks_the_checkpoints(tmp_path,
         return {"merit": Metric(next(wanted), higher_is_better=True)}
 
     own = Validation(lambda model, batch: batch.durations[:, None].repeat(1, 2), score)
-    run = Run(tmp_path, own_corpus, train__best_by="merit", train__validate_every_steps=2)
+    run = DirectRun(tmp_path, own_corpus, train__best_by="merit", train__validate_every_steps=2)
     run.overrides |= {"checkpoint.keep_last": 1, "checkpoint.keep_best": 2}
     train_with(run, build_validation=lambda data: own)  # the first score is that of a trial
     assert (
@@ -159,7 +166,7 @@ def test_own_validation_sees_every_utterance_and_ranks_the_checkpoints(tmp_path,
 
 
 def test_best_by_may_change_in_the_middle_of_a_run(tmp_path, corpus):
-    run = Run(tmp_path, corpus, train__validate_every_steps=2, checkpoint__keep_last=1)
+    run = DirectRun(tmp_path, corpus, train__validate_every_steps=2, checkpoint__keep_last=1)
     assert run.here().steps == [2, 8]  # the WER stays at 100
     run.here(train__max_steps=10, train__best_by="loss")
     assert run.steps == [10] and run.status["best_score"] == run.state()["dev"]["loss"]
@@ -183,7 +190,7 @@ def test_a_model_without_ctc_says_what_it_can_align_and_what_that_costs(tmp_path
         )
 
     texts = Validation(lambda model, batch: [text.rpartition(" ")[0] for text in batch.texts])
-    run = Run(
+    run = DirectRun(
         tmp_path, own_corpus, train__max_steps=None, train__max_epochs=1, train__max_set_aside=0.5
     )
     train_with(run, model=edit, loss=loss, build_validation=lambda data: texts)

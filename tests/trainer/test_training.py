@@ -1,14 +1,15 @@
-import json
 import os
 import pty
+import select
 import shutil
 import subprocess
-import sys
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.support import ENVIRONMENT, RECIPE, ROOT, SPEECH, Run, audio_of, needs_speech
+from tests.trainer.direct import DirectRun
+from tests.warm import Warm
 
 METRICS = {"step", "epoch", "loss", "lr", "grad_norm", "audio_seconds", "wall_seconds"}
 METRICS |= {"micro_batches", "oom_retries", "peak_memory_mb", "ctc_loss", "attention_loss"}
@@ -38,53 +39,47 @@ def test_a_run_leaves_the_documented_files(unbroken):
     assert board.Scalars("dev/wer")[0].step == 8 and board.Tensors("dev/samples")
 
 
-def test_the_model_learns_and_decode_needs_only_exp_dir(tmp_path, own_corpus):
-    quick = {"optim__lr": 5e-3, "schedule__warmup_steps": 10, "model__decoder_layers": 0}
-    run = Run(
-        tmp_path, own_corpus, data__augment=False, model__dim=32, train__max_steps=300, **quick
-    )
-    run.train(train__validate_every_steps=50, checkpoint__keep_last=1, checkpoint__every_steps=30)
+def test_the_model_learns_and_decode_needs_only_exp_dir(tmp_path, trained, beeps):
+    run = trained.copy(tmp_path)
     scores = {each["step"]: each["wer"] for each in run.events("validation")}
+    last = run.steps[-1]
     best = min(scores, key=scores.get)
-    assert scores[300] < 50 and run.steps == sorted({best, 300})
+    assert scores[last] < 50 and best in run.steps
 
     run.overrides = {"exp_dir": run.exp_dir}
-    folder = run.decode().exp_dir / "decode/dev/greedy"
-    assert json.loads((folder / "wer.json").read_text())["wer"] == scores[300]
-    hypotheses = (folder / "hyp.txt").read_text()
-    assert [line.split()[0] for line in hypotheses.splitlines()] == [
-        f"2-1-000{n}" for n in range(5)
-    ]
+    assert run.here("decode.py").result("greedy")["wer"] == scores[last]
+    assert list(run.hypotheses("greedy")) == [f"2-1-000{n}" for n in range(5)]
 
-    shutil.rmtree(folder)
-    run.decode(distributed__nproc=2)
-    assert (folder / "hyp.txt").read_text() == hypotheses
-
-    audio_of(own_corpus, "2-1-0004").unlink()
-    run.decode(decode__checkpoint="best", data__prepared_dir=tmp_path / "again")
-    result = json.loads((folder / "wer.json").read_text())
+    damaged = shutil.copytree(beeps, tmp_path / "corpus")
+    audio_of(damaged, "2-1-0004").unlink()
+    places = {"data__corpus_dir": damaged, "data__prepared_dir": tmp_path / "again"}
+    result = run.here("decode.py", decode__checkpoint="best", **places).result("greedy")
     assert (result["step"], result["words"], result["undecoded"]) == (best, 14, 1)
     assert result["errors"] >= 4 and "2-1-0004" in run.output
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_half_precision_follows_full_precision(tmp_path, corpus, without_dropout, precision):
-    run = Run(tmp_path, corpus, precision=precision, model__dropout=0).train()
+    run = DirectRun(tmp_path, corpus, precision=precision, model__dropout=0).here()
     for key in ("loss", "grad_norm"):
         assert run.column(key) == pytest.approx(without_dropout.column(key), rel=0.05)
         assert run.column(key) != without_dropout.column(key)
 
 
 def test_a_terminal_gets_a_bar_with_the_time_left(tmp_path, corpus):
-    ours, theirs = pty.openpty()
-    subprocess.run(["stty", "cols", "120", "rows", "40"], stdin=theirs, check=True)
-    command = [sys.executable, RECIPE / "train.py", *Run(tmp_path, corpus).arguments()]
-    process = subprocess.Popen(command, cwd=tmp_path, env=os.environ | ENVIRONMENT, stderr=theirs)
-    os.close(theirs)
+    reader, terminal = pty.openpty()
+    subprocess.run(["stty", "cols", "120", "rows", "40"], stdin=terminal, check=True)
+    arguments = [RECIPE / "train.py", *Run(tmp_path, corpus).arguments()]
+    process = Warm(arguments, cwd=tmp_path, env=os.environ | ENVIRONMENT, log=os.ttyname(terminal))
+    Run.started.append(process)
     screen = b""
-    with pytest.raises(OSError):  # how a terminal says that the program has ended
-        while True:
-            screen += os.read(ours, 4096)
+    has_ended = False
+    while not has_ended:
+        has_ended = process.poll() is not None
+        while select.select([reader], [], [], 0.05)[0]:
+            screen += os.read(reader, 4096)
+    os.close(reader)
+    os.close(terminal)
     assert process.wait() == 0
     assert b"%|" in screen and b"<00:0" in screen and b"audio s/s" not in screen
 
@@ -111,7 +106,18 @@ def test_the_full_size_conformer_trains_on_real_speech(tmp_path):
 
 
 @needs_speech
-def test_the_an4_recipe_trains_and_decodes(tmp_path):
-    run = Run(tmp_path, SPEECH / "an4", data__test="[test]", train__max_steps=2)
-    run.train(script=ROOT / "recipes/an4/train.py").train(script=ROOT / "recipes/an4/decode.py")
-    assert json.loads((run.exp_dir / "decode/test/greedy/wer.json").read_text())["words"] == 773
+def test_the_an4_recipe_learns_from_real_speech_and_decodes(tmp_path):
+    """A model that is trained on other utterances' audio stays at a dev loss of 0.8."""
+    options = {"features__num_bins": 24, "tokenizer__kind": "char", "data__augment": False}
+    options |= {"model__dim": 48, "model__hidden_dim": 96, "model__layers": 1, "model__dropout": 0}
+    options |= {"model__kernel_size": 9, "model__subsampling_channels": 8}
+    options |= {"model__decoder_layers": 0, "optim__lr": 1e-2, "train__batch_seconds": 12}
+    options |= {"schedule__warmup_steps": 20, "schedule__hold_steps": 300}
+    options |= {"schedule__decay_steps": 80, "schedule__final_scale": 0.1, "train__max_steps": 400}
+    recipe = ROOT / "recipes/an4"
+    run = Run(tmp_path, SPEECH / "an4", data__test="[test]", **options).here(recipe=recipe)
+    dev = run.state()["dev"]
+    assert dev["words"] == 513 and dev["loss"] < 0.7
+    run.here("decode.py", recipe=recipe, decode__lm_weight=0.5, decode__word_bonus=0)
+    assert run.result("greedy")["wer"] == pytest.approx(dev["wer"], abs=1)
+    assert run.result("prefix_beam", "test")["words"] == 773

@@ -15,6 +15,7 @@ from asr_core import layers
 from asr_core.models.vocabulary import follow_case
 from asr_core.tokenizer import BLANK, SOS_EOS, UNKNOWN, TextConfig, Tokenizer
 from tests.support import Run, asr, write_wav2vec2
+from tests.trainer.direct import DirectRun
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +45,7 @@ def variant(original, folder, names, pad_token_id=0, swap_rows=False):
 
 def with_own_head(folder, corpus, pretrained, **overrides):
     options = {"+exp": "wav2vec2_quick", "model__pretrained": pretrained, "train__max_steps": 1}
-    return Run(folder, corpus, **options | overrides)
+    return DirectRun(folder, corpus, **options | overrides)
 
 
 def translated(corpus, folder, letters):
@@ -84,7 +85,8 @@ def test_a_greek_head_has_the_losses_and_errors_of_the_same_head_in_latin_letter
     letters = dict(zip("DOREMIFA", "σορςμιφα", strict=True))
     pretrained = variant(original, tmp_path / "pretrained", letters)
     greek = translated(corpus, tmp_path / "corpus", letters)
-    run = with_own_head(tmp_path / "greek", greek, pretrained, train__max_steps=2)
+    run = Run(tmp_path / "greek", greek)  # The launcher hands the case on to later commands.
+    run.overrides = with_own_head(run.folder, greek, pretrained, train__max_steps=2).overrides
     reference = with_own_head(tmp_path / "latin", corpus, original, train__max_steps=2).here()
     run.here(train__max_steps=1)
     shutil.rmtree(pretrained)
