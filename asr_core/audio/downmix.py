@@ -11,10 +11,11 @@ _VORBIS_ORDER = ("FL", "FC", "FR", "SL", "SR", "BL", "BR", "BC", "LFE")
 
 
 @lru_cache(64)
-def weights_of(layout: str) -> Weights | None:
-    """Return None for mono, stereo and channels without positions, which are averaged.
+def compute_weights(layout: str) -> Weights | None:
+    """Return the weight of each channel of `layout`, which is a name of FFmpeg's such as `5.1`.
 
-    The weights sum to 1, as those of `ffmpeg -ac 1` do for a WAV file, so the mix cannot clip.
+    The weights sum to 1, as those of `ffmpeg -ac 1` do for a WAV file, so the mix cannot clip. The
+    result is None for mono, stereo and channels without positions, which are averaged.
     """
     try:
         names = _channel_names(layout)
@@ -34,9 +35,9 @@ def weights_of(layout: str) -> Weights | None:
     return tuple((weights / weights.sum()).tolist())
 
 
-def weights_in_vorbis_order(layout: str) -> Weights | None:
-    """Return the weights for an Ogg file as libsndfile reads it, which reorders no channels."""
-    weights = weights_of(layout)
+def compute_vorbis_weights(layout: str) -> Weights | None:
+    """Return the weights of `layout` for an Ogg file, which libsndfile reads in Vorbis order."""
+    weights = compute_weights(layout)
     if weights is None:
         return None
     by_name = dict(zip(_channel_names(layout), weights, strict=True))

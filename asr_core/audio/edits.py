@@ -15,15 +15,18 @@ _TIME = attrgetter("time")
 
 
 class Edit(NamedTuple):
-    """A place where the decoded samples and the player's clock part. All three count samples."""
+    """A gap or an overlap in the decoded samples. All three fields count samples.
 
-    sample: int  # among the decoded samples
-    size: int  # So many zeros go before that sample. If negative, so many samples are dropped.
-    time: int  # on the player's clock
+    Prepared sets store this as a list, so the order of the fields is fixed.
+    """
+
+    sample: int  # The index among the decoded samples.
+    size: int  # The number of zeros before that sample, or if negative, of samples to drop.
+    time: int  # The same place on the player's clock.
 
 
-def decoded_sample(edits: Sequence[Edit], time: int) -> int:
-    """Return the decoded sample that is played at `time`, or the next one if that is in a gap."""
+def to_decoded_sample(edits: Sequence[Edit], time: int) -> int:
+    """Return the decoded sample that `edits` put at `time`, or the next if that is in a gap."""
     count = bisect_right(edits, time, key=_TIME)
     if not count:
         return time
@@ -31,33 +34,40 @@ def decoded_sample(edits: Sequence[Edit], time: int) -> int:
     return edit.sample + max(0, time - edit.time - edit.size)
 
 
-def played_time(edits: Sequence[Edit], sample: int) -> int:
-    """Return the time at which the first `sample` decoded samples have been played."""
+def to_player_time(edits: Sequence[Edit], sample: int) -> int:
+    """Return the time at which the first `sample` decoded samples have ended, given `edits`."""
     return sample + sum(edit.size for edit in edits if edit.sample < sample)
 
 
-def edits_for(edits: Sequence[Edit], first: int, count: int) -> list[Edit]:
-    """Return the edits that are needed to read `count` samples from the time `first`."""
+def select_edits(edits: Sequence[Edit], first: int, count: int) -> list[Edit]:
+    """Return those of `edits` that are needed to read `count` samples from the time `first`."""
     start = max(0, bisect_right(edits, first, key=_TIME) - 1)
     return list(edits[start : bisect_left(edits, first + count, key=_TIME)])
 
 
-def edited_stretch(decoded: Samples, edits: Sequence[Edit], first: int, count: int) -> Samples:
-    """Return `count` samples from the time `first`. `decoded` begins with what is played then."""
-    offset = decoded_sample(edits, first)
-    within = deque[Edit]()
+def apply_edits(decoded: Samples, edits: Sequence[Edit], first: int, count: int) -> Samples:
+    """Return a range of the player's clock as (channels, time).
+
+    Args:
+        decoded: The decoded samples as (channels, time), from the one that is played at `first`.
+        edits: The edits of the recording, or those that `select_edits` gives for the range.
+        first: The start of the range, in samples on the player's clock.
+        count: The length of the range, in samples.
+    """
+    offset = to_decoded_sample(edits, first)
+    local_edits = deque[Edit]()
     for edit in edits:
         start = max(edit.time, first)
         zeros = min(edit.time + edit.size, first + count) - start
         if zeros > 0:
-            within.append(Edit(edit.sample - offset, zeros, start - first))
+            local_edits.append(Edit(edit.sample - offset, zeros, start - first))
         elif edit.size < 0 and first < edit.time < first + count:
-            within.append(Edit(edit.sample - offset, edit.size, start - first))
-    return np.concatenate([decoded[:, :0], *edited_blocks([decoded], within)], axis=1)
+            local_edits.append(Edit(edit.sample - offset, edit.size, start - first))
+    return np.concatenate([decoded[:, :0], *apply_edits_to_blocks([decoded], local_edits)], axis=1)
 
 
-def edited_blocks(blocks: Iterable[Samples], edits: deque[Edit]) -> Iterator[Samples]:
-    """Apply `edits` to consecutive blocks of (channels, time), and use them up.
+def apply_edits_to_blocks(blocks: Iterable[Samples], edits: deque[Edit]) -> Iterator[Samples]:
+    """Apply `edits` to consecutive `blocks` of (channels, time), and remove them from the deque.
 
     More may be appended meanwhile, as long as each is there before the samples that follow it.
     """

@@ -1,10 +1,10 @@
-"""Decoding with FFmpeg, through PyAV: one part of a recording, from its start or from a mark."""
+"""Decoding one part of a recording with FFmpeg (PyAV), from its start or from a seek point."""
 
 import zlib
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from itertools import chain, pairwise
+from itertools import chain, islice, pairwise
 from typing import Any
 
 import av
@@ -13,56 +13,69 @@ from av.container import InputContainer
 from av.format import Flags
 
 from asr_core.audio import matroska
-from asr_core.audio.downmix import weights_of
+from asr_core.audio.downmix import compute_weights
 from asr_core.audio.frames import Frame
-from asr_core.audio.header import Mark, Route, Undecodable
+from asr_core.audio.header import Route, SeekPoint, Undecodable
 from asr_core.audio.samples import Weights
-from asr_core.audio.source import Source, Span, outruns_its_header
+from asr_core.audio.source import Source, Span, is_unfinished_wav
 
 # Telephone audio without a header, for which FFmpeg would assume 44.1 kHz.
-_RAW = {".al": "alaw", ".alaw": "alaw", ".ul": "mulaw", ".ulaw": "mulaw", ".mulaw": "mulaw"}
-_STEPS_BACK = (0, 1 << 13, 1 << 16, 1 << 19, 1 << 22)  # bytes
+_RAW_FORMATS = {".al": "alaw", ".alaw": "alaw", ".ul": "mulaw", ".ulaw": "mulaw", ".mulaw": "mulaw"}
+_SEEK_BACK_BYTES = (0, 1 << 13, 1 << 16, 1 << 19, 1 << 22)
 # In these, and in streams without a container, a seek by time may read all that comes before.
-_MAY_LACK_AN_INDEX = ("ogg", "mpeg", "flv")
-_LONGEST_AMR_PACKET_SECONDS = 1.0
+_FORMATS_THAT_MAY_LACK_INDEX = ("ogg", "mpeg", "flv")
+_MAX_AMR_PACKET_SECONDS = 1.0
 _VORBIS_SLACK_SAMPLES = 2048
-_WITHOUT_A_LIST_OF_TRACKS = ("flv", "live_flv", "mpeg")
-LONGEST_PROBE_BYTES = 128 << 20  # FFmpeg holds all that it reads in its search for a track.
-_ROOM_BYTES = 8 << 20
-_AMPLE_ROOM_BYTES = 256 << 20
-_ENDS_OF_THE_PACKETS = (av.InvalidDataError, av.EOFError, av.PatchWelcomeError)
+_FORMATS_WITHOUT_TRACK_LIST = ("flv", "live_flv", "mpeg")
+MAX_PROBE_BYTES = 128 << 20  # FFmpeg holds all that it reads in its search for a track.
+_HEADROOM_BYTES = 8 << 20
+_AMPLE_HEADROOM_BYTES = 256 << 20
+_END_OF_PACKETS_ERRORS = (av.InvalidDataError, av.EOFError, av.PatchWelcomeError)
 Packet = Any
 
 
 class Decoder:
-    """Gives the frames of each packet, at one rate whatever it holds."""
+    """A decoder of a container's audio track, whose frames all have one sampling rate.
+
+    Args:
+        container: The open container.
+        rate: The rate to which frames are resampled. With 0, it is that of the first frame.
+        channels: The number of channels. If `rate` is 0, it is that of the first frame.
+        skipped: The bytes that have been left out of the file, if any.
+
+    Attributes:
+        stream: The audio track. It is None for a part of a broadcast that has no sound.
+        lost_seconds: The duration of the packets that could not be decoded.
+        failure: The reason why the packets have ended before the file, if they have.
+        pts: The timestamp of the first frame that the last packet has given.
+    """
 
     def __init__(
-        self, container: InputContainer, rate: int, channels: int, gap: Span | None
+        self, container: InputContainer, rate: int, channels: int, skipped: Span | None
     ) -> None:
         self.container = container
         self.format = container.format.name.partition(",")[0]
-        self.stream = _sound_track(container)
+        self.stream = _choose_audio_track(container)
         self.rate = rate
         self.channels = channels
         self.downmix: Weights | None = None
         self.lost_seconds = 0.0
-        self.failure: str | None = None  # why the packets have ended before the file
-        self._gap = gap
-        self.pts: int | None = None  # of the first frame that the last packet has given
+        self.failure: str | None = None
+        self._skipped = skipped
+        self.pts: int | None = None
         self._resampler: av.AudioResampler | None = None
-        self._resampled_from: tuple[int, str, str] | None = None
+        self._resampler_input: tuple[int, str, str] | None = None
         if self.stream is None:
             if self.format == "mpegts":  # Another part of the broadcast may have sound.
                 return
             raise Undecodable("Format not recognised, or it has no audio")
         self._codec = self.stream.codec_context
         self._codec.thread_count = 1
-        if self._codec.name == "flac":  # else a damaged frame is a burst of noise
+        if self._codec.name == "flac":  # Otherwise a damaged frame is a burst of noise.
             self._codec.options = {"err_detect": "crccheck+explode"}
 
     def packets(self) -> Iterator[Packet]:
-        """Up to the first that cannot be read, and then an empty one, which drains the codec."""
+        """Yield the audio packets that can be read, and then an empty one to drain the codec."""
         yield from self.demux([self.stream])
         yield av.Packet()
 
@@ -76,30 +89,37 @@ class Decoder:
             pass  # After the last packet, PyAV tries to flush tracks that have appeared on the way.
         except av.FFmpegError as error:
             _raise_if_out_of_memory(error)
-            if not isinstance(error, _ENDS_OF_THE_PACKETS):
+            if not isinstance(error, _END_OF_PACKETS_ERRORS):
                 self.failure = error.strerror
 
-    def packets_from(self, mark: Mark) -> Iterator[Packet] | None:
-        """Containers differ in how they can seek, so the packet is known by its bytes."""
-        if self._gap:
-            return self._up_to(mark.position - self._gap[1], mark.checksum)
-        form, second = self.container.format, round(1 / self.stream.time_base)
-        ways: list[tuple[int, Any]] = []
-        if Flags.generic_index in Flags(form.flags) or form.name.startswith(_MAY_LACK_AN_INDEX):
+    def packets_from(self, point: SeekPoint) -> Iterator[Packet] | None:
+        """Return the packets from `point` on, or None if it cannot be found.
+
+        Containers differ in how they can seek, so the packet is recognised by its bytes.
+        """
+        if self._skipped:
+            return self._skip_to(point.position - self._skipped[1], point.checksum)
+        container_format = self.container.format
+        has_generic_index = Flags.generic_index in Flags(container_format.flags)
+        one_second = round(1 / self.stream.time_base)
+        attempts: list[tuple[int, Any]] = []
+        if has_generic_index or container_format.name.startswith(_FORMATS_THAT_MAY_LACK_INDEX):
             by_bytes = {"unsupported_byte_offset": True}
-            ways += [(max(0, mark.position - back), by_bytes) for back in _STEPS_BACK]
-        ways += [(mark.time - back, {"stream": self.stream}) for back in (0, second)]
-        for target, how in ways:
+            attempts += [(max(0, point.position - back), by_bytes) for back in _SEEK_BACK_BYTES]
+        attempts += [(point.time - back, {"stream": self.stream}) for back in (0, one_second)]
+        for target, options in attempts:
             try:
-                self.container.seek(target, **how)
-                if packets := self._up_to(mark.position, mark.checksum):
+                self.container.seek(target, **options)
+                packets = self._skip_to(point.position, point.checksum)
+                if packets is not None:
                     return packets
             except av.FFmpegError as error:
                 _raise_if_out_of_memory(error)
         return None
 
-    def _up_to(self, position: int, checksum: int) -> Iterator[Packet] | None:
-        for packet in (packets := self.packets()):
+    def _skip_to(self, position: int, checksum: int) -> Iterator[Packet] | None:
+        packets = self.packets()
+        for packet in packets:
             if packet.pos == position and zlib.crc32(packet) == checksum:
                 return chain([packet], packets)
             if (packet.pos or 0) > position:
@@ -107,39 +127,47 @@ class Decoder:
         return None
 
     def decode(self, packet: Packet) -> list[Frame]:
+        """Return the frames of `packet`. A damaged packet gives none, and counts as lost."""
         try:
             frames: list[Frame] = self._codec.decode(packet if packet.size else None)
-        except av.FFmpegError as error:  # players go on too
+        except av.FFmpegError as error:  # Decoding goes on after a bad packet, as in a player.
             _raise_if_out_of_memory(error)
             seconds = float((packet.duration or 0) * self.stream.time_base)
             if not self._codec.name.startswith("amr"):
                 self.lost_seconds += seconds
                 return []
             # A phone marks its pauses with frames that FFmpeg does not know, and would drop.
-            frames = [_silence(min(seconds, _LONGEST_AMR_PACKET_SECONDS), self._codec.rate)]
+            frames = [_silence(min(seconds, _MAX_AMR_PACKET_SECONDS), self._codec.rate)]
         self.pts = frames[0].pts if frames else None
         if frames and not self.rate:
             self.rate = frames[0].rate
             self.channels = frames[0].layout.nb_channels
-            self.downmix = weights_of(frames[0].layout.name)
+            self.downmix = compute_weights(frames[0].layout.name)
         if self._resampler or (frames and frames[-1].rate != self.rate):
-            frames = list(self._resampled(frames if packet.size else [*frames, None]))
+            frames = list(self._resample(frames if packet.size else [*frames, None]))
         return frames
 
-    def _resampled(self, frames: list[Frame]) -> Iterator[Frame]:
+    def _resample(self, frames: list[Frame]) -> Iterator[Frame]:
+        """Yield the frames at the decoder's rate. None among them flushes the resampler."""
         for frame in frames:
-            kind = frame and (frame.rate, frame.format.name, frame.layout.name)
-            if kind != self._resampled_from:
-                yield from self._resampler.resample(None) if self._resampler else ()
-                self._resampled_from, self._resampler = kind, None
-                if frame and frame.rate != self.rate:
+            kind = None if frame is None else (frame.rate, frame.format.name, frame.layout.name)
+            if kind != self._resampler_input:
+                if self._resampler:
+                    yield from self._resampler.resample(None)
+                self._resampler_input = kind
+                self._resampler = None
+                if frame is not None and frame.rate != self.rate:
                     self._resampler = av.AudioResampler("fltp", rate=self.rate)
-            if frame:
-                frame.pts = None
-                yield from self._resampler.resample(frame) if self._resampler else [frame]
+            if frame is None:
+                continue
+            frame.pts = None
+            if self._resampler:
+                yield from self._resampler.resample(frame)
+            else:
+                yield frame
 
 
-def _sound_track(container: InputContainer) -> Any:
+def _choose_audio_track(container: InputContainer) -> Any:
     """Return the track that FFmpeg would play, or None."""
     tracks: list[Any] = [each for each in container.streams.audio if each.codec_context]
     if not tracks:
@@ -160,10 +188,13 @@ def _sound_track(container: InputContainer) -> Any:
 
 
 def _raise_if_out_of_memory(error: av.FFmpegError) -> None:
-    """FFmpeg also reports a lack of memory when a damaged file asks for an absurd amount."""
+    """Raise MemoryError if memory is really short.
+
+    FFmpeg also reports a lack of memory when a damaged file asks for an absurd amount.
+    """
     if isinstance(error, MemoryError):
         try:
-            np.empty(_AMPLE_ROOM_BYTES, np.uint8)
+            np.empty(_AMPLE_HEADROOM_BYTES, np.uint8)
         except MemoryError:
             raise MemoryError(str(error)) from error  # lhotse could not pass PyAV's class on.
 
@@ -176,102 +207,154 @@ def _silence(seconds: float, rate: int) -> Frame:
 
 
 @contextmanager
-def opened(
-    source: Source, rate: int = 0, channels: int = 0, start: Mark | None = None
+def open_source(
+    source: Source, rate: int = 0, channels: int = 0, start: SeekPoint | None = None
 ) -> Iterator[Decoder]:
-    """Without a `rate`, that and the channels are those of the first samples.
+    """Open a decoder for a recording, or for one of its parts.
 
-    With a `start`, the decoder can only give the packets from there.
+    Args:
+        source: The bytes to decode.
+        rate: The rate of the frames. With 0, the rate and the channels are those of the first
+            frame.
+        channels: The number of channels that goes with `rate`.
+        start: If this is given, the decoder can only give the packets from there on.
     """
-    np.empty(_ROOM_BYTES, np.uint8)  # where PyAV and FFmpeg run out of memory, they may crash
-    with source.open() as window:
-        if gap := start and matroska.clusters_before(window, start.position):
-            window.leave_out(gap)
-        window.name = source.path.name  # type: ignore[attr-defined]  # some formats have no header
-        options = {"ignore_length": str(+outruns_its_header(window))}
-        if raw := _RAW.get(source.path.suffix.lower()):
+    # PyAV and FFmpeg may crash where they run out of memory, so this fails first.
+    np.empty(_HEADROOM_BYTES, np.uint8)
+    with source.open() as file:
+        skipped = matroska.find_skippable_clusters(file, start.position) if start else None
+        if skipped:
+            file.leave_out(skipped)
+        # Some formats have no header, and FFmpeg knows them by the suffix.
+        file.name = source.path.name  # type: ignore[attr-defined]
+        options = {"ignore_length": "1" if is_unfinished_wav(file) else "0"}
+        raw_format = _RAW_FORMATS.get(source.path.suffix.lower())
+        if raw_format:
             options["sample_rate"] = "8000"
-        with decoder_of(window, raw, options, rate, channels, gap or None) as decoder:
+        with open_file(file, raw_format, options, rate, channels, skipped) as decoder:
             yield decoder
 
 
 @contextmanager
-def decoder_of(
+def open_file(
     file: Any,
-    form: str | None,
+    format_name: str | None,
     options: dict[str, str],
     rate: int = 0,
     channels: int = 0,
-    gap: Span | None = None,
+    skipped: Span | None = None,
 ) -> Iterator[Decoder]:
+    """Open a decoder for a file object. FFmpeg's errors are raised as `Undecodable`.
+
+    Args:
+        file: A binary file, which need not be able to seek.
+        format_name: FFmpeg's name for the container, or None to detect it.
+        options: The options for FFmpeg's demuxer.
+        rate: The rate of the frames. With 0, the rate and the channels are those of the first
+            frame.
+        channels: The number of channels that goes with `rate`.
+        skipped: The bytes that have been left out of `file`, if any.
+    """
     # A playlist must not make FFmpeg open other files, or addresses.
     options = options | {"protocol_whitelist": "none"}
     options["resync_size"] = str(2**31 - 1)  # A transport stream goes on after any hole.
     try:
-        with _open_container(file, form, options) as container:
-            yield Decoder(container, rate, channels, gap)
+        with _open_container(file, format_name, options) as container:
+            yield Decoder(container, rate, channels, skipped)
     except av.FFmpegError as error:
         _raise_if_out_of_memory(error)
         raise Undecodable(f"Format not recognised, or damaged ({error.strerror})") from None
 
 
-def _open_container(file: Any, form: str | None, options: dict[str, str]) -> InputContainer:
+def _open_container(file: Any, format_name: str | None, options: dict[str, str]) -> InputContainer:
     # PyAV's `options` would go to each track too, and it crashes if it then finds more tracks.
-    open_with = partial(av.open, file, "r", form, metadata_errors="ignore")
+    open_with = partial(av.open, file, "r", format_name, metadata_errors="ignore")
     container: InputContainer = open_with(container_options=options)
-    may_gain_sound = container.format.name in _WITHOUT_A_LIST_OF_TRACKS
-    if container.streams.audio or not (may_gain_sound and file.seekable()):
+    may_gain_audio = container.format.name in _FORMATS_WITHOUT_TRACK_LIST
+    if container.streams.audio or not (may_gain_audio and file.seekable()):
         return container
     container.close()
     file.seek(0)
-    further = {"probesize": str(LONGEST_PROBE_BYTES), "analyzeduration": str(3600 * av.time_base)}
-    return open_with(container_options=options | further)
+    longer_probe = {"probesize": str(MAX_PROBE_BYTES), "analyzeduration": str(3600 * av.time_base)}
+    return open_with(container_options=options | longer_probe)
 
 
-def stated_layout(source: Source) -> str | None:
-    """Return the name of the channel layout in a file's header; None if FFmpeg cannot open it."""
+def read_layout(source: Source) -> str | None:
+    """Return the channel layout that `source` states, or None if FFmpeg cannot open it."""
     try:
-        with opened(source) as decoder:
+        with open_source(source) as decoder:
             return str(decoder.stream.codec_context.layout.name)
     except Undecodable:
         return None
 
 
-def seconds_of_gaps(source: Source) -> float:
-    """Add up the gaps between packets, without decoding; 0 if FFmpeg cannot open the file."""
-    with suppress(Undecodable), opened(source) as decoder:
-        tick = float(decoder.stream.time_base)
+def measure_gaps(source: Source) -> float:
+    """Return the seconds of gaps between the packets of `source`, without decoding them.
+
+    The result is 0 if FFmpeg cannot open the file.
+    """
+    with suppress(Undecodable), open_source(source) as decoder:
+        time_base = float(decoder.stream.time_base)
         # FFmpeg misjudges the duration of a Vorbis packet where the size of the blocks changes.
         slack = _VORBIS_SLACK_SAMPLES if decoder.stream.codec_context.name == "vorbis" else 0
         packets = (packet for packet in decoder.packets() if packet.pts is not None)
         steps = (b.pts - a.pts - (a.duration or 0) for a, b in pairwise(packets))
-        return tick * sum(step for step in steps if abs(step) > slack)
+        return time_base * sum(step for step in steps if abs(step) > slack)
     return 0.0
 
 
-def follow(
+def decode_route(
     source: Source, route: Route, rate: int, channels: int
 ) -> Generator[tuple[int, Frame], None, None]:
-    """Yield the frames up to the end of the route's parts, each with its first decoded sample."""
-    sample, marks = route["sample"], [Mark(*each) for each in route["marks"]]
+    """Yield each frame up to the end of a route's parts, after the index of its first sample.
+
+    Args:
+        source: The recording.
+        route: The parts to decode, and where to start in the first of them.
+        rate: The recording's sampling rate in Hz.
+        channels: The recording's number of channels.
+    """
+    sample = route["sample"]
+    seek_points = [SeekPoint(*each) for each in route["marks"]]
     for span in route["parts"]:
-        # If the marks cannot be found, the part is decoded from its start.
-        for way in [marks, []] if marks else [[]]:
-            with opened(Source(source.path, span), rate, channels, *way[:1]) as decoder:
-                if (packets := warmed_up(decoder, *way) if way else decoder.packets()) is None:
-                    continue
-                sample = way[1].sample if way else sample
-                for packet in packets:
-                    for frame in decoder.decode(packet):
-                        yield sample, frame
-                        sample += frame.samples
-            break
-        marks = []
+        part = Source(source.path, span)
+        with _open_part(part, rate, channels, seek_points) as (decoder, packets, target):
+            if target is not None:
+                sample = target.sample
+            for packet in packets:
+                for frame in decoder.decode(packet):
+                    yield sample, frame
+                    sample += frame.samples
+        seek_points = []
 
 
-def warmed_up(decoder: Decoder, start: Mark, right: Mark) -> Iterator[Packet] | None:
-    """The packets from `right`. They are counted, as some give nothing in a decoder's warm-up."""
-    if (packets := decoder.packets_from(start)) is not None:
-        for _, packet in zip(range(start.number, right.number), packets, strict=False):
+@contextmanager
+def _open_part(
+    part: Source, rate: int, channels: int, seek_points: list[SeekPoint]
+) -> Iterator[tuple[Decoder, Iterator[Packet], SeekPoint | None]]:
+    """Yield a decoder, its packets, and the seek point at which they begin.
+
+    If there are no seek points, or they cannot be found, the packets begin with the part.
+    """
+    if seek_points:
+        start, target = seek_points
+        with open_source(part, rate, channels, start) as decoder:
+            packets = warm_up(decoder, start, target)
+            if packets is not None:
+                yield decoder, packets, target
+                return
+    with open_source(part, rate, channels) as decoder:
+        yield decoder, decoder.packets(), None
+
+
+def warm_up(decoder: Decoder, start: SeekPoint, target: SeekPoint) -> Iterator[Packet] | None:
+    """Run `decoder` from `start` up to `target`, and return the packets from there on.
+
+    The result is None if `start` cannot be found.
+    """
+    packets = decoder.packets_from(start)
+    if packets is not None:
+        # Packets are counted and not samples, since some give no samples during the warm-up.
+        for packet in islice(packets, target.number - start.number):
             decoder.decode(packet)
     return packets

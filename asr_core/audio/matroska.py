@@ -5,18 +5,28 @@ FFmpeg would read all that comes before. So it is shown the header, and then the
 
 import re
 
-from asr_core.audio.source import EBML, Span, Window
+from asr_core.audio.source import EBML, SourceFile, Span
 
 _CLUSTER = re.compile(rb"\x1f\x43\xb6\x75.{1,8}?(?:\xe7|\xbf\x84)", re.DOTALL)
-_REACHES = (1 << 16, 1 << 20, 1 << 24)  # bytes
+_SEARCH_BYTES = (1 << 16, 1 << 20, 1 << 24)
 
 
-def clusters_before(window: Window, position: int) -> Span | None:
-    """Those that end before `position`; None for a file of another format."""
-    if window.at(0, len(EBML)) != EBML:
+def find_skippable_clusters(file: SourceFile, position: int) -> Span | None:
+    """Return the bytes of the clusters that end before the byte `position` of `file`.
+
+    The result is None for a file of another format, or if no cluster is found.
+    """
+    if file.at(0, len(EBML)) != EBML:
         return None
-    first = next(filter(None, (_CLUSTER.search(window.at(0, x)) for x in _REACHES)), None)
-    for start in (max(0, position - reach) for reach in _REACHES):
-        if first and (found := list(_CLUSTER.finditer(window.at(start, position - start)))):
-            return first.start(), start + found[-1].start() - first.start()
+    for size in _SEARCH_BYTES:
+        first = _CLUSTER.search(file.at(0, size))
+        if first:
+            break
+    else:
+        return None
+    for size in _SEARCH_BYTES:
+        start = max(0, position - size)
+        clusters = list(_CLUSTER.finditer(file.at(start, position - start)))
+        if clusters:
+            return first.start(), start + clusters[-1].start() - first.start()
     return None

@@ -8,8 +8,8 @@ _PAGE = re.compile(SIGNATURE + rb"[\x00-\x07]")
 _FIRST_PAGE = SIGNATURE + b"\x02"
 
 
-def with_breaks(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    """Yield the same bytes, with an empty chunk wherever a new link begins."""
+def insert_breaks(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """Yield the bytes of `chunks`, with an empty chunk wherever a new link begins."""
     follows_a_first_page = True  # A link begins with one first page for each of its streams.
     rest = b""
     for chunk in chunks:
@@ -23,7 +23,7 @@ def with_breaks(chunks: Iterable[bytes]) -> Iterator[bytes]:
                 yield b""
                 start = page.start()
             follows_a_first_page = is_first_page
-        # Only what may begin a page is held back, so that a live page is decoded once it is whole.
+        # Only what may begin a page is held back, so that a live page is decoded without delay.
         sizes = range(len(SIGNATURE) + 1)
         end = len(content) - max(size for size in sizes if content.endswith(SIGNATURE[:size]))
         if start < end:

@@ -9,56 +9,57 @@ from collections.abc import Iterator
 from contextlib import closing
 
 from asr_core.audio import libsndfile, ogg
-from asr_core.audio.edits import Edit, decoded_sample, edited_blocks, edited_stretch
+from asr_core.audio.edits import Edit, apply_edits, apply_edits_to_blocks, to_decoded_sample
 from asr_core.audio.header import (
     Damage,
     Header,
     Route,
     Unreadable,
-    blaming_the_file,
+    as_file_errors,
+    describe_bad_rate,
     is_fault_of_the_file,
-    rate_problem,
 )
 from asr_core.audio.samples import Samples, Weights
 from asr_core.audio.source import Source
 
-# How the formats begin that libsndfile misreads without a word: some MP3, VOC and Wave64 files.
-_MP3, _VOC_OR_W64 = (b"ID3", b"\xff"), (b"Creative", b"riff")
+# The signatures of formats that libsndfile may misread without an error: MP3, VOC and Wave64.
+_MP3 = (b"ID3", b"\xff")
+_VOC_OR_W64 = (b"Creative", b"riff")
 _OGG = ogg.SIGNATURE
 # In these formats libsndfile and FFmpeg give the channels in the same order.
 _IN_FFMPEGS_ORDER = (b"RIFF", b"RF64", b"fLaC", b"FORM")
 _BLOCK = 1 << 16
-_SAME_SECONDS = 0.05  # two decoders may differ by the padding of a last block
-_SHORTEST_OGG_GAP_SECONDS = 0.1
+_LENGTH_TOLERANCE_SECONDS = 0.05  # Two decoders may differ by the padding of a last block.
+_MIN_OGG_GAP_SECONDS = 0.1
 
 
 def survey(source: Source) -> Header | Unreadable:
-    """The recording's true length, for which it is decoded; and how to seek in it."""
+    """Decode `source` to find its true length, any damage, and how to seek in it."""
     try:
-        with blaming_the_file():
+        with as_file_errors():
             header = _survey(source)
     except OSError as error:
         if not is_fault_of_the_file(error):
             raise
         return Unreadable.of(error, source)
-    problem = rate_problem(header.rate) if isinstance(header, Header) else None
+    problem = describe_bad_rate(header.rate) if isinstance(header, Header) else None
     return Unreadable(f"{source}: {problem}") if problem else header
 
 
 def claim(source: Source) -> Header | Unreadable:
-    """What the header says to libsndfile. That is quick to find, and may be wrong."""
+    """Return what libsndfile reads in the header of `source`. That is quick, and may be wrong."""
     try:
-        return libsndfile.claim(source)
+        return libsndfile.read_header(source)
     except OSError as error:
         return Unreadable.of(error, source)
 
 
 def _survey(source: Source) -> Header | Unreadable:
-    with source.open() as window:
-        start = window.at(0, 8)
+    with source.open() as file:
+        start = file.at(0, 8)
     if start.startswith(_MP3 + _VOC_OR_W64):
-        return _ffmpeg_first(source, start.startswith(_MP3))
-    header = _libsndfile_first(source, start)
+        return _try_ffmpeg_first(source, start.startswith(_MP3))
+    header = _try_libsndfile_first(source, start)
     if isinstance(header, Header) and header.ffmpeg is None and header.channels > 2:
         return header._replace(downmix=_downmix_for_libsndfile(source, start, header.channels))
     return header
@@ -67,102 +68,129 @@ def _survey(source: Source) -> Header | Unreadable:
 def _downmix_for_libsndfile(source: Source, start: bytes, channels: int) -> Weights | None:
     from asr_core.audio import downmix, ffmpeg
 
-    layout = ffmpeg.stated_layout(source) if start.startswith((*_IN_FFMPEGS_ORDER, _OGG)) else None
+    if not start.startswith((*_IN_FFMPEGS_ORDER, _OGG)):
+        return None
+    layout = ffmpeg.read_layout(source)
     if layout is None:
         return None
     if start.startswith(_OGG):
-        weights = downmix.weights_in_vorbis_order(layout)
+        weights = downmix.compute_vorbis_weights(layout)
     else:
-        weights = downmix.weights_of(layout)
+        weights = downmix.compute_weights(layout)
     return weights if weights and len(weights) == channels else None
 
 
-def _has_unnoticed_gaps(source: Source, start: bytes, claim: Header) -> bool:
-    """Whether this is an Ogg file that lacks packets, and too long for libsndfile to notice."""
-    if not start.startswith(_OGG) or libsndfile.notices_gaps(claim):
+def _has_unnoticed_gaps(source: Source, start: bytes, stated: Header) -> bool:
+    """Return whether this Ogg file lacks packets, and is too long for libsndfile to notice."""
+    if not start.startswith(_OGG) or libsndfile.detects_gaps(stated):
         return False
     from asr_core.audio import ffmpeg
 
-    return ffmpeg.seconds_of_gaps(source) > _SHORTEST_OGG_GAP_SECONDS
+    return ffmpeg.measure_gaps(source) > _MIN_OGG_GAP_SECONDS
 
 
-def _ffmpeg_first(source: Source, is_mp3: bool) -> Header | Unreadable:
-    """libsndfile is asked last here, since it prints complaints about files that it misreads."""
-    from asr_core.audio import marking
+def _try_ffmpeg_first(source: Source, is_mp3: bool) -> Header | Unreadable:
+    """Ask libsndfile last, since it prints complaints about files that it misreads."""
+    from asr_core.audio import indexing
 
-    if isinstance(found := marking.survey(source), Unreadable):
-        return found
-    header, stated = found
-    if not is_mp3 or header.damage or (stated and abs(stated - header.seconds) > 1e-3):
-        return header
-    claim = libsndfile.claim(source)
-    return header._replace(libsndfile=isinstance(claim, Header) and claim[:3] == header[:3])
-
-
-def _libsndfile_first(source: Source, start: bytes) -> Header | Unreadable:
-    claim = libsndfile.claim(source)
-    has_gaps = isinstance(claim, Header) and _has_unnoticed_gaps(source, start, claim)
-    if isinstance(claim, Header) and not has_gaps:
-        confirmed = libsndfile.confirm(source, claim)
-        if confirmed:
-            return confirmed
-    from asr_core.audio import marking
-
-    found = marking.survey(source)
+    found = indexing.build_index(source)
     if isinstance(found, Unreadable):
-        is_its_own = isinstance(claim, Header) and libsndfile.count(source) == claim.frames
-        return claim if is_its_own else found
-    header = found[0]
-    if isinstance(claim, Unreadable):
+        return found
+    header, stated_seconds = found
+    if not is_mp3 or header.damage:
         return header
-    damage = header.damage or claim.damage
+    if stated_seconds and abs(stated_seconds - header.seconds) > 1e-3:
+        return header
+    stated = libsndfile.read_header(source)
+    return header._replace(libsndfile=isinstance(stated, Header) and _agree(stated, header))
+
+
+def _try_libsndfile_first(source: Source, start: bytes) -> Header | Unreadable:
+    stated = libsndfile.read_header(source)
+    has_gaps = isinstance(stated, Header) and _has_unnoticed_gaps(source, start, stated)
+    if isinstance(stated, Header) and not has_gaps:
+        verified = libsndfile.verify(source, stated)
+        if verified:
+            return verified
+    from asr_core.audio import indexing
+
+    found = indexing.build_index(source)
+    if isinstance(found, Unreadable):
+        if isinstance(stated, Header) and libsndfile.count_samples(source) == stated.frames:
+            return stated
+        return found
+    header = found[0]
+    if isinstance(stated, Unreadable):
+        return header
+    damage = header.damage or stated.damage
     states_its_length = start.startswith((b"fLaC", _OGG))
     seconds = header.decoded_frames / header.rate
-    if states_its_length and not damage and seconds < claim.seconds - _SAME_SECONDS:
-        reason = f"cut short or damaged, with {seconds:.2f} of {claim.seconds:.2f} s"
+    if states_its_length and not damage and seconds < stated.seconds - _LENGTH_TOLERANCE_SECONDS:
+        reason = f"cut short or damaged, with {seconds:.2f} of {stated.seconds:.2f} s"
         damage = Damage(header.frames, reason)
     if damage:
         return header._replace(damage=damage)
-    is_alike = abs(header.seconds - claim.seconds) < _SAME_SECONDS and libsndfile.can_seek(source)
-    if has_gaps or not is_alike or libsndfile.count(source) != claim.frames:
+    has_same_length = abs(header.seconds - stated.seconds) < _LENGTH_TOLERANCE_SECONDS
+    is_usable = has_same_length and libsndfile.can_seek(source)
+    if has_gaps or not is_usable or libsndfile.count_samples(source) != stated.frames:
         return header
     # One file may be read by both only if they agree, also on the order of its channels.
-    if claim[:3] == header[:3] and header.channels <= 2:
+    if _agree(stated, header) and header.channels <= 2:
         return header._replace(libsndfile=True)
-    return claim
+    return stated
+
+
+def _agree(first: Header, second: Header) -> bool:
+    """Return whether two headers have the same length, rate and number of channels."""
+    return first[:3] == second[:3]
 
 
 def load_ffmpeg() -> None:
-    """Before a memory cap is set, under which loading it could fail like a bad file."""
+    """Import PyAV before a memory cap is set, under which that could fail like a bad file."""
     importlib.import_module("asr_core.audio.ffmpeg")
 
 
 def read(
     source: Source, route: Route | None, rate: int, channels: int, first: int, count: int
 ) -> Samples:
-    """(channels, count), by a route from the `Header`. A file that has changed may give fewer."""
-    with blaming_the_file():
+    """Return a range of a recording as (channels, count). A file that has changed may give fewer.
+
+    Args:
+        source: The recording.
+        route: What the recording's `Header` gives for this range. With None, libsndfile reads it.
+        rate: The recording's sampling rate in Hz.
+        channels: The recording's number of channels.
+        first: The start of the range, in samples on the player's clock.
+        count: The length of the range, in samples.
+
+    Raises:
+        OSError: The file cannot be read or decoded.
+    """
+    with as_file_errors():
         if route is None:
             return libsndfile.read(source, first, count)
         from asr_core.audio import ffmpeg, frames
 
         edits = [Edit(*each) for each in route["edits"]]
-        start = decoded_sample(edits, first)
-        size = decoded_sample(edits, first + count) - start
-        with closing(ffmpeg.follow(source, route, rate, channels)) as decoded:
-            stretch = frames.stretch_of(decoded, channels, start, size)
-        return edited_stretch(stretch, edits, first, count) if edits else stretch
+        start = to_decoded_sample(edits, first)
+        size = to_decoded_sample(edits, first + count) - start
+        with closing(ffmpeg.decode_route(source, route, rate, channels)) as decoded:
+            samples = frames.collect_range(decoded, channels, start, size)
+        return apply_edits(samples, edits, first, count) if edits else samples
 
 
 def blocks(source: Source, header: Header) -> Iterator[Samples]:
-    """Yield all of a recording, as (channels, time), in bounded memory. It fails with OSError."""
-    with blaming_the_file():
+    """Yield all of `source`, which has `header`, in blocks of (channels, time).
+
+    The memory that this takes is bounded. A file that cannot be read or decoded raises OSError.
+    """
+    with as_file_errors():
         if header.ffmpeg is None:
-            yield from libsndfile.blocks(source)
+            yield from libsndfile.read_blocks(source)
             return
         from asr_core.audio import ffmpeg, frames
 
         route = Route(parts=header.ffmpeg.parts, sample=0, marks=[], edits=[])
-        with closing(ffmpeg.follow(source, route, header.rate, header.channels)) as decoded:
-            track = frames.blocks_of(decoded, header.channels, _BLOCK)
-            yield from edited_blocks(track, deque(header.ffmpeg.edits))
+        with closing(ffmpeg.decode_route(source, route, header.rate, header.channels)) as decoded:
+            track = frames.group_into_blocks(decoded, header.channels, _BLOCK)
+            yield from apply_edits_to_blocks(track, deque(header.ffmpeg.edits))

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from asr_core.audio import mpegts, ogg
 
-EBML = b"\x1a\x45\xdf\xa3"  # how WebM and Matroska begin
-# How the formats begin whose decoders stop, or stumble, where a second file has been appended.
-_BEGINNINGS = [
+EBML = b"\x1a\x45\xdf\xa3"  # The signature of WebM and Matroska.
+# The signatures of formats whose decoders stop or fail where a second file has been appended.
+_SIGNATURES = [
     re.compile(pattern, re.DOTALL)
     for pattern in (
         rb"RIFF....WAVE(?:fmt |JUNK|bext)",
@@ -22,43 +22,52 @@ _BEGINNINGS = [
         rb"#!AMR(?:-WB)?\n",
     )
 ]
-_CHUNK, _OVERLAP = 1 << 18, 32
-_AFTER_A_WAV = (b"ID3", b"id3 ", b"TAG", b"APETAGEX", b"LIST")
-Span = tuple[int, int]  # the offset and the size, in bytes
+_CHUNK = 1 << 18
+_OVERLAP = 32
+_WAV_TRAILERS = (b"ID3", b"id3 ", b"TAG", b"APETAGEX", b"LIST")
+Span = tuple[int, int]  # An offset and a size, in bytes.
 
 
 class Source(NamedTuple):
+    """The bytes of a recording: a whole file, or a span of one."""
+
     path: Path
-    span: Span | None = None  # None: the whole file
+    span: Span | None = None  # None stands for the whole file.
 
     def __str__(self) -> str:
         return f"{self.path}:{self.span[0]}" if self.span else str(self.path)
 
-    def open(self) -> "Window":
-        return Window(self)
+    def open(self) -> "SourceFile":
+        """Open the bytes for reading."""
+        return SourceFile(self)
 
 
-class Window(io.RawIOBase):
-    """The bytes of a source, as a file of their own."""
+class SourceFile(io.RawIOBase):
+    """The bytes of a source, as a seekable file of their own."""
 
     def __init__(self, source: Source) -> None:
-        self._file = None
+        self._file = None  # `close` is also called if the next line fails.
         self._file = source.path.open("rb", buffering=0)
-        whole = os.fstat(self._file.fileno()).st_size
-        self.offset, size = source.span or (0, whole)
-        self.size, self._position = max(0, min(size, whole - self.offset)), 0
-        self._gap = 0, 0
+        file_size = os.fstat(self._file.fileno()).st_size
+        self.offset, size = source.span or (0, file_size)
+        self.size = max(0, min(size, file_size - self.offset))
+        self._position = 0
+        self._skipped: Span = (0, 0)
 
-    def leave_out(self, gap: Span) -> None:
-        self._gap, self.size = gap, self.size - gap[1]
+    def leave_out(self, span: Span) -> None:
+        """Hide the bytes of `span`, so that those after it follow those before it."""
+        self._skipped = span
+        self.size -= span[1]
 
     def at(self, position: int, count: int) -> bytes:
+        """Return up to `count` bytes from `position`, without moving the file's position."""
         assert self._file is not None
         count = max(0, min(count, self.size - position))
-        before = min(count, max(0, self._gap[0] - position))
-        start, file = self.offset + position, self._file.fileno()
-        head = os.pread(file, before, start) if before else b""
-        return head + os.pread(file, count - before, start + before + self._gap[1])
+        before = min(count, max(0, self._skipped[0] - position))
+        start = self.offset + position
+        descriptor = self._file.fileno()
+        head = os.pread(descriptor, before, start) if before else b""
+        return head + os.pread(descriptor, count - before, start + before + self._skipped[1])
 
     def readinto(self, buffer: Any) -> int:
         content = self.at(self._position, len(buffer))
@@ -67,7 +76,8 @@ class Window(io.RawIOBase):
         return len(content)
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = min(max(0, (0, self._position, self.size)[whence] + offset), 1 << 62)
+        origin = (0, self._position, self.size)[whence]  # SEEK_SET, SEEK_CUR and SEEK_END
+        self._position = min(max(0, origin + offset), 1 << 62)
         return self._position
 
     def readable(self) -> bool:
@@ -82,46 +92,49 @@ class Window(io.RawIOBase):
         super().close()
 
 
-def joined_parts(window: Window) -> list[Span]:
-    """Return the stretches of bytes that must each be opened by themselves. Most files have one.
+def joined_parts(file: SourceFile) -> list[Span]:
+    """Return the spans of `file` that must each be opened by themselves. Most files have one.
 
     They are files that have been joined, as with `cat`, or the parts of a broadcast.
     """
-    start = window.at(0, mpegts.SIGNATURE_BYTES)
-    pattern = next((each for each in _BEGINNINGS if each.match(start)), None)
-    splitter = splitter_for(start)
+    start = file.at(0, mpegts.SIGNATURE_BYTES)
+    pattern = next((each for each in _SIGNATURES if each.match(start)), None)
+    splitter = choose_splitter(start)
     starts = [0]
     if pattern:
-        starts = list(_matches(window, pattern))
+        starts = list(_find_all(file, pattern))
     elif splitter:
-        chunks = (window.at(position, _CHUNK) for position in range(0, window.size, _CHUNK))
+        chunks = (file.at(position, _CHUNK) for position in range(0, file.size, _CHUNK))
         position = 0
         for chunk in splitter(chunks):
             position += len(chunk)
             if not chunk:
                 starts.append(position)
-    return [(window.offset + a, b - a) for a, b in pairwise([*starts, window.size])]
+    return [(file.offset + begin, end - begin) for begin, end in pairwise([*starts, file.size])]
 
 
-def splitter_for(start: bytes) -> Callable[[Iterable[bytes]], Iterator[bytes]] | None:
-    """Return what finds the parts of a broadcast that begins with `start`, if it is one."""
+def choose_splitter(start: bytes) -> Callable[[Iterable[bytes]], Iterator[bytes]] | None:
+    """Return the function that finds the parts of a stream that begins with `start`, if any."""
     if start.startswith(ogg.SIGNATURE):
-        return ogg.with_breaks
-    return mpegts.with_breaks if mpegts.is_transport_stream(start) else None
+        return ogg.insert_breaks
+    return mpegts.insert_breaks if mpegts.is_transport_stream(start) else None
 
 
-def _matches(window: Window, pattern: re.Pattern[bytes]) -> Iterator[int]:
-    for position in range(0, window.size, _CHUNK):
-        for match in pattern.finditer(window.at(position, _CHUNK + _OVERLAP)):
+def _find_all(file: SourceFile, pattern: re.Pattern[bytes]) -> Iterator[int]:
+    for position in range(0, file.size, _CHUNK):
+        for match in pattern.finditer(file.at(position, _CHUNK + _OVERLAP)):
             if match.start() < _CHUNK:
                 yield position + match.start()
 
 
-def outruns_its_header(window: Window) -> bool:
-    """Whether this is a WAV file that goes on, as one does whose recorder has been stopped."""
-    start = window.at(0, 8)
+def is_unfinished_wav(file: SourceFile) -> bool:
+    """Return whether `file` is a WAV file with more audio than its header says.
+
+    A recorder that has been stopped before it could close the file leaves such a header.
+    """
+    start = file.at(0, 8)
     if not start.startswith(b"RIFF"):
         return False
     size = int.from_bytes(start[4:], "little")
-    rest = window.at(8 + size, _CHUNK).lstrip(b"\0")
-    return len(rest) > 256 and not rest.startswith(_AFTER_A_WAV)
+    rest = file.at(8 + size, _CHUNK).lstrip(b"\0")
+    return len(rest) > 256 and not rest.startswith(_WAV_TRAILERS)

@@ -88,7 +88,7 @@ def test_the_breaks_do_not_depend_on_how_the_bytes_arrive(size):
     for splitter, (first, second), offset in ((ogg, links, 0), (mpegts, pieces, 2 * 188)):
         content = first + second
         chunks = (content[start : start + size] for start in range(0, len(content), size))
-        found = list(splitter.with_breaks(chunks))
+        found = list(splitter.insert_breaks(chunks))
         assert b"".join(found) == content
         assert found.count(b"") == 1
         assert sum(map(len, found[: found.index(b"")])) == len(first) + offset

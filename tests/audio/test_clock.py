@@ -12,9 +12,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from asr_core import audio
-from asr_core.audio import libsndfile, live, marking
+from asr_core.audio import indexing, libsndfile, live
 from asr_core.audio.clock import Clock, Timing
-from asr_core.audio.edits import Edit, decoded_sample, edited_blocks, edited_stretch, edits_for
+from asr_core.audio.edits import (
+    Edit,
+    apply_edits,
+    apply_edits_to_blocks,
+    select_edits,
+    to_decoded_sample,
+)
 from asr_core.audio.header import Index
 from asr_core.inference import Recognizer
 from tests.audio.encoding import speech
@@ -142,7 +148,7 @@ def as_vorbis(samples, rate=RATE):
 @pytest.mark.parametrize("is_long", [False, True])
 def test_a_lost_ogg_page_moves_nothing_after_it(tmp_path, monkeypatch, codec, is_long):
     if is_long:
-        monkeypatch.setattr(libsndfile, "_MOST_SAMPLES_AT_ONCE", 0)
+        monkeypatch.setattr(libsndfile, "_MAX_SAMPLES_AT_ONCE", 0)
     content = as_vorbis(SOUND) if codec == "vorbis" else film(SOUND, "ogg")
     pages = [match.start() for match in re.finditer(b"OggS", content)]
     content = content[: pages[3]] + content[pages[4] :]
@@ -153,7 +159,7 @@ def test_a_lost_ogg_page_moves_nothing_after_it(tmp_path, monkeypatch, codec, is
 
 
 def test_vorbis_with_blocks_of_both_sizes_has_no_gaps(tmp_path, monkeypatch):
-    monkeypatch.setattr(libsndfile, "_MOST_SAMPLES_AT_ONCE", 0)
+    monkeypatch.setattr(libsndfile, "_MAX_SAMPLES_AT_ONCE", 0)
     clicks = np.tile(SOUND, 3)
     clicks[:: RATE // 3] = 0.9
     found, _ = from_file(tmp_path, as_vorbis(clicks))
@@ -174,7 +180,7 @@ def edits_of(stamps, end=np.inf):
     clock = Clock()
     clock.start_part(Timing(0, 3600, end), continues=False)
     for stamp in stamps:
-        clock.add_sound(stamp, 20, 1000)
+        clock.add_audio(stamp, 20, 1000)
     clock.finish()
     return [(edit.time / 1000, edit.size / 1000) for edit in clock.edits]
 
@@ -234,17 +240,19 @@ def test_any_stretch_and_any_blocks_agree_with_the_whole(steps, first, count, bl
         sample += unedited + max(0, -size)
     expected += track[0, sample:].tolist()
     blocks = np.split(track, range(block, 200, block), axis=1)
-    assert np.concatenate(list(edited_blocks(blocks, deque(edits))), 1)[0].tolist() == expected
-    needed = edits_for(edits, first, count)
-    decoded = track[:, decoded_sample(needed, first) : decoded_sample(needed, first + count)]
-    assert edited_stretch(decoded, needed, first, count)[0].tolist() == expected[first:][:count]
+    assert (
+        np.concatenate(list(apply_edits_to_blocks(blocks, deque(edits))), 1)[0].tolist() == expected
+    )
+    needed = select_edits(edits, first, count)
+    decoded = track[:, to_decoded_sample(needed, first) : to_decoded_sample(needed, first + count)]
+    assert apply_edits(decoded, needed, first, count)[0].tolist() == expected[first:][:count]
 
 
 @pytest.mark.parametrize("container", ["mp4", "matroska", "mpegts"])
 def test_a_tables_times_give_the_samples_that_transcription_has_there(
     tmp_path, monkeypatch, container
 ):
-    monkeypatch.setattr(marking, "LONG_SECONDS", 2)
+    monkeypatch.setattr(indexing, "LONG_SECONDS", 2)
 
     def due(seconds):
         return None if seconds < 1 or 2 < seconds < 3 else seconds
@@ -252,7 +260,7 @@ def test_a_tables_times_give_the_samples_that_transcription_has_there(
     codec = {"mp4": "alac", "matroska": "flac", "mpegts": "mp2"}[container]
     content = film(SOUND, container, picture=frames_until(7), due=due, codec=codec)
     whole, header = from_file(tmp_path, content)
-    assert len(header.ffmpeg.marks) and len(header.ffmpeg.edits) == 3
+    assert len(header.ffmpeg.seek_points) and len(header.ffmpeg.edits) == 3
     starts = [0, 0.5, 1.5, 2.5, 2.625, 4, 4.5, 6]
     ends = [0.5, 1.75, 3.5, 2.75, 4, 4.5, 6, 6.5]
     spans = dict(zip(starts, ends, strict=True))

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from asr_core import audio
-from asr_core.audio import marking
+from asr_core.audio import indexing
 from tests.audio.encoding import encode, encoders, lag_and_likeness, speech
 
 SECONDS = 1.3
@@ -112,7 +112,7 @@ def check(path, draw, about):
 
 @pytest.fixture(autouse=True)
 def _every_recording_is_long(monkeypatch):
-    monkeypatch.setattr(marking, "LONG_SECONDS", 0.5)
+    monkeypatch.setattr(indexing, "LONG_SECONDS", 0.5)
 
 
 def check_file_and_stream(folder, container, codec, draw):

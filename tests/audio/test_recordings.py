@@ -13,8 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from asr_core import audio
-from asr_core.audio import ffmpeg, marking
-from asr_core.audio.source import Window
+from asr_core.audio import ffmpeg, indexing
+from asr_core.audio.source import SourceFile
 from asr_core.data import NoiseMixer
 from asr_core.inference import Recognizer
 from tests.audio.encoding import encode, lag_and_likeness, speech
@@ -174,7 +174,7 @@ def test_what_libsndfile_reads_rightly_has_its_very_samples(tmp_path, suffix):
 
 @pytest.mark.parametrize("suffix", ["mp3", "m4a", "webm", "aac"])
 def test_a_segment_costs_its_own_length_and_starts_at_its_sample(tmp_path, monkeypatch, suffix):
-    monkeypatch.setattr(marking, "LONG_SECONDS", 5)
+    monkeypatch.setattr(indexing, "LONG_SECONDS", 5)
     name = f"long.{suffix}"
     rate = 48_000 if suffix == "webm" else 16_000
     options = {"seekable": suffix != "webm"} | ({"aac_pns": 0} if "aac" in KINDS[suffix] else {})
@@ -217,8 +217,8 @@ def test_a_late_segment_reads_no_more_of_the_file_than_an_early_one(
     source = audio.Source(tmp_path / "long")
     header = audio.survey(source)
     counted = []
-    at = Window.at
-    monkeypatch.setattr(Window, "at", lambda *x: counted.append(len(got := at(*x))) or got)
+    at = SourceFile.at
+    monkeypatch.setattr(SourceFile, "at", lambda *x: counted.append(len(got := at(*x))) or got)
 
     def cost(second):
         counted.clear()
