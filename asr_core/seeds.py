@@ -7,13 +7,17 @@ from numpy.typing import NDArray
 
 
 def derive_seed(*parts: int | str) -> int:
-    """A 63-bit seed that depends on all of `parts`, alike in every process and release."""
+    """Return a 63-bit seed that depends on all of `parts`, alike in every process and release."""
     digest = hashlib.sha256("\0".join(map(str, parts)).encode()).digest()
     return int.from_bytes(digest[:8], "little") >> 1
 
 
 def mixed(seeds: NDArray[np.uint64] | np.uint64, numbers: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """Draws of SplitMix64, since NumPy does not promise its own streams between versions."""
+    """Return the draws of SplitMix64 that have the given `numbers` in the streams of `seeds`.
+
+    `seeds` is broadcast to the shape of `numbers`. NumPy's own generators would not do, since it
+    does not promise the same streams in every version.
+    """
     x = numbers * np.uint64(0x9E3779B97F4A7C15)
     x += seeds
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):

@@ -9,19 +9,26 @@ from itertools import pairwise
 import sentencepiece
 
 from asr_core.errors import Refused, require, require_choice
-from asr_core.text import TextConfig as TextConfig  # recipes import it from here
+from asr_core.text import TextConfig as TextConfig  # Recipes import it from here.
 
 BLANK = 0
 SOS_EOS = 1
 UNKNOWN = 2
 FIRST_PIECE = 3
-WORD_START = "\u2581"  # how SentencePiece writes a space
+WORD_START = "\u2581"  # SentencePiece writes a space as this sign.
 
 
 @dataclass
 class TokenizerConfig:
+    """The settings `tokenizer.*`.
+
+    Attributes:
+        kind: `unigram` or `bpe` for subwords, or `char` for characters.
+        vocab_size: An upper bound on the number of tokens. `char` ignores it.
+    """
+
     kind: str = "unigram"
-    vocab_size: int = 5000  # an upper bound; characters ignore it
+    vocab_size: int = 5000
 
     def __post_init__(self) -> None:
         require_choice("tokenizer.kind", self.kind, ("unigram", "bpe", "char"))
@@ -30,7 +37,11 @@ class TokenizerConfig:
 
 
 class Tokenizer:
-    """A SentencePiece model in which 0 is the blank, 1 is sos/eos and 2 is unknown."""
+    """A SentencePiece model in which 0 is the blank, 1 is sos/eos and 2 is unknown.
+
+    Args:
+        model: The bytes of the serialised model, as in a `bpe.model` file.
+    """
 
     def __init__(self, model: bytes) -> None:
         self.model = model
@@ -38,14 +49,14 @@ class Tokenizer:
 
     @classmethod
     def train(cls, texts: Iterable[str], config: TokenizerConfig) -> "Tokenizer":
-        """Learn the pieces of `texts`. Too little text gives a smaller vocabulary."""
+        """Learn pieces from `texts` as `config` says. Too little text gives fewer of them."""
         model = io.BytesIO()
         # The trainer would skip a marker that is spelt like its own piece, and lack its letters.
-        spelt = (text.replace("<unk>", "<unk >") for text in texts)
+        escaped = (text.replace("<unk>", "<unk >") for text in texts)
         sentencepiece.set_random_generator_seed(0)
         try:
             sentencepiece.SentencePieceTrainer.train(
-                sentence_iterator=spelt,
+                sentence_iterator=escaped,
                 model_writer=model,
                 model_type=config.kind,
                 vocab_size=100_000 if config.kind == "char" else config.vocab_size,
@@ -61,7 +72,7 @@ class Tokenizer:
                 eos_id=-1,
                 unk_id=UNKNOWN,
                 unk_surface="<unk>",
-                num_threads=1,  # the pieces depend on the number of threads
+                num_threads=1,  # The pieces depend on the number of threads.
                 minloglevel=2,
             )
         except (RuntimeError, ValueError) as error:
@@ -74,17 +85,18 @@ class Tokenizer:
 
     @classmethod
     def of_symbols(cls, symbols: Sequence[str], *, leading_space: bool = False) -> "Tokenizer":
-        """Build one with exactly these pieces after the special ones.
+        """Build a tokenizer that has exactly the pieces `symbols` after the special ones.
 
         A space is a piece of its own. With `leading_space`, one comes before the first word too.
         """
         from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
-        model, kinds = ModelProto(), ModelProto.SentencePiece
+        model = ModelProto()
+        kinds = ModelProto.SentencePiece
         special = {"<blk>": kinds.CONTROL, "<sos/eos>": kinds.CONTROL, "<unk>": kinds.UNKNOWN}
         for piece, kind in special.items():
             model.pieces.add(piece=piece, type=kind)
-        for piece in symbols:  # equal scores: the fewest pieces win
+        for piece in symbols:  # With equal scores, the spelling with the fewest pieces wins.
             kind = kinds.CONTROL if piece == "</s>" else kinds.NORMAL
             model.pieces.add(piece=piece, score=-1.0, type=kind)
         model.trainer_spec.unk_surface = "<unk>"
@@ -96,10 +108,12 @@ class Tokenizer:
 
     @property
     def pieces(self) -> list[str]:
+        """The text of each token by its id, with `WORD_START` for a space."""
         return [self._processor.id_to_piece(token) for token in range(len(self))]
 
     @property
     def scores(self) -> list[float]:
+        """SentencePiece's score of each token by its id: a log-probability in a unigram model."""
         return [self._processor.get_score(token) for token in range(len(self))]
 
     @cached_property
@@ -110,20 +124,31 @@ class Tokenizer:
 
     @property
     def has_leading_space(self) -> bool:
-        """Whether a text's tokens begin with a space, as they do for every learnt tokenizer."""
+        """True if a text's tokens begin with a space, as they do for every learnt tokenizer."""
         return self.split("a")[0].startswith(WORD_START)
 
     def encode(self, text: str) -> list[int]:
+        """Return the token ids of a text.
+
+        Args:
+            text: A normalised transcript. What the pieces cannot spell becomes `UNKNOWN`.
+        """
         return list(self._processor.encode(text))
 
     def encode_all(self, texts: list[str]) -> list[list[int]]:
+        """Return the token ids of each of `texts`, in one call to SentencePiece."""
         return list(self._processor.encode(texts, num_threads=1)) if texts else []
 
     def split(self, text: str) -> list[str]:
-        """The text that each of its tokens stands for, also an unknown one."""
+        """Return the part of `text` that each of its tokens stands for, also an unknown one."""
         return list(self._processor.encode(text, out_type=str))
 
     def decode(self, tokens: Sequence[int]) -> str:
+        """Return the text of tokens, with single spaces between its words.
+
+        Args:
+            tokens: The token ids. Blanks and sos/eos give no text, and `UNKNOWN` gives `<unk>`.
+        """
         return " ".join(self._processor.decode(list(tokens)).split())
 
 
@@ -164,9 +189,13 @@ class TextCodec(Tokenizer):
 
 
 def frames_needed(tokens: Sequence[int]) -> int:
-    """For CTC: a frame for each token, and a blank between equal neighbours; one at least."""
+    """Return the fewest frames in which CTC can emit `tokens`, and at least 1.
+
+    CTC needs a frame for each token, and one for a blank between equal neighbours.
+    """
     return max(1, len(tokens) + count_repeats(tokens))
 
 
 def count_repeats(tokens: Sequence[int]) -> int:
+    """Count the `tokens` that equal the one before them."""
     return sum(left == right for left, right in pairwise(tokens))

@@ -12,7 +12,7 @@ _Cell = tuple[int, int]  # A token of the reference, and one of the hypothesis.
 
 
 def best_path(reference: Network, hypothesis: Network) -> list[tuple[Token, Token]]:
-    """Return pairs of what was said and what was heard, with `EMPTY` where a token is missing.
+    """Return pairs of tokens of `reference` and `hypothesis`, with `EMPTY` where one is missing.
 
     Of equally cheap steps a pair goes first, then an insertion, then a deletion, counting from the
     end. An optional token that has no partner is correct, and so is paired with itself.
@@ -22,26 +22,27 @@ def best_path(reference: Network, hypothesis: Network) -> list[tuple[Token, Toke
     cell, _ = table.cheapest(reference.final, hypothesis.final)
     while cell != (0, 0):
         earlier = _step_back(table, reference, hypothesis, cell)
-        said = EMPTY if earlier[0] == cell[0] else reference.tokens[cell[0]]
-        heard = EMPTY if earlier[1] == cell[1] else hypothesis.tokens[cell[1]]
-        if said.is_optional and not heard.text:
-            heard = said
-        if heard.is_optional and not said.text:
-            said = heard
-        if said.text or heard.text:
-            pairs.append((said, heard))
+        ref = EMPTY if earlier[0] == cell[0] else reference.tokens[cell[0]]
+        hyp = EMPTY if earlier[1] == cell[1] else hypothesis.tokens[cell[1]]
+        if ref.is_optional and not hyp.text:
+            hyp = ref
+        if hyp.is_optional and not ref.text:
+            ref = hyp
+        if ref.text or hyp.text:
+            pairs.append((ref, hyp))
         cell = earlier
     return pairs[::-1]
 
 
 class _Table:
-    """The costs are symmetric, so the side with the longer alternatives can be the rows.
+    """A `CostTable` whose rows are the side with the longer alternatives.
 
-    Alternatives cost next to nothing there, while among the columns they need extra passes.
+    The costs are symmetric, so either side can be the rows. Alternatives cost next to nothing
+    there, while among the columns they need extra passes.
     """
 
     def __init__(self, reference: Network, hypothesis: Network) -> None:
-        self._is_transposed = hypothesis.widest_choice > reference.widest_choice
+        self._is_transposed = hypothesis.max_choice_tokens > reference.max_choice_tokens
         if self._is_transposed:
             self._costs = CostTable(hypothesis, reference)
         else:
@@ -50,16 +51,16 @@ class _Table:
     def move_to(self, cell: _Cell) -> None:
         self._costs.move_to(self._oriented(cell)[0])
 
-    def cheapest(self, said: Iterable[int], heard: Iterable[int]) -> tuple[_Cell, np.float32]:
+    def cheapest(self, ref: Iterable[int], hyp: Iterable[int]) -> tuple[_Cell, np.float32]:
         """Return the first of the cheapest cells with these tokens, and its cost."""
         best = (0, 0)
-        least = np.float32(np.inf)
-        for cell in product(said, heard):
+        min_cost = np.float32(np.inf)
+        for cell in product(ref, hyp):
             cost = self._costs.cost(*self._oriented(cell))
-            if cost < least:
+            if cost < min_cost:
                 best = cell
-                least = cost
-        return best, least
+                min_cost = cost
+        return best, min_cost
 
     def _oriented(self, cell: _Cell) -> _Cell:
         return (cell[1], cell[0]) if self._is_transposed else cell
@@ -67,14 +68,15 @@ class _Table:
 
 def _step_back(table: _Table, reference: Network, hypothesis: Network, cell: _Cell) -> _Cell:
     table.move_to(cell)
-    said = reference.tokens[cell[0]]
-    heard = hypothesis.tokens[cell[1]]
+    ref = reference.tokens[cell[0]]
+    hyp = hypothesis.tokens[cell[1]]
     said_before = reference.previous[cell[0]]
     heard_before = hypothesis.previous[cell[1]]
-    pair_cost = 0 if said.text and said.text == heard.text else SUBSTITUTION_COST
+    pair_cost = 0 if ref.text and ref.text == hyp.text else SUBSTITUTION_COST
     steps = [
         (*table.cheapest(said_before, heard_before), pair_cost),
-        (*table.cheapest([cell[0]], heard_before), heard.gap_cost),
-        (*table.cheapest(said_before, [cell[1]]), said.gap_cost),
+        (*table.cheapest([cell[0]], heard_before), hyp.gap_cost),
+        (*table.cheapest(said_before, [cell[1]]), ref.gap_cost),
     ]
+    # Each step holds the earlier cell, its cost, and the cost of going on from there.
     return min(steps, key=lambda step: step[1] + np.float32(step[2]))[0]

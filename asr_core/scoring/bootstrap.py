@@ -10,9 +10,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-Tally = Counter[tuple[int, int]]  # utterances by (words, errors)
-FEWEST_UTTERANCES = 20  # with fewer, intervals are far too narrow
-_RESAMPLES, _AT_ONCE = 10_000, 20
+Tally = Counter[tuple[int, int]]  # The number of utterances with each (words, errors).
+MIN_UTTERANCES = 20  # With fewer, intervals are far too narrow.
+_RESAMPLES = 10_000
+_RESAMPLES_AT_ONCE = 20
 
 
 class Comparison(NamedTuple):
@@ -24,28 +25,37 @@ class Comparison(NamedTuple):
 
 
 def interval(tally: Tally) -> tuple[float, float]:
-    """The 95 % confidence interval of the WER, in per cent."""
-    return _middle(_resampled_rates(tally))
+    """Return the 95 % confidence interval of the WER of `tally`, in per cent."""
+    return _central_interval(_resample_rates(tally))
 
 
 def compare(tally: Tally) -> Comparison:
-    """`tally` holds each utterance's errors in the second system less those in the first."""
+    """Compare two systems by a paired bootstrap.
+
+    The errors in `tally` are each utterance's errors in the second system less those in the first.
+    """
     words, errors = np.array(list(tally.values())) @ np.array(list(tally))
-    rates = _resampled_rates(tally)
-    rarer = min((rates >= 0).sum(), (rates <= 0).sum())
-    p_value = min(1.0, 2 * (1 + rarer) / (1 + _RESAMPLES))
-    return Comparison(float(100 * errors / max(1, words)), _middle(rates), float(p_value))
+    rates = _resample_rates(tally)
+    tail = min((rates >= 0).sum(), (rates <= 0).sum())
+    p_value = min(1.0, 2 * (1 + tail) / (1 + _RESAMPLES))
+    return Comparison(float(100 * errors / max(1, words)), _central_interval(rates), float(p_value))
 
 
-def _resampled_rates(tally: Tally) -> NDArray[np.float64]:
-    kinds, counts = map(np.array, zip(*sorted(tally.items()), strict=True))
-    random, total = np.random.RandomState(0), counts.sum()  # its stream never changes
+def _resample_rates(tally: Tally) -> NDArray[np.float64]:
+    keys = sorted(tally)
+    kinds = np.array(keys)
+    counts = np.array([tally[key] for key in keys])
+    total = counts.sum()
     shares = counts / total
-    draws = (random.multinomial(total, shares, _AT_ONCE) for _ in range(_RESAMPLES // _AT_ONCE))
-    words, errors = np.concatenate([each @ kinds for each in draws]).T
+    random = np.random.RandomState(0)  # NumPy never changes this generator's stream.
+    sums = [
+        random.multinomial(total, shares, _RESAMPLES_AT_ONCE) @ kinds
+        for _ in range(_RESAMPLES // _RESAMPLES_AT_ONCE)
+    ]
+    words, errors = np.concatenate(sums).T
     return 100 * errors / words.clip(min=1)
 
 
-def _middle(rates: NDArray[np.float64]) -> tuple[float, float]:
+def _central_interval(rates: NDArray[np.float64]) -> tuple[float, float]:
     low, high = np.percentile(rates, [2.5, 97.5])
     return float(low), float(high)

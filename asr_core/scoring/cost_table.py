@@ -17,35 +17,36 @@ Costs = NDArray[np.float32]
 _Rows = dict[int, Costs]  # The cells within the band, by the row's number.
 
 _CELLS_IN_A_BLOCK = 16_000_000
-_MOST_EXACTLY_ROUNDED = 500  # Longer rows are not rounded step by step, which is slow.
+_MAX_EXACTLY_ROUNDED = 500  # Longer rows are not rounded step by step, which is slow.
 
 
 class CostTable:
-    """Only the diagonal band in which a best alignment can lie is filled.
+    """The table of alignment costs for the networks `rows` and `columns`.
 
-    One block of rows is in memory at a time. An earlier block is computed again when it is asked
-    for, so cells should be read from the last row to the first.
+    Only the diagonal band in which a best alignment can lie is filled. One block of rows is in
+    memory at a time. An earlier block is computed again when it is asked for, so cells should be
+    read from the last row to the first.
     """
 
     def __init__(self, rows: Network, columns: Network) -> None:
         self._rows = rows
         vocabulary: dict[str, int] = {}
-        self._row_words = _numbered(rows, vocabulary, empty=-1)
-        column_words = _numbered(columns, vocabulary, empty=-2)
+        self._row_words = _number_tokens(rows, vocabulary, empty=-1)
+        column_words = _number_tokens(columns, vocabulary, empty=-2)
         self._column_words = np.array(column_words, np.int32)
         has_fractions = any(not each.text for each in rows.tokens[1:] + columns.tokens[1:])
         self._columns = _Columns(columns, has_fractions=has_fractions)
 
         # A path that strays from the diagonals of the two corners pays a gap for each step out and
         # back, unless the token is irregular. No best path costs more than this known one.
-        most_errors = Levenshtein.distance(
+        max_errors = Levenshtein.distance(
             [self._row_words[n] for n in rows.first_path()],
             [column_words[n] for n in columns.first_path()],
         )
-        most_gaps = SUBSTITUTION_COST * most_errors / GAP_COST
-        most_gaps += rows.num_irregular + columns.num_irregular
+        max_gaps = SUBSTITUTION_COST * max_errors / GAP_COST
+        max_gaps += rows.num_irregular + columns.num_irregular
         surplus = len(columns) - len(rows)
-        margin = math.ceil((most_gaps - abs(surplus)) / 2) + 1
+        margin = math.ceil((max_gaps - abs(surplus)) / 2) + 1
         self._first_diagonal = min(0, surplus) - margin
         self._last_diagonal = max(0, surplus) + margin
 
@@ -61,13 +62,14 @@ class CostTable:
             self._fill_block(first // self._block_size)
 
     def cost(self, row: int, column: int) -> np.float32:
+        """Return the cost of the cell at `row` and `column`, which is infinite outside the band."""
         band = self._band(row)
         if not band.start <= column < band.stop:
             return np.float32(np.inf)
         return self._block[row][column - band.start]
 
     def move_to(self, row: int) -> None:
-        """Make the costs of a row available, and of those that can stand right before it."""
+        """Make the costs of `row` available, and of the rows that can stand right before it."""
         if row // self._block_size != self._block_number:
             self._fill_block(row // self._block_size)
 
@@ -84,17 +86,17 @@ class CostTable:
 
     def _compute_row(self, row: int) -> Costs:
         band = self._band(row)
-        above = self._columns.unreached()
+        above = self._columns.new_row()
         if row == 0:
             above[0] = 0
-            return self._columns.with_gaps(above[band], band)
+            return self._columns.apply_gaps(above[band], band)
         for earlier in self._rows.previous[row]:
             cells = above[self._band(earlier)]
             np.minimum(cells, self._block[earlier], out=cells)
         differs = self._column_words[band] != self._row_words[row]
-        paired = self._columns.before(above, band) + differs * np.float32(SUBSTITUTION_COST)
+        paired = self._columns.min_before(above, band) + differs * np.float32(SUBSTITUTION_COST)
         unpaired = above[band] + np.float32(self._rows.tokens[row].gap_cost)
-        return self._columns.with_gaps(np.minimum(paired, unpaired), band)
+        return self._columns.apply_gaps(np.minimum(paired, unpaired), band)
 
 
 class _Columns:
@@ -104,12 +106,12 @@ class _Columns:
         size = len(network)
         self._gaps = np.array([each.gap_cost for each in network.tokens], np.float32)
         self._entry = np.array(network.entry)
-        self._has_choices = network.widest_choice > 0
-        self._most_passes = network.widest_choice
-        if has_fractions and size <= _MOST_EXACTLY_ROUNDED:
-            self._most_passes = size
+        self._has_choices = network.max_choice_tokens > 0
+        self._max_passes = network.max_choice_tokens
+        if has_fractions and size <= _MAX_EXACTLY_ROUNDED:
+            self._max_passes = size
 
-        # A whole row has spare cells at its end. The first is never reached, and stands before the
+        # A full row has spare cells at its end. The first is never reached, and stands before the
         # start. Each of the others holds the least of several tokens at which alternatives end.
         joins = list(dict.fromkeys(each for each in network.previous if len(each) > 1))
         spare = {ends: size + n for n, ends in enumerate([(), *joins])}
@@ -117,7 +119,7 @@ class _Columns:
         self._joined = np.array([end for ends in joins for end in ends], int)
         self._join_starts = np.array([0, *accumulate(map(len, joins))][:-1], int)
         self._first_join = size + 1
-        self._unreached = np.full(size + len(spare), np.inf, np.float32)
+        self._infinite_row = np.full(size + len(spare), np.inf, np.float32)
 
         # These are the costs of leaving out all tokens from the start, and all up to the end.
         gaps = self._gaps.tolist()
@@ -134,37 +136,37 @@ class _Columns:
         self._to_end = np.array(to_end)
         self._from_start_less_all = np.array(from_start) - to_end[0]
 
-    def unreached(self) -> Costs:
-        """Return a whole row of infinite costs."""
-        return self._unreached.copy()
+    def new_row(self) -> Costs:
+        """Return a full row of infinite costs."""
+        return self._infinite_row.copy()
 
-    def before(self, whole_row: Costs, band: slice) -> Costs:
+    def min_before(self, full_row: Costs, band: slice) -> Costs:
         """Return, for each token of the band, the least cost among the tokens right before it."""
         if len(self._joined):
-            least = np.minimum.reduceat(whole_row[self._joined], self._join_starts)
-            whole_row[self._first_join :] = least
-        return whole_row.take(self._source[band])
+            minima = np.minimum.reduceat(full_row[self._joined], self._join_starts)
+            full_row[self._first_join :] = minima
+        return full_row.take(self._source[band])
 
-    def with_gaps(self, entered: Costs, band: slice) -> Costs:
+    def apply_gaps(self, entered: Costs, band: slice) -> Costs:
         """Lower the costs with which a row is entered, where gaps along the row are cheaper."""
         # Unless two tokens are between the same braces, the gaps from one to the other cost the
         # first's way to the end plus the second's from the start, less the way through all. So
         # one running minimum finds the best run of gaps for every token.
-        least = np.minimum.accumulate(entered + self._to_end[band])
+        minima = np.minimum.accumulate(entered + self._to_end[band])
         if self._has_choices:
             entry = self._entry[band] - band.start
-            least = np.where(entry < 0, np.inf, least.take(entry, mode="clip"))
-        costs = np.minimum(entered, (least + self._from_start_less_all[band]).astype(np.float32))
+            minima = np.where(entry < 0, np.inf, minima.take(entry, mode="clip"))
+        costs = np.minimum(entered, (minima + self._from_start_less_all[band]).astype(np.float32))
         # Single steps add the runs within braces, and round after each gap as sclite does.
-        for _ in range(self._most_passes):
-            whole_row = self.unreached()
-            whole_row[band] = costs
-            costs = np.minimum(entered, self.before(whole_row, band) + self._gaps[band])
-            if (costs == whole_row[band]).all():
+        for _ in range(self._max_passes):
+            full_row = self.new_row()
+            full_row[band] = costs
+            costs = np.minimum(entered, self.min_before(full_row, band) + self._gaps[band])
+            if (costs == full_row[band]).all():
                 break
         return costs
 
 
-def _numbered(network: Network, vocabulary: dict[str, int], *, empty: int) -> list[int]:
+def _number_tokens(network: Network, vocabulary: dict[str, int], *, empty: int) -> list[int]:
     texts = (token.text for token in network.tokens)
     return [vocabulary.setdefault(text, len(vocabulary)) if text else empty for text in texts]

@@ -22,7 +22,13 @@ _JSON_OBJECT = re.compile(r'\{\s*(?:"|$)|\[\s*(?:\{|$)')
 
 @dataclass
 class Source:
-    """A file or a folder of references, or of one system's hypotheses."""
+    """A file or a folder of references, or of one system's hypotheses.
+
+    Attributes:
+        path: The file or the folder.
+        is_hypothesis: Whether a column of predictions, if there is one, wins over the transcript.
+        options: The names of a manifest's columns, where they are unusual.
+    """
 
     path: Path
     is_hypothesis: bool = False
@@ -30,6 +36,7 @@ class Source:
 
     @cached_property
     def format(self) -> str:
+        """The name of the format, such as `manifest`, `text`, `trn`, `stm` or `ctm`."""
         path = self.path
         if not path.exists():
             raise Refused(f"{path} does not exist. Check the path.")
@@ -39,28 +46,29 @@ class Source:
             return "kaldi text" if (path / "text").is_file() else "folder"
         if not path.is_file():
             raise Refused(f"{path} is a pipe or a device, and must be read twice. Save it first.")
-        if subtitles.are_subtitles(path):
+        if subtitles.is_subtitle_file(path):
             return "subtitles"
         if _has_objects(path):
             return "manifest" if manifests.is_manifest(path, self.options) else "objects"
         if not has_records(path) and manifests.is_manifest(path, self.options):
             return "manifest"
-        if manifests.id_column_of(path, self.options):
+        if manifests.find_id_column(path, self.options):
             return "table"
         if text_formats.has_windows(path):
             return "windows"
         if text_formats.has_two_cells(path) and path.suffix.lower() not in (".trn", ".stm"):
             return "text"
-        return sclite_formats.format_of(path) or "text"
+        return sclite_formats.detect_format(path) or "text"
 
     def read(self) -> Iterator[Item]:
-        with_columns = {
+        """Yield the transcripts with the reader of the format."""
+        readers_with_options = {
             "manifest": manifests.read_manifest,
             "objects": manifests.read_objects,
             "table": manifests.read_table_of_ids,
         }
-        if self.format in with_columns:
-            read = with_columns[self.format]
+        if self.format in readers_with_options:
+            read = readers_with_options[self.format]
             return read(self.path, self.options, is_hypothesis=self.is_hypothesis)
         if self.format == "kaldi text":
             return text_formats.read_text(self.path / "text")
@@ -79,7 +87,7 @@ class Source:
     def _read_folder(self) -> Iterator[Item]:
         """Read what `asr transcribe -o` writes. A file's path there is that of its recording."""
         is_empty = True
-        for path in _outputs_in(self.path):
+        for path in _list_outputs(self.path):
             is_empty = False
             items = list(islice(Source(path, self.is_hypothesis).read(), 2))
             lacks_an_id = path.suffix == ".txt" and not _begins_with_an_id(path)
@@ -98,7 +106,7 @@ class Source:
 
 
 def _has_objects(path: Path) -> bool:
-    """Whether it is JSON or YAML. A trn line may begin with a brace too."""
+    """Return whether the file is JSON or YAML. A trn line may begin with a brace too."""
     for _, line in read_lines(path):
         if line.startswith(("{", "[")):
             return bool(_JSON_OBJECT.match(line))
@@ -107,14 +115,14 @@ def _has_objects(path: Path) -> bool:
 
 
 def _begins_with_an_id(path: Path) -> bool:
-    """Whether a tab, or the file's own name, sets the first word apart from the transcript."""
-    own_name = "_".join(path.stem.split())
+    """Return whether a tab, or the file's name, sets the first word apart from the transcript."""
+    file_id = "_".join(path.stem.split())
     for _, line in read_lines(path):
-        return "\t" in line or line.split()[0] in (own_name, Path(own_name).stem)
+        return "\t" in line or line.split()[0] in (file_id, Path(file_id).stem)
     return True
 
 
-def _outputs_in(folder: Path) -> Iterator[Path]:
+def _list_outputs(folder: Path) -> Iterator[Path]:
     for parent, folders, names in os.walk(folder):
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         paths = [Path(parent, name) for name in sorted(names) if not name.startswith(".")]

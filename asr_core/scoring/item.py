@@ -12,6 +12,6 @@ class Item(NamedTuple):
     wording: Wording
     where: str  # The file, and the line if that is known.
     recording: str | None = None  # The audio's path, or an stm file's name for it.
-    start: float | None = None  # Its seconds into the recording, if it is a segment.
+    start: float | None = None  # The start in the recording in seconds, if it is a segment.
     speaker: str | None = None
     language: str | None = None

@@ -1,4 +1,4 @@
-"""References and hypotheses side by side. They meet on the disk, whatever their order and size."""
+"""Joining references and hypotheses in a database on the disk, whatever their order and size."""
 
 import json
 import os
@@ -7,13 +7,13 @@ import sys
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from asr_core.errors import Refused
 from asr_core.scoring import matching, sclite_formats, text_formats
 from asr_core.scoring.formats import Source
 from asr_core.scoring.item import Item
-from asr_core.scoring.wording import Wording, merged, texts_of
+from asr_core.scoring.wording import Wording, iter_texts, merge_texts
 
 
 class Utterance(NamedTuple):
@@ -31,6 +31,13 @@ class Joined:
 
     If a system has one text for a recording that the reference has in segments, the segments are
     joined, and the recording is one utterance for all systems.
+
+    Args:
+        database: An empty database, which must stay open while this is used.
+        reference: The references.
+        systems: The hypotheses of each system.
+        speakers: A file like Kaldi's `utt2spk`. With None, the speakers are those of the reference,
+            or of an `utt2spk` beside it.
     """
 
     def __init__(
@@ -53,7 +60,7 @@ class Joined:
     def references(self) -> Iterator[str]:
         """Yield the references' texts, with those of all alternatives."""
         for (wording,) in self._database.execute("SELECT wording FROM reference"):
-            yield " ".join(texts_of(json.loads(wording)))
+            yield " ".join(iter_texts(json.loads(wording)))
 
     def __iter__(self) -> Iterator[Utterance]:
         columns = ", ".join(f"{table}.wording" for table in ("reference", *self._tables))
@@ -65,12 +72,12 @@ class Joined:
             SELECT {name}, reference.speaker, reference.language, {columns} FROM reference {joins}
             ORDER BY 1, reference.start, reference.rowid
         """
-        has_speakers = self._has("reference WHERE speaker IS NOT NULL")
+        has_speakers = self._exists("reference WHERE speaker IS NOT NULL")
         for _, segments in groupby(self._database.execute(query), lambda row: row[0]):
-            names, speakers, languages, said, *heard = zip(*segments, strict=True)
-            speaker = _speaker_of(speakers) if has_speakers else _start_of(names[0])
-            hypotheses = [_in_a_row(each) if any(each) else None for each in heard]
-            yield Utterance(names[0], speaker, languages[0], _in_a_row(said), hypotheses)
+            names, speakers, languages, references, *systems = zip(*segments, strict=True)
+            speaker = _common_speaker(speakers) if has_speakers else _guess_speaker(names[0])
+            hypotheses = [_concatenate(each) if any(each) else None for each in systems]
+            yield Utterance(names[0], speaker, languages[0], _concatenate(references), hypotheses)
 
     def _load(self, table: str, items: Iterable[Item]) -> None:
         columns = "id TEXT, wording, place, recording TEXT, start, speaker, language"
@@ -79,7 +86,7 @@ class Joined:
         self._database.execute(f"CREATE UNIQUE INDEX {table}_by_id ON {table} (id)")
         insert = f"INSERT INTO {table} VALUES (?, ?, ?, ?, ?, ?, ?, NULL)"
         for item in items:
-            row = (matching.comparable(item.id), json.dumps(item.wording), *item[2:])
+            row = (matching.normalize_id(item.id), json.dumps(item.wording), *item[2:])
             try:
                 self._database.execute(insert, row)
             except sqlite3.IntegrityError:
@@ -100,13 +107,15 @@ class Joined:
 
     def _load_speakers(self, path: Path | None) -> None:
         """Take the speakers from a file, unless none is given and the reference has its own."""
-        if path is None and not self._has("reference WHERE speaker IS NOT NULL"):
-            own = self._reference.path
-            beside = (own if own.is_dir() else own.parent) / "utt2spk"
+        if path is None and not self._exists("reference WHERE speaker IS NOT NULL"):
+            reference = self._reference.path
+            beside = (reference if reference.is_dir() else reference.parent) / "utt2spk"
             path = beside if beside.is_file() else None
         if path is not None:
             items = text_formats.read_text(path)
-            named = (x._replace(speaker=" ".join(texts_of(x.wording)).strip()) for x in items)
+            named = (
+                item._replace(speaker=" ".join(iter_texts(item.wording)).strip()) for item in items
+            )
             self._load("speakers", named)
             listed = "SELECT speaker FROM speakers WHERE id = reference.id"
             self._database.execute(f"UPDATE reference SET speaker = ({listed})")
@@ -122,15 +131,15 @@ class Joined:
         )
         if "subtitles" in (reference.format, system.format):
             # Their name says little where each side has just one recording.
-            are_single = not self._has(f"{table} WHERE rowid > 1")
-            if are_single and not self._has("reference WHERE first_segment > 1"):
+            are_single = not self._exists(f"{table} WHERE rowid > 1")
+            if are_single and not self._exists("reference WHERE first_segment > 1"):
                 self._database.execute(f"UPDATE {table} SET partner = 1")
                 is_by_recording = True
         self._database.execute(f"CREATE INDEX {table}_by_partner ON {table} (partner)")
-        self._report_strays(table, system.path)
-        is_whole = self._has(f"{table} WHERE partner IS NOT NULL AND start IS NULL")
-        is_in_segments = self._has("reference WHERE start > 0 OR rowid != first_segment")
-        if is_by_recording and is_whole and is_in_segments:
+        self._report_unmatched(table, system.path)
+        has_whole_recordings = self._exists(f"{table} WHERE partner IS NOT NULL AND start IS NULL")
+        is_in_segments = self._exists("reference WHERE start > 0 OR rowid != first_segment")
+        if is_by_recording and has_whole_recordings and is_in_segments:
             self._join_segments(system.path)
 
     def _join_segments(self, system: Path) -> None:
@@ -147,36 +156,41 @@ class Joined:
             file=sys.stderr,
         )
 
-    def _report_strays(self, table: str, system: Path) -> None:
+    def _report_unmatched(self, table: str, system: Path) -> None:
         query = f"SELECT count(*), min(id) FROM {table} WHERE partner IS NULL"
-        num_strays, example = self._database.execute(query).fetchone()
-        if not num_strays:
+        num_unmatched, example = self._database.execute(query).fetchone()
+        if not num_unmatched:
             return
         reference = self._reference.path
-        finding = f"{num_strays} ids of {system} are not in {reference}, such as {example}"
-        if self._has(f"{table} WHERE partner IS NOT NULL"):
+        finding = f"{num_unmatched} ids of {system} are not in {reference}, such as {example}"
+        if self._exists(f"{table} WHERE partner IS NOT NULL"):
             print(f"Warning: {finding}. They are not scored.", file=sys.stderr)
             return
-        theirs = self._database.execute("SELECT min(id) FROM reference").fetchone()[0]
+        reference_id = self._database.execute("SELECT min(id) FROM reference").fetchone()[0]
         raise Refused(
-            f"All {finding}; it has {theirs or 'none'}. Each line of both must begin with the "
-            "utterance's id or its recording's name, or end with the id in brackets."
+            f"All {finding}; it has {reference_id or 'none'}. Each line of both must begin with "
+            "the utterance's id or its recording's name, or end with the id in brackets."
         )
 
-    def _has(self, rows: str) -> bool:
+    def _exists(self, rows: str) -> bool:
         return self._database.execute(f"SELECT 1 FROM {rows} LIMIT 1").fetchone() is not None
 
 
-def _in_a_row(stored: Iterable[Any]) -> Wording:
-    return merged([part for each in stored if each for part in json.loads(each)])
+def _concatenate(stored: Iterable[str | None]) -> Wording:
+    """Join the wordings of segments, which the database holds as JSON."""
+    parts: Wording = []
+    for each in stored:
+        if each:
+            parts += json.loads(each)
+    return merge_texts(parts)
 
 
-def _speaker_of(speakers: Iterable[str | None]) -> str:
+def _common_speaker(speakers: Iterable[str | None]) -> str:
     distinct = {each or "(unknown)" for each in speakers}
     return distinct.pop() if len(distinct) == 1 else "(several)"
 
 
-def _start_of(name: str) -> str | None:
+def _guess_speaker(name: str) -> str | None:
     """Return what stands for a speaker where none is given: the id up to a `-` or a `_`."""
     start = name.replace("_", "-").partition("-")[0]
     return None if start == name or os.sep in name else f"{start}*"

@@ -22,18 +22,18 @@ _ID_NAMES = (*NAMES["id"].split(), "name", "key", "utt", "utterance")
 _TEXT_NAMES = (*NAMES["text"].split(), "txt")
 # NeMo and others copy the reference's `text`, and add what they have recognised under such a name.
 _PREDICTION_NAMES = ("predtext", "prediction", "hypothesis", "hyp")
-_KEYS_OF_LHOTSE = {"recording_id", "sources", "supervisions", "tracks"}
+_LHOTSE_KEYS = {"recording_id", "sources", "supervisions", "tracks"}
 
 
 def is_manifest(path: Path, options: ReadOptions) -> bool:
-    """Whether it is a file or a folder that training would take for a manifest."""
+    """Return whether training with `options` takes the file or folder `path` for a manifest."""
     if path.is_dir():
         has_index = (path / "wav.scp").exists() or (path / nemo.TARRED_MANIFEST).exists()
         return has_index or bool(lhotse.shards_in(path))
     if has_records(path):
         _, first = next(read_records(path), ("", {}))
         names_audio = "audio" in by_role(map(str, first)) or options.audio_column in first
-        return names_audio or lhotse.is_cut(first) or bool(_KEYS_OF_LHOTSE & first.keys())
+        return names_audio or lhotse.is_cut(first) or bool(_LHOTSE_KEYS & first.keys())
     if table.has_header(path, options):
         return True
     # An empty transcript and then a number would look like fairseq's, but for the first line's tab.
@@ -42,16 +42,22 @@ def is_manifest(path: Path, options: ReadOptions) -> bool:
 
 
 def read_manifest(path: Path, options: ReadOptions, *, is_hypothesis: bool) -> Iterator[Item]:
-    """Give the utterances the ids that training gives them. No audio is needed."""
+    """Yield the utterances of a manifest, with the ids that training gives. No audio is needed.
+
+    Args:
+        path: The file or the folder.
+        options: The names of its columns, where they are unusual.
+        is_hypothesis: Whether a column of predictions, if there is one, wins over the transcript.
+    """
     as_written = TextConfig("keep", markers="keep")
     options = replace(options, allow_commands=True)  # Listing a corpus runs no command.
     num_left_out = 0
     first_reason = ""
     for each in read_corpus([path], as_written, options):
         if isinstance(each, Utterance):
-            yield _item_of(each, str(path), is_hypothesis=is_hypothesis)
+            yield _to_item(each, str(path), is_hypothesis=is_hypothesis)
         elif each.text is not None:
-            yield Item(each.id, wording.plain(each.text), str(path))
+            yield Item(each.id, wording.from_text(each.text), str(path))
         else:
             num_left_out += 1
             first_reason = first_reason or each.reason
@@ -60,8 +66,8 @@ def read_manifest(path: Path, options: ReadOptions, *, is_hypothesis: bool) -> I
         print(f"Warning: {warning}", file=sys.stderr)
 
 
-def id_column_of(path: Path, options: ReadOptions) -> str | None:
-    """Return the column of ids, if the file is a table that has one, and transcripts."""
+def find_id_column(path: Path, options: ReadOptions) -> str | None:
+    """Return the column of ids, if `path` read with `options` is a table of ids and transcripts."""
     for name in _ID_NAMES:
         if table.has_header(path, replace(options, audio_column=name)):
             return name
@@ -69,18 +75,30 @@ def id_column_of(path: Path, options: ReadOptions) -> str | None:
 
 
 def read_table_of_ids(path: Path, options: ReadOptions, *, is_hypothesis: bool) -> Iterator[Item]:
-    """Read a table whose ids stand where a manifest has its audio."""
-    options = replace(options, audio_column=id_column_of(path, options))
+    """Yield the rows of a table whose ids stand where a manifest has its audio.
+
+    Args:
+        path: The file.
+        options: The names of its columns, where they are unusual.
+        is_hypothesis: Whether a column of predictions, if there is one, wins over the transcript.
+    """
+    options = replace(options, audio_column=find_id_column(path, options))
     for entry in table.read_table(path, options):
-        text = _prediction(entry.columns, entry.where) if is_hypothesis else None
+        text = _find_prediction(entry.columns, entry.where) if is_hypothesis else None
         if text is None:
             text = entry.text or ""
-        words = wording.plain(text)
+        words = wording.from_text(text)
         yield Item(entry.audio, words, entry.where, speaker=entry.speaker, language=entry.language)
 
 
 def read_objects(path: Path, options: ReadOptions, *, is_hypothesis: bool) -> Iterator[Item]:
-    """Read JSON objects with an id and a text, such as `asr transcribe --format json` prints."""
+    """Yield JSON objects with an id and a text, such as `asr transcribe --format json` prints.
+
+    Args:
+        path: The file.
+        options: The names of its columns, where they are unusual.
+        is_hypothesis: Whether a column of predictions, if there is one, wins over the transcript.
+    """
     text_names = (plain(options.text_column),) if options.text_column else _TEXT_NAMES
     if is_hypothesis:
         text_names = (*_PREDICTION_NAMES, *text_names)
@@ -90,29 +108,29 @@ def read_objects(path: Path, options: ReadOptions, *, is_hypothesis: bool) -> It
             live_words = live_words or []
             live_words += _settled_words(record, where)
             continue
-        name = name_of(_value(record, _ID_NAMES))
-        text = text_of(_value(record, text_names), where)
+        name = name_of(_find_value(record, _ID_NAMES))
+        text = text_of(_find_value(record, text_names), where)
         if name is None or text is None:
             keys = ", ".join(map(str, record))[:200]
             raise Refused(
                 f"{where} must have a `text`, and an `id`, a `name` or an `audio_filepath`. Its "
                 f"keys are: {keys}."
             )
-        speaker = name_of(_value(record, tuple(NAMES["speaker"].split())))
-        yield Item(name, wording.plain(text), where, speaker=speaker)
+        speaker = name_of(_find_value(record, tuple(NAMES["speaker"].split())))
+        yield Item(name, wording.from_text(text), where, speaker=speaker)
     if live_words is not None:
-        yield Item(LIVE_ID, wording.plain(" ".join(live_words)), str(path))
+        yield Item(LIVE_ID, wording.from_text(" ".join(live_words)), str(path))
 
 
-def _item_of(utterance: Utterance, where: str, *, is_hypothesis: bool) -> Item:
-    text = _prediction(utterance.columns, where) if is_hypothesis else None
+def _to_item(utterance: Utterance, where: str, *, is_hypothesis: bool) -> Item:
+    text = _find_prediction(utterance.columns, where) if is_hypothesis else None
     if text is None:
         text = utterance.text
     has_own_file = not (utterance.command or utterance.features or utterance._place.within)
     recording = str(utterance.audio) if has_own_file else None
     return Item(
         utterance.id,
-        wording.plain(text),
+        wording.from_text(text),
         where,
         recording,
         utterance.start,
@@ -121,7 +139,7 @@ def _item_of(utterance: Utterance, where: str, *, is_hypothesis: bool) -> Item:
     )
 
 
-def _prediction(columns: Mapping[str, Any] | None, where: str) -> str | None:
+def _find_prediction(columns: Mapping[str, Any] | None, where: str) -> str | None:
     for key, value in (columns or {}).items():
         if plain(str(key)) in _PREDICTION_NAMES:
             return text_of(value, where) or ""
@@ -135,7 +153,7 @@ def _settled_words(record: Record, where: str) -> list[str]:
         raise Refused(f"{where}: `settled` must be a list of objects with a `word`.") from None
 
 
-def _value(record: Record, names: tuple[str, ...]) -> Any:
+def _find_value(record: Record, names: tuple[str, ...]) -> Any:
     """Return the value under the first of these names, however the record spells it."""
     values = {plain(str(key)): value for key, value in record.items()}
     return next((values[name] for name in names if name in values), None)

@@ -6,17 +6,16 @@ manifest does, while `asr transcribe` knows only the file, so the whole set deci
 
 import sqlite3
 import unicodedata
-from collections.abc import Iterator
 from pathlib import PurePosixPath
 
 from asr_core.errors import Refused
 from asr_core.storage.suffixes import SUFFIXES
 
-_DEEPEST_PATH = 8  # Folders further up than this do not help to tell files apart.
+_MAX_PATH_DEPTH = 8  # Folders further up than this do not help to tell files apart.
 
 
-def comparable(name: str) -> str:
-    """Return an id as training and `asr transcribe` write it: composed, and without spaces."""
+def normalize_id(name: str) -> str:
+    """Return `name` as training and `asr transcribe` write an id: composed, and without spaces."""
     return "_".join(unicodedata.normalize("NFC", name).split())
 
 
@@ -46,21 +45,21 @@ def match(database: sqlite3.Connection, system: str, *, has_flat_names: bool) ->
 
     _pair_by_name(database, system, has_flat_names=has_flat_names)
     num_by_name = count("pairs")
-    num_in_doubt = count("doubts")
-    if num_by_id > num_by_name + num_in_doubt:
+    num_ambiguous = count("ambiguous")
+    if num_by_id > num_by_name + num_ambiguous:
         return False
     if num_by_id and num_by_id >= num_by_name and not has_recordings:
         return False
-    if num_in_doubt:
+    if num_ambiguous:
         if num_by_id == count("reference"):
             return False
-        name, key = database.execute("SELECT id, key FROM doubts").fetchone()
+        name, key = database.execute("SELECT id, key FROM ambiguous").fetchone()
         raise Refused(
             f"The hypothesis {name} cannot be told from others: several recordings are called "
             f"{key}. Transcribe them in one call, which then writes their paths."
         )
     if num_by_id == num_by_name:
-        _refuse_rival_meanings(database, system)
+        _refuse_conflicting_matches(database, system)
     by_name = f"SELECT reference FROM pairs WHERE hypothesis = {system}.rowid"
     database.execute(f"UPDATE {system} SET partner = ({by_name})")
     return True
@@ -69,31 +68,33 @@ def match(database: sqlite3.Connection, system: str, *, has_flat_names: bool) ->
 def _pair_by_name(database: sqlite3.Connection, system: str, *, has_flat_names: bool) -> None:
     """Make the table `pairs` of those whose paths end alike, and like no other on either side.
 
-    The table `doubts` gets the hypotheses that are left over although a free reference fits them.
+    The table `ambiguous` gets the hypotheses that are left over although a free reference fits
+    them.
     """
     database.executescript("""
         DROP TABLE IF EXISTS names;
         DROP TABLE IF EXISTS pairs;
-        DROP TABLE IF EXISTS doubts;
+        DROP TABLE IF EXISTS ambiguous;
         CREATE TABLE names (key TEXT, reference INTEGER, hypothesis INTEGER);
         CREATE TABLE pairs (reference INTEGER UNIQUE, hypothesis INTEGER UNIQUE);
     """)
     depth = 1
     query = f"SELECT rowid, id, recording FROM {system} WHERE coalesce(start, 0) = 0"
     for number, name, recording in database.execute(query):
-        parts = _parts(name, recording, is_flat=has_flat_names)
+        parts = _split_path(name, recording, is_flat=has_flat_names)
         depth = max(depth, name.count("_") + 1 if has_flat_names else len(parts))
-        keys = _keys(parts, is_flat=has_flat_names)
+        keys = _make_keys(parts, is_flat=has_flat_names)
         database.executemany("INSERT INTO names VALUES (?, NULL, ?)", ((x, number) for x in keys))
     query = "SELECT rowid, id, recording FROM reference WHERE rowid = first_segment"
     for number, name, recording in database.execute(query):
-        keys = _keys(_parts(name, recording, is_flat=False)[-depth:], is_flat=has_flat_names)
+        parts = _split_path(name, recording, is_flat=False)
+        keys = _make_keys(parts[-depth:], is_flat=has_flat_names)
         database.executemany("INSERT INTO names VALUES (?, ?, NULL)", ((x, number) for x in keys))
     database.executescript(f"""
         INSERT OR IGNORE INTO pairs
             SELECT max(reference), max(hypothesis) FROM names GROUP BY key
             HAVING count(reference) = 1 AND count(hypothesis) = 1 ORDER BY length(key) DESC;
-        CREATE TABLE doubts AS
+        CREATE TABLE ambiguous AS
             SELECT id, min(key) AS key FROM names JOIN {system} ON {system}.rowid = hypothesis
             WHERE hypothesis NOT IN (SELECT hypothesis FROM pairs) AND key IN (
                 SELECT key FROM names
@@ -103,31 +104,30 @@ def _pair_by_name(database: sqlite3.Connection, system: str, *, has_flat_names: 
     """)
 
 
-def _parts(name: str, recording: str | None, *, is_flat: bool) -> list[str]:
+def _split_path(name: str, recording: str | None, *, is_flat: bool) -> list[str]:
     """Return the folders and the file's name. An id that names no audio file stays in one piece."""
-    path = comparable(recording or name).casefold()
+    path = normalize_id(recording or name).casefold()
     if recording is None and not path.endswith(SUFFIXES):
         return [path]
     if is_flat and recording is None:
         return path.split("_")
-    return list(PurePosixPath(path.replace("\\", "/").lstrip("/")).parts[-_DEEPEST_PATH:])
+    return list(PurePosixPath(path.replace("\\", "/").lstrip("/")).parts[-_MAX_PATH_DEPTH:])
 
 
-def _keys(parts: list[str], *, is_flat: bool) -> set[str]:
-    """Return each end of a path, with the file's suffix and without."""
-    return {each for end in _ends(parts, is_flat=is_flat) for each in (end, _without_suffix(end))}
-
-
-def _ends(parts: list[str], *, is_flat: bool) -> Iterator[str]:
+def _make_keys(parts: list[str], *, is_flat: bool) -> set[str]:
+    """Return each tail of a path, with the file's suffix and without."""
     separator = "_" if is_flat else "/"
-    return (separator.join(parts[first:]) for first in range(len(parts)))
+    keys = set()
+    for first in range(len(parts)):
+        tail = separator.join(parts[first:])
+        keys.add(tail)
+        if tail.endswith(SUFFIXES):
+            keys.add(tail.rpartition(".")[0])
+    return keys
 
 
-def _without_suffix(name: str) -> str:
-    return name.rpartition(".")[0] if name.endswith(SUFFIXES) else name
-
-
-def _refuse_rival_meanings(database: sqlite3.Connection, system: str) -> None:
+def _refuse_conflicting_matches(database: sqlite3.Connection, system: str) -> None:
+    """Refuse a hypothesis whose id is that of one reference, and the file name of another."""
     query = f"""
         SELECT own.id, other.recording FROM {system} AS own
         JOIN pairs ON pairs.hypothesis = own.rowid

@@ -10,8 +10,8 @@ _PUNCTUATION = regex.compile(r"\p{Terminal_Punctuation}(?!\p{Nd})")
 
 
 @dataclass
-class _Habits:
-    """What one side's texts have shown so far."""
+class _Style:
+    """The features that one side's texts have shown so far."""
 
     has_words: bool = False
     has_capitals: bool = False
@@ -26,32 +26,33 @@ class _Habits:
 
 
 class Mismatch:
-    """Compares how the references and one system's hypotheses are written."""
+    """A comparison of how the references and one system's hypotheses are written."""
 
     def __init__(self) -> None:
-        self._said = _Habits()
-        self._heard = _Habits()
-        self._has_error_of_case = False
+        self._reference = _Style()
+        self._hypothesis = _Style()
+        self._has_case_error = False
 
     def add(self, transcript: Transcript) -> None:
-        self._said.add(transcript.reference)
-        self._heard.add(transcript.hypothesis)
-        if not self._has_error_of_case:
-            said = set(transcript.reference.split())
-            heard = set(transcript.hypothesis.split())
-            missed = {word.casefold() for word in said - heard}
-            self._has_error_of_case = any(word.casefold() in missed for word in heard - said)
+        """Note the case and the punctuation of both sides of `transcript`."""
+        self._reference.add(transcript.reference)
+        self._hypothesis.add(transcript.hypothesis)
+        if not self._has_case_error:
+            ref = set(transcript.reference.split())
+            hyp = set(transcript.hypothesis.split())
+            missed = {word.casefold() for word in ref - hyp}
+            self._has_case_error = any(word.casefold() in missed for word in hyp - ref)
 
     @property
     def remedies(self) -> list[str]:
         """The options that would put both sides alike."""
-        said = self._said
-        heard = self._heard
+        ref = self._reference
+        hyp = self._hypothesis
         options = []
-        differs_in_capitals = said.has_capitals != heard.has_capitals
-        differs_in_small_letters = said.has_small_letters != heard.has_small_letters
-        if self._has_error_of_case and (differs_in_capitals or differs_in_small_letters):
+        differs_in_capitals = ref.has_capitals != hyp.has_capitals
+        differs_in_small_letters = ref.has_small_letters != hyp.has_small_letters
+        if self._has_case_error and (differs_in_capitals or differs_in_small_letters):
             options.append("--case lower")
-        if heard.has_words and said.has_punctuation != heard.has_punctuation:
+        if hyp.has_words and ref.has_punctuation != hyp.has_punctuation:
             options.append("--punctuation remove")
         return options

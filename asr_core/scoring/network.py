@@ -21,6 +21,7 @@ class Token(NamedTuple):
 
     @property
     def gap_cost(self) -> float:
+        """The cost of deleting or inserting this token."""
         if not self.text:
             return _EMPTY_GAP_COST
         return _OPTIONAL_GAP_COST if self.is_optional else GAP_COST
@@ -32,12 +33,16 @@ EMPTY = Token("")
 class Network:
     """Tokens in the order in which they are written. Number 0 is the start, and no real token.
 
+    Args:
+        wording: The transcript, with its alternatives.
+        tokenize: A function that gives the tokens of a stretch of text.
+
     Attributes:
         previous: For each token, those that can stand right before it.
         final: The tokens with which a wording can end.
         entry: For a token among alternatives, the last token that is written before the outermost
             of them. For any other token, its own number.
-        widest_choice: The most tokens that stand between one pair of braces.
+        max_choice_tokens: The largest number of tokens between one pair of braces.
         num_irregular: The number of tokens that are empty, optional or among alternatives.
     """
 
@@ -47,7 +52,7 @@ class Network:
         self.previous: list[tuple[int, ...]] = [()]
         self.final: tuple[int, ...] = (0,)
         self.entry = [0]
-        self.widest_choice = 0
+        self.max_choice_tokens = 0
         self.num_irregular = 0
         for part in wording:
             first = len(self)
@@ -59,7 +64,7 @@ class Network:
             else:
                 self.entry += [first - 1] * len(added)
                 self.num_irregular += len(added)
-                self.widest_choice = max(self.widest_choice, len(added))
+                self.max_choice_tokens = max(self.max_choice_tokens, len(added))
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -77,7 +82,8 @@ class Network:
         """Add a wording that follows any of `ends`, and return the tokens that it can end with."""
         for part in wording:
             if isinstance(part, str):
-                for token in self._tokenize(part) if part else [EMPTY]:
+                tokens = self._tokenize(part) if part else [EMPTY]
+                for token in tokens:
                     self.tokens.append(token)
                     self.previous.append(ends)
                     ends = (len(self) - 1,)
@@ -86,7 +92,7 @@ class Network:
         return ends
 
     def _add_alternative(self, wording: Wording, ends: tuple[int, ...]) -> tuple[int, ...]:
-        own_ends = self._add(wording, ends)
-        if own_ends == ends:  # It has no words, or the normaliser has left none.
+        new_ends = self._add(wording, ends)
+        if new_ends == ends:  # It has no words, or the normaliser has left none.
             return self._add([""], ends)
-        return own_ends
+        return new_ends

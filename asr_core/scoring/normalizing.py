@@ -1,4 +1,4 @@
-"""What `asr score` does to both texts before it compares them."""
+"""The normalisation that `asr score` applies to both texts before it compares them."""
 
 import sys
 import unicodedata
@@ -8,7 +8,7 @@ from functools import cached_property
 
 from asr_core.errors import Refused, require, require_choice
 from asr_core.text import TextConfig
-from asr_core.text.languages import code_of
+from asr_core.text.languages import language_code
 
 # The package adds these rules to Whisper's own, with which published figures are made.
 _ADDED_RULES = (r"\bkinda\b", r"\bsorta\b", r"\bdunno\b", r"\bcause\b")
@@ -24,7 +24,7 @@ class Normalizer:
     name: str | None = None
 
     def __post_init__(self) -> None:
-        code = code_of(self.language) if self.language else None
+        code = language_code(self.language) if self.language else None
         require(not self.language or bool(code), "--language", self.language, "a BCP 47 tag")
         self._has_warned = False
         if self.name is None:
@@ -42,10 +42,10 @@ class Normalizer:
             )
 
     def __call__(self, text: str, language: str | None = None) -> str:
-        """Normalise a text. Its own `language`, from a manifest, wins over `--language`."""
+        """Normalise `text`. Its own `language`, from a manifest, wins over `--language`."""
         if self.name is None:
             return self._rules.normalize(text, language)
-        if not self._has_warned and _has_marks(text):
+        if not self._has_warned and _has_combining_marks(text):
             self._has_warned = True
             print(
                 f"Warning: --normalizer {self.name} takes out combining marks, such as the vowel "
@@ -53,7 +53,7 @@ class Normalizer:
                 "compare with Whisper's figures, use --case lower --punctuation remove.",
                 file=sys.stderr,
             )
-        return " ".join(self._whispers(text).split())
+        return " ".join(self._whisper_normalizer(text).split())
 
     @cached_property
     def _rules(self) -> TextConfig:
@@ -63,7 +63,7 @@ class Normalizer:
         )
 
     @cached_property
-    def _whispers(self) -> Callable[[str], str]:
+    def _whisper_normalizer(self) -> Callable[[str], str]:
         try:
             from whisper_normalizer.basic import BasicTextNormalizer
             from whisper_normalizer.english import EnglishTextNormalizer
@@ -80,8 +80,8 @@ class Normalizer:
         return english
 
 
-def _has_marks(text: str) -> bool:
-    """Whether it has marks that do not compose with their letters, as an acute accent does."""
+def _has_combining_marks(text: str) -> bool:
+    """Return whether it has marks that, unlike an acute accent, do not compose with a letter."""
     if text.isascii():
         return False
     composed = unicodedata.normalize("NFKC", text.lower())

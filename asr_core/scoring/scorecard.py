@@ -8,37 +8,43 @@ from asr_core.scoring.alignment import Score, Transcript, align, character_error
 from asr_core.scoring.rates import CER, WER, Rate
 from asr_core.system.tables import format_table
 
-_MOST_CONFUSIONS = 200_000  # past this the rarer half is forgotten
-_MOST_SPEAKERS = 20_000  # later ones are pooled
+_MAX_CONFUSIONS = 200_000  # Past this, the rarer half is forgotten.
+_MAX_SPEAKERS = 20_000  # Later speakers are pooled.
 _SHOWN_CONFUSIONS = 20
 
 
 class Scorecard:
-    """The interval, the speakers and the confusions are by `rate`. WER and CER are always given."""
+    """The figures of one system.
+
+    The interval, the speakers and the confusions are by `rate`. WER and CER are always given.
+    """
 
     def __init__(self, rate: Rate = WER) -> None:
-        self.rate, self.total = rate, Score()
+        self.rate = rate
+        self.total = Score()
         self._words = self.total if rate == WER else Score()
-        self._characters = self._character_errors = 0
+        self._characters = 0
+        self._character_errors = 0
         self._speakers: dict[str, Score] = defaultdict(Score)
         self._confusions = Counter[tuple[str, str]]()
         self._tally: bootstrap.Tally = Counter()
 
     def add(self, transcript: Transcript) -> tuple[int, int]:
-        """Return the utterance's units and errors."""
+        """Count `transcript`, and return its numbers of reference units and of errors."""
         speaker = transcript.speaker
         alignment = transcript.align(self.rate)
         self.total.add(transcript, alignment)
         if self.rate != WER:
             self._words.add(transcript, align(transcript.reference, transcript.hypothesis))
         if speaker is not None:
-            has_room = speaker in self._speakers or len(self._speakers) < _MOST_SPEAKERS
-            self._speakers[speaker if has_room else "(others)"].add(transcript, alignment)
+            is_listed = speaker in self._speakers or len(self._speakers) < _MAX_SPEAKERS
+            self._speakers[speaker if is_listed else "(others)"].add(transcript, alignment)
         errors = [pair for pair in alignment if pair[0] != pair[1]]
         self._confusions.update(errors)
-        if len(self._confusions) > _MOST_CONFUSIONS:
-            self._confusions = Counter(dict(self._confusions.most_common(_MOST_CONFUSIONS // 2)))
-        counts = sum(bool(said) for said, _ in alignment), len(errors)
+        if len(self._confusions) > _MAX_CONFUSIONS:
+            self._confusions = Counter(dict(self._confusions.most_common(_MAX_CONFUSIONS // 2)))
+        num_units = sum(1 for ref, _ in alignment if ref)
+        counts = (num_units, len(errors))
         self._tally[counts] += 1
         if self.rate == CER:
             characters, wrong = counts
@@ -49,6 +55,7 @@ class Scorecard:
         return counts
 
     def as_dict(self) -> dict[str, Any]:
+        """Return the figures of the whole set, with rates in per cent."""
         return self._words.as_dict() | {
             "correct": self._words.correct,
             "rate": self.rate.name,
@@ -61,23 +68,26 @@ class Scorecard:
 
     @property
     def is_small(self) -> bool:
-        return self._tally.total() < bootstrap.FEWEST_UTTERANCES
+        """True if there are too few utterances to trust the confidence interval."""
+        return self._tally.total() < bootstrap.MIN_UTTERANCES
 
     @property
     def speakers(self) -> dict[str, dict[str, float]]:
+        """The counts and the error rate of each speaker, by name."""
         return {name: score.as_dict(self.rate) for name, score in sorted(self._speakers.items())}
 
     @property
     def confusions(self) -> list[tuple[str, str, int]]:
-        """The commonest (said, heard, count); "" stands for no word."""
+        """The commonest errors as (reference, hypothesis, count), with "" for no word."""
         return [(*pair, count) for pair, count in self._confusions.most_common(_SHOWN_CONFUSIONS)]
 
     def __str__(self) -> str:
-        figures, rate = self.as_dict(), self.rate
+        figures = self.as_dict()
+        rate = self.rate
         low, high = figures["interval"]
-        doubt = " (too few utterances to trust it)" if self.is_small else ""
+        caveat = " (too few utterances to trust it)" if self.is_small else ""
         lines = [self.total.describe(rate)]
-        lines.append(f"95 % confidence interval: {low:.2f} to {high:.2f} %{doubt}")
+        lines.append(f"95 % confidence interval: {low:.2f} to {high:.2f} %{caveat}")
         if rate.name != "cer":
             lines.append(
                 f"CER {figures['cer']:.2f} % ({self._character_errors} errors in "
@@ -96,6 +106,6 @@ class Scorecard:
                 format_table(("speaker", "utterances", units, "errors", rate.label), rows)
             )
         if self._confusions:
-            pairs = [(said or "***", heard or "***", n) for said, heard, n in self.confusions]
+            pairs = [(ref or "***", hyp or "***", n) for ref, hyp, n in self.confusions]
             sections.append(format_table(("said", "heard", "times"), pairs))
         return "\n\n".join(sections)

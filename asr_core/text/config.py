@@ -10,25 +10,37 @@ from typing import Any
 
 from asr_core.errors import require, require_choice
 from asr_core.text import case, markers, punctuation
-from asr_core.text.languages import code_of
+from asr_core.text.languages import language_code
 from asr_core.text.normalized import Draft, Normalized
 from asr_core.text.pairs import read_pairs
 from asr_core.text.replacing import Replacer
 
 _REVISION = 3  # Raise it when the same settings give another text, so that caches are made again.
-_DONE = {"keep": "kept", "remove": "removed"}
+_PARTICIPLES = {"keep": "kept", "remove": "removed"}
 
 
 @dataclass
 class TextConfig:
+    """The settings `text.*`, which say how transcripts are normalised.
+
+    Attributes:
+        case: `upper`, `lower` or `keep`.
+        unicode: The normal form, `NFC` or `NFKC`.
+        remove: A regular expression to remove, for what the other rules would leave.
+        punctuation: `keep` or `remove`. Spoken signs, and those that belong to a word, always stay.
+        language: The language of texts that name none, for its rules of case and punctuation.
+        markers: `remove` or `keep`, for markers such as `[noise]` and `(laughs)`.
+        replace: A file of pairs of what is written and what is said for it, or the pairs. A file's
+            pairs take its place here, so that a run keeps them and a model carries them to other
+            machines.
+    """
+
     case: str = "upper"
     unicode: str = "NFC"
-    remove: str | None = None  # a regular expression, for what the other rules leave
+    remove: str | None = None
     punctuation: str = "keep"
     language: str | None = None
     markers: str = "remove"
-    # A file of pairs, or the pairs. A file's pairs take its place here, so that a run keeps them
-    # and a model carries them to other machines.
     replace: Any = None
 
     def __post_init__(self) -> None:
@@ -36,7 +48,7 @@ class TextConfig:
         require_choice("text.unicode", self.unicode, ("NFC", "NFKC"))
         require_choice("text.punctuation", self.punctuation, ("keep", "remove"))
         require_choice("text.markers", self.markers, ("keep", "remove"))
-        is_known = self.language is None or code_of(self.language) is not None
+        is_known = self.language is None or language_code(self.language) is not None
         tag = "a BCP 47 tag, such as tr or zh-Hans (in YAML, put quotes around 'no')"
         require(is_known, "text.language", self.language, tag)
         try:
@@ -44,15 +56,18 @@ class TextConfig:
         except re.error as error:
             require(False, "text.remove", self.remove, f"a regular expression ({error})")
         if self.replace is not None:
-            self.replace = _pairs_of(self.replace)
+            self.replace = _load_pairs(self.replace)
 
     @property
     def description(self) -> str:
-        """One line for people, without paths. Two sets of rules have the same one if they agree."""
+        """The rules in one line, without paths. Settings that agree have the same description."""
         parts = ["case kept" if self.case == "keep" else f"{self.case} case", self.unicode]
-        parts += [f"markers {_DONE[self.markers]}", f"punctuation {_DONE[self.punctuation]}"]
+        parts += [
+            f"markers {_PARTICIPLES[self.markers]}",
+            f"punctuation {_PARTICIPLES[self.punctuation]}",
+        ]
         if self.language:
-            parts.append(f"language {code_of(self.language)}")
+            parts.append(f"language {language_code(self.language)}")
         if self.remove:
             parts.append(f"without '{self.remove}'")
         if self.replace:
@@ -61,7 +76,7 @@ class TextConfig:
 
     @property
     def key(self) -> str:
-        """All that decides the normalised text, for the keys of caches."""
+        """A string of all that decides the normalised text, for the keys of caches."""
         return f"{_REVISION} {self.description}"
 
     def normalize(
@@ -84,36 +99,44 @@ class TextConfig:
         if self.replace:
             draft.apply("text.replace", *self._replacer(draft.text))
         found = markers.split(draft.text, recurring)
-        parts = list(found)
+        parts = list(found)  # Speech has the even places, and markers have the odd ones.
         if self.markers == "remove":
             parts = [markers.join_speech(found[::2])]
             draft.apply("text.markers", parts[0], found[1::2])
         if self.punctuation == "remove":
-            parts[::2] = [punctuation.remove(x, self._code(language)) for x in parts[::2]]
+            code = self._language_code(language)
+            parts[::2] = [punctuation.remove(speech, code) for speech in parts[::2]]
             draft.apply("text.punctuation", " ".join(parts))
         if self.case != "keep":
             draft.apply("text.case", self.in_case(draft.text, language))
         return draft.finish(self.key, found)
 
     def in_case(self, text: str, language: str | None = None) -> str:
+        """Return `text` in the chosen case. Its own `language` wins over that of the settings."""
         if self.case == "keep":
             return text
-        return (case.upper if self.case == "upper" else case.lower)(text, self._code(language))
+        convert = case.upper if self.case == "upper" else case.lower
+        return convert(text, self._language_code(language))
 
     def symbols_in_case(self, symbols: list[str]) -> list[str]:
-        """A vocabulary with its single letters in the chosen case, unless that would merge some."""
+        """Return `symbols` with single letters in the chosen case, unless two would become one."""
         cased = [self.in_case(x) if len(x) == len(self.in_case(x)) == 1 else x for x in symbols]
         return cased if len(set(cased)) == len(cased) else symbols
 
-    def _code(self, own: str | None) -> str | None:
-        return next(filter(None, map(code_of, filter(None, (own, self.language)))), None)
+    def _language_code(self, language: str | None) -> str | None:
+        """Return the code of a text's own language, or else that of the settings."""
+        for name in (language, self.language):
+            code = language_code(name) if name else None
+            if code:
+                return code
+        return None
 
     @cached_property
     def _replacer(self) -> Replacer:
         return Replacer(self.replace)
 
 
-def _pairs_of(value: object) -> list[list[str]]:
+def _load_pairs(value: object) -> list[list[str]]:
     if isinstance(value, str | Path):
         path = Path(value).expanduser()
         require(path.is_file(), "text.replace", value, "a file of pairs that exists")

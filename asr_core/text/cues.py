@@ -23,26 +23,29 @@ _ANOTHER_SPEAKER = re.compile(r"\n(?=\s*(?:[-\u2010-\u2015]\s*\D|>>|[A-Z][A-Z\d 
 
 
 class Cue(NamedTuple):
-    """What one speaker says in a cue."""
+    """The text of one speaker in a cue."""
 
     text: str
-    speaker: str | None = None  # where the format has a field for that
+    speaker: str | None = None  # Only some formats have a field for this.
 
 
 def read_cues(lines: list[str], path: Path) -> list[Cue] | None:
-    """Read SRT, WebVTT or ASS, whatever the file is called. Return None for any other text."""
+    """Parse `lines` as SRT, WebVTT or ASS, or return None for any other text.
+
+    The content decides the format. `path` only names the file in a refusal.
+    """
     content = "\n".join(lines).strip()
-    timings = sum(bool(_LIKE_A_TIMING.match(line)) for line in lines)
+    num_timings = sum(bool(_LIKE_A_TIMING.match(line)) for line in lines)
     try:
         if content.startswith("WEBVTT"):
-            cues = list(_of_webvtt(content, timings))
+            cues = list(_read_webvtt(content, num_timings))
         elif content.startswith("[Script Info]"):
-            cues = list(_of_events(pysubs2.SSAFile.from_string(content)))
+            cues = list(_read_events(pysubs2.SSAFile.from_string(content)))
         elif any(map(_TIMING.fullmatch, lines)):
-            cues = list(_of_srt(content, timings))
+            cues = list(_read_srt(content, num_timings))
         else:
             return None
-    except Exception as error:  # each parser has errors of its own
+    except Exception as error:  # Each parser has errors of its own.
         raise Refused(f"{path} looks like subtitles, but cannot be read: {error}") from error
     return [
         Cue(" ".join(turn.split()), cue.speaker)
@@ -52,47 +55,48 @@ def read_cues(lines: list[str], path: Path) -> list[Cue] | None:
     ]
 
 
-def _require_all(parsed: int, timings: int) -> None:
-    """The parsers pass over what they do not understand, or take it for text."""
-    if parsed != timings:
+def _require_all_cues(num_parsed: int, num_timings: int) -> None:
+    """Check the count, since the parsers skip what they do not understand, or take it for text."""
+    if num_parsed != num_timings:
         raise ValueError(
-            f"{parsed} cues were understood, and it has {timings}. Check their times, and that a "
-            "blank line comes before each."
+            f"{num_parsed} cues were understood, and it has {num_timings}. Check their times, and "
+            "that a blank line comes before each."
         )
 
 
-def _of_srt(content: str, timings: int) -> Iterator[Cue]:
+def _read_srt(content: str, num_timings: int) -> Iterator[Cue]:
     # The parser drops a number at the end of a cue, taking it for that of the next one.
     events = pysubs2.SSAFile.from_string(f"{content}\n\n0", "srt")
-    _require_all(len(events), timings)
-    return _of_events(events)
+    _require_all_cues(len(events), num_timings)
+    return _read_events(events)
 
 
-def _of_events(events: pysubs2.SSAFile) -> Iterator[Cue]:
+def _read_events(events: pysubs2.SSAFile) -> Iterator[Cue]:
     for event in sorted(events, key=lambda event: event.start):
         if event.is_text:
-            # Our own SRT has a joiner in a word such as <unk>, so that it is no tag.
+            # The SRT of `asr transcribe` has a joiner in words like <unk>, so they are no tags.
             text = event.plaintext.replace("\N{WORD JOINER}", "")
             yield Cue(markers.without_html(text), event.name or None)
 
 
-def _of_webvtt(content: str, timings: int) -> Iterator[Cue]:
+def _read_webvtt(content: str, num_timings: int) -> Iterator[Cue]:
     # Automatic captions time each word, and repeat a line while it scrolls up.
     is_rolling = _WORD_TIME.search(content) is not None
     if is_rolling:
-        content = re.sub(r"\n +(?=\n)", "\n&nbsp;", content)  # which does not end a cue
+        content = re.sub(r"\n +(?=\n)", "\n&nbsp;", content)  # Such a line ends no cue.
     captions = webvtt.from_string(content).captions
-    _require_all(len(captions), timings)
+    _require_all_cues(len(captions), num_timings)
     shown = ""
     for caption in captions:
-        lines = [line for line in caption.lines if _without_tags(line)]
-        is_repeated = is_rolling and bool(lines) and _without_tags(lines[0]) == shown
-        shown = _without_tags(lines[-1]) if lines else shown
+        lines = [line for line in caption.lines if _strip_tags(line)]
+        is_repeated = is_rolling and bool(lines) and _strip_tags(lines[0]) == shown
+        if lines:
+            shown = _strip_tags(lines[-1])
         unnamed, *voices = _VOICE.split("\n".join(lines[1:] if is_repeated else lines))
-        yield Cue(_without_tags(unnamed))
+        yield Cue(_strip_tags(unnamed))
         for speaker, text in zip(voices[::2], voices[1::2], strict=True):
-            yield Cue(_without_tags(text), html.unescape(speaker).strip())
+            yield Cue(_strip_tags(text), html.unescape(speaker).strip())
 
 
-def _without_tags(text: str) -> str:
+def _strip_tags(text: str) -> str:
     return html.unescape(_TAG.sub("", _RUBY.sub("", text))).strip()

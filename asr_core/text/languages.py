@@ -7,17 +7,20 @@ _TAG = re.compile(r"([a-z]{2,3})(?:[-_][a-z0-9]{1,8})*")
 
 
 @lru_cache(1024)
-def code_of(language: str) -> str | None:
-    """`tr` for tr, tr-TR, tr_TR, tur and Turkish; None for what names no language."""
+def language_code(language: str) -> str | None:
+    """Return the short code of `language`, or None if it names no language.
+
+    For example, tr, tr-TR, tr_TR, tur and Turkish all give `tr`.
+    """
     language = str(language).strip().lower()
     if match := _TAG.fullmatch(language):
-        return _codes().get(match[1], match[1])
-    return _codes().get(language)
+        return _load_codes().get(match[1], match[1])
+    return _load_codes().get(language)
 
 
 @cache
-def _codes() -> dict[str, str]:
-    """By English name and by former or longer code, from the Unicode CLDR."""
+def _load_codes() -> dict[str, str]:
+    """Return the Unicode CLDR's codes by English name, and by former or longer code."""
     from babel.core import Locale, get_global
 
     names = {name.lower(): code for code, name in Locale("en").languages.items()}

@@ -33,16 +33,16 @@ _CANDIDATE = regex.compile(
 _STRAY_BRACKET = regex.compile(r"[\[\]<>](?<=[\[\]]|(?<!<)<(?=\p{L})|\p{L}>(?!>))")
 _TAG = regex.compile(r"(?=.*\p{L})[\w\s'\u2019-]+")
 _ENDS_A_SENTENCE = regex.compile(r"(?r)(?:\A|[\p{Sentence_Terminal}\u2026\]>)])[^\w,;]*\Z")
-_GOES_ON = regex.compile(r"\s*[\p{Ll}\p{Terminal_Punctuation}]")
-_THE_END = regex.compile(r"\s*\Z")
+_CONTINUES_A_SENTENCE = regex.compile(r"\s*[\p{Ll}\p{Terminal_Punctuation}]")
+_END_OF_TEXT = regex.compile(r"\s*\Z")
 _CLOSING = regex.compile(r"\s*\p{Terminal_Punctuation}+(?!\S)")
-_MOST_WORDS_ALONE = 4
-_MOST_WORDS_IN_A_SENTENCE = 3
-_CONTEXT = 200  # characters before a tag that are looked at
+_MAX_WORDS_ALONE = 4
+_MAX_WORDS_IN_A_SENTENCE = 3
+_CONTEXT_CHARACTERS = 200  # So much of the text before a tag is looked at.
 
 
 def without_html(text: str) -> str:
-    """Drop the tags that format text, and write `&amp;` and the like as characters."""
+    """Drop the formatting tags from `text`, and write `&amp;` and the like as characters."""
     if "&" in text:
         text = _ENTITY.sub(lambda entity: html.unescape(entity[0]), text)
     if "<" in text:
@@ -51,13 +51,13 @@ def without_html(text: str) -> str:
 
 
 def split(text: str, recurring: Container[str] = ()) -> list[str]:
-    """Cut a text into speech and markers, which take turns. The first and last part are speech.
+    """Cut `text` into speech and markers, which alternate. The first and last part are speech.
 
     `recurring` holds the corpus's `recurring_tags`.
     """
     parts = []
     position = 0
-    for match in _candidates(text):
+    for match in _find_candidates(text):
         if match["tag"] is None or _is_marker(match, recurring):
             parts += [text[position : match.start()], match[0]]
             position = match.end()
@@ -65,74 +65,86 @@ def split(text: str, recurring: Container[str] = ()) -> list[str]:
 
 
 def join_speech(speech: list[str]) -> str:
-    """Join what stood around markers, without a space before a comma or a full stop."""
+    """Join the `speech` that stood around markers, without a space before a comma or full stop."""
     text = speech[0]
     for part in speech[1:]:
         text = text.rstrip() + part.lstrip() if _CLOSING.match(part) else f"{text} {part}"
     return text
 
 
-def asides(speech: str) -> list[str]:
-    """Return what stands in parentheses in a text whose markers have been taken out."""
-    return [match[0] for match in _candidates(speech)]
+def remove(text: str, recurring: Container[str] = (), *, keep: Container[str] = ()) -> str:
+    """Return a text without its markers. Runs of spaces are left as they are.
+
+    Args:
+        text: A transcript.
+        recurring: The corpus's `recurring_tags`.
+        keep: The markers that count as speech, with their brackets.
+    """
+    parts = split(text, recurring)
+    return join_speech([part for n, part in enumerate(parts) if n % 2 == 0 or part in keep])
 
 
-def stray_brackets(speech: str) -> list[str]:
-    """Return the halves of markers in a text whose whole ones have been taken out."""
+def find_asides(speech: str) -> list[str]:
+    """Return what stands in parentheses in `speech`, a text whose markers have been removed."""
+    return [match[0] for match in _find_candidates(speech)]
+
+
+def find_stray_brackets(speech: str) -> list[str]:
+    """Return the unmatched brackets in `speech`, a text whose markers have been removed."""
     return _STRAY_BRACKET.findall(speech)
 
 
 def recurring_tags(texts: Iterable[str]) -> set[str]:
-    """Find the short tags in parentheses that different transcripts share.
+    """Find the short tags in parentheses that different `texts` share.
 
     A sentence that several speakers have read counts once.
     """
     first_seen_in: dict[str, int] = {}
     found = set()
     for text in texts:
-        for match in _candidates(text):
+        for match in _find_candidates(text):
             if match["tag"] and _is_short(match):
-                tag = _folded(match["tag"])
+                tag = _fold(match["tag"])
                 if first_seen_in.setdefault(tag, hash(text)) != hash(text):
                     found.add(tag)
     return found
 
 
-def _candidates(text: str) -> Iterator[regex.Match[str]]:
+def _find_candidates(text: str) -> Iterator[regex.Match[str]]:
     return _CANDIDATE.finditer(text) if _OPENING.search(text) else iter(())
 
 
 def _is_marker(match: regex.Match[str], recurring: Container[str]) -> bool:
-    """Whether what stands in parentheses is a tag, and not speech."""
-    tag = _folded(match["tag"])
+    """Return whether what stands in parentheses is a tag, and not speech."""
+    tag = _fold(match["tag"])
     if not _TAG.fullmatch(tag):
         return False
     text = match.string
     words = len(split_mixed(tag))
-    opens_a_sentence = _ENDS_A_SENTENCE.search(_before(match)) is not None
-    if opens_a_sentence and not _GOES_ON.match(text, match.end()):
-        return words <= _MOST_WORDS_ALONE
+    opens_a_sentence = _ENDS_A_SENTENCE.search(_text_before(match)) is not None
+    if opens_a_sentence and not _CONTINUES_A_SENTENCE.match(text, match.end()):
+        return words <= _MAX_WORDS_ALONE
     if not _is_short(match):
         return False
-    if words == 1 and (opens_a_sentence or _THE_END.match(text, match.end())):
+    if words == 1 and (opens_a_sentence or _END_OF_TEXT.match(text, match.end())):
         return True
     return (words <= 2 and bool(_SOUNDS.search(tag))) or tag in recurring
 
 
 def _is_short(match: regex.Match[str]) -> bool:
-    """Whether it could be a tag within a sentence. Numbers and acronyms are read out."""
+    """Return whether it could be a tag within a sentence. Numbers and acronyms are read out."""
     tag = match["tag"]
-    if len(split_mixed(tag)) > _MOST_WORDS_IN_A_SENTENCE or any(map(str.isdigit, tag)):
+    if len(split_mixed(tag)) > _MAX_WORDS_IN_A_SENTENCE or any(map(str.isdigit, tag)):
         return False
-    before = _before(match).split()[-2 * len(tag) :]
+    before = _text_before(match).split()[-2 * len(tag) :]
     initials = iter(word[0].upper() for word in before)
     is_acronym = tag.isupper() and all(letter in initials for letter in tag)
     return not is_acronym
 
 
-def _before(match: regex.Match[str]) -> str:
-    return match.string[max(0, match.start() - _CONTEXT) : match.start()]
+def _text_before(match: regex.Match[str]) -> str:
+    return match.string[max(0, match.start() - _CONTEXT_CHARACTERS) : match.start()]
 
 
-def _folded(tag: str) -> str:
+def _fold(tag: str) -> str:
     return " ".join(tag.casefold().split())

@@ -9,25 +9,36 @@ from asr_core.text import markers
 
 
 class Change(NamedTuple):
+    """The effect of one rule on a transcript."""
+
     rule: str
     before: str
     after: str
-    found: tuple[str, ...]  # what the rule removed or replaced, if it can say
+    found: tuple[str, ...]  # What the rule has removed or replaced, if it can say.
 
 
 class Normalized(str):
-    """The text carries its own history, since recipes hand preparation plain lists of utterances.
+    """A normalised transcript, with a record of what the rules did to it.
 
-    Any string that is derived from it is a plain one again.
+    The text carries that record itself, since recipes hand plain lists of utterances to
+    preparation. Any string that is derived from it is a plain one again.
+
+    Attributes:
+        key: The `TextConfig.key` of the settings.
+        rules: The rules that were applied, in their order.
+        changes: The effects of the rules that changed the text.
+        markers: The markers that it had, whether they were removed or kept.
+        asides: The passages in parentheses that were taken for speech.
+        brackets: The brackets that open or close no marker.
     """
 
     __slots__ = ("asides", "brackets", "changes", "key", "markers", "rules")
-    key: str  # of the settings
-    rules: tuple[str, ...]  # all that were applied, in their order
+    key: str
+    rules: tuple[str, ...]
     changes: tuple[Change, ...]
-    markers: tuple[str, ...]  # whether they were removed or kept
-    asides: tuple[str, ...]  # what stood in parentheses, and was taken for speech
-    brackets: tuple[str, ...]  # those that open or close no marker
+    markers: tuple[str, ...]
+    asides: tuple[str, ...]
+    brackets: tuple[str, ...]
 
     @property
     def written(self) -> str:
@@ -44,30 +55,30 @@ class Draft:
         self._changes: list[Change] = []
 
     def apply(self, rule: str, text: str, found: Iterable[str] = ()) -> None:
-        """Go on with `text`, which is what `rule` has made of the draft."""
+        """Go on with `text`, which `rule` has made by removing or replacing what it has `found`."""
         self._rules.append(rule)
         if text != self.text and text.split() != self.text.split():
             self._changes.append(Change(rule, tidy(self.text), tidy(text), tuple(found)))
         self.text = text
 
     def finish(self, key: str, parts: list[str]) -> Normalized:
-        """`parts` are what `markers.split` gave."""
+        """Return the result, given the settings' `key` and the `parts` from `markers.split`."""
         speech = " ".join(parts[::2])
         result = Normalized(tidy(self.text))
-        result.key, result.rules = _shared(key, tuple(self._rules))
+        result.key, result.rules = _intern(key, tuple(self._rules))
         result.changes = tuple(self._changes)
         result.markers = tuple(parts[1::2])
-        result.asides = tuple(markers.asides(speech))
-        result.brackets = tuple(markers.stray_brackets(speech))
+        result.asides = tuple(markers.find_asides(speech))
+        result.brackets = tuple(markers.find_stray_brackets(speech))
         return result
 
 
 def tidy(text: str) -> str:
-    """Return composed Unicode with single spaces between words."""
+    """Return `text` as composed Unicode with single spaces between words."""
     return " ".join(unicodedata.normalize("NFC", text).split())
 
 
 @lru_cache
-def _shared(key: str, rules: tuple[str, ...]) -> tuple[str, tuple[str, ...]]:
+def _intern(key: str, rules: tuple[str, ...]) -> tuple[str, tuple[str, ...]]:
     """Return the same objects for all the transcripts of a corpus, to save memory."""
     return key, rules

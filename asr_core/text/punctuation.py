@@ -8,16 +8,17 @@ import regex
 from asr_core.text.scripts import UNSPACED
 
 _LETTER = r"[\p{WB=ALetter}\p{WB=Hebrew_Letter}]"
-_AFTER_LETTER, _BEFORE_LETTER = rf"(?<={_LETTER}\p{{M}}*)", rf"(?={_LETTER})"
+_AFTER_LETTER = rf"(?<={_LETTER}\p{{M}}*)"
+_BEFORE_LETTER = rf"(?={_LETTER})"
 _AFTER_HEBREW = r"(?<=\p{WB=Hebrew_Letter}\p{M}*)"
-_OF_A_WORD = "|".join(
+_WITHIN_A_WORD = "|".join(
     [
-        r"\p{WB=ALetter}",  # such as Hebrew's geresh
+        r"\p{WB=ALetter}",  # Such as Hebrew's geresh.
         # Such as Catalan's middle dot. Not a full stop, after which a space may be missing.
         rf"{_AFTER_LETTER}[\p{{WB=MidLetter}}--\p{{Terminal_Punctuation}}]{_BEFORE_LETTER}",
         r"(?<=\p{Nd})[\p{WB=MidNum}\p{WB=MidNumLet}\p{WB=Numeric}](?=\p{Nd})",
         r"(?<=[\p{L}\p{M}\p{N}\p{S}])'(?=[\p{L}\p{M}\p{N}\p{S}])",
-        rf"{_AFTER_HEBREW}(?:'|\"(?=\p{{WB=Hebrew_Letter}}))",  # as a keyboard gives the geresh
+        rf"{_AFTER_HEBREW}(?:'|\"(?=\p{{WB=Hebrew_Letter}}))",  # A keyboard gives the geresh so.
         # Burmese has whole words among its punctuation, and Tibetan a dot after each syllable.
         r"[\p{Script=Myanmar}--\p{Terminal_Punctuation}]",
         r"[\N{TIBETAN MARK INTERSYLLABIC TSHEG}\N{TIBETAN MARK DELIMITER TSHEG BSTAR}]",
@@ -37,7 +38,7 @@ _SPOKEN = "|".join(
         r"(?<=\p{Nd})[/\N{FULLWIDTH SOLIDUS}](?=\p{Nd})",
     ]
 )
-_STAYS = f"{_OF_A_WORD}|{_SPOKEN}"
+_STAYS = f"{_WITHIN_A_WORD}|{_SPOKEN}"
 _BETWEEN_WORDS = regex.compile(rf"(?V1)(?=\p{{P}})(?!{_STAYS}).|\u200b")
 _BETWEEN_NORDIC_WORDS = regex.compile(  # EU:n, S:t
     rf"(?V1)(?=\p{{P}})(?!{_STAYS}|{_AFTER_LETTER}:{_BEFORE_LETTER}).|\u200b"
@@ -51,10 +52,11 @@ _APOSTROPHES = {0x2018: "'", 0x2019: "'"}
 
 
 def remove(text: str, language: str | None) -> str:
+    """Replace the punctuation in `text` with spaces, by the rules of the `language` code if any."""
     between = _BETWEEN_NORDIC_WORDS if language in ("fi", "sv") else _BETWEEN_WORDS
     return between.sub(" ", plain(text))
 
 
 def plain(text: str) -> str:
-    """With straight apostrophes, and without the signs that leave no gap."""
+    """Return `text` with straight apostrophes, and without the signs that leave no gap."""
     return _WITHOUT_A_GAP.sub("", text).translate(_APOSTROPHES)

@@ -16,18 +16,22 @@ _IS_UNSPACED = regex.compile(rf"(?V1){UNSPACED}")
 
 
 class Replacer:
-    """Replaces whole words and signs, whatever their case. The longest match wins."""
+    """A replacement of whole words and signs, whatever their case. The longest match wins.
+
+    Args:
+        pairs: What is written, and what is said for it.
+    """
 
     def __init__(self, pairs: Iterable[Sequence[str]]) -> None:
-        self._said = {folded(written): said for written, said in pairs}
-        self.digest = hashlib.sha256(ascii(sorted(self._said.items())).encode()).hexdigest()[:12]
-        self._longest: dict[str, int] = {}  # in tokens, by the first token
-        for written in filter(None, self._said):
+        self._spoken = {fold_for_matching(written): spoken for written, spoken in pairs}
+        self.digest = hashlib.sha256(ascii(sorted(self._spoken.items())).encode()).hexdigest()[:12]
+        self._max_tokens: dict[str, int] = {}  # The longest match that begins with each token.
+        for written in filter(None, self._spoken):
             first, *rest = _TOKEN.findall(written)
-            self._longest[first] = max(self._longest.get(first, 0), 1 + len(rest))
+            self._max_tokens[first] = max(self._max_tokens.get(first, 0), 1 + len(rest))
 
     def __call__(self, text: str) -> tuple[str, list[str]]:
-        """Return the new text, and what has been replaced in it."""
+        """Return the new `text`, and what has been replaced in it."""
         tokens = list(_TOKEN.finditer(text))
         result = ""
         replaced = []
@@ -36,29 +40,29 @@ class Replacer:
             start = token.start()
             if start < position:
                 continue
-            for last in reversed(tokens[index : index + self._longest.get(folded(token[0]), 0)]):
-                written = folded(text[start : last.end()])
+            max_tokens = self._max_tokens.get(fold_for_matching(token[0]), 0)
+            for last in reversed(tokens[index : index + max_tokens]):
+                written = fold_for_matching(text[start : last.end()])
                 is_hyphen = written == "-" and text[start - 1 : start].isalnum()
-                if written in self._said and not is_hyphen:
+                if written in self._spoken and not is_hyphen:
                     result += text[position:start]
                     position = last.end()
-                    result += _set_off(
-                        result[-1:], self._said[written], text[position : position + 1]
-                    )
+                    following = text[position : position + 1]
+                    result += _pad(result[-1:], self._spoken[written], following)
                     replaced.append(written)
                     break
         return result + text[position:], replaced
 
 
-def _set_off(before: str, said: str, after: str) -> str:
+def _pad(before: str, spoken: str, after: str) -> str:
     """Put a space between what is said and a neighbour that it would otherwise run into."""
-    if _NEEDS_A_GAP.match(before) and not _IS_UNSPACED.match(said):
-        said = f" {said}"
-    if _NEEDS_A_GAP.match(after) and not _IS_UNSPACED.match(said[-1:]):
-        said = f"{said} "
-    return said
+    if _NEEDS_A_GAP.match(before) and not _IS_UNSPACED.match(spoken):
+        spoken = f" {spoken}"
+    if _NEEDS_A_GAP.match(after) and not _IS_UNSPACED.match(spoken[-1:]):
+        spoken = f"{spoken} "
+    return spoken
 
 
-def folded(text: str) -> str:
-    """Return the form in which words are compared."""
+def fold_for_matching(text: str) -> str:
+    """Return `text` in the form in which words are compared."""
     return " ".join(punctuation.plain(text).replace("\u0130", "i").casefold().split())

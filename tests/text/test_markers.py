@@ -6,7 +6,7 @@ import pytest
 
 from asr_core.corpora import ReadOptions, read_corpus
 from asr_core.lm.words import read_word_list
-from asr_core.text import TextConfig
+from asr_core.text import TextConfig, markers
 from asr_core.tokenizer import Tokenizer, TokenizerConfig
 from tests.corpora.support import table_of
 from tests.support import asr
@@ -54,6 +54,13 @@ def test_other_dashes_and_strokes_go():
 
 def test_a_marker_leaves_no_space_before_punctuation_that_is_kept():
     assert TextConfig("keep").normalize("Go [noise], on (laughs).") == "Go, on."
+
+
+def test_removing_markers_takes_recurring_tags_and_spares_those_to_keep():
+    text = "un (bruit de fond) <unk> deux [noise], trois"
+    assert markers.remove(text).split() == ["un", "(bruit", "de", "fond)", "deux,", "trois"]
+    without = markers.remove(text, {"bruit de fond"}, keep=["<unk>"])
+    assert without.split() == ["un", "<unk>", "deux,", "trois"]
 
 
 def test_kept_markers_stay_whole_and_can_be_learnt():
