@@ -1,22 +1,22 @@
-"""Where a run first departs from its reference, and what that says of the cause.
+"""Finding where a run first diverges from its reference, and the likely cause.
 
-Each stage of an update is made from those before it. So the first that differs, while all before
-it are the same, is where the fault lies.
+Each stage of an update is computed from those before it. So the fault lies in the first stage that
+differs.
 """
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from asr_core.drill.comparison import Tolerance, column_gap, relative_gap
-from asr_core.drill.examination import KEEP_NO_STATE
+from asr_core.drill.diagnosis import STATE_REMEDY
 from asr_core.drill.probed_job import ProbedJob
 
-_NUMERIC = ("weights", "state", "outputs", "loss", "gradient", "move")
-_TIMES_THE_SPREAD = 10
-_LEAST_SPREAD = {"fp32": 1e-4, "bf16": 1e-2, "fp16": 1e-2}
-_SEED_IT = "Draw from the global generators of Python, NumPy or torch, which the trainer seeds."
+_NUMERIC_STAGES = ("weights", "state", "outputs", "loss", "gradient", "move")
+_SPREAD_FACTOR = 10
+_ROUNDING_GAP = {"fp32": 1e-4, "bf16": 1e-2, "fp16": 1e-2}
+_SEED_REMEDY = "Draw from the global generators of Python, NumPy or torch, which the trainer seeds."
 
 
 class _Stage(NamedTuple):
@@ -24,6 +24,7 @@ class _Stage(NamedTuple):
     evidence: str
 
 
+# The stages are in the order of an update.
 _STAGES = {
     "utterances": _Stage("the list of utterances", "the update had other utterances"),
     "features": _Stage("the augmentation", "the same utterance had other features"),
@@ -36,85 +37,109 @@ _STAGES = {
 }
 
 
-class Departure(NamedTuple):
+class Divergence(NamedTuple):
+    """The step, and the stage of its update, at which two runs first differ."""
+
     step: int
     stage: str
 
-    def between_clean_runs(self) -> str:
+    def explain_between_clean_runs(self) -> str:
+        """Return the likely cause and its remedy, for two runs that had no fault."""
         if self.stage == "utterances":
-            return self._cause("is in no fixed order", "Sort it.")
-        return self._cause("draws unseeded random numbers", _SEED_IT)
+            return self._describe("is in no fixed order", "Sort it.")
+        return self._describe("draws unseeded random numbers", _SEED_REMEDY)
 
-    def after_a_fault(self) -> str:
-        """Two clean runs are alike, so it is not by chance."""
+    def explain_after_fault(self) -> str:
+        """Return the likely cause and its remedy, given that two clean runs are alike."""
         if self.stage == "utterances":
-            return self._cause("has changed", "`events.jsonl` names any that were set aside.")
+            return self._describe("has changed", "`events.jsonl` names any that were set aside.")
         if self.stage == "features":
-            return self._cause("keeps state, such as a generator of its own", _SEED_IT)
+            return self._describe("keeps state, such as a generator of its own", _SEED_REMEDY)
         if self.stage == "move":
             remedy = "Keep it in the optimizer's `state`. Make a schedule a function of the step."
-            return self._cause("keeps state that no checkpoint holds", remedy)
-        return self._cause("keeps state that no checkpoint holds", KEEP_NO_STATE)
+            return self._describe("keeps state that no checkpoint holds", remedy)
+        return self._describe("keeps state that no checkpoint holds", STATE_REMEDY)
 
-    def _cause(self, fault: str, remedy: str) -> str:
+    def _describe(self, fault: str, remedy: str) -> str:
         culprit, evidence = _STAGES[self.stage]
-        return (
-            f"{culprit[0].upper()}{culprit[1:]} {fault}: at step {self.step} {evidence}. {remedy}"
-        )
+        subject = culprit[0].upper() + culprit[1:]
+        return f"{subject} {fault}: at step {self.step} {evidence}. {remedy}"
 
 
 class Spread:
-    """How far each stage may be from a clean run's. Without `twins`, not at all."""
+    """The relative gap from a clean run that each stage of an update is allowed.
 
-    def __init__(self, twins: tuple[ProbedJob, ProbedJob] | None = None) -> None:
-        self._most = dict.fromkeys(_NUMERIC, 0.0)
-        self._first_step, self._least = None, 0.0
-        if twins:
-            self._least = _LEAST_SPREAD[twins[0].notes.last("start")["precision"]]
-            self._first_step = twins[0].metrics[0]["step"]
-            gaps = [*_gaps(*twins), (0, "gradient", column_gap(*twins, "grad_norm"))]
-            for stage in _NUMERIC:
-                spread = max((gap for _, where, gap in gaps if where == stage), default=0)
-                self._most[stage] = max(_TIMES_THE_SPREAD * spread, self._least)
+    Args:
+        clean_runs: Two clean runs on a device that is not deterministic, whose own gaps set the
+            scale. Without them, no gap is allowed.
+    """
 
-    def most(self, step: int, stage: str) -> float:
-        # Until the first step there is only rounding, and twins that differ by more set no measure.
+    def __init__(self, clean_runs: tuple[ProbedJob, ProbedJob] | None = None) -> None:
+        self._max_gaps = dict.fromkeys(_NUMERIC_STAGES, 0.0)
+        self._first_step = None
+        self._rounding_gap = 0.0
+        if not clean_runs:
+            return
+        first, second = clean_runs
+        self._rounding_gap = _ROUNDING_GAP[first.log.last("start")["precision"]]
+        self._first_step = first.metrics[0]["step"]
+        gaps = [*_gaps(first, second), (0, "gradient", column_gap(first, second, "grad_norm"))]
+        for stage in _NUMERIC_STAGES:
+            spread = max((gap for _, gap_stage, gap in gaps if gap_stage == stage), default=0)
+            self._max_gaps[stage] = max(_SPREAD_FACTOR * spread, self._rounding_gap)
+
+    def max_gap(self, step: int, stage: str) -> float:
+        """Return the relative gap that is allowed in `stage` of the update `step`."""
+        # Before the first optimizer step only rounding can differ, whatever the clean runs show.
         if step == self._first_step and stage != "move":
-            return self._least
-        return self._most[stage]
+            return self._rounding_gap
+        return self._max_gaps[stage]
 
     @property
     def tolerance(self) -> Tolerance:
-        return Tolerance(self._most["loss"], self._most["gradient"])
+        """The allowed gaps of the loss and the gradient, for `compare`."""
+        return Tolerance(self._max_gaps["loss"], self._max_gaps["gradient"])
 
 
-def first_departure(
+def first_divergence(
     job: ProbedJob, reference: ProbedJob, spread: Spread | None
-) -> Departure | None:
-    """Without a `spread`, only the data is compared."""
-    ours, theirs = ({x["step"]: x["utterances"] for x in run.metrics} for run in (job, reference))
-    found = [Departure(n, "utterances") for n in ours | theirs if ours.get(n) != theirs.get(n)]
-    known = reference.notes.features()
-    for key, checksum in job.notes.features().items():
-        if known.get(key, checksum) != checksum:
-            found.append(Departure(key[0], "features"))
-    for step, stage, gap in _gaps(job, reference) if spread else ():
-        if spread and gap > spread.most(step, stage):
-            found.append(Departure(step, stage))
-    return min(found, key=lambda x: (x.step, list(_STAGES).index(x.stage)), default=None)
+) -> Divergence | None:
+    """Find the first step and stage at which `job` differs from `reference` by over `spread`.
+
+    Without a spread, only the utterances and their features are compared.
+    """
+    divergences = []
+    utterances = job.by_step("utterances")
+    expected = reference.by_step("utterances")
+    for step in utterances.keys() | expected.keys():
+        if utterances.get(step) != expected.get(step):
+            divergences.append(Divergence(step, "utterances"))
+    checksums = reference.log.features()
+    for (step, name), checksum in job.log.features().items():
+        if checksums.get((step, name), checksum) != checksum:
+            divergences.append(Divergence(step, "features"))
+    if spread:
+        for step, stage, gap in _gaps(job, reference):
+            if gap > spread.max_gap(step, stage):
+                divergences.append(Divergence(step, stage))
+    return min(divergences, key=lambda x: (x.step, list(_STAGES).index(x.stage)), default=None)
 
 
 def _gaps(job: ProbedJob, reference: ProbedJob) -> Iterator[tuple[int, str, float]]:
-    ours, theirs = _sketches(job), _sketches(reference)
-    for key in ours.keys() & theirs.keys():
-        pair = ([torch.tensor(each[key], dtype=torch.float64)] for each in (ours, theirs))
-        yield key[0], key[1], relative_gap(*pair)
+    """Yield the step, the stage and the relative gap of each sketch that both runs have."""
+    sketches = _read_sketches(job)
+    expected = _read_sketches(reference)
+    for key in sketches.keys() & expected.keys():
+        step, stage, _ = key
+        yield step, stage, relative_gap([sketches[key]], [expected[key]])
 
 
-def _sketches(job: ProbedJob) -> dict[tuple[int, str, str], Any]:
-    """By step, stage and, for the model's outputs, micro-batch."""
-    found = {(line["step"], "loss", ""): line["loss"] for line in job.metrics}
-    for step, note in job.notes.updates().items():
-        found |= {(step, x, ""): note[x] for x in ("weights", "state", "gradient", "move")}
-        found |= {(step, "outputs", batch): x for batch, x in note["outputs"].items()}
-    return found
+def _read_sketches(job: ProbedJob) -> dict[tuple[int, str, str], torch.Tensor]:
+    """Return the sketches by step, stage and, for the model's outputs, micro-batch."""
+    values = {(step, "loss", ""): loss for step, loss in job.by_step("loss").items()}
+    for step, record in job.log.updates().items():
+        for stage in ("weights", "state", "gradient", "move"):
+            values[step, stage, ""] = record[stage]
+        for batch, output in record["outputs"].items():
+            values[step, "outputs", batch] = output
+    return {key: torch.tensor(value, dtype=torch.float64) for key, value in values.items()}

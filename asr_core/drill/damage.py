@@ -1,4 +1,4 @@
-"""Seeded ways to damage a file. Each changes its bytes, and says in words what it has done."""
+"""Seeded ways to damage a file. Each changes it, and returns a description of what it did."""
 
 import json
 import os
@@ -9,34 +9,40 @@ from random import Random
 _WRONG_SHAPES: list[object] = [[], {}, None, 7, "text", [1, 2], {"step": "x"}]
 
 
-def cut_short(path: Path, draw: Random) -> str:
+def truncate(path: Path, rng: Random) -> str:
+    """Cut the file `path` to a length that `rng` draws."""
     size = path.stat().st_size
-    os.truncate(path, kept := draw.randrange(min(1, size - 1), size))
-    return f"{path.name} cut to {kept} of {size} bytes"
+    new_size = rng.randrange(min(1, size - 1), size)
+    os.truncate(path, new_size)
+    return f"{path.name} cut to {new_size} of {size} bytes"
 
 
-def empty(path: Path, draw: Random) -> str:
+def empty(path: Path, rng: Random) -> str:
+    """Empty the file `path`. `rng` is not used."""
     os.truncate(path, 0)
     return f"{path.name} emptied"
 
 
-def flip_bit(path: Path, draw: Random) -> str:
-    place = draw.randrange(path.stat().st_size)
+def flip_bit(path: Path, rng: Random) -> str:
+    """Flip one bit of the file `path`, which `rng` draws."""
+    offset = rng.randrange(path.stat().st_size)
     with path.open("r+b") as file:
-        (byte,) = os.pread(file.fileno(), 1, place)
-        os.pwrite(file.fileno(), bytes([byte ^ 1 << draw.randrange(8)]), place)
+        (byte,) = os.pread(file.fileno(), 1, offset)
+        os.pwrite(file.fileno(), bytes([byte ^ (1 << rng.randrange(8))]), offset)
     return f"a bit flipped in {path.name}"
 
 
-def delete(path: Path, draw: Random) -> str:
+def delete(path: Path, rng: Random) -> str:
+    """Delete the file `path`. `rng` is not used."""
     path.unlink()
     return f"{path.name} deleted"
 
 
-def wrong_shape(path: Path, draw: Random) -> str:
-    """Valid JSON, but not what its reader expects."""
+def replace_json(path: Path, rng: Random) -> str:
+    """Replace the file `path` with valid JSON of the wrong shape, which `rng` draws."""
     before = path.read_bytes().strip()
-    text = draw.choice([x for x in map(json.dumps, _WRONG_SHAPES) if x.encode() != before])
+    texts = [json.dumps(value) for value in _WRONG_SHAPES]
+    text = rng.choice([each for each in texts if each.encode() != before])
     path.write_text(f"{text}\n")
     return f"{path.name} replaced by {text}"
 
@@ -44,12 +50,15 @@ def wrong_shape(path: Path, draw: Random) -> str:
 Damage = Callable[[Path, Random], str]
 
 
-def ways_for(path: Path) -> list[Damage]:
-    """Those that would change this file."""
-    ways: list[Damage] = [cut_short, empty, flip_bit] if path.stat().st_size else []
-    return [*ways, delete, *([wrong_shape] if path.suffix in (".json", ".jsonl") else [])]
+def applicable_methods(path: Path) -> list[Damage]:
+    """Return the kinds of damage that would change the file `path`."""
+    methods: list[Damage] = [truncate, empty, flip_bit] if path.stat().st_size else []
+    methods.append(delete)
+    if path.suffix in (".json", ".jsonl"):
+        methods.append(replace_json)
+    return methods
 
 
-def damage(path: Path, draw: Random) -> str:
-    """In a way that is drawn too."""
-    return draw.choice(ways_for(path))(path, draw)
+def damage(path: Path, rng: Random) -> str:
+    """Damage the file `path` in a way that `rng` draws."""
+    return rng.choice(applicable_methods(path))(path, rng)

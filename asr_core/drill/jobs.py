@@ -153,6 +153,10 @@ class Job:
         """Return the metric `key` of each update."""
         return [line[key] for line in self.metrics]
 
+    def by_step(self, key: str) -> dict[int, Any]:
+        """Return the metric `key` of each update, by its step."""
+        return {line["step"]: line[key] for line in self.metrics}
+
     def events(self, name: str | None = None) -> list[dict[str, Any]]:
         """Return the run's events, or only those called `name`."""
         records = read_records(self.exp_dir / EVENTS)

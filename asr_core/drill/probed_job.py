@@ -8,34 +8,38 @@ import torch
 from torch import Tensor
 
 from asr_core.drill.jobs import Job
-from asr_core.drill.notes import Notes
-from asr_core.drill.orders import Orders
+from asr_core.drill.options import ProbeOptions
+from asr_core.drill.probe_log import ProbeLog
 
 _CRASH = "Fatal Python error: "
 _ENDINGS = "Refused: ", "Failed: ", "Stopped: ", _CRASH
 
 
 class ProbedJob(Job):
-    """`orders` are those of its next start."""
+    """A job under the probes. Its `options` apply to the next start, and `log` has the records."""
 
-    def __init__(self, script: Path, exp_dir: Path, overrides: list[str], **orders: Any) -> None:
+    def __init__(self, script: Path, exp_dir: Path, overrides: list[str], **options: Any) -> None:
         super().__init__(script, exp_dir, overrides)
-        self.orders, self.notes = Orders(str(exp_dir), os.getpid(), **orders), Notes(exp_dir)
+        self.options = ProbeOptions(str(exp_dir), os.getpid(), **options)
+        self.log = ProbeLog(exp_dir)
 
     def arguments(self, *overrides: str) -> list[str]:
-        probed = ["-m", "asr_core.drill.probed", self.orders.to_json()]
+        probed = ["-m", "asr_core.drill.probed", self.options.to_json()]
         return [*probed, str(self.script), *self.overrides, *overrides]
 
     def gradients(self) -> dict[int, list[Tensor]]:
-        """Of each update, whatever the optimizer."""
-        notes = self.notes.updates().items()
-        return {step: [torch.tensor(x["gradient"], dtype=torch.float64)] for step, x in notes}
+        """Return a sketch of each update's reduced gradient, by step, for any optimizer."""
+        return {
+            step: [torch.tensor(record["gradient"], dtype=torch.float64)]
+            for step, record in self.log.updates().items()
+        }
 
     @property
-    def ending(self) -> str:
-        """How the last start has ended, in its own words."""
+    def last_message(self) -> str:
+        """The message with which the last start has ended, or else its last line of output."""
         lines = self.last_output.strip().splitlines() or ["It has printed nothing."]
         first = max((n for n, line in enumerate(lines) if line.startswith(_ENDINGS)), default=-1)
-        if lines[first].startswith(_CRASH):  # the innermost frames follow
-            return "\n".join([lines[first], *[x for x in lines[first:] if 'File "' in x][:3]])
+        if lines[first].startswith(_CRASH):  # The innermost frames come first.
+            frames = [line for line in lines[first:] if 'File "' in line]
+            return "\n".join([lines[first], *frames[:3]])
         return "\n".join(lines[first:])

@@ -33,7 +33,8 @@ def test_the_gradients_set_the_level_though_weights_and_losses_are_the_same(pair
 
 
 def test_a_lost_utterance_is_a_deviation_only_if_it_has_been_reported(pair):
-    job, lines = pair[0], pair[0].metrics
+    job = pair[0]
+    lines = pair[0].metrics
     lost = lines[2]["utterances"].pop()
     write_metrics(job, lines)
     assert compare(*pair).level is Level.DIFFERENT

@@ -10,16 +10,16 @@ from asr_core.drill import damage
 def test_each_way_changes_the_file_and_does_the_same_for_the_same_seed(tmp_path, content):
     path = tmp_path / "state.json"
 
-    def after(way, seed):
+    def after(method, seed):
         path.write_bytes(content)
-        assert path.name in way(path, Random(seed))
+        assert path.name in method(path, Random(seed))
         return path.read_bytes() if path.exists() else None
 
     path.write_bytes(content)
-    for way in [*damage.ways_for(path), damage.damage]:
+    for method in [*damage.applicable_methods(path), damage.damage]:
         for seed in range(20):
-            assert content != after(way, seed) == after(way, seed)
-    json.loads(after(damage.wrong_shape, 0))
+            assert content != after(method, seed) == after(method, seed)
+    json.loads(after(damage.replace_json, 0))
 
 
 def test_a_flip_changes_one_bit(tmp_path):

@@ -12,9 +12,10 @@ from tests.drill.copies import copy_with
 from tests.support import ENVIRONMENT, RECIPE, ROOT, STREAMING, TRANSDUCER, Run, asr, wait_until
 from tests.warm import Warm
 
-# Wide enough for a cap on memory to be felt, and otherwise as small as can be.
-SMALL = {"model__layers": 1, "model__decoder_layers": 0, "model__subsampling_channels": 32}
-SMALL |= {"train__batch_seconds": 12, "data__speeds": "[1.0]"}
+SMALL = {"model__layers": 1, "model__decoder_layers": 0, "data__speeds": "[1.0]"}
+SMALL |= {"train__batch_seconds": 4}
+# Only a model this wide, with batches this large, runs out of memory under the drill's caps.
+WIDE = {"model__subsampling_channels": 32, "train__batch_seconds": 12}
 
 
 class Drilled:
@@ -22,7 +23,8 @@ class Drilled:
 
     def __init__(self, folder, corpus, *edits, trials=None, as_on_a_gpu=False, **overrides):
         script = copy_with(folder / "mine", *edits) if edits else RECIPE / "train.py"
-        self.tmp, self._log = folder / "tmp", folder / "drill.txt"
+        self.tmp = folder / "tmp"
+        self._log = folder / "drill.txt"
         self.tmp.mkdir()
         env = os.environ | ENVIRONMENT | {"TMPDIR": str(self.tmp)}
         env |= {} if trials is None else {"TRIALS": json.dumps(trials)}
@@ -33,7 +35,8 @@ class Drilled:
         Run.started.append(self.process)
 
     def finish(self, expect):
-        code, self.output = self.process.wait(timeout=400), self._log.read_text()
+        code = self.process.wait(timeout=400)
+        self.output = self._log.read_text()
         assert code == expect and "Traceback" not in self.output, self.output
         rows = [re.split(r" *\| *", x)[1:-1] for x in self.output.splitlines() if x[:1] == "|"]
         self.table = {name: (verdict, level) for name, verdict, level, _ in rows[2:]}
@@ -59,7 +62,7 @@ def users_run(tmp_path):
 
 
 def test_a_sound_recipe_holds_and_the_users_exp_dir_is_untouched(tmp_path, corpus, users_run):
-    drill = Drilled(tmp_path, corpus, data__prepared_dir="${exp_dir}/prepared").finish(0)
+    drill = Drilled(tmp_path, corpus, data__prepared_dir="${exp_dir}/prepared", **WIDE).finish(0)
     levels = ["bit-identical"] * 6 + ["same objective"] * 2
     assert list(drill.table.values()) == [("held", level) for level in levels]
     assert "Trial 7 of 8: out of memory" in drill.output and not drill.causes
@@ -70,7 +73,7 @@ def test_a_sound_recipe_holds_and_the_users_exp_dir_is_untouched(tmp_path, corpu
 @pytest.mark.long
 @pytest.mark.parametrize("more", [{}, STREAMING | {"optim": "muon"}])
 def test_a_transducer_with_two_views_holds(tmp_path, corpus, more):
-    drill = Drilled(tmp_path, corpus, **TRANSDUCER | more).finish(0)
+    drill = Drilled(tmp_path, corpus, **WIDE | TRANSDUCER | more).finish(0)
     levels = ["bit-identical"] * 6 + ["same objective"] * 2
     assert list(drill.table.values()) == [("held", level) for level in levels]
 
@@ -83,7 +86,8 @@ def test_a_graph_that_is_recorded_anew_is_not_taken_for_state(tmp_path, corpus):
 def test_an_unseeded_augmentation_is_named_and_ends_the_drill(tmp_path, corpus):
     drill = Drilled(tmp_path, corpus, "unseeded").finish(1)
     assert [verdict for verdict, _ in drill.table.values()] == ["FAILED"] + ["not tried"] * 7
-    (cause,), (scratch,) = drill.causes, drill.scratch_folders
+    (cause,) = drill.causes
+    (scratch,) = drill.scratch_folders
     assert cause.startswith("The augmentation draws unseeded random numbers: at step 1")
     assert f"The logs are in {scratch}." in drill.output and (scratch / "clean.txt").exists()
     assert not list(scratch.glob("*/checkpoints"))
@@ -94,12 +98,13 @@ def test_an_unseeded_augmentation_is_named_and_ends_the_drill(tmp_path, corpus):
     [
         ("batch_norm", "out of memory", "`whiten` (BatchNorm1d) is a BatchNorm"),
         ("stateful", "damaged checkpoint", "The loss keeps state"),
-        ("divided", "out of memory", "The loss is divided by the batch size"),
+        ("divided", "other ranks and workers", "The loss is divided by the batch size"),
         ("own_generator", "damaged checkpoint", "The augmentation keeps state"),
     ],
 )
 def test_a_faulty_copy_fails_with_its_own_cause_alone(tmp_path, corpus, edit, trial, expected):
-    drill = Drilled(tmp_path, corpus, edit, trials=[trial]).finish(1)
+    sizes = WIDE if trial == "out of memory" else {}
+    drill = Drilled(tmp_path, corpus, edit, trials=[trial], **sizes).finish(1)
     assert drill.table["two clean runs"] == ("held", "bit-identical")
     assert drill.table[trial] == ("FAILED", "same utterances")
     assert [cause[: len(expected)] for cause in drill.causes] == [expected]
