@@ -161,16 +161,10 @@ def main() -> None:
         goals["of k2's time"] = slower / results["k2"]["seconds"], MAX_TIME_RATIO
     elif args.device == "cpu":
         print(f"k2 is left out, since {args.k2_python} does not exist.")
-    rows = (
-        [
-            name,
-            x["torch"],
-            f"{1000 * x['seconds']:.1f}",
-            f"{x['memory_mb']:.0f}",
-            f"{x['loss']:.1f}",
-        ]
-        for name, x in results.items()
-    )
+    rows = []
+    for name, x in results.items():
+        cost = [f"{1000 * x['seconds']:.1f}", f"{x['memory_mb']:.0f}"]
+        rows.append([name, x["torch"], *cost, f"{x['loss']:.1f}"])
     print(format_table(["loss", "torch", "ms", "MB", "value"], rows))
     print("; ".join(f"{x:.2f} {goal} (at most {limit:g})" for goal, (x, limit) in goals.items()))
     if args.json:

@@ -21,6 +21,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "recipes" / "lib
 from asr_core.checkpoint import format as layout
 from asr_core.checkpoint import writer
 from asr_core.data.load.reader import Reader
+from asr_core.drill.patching import before as patch
 from asr_core.launcher import launch
 from asr_core.optim import Madam
 from asr_core.trainer import Trainer
@@ -28,7 +29,7 @@ from asr_core.trainer import Trainer
 import train as recipe
 
 FAULTS = json.loads(os.environ["FAULTS"])
-ERRORS = {
+ACTIONS = {
     "oom": lambda: torch.empty(1 << 60, dtype=torch.uint8),  # the allocator's own error
     "memory_error": lambda: bytearray(1 << 60),
     "cuda_oom": lambda: _raise(torch.OutOfMemoryError("CUDA out of memory.")),
@@ -44,12 +45,17 @@ ERRORS = {
 }
 PLACES = ("probe", "validation", "forward", "loss", "backward", "loading", "optimizer", "save")
 PLACES += ("snapshot", "loop")
-CALLERS = {"nan": ("backward", "loss", "optimizer"), "big": ("backward", "replay")}
-CALLERS |= {"overflow": ("loss",)}
-CALLERS |= {"freeze": ("forward",), "average": ("forward",)}  # actions that a place does itself
+# These actions are carried out by the code of the places that are listed for them.
+LOCAL_ACTIONS = {
+    "nan": ("backward", "loss", "optimizer"),
+    "big": ("backward", "replay"),
+    "overflow": ("loss",),
+    "freeze": ("forward",),
+    "average": ("forward",),
+}
 LIMITS = {"rank", "step", "utterance", "above", "times", "once"}
 for each in FAULTS:
-    if each["at"] not in CALLERS.get(each["do"], PLACES if each["do"] in ERRORS else ()):
+    if each["at"] not in LOCAL_ACTIONS.get(each["do"], PLACES if each["do"] in ACTIONS else ()):
         sys.exit(f"No such fault: {each}")
     if each.keys() - {"at", "do", *LIMITS}:
         sys.exit(f"No such limit: {each}")
@@ -67,8 +73,8 @@ def _outlast_the_work():
     current["woke"] = time.monotonic()
 
 
-def strike(at, ids=()):
-    """Carry out the faults that are due; return the actions that are the caller's to do."""
+def inject(at, ids=()):
+    """Carry out the faults that are due; return their actions, for those that are local."""
     due = []
     for fault in FAULTS:
         rank = int(os.environ.get("RANK", 0))
@@ -86,49 +92,42 @@ def strike(at, ids=()):
             if "once" in fault:
                 Path(fault["once"]).touch()
             due.append(fault["do"])
-            ERRORS.get(fault["do"], int)()
+            if fault["do"] in ACTIONS:
+                ACTIONS[fault["do"]]()
     return due
-
-
-def patch(owner, name, before):
-    original = getattr(owner, name)
-
-    def patched(*args, **kwargs):
-        before(*args)
-        return original(*args, **kwargs)
-
-    setattr(owner, name, patched)
 
 
 def compute_loss(cfg, model, batch, unpatched=recipe.compute_loss, **options):
     original = partial(unpatched, **options)
     if batch.is_probe:
-        strike("probe", batch.ids)
+        inject("probe", batch.ids)
         return original(cfg, model, batch)
     current["step"] = batch.step
     if not model.training:
-        strike("validation", batch.ids)
+        inject("validation", batch.ids)
         return original(cfg, model, batch)
 
     def in_backward(gradient):
-        due = strike("backward", batch.ids)
-        return gradient * float("nan") if "nan" in due else gradient * (1e3 if "big" in due else 1)
+        due = inject("backward", batch.ids)
+        if "nan" in due:
+            return gradient * float("nan")
+        return gradient * (1e3 if "big" in due else 1)
 
     def watch(module, inputs, output):
         if output.requires_grad:
             output.register_hook(in_backward)
 
-    due = strike("forward", batch.ids)
+    due = inject("forward", batch.ids)
     model.blocks[0].requires_grad_("freeze" not in due)
     # On the first block's output, so the later blocks have added their gradients by then.
     with model.blocks[0].register_forward_hook(watch):
         loss = original(cfg, model, batch)
-    at_loss = strike("loss", batch.ids)
+    at_loss = inject("loss", batch.ids)
     if "nan" in at_loss:
         loss.total = loss.total * float("nan")
     if "overflow" in at_loss:
         loss.total.register_hook(lambda gradient: gradient * 1e9)
-    if "forward" in vars(model) and "big" in strike("replay"):
+    if "forward" in vars(model) and "big" in inject("replay"):
         loss.total = 2 * loss.total
     if "average" in due:  # a recipe's mistake: a mean where a sum belongs
         loss.total = loss.total / len(batch.ids)
@@ -137,16 +136,25 @@ def compute_loss(cfg, model, batch, unpatched=recipe.compute_loss, **options):
 
 def in_madam(optimizer, stack, *rest):
     param = optimizer.param_groups[0]["params"][5]  # by its turn the step is half made
-    if any(each is param for each in stack.params) and "nan" in strike("optimizer"):
+    if any(each is param for each in stack.params) and "nan" in inject("optimizer"):
         param.fill_(float("nan"))
 
 
+def in_reader(reader, _, item):
+    inject("loading", [reader.manifest.id(item.row)])
+
+
+def in_save(_, path):
+    if path.name == layout.OPTIMIZER:
+        inject("save")
+
+
 recipe.compute_loss = compute_loss
-patch(Reader, "_features", lambda self, _, item: strike("loading", [self.manifest.id(item.row)]))
+patch(Reader, "_features", in_reader)
 patch(Madam, "_update", in_madam)
-patch(layout, "save_file", lambda _, path: path.name == layout.OPTIMIZER and strike("save"))
-patch(writer, "_snapshot", lambda _: strike("snapshot"))
-Trainer.checkpoint_due = property(lambda self: strike("loop") or self._checkpoint_due)
+patch(layout, "save_file", in_save)
+patch(writer, "_snapshot", lambda _: inject("snapshot"))
+Trainer.checkpoint_due = property(lambda self: inject("loop") or self._checkpoint_due)
 
 if __name__ == "__main__":
     launch(recipe.train, recipe.Config)

@@ -13,16 +13,16 @@ import traceback
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
 
-os.environ["OMP_NUM_THREADS"] = "1"  # before torch is imported: a fork takes no thread along
+os.environ["OMP_NUM_THREADS"] = "1"  # Set before torch is imported, since a fork copies no threads.
 
 from tqdm import tqdm
 
 from asr_core.storage import files
 from asr_core.system import processes
-from tests.campaign import table
-from tests.campaign.deck import KINDS, Series, deal
+from tests.campaign import report
 from tests.campaign.job import warm_up, write_corpus
-from tests.campaign.series import play
+from tests.campaign.plan import KINDS, Series, plan_series
+from tests.campaign.series import run_series
 from tools.campaign.job import can_mount
 
 
@@ -36,26 +36,26 @@ def _parse() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def _enter_lane(parent: int) -> None:
+def _set_up_lane(parent: int) -> None:
     processes.die_with_parent(parent)
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that its disk is unmounted
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # This unmounts the lane's disk.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
-def _result_of(series: Series, root: Path) -> Path:
+def _result_path(series: Series, root: Path) -> Path:
     return root / "results" / f"{series.number:04d}.json"
 
 
-def _play(series: Series, root: Path, mounts: bool) -> None:
+def _run_and_record(series: Series, root: Path, mounts: bool) -> None:
     try:
-        files.write_json(_result_of(series, root), play(series, root, mounts=mounts))
+        files.write_json(_result_path(series, root), run_series(series, root, mounts=mounts))
     except SystemExit:
         os._exit(1)
 
 
 def _stop(*_: object) -> None:
     for lane in multiprocessing.active_children():
-        while lane.is_alive():  # a signal is lost if it lands in a finaliser
+        while lane.is_alive():  # A signal is lost if it lands in a finaliser.
             lane.terminate()
             lane.join(5)
     print("Stopped. The same command goes on.", file=sys.stderr)
@@ -63,10 +63,13 @@ def _stop(*_: object) -> None:
 
 
 def main() -> None:
+    """Run the series that have no result yet, print the report, and exit with 1 on any finding."""
     arguments = _parse()
-    root, kinds = arguments.dir.absolute(), arguments.kinds or list(KINDS)
+    root = arguments.dir.absolute()
+    kinds = arguments.kinds or list(KINDS)
     (root / "results").mkdir(parents=True, exist_ok=True)
-    if (mounts := "full disk" in kinds) and not can_mount(root):
+    mounts = "full disk" in kinds
+    if mounts and not can_mount(root):
         sys.exit("Cannot mount a disk to fill. See --help, or name the other --kinds.")
     wanted = {"faults": arguments.faults, "seed": arguments.seed, "kinds": kinds}
     if files.read_json_or(root / "campaign.json", wanted) != wanted:
@@ -75,21 +78,23 @@ def main() -> None:
     if not (root / "corpus").exists():
         write_corpus(root / "corpus")
     warm_up()
-    dealt = deal(arguments.faults, arguments.seed, kinds)
-    left = [series for series in dealt if not _result_of(series, root).exists()]
-    fork, tqdm.monitor_interval = multiprocessing.get_context("fork"), 0
-    with ProcessPoolExecutor(arguments.lanes, fork, _enter_lane, (os.getpid(),)) as lanes:
-        playing = [lanes.submit(_play, series, root, mounts) for series in left]
+    planned = plan_series(arguments.faults, arguments.seed, kinds)
+    remaining = [series for series in planned if not _result_path(series, root).exists()]
+    fork = multiprocessing.get_context("fork")
+    tqdm.monitor_interval = 0
+    with ProcessPoolExecutor(arguments.lanes, fork, _set_up_lane, (os.getpid(),)) as lanes:
+        futures = [lanes.submit(_run_and_record, series, root, mounts) for series in remaining]
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, _stop)
-        done = len(dealt) - len(left)
-        for each in tqdm(as_completed(playing), total=len(dealt), initial=done, unit="series"):
-            if error := each.exception():  # of the campaign itself
+        done = len(planned) - len(remaining)
+        for each in tqdm(as_completed(futures), total=len(planned), initial=done, unit="series"):
+            error = each.exception()
+            if error:  # This is a bug in the campaign itself.
                 traceback.print_exception(error)
                 _stop()
-    results = [files.read_json(_result_of(series, root)) for series in dealt]
-    print(table.describe(results))
-    sys.exit(1 if table.findings(results) else 0)
+    results = [files.read_json(_result_path(series, root)) for series in planned]
+    print(report.format_report(results))
+    sys.exit(1 if report.list_findings(results) else 0)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ import runpy
 import shutil
 import signal
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -20,15 +21,18 @@ import psutil
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 
 from asr_core.drill.jobs import Job
+from asr_core.drill.patching import around
 from asr_core.launcher.quoting import with_quotes
 from asr_core.storage import files
 from asr_core.system import processes
 from asr_core.system.resources import CONF, RECIPES
 from benchmarks.synthetic import write_part
-from tests.campaign.deck import Setup
-from tests.campaign.trap import COMPOSING, Trap
+from tests.campaign.breakpoints import COMPOSING, Breakpoints
+from tests.campaign.plan import Setup
 
-STEPS, TIMEOUT_SECONDS, RETRY_SECONDS = 30, 6, 3
+STEPS = 30
+TIMEOUT_SECONDS = 6
+RETRY_SECONDS = 3
 _SPARE_BYTES = 1 << 30
 _SETTINGS = f"""+exp=tiny device=cpu model.dim=16 model.heads=2 model.hidden_dim=32 model.layers=1
 model.kernel_size=5 model.subsampling_channels=16 model.decoder_layers=1 train.batch_seconds=8
@@ -43,7 +47,7 @@ _BY_RECIPE = {
 
 
 def write_corpus(folder: Path) -> None:
-    """In LibriSpeech's layout, and with a table of its training part."""
+    """Write a corpus in LibriSpeech's layout to `folder`, with a table of its training part."""
     with files.whole_folder(folder) as partial:
         write_part(partial / "train", np.linspace(1, 2.5, 40))
         write_part(partial / "dev", np.linspace(1, 2.5, 8))
@@ -53,23 +57,22 @@ def write_corpus(folder: Path) -> None:
 
 
 def warm_up() -> None:
-    """Do once what would take each start seconds. Jobs are forked from this process."""
-    ours = [f"asr_core.{x}" for x in ("corpora", "launcher.main", "losses", "trainer")]
-    for name in [*ours, "multiprocessing.sharedctypes", "scipy.signal", "torch._dynamo"]:
+    """Do the imports and fill the caches, so that the jobs forked from here start quickly."""
+    modules = [f"asr_core.{x}" for x in ("corpora", "launcher.main", "losses", "trainer")]
+    for name in [*modules, "multiprocessing.sharedctypes", "scipy.signal", "torch._dynamo"]:
         importlib.import_module(name)
     inspect.stack()
     with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
         hydra.compose(overrides=["+a.b=[c,1]", "+d=/e/f-1", "+g=${h.i:j}"])
     for override in [*_SETTINGS.split(), *" ".join(_BY_RECIPE.values()).split()]:
-        with_quotes(override)  # the parser learns as it goes
+        with_quotes(override)  # This fills the parser's cache.
     gc.freeze()
 
 
 def _compose_once(folder: Path) -> None:
-    """Composing the same config again would be half of each start's work."""
-    compose = ConfigLoaderImpl.load_configuration
+    """Cache the composed config in `folder`, since composing is half of a start's work."""
 
-    def kept(loader: ConfigLoaderImpl, **request: Any) -> Any:
+    def load_cached(compose: Callable[..., Any], loader: ConfigLoaderImpl, **request: Any) -> Any:
         path = folder / request["run_mode"].name
         if not path.exists():
             folder.mkdir(exist_ok=True)
@@ -77,13 +80,16 @@ def _compose_once(folder: Path) -> None:
             path.with_suffix(".new").rename(path)
         return pickle.loads(path.read_bytes())
 
-    ConfigLoaderImpl.load_configuration = kept  # type: ignore[assignment, method-assign]
+    around(ConfigLoaderImpl, "load_configuration", load_cached)
 
 
 class _Forked:
+    """A forked process with the interface of `jobs.Process`."""
+
     def __init__(self, process: multiprocessing.process.BaseProcess) -> None:
         process.start()
-        self._process, self.pid = process, process.pid or 0
+        self._process = process
+        self.pid = process.pid or 0
 
     def poll(self) -> int | None:
         return self._process.exitcode
@@ -94,35 +100,50 @@ class _Forked:
 
 
 class CampaignJob(Job):
-    """What it stores is in `disk`. Ranks and workers come from the environment, as under SLURM."""
+    """A job that is forked from the campaign's process.
+
+    Its numbers of ranks and workers come from the environment, as under SLURM, so that they can
+    change while the command stays the same.
+
+    Args:
+        setup: The recipe and its settings.
+        folder: The job's working folder, for its output and its own links to the corpus.
+        disk: The folder for all that the job stores, which may be a small tmpfs.
+        corpus: The corpus to link to.
+    """
 
     def __init__(self, setup: Setup, folder: Path, disk: Path, corpus: Path) -> None:
-        self.setup, self.folder, self.disk = setup, folder, disk
-        self.corpus, self.prepared = folder / "corpus", disk / "prepared"
+        self.setup = setup
+        self.folder = folder
+        self.disk = disk
+        self.corpus = folder / "corpus"
+        self.prepared = disk / "prepared"
         if not self.corpus.exists():
             shutil.copytree(corpus, self.corpus, copy_function=os.link)
         overrides = [*_SETTINGS.split(), *_BY_RECIPE[setup.recipe].split()]
         overrides += [f"data.corpus_dir={self.corpus}", f"data.prepared_dir={self.prepared}"]
         overrides += [f"train.accelerate={setup.accelerate}"]
-        overrides += [] if setup.is_exact else ["model.dropout=0"]
+        if not setup.is_exact:
+            overrides.append("model.dropout=0")
         script = RECIPES / setup.recipe / "train.py"
         super().__init__(script, disk / "exp", overrides, folder / "output.txt")
-        self.ranks, self.workers = setup.ranks, 1
-        self.trap: Trap | None = None
+        self.ranks = setup.ranks
+        self.workers = 1
+        self.breakpoints: Breakpoints | None = None
         self.updates: dict[int, dict[str, Any]] = {}  # by step, as each was last made
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
-        """As the job has reported them, whatever has been done to its records."""
+        """The updates as the job has reported them, whatever was done to its records since."""
         return [self.updates[step] for step in sorted(self.updates)] or super().metrics
 
     def spawn(self, arguments: list[str]) -> _Forked:
         self.output.touch()
         context = multiprocessing.get_context("fork")
-        return _Forked(context.Process(target=self._become, args=(arguments, os.getpid())))
+        return _Forked(context.Process(target=self._run_in_child, args=(arguments, os.getpid())))
 
-    def _become(self, arguments: list[str], supervisor: int) -> None:
-        """As `python *arguments` would be, but that its ranks are forked too."""
+    def _run_in_child(self, arguments: list[str], supervisor: int) -> None:
+        """Do what `python *arguments` would, except that the ranks are forked too."""
         os.setsid()
         processes.die_with_parent(supervisor)
         for number in processes.STOP_SIGNALS:
@@ -132,14 +153,15 @@ class CampaignJob(Job):
                 os.dup2(file.fileno(), descriptor)
         os.chdir(self.folder)
         os.environ.update(RANKS=str(self.ranks), WORKERS=str(self.workers), TMPDIR=str(self.folder))
-        if not self.setup.is_exact:  # so that the allocators are set up as under any cap
+        if not self.setup.is_exact:  # A generous cap sets the allocators up as any cap would.
             cap = psutil.Process().memory_info().data + _SPARE_BYTES
             resource.setrlimit(resource.RLIMIT_DATA, (cap, resource.RLIM_INFINITY))
         fork: Any = multiprocessing.get_context("fork")
         vars(multiprocessing)["get_context"] = lambda _: fork
-        if self.trap:
-            self.trap.set()
-        if not (self.trap and self.trap.watches(COMPOSING)):
+        if self.breakpoints:
+            self.breakpoints.install()
+        if not (self.breakpoints and self.breakpoints.watches(COMPOSING)):
             _compose_once(self.folder / "composed")
-        sys.argv, sys.path[0] = arguments, str(self.script.parent)
+        sys.argv = arguments
+        sys.path[0] = str(self.script.parent)
         runpy.run_path(arguments[0], run_name="__main__")

@@ -12,55 +12,70 @@ from typing import Any
 from asr_core.drill.comparison import Level, Tolerance, compare
 from asr_core.records.journal import METRICS, read_records
 from asr_core.storage import files
-from tests.campaign import trap
-from tests.campaign.deck import Fault, Series, Setup
-from tests.campaign.faults import strike, whole_checkpoints
+from tests.campaign import breakpoints
+from tests.campaign.attempt import Attempt
+from tests.campaign.faults import inject, intact_checkpoints
 from tests.campaign.job import CampaignJob
-from tests.campaign.slot import Slot
+from tests.campaign.plan import Fault, Series, Setup
 from tools.campaign.job import small_disk
 
-_MOST_TRIES = 6
+_MAX_TRIES = 6
 # Over a whole run, rounding now and then puts one of a small model's ReLUs on the other side of 0.
 _TOLERANCE = Tolerance(loss=1e-4, gradient=1e-2)
-_BEFORE_THE_WORKERS = (trap.COMPOSING, trap.CLAIMING, trap.ASSEMBLING, trap.FINDING)
+_BEFORE_WORKERS = (
+    breakpoints.COMPOSING,
+    breakpoints.CLAIMING,
+    breakpoints.ASSEMBLING,
+    breakpoints.FINDING,
+)
 
 
 def clean_run(setup: Setup, root: Path) -> tuple[CampaignJob, dict[str, float]]:
-    """That of a setup, made once, and how many calls each of the phases' functions makes."""
+    """Return the clean run of `setup` below `root`, and the number of calls in each target.
+
+    It is made once, by whichever lane needs it first.
+    """
     folder = root / "clean" / str(setup)
     folder.parent.mkdir(exist_ok=True)
     with files.lock_beside(folder):
         if not (folder / "calls.json").exists():
             shutil.rmtree(folder, ignore_errors=True)
-            job, calls = CampaignJob(setup, folder, folder, root / "corpus"), dict[str, float]()
-            job.overrides.append("distributed.timeout_seconds=120")  # counting calls is slow
-            for updates in (2, 5):
-                slot = Slot(job, updates)
-                if findings := slot.run(measures=True):
-                    raise RuntimeError(f"Without any fault: {findings}. See {job.output}")
-                for target, counts in slot.calls.items():  # a first start or a resume makes more
+            job = CampaignJob(setup, folder, folder, root / "corpus")
+            calls = dict[str, float]()
+            job.overrides.append("distributed.timeout_seconds=120")  # Counting calls is slow.
+            for updates in (2, 5):  # Some targets make more calls in a resume, and some fewer.
+                attempt = Attempt(job, updates)
+                _require_clean(job, attempt.run(measures=True))
+                for target, counts in attempt.calls.items():
                     calls[target] = max(calls.get(target, 0), statistics.median(counts))
-            shutil.rmtree(job.exp_dir)  # that one has been stopped and resumed
-            if findings := Slot(job, None).run():
-                raise RuntimeError(f"Without any fault: {findings}. See {job.output}")
+            shutil.rmtree(job.exp_dir)  # That run was stopped and resumed, so it is not clean.
+            _require_clean(job, Attempt(job, None).run())
             files.write_json(folder / "calls.json", calls)
-    return CampaignJob(setup, folder, folder, root / "corpus"), files.read_json(
-        folder / "calls.json"
-    )
+    job = CampaignJob(setup, folder, folder, root / "corpus")
+    return job, files.read_json(folder / "calls.json")
 
 
-def play(series: Series, root: Path, *, mounts: bool) -> dict[str, Any]:
-    """Each fault that has struck, and each run's verdict. A run that has not held is kept."""
-    waiting, result = list(series.faults), dict[str, list[Any]](faults=[], runs=[])
+def _require_clean(job: CampaignJob, findings: list[str]) -> None:
+    if findings:
+        raise RuntimeError(f"Without any fault: {findings}. See {job.output}")
+
+
+def run_series(series: Series, root: Path, *, mounts: bool) -> dict[str, Any]:
+    """Run a `series` below `root`, on a small tmpfs if `mounts`.
+
+    Return each fault that was injected and each run's verdict. A run with findings is kept.
+    """
+    waiting = list(series.faults)
+    result = dict[str, list[Any]](faults=[], runs=[])
     while waiting:
         folder = root / "runs" / f"{series.number:04d}-{len(result['runs'])}"
         shutil.rmtree(folder, ignore_errors=True)
         with ExitStack() as stack:
             stack.enter_context(small_disk(folder / "disk") if mounts else nullcontext())
             run = _Run(CampaignJob(series.setup, folder, folder / "disk", root / "corpus"), root)
-            run.take(waiting)
+            run.inject_faults(waiting)
             result["runs"].append(run.verdict())
-            result["faults"] += run.struck
+            result["faults"] += run.injected
             if run.findings:
                 shutil.copytree(folder / "disk", folder / "kept")
         if not run.findings:
@@ -69,110 +84,125 @@ def play(series: Series, root: Path, *, mounts: bool) -> dict[str, Any]:
 
 
 class _Run:
-    def __init__(self, job: CampaignJob, root: Path) -> None:
-        self.job, (self.clean, self._calls) = job, clean_run(job.setup, root)
-        self.struck: list[dict[str, Any]] = []
-        self.findings: list[str] = []
-        self._starts, self._has_finished = 0, False
+    """One run of a series, from its first start to its end."""
 
-    def take(self, waiting: list[Fault]) -> None:
-        """As many as strike before the run finishes, and one at least."""
+    def __init__(self, job: CampaignJob, root: Path) -> None:
+        self.job = job
+        self.clean, self._calls = clean_run(job.setup, root)
+        self.injected: list[dict[str, Any]] = []
+        self.findings: list[str] = []
+        self._starts = 0
+        self._has_finished = False
+
+    def inject_faults(self, waiting: list[Fault]) -> None:
+        """Take faults from `waiting` until the run finishes, and at least one. Then finish it."""
         tries = 0
         while waiting and not self._has_finished and not self.findings:
-            has_struck = self._try(waiting[0], tries)
-            tries = 0 if has_struck else tries + 1
-            if tries == _MOST_TRIES or (self._has_finished and not self.struck):
+            was_injected = self._try_fault(waiting[0], tries)
+            tries = 0 if was_injected else tries + 1
+            if tries == _MAX_TRIES or (self._has_finished and not self.injected):
                 self.findings.append(f"{waiting[0]} never strikes")
-            if has_struck or self.findings:
+            if was_injected or self.findings:
                 waiting.pop(0)
         if not self._has_finished and not self.findings:
-            self._start(Slot(self.job, None))
+            self._start(Attempt(self.job, None))
 
     def verdict(self) -> dict[str, Any]:
-        job, clean = self.job, self.clean
+        """Compare the finished run with the clean one, and return its entry for the results."""
+        job = self.job
+        clean = self.clean
         verdict = {"name": job.folder.name, "starts": self._starts, "findings": self.findings}
         if self.findings:
             return verdict
-        same_pieces = all(
-            job.column(k) == clean.column(k) for k in ("micro_batches", "accelerated")
-        )
-        promised = Level.SAME_OBJECTIVE
-        if job.setup.is_exact:  # unless deaths in one place have changed the pieces, and so dropout
-            promised = Level.BIT_IDENTICAL if same_pieces else Level.SAME_UTTERANCES
+        if not job.setup.is_exact:
+            promised = Level.SAME_OBJECTIVE
+        elif all(job.column(key) == clean.column(key) for key in ("micro_batches", "accelerated")):
+            promised = Level.BIT_IDENTICAL
+        else:  # Repeated deaths in one place have changed the micro-batches, and so the dropout.
+            promised = Level.SAME_UTTERANCES
         comparison = compare(job, clean, _TOLERANCE)
         if not comparison.level.reaches(promised):
             self.findings.append(
                 f"{comparison.level.value} ({comparison.gaps}), not {promised.value}"
             )
-        if all(each["kind"] != "damage the records" for each in self.struck):
+        if all(each["kind"] != "damage the records" for each in self.injected):
             self._check_records(promised)
         gaps = {"loss_gap": comparison.loss_gap, "gradient_gap": comparison.gradient_gap}
         return verdict | {"promised": promised.value, "level": comparison.level.value, **gaps}
 
     def _check_records(self, promised: Level) -> None:
-        job, clean = self.job, self.clean
+        job = self.job
+        clean = self.clean
         if list(read_records(job.exp_dir / METRICS)) != job.metrics:
             self.findings.append(f"{METRICS} is not what the run has done")
         keys = ("step", "loss", "wer") if promised is Level.BIT_IDENTICAL else ("step",)
-        ours, theirs = (
-            [[x[k] for k in keys] for x in y.events("validation")] for y in (job, clean)
-        )
-        if ours != theirs:
-            self.findings.append(f"its validations are {ours}, not {theirs}")
+        actual = [[event[key] for key in keys] for event in job.events("validation")]
+        expected = [[event[key] for key in keys] for event in clean.events("validation")]
+        if actual != expected:
+            self.findings.append(f"its validations are {actual}, not {expected}")
 
-    def _try(self, fault: Fault, tries: int) -> bool:
-        job, draw = self.job, Random(fault.seed + tries)
-        if len(whole_checkpoints(job)) < _checkpoints_needed(fault):
-            self._start(Slot(job, 5))
+    def _try_fault(self, fault: Fault, tries: int) -> bool:
+        """Start the job once. Return whether the fault could be injected."""
+        job = self.job
+        rng = Random(fault.seed + tries)
+        if len(intact_checkpoints(job)) < _checkpoints_needed(fault):
+            self._start(Attempt(job, 5))
             return False
         if "a worker" in fault.kind or "a rank" in fault.kind:
-            job.workers, job.ranks = job.workers or 1, max(job.ranks, job.setup.ranks)
-        if (
-            fault.phase == "preparing"
-            and fault.kind != "damage prepared data"
-            and draw.random() < 0.5
-        ):
-            shutil.rmtree(job.prepared, ignore_errors=True)  # or there is little to prepare
-        moment, slot = self._moment(fault, draw), Slot(job, 3)
+            job.workers = job.workers or 1
+            job.ranks = max(job.ranks, job.setup.ranks)
+        may_remove = fault.phase == "preparing" and fault.kind != "damage prepared data"
+        if may_remove and rng.random() < 0.5:  # Otherwise there is little to prepare.
+            shutil.rmtree(job.prepared, ignore_errors=True)
+        moment = self._draw_moment(fault, rng)
+        attempt = Attempt(job, 3)
         with job.output.open("a") as output:
             print(f"=== {fault} at {moment}", file=output)
-        self._start(slot, moment, partial(strike, fault.kind, job, draw=draw))
-        if not (slot.effect and slot.effect.what):
+        self._start(attempt, moment, partial(inject, fault.kind, job, rng=rng))
+        if not (attempt.effect and attempt.effect.what):
             return False
         details: dict[str, Any] = {
-            "what": slot.effect.what,
-            "exit": slot.code,
+            "what": attempt.effect.what,
+            "exit": attempt.code,
             "moment": asdict(moment),
         }
-        details["went_on"] = slot.code == 0 or (slot.has_sent_stop and slot.code == 75)
-        self.struck.append(asdict(fault) | details | {"findings": list(self.findings)})
+        details["went_on"] = attempt.code == 0 or (attempt.has_sent_stop and attempt.code == 75)
+        self.injected.append(asdict(fault) | details | {"findings": list(self.findings)})
         return True
 
-    def _moment(self, fault: Fault, draw: Random) -> trap.Moment:
+    def _draw_moment(self, fault: Fault, rng: Random) -> breakpoints.Moment:
         left_out: tuple[str, ...] = ()
         if "a worker" in fault.kind:
-            left_out = _BEFORE_THE_WORKERS
-        elif "a rank" in fault.kind:  # the first is no rank yet, and the second is a thread
-            left_out = (trap.COMPOSING, *([trap.WRITING] if fault.kind == "stall a rank" else []))
-        target = draw.choice([x for x in trap.TARGETS[fault.phase] if x not in left_out])
-        rank = 0 if target in trap.ON_RANK_0 else draw.randrange(self.job.ranks)
-        visit = draw.randint(1, {"training": 5, "saving": 2, "pruning": 2}.get(fault.phase, 1))
-        return trap.Moment(target, rank, visit, 1 + int(draw.random() * self._calls[target]))
+            left_out = _BEFORE_WORKERS
+        elif fault.kind == "stall a rank":  # There is no rank yet while composing; a thread writes.
+            left_out = (breakpoints.COMPOSING, breakpoints.WRITING)
+        elif "a rank" in fault.kind:
+            left_out = (breakpoints.COMPOSING,)
+        target = rng.choice([x for x in breakpoints.TARGETS[fault.phase] if x not in left_out])
+        rank = 0 if target in breakpoints.ON_RANK_0 else rng.randrange(self.job.ranks)
+        visit = rng.randint(1, {"training": 5, "saving": 2, "pruning": 2}.get(fault.phase, 1))
+        return breakpoints.Moment(target, rank, visit, 1 + int(rng.random() * self._calls[target]))
 
-    def _start(self, slot: Slot, *fault: Any) -> None:
+    def _start(self, attempt: Attempt, *fault: Any) -> None:
         self.job.folder.mkdir(parents=True, exist_ok=True)
         self._starts += 1
-        self.findings += slot.run(*fault)
-        self._has_finished = slot.code == 0
+        self.findings += attempt.run(*fault)
+        self._has_finished = attempt.code == 0
         expected = self.clean.column("utterances")
-        if odd := [x["step"] for x in slot.lines if x["utterances"] != expected[x["step"] - 1]]:
-            self.findings.append(f"steps {odd} have had other utterances")
+        wrong_steps = [
+            x["step"] for x in attempt.lines if x["utterances"] != expected[x["step"] - 1]
+        ]
+        if wrong_steps:
+            self.findings.append(f"steps {wrong_steps} have had other utterances")
 
 
 def _checkpoints_needed(fault: Fault) -> int:
-    """A run that has saved nothing may rightly begin on a set without the audio that is away."""
+    """Return how many checkpoints the run must have before `fault` makes sense.
+
+    For example, a run that has saved nothing may rightly begin without audio that is missing.
+    """
     if fault.kind == "damage a checkpoint" or fault.phase == "pruning":
         return 2
     is_early = fault.phase in ("start-up", "preparing")
-    needs_a_past = fault.kind == "audio vanishes" or fault.kind.startswith("damage")
-    return int(fault.phase == "resuming" or (is_early and needs_a_past))
+    needs_history = fault.kind == "audio vanishes" or fault.kind.startswith("damage")
+    return 1 if fault.phase == "resuming" or (is_early and needs_history) else 0

@@ -2,20 +2,23 @@
 
 import os
 from collections import Counter
+from itertools import chain
 
 import pytest
 
 from asr_core.storage import files
-from tests.campaign.deck import KINDS, deal
+from tests.campaign import breakpoints
+from tests.campaign.faults import Injector
+from tests.campaign.plan import KINDS, plan_series
 from tests.support import ENVIRONMENT, ROOT, Run, wait_until
 from tests.warm import Warm
 
-# This seed deals eight faults to two series: plain on two ranks, and then accelerated on one.
+# This seed gives eight faults to two series: plain on two ranks, and then accelerated on one.
 CUT = ["--faults", "8", "--seed", "5811", "--lanes", "1", "--kinds"]
 CUT += ["kill the job", "kill a rank", "kill a worker", "stop signal", "damage a checkpoint"]
 CUT += ["damage prepared data", "audio vanishes", "other workers"]
 INEXACT_RESUME = """
-from asr_core.trainer import restore
+from asr_core.trainer.startup import restore
 from tests.campaign.__main__ import main
 
 def inexact(checkpoint, model, sound=restore.load_weights, **kwargs):
@@ -28,12 +31,18 @@ main()
 """
 
 
+def test_each_target_of_a_breakpoint_exists_and_each_kind_has_an_injector():
+    for target in chain([breakpoints.JOURNAL], *breakpoints.TARGETS.values()):
+        assert callable(getattr(*breakpoints.resolve(target)))
+    assert all(hasattr(Injector, kind.replace(" ", "_")) for kind in KINDS)
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_a_thousand_faults_bring_each_kind_to_each_phase_on_both_paths(seed):
-    dealt = deal(1000, seed, list(KINDS))
-    met = Counter((x.kind, x.phase, each.setup.accelerate) for each in dealt for x in each.faults)
+    planned = plan_series(1000, seed, list(KINDS))
+    met = Counter((x.kind, x.phase, each.setup.accelerate) for each in planned for x in each.faults)
     cells = [(kind, phase) for kind, phases in KINDS.items() for phase in phases]
-    assert met.total() == 1000 and dealt == deal(1000, seed, list(KINDS))
+    assert met.total() == 1000 and planned == plan_series(1000, seed, list(KINDS))
     assert all(met[kind, phase, path] >= 4 for kind, phase in cells for path in (False, True))
 
 
@@ -47,8 +56,10 @@ def start(folder, *program):
 
 @pytest.mark.long
 def test_a_cut_holds_and_goes_on_after_a_stop(tmp_path):
-    log, results = tmp_path / "output.txt", tmp_path / "campaign" / "results"
-    process, first = start(tmp_path, "-m", "tests.campaign"), results / "0000.json"
+    log = tmp_path / "output.txt"
+    results = tmp_path / "campaign" / "results"
+    process = start(tmp_path, "-m", "tests.campaign")
+    first = results / "0000.json"
     wait_until(lambda: first.exists() or process.poll() is not None, 400)
     process.terminate()
     assert process.wait(60) == 75, log.read_text()
