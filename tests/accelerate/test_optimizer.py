@@ -30,7 +30,8 @@ def test_replayed_steps_equal_plain_ones_and_do_not_depend_on_when_they_began(op
     config = OptimConfig(lr=0.02, groups=[GroupConfig("2.*", lr_scale=0.5)], **options)
 
     def train(begins_at):
-        model, replayed = copy.deepcopy(first), None
+        model = copy.deepcopy(first)
+        replayed = None
         each = Optimization(model, config, ScheduleConfig(warmup_steps=4), precision="fp32")
         torch.manual_seed(1)
         for step in range(14):

@@ -45,8 +45,10 @@ def hidden_alone(model, batch):
 
 class Passes:
     def __init__(self, model, loss=recipes_loss):
-        self.model, self.loss = model, loss
-        self.gradients, self.path = Gradients(model.parameters()), make_path(model)
+        self.model = model
+        self.loss = loss
+        self.gradients = Gradients(model.parameters())
+        self.path = make_path(model)
 
     def __call__(self, *pieces, step=1, packed=True):
         """The loss, each parameter's gradient, and which have had one."""
@@ -85,7 +87,8 @@ def test_a_replay_on_other_lengths_has_the_plain_loss_and_gradients(changes, los
 
 
 def test_the_recipes_ctc_never_computes_the_log_probabilities():
-    encodings, passes = [], Passes(build())
+    encodings = []
+    passes = Passes(build())
     with passes.model.register_forward_hook(lambda *given: encodings.append(given[2])):
         passes(RAGGED)
     assert encodings[-1].log_probs.is_unread and encodings[-1].log_probs.shape == (4, 99, 12)
@@ -145,7 +148,8 @@ class Masks(layers.SpeechModel):
 
     def __init__(self, rate):
         super().__init__()
-        self.weight, self.dropout = nn.Parameter(torch.ones(1024)), layers.Dropout(rate)
+        self.weight = nn.Parameter(torch.ones(1024))
+        self.dropout = layers.Dropout(rate)
         self.blocks = nn.ModuleList([self.Block(), self.Block()])
 
     def forward(self, features, lengths):
@@ -155,8 +159,11 @@ class Masks(layers.SpeechModel):
 
 @pytest.mark.parametrize("rate", [0.1, 0.5])
 def test_masks_have_their_rate_and_no_correlation(rate):
-    model, examples, drawn = Masks(rate), made_up((372, 1), (373, 1)), []
-    gradients, path = Gradients(model.parameters()), make_path(model)
+    model = Masks(rate)
+    examples = made_up((372, 1), (373, 1))
+    drawn = []
+    gradients = Gradients(model.parameters())
+    path = make_path(model)
     for step in (1, 2):
         with path.running(examples, step):
             batch = examples.batch(CPU, step)

@@ -23,7 +23,9 @@ def test_a_loose_text_gives_timed_lines_and_a_table_that_trains(tmp_path, traine
     said = sentences(14)
     times = record(tmp_path / "talk, 1.flac", said)
     lines = [as_prose(text) for text in said]
-    lines[9:9], lines[5:7], lines[:1] = ["Dame Ida roamed far."], ["* * *"], []
+    lines[9:9] = ["Dame Ida roamed far."]
+    lines[5:7] = ["* * *"]
+    lines[:1] = []
     (tmp_path / "talk.txt").write_text("\r\n\r\n".join(lines), encoding="utf-16")
     command = ["align", trained.exp_dir, tmp_path / "talk, 1.flac", tmp_path / "talk.txt"]
     printed, summary = asr(*command, "--format", "json").splitlines()

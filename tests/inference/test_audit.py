@@ -45,7 +45,8 @@ def test_wrong_transcripts_come_first_and_the_cleaned_table_has_the_rest(tmp_pat
     assert "left out 5 with a misfit above 0.1" in summary
     assert "Of 12 utterances" in summary and "1 more could not be checked. Wrote 7" in summary
 
-    cleaned, kept = prepared(tmp_path / "new/a.csv"), [0, 1, 3, 6, 8, 10, 12]
+    cleaned = prepared(tmp_path / "new/a.csv")
+    kept = [0, 1, 3, 6, 8, 10, 12]
     assert [(x[0], x[3]) for x in spans(cleaned)] == [(str(n), f"{said[n]}.") for n in kept]
     assert cleaned.about(2).columns == {"topic": "3"}
     assert rows[3]["sentence"] in (tmp_path / "new/a.csv").read_text()
@@ -68,7 +69,8 @@ def test_a_cleaned_table_leads_to_the_same_samples(tmp_path, trained, source, mo
     options = ReadOptions(allow_commands=True)
     found = Recognizer(trained.exp_dir).audit(kaldi, options, cleaned="cleaned.csv", max_misfit=1)
     assert [each.heard == each.text for each in found] == [True, True]
-    before, after = prepared(kaldi, allow_commands=True), prepared(tmp_path / "cleaned.csv")
+    before = prepared(kaldi, allow_commands=True)
+    after = prepared(tmp_path / "cleaned.csv")
     for row in (0, 1):
         assert after.about(row)[:2] == before.about(row)[:2] and after.id(row) == before.id(row)
         assert np.array_equal(samples_of(after, row), samples_of(before, row))

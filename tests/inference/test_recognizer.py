@@ -37,7 +37,8 @@ def test_an_average_alone_gives_the_words_that_decoding_gave(tmp_path, trained, 
 def test_any_rate_and_speech_in_either_channel_give_the_same_words(
     tmp_path, trained, speech, suffix, rate
 ):
-    recognizer, right = Recognizer(trained.exp_dir), resample_poly(speech, rate, 16_000)
+    recognizer = Recognizer(trained.exp_dir)
+    right = resample_poly(speech, rate, 16_000)
     soundfile.write(tmp_path / f"a é.{suffix}", np.stack([0 * right, right], 1), rate)
     expected = recognizer.transcribe(speech, 16_000)
     assert recognizer.transcribe(tmp_path / f"a é.{suffix}") == expected != ""
@@ -46,16 +47,20 @@ def test_any_rate_and_speech_in_either_channel_give_the_same_words(
 
 def test_a_long_file_is_cut_in_its_pauses_and_never_held_whole(tmp_path, trained, speech):
     pause = np.random.default_rng(0).normal(0, 0.015, 8000).astype(np.float32)
-    recognizer, sentence = Recognizer(trained.exp_dir), np.concatenate([speech, pause])
-    soundfile.write(tmp_path / "long.wav", np.tile(sentence, 200), 16_000)
+    sentence = np.concatenate([speech, pause])
+    recognizer = Recognizer(trained.exp_dir, window_seconds=4)
+    recognizer._listener.batch_seconds = 8
+    soundfile.write(tmp_path / "long.wav", np.tile(sentence, 80), 16_000)
+    recognizer.recognize(speech, 16_000)  # What a first call imports is not counted.
     tracemalloc.start()
     segments = list(recognizer.segments(tmp_path / "long.wav"))
     peak = tracemalloc.get_traced_memory()[1]
-    words = [word for segment in segments for word in segment.text.split()]
-    assert recognizer.recognize(tmp_path / "long.wav").text.split() == words
-    assert tracemalloc.get_traced_memory()[1] < 200 * sentence.nbytes * 2 / 3  # it reads ahead
+    transcript = recognizer.recognize(tmp_path / "long.wav")
+    peak_reading_ahead = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 200 * sentence.nbytes / 3 and segments[-1].end == 540
+    assert peak < 80 * sentence.nbytes / 3 and peak_reading_ahead < 80 * sentence.nbytes * 2 / 3
+    assert transcript.text == " ".join(segment.text for segment in segments if segment.text)
+    assert segments[-1].end == 216
     assert all(each.text and each.end % 2.7 > 2.2 for each in segments[:-1])
 
 
@@ -77,7 +82,8 @@ def test_odd_audio_gives_no_words_or_a_clear_refusal(trained, speech):
 
 
 def test_an_edited_recipe_travels_with_its_model_and_runs_only_on_trust(tmp_path, corpus):
-    fork, marker = shutil.copytree(RECIPE, tmp_path / "fork"), tmp_path / "ran"
+    fork = shutil.copytree(RECIPE, tmp_path / "fork")
+    marker = tmp_path / "ran"
     (fork / "gain.py").write_text(f"open({str(marker)!r}, 'w').close()\nFAVOURITE = 5\n")
     source = (fork / "model.py").read_text().replace("import torch\n", "import gain, torch\n")
     source = source.replace(

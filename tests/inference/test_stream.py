@@ -33,10 +33,8 @@ from tests.support import ENVIRONMENT, Run, asr, load_recipe
 
 def streaming_model(**options):
     torch.manual_seed(0)
-    recipe, sizes = (
-        load_recipe("librispeech"),
-        {"dim": 16, "heads": 2, "hidden_dim": 24, "layers": 2},
-    )
+    recipe = load_recipe("librispeech")
+    sizes = {"dim": 16, "heads": 2, "hidden_dim": 24, "layers": 2}
     options |= {"subsampling_channels": 3, "decoder_layers": 0, "chunk_ms": [40, 200, 320]}
     config = recipe.ModelConfig(**sizes, streaming=True, left_context_ms=[120, 480], **options)
     return recipe.build_model(config, 80, 9).eval()
@@ -72,10 +70,8 @@ def test_the_encoder_gives_the_masked_pass_however_the_audio_is_cut(
     masked = model(whole, torch.tensor([whole.size(1)]))
     assert seconds < 0.1 or (masked.hidden - offline.hidden).abs().max() > 0.01
     for pieces in ([sound], *(cut(sound, seed) for seed in range(3))):
-        features, encoder = (
-            FeatureStream(extractor, rate),
-            EncoderStream(model, model.chunking.chosen),
-        )
+        features = FeatureStream(extractor, rate)
+        encoder = EncoderStream(model, model.chunking.chosen)
         found = [x for piece in pieces for x in encoder(features(piece, False), False)]
         found += encoder(features(sound[:0], True), True)
         for name in ("hidden", "log_probs"):
@@ -129,7 +125,9 @@ def test_words_settle_once_soon_and_at_the_same_times_however_it_is_cut(transduc
 
 def test_a_stream_holds_no_more_after_a_minute_than_after_a_few_seconds(transducer):
     def reachable(root):
-        seen, waiting, size = set(), [root], 0
+        seen = set()
+        waiting = [root]
+        size = 0
         while waiting:
             if id(x := waiting.pop()) not in seen and not callable(x) | isinstance(x, type(os)):
                 seen.add(id(x))
@@ -138,7 +136,8 @@ def test_a_stream_holds_no_more_after_a_minute_than_after_a_few_seconds(transduc
         return size
 
     stream = Recognizer(transducer.exp_dir, method="modified_beam", beam=4).stream(RATE)
-    sound, sizes = say("DO RE MI FA DO MI RE FA"), []
+    sound = say("DO RE MI FA DO MI RE FA")
+    sizes = []
     for _ in range(15):
         stream.feed(sound)
         search = stream._search
@@ -203,7 +202,8 @@ def piped(tmp_path, monkeypatch):
 def test_standard_input_in_each_format_and_from_a_model_that_cannot_stream(
     piped, transducer, trained
 ):
-    run, text = partial(piped, transducer), "FA DO RE MI"
+    run = partial(piped, transducer)
+    text = "FA DO RE MI"
     assert run(encoded(text, "FLAC")) == f"stdin\t{text}\n"
     lines = [json.loads(x) for x in run(encoded(text), "--format=json").splitlines()]
     assert [x["word"] for line in lines for x in line["settled"]] == text.split()

@@ -16,7 +16,8 @@ SAID = st.tuples(st.text("ABé'", min_size=1, max_size=14), st.integers(0, 900),
 
 def transcript(said, start=0):
     """From each word's text, the milliseconds before it, and its own."""
-    words, end = [], start
+    words = []
+    end = start
     for text, gap, length in said:
         words.append(Word(text, (end + gap) / 1000, (end := end + gap + length) / 1000, 0.5))
     return Transcript(words, end / 1000 + 0.3)
@@ -29,10 +30,12 @@ def read_back(found, kind):
 @given(st.lists(SAID, max_size=60), st.sampled_from(["srt", "vtt"]), st.sampled_from([0, 3599_000]))
 def test_cues_are_readable_and_show_each_word_while_it_is_said(said, kind, start):
     found = transcript(said, start)
-    cues, words = read_back(found, kind), iter(found.words)
+    cues = read_back(found, kind)
+    words = iter(found.words)
     assert all(before.end <= after.start for before, after in pairwise(cues))
     for cue in cues:
-        lines, own = cue.plaintext.split("\n"), [next(words) for _ in cue.plaintext.split()]
+        lines = cue.plaintext.split("\n")
+        own = [next(words) for _ in cue.plaintext.split()]
         assert len(lines) <= 2 and max(map(len, lines)) <= 42 and 0 < cue.duration <= 7000
         assert cue.plaintext.split() == [word.text for word in own]
         assert cue.start == round(1000 * own[0].start) and cue.end >= round(1000 * own[-1].end)

@@ -48,7 +48,8 @@ def test_a_cut_in_the_middle_of_a_word_does_not_cost_it(trained, monkeypatch):
 
 @given(st.floats(0, 0.3), st.integers(0, 1000))
 def test_windows_that_time_a_word_differently_give_it_once(offset, seed):
-    random, said = np.random.default_rng(seed), offset + 0.3 * np.arange(60)
+    random = np.random.default_rng(seed)
+    said = offset + 0.3 * np.arange(60)
 
     def part(start, end, first, last):
         times = said + random.uniform(-0.05, 0.05, len(said))
@@ -60,7 +61,9 @@ def test_windows_that_time_a_word_differently_give_it_once(offset, seed):
 
 
 def test_recordings_share_batches_which_shrink_to_fit_and_a_bad_one_stands_alone(trained, tmp_path):
-    recognizer, texts, sizes = Recognizer(trained.exp_dir), sentences(20, words=(4, 6)), []
+    recognizer = Recognizer(trained.exp_dir)
+    texts = sentences(20, words=(4, 6))
+    sizes = []
 
     def limited(model, inputs):
         sizes.append(len(inputs[1]))
@@ -88,7 +91,8 @@ def test_hotwords_tip_the_balance_and_need_a_search_that_takes_them(transducer, 
 
 def test_a_search_that_gives_words_without_tokens_gets_times_even_if_they_cannot_fit(trained):
     """As the one through a graph does."""
-    recognizer, sound = Recognizer(trained.exp_dir), say("DO RE MI")
+    recognizer = Recognizer(trained.exp_dir)
+    sound = say("DO RE MI")
     expected = recognizer.recognize(sound, RATE)
     recognizer._transcriber._search = lambda *_: [[Candidate(expected.text, 0.0)]]
     assert recognizer.recognize(sound, RATE) == expected

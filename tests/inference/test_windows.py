@@ -13,7 +13,8 @@ KINDS = st.sampled_from(["speech", "faint speech", "room", "silence", "note"])
 
 
 def sound(*parts):
-    random, pieces = np.random.default_rng(0), [[]]
+    random = np.random.default_rng(0)
+    pieces = [[]]
     for kind, seconds in parts:
         times = np.arange(round(RATE * seconds)) / RATE
         syllables = np.sin(2 * np.pi * 2 * times) ** 4

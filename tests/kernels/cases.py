@@ -20,7 +20,8 @@ from asr_core.kernels import (
 )
 from asr_core.losses.pruned import Grid, band_of
 
-FRAMES, TOKENS = [70, 1, 33, 64], [5, 66, 1, 9]
+FRAMES = [70, 1, 33, 64]
+TOKENS = [5, 66, 1, 9]
 
 
 def spans_of(lengths, device):
@@ -33,7 +34,8 @@ def spans_of(lengths, device):
 def attention_case(kind, device, dtype, *, heads=2, size=24, frames=FRAMES, longest=128):
     keys = spans_of(frames, device)
     queries = spans_of(TOKENS[: len(frames)], device) if kind == "cross" else keys
-    pattern, dim = attention.Pattern(queries, keys, heads, longest, kind == "causal"), heads * size
+    pattern = attention.Pattern(queries, keys, heads, longest, kind == "causal")
+    dim = heads * size
     # Keys and values are parts of one matrix, as in a model.
     inputs = [torch.randn(len(queries.owner), dim), torch.randn(len(keys.owner), 2 * dim)]
     if kind in ("relative", "local"):
@@ -77,7 +79,8 @@ def first_layer_case(device, dtype, *, channels=20, rows=150):
 
 def ctc_case(device, dtype, *, classes=6, frames=(30, 1, 3, 9), counts=(18, 1, 0, 4), most=16):
     """Few classes, so that tokens repeat. The tokens' padding is not blank."""
-    layout, counts = spans_of(frames, device), torch.tensor(counts)
+    layout = spans_of(frames, device)
+    counts = torch.tensor(counts)
     tokens = torch.randint(1, classes, (len(counts), int(counts.max())), device=device)
     given = {"spans": layout, "tokens": tokens, "counts": counts}
     logits = torch.randn(len(layout.owner), classes).to(device, dtype)
@@ -88,10 +91,12 @@ def transducer_case(
     device, dtype, *, frames=(9, 1, 3, 5), counts=(6, 2, 0, 7), width=None, modified=False
 ):
     """With a `width`, paths keep to a band."""
-    counts, lengths = torch.tensor(counts), torch.tensor(frames)
+    counts = torch.tensor(counts)
+    lengths = torch.tensor(frames)
     tokens = torch.ones(len(counts), int(counts.max()), dtype=torch.int64, device=device)
     grid = Grid.of(tokens, counts, lengths, max(frames), modified=modified)
-    inputs, inside = list(torch.randn(2, *grid.inside.shape).to(device, dtype) - 2), grid.inside
+    inputs = list(torch.randn(2, *grid.inside.shape).to(device, dtype) - 2)
+    inside = grid.inside
 
     def plain(*arcs):
         return grid.sum_paths(transducer.Arcs(*arcs), inside)
@@ -135,32 +140,30 @@ def gaps(name, device, dtype, **sizes):
     return torch.stack(found).nan_to_num(1.0).tolist()
 
 
-def compiled(cases):
-    """Triton takes its own way up to the launch, for GPUs that are only a name."""
+def compiled(cases, capability):
+    """Compile each kernel of `cases` for a GPU of that `capability`, and launch none."""
     import triton
     from triton.backends.compiler import GPUTarget
 
     class Driver:
-        capability = None
-
         def get_current_target(self):
-            return GPUTarget("cuda", self.capability, 32)
+            return GPUTarget("cuda", capability, 32)
 
         def get_current_device(self):
-            return self.capability
+            return capability
 
         def get_current_stream(self, device):
             return 0
 
     def only_compile(kernel, *arguments, **options):
-        for driver.capability in (80, 90):
-            built = run(kernel, *arguments, **options | {"warmup": True})
-            has_atomics = bool(re.search(r"\b(atom|red)\.", built.asm["ptx"]))
-            found.append([kernel.__name__, driver.capability, built.metadata.shared, has_atomics])
+        built = run(kernel, *arguments, **options | {"warmup": True})
+        has_atomics = bool(re.search(r"\b(atom|red)\.", built.asm["ptx"]))
+        found.append([kernel.__name__, built.metadata.shared, has_atomics])
 
-    found, driver = [], Driver()
-    run, triton.JITFunction.run = triton.JITFunction.run, only_compile
-    triton.runtime.driver.set_active(driver)
+    found = []
+    run = triton.JITFunction.run
+    triton.JITFunction.run = only_compile
+    triton.runtime.driver.set_active(Driver())
     for module in (attention, ctc, depthwise, first_layer, moments, transducer):
         module.takes_kernels = lambda x: True
     for name, dtype, sizes in cases:
@@ -174,4 +177,4 @@ def interpreted(cases):
 
 
 if __name__ == "__main__":  # Triton decides at its import whether it interprets
-    print(json.dumps(globals()[sys.argv[1]](json.loads(sys.argv[2]))))
+    print(json.dumps(globals()[sys.argv[1]](*json.loads(sys.argv[2]))))

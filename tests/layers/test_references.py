@@ -33,7 +33,8 @@ def test_attention_matches_its_formula(time, locality):
 
 
 def test_the_convolution_module_matches_conv1d():
-    module, x = layers.ConvolutionModule(6, 5, norm=True), torch.randn(2, 9, 6)
+    module = layers.ConvolutionModule(6, 5, norm=True)
+    x = torch.randn(2, 9, 6)
     convolved = module.depthwise(F.glu(module.expand(x)).transpose(1, 2)).transpose(1, 2)
     expected = module.project(F.silu(module.norm(convolved)))
     torch.testing.assert_close(module(x, torch.zeros(2, 9, dtype=torch.bool)), expected)
@@ -48,7 +49,8 @@ def test_subsampling_gives_the_lengths_that_it_states(time):
 @pytest.mark.parametrize("rate", [0.1, 0.5, 0.9])
 def test_dropout_drops_its_share_in_every_lane_and_keeps_the_mean(rate):
     torch.manual_seed(0)
-    dropout, x = layers.Dropout(rate), torch.ones(200_000, 4)
+    dropout = layers.Dropout(rate)
+    x = torch.ones(200_000, 4)
     y = dropout(x)
     assert (y == 0).double().mean(0).tolist() == pytest.approx([rate] * 4, abs=0.004)
     assert y.unique().tolist() == pytest.approx([0, 1 / (1 - rate)], rel=1e-3)
@@ -82,7 +84,8 @@ def test_attention_in_blocks_matches_attention_at_once(monkeypatch, lengths, loc
 @pytest.mark.parametrize("time", [1, 9, 40])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_a_long_depthwise_kernel_has_the_gradients_of_conv1d(time, dtype):
-    module, x = layers.ConvolutionModule(6, 31).to(dtype), torch.randn(3, time, 6, dtype=dtype)
+    module = layers.ConvolutionModule(6, 31).to(dtype)
+    x = torch.randn(3, time, 6, dtype=dtype)
     torch.testing.assert_close(
         with_gradients(module.depthwise, module._convolve, x),
         with_gradients(module.depthwise, lambda x: module.depthwise(x.mT).mT, x),
@@ -112,8 +115,10 @@ def test_dropout_passes_the_gradient_through_its_own_mask():
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_the_short_cuts_work_in_mixed_precision(dtype):
     torch.manual_seed(0)
-    subsampling, attention = layers.ConvSubsampling(8, 128, 8), layers.RelativeAttention(8, 2)
-    convolution, features = layers.ConvolutionModule(8, 31), torch.randn(1, 600, 8)
+    subsampling = layers.ConvSubsampling(8, 128, 8)
+    attention = layers.RelativeAttention(8, 2)
+    convolution = layers.ConvolutionModule(8, 31)
+    features = torch.randn(1, 600, 8)
 
     def encode(features):
         x = subsampling(features)
@@ -129,7 +134,8 @@ def test_the_short_cuts_work_in_mixed_precision(dtype):
 @pytest.mark.parametrize("autocast", [True, False])
 def test_a_cpu_never_convolves_depthwise_in_bf16(monkeypatch, dim, autocast):
     """On a CPU with AVX-512 BF16 that would not end. This fails on any other as well."""
-    conv2d, seen = F.conv2d, []
+    conv2d = F.conv2d
+    seen = []
 
     def watched(image, *arguments, **options):
         assert image.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
@@ -137,12 +143,14 @@ def test_a_cpu_never_convolves_depthwise_in_bf16(monkeypatch, dim, autocast):
         return conv2d(image, *arguments, **options)
 
     torch.manual_seed(0)
-    module, x = layers.ConvolutionModule(dim, 31), torch.randn(1, 149, dim)
+    module = layers.ConvolutionModule(dim, 31)
+    x = torch.randn(1, 149, dim)
     padding = torch.zeros(1, 149, dtype=torch.bool)
     expected = module(x, padding)
     monkeypatch.setattr(F, "conv2d", watched)
     if not autocast:
-        module, x = module.bfloat16(), x.bfloat16()
+        module = module.bfloat16()
+        x = x.bfloat16()
     with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
         y, _ = with_gradients(module, lambda x: module(x, padding), x)
     assert seen and y.dtype == torch.bfloat16

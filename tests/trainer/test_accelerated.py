@@ -203,7 +203,10 @@ def test_200_updates_compile_each_kind_of_region_once_and_whole(tmp_path, monkey
     seconds = np.random.default_rng(0).lognormal(0.9, 0.4, 120).clip(0.7, 6.4)  # as in AN4
     write_part(tmp_path / "train", seconds)
     write_part(tmp_path / "dev", [1.0], speaker=2)
-    graphs, seen, make, stand_in = [], [], compiler.Compiler.__init__, Stages.standing_in
+    graphs = []
+    seen = []
+    make = compiler.Compiler.__init__
+    stand_in = Stages.standing_in
 
     def backend(graph, inputs):
         graphs.append(graph)
