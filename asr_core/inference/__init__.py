@@ -1,4 +1,10 @@
-"""Using a trained model."""
+"""Using a trained model: transcription, streaming, alignment and export.
+
+`Recognizer` is the way in. `offline` transcribes whole recordings, `stream` takes audio as it
+comes, `align` times a given text and audits a corpus, and `export` writes a model for other
+programs. Audio enters through `recordings`, `arrays` and `windows`, and results leave through
+`words`, `transcript`, `subtitles` and `table`.
+"""
 
 from asr_core.inference.align import Alignment, Line, Row
 from asr_core.inference.align.audit import Finding

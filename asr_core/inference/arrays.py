@@ -1,4 +1,4 @@
-"""Samples that a caller passes in Python, as floats from -1 to 1."""
+"""Converting the samples that a caller passes in Python to floats from -1 to 1."""
 
 import numpy as np
 import torch
@@ -6,28 +6,28 @@ from numpy.typing import ArrayLike
 
 from asr_core.errors import Refused
 
-_MOST_CHANNELS = 64
+_MAX_CHANNELS = 64
 _FULL_SCALE_16 = 2**15
-_LOUDEST_FLOAT = 16.0  # Gain and lossy codecs take samples past 1, but not this far.
-_SHORTEST_TELLING = 256  # A shorter stretch of 16-bit samples may look like bytes.
+_MAX_FLOAT_PEAK = 16.0  # Gain and lossy codecs take samples past 1, but not this far.
+_MIN_BYTE_CHECK_SAMPLES = 256  # A shorter stretch of 16-bit samples may look like bytes.
 
 
-def whole_rate(rate: object) -> int:
-    """Return the sampling rate of an array, or refuse it."""
+def validate_rate(rate: object) -> int:
+    """Return the sampling `rate` of an array as an int, or refuse one that is no whole number."""
     if isinstance(rate, int | float | np.integer | np.floating) and rate > 1 and rate % 1 == 0:
         return int(rate)
     raise Refused(f"Samples need a sampling_rate in Hz, such as 16000. It is {rate!r}.")
 
 
 def as_channels(audio: ArrayLike, *, is_piece: bool = False) -> np.ndarray:
-    """Turn (time,) or (time, channels) into floats of (channels, time).
+    """Convert `audio` of (time,) or (time, channels) to floats of (channels, time).
 
-    Integers of up to 32 bits have the full scale of their type. A list of ints, 64-bit integers
-    and large whole floats are 16-bit samples. If `audio` `is_piece` of a stream, its scale never
-    depends on its values, since a quiet piece would be judged otherwise than a loud one.
+    Integers of up to 32 bits have the full scale of their type. A list of ints, 64-bit integers and
+    large whole floats are 16-bit samples. With `is_piece`, for a piece of a stream, the scale never
+    depends on the values, since a quiet piece would be judged otherwise than a loud one.
     """
     samples = _as_array(audio)
-    if not (samples.ndim == 1 or (samples.ndim == 2 and 0 < samples.shape[1] <= _MOST_CHANNELS)):
+    if not (samples.ndim == 1 or (samples.ndim == 2 and 0 < samples.shape[1] <= _MAX_CHANNELS)):
         raise Refused(
             f"Samples must be (time,) or (time, channels), and these are {samples.shape}. "
             "Transpose (channels, time) with `.T`."
@@ -42,6 +42,7 @@ def as_channels(audio: ArrayLike, *, is_piece: bool = False) -> np.ndarray:
 
 
 def require_finite(samples: np.ndarray) -> None:
+    """Refuse `samples` that hold a NaN or an infinity."""
     if not np.isfinite(samples).all():
         raise Refused("The audio has samples that are not finite. Restore or convert it.")
 
@@ -70,7 +71,7 @@ def _as_array(audio: ArrayLike) -> np.ndarray:
 def _from_floats(samples: np.ndarray, is_piece: bool) -> np.ndarray:
     require_finite(samples)
     peak = _peak(samples)
-    if peak <= _LOUDEST_FLOAT:
+    if peak <= _MAX_FLOAT_PEAK:
         return samples
     if not is_piece and np.array_equal(samples, samples.round()):
         return _from_16_bit_values(samples)
@@ -87,7 +88,7 @@ def _from_16_bit_values(samples: np.ndarray) -> np.ndarray:
             f"Whole numbers in a list, or as {samples.dtype}, are taken for 16-bit samples, but "
             f"these reach {peak:.0f}. Divide them by their full scale, to floats from -1 to 1."
         )
-    is_like_bytes = samples.size >= _SHORTEST_TELLING and samples.min() >= 0 and peak <= 255
+    is_like_bytes = samples.size >= _MIN_BYTE_CHECK_SAMPLES and samples.min() >= 0 and peak <= 255
     if is_like_bytes and samples.mean() > 96 and samples.std() > 4:
         raise Refused(
             "The samples are all from 0 to 255, so they seem to be bytes. Pass 8-bit samples as "

@@ -1,4 +1,4 @@
-"""Handing a model on: as a checkpoint of weights alone, for transformers, or as ONNX."""
+"""Exporting a model: as a checkpoint of weights alone, for transformers, or as ONNX."""
 
 import importlib.util
 from pathlib import Path
@@ -23,10 +23,16 @@ def export_model(
     trust_code: bool = False,
     weights: str | None = None,
 ) -> str:
-    """Write `folder` whole or not at all, and return a few sentences on what it holds.
+    """Export a model atomically, and return a few sentences on what was written.
 
-    The default `format` is transformers for the wav2vec 2.0 family, and plain for all others.
-    With `chunk_ms`, the ONNX graphs are those of a streaming transducer.
+    Args:
+        model: A checkpoint, an average, a run, or a model for transformers.
+        folder: The folder to write, which must be new or empty.
+        format: "plain", "transformers" or "onnx". By default the model chooses.
+        int8: Whether to write quantised ONNX graphs as well.
+        chunk_ms: The chunk size of a streaming ONNX model. Without it the model is an offline one.
+        trust_code: Whether to run the `model.py` in a checkpoint although no release has it.
+        weights: "raw", or "ema" for the moving average, which is the default if there is one.
     """
     folder = Path(folder).expanduser()
     if format is not None:
@@ -49,20 +55,20 @@ def export_model(
     loaded = source.load(trust_code=trust_code, weights=weights)
     format = format or loaded.model.default_export_format
     files.make_folder(folder.absolute().parent, "the folder")
-    what = source.name
+    description = source.name
     if checkpoint is not None:
         is_ema = uses_average(checkpoint, weights)
-        what = f"step {checkpoint.step}"
+        description = f"step {checkpoint.step}"
         if is_ema:
-            what = f"the moving average at {what}"
+            description = f"the moving average at {description}"
         if format == "plain":
             write_weights(checkpoint, model_tensors(loaded.model), folder.resolve(), is_ema=is_ema)
             needed_paths = describe_needed_paths(checkpoint)
-            return f"Wrote {what} to {folder}, without optimizer state.{needed_paths}"
-    with files.adding_to(folder.resolve()) as partial:
+            return f"Wrote {description} to {folder}, without optimizer state.{needed_paths}"
+    with files.adding_to(folder.resolve()) as staging:
         request = ExportRequest(
             format,
-            partial,
+            staging,
             source.name,
             loaded.extractor,
             loaded.tokenizer,
@@ -71,7 +77,7 @@ def export_model(
             chunk_ms=chunk_ms,
         )
         loader = loaded.model.export(request)
-    return f"Wrote {what} to {folder}, for {loader}"
+    return f"Wrote {description} to {folder}, for {loader}"
 
 
 def _require_onnx() -> None:

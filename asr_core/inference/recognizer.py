@@ -1,4 +1,4 @@
-"""From audio to text, with nothing but a model's folder or name."""
+"""`Recognizer`, which turns audio into text given only a model's folder or name."""
 
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -13,13 +13,13 @@ from asr_core.decoding.language import LanguageResources
 from asr_core.distributed.group import select_device
 from asr_core.errors import Refused, require, require_choice
 from asr_core.inference.align import Alignment, align, read_transcript
-from asr_core.inference.align.audit import Auditor, Finding, worst_first
-from asr_core.inference.align.cleaning import MAX_MISFIT, cleaning
-from asr_core.inference.align.spelling import Speller
+from asr_core.inference.align.audit import Auditor, Finding, rank_worst_first
+from asr_core.inference.align.cleaning import MAX_MISFIT, write_cleaned_table
+from asr_core.inference.align.spelling import TextEncoder
 from asr_core.inference.align.timeline import Timeline
-from asr_core.inference.arrays import whole_rate
+from asr_core.inference.arrays import validate_rate
 from asr_core.inference.offline.batched_runner import (
-    SHORTEST_WINDOW_SECONDS,
+    MIN_WINDOW_SECONDS,
     BatchedRunner,
     Progress,
 )
@@ -37,14 +37,20 @@ Lines = str | Path | Iterable[str]  # a file, or the lines themselves
 
 
 class Recognizer:
-    """`model` is a checkpoint, an average, or a run, which stands for its newest checkpoint.
-
-    It may also be a CTC model of the wav2vec 2.0 family for transformers: a folder, or a name on
-    the Hugging Face hub.
-
-    `decode` takes the settings of that name, such as method="prefix_beam", lm="words.arpa".
+    """A trained model that transcribes, streams, aligns and audits.
 
     >>> Recognizer("exp/an4/default").transcribe("recording.wav")
+
+    Args:
+        model: A checkpoint, an average, or a run, which stands for its newest checkpoint. It may
+            also be a model for transformers, as a folder or a name on the Hugging Face hub.
+        device: "cpu", "cuda", or "auto" for a GPU if there is one.
+        trust_code: Whether to run the `model.py` in a checkpoint although no release has it.
+        window_seconds: The most audio that the model is given at once, from 1 to 3600 seconds.
+        hotwords: Words and phrases to boost, as a list or a file. They need a beam search, which is
+            chosen unless `method` names another.
+        hotword_weight: The bonus for each letter of a hotword, from 0 to 100.
+        **decode: The `decode.*` settings, such as `method="prefix_beam", lm="words.arpa"`.
     """
 
     def __init__(
@@ -59,8 +65,8 @@ class Recognizer:
         **decode: Any,
     ) -> None:
         require_choice("device", device, ("auto", "cpu", "cuda"))
-        usable = SHORTEST_WINDOW_SECONDS <= window_seconds <= 3600
-        require(usable, "window_seconds", window_seconds, "from 1 to 3600")
+        is_usable = MIN_WINDOW_SECONDS <= window_seconds <= 3600
+        require(is_usable, "window_seconds", window_seconds, "from 1 to 3600")
         require(0 <= hotword_weight <= 100, "hotword_weight", hotword_weight, "from 0 to 100")
         if {"checkpoint", "average", "stop_after", "name"} & decode.keys():
             raise Refused("A Recognizer decodes with the model it is given. See `asr average`.")
@@ -70,9 +76,9 @@ class Recognizer:
             require_k2("The method hlg", device)
         set_library_defaults()
         source = find_model(model)
-        chosen = select_device(device, 0, 1)
+        torch_device = select_device(device, 0, 1)
         loaded = source.load(trust_code=trust_code, weights=config.weights)
-        self._model = loaded.model.to(chosen)
+        self._model = loaded.model.to(torch_device)
         tokenizer = loaded.tokenizer
         if tokenizer is None:
             raise Refused(f"{source.name} was trained without a tokenizer, so it gives no text.")
@@ -81,32 +87,54 @@ class Recognizer:
         self._model.set_chunk_ms(config.chunk_ms)
         if "method" not in decode and (config.lm or config.lexicon or phrases):
             config.method = self._model.beam_method
-        self._speller = Speller(tokenizer, loaded.text)
+        self._text_encoder = TextEncoder(tokenizer, loaded.text)
         language = LanguageResources(config, tokenizer, loaded.text)
-        sounded = [(self._speller.sounded(text), score) for text, score in phrases]
-        scores = {text: score for text, score in sounded if score is not None}
-        favoured = Hotwords((text for text, _ in sounded), tokenizer, hotword_weight, scores)
-        self._context = SearchContext(config, tokenizer, language, favoured)
-        if favoured and (config.is_greedy or config.method == "hlg"):
+        normalized = [(self._text_encoder.normalize(text), score) for text, score in phrases]
+        scores = {text: score for text, score in normalized if score is not None}
+        boosted = Hotwords((text for text, _ in normalized), tokenizer, hotword_weight, scores)
+        self._context = SearchContext(config, tokenizer, language, boosted)
+        if boosted and (config.is_greedy or config.method == "hlg"):
             remedy = f"Use {self._model.beam_method}."
             raise Refused(f"The method {config.method} takes no hotwords. {remedy}")
         search = self._model.search(self._context)
-        sizes = window_seconds, _BATCH_SECONDS[chosen.type]
-        self._listener = BatchedRunner(self._model, loaded.extractor, chosen, *sizes)
-        self._transcriber = Transcriber(self._listener, tokenizer, search, config.search_weights)
-        self._auditor = Auditor(self._listener, tokenizer, self._speller)
+        self._runner = BatchedRunner(
+            self._model,
+            loaded.extractor,
+            torch_device,
+            window_seconds,
+            _BATCH_SECONDS[torch_device.type],
+        )
+        self._transcriber = Transcriber(self._runner, tokenizer, search, config.search_weights)
+        self._auditor = Auditor(self._runner, tokenizer, self._text_encoder)
         self._open_stream = self._model.stream(self._context, loaded.extractor)
 
     def transcribe(self, audio: Audio, sampling_rate: int | None = None) -> str:
-        """`audio` is a file, or samples as (time,) or (time, channels) with their rate."""
+        """Return the text of a recording.
+
+        Args:
+            audio: A file, or samples as (time,) or (time, channels).
+            sampling_rate: The rate of the samples in Hz. A file has its own.
+        """
         return " ".join(each.text for each in self.segments(audio, sampling_rate) if each.text)
 
     def segments(self, audio: Audio, sampling_rate: int | None = None) -> Iterator[Segment]:
-        """The text of each window as it is ready. Only that and the next are in memory."""
+        """Yield the text of each window as soon as it is ready.
+
+        The segments cover the recording. Only one window and the next are held in memory.
+
+        Args:
+            audio: A file, or samples as (time,) or (time, channels).
+            sampling_rate: The rate of the samples in Hz. A file has its own.
+        """
         return self._transcriber.segments(audio, sampling_rate)
 
     def recognize(self, audio: Audio, sampling_rate: int | None = None) -> Transcript:
-        """The words, each with its times and a confidence."""
+        """Return the words of a recording, each with its times and a confidence.
+
+        Args:
+            audio: A file, or samples as (time,) or (time, channels).
+            sampling_rate: The rate of the samples in Hz. A file has its own.
+        """
         (result,) = self.recognize_all([audio], sampling_rate)
         if isinstance(result, Refused):
             raise result
@@ -119,19 +147,33 @@ class Recognizer:
         *,
         progress: Progress | None = None,
     ) -> Iterator[Transcript | Refused]:
-        """One result for each, in order, from batches across them. A bad one gives its refusal."""
+        """Yield the transcript of each recording, in order, from batches that they share.
+
+        A recording that cannot be read yields the `Refused` that `recognize` would raise.
+
+        Args:
+            recordings: Files or arrays of samples, each as `recognize` takes it.
+            sampling_rate: The rate in Hz of those that are arrays.
+            progress: Called with each fraction of a recording that has been read.
+        """
         if isinstance(recordings, str | Path):
             raise Refused("recognize_all takes a list of recordings. For one, call recognize.")
         return self._transcriber.transcripts(recordings, sampling_rate, progress)
 
     @property
     def can_stream(self) -> bool:
-        """Whether the model was trained with model.streaming."""
+        """True if `stream` works, as it does for a model trained with `model.streaming`."""
         return self._model.can_stream
 
     def stream(self, sampling_rate: int) -> Stream:
-        """For audio that comes piece by piece. Without a `chunk_ms` it has the model's smallest."""
-        rate = whole_rate(sampling_rate)
+        """Open a stream, for audio that comes piece by piece.
+
+        It uses the recognizer's `chunk_ms`, or else the smallest that the model was trained with.
+
+        Args:
+            sampling_rate: The rate of the pieces in Hz.
+        """
+        rate = validate_rate(sampling_rate)
         return Stream(rate, self._open_stream(rate), self._context.tokenizer)
 
     def align(
@@ -142,19 +184,21 @@ class Recognizer:
         *,
         progress: Progress | None = None,
     ) -> Alignment:
-        """Find where each line of a transcript is spoken.
+        """Find where each line of a transcript is spoken, by forced alignment with CTC.
 
         Args:
-            audio: A file, or samples with their `sampling_rate`.
+            audio: A file, or samples as (time,) or (time, channels).
             text: The lines, or a file of text or subtitles, whose blank lines do not count.
+            sampling_rate: The rate of the samples in Hz. A file has its own.
+            progress: Called with each fraction of the recording that has been read.
         """
         self._model.require_ctc("alignment")
         transcript = read_transcript(text)
-        if not any(self._speller(line.speech).is_spelt for line in transcript.lines):
+        if not any(self._text_encoder(line.speech).has_known_word for line in transcript.lines):
             where = text if isinstance(text, str | Path) else "The text"
             raise Refused(f"{where} has no word that the model can spell. Check its language.")
-        windows = self._listener.windows_of(audio, sampling_rate, progress, whole_if_short=False)
-        return align(Timeline.of(self._listener.hear(windows)), transcript, self._speller)
+        windows = self._runner.read_windows(audio, sampling_rate, progress, whole_if_short=False)
+        return align(Timeline.of(self._runner.run(windows)), transcript, self._text_encoder)
 
     def audit(
         self,
@@ -165,7 +209,15 @@ class Recognizer:
         max_misfit: float | None = None,
         progress: Progress | None = None,
     ) -> list[Finding]:
-        """All utterances, the worst first. `cleaned` is a new table of those to `max_misfit`."""
+        """Score how well each transcript of a corpus fits its audio, and list the worst first.
+
+        Args:
+            manifest: The corpus, in any format that `data.train` takes.
+            options: How to read the manifest.
+            cleaned: A new CSV file for the utterances whose misfit is at most `max_misfit`.
+            max_misfit: That limit, by default 0.1. It is refused without `cleaned`.
+            progress: Called with 1 after each utterance.
+        """
         self._model.require_ctc("the audit")
         if cleaned is None and max_misfit is not None:
             raise Refused(
@@ -174,8 +226,11 @@ class Recognizer:
         limit = MAX_MISFIT if max_misfit is None else max_misfit
         require(limit >= 0, "max_misfit", limit, "0 or more")
         with tempfile.TemporaryDirectory() as scratch:
-            path, reading = Path(manifest).expanduser(), options or ReadOptions()
-            checked = self._auditor.check(path, reading, Path(scratch), progress)
+            path = Path(manifest).expanduser()
+            read_options = options or ReadOptions()
+            checked = self._auditor.check(path, read_options, Path(scratch), progress)
             if cleaned is not None:
-                checked = cleaning(checked, Path(cleaned).expanduser(), limit, Path(scratch))
-            return sorted((each.finding for each in checked), key=worst_first)
+                checked = write_cleaned_table(
+                    checked, Path(cleaned).expanduser(), limit, Path(scratch)
+                )
+            return sorted((each.finding for each in checked), key=rank_worst_first)

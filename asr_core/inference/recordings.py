@@ -1,4 +1,4 @@
-"""A file or an array, as blocks of samples in one channel."""
+"""Reading a file or an array as blocks of mono samples."""
 
 import logging
 import os
@@ -15,24 +15,29 @@ from numpy.typing import ArrayLike
 from asr_core import audio as audio_files
 from asr_core.audio import Samples
 from asr_core.errors import Refused
-from asr_core.inference.arrays import as_channels, require_finite, whole_rate
+from asr_core.inference.arrays import as_channels, require_finite, validate_rate
 
 log = logging.getLogger(__name__)
 Audio = str | Path | ArrayLike
-_BLOCK = 1 << 16
+_BLOCK_SAMPLES = 1 << 16
 
 
 class Recording(NamedTuple):
+    """An open recording, whose blocks are read as they are needed."""
+
     blocks: Iterable[Samples]
-    rate: int
-    samples: int
+    rate: int  # in Hz
+    samples: int  # their number
 
 
 @contextmanager
 def opened(audio: Audio, rate: int | None) -> Iterator[Recording]:
-    """What is wrong with the audio is refused, perhaps only when its blocks are read."""
+    """Open `audio`, which is a file, or samples at `rate` Hz.
+
+    Bad audio is refused, but perhaps only when its blocks are read.
+    """
     if not isinstance(audio, str | os.PathLike):
-        yield of_samples(audio, rate)
+        yield wrap_samples(audio, rate)
         return
     with _seekable(Path(os.path.expanduser(audio))) as path:
         source = audio_files.Source(path)
@@ -41,17 +46,20 @@ def opened(audio: Audio, rate: int | None) -> Iterator[Recording]:
             raise Refused(f"Cannot read {header.reason.replace(str(path), str(audio))}")
         if header.damage:
             log.warning(f"{audio}: {header.damage.reason}. The rest is transcribed.")
-        yield Recording(_mono_blocks(source, header, str(audio)), header.rate, header.frames)
+        yield Recording(_read_mono_blocks(source, header, str(audio)), header.rate, header.frames)
 
 
-def of_samples(audio: ArrayLike, rate: int | None) -> Recording:
+def wrap_samples(audio: ArrayLike, rate: int | None) -> Recording:
+    """Return the recording of the samples in `audio`, which are at `rate` Hz."""
     channels = as_channels(audio)
-    rate = whole_rate(rate)
-    whole = audio_files.mono(channels)
-    return Recording(np.split(whole, range(_BLOCK, len(whole), _BLOCK)), rate, len(whole))
+    rate = validate_rate(rate)
+    mono = audio_files.mono(channels)
+    return Recording(
+        np.split(mono, range(_BLOCK_SAMPLES, len(mono), _BLOCK_SAMPLES)), rate, len(mono)
+    )
 
 
-def _mono_blocks(
+def _read_mono_blocks(
     source: audio_files.Source, header: audio_files.Header, name: str
 ) -> Iterator[Samples]:
     try:
@@ -67,7 +75,7 @@ def _mono_blocks(
 
 @contextmanager
 def _seekable(path: Path) -> Iterator[Path]:
-    """What comes through a pipe is put in a file first."""
+    """Yield `path`, or for a pipe the path of a temporary copy of its contents."""
     if not (os.path.exists(path) and path.is_fifo()):
         yield path
         return

@@ -12,30 +12,45 @@ from asr_core.audio import Samples
 from asr_core.decoding.candidates import Emission
 from asr_core.errors import Refused
 from asr_core.inference.arrays import as_channels
-from asr_core.inference.words import Word, drawn_out, emitted, spellings, text_of, words_of
+from asr_core.inference.words import (
+    Word,
+    decode_words,
+    extend_words,
+    group_words,
+    text_of,
+    time_by_emissions,
+)
 from asr_core.models.interfaces import StreamingSearch
 from asr_core.tokenizer import WORD_START, Tokenizer
 
-_PATIENCE_FRAMES = 50  # a beam may doubt a word for so long; and so long a silence ends a word
-_LONGEST_WORD = 200  # in tokens
+# A token is settled after so many frames, even if the beam disagrees or no next word has begun.
+_PATIENCE_FRAMES = 50
+_MAX_WORD_TOKENS = 200
 _BLOCK_SECONDS = 10
 
 
 class Partial(NamedTuple):
-    """What a piece has brought. Each word is `settled` once, and never changes after that."""
+    """The result of one piece of audio.
+
+    Attributes:
+        settled: The words that have become final. Each is given once, and never changes.
+        pending: The best guess at the words after those, which a later piece may change.
+    """
 
     settled: list[Word]
-    pending: list[Word]  # the best guess at all that follows them
+    pending: list[Word]
 
     @property
     def text(self) -> str:
+        """The text of the settled and the pending words."""
         return text_of(self.settled + self.pending)
 
 
 class Stream:
-    """`Recognizer.stream` makes one. Its state is bounded, so it is for the caller to keep words.
+    """A streaming recognition in progress, as `Recognizer.stream` opens it.
 
-    How the audio is cut into pieces changes neither the words nor their times.
+    Its memory is bounded, so the caller must keep the settled words. How the audio is cut into
+    pieces changes neither the words nor their times.
     """
 
     def __init__(self, rate: int, search: StreamingSearch, tokenizer: Tokenizer) -> None:
@@ -44,66 +59,76 @@ class Stream:
         self._beam = search.beam
         self._tokenizer = tokenizer
         self._surfaces = tokenizer.surfaces
-        self._samples, self._has_ended = 0, False
-        self._is_apart = True  # whether a space comes after what has been settled
+        self._num_samples = 0
+        self._has_ended = False
+        self._settled_ends_in_space = True
 
     @property
     def seconds(self) -> float:
-        """Of the audio so far."""
-        return self._samples / self._rate
+        """The duration of the audio that has been fed."""
+        return self._num_samples / self._rate
 
     def feed(self, samples: ArrayLike) -> Partial:
-        """`samples` are (time,) or (time, channels), and of any length."""
-        # The plain mean: a polarity that is judged piece by piece would depend on the pieces.
-        mixed = as_channels(samples, is_piece=True).mean(0, dtype=np.float32)
-        size = _BLOCK_SECONDS * self._rate
-        settled = [
-            word for x in np.split(mixed, range(size, len(mixed), size)) for word in self._hear(x)
-        ]
+        """Recognise the next piece of audio.
+
+        Args:
+            samples: (time,) or (time, channels), of any length.
+        """
+        # The channels are simply averaged: judging their polarity would depend on the pieces.
+        mono = as_channels(samples, is_piece=True).mean(0, dtype=np.float32)
+        block_size = _BLOCK_SECONDS * self._rate
+        settled = []
+        for block in np.split(mono, range(block_size, len(mono), block_size)):
+            settled += self._advance(block)
         best = self._beam.hypotheses[0]
-        return Partial(settled, self._words(best.prefix.tokens, best.emissions))
+        return Partial(settled, self._timed_words(best.prefix.tokens, best.emissions))
 
     def finish(self) -> Partial:
-        """The audio has ended, so all that is left is settled."""
-        settled = self._hear(np.zeros(0, np.float32), is_last=True)
+        """End the audio, and return all remaining words as settled."""
+        settled = self._advance(np.zeros(0, np.float32), is_last=True)
         best = self._beam.candidates()[0]
-        return Partial(settled + self._words(best.tokens, best.emissions), [])
+        return Partial(settled + self._timed_words(best.tokens, best.emissions), [])
 
     @torch.no_grad()
-    def _hear(self, samples: Samples, *, is_last: bool = False) -> list[Word]:
+    def _advance(self, samples: Samples, *, is_last: bool = False) -> list[Word]:
         if self._has_ended:
             raise Refused("This stream has been finished. Open another.")
-        self._samples, self._has_ended = self._samples + len(samples), is_last
+        self._num_samples = self._num_samples + len(samples)
+        self._has_ended = is_last
         settled = []
         for _ in self._search.advance(samples, is_last):
             settled += self._settle()
         return settled
 
     def _settle(self) -> list[Word]:
-        """The whole words on which the beam agrees, or over which it has had time enough."""
+        """Remove from the beam the complete words that it agrees on, or that are overdue."""
         beam = self._beam
-        best, emissions = beam.hypotheses[0].prefix.tokens, beam.hypotheses[0].emissions
+        tokens = beam.hypotheses[0].prefix.tokens
+        emissions = beam.hypotheses[0].emissions
         columns = zip(*(each.prefix.tokens for each in beam.hypotheses), strict=False)
-        agreed = sum(1 for _ in takewhile(lambda tokens: len(set(tokens)) == 1, columns))
-        old = sum(each.frame < beam.frames - _PATIENCE_FRAMES for each in emissions)
-        starts = [word.first for word in spellings([self._surfaces[x] for x in best])]
-        count = max((first for first in starts if first < agreed or first <= old), default=0)
-        if old == len(best) or old - count > _LONGEST_WORD:
-            count = old
-        settled = self._words(best, emissions, count)
+        agreed = len(list(takewhile(lambda column: len(set(column)) == 1, columns)))
+        overdue = sum(each.frame < beam.frames - _PATIENCE_FRAMES for each in emissions)
+        starts = [word.first for word in group_words([self._surfaces[token] for token in tokens])]
+        count = max((start for start in starts if start < agreed or start <= overdue), default=0)
+        if overdue == len(tokens) or overdue - count > _MAX_WORD_TOKENS:
+            count = overdue
+        settled = self._timed_words(tokens, emissions, count)
         if count:
-            self._is_apart = self._surfaces[best[count - 1]].endswith(WORD_START)
+            self._settled_ends_in_space = self._surfaces[tokens[count - 1]].endswith(WORD_START)
             beam.settle(count)
         return settled
 
-    def _words(
+    def _timed_words(
         self, tokens: Sequence[int], emissions: Sequence[Emission], count: int | None = None
     ) -> list[Word]:
-        """Those of the first `count` tokens. The next token limits how long the last one lasts."""
+        """Return the words of the first `count` tokens. The next token ends the last word."""
         surfaces = [self._surfaces[token] for token in tokens[:count]]
-        time_of = self._search.frame_start
-        words = emitted(words_of(self._tokenizer, tokens[:count]), emissions, time_of)
-        if words and not (self._is_apart or surfaces[0].startswith(WORD_START)):
+        frame_start = self._search.frame_start
+        words = time_by_emissions(
+            decode_words(self._tokenizer, tokens[:count]), emissions, frame_start
+        )
+        if words and not (self._settled_ends_in_space or surfaces[0].startswith(WORD_START)):
             words[0] = words[0]._replace(spaced=False)
-        later = emissions[len(surfaces) : len(surfaces) + 1]
-        return drawn_out(words, time_of(later[0].frame) if later else self.seconds)
+        if len(surfaces) < len(emissions):
+            return extend_words(words, frame_start(emissions[len(surfaces)].frame))
+        return extend_words(words, self.seconds)

@@ -1,4 +1,4 @@
-"""What has been heard in a recording, and the formats that it is written in."""
+"""The transcript of a recording, and the formats that it is written in."""
 
 import json
 from dataclasses import dataclass, field
@@ -12,6 +12,8 @@ FORMATS = ("text", "json", "srt", "vtt", "ctm")
 
 
 class Segment(NamedTuple):
+    """The text of one stretch of a recording."""
+
     start: float  # in seconds
     end: float
     text: str
@@ -19,39 +21,50 @@ class Segment(NamedTuple):
 
 @dataclass(frozen=True)
 class Transcript:
+    """The words that were recognised in a recording."""
+
     words: list[Word]
     duration: float  # of the recording, in seconds
     strays: list[Word] = field(default_factory=list)  # taken for noise, and so not among `words`
 
     @property
     def text(self) -> str:
+        """The words as one text."""
         return text_of(self.words)
 
     def format(self, kind: str, name: str = "recording") -> str:
-        """The contents of a file. Those of text, json and ctm may be joined with others."""
+        """Return the contents of a file. Those of text, json and ctm may be concatenated.
+
+        Args:
+            kind: One of "text", "json", "srt", "vtt" and "ctm".
+            name: The recording's name, which the subtitle formats do not use.
+        """
         require_choice("kind", kind, FORMATS)
         if kind == "text":
             return f"{name}\t{self.text}\n"
         if kind == "ctm":
             name = ctm_name(name)
             return "".join(
-                f"{name} 1 {x.start:.3f} {x.end - x.start:.3f} {x.text} {x.confidence:.4f}\n"
-                for x in self.words
+                f"{name} 1 {word.start:.3f} {word.end - word.start:.3f} "
+                f"{word.text} {word.confidence:.4f}\n"
+                for word in self.words
             )
         if kind == "json":
             record = {"name": name, "duration": round(self.duration, 3), "text": self.text}
             words = {"words": as_json(self.words), "strays": as_json(self.strays)}
             return json.dumps(record | words, ensure_ascii=False) + "\n"
-        write = subtitles.srt if kind == "srt" else subtitles.vtt
-        return write(subtitles.cues(self.words, self.duration))
+        write = subtitles.format_srt if kind == "srt" else subtitles.format_vtt
+        return write(subtitles.make_cues(self.words, self.duration))
 
 
 def as_json(words: list[Word]) -> list[dict[str, Any]]:
+    """Return `words` as the records that the JSON formats have."""
     return [
-        {"word": x.text, "start": x.start, "end": x.end, "confidence": x.confidence} for x in words
+        {"word": word.text, "start": word.start, "end": word.end, "confidence": word.confidence}
+        for word in words
     ]
 
 
 def ctm_name(name: str) -> str:
-    """One field, which is no path and no comment."""
+    """Turn `name` into one field of a CTM file, which looks like no path and no comment."""
     return "_".join(name.replace("/", " ").replace(";;", " ").split()) or "_"

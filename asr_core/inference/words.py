@@ -1,4 +1,4 @@
-"""Words with their times and confidences, from a path through the frames."""
+"""Words with their times and confidences, from tokens and the frames at which those came."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -16,6 +16,8 @@ _TAIL_SECONDS = 0.1
 
 
 class Word(NamedTuple):
+    """A recognised or aligned word. In a script without spaces, each character is one."""
+
     text: str
     start: float  # in seconds
     end: float
@@ -23,8 +25,8 @@ class Word(NamedTuple):
     spaced: bool = True  # whether a space comes before it, as none does between Chinese characters
 
 
-class Spelling(NamedTuple):
-    """A word, and the places of its tokens."""
+class WordSpan(NamedTuple):
+    """A word that has no times yet, and consists of `tokens[first:end]`."""
 
     text: str
     first: int
@@ -33,22 +35,27 @@ class Spelling(NamedTuple):
 
 
 def text_of(words: Iterable[Word]) -> str:
+    """Join `words` into a text, with a space before each that is `spaced`."""
     return "".join(f" {word.text}" if word.spaced else word.text for word in words).lstrip(" ")
 
 
-def spellings(surfaces: Sequence[str]) -> list[Spelling]:
-    """From the text that each token stands for. A token that is a mere space is in no word."""
+def group_words(surfaces: Sequence[str]) -> list[WordSpan]:
+    """Group tokens into words, given the text of each in `surfaces`.
+
+    A token that is a mere space belongs to no word.
+    """
     text = "".join(surfaces).replace(WORD_START, " ")
-    owners = [place for place, surface in enumerate(surfaces) for _ in surface]
-    return [
-        Spelling(text[a:b], owners[a], owners[b - 1] + 1, a == 0 or text[a - 1].isspace())
-        for a, b in word_spans(text)
-    ]
+    token_at = [index for index, surface in enumerate(surfaces) for _ in surface]
+    words = []
+    for start, end in word_spans(text):
+        spaced = start == 0 or text[start - 1].isspace()
+        words.append(WordSpan(text[start:end], token_at[start], token_at[end - 1] + 1, spaced))
+    return words
 
 
-def words_of(tokenizer: Tokenizer, tokens: Sequence[int]) -> list[Spelling]:
+def decode_words(tokenizer: Tokenizer, tokens: Sequence[int]) -> list[WordSpan]:
     """Return the words that `tokens` spell in the vocabulary of `tokenizer`."""
-    words = spellings([tokenizer.surfaces[token] for token in tokens])
+    words = group_words([tokenizer.surfaces[token] for token in tokens])
     if not isinstance(tokenizer, TextCodec):
         return words
     # Its pieces show where the spaces are, but need not join into the text, as bytes do not.
@@ -56,48 +63,63 @@ def words_of(tokenizer: Tokenizer, tokens: Sequence[int]) -> list[Spelling]:
     decoded = []
     for first, limit in pairwise([*firsts, len(tokens)]):
         end = max(word.end for word in words if word.first < limit)
-        decoded.append(Spelling(tokenizer.decode(tokens[first:end]), first, end, True))
+        decoded.append(WordSpan(tokenizer.decode(tokens[first:end]), first, end, True))
     return decoded
 
 
-def timed(words: Iterable[Spelling], path: Path, starts: Floats, ends: Floats) -> list[Word]:
-    """Those that the path has not passed over. `starts` and `ends` are the times of its frames."""
-    found = []
+def time_by_path(words: Iterable[WordSpan], path: Path, starts: Floats, ends: Floats) -> list[Word]:
+    """Time words by a forced alignment, and leave out those that it has skipped.
+
+    A word's confidence is the probability of its least likely token, at that token's best frame.
+
+    Args:
+        words: The words, whose spans index the tokens of `path`.
+        path: The alignment.
+        starts: The start of each frame in seconds.
+        ends: The end of each frame in seconds.
+    """
+    timed = []
     for word in words:
         frames = path.frames[word.first : word.end]
-        if len(frames := frames[frames[:, 0] >= 0]):
-            surest = [path.log_probs[first:end].max() for first, end in frames]
-            times = float(starts[frames[0, 0]]), float(ends[frames[-1, 1] - 1])
-            found.append(Word(word.text, *times, float(np.exp(min(surest))), word.spaced))
-    return found
+        frames = frames[frames[:, 0] >= 0]
+        if len(frames):
+            log_prob = min(path.log_probs[first:last].max() for first, last in frames)
+            start = float(starts[frames[0, 0]])
+            end = float(ends[frames[-1, 1] - 1])
+            timed.append(Word(word.text, start, end, float(np.exp(log_prob)), word.spaced))
+    return timed
 
 
-def emitted(
-    words: Iterable[Spelling], emissions: Sequence[Emission], time_of: Callable[[int], float]
+def time_by_emissions(
+    words: Iterable[WordSpan], emissions: Sequence[Emission], frame_start: Callable[[int], float]
 ) -> list[Word]:
-    """For a search that says when each token came. `time_of` gives a frame's start."""
-    found = []
+    """Time `words` by the `emissions` of their tokens. `frame_start` gives a frame's seconds."""
+    timed = []
     for word in words:
-        own = emissions[word.first : word.end]
-        times = float(time_of(own[0].frame)), float(time_of(own[-1].frame + 1))
-        found.append(Word(word.text, *times, math.exp(min(x.log_prob for x in own)), word.spaced))
-    return found
+        word_emissions = emissions[word.first : word.end]
+        start = float(frame_start(word_emissions[0].frame))
+        end = float(frame_start(word_emissions[-1].frame + 1))
+        confidence = math.exp(min(each.log_prob for each in word_emissions))
+        timed.append(Word(word.text, start, end, confidence, word.spaced))
+    return timed
 
 
-def drawn_out(words: Sequence[Word], limit: float) -> list[Word]:
-    """A token marks a sound, not how long it lasts. So each word gets some of the time after it.
+def extend_words(words: Sequence[Word], limit: float) -> list[Word]:
+    """Extend each of the `words` a little, up to the next one or to `limit` seconds, and round it.
 
-    No two overlap, even if they share a token, as Chinese characters may.
+    A token marks a sound, and not how long that lasts. No two words overlap afterwards, even if
+    they share a token, as Chinese characters may.
     """
-    finished: list[Word] = []
+    extended: list[Word] = []
     for word in reversed(words):
-        end = min(word.end + _TAIL_SECONDS, finished[-1].start if finished else limit)
-        times = rounded(max(0.0, min(word.start, end - 0.01)), end)
-        finished.append(Word(word.text, *times, round(word.confidence, 4), word.spaced))
-    return finished[::-1]
+        end = min(word.end + _TAIL_SECONDS, extended[-1].start if extended else limit)
+        start, end = round_inwards(max(0.0, min(word.start, end - 0.01)), end)
+        extended.append(Word(word.text, start, end, round(word.confidence, 4), word.spaced))
+    return extended[::-1]
 
 
-def rounded(start: float, end: float) -> tuple[float, float]:
-    """To milliseconds, and inwards."""
-    first = math.ceil(round(1000 * start, 3))
-    return first / 1000, max(first, math.floor(round(1000 * end, 3))) / 1000
+def round_inwards(start: float, end: float) -> tuple[float, float]:
+    """Round `start` up and `end` down to whole milliseconds. All are in seconds."""
+    start_ms = math.ceil(round(1000 * start, 3))
+    end_ms = max(start_ms, math.floor(round(1000 * end, 3)))
+    return start_ms / 1000, end_ms / 1000

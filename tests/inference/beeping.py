@@ -3,7 +3,8 @@
 import numpy as np
 import soundfile
 
-RATE, NOTES = 16_000, ["DO", "RE", "MI", "FA"]
+RATE = 16_000
+NOTES = ["DO", "RE", "MI", "FA"]
 
 
 def sentences(count, seed=0, words=(5, 9)):

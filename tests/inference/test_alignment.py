@@ -7,7 +7,7 @@ import pytest
 from praatio import textgrid
 
 from asr_core.inference import Recognizer
-from asr_core.inference.align.spelling import Speller
+from asr_core.inference.align.spelling import TextEncoder
 from asr_core.inference.table import as_csv
 from asr_core.tokenizer import UNKNOWN, TextConfig, Tokenizer
 from tests.corpora.support import prepared, spans
@@ -101,10 +101,10 @@ def test_a_spreadsheet_runs_no_cell_of_a_table_and_training_reads_the_same_text(
 
 
 def test_a_line_is_spelt_with_the_letters_that_the_model_has():
-    speller = Speller(Tokenizer.of_symbols([*"▁adilnostw'"]), TextConfig())
-    script = speller("\u201cDon\u2019t\u201d\u2014said Wil\xadson, 42!")
+    text_encoder = TextEncoder(Tokenizer.of_symbols([*"▁adilnostw'"]), TextConfig())
+    script = text_encoder("\u201cDon\u2019t\u201d\u2014said Wil\xadson, 42!")
     assert [word.text for word in script.words] == ["don't", "said", "wilson", "42"]
-    assert script.tokens.count(UNKNOWN) == 1 and not speller("42 ...").is_spelt
+    assert script.tokens.count(UNKNOWN) == 1 and not text_encoder("42 ...").has_known_word
 
 
 def test_an_interview_gives_rows_with_speakers_and_without_labels_or_markers(tmp_path, trained):
@@ -187,5 +187,5 @@ def test_the_table_has_only_rows_that_are_fit_to_train_on_and_counts_the_others(
 
 def test_spaces_and_punctuation_are_silent_tokens_but_spoken_signs_are_not():
     tokenizer = Tokenizer.of_symbols(["\u2581", ",", "\u2581-", "'", "%", "a", "a."])
-    silent = Speller(tokenizer, TextConfig()).silent_tokens
+    silent = TextEncoder(tokenizer, TextConfig()).silent_tokens
     assert [tokenizer.pieces[token] for token in silent] == ["<blk>", "\u2581", ",", "\u2581-"]

@@ -10,7 +10,7 @@ from asr_core.corpora.utterance import Utterance
 from asr_core.decoding.forced import Scores
 from asr_core.inference import Recognizer
 from asr_core.inference.align.audit import Auditor
-from asr_core.inference.align.spelling import Speller
+from asr_core.inference.align.spelling import TextEncoder
 from asr_core.inference.align.timeline import Timeline
 from asr_core.inference.offline.batched_runner import WindowOutput
 from asr_core.inference.windows.cutting import Window
@@ -33,9 +33,9 @@ def test_wrong_transcripts_come_first_and_the_cleaned_table_has_the_rest(tmp_pat
     (tmp_path / "9.wav").write_text("no audio")
     command = ["audit", trained.exp_dir, table_of(tmp_path, *rows)]
     assert "--cleaned" in asr(*command, "--max-misfit=1", expect=2)
-    cleaning = ["--cleaned"]
+    write_cleaned_table = ["--cleaned"]
     printed, summary = asr(
-        *command, "--format=json", *cleaning, tmp_path / "new/a.csv"
+        *command, "--format=json", *write_cleaned_table, tmp_path / "new/a.csv"
     ).splitlines()
     lost, *found = json.loads(printed)["utterances"]
     assert (lost["id"], lost["misfit"]) == ("9", None) and "9.wav" in lost["problem"]
@@ -50,7 +50,7 @@ def test_wrong_transcripts_come_first_and_the_cleaned_table_has_the_rest(tmp_pat
     assert [(x[0], x[3]) for x in spans(cleaned)] == [(str(n), f"{said[n]}.") for n in kept]
     assert cleaned.about(2).columns == {"topic": "3"}
     assert rows[3]["sentence"] in (tmp_path / "new/a.csv").read_text()
-    assert "exists" in asr(*command, *cleaning, tmp_path / "list.csv", expect=2)
+    assert "exists" in asr(*command, *write_cleaned_table, tmp_path / "list.csv", expect=2)
     table = asr(*command, "--top=2").splitlines()
     assert len(table) == 5 and "not checked" in table[2] and said[5] in table[3]
 
@@ -81,8 +81,8 @@ def test_a_manifest_without_anything_to_check_is_refused_and_nothing_is_written(
     table = table_of(
         tmp_path, {"path": "a.wav", "text": "你好"}, {"path": "lost.wav", "text": "DO"}
     )
-    cleaning = ["--max-misfit=1", "--cleaned", tmp_path / "a.csv"]
-    printed = asr("audit", trained.exp_dir, table, *cleaning, expect=2)
+    write_cleaned_table = ["--max-misfit=1", "--cleaned", tmp_path / "a.csv"]
+    printed = asr("audit", trained.exp_dir, table, *write_cleaned_table, expect=2)
     assert "no utterance that can be checked (lost, for one" in printed
     assert list(tmp_path.iterdir()) == [table]
     for name in ("a.wav", "lost.wav"):
@@ -97,6 +97,6 @@ def test_a_space_that_the_model_puts_after_its_last_word_is_no_misfit():
     log_probs = (20.0 * torch.eye(6)[[0, n, o, 0, space, 0]]).log_softmax(-1)
     (scores,) = Scores.of_batch(log_probs[None], [6])
     timeline = Timeline.of([WindowOutput(Window(0, 600, 0, np.zeros(600), 1000), scores)])
-    auditor = Auditor(None, tokenizer, Speller(tokenizer, TextConfig()))
-    right, wrong = (auditor._judge(Utterance("a", None, x), timeline) for x in ("NO", "ON"))
+    auditor = Auditor(None, tokenizer, TextEncoder(tokenizer, TextConfig()))
+    right, wrong = (auditor._score(Utterance("a", None, x), timeline) for x in ("NO", "ON"))
     assert right.misfit == 0 and wrong.misfit > 1

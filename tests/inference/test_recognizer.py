@@ -1,6 +1,5 @@
+import os
 import shutil
-import subprocess
-import sys
 import tracemalloc
 
 import numpy as np
@@ -13,7 +12,8 @@ from asr_core.errors import Refused
 from asr_core.inference import Recognizer
 from asr_core.models.source import _RELEASED_SOURCES
 from asr_core.storage import files
-from tests.support import FIXTURES, RECIPE, ROOT, Run, asr, audio_of
+from tests.support import ENVIRONMENT, FIXTURES, RECIPE, ROOT, Run, asr, audio_of
+from tests.warm import run_warm
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +49,7 @@ def test_a_long_file_is_cut_in_its_pauses_and_never_held_whole(tmp_path, trained
     pause = np.random.default_rng(0).normal(0, 0.015, 8000).astype(np.float32)
     sentence = np.concatenate([speech, pause])
     recognizer = Recognizer(trained.exp_dir, window_seconds=4)
-    recognizer._listener.batch_seconds = 8
+    recognizer._runner.batch_seconds = 8
     soundfile.write(tmp_path / "long.wav", np.tile(sentence, 80), 16_000)
     recognizer.recognize(speech, 16_000)  # What a first call imports is not counted.
     tracemalloc.start()
@@ -95,8 +95,9 @@ def test_an_edited_recipe_travels_with_its_model_and_runs_only_on_trust(tmp_path
     marker.unlink()
     arguments = ["transcribe", run.checkpoint(), audio_of(corpus, "2-1-0004")]
     assert "--trust-code" in asr(*arguments, expect=2) and not marker.exists()
-    command = [sys.executable, "-m", "asr_core.cli", *arguments, "--trust-code"]
-    printed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    command = ["-m", "asr_core.cli", *map(str, arguments), "--trust-code"]
+    printed = run_warm(*command, cwd=tmp_path, env=os.environ | ENVIRONMENT)
+    assert printed.returncode == 0 and marker.exists(), printed.stdout
     assert printed.stdout.split() == ["2-1-0004", run.hypotheses("greedy")["2-1-0004"]]
 
 

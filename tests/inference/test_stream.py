@@ -80,7 +80,9 @@ def test_the_encoder_gives_the_masked_pass_however_the_audio_is_cut(
 
 
 def test_a_frame_sees_its_chunk_and_the_left_context():
-    rows = ["".join(" x"[not x] for x in row) for row in Chunks(2, 3).unseen(7, "cpu").tolist()]
+    rows = [
+        "".join(" x"[not x] for x in row) for row in Chunks(2, 3).attention_mask(7, "cpu").tolist()
+    ]
     assert rows == ["xx     "] * 2 + ["xxxx   "] * 2 + [" xxxxx "] * 2 + ["   xxxx"]
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from wcwidth import wcswidth
 
 from asr_core.inference import Transcript, Word
-from asr_core.inference.words import spellings
+from asr_core.inference.words import group_words
 from tests.support import asr
 
 SAID = st.tuples(st.text("ABé'", min_size=1, max_size=14), st.integers(0, 900), st.integers(1, 900))
@@ -62,7 +62,7 @@ def test_words_that_look_like_markup_stay_text():
 
 
 def test_text_without_spaces_is_timed_by_characters_and_stays_as_it_is():
-    parts = spellings(["▁", "今天", "用", "▁G", "PU", "ที่", "▁好"])
+    parts = group_words(["▁", "今天", "用", "▁G", "PU", "ที่", "▁好"])
     assert [x[:3] for x in parts[:4]] == [("今", 1, 2), ("天", 1, 2), ("用", 2, 3), ("GPU", 3, 5)]
     found = Transcript([Word(x.text, n, n + 1, 1, x.spaced) for n, x in enumerate(parts)], 9)
     assert found.text == "今天用 GPUที่ 好" and len(found.words) == 6
@@ -74,7 +74,7 @@ def lines_of(text, gap):
     """The lines of all cues, for a text in which each character or word follows after `gap`."""
     words = [
         Word(part.text, n * (gap + 0.05), n * (gap + 0.05) + 0.05, 1, part.spaced)
-        for n, part in enumerate(spellings([text]))
+        for n, part in enumerate(group_words([text]))
     ]
     cues = read_back(Transcript(words, words[-1].end), "srt")
     return [line for cue in cues for line in cue.plaintext.split("\n")]

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from asr_core.decoding.candidates import Candidate
 from asr_core.errors import Refused
 from asr_core.inference import Recognizer, Word
-from asr_core.inference.offline.transcription import _joined, _Part
+from asr_core.inference.offline.transcription import _merge_overlaps, _Part
 from asr_core.inference.windows import cutting
 from tests.inference.beeping import RATE, record, say, sentences
 from tests.inference.scripted import scripted_recognizer
@@ -39,7 +39,7 @@ def test_a_word_that_could_be_another_has_a_low_confidence(transducer):
 
 def test_a_cut_in_the_middle_of_a_word_does_not_cost_it(trained, monkeypatch):
     (text,) = sentences(1, words=(60, 61))
-    monkeypatch.setattr(cutting, "quietest", lambda samples, width: int(abs(samples).argmax()))
+    monkeypatch.setattr(cutting, "find_quietest", lambda samples, width: int(abs(samples).argmax()))
     recognizer = Recognizer(trained.exp_dir, window_seconds=4)
     assert recognizer.transcribe(say(text), RATE) == text
     monkeypatch.setattr(cutting, "_CONTEXT_SECONDS", 0)
@@ -56,7 +56,7 @@ def test_windows_that_time_a_word_differently_give_it_once(offset, seed):
         words = [Word(str(n), x, x + 0.04, 1) for n, x in enumerate(times) if first <= x < last]
         return _Part(start, end, first, last, words)
 
-    parts = _joined([part(0, 6, -1, 8), part(6, 12, 4, 14), part(12, 20, 10, 20)])
+    parts = _merge_overlaps([part(0, 6, -1, 8), part(6, 12, 4, 14), part(12, 20, 10, 20)])
     assert [word.text for each in parts for word in each.words] == list(map(str, range(60)))
 
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.signal import iirpeak, lfilter
 
-from asr_core.inference.windows.cutting import cut_again, windows
+from asr_core.inference.windows.cutting import split_window, windows
 
 RATE = 1000
 KINDS = st.sampled_from(["speech", "faint speech", "room", "silence", "note"])
@@ -48,18 +48,20 @@ def assert_tiled(found, samples, start, end, size):
     st.booleans(),
     st.booleans(),
 )
-def test_the_shares_tile_the_audio_and_all_but_digital_silence_is_heard_in_its_share(
+def test_the_shares_tile_the_audio_and_all_but_digital_silence_is_read_in_its_share(
     parts, seconds, block, avoids, bridges
 ):
     samples = sound(*parts)
     found = cut(samples, seconds, block, avoids, bridges)
-    is_heard = np.zeros(len(samples), bool)
+    is_covered = np.zeros(len(samples), bool)
     assert_tiled(found, samples, 0, len(samples), round(RATE * seconds))
     for each in found:
-        is_heard[max(each.start, each.first) : min(each.end, each.first + len(each.samples))] = True
+        is_covered[max(each.start, each.first) : min(each.end, each.first + len(each.samples))] = (
+            True
+        )
         if each.seconds >= 1:
-            assert_tiled(list(cut_again(each)), samples, each.start, each.end, RATE * seconds)
-    assert is_heard[samples != 0].all()
+            assert_tiled(list(split_window(each)), samples, each.start, each.end, RATE * seconds)
+    assert is_covered[samples != 0].all()
     assert [x[:3] for x in cut(samples, seconds, 4096, avoids, bridges)] == [x[:3] for x in found]
 
 
@@ -73,16 +75,16 @@ def test_each_utterance_is_a_window_without_the_pauses_around_it(pause):
         (pause, 50),
         ("speech", 4),
     ]
-    heard = [x.heard for x in of_speech(cut(sound(*parts), 20))]
+    spans = [x.span for x in of_speech(cut(sound(*parts), 20))]
     expected = np.array([(30, 33), (34, 36), (86, 90)])
-    assert np.array(heard) == pytest.approx(expected, abs=0.02 if pause == "silence" else 0.45)
+    assert np.array(spans) == pytest.approx(expected, abs=0.02 if pause == "silence" else 0.45)
 
 
-def test_unbroken_speech_is_heard_twice_around_each_cut():
+def test_unbroken_speech_is_read_twice_around_each_cut():
     found = cut(sound(("speech", 70)), 20)
-    assert len(found) > 3 and found[0].first == 0 and found[-1].heard[1] == 70
+    assert len(found) > 3 and found[0].first == 0 and found[-1].span[1] == 70
     for before, after in pairwise(found):
-        assert (after.heard[0], before.heard[1]) == pytest.approx(
+        assert (after.span[0], before.span[1]) == pytest.approx(
             after.start / RATE + np.array([-2, 2])
         )
 
@@ -92,9 +94,9 @@ def test_a_long_window_is_used_in_full_where_there_is_no_pause():
     assert [round(each.seconds) for each in of_speech(found)] == [90, 30, 5]
 
 
-def test_a_recording_that_fits_is_heard_whole_but_for_digital_silence():
+def test_a_recording_that_fits_is_left_whole_but_for_digital_silence():
     (window,) = cut(sound(("room", 3), ("speech", 3), ("room", 3), ("speech", 3)), 20)
-    assert window.heard == (0, 12)
+    assert window.span == (0, 12)
     found = cut(sound(("silence", 0.403), ("speech", 3), ("silence", 2)), 20)
     assert [(x.end, len(x.samples)) for x in found] == [(403, 0), (3403, 3000), (5403, 0)]
     for samples, avoids in ((sound(("speech", 3), ("silence", x)), x < 1) for x in (0.3, 2)):
@@ -112,7 +114,7 @@ def test_a_quiet_voice_that_follows_a_loud_one_at_once_gets_a_window_of_its_own(
     found = cut(samples, 20, bridges_pauses=bridges)
     assert not any(each.is_pause for each in found)
     expected = [(0, 5), (5, 12), (12, 17), (17, 24), (24, 29), (29, 36)]
-    assert np.array([each.heard for each in found]) == pytest.approx(np.array(expected), abs=0.3)
+    assert np.array([each.span for each in found]) == pytest.approx(np.array(expected), abs=0.3)
 
 
 def test_a_window_bridges_the_brief_pauses_of_one_voice_and_no_others():
@@ -120,7 +122,7 @@ def test_a_window_bridges_the_brief_pauses_of_one_voice_and_no_others():
     parts = [*turn, ("room", 3), *turn, ("room", 1), ("faint speech", 3), ("room", 9)]
     found = of_speech(cut(sound(*parts), 20, bridges_pauses=True))
     expected = np.array([(0, 5), (8, 13), (14, 17)])
-    assert np.array([each.heard for each in found]) == pytest.approx(expected, abs=0.45)
+    assert np.array([each.span for each in found]) == pytest.approx(expected, abs=0.45)
     assert len(of_speech(cut(sound(*parts), 20))) == 5
 
 

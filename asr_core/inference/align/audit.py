@@ -1,4 +1,4 @@
-"""Judging how well each transcript of a corpus fits its audio."""
+"""Auditing a corpus: scoring how well each transcript fits its audio."""
 
 import copy
 from collections.abc import Iterator
@@ -17,12 +17,12 @@ from asr_core.data.prepare.cut_maker import CutMaker
 from asr_core.data.sources import decoded, to_lhotse
 from asr_core.decoding import forced
 from asr_core.errors import Refused
-from asr_core.inference.align.spelling import Speller
+from asr_core.inference.align.spelling import TextEncoder
 from asr_core.inference.align.timeline import Timeline
 from asr_core.inference.offline.batched_runner import BatchedRunner, Progress, WindowOutput
-from asr_core.inference.recordings import Recording, of_samples
+from asr_core.inference.recordings import Recording, wrap_samples
 from asr_core.inference.windows import Window
-from asr_core.inference.words import rounded
+from asr_core.inference.words import round_inwards
 from asr_core.text import TextConfig
 from asr_core.tokenizer import Tokenizer
 
@@ -30,97 +30,136 @@ _AS_WRITTEN = TextConfig(case="keep", markers="keep")
 
 
 class Finding(NamedTuple):
+    """The audit's result for one utterance.
+
+    Attributes:
+        id: The utterance's id.
+        misfit: The cost of forcing the transcript on the audio, for each token. It is 0 if the
+            model recognises just that text, 12 at most, and None with a `problem`.
+        text: The transcript, as the manifest has it.
+        heard: The model's greedy hypothesis.
+        worst: The start and the end in seconds of the stretch that fits least.
+        problem: The reason why the utterance could not be checked.
+    """
+
     id: str
-    misfit: float | None  # from 0, if just that text is heard, to 12; None with a `problem`
-    text: str  # as the manifest has it
+    misfit: float | None
+    text: str
     heard: str
-    worst: tuple[float, float] | None = None  # the stretch that fits least, in seconds
+    worst: tuple[float, float] | None = None
     problem: str | None = None
 
 
 class Checked(NamedTuple):
+    """A finding with its utterance and its cut, which are None if it has a problem."""
+
     finding: Finding
-    utterance: Utterance | None = None  # these two unless there is a problem
+    utterance: Utterance | None = None
     cut: Cut | None = None
 
 
-def worst_first(finding: Finding) -> float:
+def rank_worst_first(finding: Finding) -> float:
+    """Return the sort key of a `finding`: problems come first, and then the highest misfit."""
     return -np.inf if finding.misfit is None else -finding.misfit
 
 
 class Auditor:
-    def __init__(self, listener: BatchedRunner, tokenizer: Tokenizer, speller: Speller) -> None:
-        self._listener, self._tokenizer, self._speller = listener, tokenizer, speller
+    """The audit of a corpus, by the CTC output of a model."""
+
+    def __init__(
+        self, runner: BatchedRunner, tokenizer: Tokenizer, text_encoder: TextEncoder
+    ) -> None:
+        self._runner = runner
+        self._tokenizer = tokenizer
+        self._text_encoder = text_encoder
 
     def check(
         self, path: Path, options: ReadOptions, scratch: Path, progress: Progress | None
     ) -> Iterator[Checked]:
-        """In the manifest's order. The output of its commands is kept in `scratch`."""
+        """Yield the finding for each utterance, in the order of the manifest.
+
+        Args:
+            path: The manifest.
+            options: How to read it.
+            scratch: A folder for the audio that its commands write.
+            progress: Called with 1 after each utterance.
+        """
         if not path.exists():
             raise Refused(f"{path} does not exist. Name a manifest, such as train.csv.")
-        heard, judged, why = list[WindowOutput](), 0, "it lists none"
-        for item in self._listener.hear(self._items(path, options, scratch)):
+        outputs: list[WindowOutput] = []
+        num_scored = 0
+        reason = "it lists none"
+        for item in self._runner.run(self._read_items(path, options, scratch)):
             if isinstance(item, WindowOutput):
-                heard.append(item)
+                outputs.append(item)
                 continue
             if item.utterance:
-                item = item._replace(finding=self._judge(item.utterance, Timeline.of(heard)))
-                heard, judged = [], judged + 1
+                item = item._replace(finding=self._score(item.utterance, Timeline.of(outputs)))
+                outputs = []
+                num_scored += 1
             else:
-                why = f"{item.finding.id}, for one: {item.finding.problem}"
+                reason = f"{item.finding.id}, for one: {item.finding.problem}"
             yield item
             if progress:
                 progress(1)
-        if not judged:
-            raise Refused(f"{path} has no utterance that can be checked ({why}).")
+        if not num_scored:
+            raise Refused(f"{path} has no utterance that can be checked ({reason}).")
 
-    def _items(self, path: Path, options: ReadOptions, scratch: Path) -> Iterator[Window | Checked]:
+    def _read_items(
+        self, path: Path, options: ReadOptions, scratch: Path
+    ) -> Iterator[Window | Checked]:
+        """Yield the windows of each utterance, and then a `Checked` that marks its end."""
         make_cut = CutMaker(scratch)
-        for each in read_corpus([path], _AS_WRITTEN, options).read():
-            finding = Finding(each.id, None, each.text or "", "")
-            if isinstance(each, LeftOut):
-                if each.cause != NOTE:
-                    yield Checked(finding._replace(problem=each.reason))
-            elif (script := self._speller(each.text, each.language)).words and not script.is_spelt:
+        for utterance in read_corpus([path], _AS_WRITTEN, options).read():
+            finding = Finding(utterance.id, None, utterance.text or "", "")
+            if isinstance(utterance, LeftOut):
+                if utterance.cause != NOTE:
+                    yield Checked(finding._replace(problem=utterance.reason))
+                continue
+            line = self._text_encoder(utterance.text, utterance.language)
+            if line.words and not line.has_known_word:
                 yield Checked(finding._replace(problem="the model can spell none of its words"))
-            elif isinstance(cut := make_cut(each), Unreadable):
+            elif isinstance(cut := make_cut(utterance), Unreadable):
                 yield Checked(finding._replace(problem=cut.reason))
             elif isinstance(recording := load(cut), Unreadable):
                 yield Checked(finding._replace(problem=recording.reason))
             else:
-                yield from self._listener.cut(recording)
-                yield Checked(finding, each, cut)
+                yield from self._runner.cut_windows(recording)
+                yield Checked(finding, utterance, cut)
 
-    def _judge(self, utterance: Utterance, timeline: Timeline) -> Finding:
-        tokens = self._speller(utterance.text, utterance.language).tokens
+    def _score(self, utterance: Utterance, timeline: Timeline) -> Finding:
+        tokens = self._text_encoder(utterance.text, utterance.language).tokens
         if not len(timeline.starts):
             return Finding(utterance.id, forced.MOST_COST if tokens else 0.0, utterance.text, "")
         greedy = forced.greedy(timeline.scores)[0].tolist()
-        heard = self._tokenizer.decode(greedy)
-        finding = Finding(utterance.id, forced.MOST_COST, utterance.text, heard)
+        hypothesis = self._tokenizer.decode(greedy)
+        finding = Finding(utterance.id, forced.MOST_COST, utterance.text, hypothesis)
         # Some models give a space before the first word or after the last, which is no misfit.
-        silent = self._speller.silent_tokens
+        silent = self._text_encoder.silent_tokens
         if tokens and greedy and greedy[0] in silent and greedy[0] != tokens[0]:
             tokens = [greedy[0], *tokens]
         if tokens and greedy and greedy[-1] in silent and greedy[-1] != tokens[-1]:
             tokens = [*tokens, greedy[-1]]
-        if (path := forced.force(timeline.scores, [tokens] if tokens else [])) is None:
+        path = forced.force(timeline.scores, [tokens] if tokens else [])
+        if path is None:
             return finding
         if path.costs.any():
             stretch, _ = timeline.worst_stretch(path.costs, 0, len(path.costs))
-            times = rounded(timeline.starts[stretch.start], timeline.ends[stretch.stop - 1])
+            times = round_inwards(timeline.starts[stretch.start], timeline.ends[stretch.stop - 1])
             finding = finding._replace(worst=times)
         misfit = float(path.costs.sum()) / max(1, len(tokens), len(greedy))
         return finding._replace(misfit=round(min(misfit, forced.MOST_COST), 4))
 
 
 def load(cut: Cut) -> Recording | Unreadable:
+    """Read the audio of `cut` in one channel, or return the reason why that fails."""
     if "recording" not in cut:
         return Unreadable("it has stored features, and no audio")
-    own = to_lhotse(copy.deepcopy(cut))
-    if isinstance(samples := decoded(own.load_audio), Unreadable):
+    lhotse_cut = to_lhotse(copy.deepcopy(cut))
+    samples = decoded(lhotse_cut.load_audio)
+    if isinstance(samples, Unreadable):
         return samples
     try:
-        return of_samples(audio.mono(samples), own.sampling_rate)
+        return wrap_samples(audio.mono(samples), lhotse_cut.sampling_rate)
     except Refused as refusal:
         return Unreadable(str(refusal))

@@ -1,8 +1,9 @@
-"""A manifest of any format, written again as a table of the utterances that are to stay."""
+"""Writing the utterances that pass an audit as a CSV table, whatever their manifest's format."""
 
 import json
 import os
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -18,68 +19,89 @@ from asr_core.inference.table import as_csv
 from asr_core.storage import files
 
 MAX_MISFIT = 0.1
-_OURS = ["id", "path", "start", "end", "channel", "speaker", "language", "text"]
+_STANDARD_COLUMNS = ["id", "path", "start", "end", "channel", "speaker", "language", "text"]
 _Row = dict[str, str | float]
 
 
 class _Table:
-    """What a table cannot point to, such as audio in an archive, is saved in `audio_folder`."""
+    """The rows of a cleaned table.
 
-    def __init__(self, audio_folder: Path, partial: Path, scratch: Path) -> None:
+    Audio that a row cannot point to, such as that in an archive, is saved in `staging`, which
+    becomes `audio_folder` at the end.
+    """
+
+    def __init__(self, audio_folder: Path, staging: Path, scratch: Path) -> None:
         self.rows: list[_Row] = []
-        self._audio_folder, self._partial, self._scratch = audio_folder, partial, scratch
+        self._audio_folder = audio_folder
+        self._staging = staging
+        self._scratch = scratch
 
     def add(self, utterance: Utterance, cut: Cut) -> None:
         row: _Row = {}
         for name, value in (utterance.columns or {}).items():
-            # Under its own name a column such as `sentence` would be taken for ours.
+            # Under its own name a column such as `sentence` would be taken for a standard one.
             name = f"original_{name}" if is_reserved(name) else name
             row[name] = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-        said = {"speaker": utterance.speaker, "language": utterance.language}
-        row |= {name: value for name, value in said.items() if value}
-        if (place := self._place(cut)) is None:
-            place = {"path": self._save(cut)}
-        if "channel" in place or utterance._place.side is not None:
+        labels = {"speaker": utterance.speaker, "language": utterance.language}
+        row |= {name: value for name, value in labels.items() if value}
+        location = self._locate(cut)
+        if location is None:
+            location = {"path": self._save(cut)}
+        if "channel" in location or utterance._place.side is not None:
             row = {name: value for name, value in row.items() if plain(name) != "channel"}
-        self.rows.append(row | place | {"id": utterance.id, "text": utterance.text})
+        self.rows.append(row | location | {"id": utterance.id, "text": utterance.text})
 
-    def _place(self, cut: Cut) -> _Row | None:
-        recording, path = cut["recording"], file_of(cut)
+    def _locate(self, cut: Cut) -> _Row | None:
+        """Return the cells that point to the audio of `cut`, or None if no cells can."""
+        recording = cut["recording"]
+        path = file_of(cut)
         is_inside = any(span for span, _ in cut.get("custom", {}).get(ACCESS, ()))
         if is_inside or len(recording["sources"]) > 1 or path.is_relative_to(self._scratch):
             return None
-        place: _Row = {"path": str(path)}
+        location: _Row = {"path": str(path)}
         if cut["duration"] != recording["duration"]:
-            place |= {"start": cut["start"], "end": cut["start"] + cut["duration"]}
+            location |= {"start": cut["start"], "end": cut["start"] + cut["duration"]}
         if np.atleast_1d(cut["channel"]).tolist() == recording["channel_ids"]:
-            return place
-        return place | {"channel": "AB"[cut["channel"]]} if cut["channel"] in (0, 1) else None
+            return location
+        if cut["channel"] in (0, 1):
+            return location | {"channel": "AB"[cut["channel"]]}
+        return None
 
     def _save(self, cut: Cut) -> str:
-        if isinstance(recording := load(cut), Unreadable):
+        recording = load(cut)
+        if isinstance(recording, Unreadable):
             raise Refused(f"The audio of {cut['id']} can no longer be read: {recording.reason}")
-        name, samples = f"{len(self.rows):08d}.flac", np.concatenate(list(recording.blocks))
-        soundfile.write(self._partial / name, samples, recording.rate, "PCM_24")
+        name = f"{len(self.rows):08d}.flac"
+        samples = np.concatenate(list(recording.blocks))
+        soundfile.write(self._staging / name, samples, recording.rate, "PCM_24")
         return str(self._audio_folder / name)
 
 
-def cleaning(
+def write_cleaned_table(
     checked: Iterable[Checked], path: Path, max_misfit: float, scratch: Path
 ) -> Iterator[Checked]:
-    """Passes all on, and then writes the table. The output of commands is in `scratch`."""
+    """Pass on each finding of an audit, and then write the table of those that pass.
+
+    Args:
+        checked: The findings.
+        path: The table, which must not exist. Audio that must be copied goes in a folder beside it.
+        max_misfit: The highest misfit that passes.
+        scratch: The temporary folder with the audio that the manifest's commands have written.
+    """
     audio_folder = files.fitting(path.absolute().with_name(f"{path.stem}-audio"))
     _require_new(path)
     files.require_unused(audio_folder)
     files.make_folder(audio_folder.parent, "the cleaned table")
-    with files.adding_to(audio_folder) as partial:
-        table = _Table(audio_folder, partial, scratch)
+    with files.adding_to(audio_folder) as staging:
+        table = _Table(audio_folder, staging, scratch)
         for each in checked:
             if each.utterance and each.cut and (each.finding.misfit or 0) <= max_misfit:
                 table.add(each.utterance, each.cut)
             yield each
-        _require_new(path)  # an audit can take hours
-    used = {"path": None, "text": None} | {name: None for row in table.rows for name in row}
-    columns = [*(x for x in _OURS if x in used), *(x for x in used if x not in _OURS)]
+        _require_new(path)  # An audit can take hours, so the file may have appeared.
+    used = dict.fromkeys(chain(["path", "text"], *table.rows))
+    columns = [name for name in _STANDARD_COLUMNS if name in used]
+    columns += [name for name in used if name not in _STANDARD_COLUMNS]
     files.write_text(path, as_csv(columns, table.rows))
 
 

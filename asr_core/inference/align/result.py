@@ -17,7 +17,7 @@ _KEEPABLE = ("unspelt", "long")
 
 
 class Line(NamedTuple):
-    """The times are None, and the confidence is 0, if the line has not been found."""
+    """An aligned line. Its times are None, and its confidence is 0, if it has not been found."""
 
     start: float | None  # in seconds
     end: float | None
@@ -27,7 +27,7 @@ class Line(NamedTuple):
 
 
 class Row(NamedTuple):
-    """A line as training takes it."""
+    """An aligned line as training takes it."""
 
     start: float | None
     end: float | None
@@ -37,68 +37,68 @@ class Row(NamedTuple):
     problem: str | None  # None if it is fit, or else empty, missing, doubtful, unspelt or long
 
 
-class Reading(NamedTuple):
-    """What a line's text has turned out to hold."""
+class LineDetails(NamedTuple):
+    """The parts of a line that decide its row in a table."""
 
     speech: str
     speaker: str | None
     has_words: bool
-    is_all_spelt: bool
+    is_all_known: bool
 
 
 class Alignment(list[Line]):
-    """A `Line` for each line of the transcript, in its order."""
+    """A list with a `Line` for each line of the transcript, in its order."""
 
-    def __init__(self, lines: Iterable[Line], readings: list[Reading], duration: float) -> None:
+    def __init__(self, lines: Iterable[Line], details: list[LineDetails], duration: float) -> None:
         super().__init__(lines)
         self.duration = duration  # of the recording, in seconds
-        # A copy, since a caller may sort or shorten the list.
-        self._read = list(zip(self, readings, strict=True))
+        # This is a copy, since a caller may sort or shorten the list.
+        self._lines = list(zip(self, details, strict=True))
 
     def rows(self, min_confidence: float = MIN_CONFIDENCE, keep: Collection[str] = ()) -> list[Row]:
         """Return a row for each line, with the reason if it is unfit to train on.
 
         Args:
-            min_confidence: A line below this is doubtful.
+            min_confidence: The confidence below which a line is doubtful.
             keep: Any of "unspelt" and "long", which then are no problem.
         """
         require(0 <= min_confidence <= 1, "min_confidence", min_confidence, "from 0 to 1")
-        for problem in keep:
-            require_choice("keep", problem, _KEEPABLE)
-
-        def problem_of(line: Line, reading: Reading) -> str | None:
-            if line.start is None or line.end is None:
-                return "missing" if reading.has_words else "empty"
-            if not reading.is_all_spelt and "unspelt" not in keep:
-                return "unspelt"
-            if line.confidence < min_confidence:
-                return "doubtful"
-            if line.end - line.start > LONGEST_ROW_SECONDS and "long" not in keep:
-                return "long"
-            return None
-
-        return [
-            Row(line.start, line.end, line.confidence, x.speech, x.speaker, problem_of(line, x))
-            for line, x in self._read
-        ]
+        for allowed in keep:
+            require_choice("keep", allowed, _KEEPABLE)
+        rows = []
+        for line, detail in self._lines:
+            problem = _find_problem(line, detail, min_confidence, keep)
+            rows.append(
+                Row(line.start, line.end, line.confidence, detail.speech, detail.speaker, problem)
+            )
+        return rows
 
     def json(self, min_confidence: float = MIN_CONFIDENCE, keep: Collection[str] = ()) -> str:
-        """Return every line, with its speaker and the problem that `rows` gives it."""
+        """Return every line as JSON, with its speaker and the problem that `rows` gives it.
+
+        Args:
+            min_confidence: The confidence below which a line is doubtful.
+            keep: Any of "unspelt" and "long", which then are no problem.
+        """
         segments = []
-        for (line, _), row in zip(self._read, self.rows(min_confidence, keep), strict=True):
-            more = {"speaker": row.speaker, "problem": row.problem, "words": as_json(line.words)}
-            segments.append(line._asdict() | more)
+        for (line, _), row in zip(self._lines, self.rows(min_confidence, keep), strict=True):
+            extra = {"speaker": row.speaker, "problem": row.problem, "words": as_json(line.words)}
+            segments.append(line._asdict() | extra)
         return json.dumps({"segments": segments}, ensure_ascii=False) + "\n"
 
     def textgrid(self) -> str:
         """Return the lines that were found in Praat's format, with two tiers for each speaker."""
         tiers: dict[str, list[Interval]] = {}
-        for line, reading in self._read:
+        for line, detail in self._lines:
             if line.start is not None and line.end is not None:
-                owner = f"{reading.speaker} - " if reading.speaker else ""
-                _add(tiers.setdefault(f"{owner}lines", []), line.start, line.end, reading.speech)
+                prefix = f"{detail.speaker} - " if detail.speaker else ""
+                _add_interval(
+                    tiers.setdefault(f"{prefix}lines", []), line.start, line.end, detail.speech
+                )
                 for word in line.words:
-                    _add(tiers.setdefault(f"{owner}words", []), word.start, word.end, word.text)
+                    _add_interval(
+                        tiers.setdefault(f"{prefix}words", []), word.start, word.end, word.text
+                    )
         span = {"xmin": 0.0, "xmax": self.duration}
         described = [
             {"class": "IntervalTier", "name": name, "entries": intervals, **span}
@@ -108,7 +108,21 @@ class Alignment(list[Line]):
         return getTextgridAsStr(grid, "long_textgrid", includeBlankSpaces=True)
 
 
-def _add(tier: list[Interval], start: float, end: float, label: str) -> None:
+def _find_problem(
+    line: Line, detail: LineDetails, min_confidence: float, keep: Collection[str]
+) -> str | None:
+    if line.start is None or line.end is None:
+        return "missing" if detail.has_words else "empty"
+    if not detail.is_all_known and "unspelt" not in keep:
+        return "unspelt"
+    if line.confidence < min_confidence:
+        return "doubtful"
+    if line.end - line.start > LONGEST_ROW_SECONDS and "long" not in keep:
+        return "long"
+    return None
+
+
+def _add_interval(tier: list[Interval], start: float, end: float, label: str) -> None:
     """Add an interval, which Praat needs to have a length and to follow the last."""
     start = max(start, tier[-1].end) if tier else start
     if start < end:

@@ -14,19 +14,19 @@ _STRETCH_SECONDS = 1.2
 
 
 class Timeline(NamedTuple):
-    """Times are in seconds. Digital silence has no frames."""
+    """The CTC output for a recording, with times in seconds. Digital silence has no frames."""
 
     scores: Spool[Scores]  # a part for each window
     starts: Floats  # of each frame
     ends: Floats
     window_frames: list[int]  # the first frame of each window
-    window_times: list[tuple[float, float]]  # the audio that each has heard
+    window_times: list[tuple[float, float]]  # the span of each one's audio
     pauses: list[int]  # the frames at which speech goes on after a cut without an overlap
     duration: float
 
     @classmethod
     def of(cls, windows: Iterable[WindowOutput]) -> "Timeline":
-        """Join the windows. Where they overlap, each gives the frames of its share."""
+        """Join the outputs of `windows`. Where they overlap, each gives the frames that it owns."""
         scores = Spool[Scores]()
         starts: list[Floats] = [np.zeros(0)]
         ends: list[Floats] = [np.zeros(0)]
@@ -35,31 +35,31 @@ class Timeline(NamedTuple):
         pauses = []
         frame_count = 0
         duration = 0.0
-        for heard in windows:
-            window = heard.window
+        for output in windows:
+            window = output.window
             duration = window.end / window.rate
-            edges = heard.edges
+            edges = output.frame_edges
             middles = window.rate * (edges[:-1] + edges[1:]) / 2
-            own = (window.start <= middles) & (middles < window.end)
-            if not heard.scores or not own.any():
+            is_owned = (window.start <= middles) & (middles < window.end)
+            if not output.scores or not is_owned.any():
                 continue
-            scores.append(Scores(heard.scores.tokens[own], heard.scores.log_probs[own]))
-            starts.append(edges[:-1][own])
-            ends.append(edges[1:][own])
+            scores.append(Scores(output.scores.tokens[is_owned], output.scores.log_probs[is_owned]))
+            starts.append(edges[:-1][is_owned])
+            ends.append(edges[1:][is_owned])
             window_frames.append(frame_count)
-            window_times.append(window.heard)
+            window_times.append(window.span)
             if window.first >= window.start and not window.is_pause:
                 pauses.append(frame_count)
             frame_count += len(starts[-1])
         times = np.concatenate(starts), np.concatenate(ends)
         return cls(scores, *times, window_frames, window_times, pauses, duration)
 
-    def heard_around(self, frame: int) -> tuple[float, float]:
-        """Return the start and the end of the window that a frame is from."""
+    def window_span_at(self, frame: int) -> tuple[float, float]:
+        """Return the start and the end of the window that `frame` is from."""
         return self.window_times[bisect_right(self.window_frames, frame) - 1]
 
     def worst_stretch(self, costs: Floats, first: int, end: int) -> tuple[slice, float]:
-        """Return the 1.2 s of those frames that cost most, and the sum of their costs.
+        """Return the costliest 1.2 s of the frames from `first` to `end`, and its summed `costs`.
 
         One wrong word then shows, however long its line is.
         """

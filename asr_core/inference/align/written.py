@@ -1,4 +1,4 @@
-"""A transcript as people have it: what in each line is speech, and what is a label or a time."""
+"""Parsing a transcript as people write it into speech, speakers' labels and time stamps."""
 
 from collections import Counter
 from collections.abc import Container, Iterable
@@ -17,7 +17,7 @@ _TIMES = rf"{_CLOCK}(?:\s*(?:-+>?|\N{{EN DASH}})\s*{_CLOCK})?"
 _STAMP = regex.compile(
     rf"""(?x)
     [(\[#{{] \s* {_TIMES} \s* [)\]#}}]
-    | ^ (?: [^\t]* \t )? \d+\.\d+ \t \d+\.\d+ (?: \t | $ )  # Audacity's labels, and our --times
+    | ^ (?: [^\t]* \t )? \d+\.\d+ \t \d+\.\d+ (?: \t | $ )  # from Audacity, or from --times
     """
 )
 _BARE_STAMP = regex.compile(rf"^{_TIMES}(?::?\s+(?:[-|\N{{EN DASH}}]\s+)?|$)|\s+{_TIMES}(?=:?$)")
@@ -29,11 +29,13 @@ _BRACKETED_LABEL = regex.compile(rf"^\[({_NAME})\](?=\s*:)")
 _LABEL = regex.compile(rf"\**({_NAME})(?:\s*\([^()]{{1,40}}\))?\**\s*(?:\uff1a|:(?![\d/]))\**\s*")
 _LOWER_CASE_WORD = regex.compile(r" \p{Ll}")
 # "10:30" is a time of day, unless so many lines have such a time, and so many of those rise.
-_LEAST_STAMPS = 3
-_LEAST_SHARE_RISING = 0.8
+_MIN_STAMPS = 3
+_MIN_RISING_FRACTION = 0.8
 
 
 class WrittenLine(NamedTuple):
+    """A line of a transcript, split into its label and its speech."""
+
     text: str  # as it was given
     speech: str  # without its label, time stamps and markers
     label: str = ""  # as written, such as "JOHN: ". Only the audio can tell that nobody says it.
@@ -41,15 +43,20 @@ class WrittenLine(NamedTuple):
 
 
 class WrittenTranscript(NamedTuple):
+    """The lines of a text or of subtitles."""
+
     lines: list[WrittenLine]
     has_turns: bool  # whether a label holds until the next one, as it does not in subtitles
 
 
-def read_transcript(given: str | Path | Iterable[str]) -> WrittenTranscript:
-    """Read a file of text or subtitles, or take the lines. A file's blank lines do not count."""
-    if not isinstance(given, str | Path):
-        return WrittenTranscript(_parse([Cue(line) for line in given]), has_turns=True)
-    path = Path(given).expanduser()
+def read_transcript(source: str | Path | Iterable[str]) -> WrittenTranscript:
+    """Read `source`: a file of text or subtitles, or the lines themselves.
+
+    A file's blank lines do not count.
+    """
+    if not isinstance(source, str | Path):
+        return WrittenTranscript(_parse([Cue(line) for line in source]), has_turns=True)
+    path = Path(source).expanduser()
     lines = [line for _, line in numbered_lines(path)]
     cues = read_cues(lines, path)
     if cues is not None:
@@ -60,9 +67,9 @@ def read_transcript(given: str | Path | Iterable[str]) -> WrittenTranscript:
 
 def _parse(cues: list[Cue]) -> list[WrittenLine]:
     texts = [_STAMP.sub(" ", markers.without_html(cue.text)).strip() for cue in cues]
-    unstamped = _without_bare_stamps(texts)
+    unstamped = _remove_bare_stamps(texts)
     tags = markers.recurring_tags(unstamped)
-    spoken = [_without_markers(text, tags) for text in unstamped]
+    spoken = [_remove_markers(text, tags) for text in unstamped]
     # Some programs put a name and a time on a line of their own, above each turn.
     is_stamped = [text != rest for text, rest in zip(texts, unstamped, strict=True)] + [True]
     headings = [n for n in range(len(cues)) if is_stamped[n] and not is_stamped[n + 1]]
@@ -82,11 +89,11 @@ def _parse(cues: list[Cue]) -> list[WrittenLine]:
     return lines
 
 
-def _without_bare_stamps(texts: list[str]) -> list[str]:
+def _remove_bare_stamps(texts: list[str]) -> list[str]:
     """Remove the times at either end of the lines, unless they may be times of day."""
-    times = [_seconds(stamp[0]) for stamp in map(_BARE_STAMP.search, texts) if stamp]
+    times = [_parse_seconds(stamp[0]) for stamp in map(_BARE_STAMP.search, texts) if stamp]
     rising = sum(earlier <= later for earlier, later in pairwise(times))
-    are_stamps = len(times) >= _LEAST_STAMPS and rising >= _LEAST_SHARE_RISING * (len(times) - 1)
+    are_stamps = len(times) >= _MIN_STAMPS and rising >= _MIN_RISING_FRACTION * (len(times) - 1)
 
     def remove(stamp: regex.Match[str]) -> str:
         is_alone = stamp[0] == stamp.string
@@ -95,13 +102,13 @@ def _without_bare_stamps(texts: list[str]) -> list[str]:
     return [_BARE_STAMP.sub(remove, text, count=1) for text in texts]
 
 
-def _seconds(stamp: str) -> int:
+def _parse_seconds(stamp: str) -> int:
     """Return the whole seconds of a stamp's first time."""
     fields = regex.findall(r"\d+(?::\d\d){1,2}", stamp)[0].split(":")
     return sum(int(field) * 60**place for place, field in enumerate(reversed(fields)))
 
 
-def _without_markers(text: str, recurring_tags: Container[str]) -> str:
+def _remove_markers(text: str, recurring_tags: Container[str]) -> str:
     text = _BRACKETED_LABEL.sub(r"\1", _NEW_SPEAKER.sub("", _MUSIC.sub(" ", text).strip()))
     return " ".join(markers.join_speech(markers.split(text, recurring_tags)[::2]).split())
 

@@ -1,4 +1,4 @@
-"""From windows to words: searching each, and joining those that overlap."""
+"""Long-form transcription: searching each window, and merging the words of those that overlap."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -13,7 +13,14 @@ from asr_core.inference.offline.strays import split_strays
 from asr_core.inference.recordings import Audio
 from asr_core.inference.transcript import Segment, Transcript
 from asr_core.inference.windows import Window
-from asr_core.inference.words import Word, drawn_out, emitted, text_of, timed, words_of
+from asr_core.inference.words import (
+    Word,
+    decode_words,
+    extend_words,
+    text_of,
+    time_by_emissions,
+    time_by_path,
+)
 from asr_core.models.interfaces import Search
 from asr_core.tokenizer import Tokenizer
 
@@ -24,96 +31,117 @@ _SHORT_PAUSE_SECONDS = 2.0
 class _Part(NamedTuple):
     """A window's words, without its samples. Times are in seconds."""
 
-    start: float  # of its share
+    start: float  # of the stretch that the window owns
     end: float
-    first: float  # of what it has heard
-    last: float
+    audio_start: float  # of the audio that the model was given
+    audio_end: float
     words: list[Word]
     strays: Sequence[Word] = ()
     is_pause: bool = False
 
 
-class _End(NamedTuple):
+class _EndOfRecording(NamedTuple):
+    """The marker after a recording's last window, with the refusal if it could not be read."""
+
     problem: Refused | None = None
 
 
 class Transcriber:
+    """The offline search over whole recordings, which gives words with their times."""
+
     def __init__(
-        self, listener: BatchedRunner, tokenizer: Tokenizer, search: Search, weights: Weights
+        self, runner: BatchedRunner, tokenizer: Tokenizer, search: Search, weights: Weights
     ) -> None:
-        self._listener = listener
+        self._runner = runner
         self._tokenizer = tokenizer
-        self._search, self._weights = search, weights
+        self._search = search
+        self._weights = weights
 
     def segments(self, audio: Audio, rate: int | None) -> Iterator[Segment]:
-        """Without reading ahead."""
-        found = self._listener.windows_of(audio, rate, None)
-        heard = (x for window in found for x in self._listener.hear_alone(window, self._best))
-        return _segments(_joined(map(self._part, heard)))
+        """Yield the segments of `audio`, a file or samples at `rate` Hz, without reading ahead."""
+
+        def parts() -> Iterator[_Part]:
+            for window in self._runner.read_windows(audio, rate, None):
+                for output in self._runner.run_single(window, self._decode_best):
+                    yield self._make_part(output)
+
+        return _make_segments(_merge_overlaps(parts()))
 
     def transcripts(
         self, recordings: Iterable[Audio], rate: int | None, progress: Progress | None
     ) -> Iterator[Transcript | Refused]:
-        def items() -> Iterator[Window | _End]:
+        """Yield a transcript or a refusal for each of the `recordings`, which share batches.
+
+        `rate` is the sampling rate of those that are arrays. `progress` is called with each
+        fraction of a recording that has been read.
+        """
+
+        def items() -> Iterator[Window | _EndOfRecording]:
             for audio in recordings:
                 try:
-                    yield from self._listener.windows_of(audio, rate, progress)
+                    yield from self._runner.read_windows(audio, rate, progress)
                 except Refused as refusal:
-                    yield _End(refusal)
+                    yield _EndOfRecording(refusal)
                 else:
-                    yield _End()
+                    yield _EndOfRecording()
 
         parts: list[_Part] = []
-        for item in self._listener.hear(items(), self._best):
+        for item in self._runner.run(items(), self._decode_best):
             if isinstance(item, WindowOutput):
-                parts.append(self._part(item))
+                parts.append(self._make_part(item))
             else:
-                yield item.problem or _transcript(parts)
+                yield item.problem or _make_transcript(parts)
                 parts = []
 
-    def _best(self, output: Any) -> list[Candidate]:
+    def _decode_best(self, output: Any) -> list[Candidate]:
         return [best_of(each, self._weights) for each in self._search(output, [self._weights])]
 
-    def _part(self, heard: WindowOutput) -> _Part:
-        window = heard.window
+    def _make_part(self, output: WindowOutput) -> _Part:
+        window = output.window
         start = window.start / window.rate
         end = window.end / window.rate
-        words = self._words(heard)
+        words = self._time_words(output)
         strays: list[Word] = []
         # A word is judged by the audio at its time, so that time must be more than an estimate.
-        if words and (heard.scores or heard.found.emissions):
+        if words and (output.scores or output.decoded.emissions):
             words, strays = split_strays(words, window)
-        own = drawn_out([word for word in strays if start <= word.start < end], window.heard[1])
-        return _Part(start, end, *window.heard, words, own, window.is_pause)
+        strays = extend_words(
+            [word for word in strays if start <= word.start < end], window.span[1]
+        )
+        return _Part(start, end, *window.span, words, strays, window.is_pause)
 
-    def _words(self, heard: WindowOutput) -> list[Word]:
-        best = heard.found
-        tokens = best and (best.tokens or self._tokenizer.encode(best.text))
+    def _time_words(self, output: WindowOutput) -> list[Word]:
+        best = output.decoded
+        if not best:
+            return []
+        tokens = best.tokens or self._tokenizer.encode(best.text)
         if not tokens:
             return []
-        words = words_of(self._tokenizer, tokens)
-        if heard.scores:
+        words = decode_words(self._tokenizer, tokens)
+        if output.scores:
             # CTC also times a transducer's words: one that is offline may emit them at any time.
-            edges = heard.edges
-            path = force([heard.scores], [tokens]) or Path.even(len(edges) - 1, len(tokens))
-            return timed(words, path, edges[:-1], edges[1:])
-        first, last = heard.window.heard
+            edges = output.frame_edges
+            path = force([output.scores], [tokens]) or Path.even(len(edges) - 1, len(tokens))
+            return time_by_path(words, path, edges[:-1], edges[1:])
+        audio_start, audio_end = output.window.span
         emissions = best.emissions
-        frame_seconds = self._listener.model.frame_seconds
+        frame_seconds = self._runner.model.frame_seconds
         if not emissions:  # Nothing tells when the tokens came, so they share the window evenly.
             emissions = [Emission(n, best.acoustic / len(tokens)) for n in range(len(tokens))]
-            frame_seconds = (last - first) / len(tokens)
-        return emitted(words, emissions, lambda frame: first + frame * frame_seconds)
+            frame_seconds = (audio_end - audio_start) / len(tokens)
+        return time_by_emissions(
+            words, emissions, lambda frame: audio_start + frame * frame_seconds
+        )
 
 
-def _transcript(parts: list[_Part]) -> Transcript:
-    words = [word for part in _joined(parts) for word in part.words]
+def _make_transcript(parts: list[_Part]) -> Transcript:
+    words = [word for part in _merge_overlaps(parts) for word in part.words]
     strays = [word for part in parts for word in part.strays]
     return Transcript(words, parts[-1].end if parts else 0.0, strays)
 
 
-def _segments(parts: Iterable[_Part]) -> Iterator[Segment]:
-    """Give a segment for each part, but that a short pause without words joins the next one."""
+def _make_segments(parts: Iterable[_Part]) -> Iterator[Segment]:
+    """Yield a segment for each part. A short pause without words joins the next segment."""
     start = end = 0.0
     for part in parts:
         end = part.end
@@ -124,34 +152,37 @@ def _segments(parts: Iterable[_Part]) -> Iterator[Segment]:
         yield Segment(start, end, "")
 
 
-def _joined(parts: Iterable[_Part]) -> Iterator[_Part]:
-    """Where two have heard the same audio, each keeps the words on its side of a seam."""
-    held = None
+def _merge_overlaps(parts: Iterable[_Part]) -> Iterator[_Part]:
+    """Where two parts overlap, leave each with the words whose middle is on its side of a seam."""
+    previous = None
     for part in parts:
-        if held:
-            if part.first < held.last:
-                seam = _seam(held, part)
-                held = held._replace(words=[x for x in held.words if x.start + x.end < 2 * seam])
-                part = part._replace(words=[x for x in part.words if x.start + x.end >= 2 * seam])
-            yield _finished(held, min([held.last, *(word.start for word in part.words)]))
-        held = part
-        if part.last <= part.end:  # the next one does not overlap it
-            yield _finished(part, part.last)
-            held = None
-    if held:
-        yield _finished(held, held.last)
+        if previous:
+            if part.audio_start < previous.audio_end:
+                seam = _find_seam(previous, part)
+                before = [word for word in previous.words if word.start + word.end < 2 * seam]
+                after = [word for word in part.words if word.start + word.end >= 2 * seam]
+                previous = previous._replace(words=before)
+                part = part._replace(words=after)
+            limit = min([previous.audio_end, *(word.start for word in part.words)])
+            yield _finish_part(previous, limit)
+        previous = part
+        if part.audio_end <= part.end:  # The next part does not overlap this one.
+            yield _finish_part(part, part.audio_end)
+            previous = None
+    if previous:
+        yield _finish_part(previous, previous.audio_end)
 
 
-def _seam(before: _Part, after: _Part) -> float:
-    """A time near the cut that is between words for both, so that none is lost or doubled."""
+def _find_seam(before: _Part, after: _Part) -> float:
+    """Return a time near the cut that is within no word of either, so none is lost or doubled."""
     cut = after.start
-    times = np.linspace((after.first + cut) / 2, (cut + before.last) / 2, 201)
+    times = np.linspace((after.audio_start + cut) / 2, (cut + before.audio_end) / 2, 201)
     clearance = np.full(len(times), _AMPLE_GAP_SECONDS)
     for word in (*before.words, *after.words):
         clearance = np.minimum(clearance, np.maximum(word.start - times, times - word.end))
     return float(times[(clearance - 0.01 * abs(times - cut)).argmax()])
 
 
-def _finished(part: _Part, limit: float) -> _Part:
+def _finish_part(part: _Part, limit: float) -> _Part:
     words = [word._replace(spaced=True) for word in part.words[:1]] + part.words[1:]
-    return part._replace(words=drawn_out(words, limit))
+    return part._replace(words=extend_words(words, limit))

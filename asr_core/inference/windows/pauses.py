@@ -1,8 +1,8 @@
-"""Finding the places at which to cut audio.
+"""Finding the pauses at which to cut audio, by its energy.
 
 A pause is digital silence, or a stretch that is steady and either faint or as quiet as the
-background. A level cannot tell whether anybody speaks, so the model still hears the pauses.
-Counts are of the steps of `Levels`.
+background. A level cannot tell whether anybody speaks, so the model is still run on the pauses. A
+step is one of `Levels`, and lasts 10 ms.
 """
 
 from typing import NamedTuple
@@ -15,29 +15,36 @@ from asr_core.inference.windows.levels import (
     SMOOTHED_STEPS,
     Decibels,
     Levels,
-    Marks,
+    Mask,
     Span,
-    digital_silences,
-    quietest,
-    runs,
+    find_digital_silences,
+    find_quietest,
+    find_runs,
 )
-from asr_core.inference.windows.speaker_changes import Change, changes_of_level, changes_of_timbre
+from asr_core.inference.windows.speaker_changes import (
+    Change,
+    find_level_changes,
+    find_timbre_changes,
+)
 
-_STEADY = 40
-_STEADY_DB = 8.0  # even faint speech varies by more than this in so many steps
-_BELOW_THE_PEAK_DB = 20.0  # a sound is faint if it is so far below the loudest,
-_BACKGROUND_PERCENTILE = 5  # or is within `_STEADY_DB` of this level
-_SPEECH_DB = 20.0  # between two pauses, what is so near the loudest is speech
-_LEAST_GAP = 70  # from speech to speech. A cut within a sentence costs words.
-_LONG_GAP = 250
-_SHORTEST_UTTERANCE = 100
-_MARGIN = 25  # so much stays on each side of speech,
-_FOREIGN_DB = 6.0  # but not of a pause that is so much louder than its own background
-_SCRAP = 15  # no word is shorter, and shorter digital silence is left alone
+_STEADY_STEPS = 40
+_STEADY_DB = 8.0  # Even faint speech varies by more than this in `_STEADY_STEPS`.
+# A sound is faint if it is so far below the peak, or within `_STEADY_DB` of this percentile.
+_FAINT_DB = 20.0
+_BACKGROUND_PERCENTILE = 5
+_SPEECH_DB = 20.0  # Between two pauses, what is so near the peak is speech.
+_MIN_GAP_STEPS = 70  # A shorter gap may be within a sentence, where a cut costs words.
+_LONG_GAP_STEPS = 250  # A gap of this length is never bridged.
+_MIN_UTTERANCE_STEPS = 100
+# A margin of the pause stays on each side of speech, unless it is so much louder than the
+# background of that speech.
+_MARGIN_STEPS = 25
+_LOUD_MARGIN_DB = 6.0
+_MIN_WORD_STEPS = 15  # No word is shorter, and shorter digital silence is left alone.
 
 
 class Pause(NamedTuple):
-    """A stretch between speech, in samples. One that is empty is a mere place to cut."""
+    """A stretch between speech, in samples. An empty one only marks a place to cut."""
 
     start: int
     end: int
@@ -50,81 +57,101 @@ def find_pauses(
     """Find the pauses, and the places at which a much louder or quieter voice takes over.
 
     Args:
-        avoids_silence: Digital silence is a pause even where the gap in the speech is short.
-        bridges: The caller cuts only where it must, so a voice of another timbre counts as well.
+        samples: The mono audio.
+        rate: Its sampling rate in Hz.
+        levels: Its levels.
+        avoids_silence: Whether digital silence is a pause even where the gap in the speech is
+            short.
+        bridges: Whether the caller cuts only where it must. A change of timbre then counts as well.
     """
-    silences = digital_silences(samples, _SCRAP * levels.step)
-    if len(levels.raw) < _STEADY + SMOOTHED_STEPS:
+    silences = find_digital_silences(samples, _MIN_WORD_STEPS * levels.step)
+    if len(levels.raw) < _STEADY_STEPS + SMOOTHED_STEPS:
         return [Pause(*silence) for silence in silences if avoids_silence]
-    is_still = _still_steps(levels, silences)
-    pauses = _between_speech(levels, is_still, silences, len(samples), avoids_silence)
-    changes = list(changes_of_level(levels, is_still))
+    is_still = _mark_still_steps(levels, silences)
+    pauses = _make_pauses(levels, is_still, silences, len(samples), avoids_silence)
+    changes = list(find_level_changes(levels, is_still))
     if bridges:
-        changes += list(changes_of_timbre(samples, rate, levels, changes))
-    # Where every pause is a cut, a second one close by would only leave a scrap between them.
-    reach = _SCRAP if bridges else _SHORTEST_UTTERANCE
+        changes += list(find_timbre_changes(samples, rate, levels, changes))
+    # Where every pause is a cut, a second one close by would leave only a fragment between them.
+    reach = _MIN_WORD_STEPS if bridges else _MIN_UTTERANCE_STEPS
     for change in changes:
-        pauses = _with_a_cut(pauses, change, samples, levels.step, reach)
+        pauses = _add_cut(pauses, change, samples, levels.step, reach)
     return pauses
 
 
-def _still_steps(levels: Levels, silences: list[Span]) -> Marks:
-    """Mark the steps that are silent, or steady and faint, and any faint scraps between them."""
+def _mark_still_steps(levels: Levels, silences: list[Span]) -> Mask:
+    """Mark the steps that are silent, or steady and faint, and any faint blips between them."""
     level = levels.smoothed
     background = np.percentile(level, _BACKGROUND_PERCENTILE)
-    is_faint = level < max(level.max() - _BELOW_THE_PEAK_DB, background + _STEADY_DB)
-    is_even = np.ptp(sliding_window_view(level, _STEADY), axis=1) < _STEADY_DB
-    begins = is_even & sliding_window_view(is_faint, _STEADY).all(axis=1)
-    is_still = np.convolve(begins, np.ones(_STEADY), "full") > 0
+    is_faint = level < max(level.max() - _FAINT_DB, background + _STEADY_DB)
+    is_steady = np.ptp(sliding_window_view(level, _STEADY_STEPS), axis=1) < _STEADY_DB
+    starts_still_run = is_steady & sliding_window_view(is_faint, _STEADY_STEPS).all(axis=1)
+    is_still = np.convolve(starts_still_run, np.ones(_STEADY_STEPS), "full") > 0
     for first, end in silences:
         is_still[first // levels.step : -(-end // levels.step)] = True
-    for first, end in runs(~is_still):
-        is_still[first:end] = end - first < _SCRAP and is_faint[first:end].all()
+    for first, end in find_runs(~is_still):
+        is_still[first:end] = end - first < _MIN_WORD_STEPS and is_faint[first:end].all()
     return is_still
 
 
-def _between_speech(
-    levels: Levels, is_still: Marks, silences: list[Span], length: int, avoids_silence: bool
+def _make_pauses(
+    levels: Levels, is_still: Mask, silences: list[Span], length: int, avoids_silence: bool
 ) -> list[Pause]:
     """Make a pause of each still run that is long enough, less the margins of the speech."""
     step = levels.step
-    still_runs = runs(is_still)
+    still_runs = find_runs(is_still)
     edges = [0, *(edge for run in still_runs for edge in run), len(is_still)]
     pauses = []
     for number, (first, end) in enumerate(still_runs):
         before = levels.smoothed[edges[2 * number] : first][::-1]
         after = levels.smoothed[end : edges[2 * number + 3]]
-        within = [each for each in silences if first * step <= each[0] < end * step]
-        gap = end - first + _quiet_steps(before) + _quiet_steps(after)
-        if gap < _LEAST_GAP and not (within and avoids_silence):
+        inner_silences = [each for each in silences if first * step <= each[0] < end * step]
+        gap = end - first + _count_quiet_steps(before) + _count_quiet_steps(after)
+        if gap < _MIN_GAP_STEPS and not (inner_silences and avoids_silence):
             continue
-        own = levels.raw[first:end]
-        begins = step * (first + _needed(before, own))
-        ends = step * (end - _needed(after, own[::-1])) if len(after) else length
-        if within:  # to the sample, as an editor has put it between whole recordings
-            begins = within[0][0] if begins + SMOOTHED_STEPS * step > within[0][0] else begins
-            ends = within[-1][1] if ends - SMOOTHED_STEPS * step < within[-1][1] else ends
-        if begins > ends:
-            begins = ends = (begins + ends) // 2
+        pause_levels = levels.raw[first:end]
+        pause_start = step * (first + _count_margin_steps(before, pause_levels))
+        pause_end = (
+            step * (end - _count_margin_steps(after, pause_levels[::-1])) if len(after) else length
+        )
+        if (
+            inner_silences
+        ):  # An editor has put this silence between recordings, so its edges are exact.
+            if pause_start + SMOOTHED_STEPS * step > inner_silences[0][0]:
+                pause_start = inner_silences[0][0]
+            if pause_end - SMOOTHED_STEPS * step < inner_silences[-1][1]:
+                pause_end = inner_silences[-1][1]
+        if pause_start > pause_end:
+            pause_start = pause_end = (pause_start + pause_end) // 2
         is_between_speech = len(before) > 0 and len(after) > 0
-        pauses.append(Pause(begins, ends, is_between_speech and gap < _LONG_GAP and not within))
+        pauses.append(
+            Pause(
+                pause_start,
+                pause_end,
+                is_between_speech and gap < _LONG_GAP_STEPS and not inner_silences,
+            )
+        )
     return pauses
 
 
-def _quiet_steps(side: Decibels) -> int:
+def _count_quiet_steps(side: Decibels) -> int:
     """Count the steps between a pause and the speech on one side. `side` leads away from it."""
-    return min(_MARGIN, int(np.argmax(side > side.max() - _SPEECH_DB))) if len(side) else _MARGIN
+    return (
+        min(_MARGIN_STEPS, int(np.argmax(side > side.max() - _SPEECH_DB)))
+        if len(side)
+        else _MARGIN_STEPS
+    )
 
 
-def _needed(side: Decibels, pause: Decibels) -> int:
+def _count_margin_steps(side: Decibels, pause: Decibels) -> int:
     """Count the steps of a pause that stay with one side's speech. Both lead away from the edge."""
     if not len(side):
         return 0
-    is_foreign = pause > side[: 2 * SMOOTHED_STEPS].min() + _FOREIGN_DB
-    return min(_MARGIN - _quiet_steps(side), int(np.append(is_foreign, True).argmax()))
+    is_too_loud = pause > side[: 2 * SMOOTHED_STEPS].min() + _LOUD_MARGIN_DB
+    return min(_MARGIN_STEPS - _count_quiet_steps(side), int(np.append(is_too_loud, True).argmax()))
 
 
-def _with_a_cut(
+def _add_cut(
     pauses: list[Pause], change: Change, samples: Samples, step: int, reach: int
 ) -> list[Pause]:
     """Return the pauses with one within `reach` steps of the change, which may not be bridged."""
@@ -135,5 +162,5 @@ def _with_a_cut(
             return [*pauses[:number], pause._replace(may_be_bridged=False), *pauses[number + 1 :]]
     if change.needs_a_pause:
         return pauses
-    cut = first + quietest(samples[first:end], 2 * SMOOTHED_STEPS * step)
+    cut = first + find_quietest(samples[first:end], 2 * SMOOTHED_STEPS * step)
     return sorted([*pauses, Pause(cut, cut)])
