@@ -1,1 +1,4 @@
-"""The accelerated path: one fixed shape, compiled blocks, replayed graphs, and their proof."""
+"""The accelerated path: one static shape, compiled blocks and CUDA graphs.
+
+It is checked against the plain path before it trains, and again at each validation.
+"""

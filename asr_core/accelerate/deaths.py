@@ -1,4 +1,4 @@
-"""Whether the last start died on the accelerated path, as opposed to being pre-empted.
+"""Detecting that the last start crashed on the accelerated path, and was not merely pre-empted.
 
 A rank on the path keeps a file open, in which a fatal signal or an error leaves its cause. kill -9
 leaves it empty. That is what a scheduler does, so the history of crashes deals with it.
@@ -18,7 +18,7 @@ _PREFIX = "accelerated-"
 
 
 def last_death(folder: Path) -> str | None:
-    """What became of the last start, if that speaks against the path. It tells only once."""
+    """Describe the crash that the files in `folder` record, if any, and remove those files."""
     causes = []
     for path in folder.glob(f"{_PREFIX}*"):
         causes.append(path.read_text(errors="replace").partition("\n")[0])
@@ -28,7 +28,9 @@ def last_death(folder: Path) -> str | None:
 
 @contextmanager
 def watched(folder: Path, rank: int) -> Iterator[None]:
-    path, was_enabled = folder / f"{_PREFIX}{rank}", faulthandler.is_enabled()
+    """Record a crash of this `rank` in a file in `folder`, within this context."""
+    path = folder / f"{_PREFIX}{rank}"
+    was_enabled = faulthandler.is_enabled()
     with path.open("wb", buffering=0) as file:
         faulthandler.enable(file, all_threads=False)
         try:

@@ -1,4 +1,4 @@
-"""Recording work once and replaying it on new data: as a CUDA graph, or on a CPU as a tape.
+"""Capturing work once and replaying it on new data: as a CUDA graph, or its like on a CPU.
 
 A replay runs no Python. It reads the tensors that the work has read, wherever they were then.
 """
@@ -12,40 +12,42 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from asr_core.accelerate.tapes import Tapes
+from asr_core.accelerate.cpu_graphs import CpuGraphs
 
 Work = Callable[[], Sequence[Tensor]]
 
 
 class Recorder(Protocol):
-    """Its recordings share their memory, so they must be replayed in the order that they have."""
+    """A maker of graphs that share memory, and so must be replayed in the order of capture."""
 
-    def rehearse(self, work: Callable[[], object]) -> None:
-        """Run work that changes nothing, so that whatever it compiles or sets up is done."""
+    def warm_up(self, work: Callable[[], object]) -> None:
+        """Run `work`, which must change nothing, so that all its compiling and set-up is done."""
 
-    def record(self, work: Work) -> Work:
-        """Do the work once; return its replay, whose results hold until the next."""
+    def capture(self, work: Work) -> Work:
+        """Do `work` once, and return its replay, whose results are valid until the next."""
 
 
-def recorder_for(device: torch.device) -> Recorder:
-    return _CudaGraphs(device) if device.type == "cuda" else Tapes()
+def make_recorder(device: torch.device) -> Recorder:
+    """Return a new recorder for `device`."""
+    return _CudaGraphs(device) if device.type == "cuda" else CpuGraphs()
 
 
 class _CudaGraphs:
     def __init__(self, device: torch.device) -> None:
-        self._stream, self._pool = _side_stream(device), torch.cuda.graph_pool_handle()
+        self._stream = _side_stream(device)
+        self._pool = torch.cuda.graph_pool_handle()
 
-    def rehearse(self, work: Callable[[], object]) -> None:
+    def warm_up(self, work: Callable[[], object]) -> None:
         self._stream.wait_stream(torch.cuda.current_stream())
         try:
             with torch.cuda.stream(self._stream):
                 work()
-                with _never_waiting():  # a wait would break a capture, beyond repair
+                with _forbid_sync():  # A sync would break a capture beyond repair.
                     work()
         finally:
             torch.cuda.current_stream().wait_stream(self._stream)
 
-    def record(self, work: Work) -> Work:
+    def capture(self, work: Work) -> Work:
         graph = torch.cuda.CUDAGraph()
         # The loader's thread and NCCL's go on using the GPU meanwhile.
         with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
@@ -61,15 +63,15 @@ class _CudaGraphs:
 
 @cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for all, since cuBLAS keeps a workspace for each stream that it has seen."""
+    """Return the one stream for all captures, since cuBLAS keeps a workspace for each stream."""
     return torch.cuda.Stream(device)
 
 
 @contextmanager
-def _never_waiting() -> Iterator[None]:
+def _forbid_sync() -> Iterator[None]:
     before = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # that it is a prototype
+        warnings.simplefilter("ignore")  # torch warns that this mode is a prototype.
         torch.cuda.set_sync_debug_mode("error")
     try:
         yield

@@ -1,4 +1,4 @@
-"""An optimizer's step as a replay. What changes from step to step goes in as a tensor."""
+"""An optimizer's step as a graph. What changes from step to step goes in as a tensor."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -8,69 +8,78 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from asr_core.accelerate.graphs import Work, recorder_for
+from asr_core.accelerate.graphs import Work, make_recorder
 from asr_core.optim import madam
 from asr_core.optim.madam import Madam
 from asr_core.system.oom import is_out_of_memory
 
-_MOST_FORMS = 8
+_MAX_VARIANTS = 8
 
 
 class ReplayedStep:
-    """For Madam and the fused Adams, and gradients that are known to be finite.
+    """The step of Madam or of a fused Adam, for gradients that are known to be finite.
 
-    A form of step is run the first time, recorded the second and then replayed, with the same
-    result each way. Make a new one after any step that has gone past this.
+    A variant of the step is run eagerly the first time, captured the second, and replayed after
+    that, with the same result each way. Make a new instance after any step that has bypassed this
+    one.
+
+    Args:
+        optimizer: The optimizer.
+        device: The device of its parameters.
+        tf32: Whether Madam's matrix products may use TF32.
     """
 
     def __init__(self, optimizer: Optimizer, device: torch.device, *, tf32: bool) -> None:
-        self._optimizer, self._device, self._tf32 = optimizer, device, tf32
-        self._numbers: dict[Hashable, Tensor] = {}
+        self._optimizer = optimizer
+        self._device = device
+        self._tf32 = tf32
+        self._scalars: dict[Hashable, Tensor] = {}
         self._replays: dict[Hashable, Work] = {}
         self._planner = madam.Planner(optimizer) if isinstance(optimizer, Madam) else None
 
     @torch.no_grad()
     def __call__(self, touched: int) -> None:
-        form: Hashable = touched
+        """Step the parameters that have had a gradient, as the bits of `touched` mark them."""
+        variant: Hashable = touched
         work: Callable[[Tensor], None] = self._step_adam
         values: Sequence[Sequence[float]]
         if self._planner:
             moves, values = self._planner.next_step(touched)
-            form = touched, *((len(move.stack.params), move.form) for move in moves)
+            variant = touched, *((len(move.stack.params), move.form) for move in moves)
             work = partial(self._step_madam, moves)
         else:
             values = [[group["lr"]] for group in self._optimizer.param_groups]
-        numbers = torch.tensor(values, dtype=torch.float64 if self._planner else torch.float32)
+        scalars = torch.tensor(values, dtype=torch.float64 if self._planner else torch.float32)
         if self._device.type == "cuda":
-            numbers = numbers.pin_memory()
-        if form not in self._numbers:
-            numbers = numbers.to(self._device, non_blocking=True)
-            if len(self._numbers) < _MOST_FORMS:
-                self._numbers[form] = numbers
-            return work(numbers)
-        numbers = self._numbers[form].copy_(numbers, non_blocking=True)
-        if form in self._replays:
-            self._replays[form]()
+            scalars = scalars.pin_memory()
+        if variant not in self._scalars:
+            scalars = scalars.to(self._device, non_blocking=True)
+            if len(self._scalars) < _MAX_VARIANTS:
+                self._scalars[variant] = scalars
+            work(scalars)
+            return
+        scalars = self._scalars[variant].copy_(scalars, non_blocking=True)
+        if variant in self._replays:
+            self._replays[variant]()
         else:
-            self._record(form, partial(work, numbers))
-        return None
+            self._capture(variant, partial(work, scalars))
 
-    def _record(self, form: Hashable, work: Callable[[], None]) -> None:
+    def _capture(self, variant: Hashable, work: Callable[[], None]) -> None:
         def without_results() -> list[Tensor]:
             work()
             return []
 
         try:
-            self._replays[form] = recorder_for(self._device).record(without_results)
+            self._replays[variant] = make_recorder(self._device).capture(without_results)
         except Exception as error:
             if self._device.type != "cuda" or not is_out_of_memory(error):
                 raise
-            work()  # a capture that has failed has run nothing
+            work()  # A capture that has failed has run nothing.
 
-    def _step_madam(self, moves: list[madam.Move], numbers: Tensor) -> None:
+    def _step_madam(self, moves: list[madam.Move], scalars: Tensor) -> None:
         assert self._planner
         with _tf32(self._tf32):
-            for move, row in zip(moves, numbers, strict=True):
+            for move, row in zip(moves, scalars, strict=True):
                 self._planner.carry_out(move, row)
 
     def _step_adam(self, rates: Tensor) -> None:
@@ -85,7 +94,8 @@ class ReplayedStep:
 @contextmanager
 def _tf32(allowed: bool) -> Iterator[None]:
     matmul = torch.backends.cuda.matmul
-    before, matmul.allow_tf32 = matmul.allow_tf32, allowed or matmul.allow_tf32
+    before = matmul.allow_tf32
+    matmul.allow_tf32 = allowed or matmul.allow_tf32
     try:
         yield
     finally:

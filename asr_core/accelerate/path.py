@@ -1,4 +1,4 @@
-"""All that is made for one room: its layout, its front end and its recordings."""
+"""The accelerated path for one static shape."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -16,18 +16,19 @@ from asr_core.models.base import SpeechModel
 
 
 class PackedPath:
-    """Its memory is freed with it."""
+    """The layout, the front end and the graphs of one shape, whose memory is freed with it."""
 
     def __init__(
         self,
         model: SpeechModel,
-        room: StaticShape,
+        shape: StaticShape,
         reader: Reader,
         compiler: Compiler,
         device: torch.device,
     ) -> None:
-        self.room, self._compiler = room, compiler
-        self._layout = Layout(room, reader.seed, device)
+        self.shape = shape
+        self._compiler = compiler
+        self._layout = Layout(shape, reader.seed, device)
         self._front_end = FrontEnd(reader.extractor, reader.augmentation, device, compiler)
         self._has_made_features = False
         self.stages = Stages(model, self._layout, compiler)
@@ -36,11 +37,17 @@ class PackedPath:
     def running(
         self, examples: Examples, step: int, *, as_trial: bool = False
     ) -> Iterator[Examples]:
-        """Within this the model is replayed, on these examples. It gives them with features."""
-        self._layout.show(examples, step, as_trial=as_trial)
+        """Make the model replay its graphs in this context, and yield `examples` with features.
+
+        Args:
+            examples: The micro-batch, with features or with the samples for the front end.
+            step: The update's number, which seeds dropout.
+            as_trial: Whether this is a check against the plain path, as in `Layout.load`.
+        """
+        self._layout.load(examples, step, as_trial=as_trial)
         if examples.left_to_do is not None:
-            with nullcontext() if self._has_made_features else self._compiler.at_work():
+            with nullcontext() if self._has_made_features else self._compiler.compiling():
                 examples = self._front_end(examples, self._layout.slots)
             self._has_made_features = True
-        with self.stages.standing_in():
+        with self.stages.patch_forward():
             yield examples

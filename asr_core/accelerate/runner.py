@@ -1,4 +1,4 @@
-"""One rank's accelerated passes, in the largest room that fits and has been proved."""
+"""One rank's accelerated passes, in the largest static shape that fits and passes the check."""
 
 import traceback
 from collections.abc import Callable, Iterator
@@ -11,8 +11,8 @@ import torch
 from asr_core.accelerate.compiler import Compiler, check_machine
 from asr_core.accelerate.path import PackedPath
 from asr_core.accelerate.proof import Proof
-from asr_core.accelerate.stages import check_model, or_unsupported
-from asr_core.accelerate.static_shape import StaticShape, shape_for
+from asr_core.accelerate.stages import check_model, errors_as_unsupported
+from asr_core.accelerate.static_shape import StaticShape, choose_shape
 from asr_core.accelerate.trials import Trial, draw_trials
 from asr_core.batching.batcher import Batcher
 from asr_core.batching.share import Share
@@ -23,37 +23,44 @@ from asr_core.layers.packing import Unsupported
 from asr_core.run.incidents import Report
 from asr_core.run.memory import Memory
 
-_SAMPLED_UPDATES, _SAMPLED_EPOCHS = 300, 3
-_MOST_RECORDINGS_IN_A_ROW = 4
+_SAMPLED_UPDATES = 300
+_SAMPLED_EPOCHS = 3
+_MAX_RECAPTURES_IN_A_ROW = 4
 
 
 class NoShapeFits(Unsupported):
-    """Unlike the other causes, this one may pass."""
+    """Memory holds none of the shapes. Unlike the other causes, this one may be temporary."""
 
 
 class _TooLarge(Exception):
-    pass
+    """An utterance is longer than any that the shape was made for."""
 
 
 class Work(Protocol):
+    """The gradient accumulation of one update on this rank."""
+
     step: int
 
-    def alignable(self, items: list[Item], examples: Examples) -> tuple[list[Item], Examples]: ...
+    def alignable(self, items: list[Item], examples: Examples) -> tuple[list[Item], Examples]:
+        """Return those of the `items` and their `examples` whose transcripts fit their frames."""
 
-    def add(self, examples: Examples, padded_seconds: float) -> None: ...
+    def add(self, examples: Examples, padded_seconds: float) -> None:
+        """Add the loss and the gradient of `examples`, which take up `padded_seconds`."""
 
-    def roll_back(self) -> bool: ...
+    def roll_back(self) -> bool:
+        """Discard all that has been added."""
 
 
 class Runner:
-    """All of it is local, and raises `Unsupported` if the plain path must take over.
+    """The accelerated path of one rank.
 
+    Its methods hold no collective, and raise `Unsupported` if the plain path must take over.
     `decoding` is the workers' reader for as long as the device makes the features.
     """
 
     def __init__(
         self,
-        proof: Proof,
+        checker: Proof,
         batcher: Batcher,
         decoding: Reader | None,
         plan: Plan,
@@ -61,41 +68,57 @@ class Runner:
         memory: Memory,
         report: Report,
     ) -> None:
-        self.decoding, self.finding = decoding, ""
+        self.decoding = decoding
+        self.finding = ""  # how near a replay came to the plain path in the last check
         self.rooms: list[StaticShape] = []  # the one in use, and then the smaller ones
-        self.generation = 0  # rises whenever weights or gradients may have moved in memory
-        self._proof, self._batcher, self._loader, self._plan = proof, batcher, batcher.loader, plan
-        self._compiler, self._memory, self._report = compiler, memory, report
+        self.generation = 0  # It rises whenever weights or gradients may have moved in memory.
+        self._checker = checker
+        self._batcher = batcher
+        self._loader = batcher.loader
+        self._plan = plan
+        self._compiler = compiler
+        self._memory = memory
+        self._report = report
         self._path: PackedPath | None = None
-        self._recordings_in_a_row = 0
-        self._full_room: StaticShape | None = None
-        self._most_seconds = 0.0  # by what the preflight has found
+        self._recaptures_in_a_row = 0
+        self._full_shape: StaticShape | None = None
+        self._max_seconds = 0.0  # the limit that the preflight has found
 
     def take_the_best_room(self, ranks: int) -> None:
-        """By the plan's beginning, so that each start of a run gets the same shape."""
-        if self._full_room is None:
+        """Choose the largest shape within the limits on memory, for one of so many `ranks`.
+
+        It is sized on the plan's first updates, so that each start of a run gets the same shape.
+        """
+        if self._full_shape is None:
             check_machine(self._memory.device)
-            check_model(self._proof.model)
+            check_model(self._checker.model)
             updates = islice(self._plan.updates_from(Position()), _SAMPLED_UPDATES)
             early = takewhile(lambda update: update.position.epoch < _SAMPLED_EPOCHS, updates)
             shares = (share for x in early for share in self._loader.cost.share_out(x.items, ranks))
-            self._full_room = shape_for(shares, self._loader.reader)
-            self._most_seconds = min(self._batcher.max_seconds, self._batcher.budget.limit)
-        rooms = self._full_room.ever_smaller(min(self._most_seconds, self._batcher.ceiling))
-        if rooms[:1] != self.rooms[:1]:
+            self._full_shape = choose_shape(shares, self._loader.reader)
+            self._max_seconds = min(self._batcher.max_seconds, self._batcher.budget.limit)
+        shapes = self._full_shape.fallbacks(min(self._max_seconds, self._batcher.ceiling))
+        if shapes[:1] != self.rooms[:1]:
             self.release()
-        self.rooms = rooms
+        self.rooms = shapes
 
     def prove(self, position: Position, step: int) -> None:
-        """On utterances from `position` on, and with the graphs that are in use, if any are."""
-        while not self._fits(partial(self._prove, position, step)):
+        """Check the path at `step`, on utterances from `position` on.
+
+        The check uses the graphs that are in use, if there are any.
+        """
+        while not self._try_shape(partial(self._check, position, step)):
             pass
         self._memory.release()
 
     def run(self, share: Share, work: Work, position: Position) -> bool:
-        """False if an utterance is larger than any that the room was made for."""
+        """Add the gradient of `share` to `work`, or return False if an utterance is too long.
+
+        If memory runs out, a smaller shape is checked on the utterances from `position` on, and the
+        share is run again.
+        """
         try:
-            while not self._fits(partial(self._run, share, work)):
+            while not self._try_shape(partial(self._run, share, work)):
                 self.prove(position, work.step)
                 work.roll_back()
         except _TooLarge:
@@ -103,22 +126,24 @@ class Runner:
         return True
 
     def release(self) -> None:
-        """The graphs are recorded again when they are next needed."""
+        """Free the graphs' memory. They are captured again when they are next needed."""
         if self._path:
-            self._path, self.generation = None, self.generation + 1
+            self._path = None
+            self.generation = self.generation + 1
             self._memory.release()
 
-    def _fits(self, work: Callable[[PackedPath], None]) -> bool:
-        """If not, the room is given up."""
+    def _try_shape(self, work: Callable[[PackedPath], None]) -> bool:
+        """Run `work` in the current shape. If memory runs out, drop that shape and return False."""
         if not self.rooms:
             raise NoShapeFits("memory does not hold its smallest shape")
         try:
             error = self._batcher.failure(lambda: work(self._current_path()), with_margin=False)
         except Unsupported as unsupported:
             if self._memory.device.type == "cuda":
-                torch.cuda.synchronize()  # which raises if the GPU is lost, and that is a death
-            if cause := unsupported.__cause__:
-                self._compiler.forget("".join(traceback.format_exception(cause)))
+                torch.cuda.synchronize()  # This raises if the GPU is lost, which is a crash.
+            cause = unsupported.__cause__
+            if cause:
+                self._compiler.clear_cache("".join(traceback.format_exception(cause)))
             raise
         if error:
             self.release()
@@ -129,42 +154,54 @@ class Runner:
         return not error
 
     def _current_path(self) -> PackedPath:
-        known = self._loader.reader, self._compiler, self._memory.device
-        self._path = self._path or PackedPath(self._proof.model, self.rooms[0], *known)
+        if not self._path:
+            reader = self._loader.reader
+            device = self._memory.device
+            self._path = PackedPath(
+                self._checker.model, self.rooms[0], reader, self._compiler, device
+            )
         return self._path
 
-    def _prove(self, position: Position, step: int, path: PackedPath) -> None:
+    def _check(self, position: Position, step: int, path: PackedPath) -> None:
         def trials() -> Iterator[Trial]:
             updates = self._plan.updates_from(position)
-            return draw_trials(updates, self._loader, self._proof.model, path.room)
+            return draw_trials(updates, self._loader, self._checker.model, path.shape)
 
-        if self.decoding and (trial := next(trials(), None)):
+        trial = next(trials(), None) if self.decoding else None
+        if trial:
             samples = self._loader.read(trial.items, self.decoding).examples
             try:
                 if samples and samples.ids == trial.examples.ids:
-                    self._proof.of_front_end(path, samples, trial.examples)
+                    self._checker.check_front_end(path, samples, trial.examples)
             except Unsupported as error:
                 self.decoding = None
                 self._report("front_end", f"The workers make the features, since {error}.")
         self._loader.ahead = self.decoding or self._loader.reader
-        finding = self._proof.of_model(path, trials(), step)
-        if not (finding or self.finding):  # later on, the trainer's own guards deal with that
+        finding = self._checker.check_model(path, trials(), step)
+        if not (finding or self.finding):  # After the first check, the trainer's guards handle it.
             raise Unsupported("no micro-batch gives a finite gradient to prove it on")
         self.finding = finding or "not known, as the plain path's is not finite"
 
     def _run(self, share: Share, work: Work, path: PackedPath) -> None:
-        if not share.items or not (usable := share.examples(share.items, or_samples=True)):
+        usable = share.examples(share.items, or_samples=True) if share.items else None
+        if not usable:
             return
         items, examples = work.alignable(*usable)
-        if (pieces := path.room.cut(examples) if items else []) is None:
+        pieces = path.shape.cut(examples) if items else []
+        if pieces is None:
             raise _TooLarge
-        before = path.stages.recordings
-        for places in pieces:
-            self._proof.tick()
-            with or_unsupported("the loss"), path.running(examples.select(places), work.step) as x:
-                work.add(x, path.room.seconds)
-        has_changed = 0 < before < path.stages.recordings
-        self.generation += has_changed
-        self._recordings_in_a_row = self._recordings_in_a_row + 1 if has_changed else 0
-        if self._recordings_in_a_row >= _MOST_RECORDINGS_IN_A_ROW:
+        captures_before = path.stages.num_captures
+        for indices in pieces:
+            self._checker.heartbeat()
+            with (
+                errors_as_unsupported("the loss"),
+                path.running(examples.select(indices), work.step) as micro_batch,
+            ):
+                work.add(micro_batch, path.shape.seconds)
+        if 0 < captures_before < path.stages.num_captures:
+            self.generation += 1
+            self._recaptures_in_a_row += 1
+        else:
+            self._recaptures_in_a_row = 0
+        if self._recaptures_in_a_row >= _MAX_RECAPTURES_IN_A_ROW:
             raise Unsupported("each update trains other parameters, or moves them in memory")

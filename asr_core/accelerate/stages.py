@@ -1,6 +1,7 @@
-"""Standing in for a model and its decoders, while a recipe's loss runs as plain Python.
+"""Replacing a model and its decoders by graphs, while a recipe's loss runs as plain Python.
 
-The loss passes and gets padded tensors as ever. In between they are packed for a graph.
+The loss passes and gets padded tensors, as on the plain path. In between they are packed for a
+graph. A stage is one such call of the model or of a decoder.
 """
 
 from collections import Counter
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from asr_core.accelerate.compiler import Compiler
-from asr_core.accelerate.graphed import Graphed
+from asr_core.accelerate.graphed import GraphedFunction
 from asr_core.accelerate.layout import Layout
 from asr_core.errors import Ended
 from asr_core.kernels import transducer
@@ -26,11 +27,13 @@ from asr_core.layers.packing import Unsupported
 from asr_core.models.base import SpeechModel
 from asr_core.system.oom import is_out_of_memory
 
-_ROWS, _LOGITS, _LENGTHS = "rows", "logits", "lengths"
+_ROWS = "rows"
+_LOGITS = "logits"
+_LENGTHS = "lengths"
 
 
 def check_model(model: SpeechModel) -> None:
-    """Refuse what can be seen without running it."""
+    """Raise `Unsupported` for what can be seen to be wrong with `model` without running it."""
     modules = dict(model.named_modules())
     lengths = torch.arange(7, 100)
     is_subsampled = any(isinstance(each, ConvSubsampling) for each in modules.values())
@@ -43,38 +46,45 @@ def check_model(model: SpeechModel) -> None:
 
 
 class Stages:
-    """Each call that a loss makes is recorded when it first comes. Dropping this frees them all."""
+    """The graphs of the calls that a loss makes, each captured when it first comes.
+
+    Their memory is freed with this object.
+    """
 
     def __init__(self, model: SpeechModel, layout: Layout, compiler: Compiler) -> None:
-        self._model, self._layout, self._compiler = model, layout, compiler
+        self._model = model
+        self._layout = layout
+        self._compiler = compiler
         self._decoders = [x for x in model.modules() if isinstance(x, AttentionDecoder)]
-        self._recorded: dict[Any, _Stage] = {}
+        self._stages: dict[Any, _Stage] = {}
         self._calls: Counter[nn.Module] = Counter()
         self._params = list(model.parameters())
-        self._frozen_for: Any = None
-        self.recordings = 0
+        self._captured_state: Any = None
+        self.num_captures = 0
 
     @contextmanager
-    def standing_in(self) -> Iterator[None]:
-        """Around one pass over the micro-batch that the layout shows."""
+    def patch_forward(self) -> Iterator[None]:
+        """Route the model and its decoders through graphs, for one pass over the loaded layout."""
         self._calls.clear()
         with ExitStack() as stack, transducer.accelerated():
             for module in (self._model, *self._decoders):
-                stand_in = self._encode if module is self._model else self._decode
-                vars(module)["forward"] = partial(_forward, module, stand_in)
+                replacement = self._encode if module is self._model else self._decode
+                vars(module)["forward"] = partial(_forward, module, replacement)
                 stack.callback(vars(module).pop, "forward")
             yield
 
     def _encode(self, model: SpeechModel, features: Any = None, lengths: Any = None) -> Any:
-        layout, time = self._layout, int(self._layout.feature_lengths.max())
+        layout = self._layout
+        time = int(self._layout.feature_lengths.max())
         fits = isinstance(lengths, Tensor) and lengths.equal(layout.feature_lengths)
         if not fits or features.shape[:2] != (len(lengths), time) or features.requires_grad:
             raise Unsupported("the loss gives the model more than features of the batch's lengths")
-        stage = self._stage(model, [layout.packed_features(features)], lambda x: (x, lengths))
-        return stage.arrange(layout, layout.frames, max(1, int(layout.frame_lengths.max())))
+        stage = self._run_stage(model, [layout.packed_features(features)], lambda x: (x, lengths))
+        return stage.padded_result(layout, layout.frames, max(1, int(layout.frame_lengths.max())))
 
     def _decode(self, decoder: AttentionDecoder, tokens: Any = None, encoding: Any = None) -> Any:
-        layout, time = self._layout, int(self._layout.token_lengths.max())
+        layout = self._layout
+        time = int(self._layout.token_lengths.max())
         lengths = layout.frame_lengths
         if tokens.shape != (len(lengths), time) or not encoding.lengths.equal(lengths):
             raise Unsupported("the loss gives the decoder other lengths than the batch's")
@@ -82,44 +92,44 @@ class Stages:
             layout.packed(nn.functional.pad(tokens, (0, 1)), layout.tokens),
             layout.packed(encoding.hidden, layout.frames),
         ]
-        stage = self._stage(decoder, inputs, lambda x, y: (x, Encoding(y[:, :0], lengths, y)))
-        return stage.arrange(layout, layout.tokens, time + 1)
+        stage = self._run_stage(decoder, inputs, lambda x, y: (x, Encoding(y[:, :0], lengths, y)))
+        return stage.padded_result(layout, layout.tokens, time + 1)
 
-    def _stage(
+    def _run_stage(
         self, module: nn.Module, inputs: list[Tensor], arguments: Callable[..., tuple[Any, ...]]
     ) -> "_Stage":
         if not self._calls:
-            self._forget_if_changed()
+            self._drop_stale_graphs()
         self._calls[module] += 1
         call = self._calls[module]
         key = module, call, *((x.shape, x.dtype, x.requires_grad) for x in inputs)
-        if key not in self._recorded:
-            self.recordings += 1
-            with or_unsupported(type(module).__name__), self._compiler.at_work():
+        if key not in self._stages:
+            self.num_captures += 1
+            with errors_as_unsupported(type(module).__name__), self._compiler.compiling():
                 stage = _Stage(module, inputs, arguments, self._layout, self._compiler, call)
-            self._recorded[key] = stage
-        self._recorded[key].replay(inputs)
-        return self._recorded[key]
+            self._stages[key] = stage
+        self._stages[key].replay(inputs)
+        return self._stages[key]
 
-    def _forget_if_changed(self) -> None:
-        """A recording knows which parameters are trained, and where they are."""
+    def _drop_stale_graphs(self) -> None:
+        """Drop the graphs if other parameters are trained, or any has moved in memory."""
         state = [(x.requires_grad, x.data_ptr()) for x in self._params]
-        now = state, self._model.current_step > self._model.freeze_updates
-        if now != self._frozen_for:
-            self._recorded.clear()
-            self._frozen_for = now
+        current_state = state, self._model.current_step > self._model.freeze_updates
+        if current_state != self._captured_state:
+            self._stages.clear()
+            self._captured_state = current_state
 
 
-def _forward(module: nn.Module, stand_in: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _forward(module: nn.Module, replacement: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if packing.current() or not (module.training and torch.is_grad_enabled()):
         return type(module).forward(module, *args, **kwargs)
     if kwargs or len(args) != 2:
         raise Unsupported(f"the loss does not call {type(module).__name__} with two arguments")
-    return stand_in(module, *args)
+    return replacement(module, *args)
 
 
 class _Stage:
-    """One call of a module. Of what that returns, only tensors of rows come out of the graph."""
+    """The graph of one call of a module. Only the tensors of rows in its result leave it."""
 
     def __init__(
         self,
@@ -130,49 +140,59 @@ class _Stage:
         compiler: Compiler,
         call: int,
     ) -> None:
-        of_tokens, kind = isinstance(module, AttentionDecoder), inputs[0].device.type
-        rows = layout.room.tokens if of_tokens else layout.room.frames
+        of_tokens = isinstance(module, AttentionDecoder)
+        device_type = inputs[0].device.type
+        rows = layout.shape.tokens if of_tokens else layout.shape.frames
         lengths = layout.frame_lengths.tolist()
-        precision = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+        precision = torch.get_autocast_dtype(device_type), torch.is_autocast_enabled(device_type)
 
-        def function(weights: dict[str, Tensor], given: list[Tensor]) -> list[Tensor]:
+        def function(weights: dict[str, Tensor], graph_inputs: list[Tensor]) -> list[Tensor]:
             deferring = Deferring()
 
             def compiled(region: Callable[..., Any]) -> Callable[..., Any]:
                 return deferring.paused()(compiler(region))
 
             packed = packing.packed(layout.packing(compiled, call, of_tokens=of_tokens))
-            with packed, torch.autocast(kind, *precision, cache_enabled=False), deferring:
-                result = torch.func.functional_call(module, weights, arguments(*given))
+            with packed, torch.autocast(device_type, *precision, cache_enabled=False), deferring:
+                result = torch.func.functional_call(module, weights, arguments(*graph_inputs))
             leaves, self._structure = pytree.tree_flatten(result)
             leaves = [x.value if isinstance(x, Deferred) and not x.is_unread else x for x in leaves]
-            self._kinds = [_kind_of(each, rows, lengths, module) for each in leaves]
+            self._kinds = [_classify(each, rows, lengths, module) for each in leaves]
             pairs = zip(leaves, self._kinds, strict=True)
-            return [x.logits if k == _LOGITS else x for x, k in pairs if k in (_ROWS, _LOGITS)]
+            return [
+                leaf.logits if kind == _LOGITS else leaf
+                for leaf, kind in pairs
+                if kind in (_ROWS, _LOGITS)
+            ]
 
         announce = partial(compiler.announce, f"the gradient of {type(module).__name__}")
-        self._graphed = Graphed(function, module, inputs, announce)
+        self._graphed = GraphedFunction(function, module, inputs, announce)
 
     def replay(self, inputs: list[Tensor]) -> None:
         self._outputs = list(self._graphed(*inputs))
 
-    def arrange(self, layout: Layout, within: Spans, time: int) -> Any:
-        """What the module would have returned for the padded batch."""
-        padded, leaves = partial(layout.padded, within=within, time=time), list[Any]()
+    def padded_result(self, layout: Layout, within: Spans, time: int) -> Any:
+        """Return what the module would have returned for the padded batch."""
+        padded = partial(layout.padded, within=within, time=time)
+        leaves: list[Any] = []
         for kind in self._kinds:
             if kind == _ROWS:
                 leaves.append(padded(self._outputs.pop(0)))
             elif kind == _LOGITS:
                 logits = self._outputs.pop(0)
                 shape = len(layout.frame_lengths), time, *logits.shape[2:]
-                leaves.append(Deferred(logits, shape, padded))
-                leaves[-1].ctc = partial(_ctc, layout, logits) if within is layout.frames else None
+                log_probs = Deferred(logits, shape, padded)
+                if within is layout.frames:
+                    log_probs.ctc = partial(_ctc, layout, logits)
+                leaves.append(log_probs)
+            elif kind == _LENGTHS:
+                leaves.append(layout.frame_lengths.clone())
             else:
-                leaves.append(layout.frame_lengths.clone() if kind == _LENGTHS else None)
+                leaves.append(None)
         return pytree.tree_unflatten(leaves, self._structure)
 
 
-def _kind_of(leaf: Any, rows: int, lengths: list[int], module: nn.Module) -> str | None:
+def _classify(leaf: Any, rows: int, lengths: list[int], module: nn.Module) -> str | None:
     if leaf is None:
         return None
     tensor = leaf.logits if isinstance(leaf, Deferred) else leaf
@@ -191,12 +211,16 @@ def _ctc(
 ) -> Tensor | None:
     if tokens.dim() != 2 or not lengths.cpu().equal(layout.frame_lengths):
         return None
-    return ctc(logits[0], layout.frames, tokens, counts.cpu(), layout.room.most_tokens)
+    return ctc(logits[0], layout.frames, tokens, counts.cpu(), layout.shape.most_tokens)
 
 
 @contextmanager
-def or_unsupported(what: str) -> Iterator[None]:
-    """Around work that the plain path can do, or else will fail at in its turn."""
+def errors_as_unsupported(what: str) -> Iterator[None]:
+    """Turn an error in this context into `Unsupported`, which names `what` has failed.
+
+    The plain path can then do the work, or will fail at it in its turn. A shortage of memory and
+    the errors that end a run pass through.
+    """
     try:
         yield
     except (Ended, Unsupported):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -16,91 +17,119 @@ _SAMPLED_TEXTS = 200
 _TOKEN_SPREAD = 0.3  # how far one transcript's tokens may exceed what its characters suggest
 
 
+@dataclass
+class _Bin:
+    indices: list[int]
+    free_frames: int
+    free_tokens: int
+
+
 class StaticShape(NamedTuple):
+    """The capacity of a packed micro-batch. Its fields are keys of the event `accelerated`."""
+
     frames: int  # the encoder's, with a spare one after each utterance
     tokens: int  # with the end symbols
     utterances: int
-    longest: int  # no utterance has as many frames, or tokens
+    longest: int  # more than the frames, or the tokens, of any utterance
     most_tokens: int  # an estimate for one utterance
 
     @property
     def seconds(self) -> float:
+        """The audio that the frames can hold."""
         return 4 * self.frames / FRAMES_PER_SECOND
 
     def divided(self, parts: int) -> "StaticShape":
-        """One of which so many hold about as much. It always holds the longest utterance."""
+        """Return a shape of which `parts` hold about as much. It holds the longest utterance."""
         if parts == 1:
             return self
         frames = max(self.longest, self.frames // parts + self.longest // 2)
         tokens = max(self.most_tokens, self.tokens * frames / self.frames + self.most_tokens / 2)
         utterances = math.ceil(self.utterances * frames / self.frames)
-        smaller = self._replace(frames=_whole(frames), tokens=_whole(tokens), utterances=utterances)
-        return StaticShape(*map(min, self, smaller))
+        return self._replace(
+            frames=min(self.frames, _round_up(frames)),
+            tokens=min(self.tokens, _round_up(tokens)),
+            utterances=min(self.utterances, utterances),
+        )
 
-    def ever_smaller(self, most_seconds: float) -> list["StaticShape"]:
-        """The rooms to try in turn, from the first that is within the limit, or else the least."""
-        rooms, parts = [self], 1
+    def fallbacks(self, max_seconds: float) -> list["StaticShape"]:
+        """Return the ever smaller shapes within `max_seconds`, or else the smallest one."""
+        shapes = [self]
+        parts = 1
         while parts < self.frames:
             parts += 1 + parts // 3
-            if (room := self.divided(parts)).frames < 0.9 * rooms[-1].frames:
-                rooms.append(room)
-        return [room for room in rooms if room.seconds <= most_seconds] or rooms[-1:]
+            smaller = self.divided(parts)
+            if smaller.frames < 0.9 * shapes[-1].frames:
+                shapes.append(smaller)
+        return [shape for shape in shapes if shape.seconds <= max_seconds] or shapes[-1:]
 
     def cut(self, examples: Examples) -> list[list[int]] | None:
-        """The places of each micro-batch's examples; None if one of them fits no such room."""
-        needs = np.column_stack([slots(examples.feature_lengths), examples.tokens.lengths + 1])
+        """Pack `examples` into micro-batches of this shape, each into the first that has space.
+
+        Returns:
+            The indices of each micro-batch's examples, or None if one is too long for the shape.
+        """
+        needs = np.column_stack(
+            [count_slots(examples.feature_lengths), examples.tokens.lengths + 1]
+        )
         if (needs > (self.longest, min(self.longest, self.tokens))).any():
             return None
-        if len(needs) <= self.utterances and (needs.sum(0) <= self[:2]).all():
+        if len(needs) <= self.utterances and (needs.sum(0) <= (self.frames, self.tokens)).all():
             return [list(range(len(needs)))]
-        pieces: list[list[int]] = []
-        left: list[tuple[int, int]] = []
-        for place, (frames, tokens) in enumerate(needs.tolist()):
-            fits = (
-                n
-                for n, free in enumerate(left)
-                if frames <= free[0] and tokens <= free[1] and len(pieces[n]) < self.utterances
-            )
-            if (n := next(fits, len(left))) == len(left):
-                pieces.append([])
-                left.append((self.frames, self.tokens))
-            pieces[n].append(place)
-            left[n] = left[n][0] - frames, left[n][1] - tokens
-        return pieces
+        bins: list[_Bin] = []
+        for index, (frames, tokens) in enumerate(needs.tolist()):
+            for target in bins:
+                has_space = frames <= target.free_frames and tokens <= target.free_tokens
+                if has_space and len(target.indices) < self.utterances:
+                    break
+            else:
+                target = _Bin([], self.frames, self.tokens)
+                bins.append(target)
+            target.indices.append(index)
+            target.free_frames -= frames
+            target.free_tokens -= tokens
+        return [each.indices for each in bins]
 
 
-def slots(feature_lengths: np.ndarray) -> np.ndarray:
-    """Each utterance starts at a multiple of four feature frames, and a spare one follows it."""
+def count_slots(feature_lengths: np.ndarray) -> np.ndarray:
+    """Return the encoder frames that are reserved for each of the `feature_lengths`.
+
+    Each utterance starts at a multiple of four feature frames, and a spare frame follows it.
+    """
     return feature_lengths // 4 + 1
 
 
-def shape_for(shares: Iterable[Sequence[Item]], reader: Reader) -> StaticShape:
-    """One that holds each of these shares whole, and the set's longest utterance."""
-    manifest, rate = reader.manifest, _tokens_per_character(reader)
+def choose_shape(shares: Iterable[Sequence[Item]], reader: Reader) -> StaticShape:
+    """Return a shape that holds each of the `shares`, and the longest utterance of `reader`."""
+    manifest = reader.manifest
+    rate = _tokens_per_character(reader)
 
     def frames(seconds: np.ndarray) -> int:
-        return int(slots(np.ceil(seconds * FRAMES_PER_SECOND)).sum())
+        return int(count_slots(np.ceil(seconds * FRAMES_PER_SECOND)).sum())
 
     def tokens(characters: int, count: int) -> float:
         return characters * rate * (1.02 + _TOKEN_SPREAD / math.sqrt(count)) + count
 
     slowest = min(reader.augmentation.speeds)
-    longest = _whole(frames(np.array(manifest.milliseconds.max() / 1000 / slowest)) + 1)
-    most_tokens = min(longest, _whole(tokens(int(manifest.characters.max()), 1)))
-    needs = [(longest, float(most_tokens), 1)]
+    longest = _round_up(frames(np.array(manifest.milliseconds.max() / 1000 / slowest)) + 1)
+    max_tokens = min(longest, _round_up(tokens(int(manifest.characters.max()), 1)))
+    needs = [(longest, float(max_tokens), 1)]
     for share in filter(None, shares):
-        said = tokens(sum(item.characters for item in share), len(share))
-        needs.append((frames(np.array([item.seconds for item in share])), said, len(share)))
-    most = np.max(needs, axis=0)
+        share_tokens = tokens(sum(item.characters for item in share), len(share))
+        needs.append((frames(np.array([item.seconds for item in share])), share_tokens, len(share)))
+    peak_frames, peak_tokens, peak_utterances = np.max(needs, axis=0)
     # Later shares may be a little larger than any of these.
-    utterances = math.ceil(1.1 * most[2]) + 1
     return StaticShape(
-        _whole(most[0] + 0.1 * most[2]), _whole(most[1]), utterances, longest, most_tokens
+        frames=_round_up(peak_frames + 0.1 * peak_utterances),
+        tokens=_round_up(peak_tokens),
+        utterances=math.ceil(1.1 * peak_utterances) + 1,
+        longest=longest,
+        most_tokens=max_tokens,
     )
 
 
 def _tokens_per_character(reader: Reader) -> float:
-    if not (tokenizer := reader.tokenizer):
+    tokenizer = reader.tokenizer
+    if not tokenizer:
         return 0.0
     count = len(reader.manifest)
     rows = np.linspace(0, count - 1, min(count, _SAMPLED_TEXTS), dtype=int)
@@ -108,5 +137,5 @@ def _tokens_per_character(reader: Reader) -> float:
     return sum(len(tokenizer.encode(text)) for text in texts) / max(1, sum(map(len, texts)))
 
 
-def _whole(rows: float) -> int:
+def _round_up(rows: float) -> int:
     return WINDOW * math.ceil(rows / WINDOW)

@@ -5,24 +5,26 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-FIRST_FACTOR, SECOND_FACTOR = 0x7FEB352D, 0x2C1B3C6D
+FIRST_FACTOR = 0x7FEB352D
+SECOND_FACTOR = 0x2C1B3C6D
 HEAD_STEP = 0x1B873593  # what each head of an attention adds to its rows' keys
 KEEP_ALL = -(1 << 31)
 
 
 class Mask(NamedTuple):
-    """All int32."""
+    """A dropout mask, given by its keys and a threshold. All three are int32."""
 
     rows: Tensor  # (rows,)
     columns: Tensor  # (columns,), or more
-    cut: Tensor  # (): an element is kept if its hash is no lower
+    threshold: Tensor  # (), the lowest hash of an element that is kept
 
     def factors(self, width: int) -> Tensor:
-        """(rows, width): 0 where an element is dropped, and else what keeps the mean."""
+        """Return (rows, `width`) factors: 0 for a dropped element, and else 1 / (1 - rate)."""
         hashes = (self.rows[:, None] ^ self.columns[:width]) * FIRST_FACTOR
         hashes = (hashes ^ ((hashes >> 15) & 0x1FFFF)) * SECOND_FACTOR
-        return torch.where(hashes >= self.cut, 1 / (0.5 - self.cut * 2.0**-32), 0.0)
+        return torch.where(hashes >= self.threshold, 1 / (0.5 - self.threshold * 2.0**-32), 0.0)
 
 
-def cut_for(rate: float) -> int:
+def threshold_for(rate: float) -> int:
+    """Return the threshold at which a mask drops the fraction `rate` of its elements."""
     return KEEP_ALL + min(int(rate * 2**32), 2**32 - 256)

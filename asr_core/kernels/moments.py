@@ -10,16 +10,24 @@ from asr_core.kernels.spans import takes_kernels
 
 
 class Moments(NamedTuple):
-    """Contiguous, and of one shape."""
+    """The tensors that a step updates. They are contiguous, and of one shape."""
 
-    gradient: Tensor  # becomes its noise: what it was from the old mean, over the denominator
+    gradient: Tensor  # It becomes its own noise: (gradient - old mean) / denominator.
     mean: Tensor
     variance: Tensor
-    denominator: Tensor  # is only written
+    denominator: Tensor  # It is only written.
 
 
 def advance_(x: Moments, correction: float | Tensor, betas: Sequence[float], eps: float) -> None:
-    """A `correction` that is a tensor marks a step of the accelerated path."""
+    """Update Adam's two moments, the denominator and the gradient's noise in place.
+
+    Args:
+        x: The tensors.
+        correction: The bias correction of the denominator. It is a tensor on the accelerated path,
+            and only then does a GPU use the kernel.
+        betas: The decay rates of the mean and of the variance.
+        eps: The constant that is added to the denominator.
+    """
     if isinstance(correction, Tensor) and takes_kernels(x.mean):
         from asr_core.kernels.gpu import moments as kernels
 
@@ -31,6 +39,7 @@ def advance_(x: Moments, correction: float | Tensor, betas: Sequence[float], eps
 def plain_advance_(
     x: Moments, correction: float | Tensor, betas: Sequence[float], eps: float
 ) -> None:
+    """Compute `advance_` with torch's operations."""
     x.variance.mul_(betas[1]).addcmul_(x.gradient, x.gradient, value=1 - betas[1])
     torch.sqrt(x.variance, out=x.denominator).mul_(correction).add_(eps)
     x.mean.add_(x.gradient.sub_(x.mean), alpha=1 - betas[0])

@@ -1,7 +1,9 @@
-"""The sum over a transducer's paths, and how likely each arc is. It loads on torch 1.13 too.
+"""The RNN-T forward-backward algorithm: the sum over all paths, and each arc's occupancy.
 
-Node (s, t) is at frame t and has emitted s tokens. A token's arc leads to (s + 1, t), and a
-blank's to (s, t + 1). Each path begins at (0, 0), and ends with the blank of the last node.
+Node (s, t) is at frame t and has emitted s tokens. A token's arc leads to (s + 1, t), and a blank's
+to (s, t + 1). Each path begins at (0, 0), and ends with the blank of the last node.
+
+This module must load on torch 1.13, since the tests against PyPI's k2 run there.
 """
 
 from collections.abc import Iterator
@@ -14,12 +16,12 @@ from torch.nn import functional as F
 
 from asr_core.kernels.spans import takes_kernels
 
-_NEVER = -float("inf")
+_LOG_ZERO = -float("inf")
 _is_accelerated = False
 
 
 class Arcs(NamedTuple):
-    """Both are (batch, tokens + 1, frames), by the node that an arc leaves."""
+    """A value for each arc, as (batch, tokens + 1, frames) by the node that the arc leaves."""
 
     tokens: Tensor
     blanks: Tensor
@@ -27,7 +29,10 @@ class Arcs(NamedTuple):
 
 @contextmanager
 def accelerated() -> Iterator[None]:
-    """Outside this even a GPU takes the plain function, to which a run's proof holds the kernel."""
+    """Let `sum_paths` use its kernel within this context.
+
+    Outside it even a GPU takes the plain function, against which a run checks the kernel.
+    """
     global _is_accelerated
     _is_accelerated = True
     try:
@@ -37,17 +42,25 @@ def accelerated() -> Iterator[None]:
 
 
 def sum_paths(arcs: Arcs, inside: Tensor, counts: Tensor, lengths: Tensor) -> tuple[Tensor, Arcs]:
-    """Each utterance's log-likelihood, -inf without a path; and the share of it through each arc.
+    """Sum over each utterance's paths.
 
-    Paths keep to the nodes that are `inside`: one stretch of frames for each s, within the
-    utterance's `counts` of tokens and `lengths`. Only the log-likelihood has a gradient.
+    Args:
+        arcs: The log-probabilities of the arcs.
+        inside: The mask of the nodes that paths may visit, in the shape of the arcs. It has one
+            stretch of frames for each s, within the utterance's `counts` and `lengths`.
+        counts: (batch,), the tokens of each utterance.
+        lengths: (batch,), its frames.
+
+    Returns:
+        The log-likelihoods, which are -inf without a path, and each arc's occupancy. Only the
+        log-likelihoods have a gradient.
     """
-    is_kernel = _is_accelerated and takes_kernels(inside)
-    totals, *shares = _Sum.apply(*arcs, inside, counts, lengths, is_kernel)
-    return totals, Arcs(*shares)
+    use_kernel = _is_accelerated and takes_kernels(inside)
+    totals, *occupancies = _SumPaths.apply(*arcs, inside, counts, lengths, use_kernel)
+    return totals, Arcs(*occupancies)
 
 
-class _Sum(torch.autograd.Function):
+class _SumPaths(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
@@ -56,56 +69,73 @@ class _Sum(torch.autograd.Function):
         inside: Tensor,
         counts: Tensor,
         lengths: Tensor,
-        is_kernel: bool,
+        use_kernel: bool,
     ) -> tuple[Tensor, Tensor, Tensor]:
         walk = plain_walk
-        if is_kernel:
+        if use_kernel:
             from asr_core.kernels.gpu.transducer import walk
 
         rows = torch.arange(inside.size(1), device=inside.device)[:, None]
         times = torch.arange(inside.size(2), device=inside.device)
         is_last = (rows == counts[:, None, None]) & (times == lengths[:, None, None] - 1) & inside
-        up = torch.where(inside & F.pad(inside[:, 1:], (0, 0, 0, 1)), tokens, _NEVER)
-        on = torch.where(inside & F.pad(inside[:, :, 1:], (0, 1)), blanks, _NEVER)
-        out = torch.where(is_last, blanks, _NEVER)
-        to_here, from_here = walk(up, on, out, counts, lengths)
-        totals = from_here[:, 0, 0]
-        to_here -= totals.nan_to_num(neginf=0.0)[:, None, None]
-        above = F.pad(from_here[:, 1:], (0, 0, 0, 1), value=_NEVER)
-        after = F.pad(from_here[:, :, 1:], (0, 1), value=_NEVER)
-        by_token = above.add_(up).add_(to_here).exp_().to(tokens.dtype)
-        by_blank = torch.maximum(after.add_(on), out).add_(to_here).exp_().to(tokens.dtype)
-        ctx.save_for_backward(by_token, by_blank)
-        ctx.mark_non_differentiable(by_token, by_blank)
+        token_arcs = torch.where(inside & F.pad(inside[:, 1:], (0, 0, 0, 1)), tokens, _LOG_ZERO)
+        blank_arcs = torch.where(inside & F.pad(inside[:, :, 1:], (0, 1)), blanks, _LOG_ZERO)
+        final_arcs = torch.where(is_last, blanks, _LOG_ZERO)
+        alpha, beta = walk(token_arcs, blank_arcs, final_arcs, counts, lengths)
+        totals = beta[:, 0, 0]
+        alpha -= totals.nan_to_num(neginf=0.0)[:, None, None]
+        beta_after_token = F.pad(beta[:, 1:], (0, 0, 0, 1), value=_LOG_ZERO)
+        beta_after_blank = F.pad(beta[:, :, 1:], (0, 1), value=_LOG_ZERO)
+        token_occupancy = beta_after_token.add_(token_arcs).add_(alpha).exp_().to(tokens.dtype)
+        blank_occupancy = (
+            torch.maximum(beta_after_blank.add_(blank_arcs), final_arcs)
+            .add_(alpha)
+            .exp_()
+            .to(tokens.dtype)
+        )
+        ctx.save_for_backward(token_occupancy, blank_occupancy)
+        ctx.mark_non_differentiable(token_occupancy, blank_occupancy)
         ctx.set_materialize_grads(False)
-        return totals.to(tokens.dtype, copy=True), by_token, by_blank
+        return totals.to(tokens.dtype, copy=True), token_occupancy, blank_occupancy
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
-        by_token, by_blank = (each * gradient[:, None, None] for each in ctx.saved_tensors)
-        return by_token, by_blank, None, None, None, None
+        token_occupancy, blank_occupancy = (
+            each * gradient[:, None, None] for each in ctx.saved_tensors
+        )
+        return token_occupancy, blank_occupancy, None, None, None, None
 
 
 def plain_walk(
-    up: Tensor, on: Tensor, out: Tensor, counts: Tensor, lengths: Tensor
+    token_arcs: Tensor, blank_arcs: Tensor, final_arcs: Tensor, counts: Tensor, lengths: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The sums over the paths to each node, and over those from it to the end.
+    """Return alpha and beta: the log sums over the paths to each node, and from it to the end.
 
-    `up` are the tokens' arcs, `on` the blanks', and `out` the last blank: -inf where there is none.
     With the blanks' running sum taken out, a row follows from the one before by one logcumsumexp.
     That sum grows large, hence float64. It must not hold -inf, so what lies beyond a row's stretch
     is wrong at first: no arc leaves it, and it is cleared at the end.
+
+    Args:
+        token_arcs: (batch, tokens + 1, frames), with -inf where there is no arc.
+        blank_arcs: Likewise, without the final blank.
+        final_arcs: Likewise, with the final blank alone.
+        counts: Unused here. The kernel takes the same arguments.
+        lengths: Likewise.
     """
-    waited = F.pad(on[:, :, :-1].double().nan_to_num(torch.nan, neginf=0.0).cumsum(2), (1, 0))
-    steps = (up[:, :-1] + waited[:, :-1] - waited[:, 1:]).unbind(1)
-    to_here, from_here = torch.zeros_like(waited), (out + waited).flip(2)
-    rows = to_here.unbind(1)
-    for before, step, row in zip(rows, steps, rows[1:], strict=False):
-        row.copy_((before + step).logcumsumexp(1))
-    rows = from_here.unbind(1)
+    blank_sums = F.pad(
+        blank_arcs[:, :, :-1].double().nan_to_num(torch.nan, neginf=0.0).cumsum(2), (1, 0)
+    )
+    steps = (token_arcs[:, :-1] + blank_sums[:, :-1] - blank_sums[:, 1:]).unbind(1)
+    alpha = torch.zeros_like(blank_sums)
+    beta = (final_arcs + blank_sums).flip(2)
+    rows = alpha.unbind(1)
+    for previous_row, step, row in zip(rows, steps, rows[1:], strict=False):
+        row.copy_((previous_row + step).logcumsumexp(1))
+    rows = beta.unbind(1)
     rows[-1].copy_(rows[-1].logcumsumexp(1))
-    for above, step, row in zip(rows[::-1], steps[::-1], rows[-2::-1], strict=False):
-        row.copy_(torch.maximum(row, above + step.flip(1)).logcumsumexp(1))
-    is_dead = (up == _NEVER) & (on == _NEVER) & (out == _NEVER)
-    to_here, from_here = to_here.add_(waited), from_here.flip(2).sub_(waited)
-    return to_here.masked_fill_(is_dead, _NEVER), from_here.masked_fill_(is_dead, _NEVER)
+    for next_row, step, row in zip(rows[::-1], steps[::-1], rows[-2::-1], strict=False):
+        row.copy_(torch.maximum(row, next_row + step.flip(1)).logcumsumexp(1))
+    is_dead = (token_arcs == _LOG_ZERO) & (blank_arcs == _LOG_ZERO) & (final_arcs == _LOG_ZERO)
+    alpha = alpha.add_(blank_sums)
+    beta = beta.flip(2).sub_(blank_sums)
+    return alpha.masked_fill_(is_dead, _LOG_ZERO), beta.masked_fill_(is_dead, _LOG_ZERO)

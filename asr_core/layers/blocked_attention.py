@@ -16,7 +16,11 @@ _Index = tuple[int, slice, slice]
 
 
 class BlockedAttention(torch.autograd.Function):
-    """Queries, keys and values: (batch, heads, time, size). Codes: (heads, 2 time - 1, size)."""
+    """Relative attention, a block of queries at a time, with its own backward pass.
+
+    Queries, keys and values are (batch, heads, time, size), and the position codes are (heads, 2 *
+    time - 1, size).
+    """
 
     @staticmethod
     def forward(
@@ -29,13 +33,15 @@ class BlockedAttention(torch.autograd.Function):
         penalties: Tensor | None,
         lengths: list[int],
     ) -> Tensor:
-        ctx.lengths, ctx.scale = lengths, key.size(-1) ** -0.5
-        attended, all_weights = torch.zeros_like(content_query), []
+        ctx.lengths = lengths
+        ctx.scale = key.size(-1) ** -0.5
+        attended = torch.zeros_like(content_query)
+        all_weights = []
         for queries, keys, band in _blocks(lengths, key.size(2)):
             by_distance = position_query[queries] @ codes[:, band].mT
             if penalties is not None:
                 by_distance -= penalties[..., band]
-            scores = _by_key(by_distance).baddbmm(
+            scores = _view_by_key(by_distance).baddbmm(
                 content_query[queries], key[keys].mT, alpha=ctx.scale
             )
             weights = scores.softmax(-1)
@@ -53,33 +59,35 @@ class BlockedAttention(torch.autograd.Function):
         content_query, position_query, key, value, codes, attended, *all_weights = ctx.saved_tensors
         inputs = content_query, position_query, key, value, codes
         d_content, d_position, d_key, d_value, d_codes = map(torch.zeros_like, inputs)
-        means = (gradient * attended).sum(-1, keepdim=True)  # of softmax's gradient, by query
+        deltas = (gradient * attended).sum(-1, keepdim=True)  # for softmax's gradient
         blocks = _blocks(ctx.lengths, key.size(2))
         for (queries, keys, band), weights in zip(blocks, all_weights, strict=True):
             d_value[keys].add_(weights.mT @ gradient[queries])
-            d_scores = (gradient[queries] @ value[keys].mT).sub_(means[queries]).mul_(weights)
+            d_scores = (gradient[queries] @ value[keys].mT).sub_(deltas[queries]).mul_(weights)
             d_content[queries] = d_scores @ key[keys]
             d_key[keys].add_(d_scores.mT @ content_query[queries], alpha=ctx.scale)
             d_by_distance = d_scores.new_zeros(*d_scores.shape[:2], band.stop - band.start)
-            _by_key(d_by_distance).copy_(d_scores)
+            _view_by_key(d_by_distance).copy_(d_scores)
             d_position[queries] = d_by_distance @ codes[:, band]
             d_codes[:, band].add_(d_by_distance.mT @ position_query[queries])
         return d_content.mul_(ctx.scale), d_position, d_key, d_value, d_codes, None, None
 
 
 def _blocks(lengths: list[int], time: int) -> Iterator[tuple[_Index, _Index, slice]]:
-    """Where each block's queries are, its utterance's keys, and the distances between the two."""
+    """Yield the index of each block's queries, of its keys, and of the distances between them."""
     heads = slice(None)
     for row, length in enumerate(lengths):
         count = -(-length // BLOCK)
         for number in range(count):
-            start, stop = length * number // count, length * (number + 1) // count
+            start = length * number // count
+            stop = length * (number + 1) // count
             band = slice(time - stop, time - 1 - start + length)
             yield (row, heads, slice(start, stop)), (row, heads, slice(length)), band
 
 
-def _by_key(by_distance: Tensor) -> Tensor:
-    """A (heads, queries, keys) view, in which each row starts one column before the row above."""
+def _view_by_key(by_distance: Tensor) -> Tensor:
+    """View scores by distance as (heads, queries, keys). Each row starts a column earlier."""
     heads, queries, width = by_distance.shape
-    size, strides = (heads, queries, width - queries + 1), (queries * width, width - 1, 1)
+    size = (heads, queries, width - queries + 1)
+    strides = (queries * width, width - 1, 1)
     return by_distance.as_strided(size, strides, queries - 1)

@@ -14,9 +14,14 @@ _LONG_KERNEL = 15
 
 
 class ConvolutionModule(nn.Module):
-    """Pointwise, GLU, depthwise, LayerNorm if `norm`, Swish, pointwise.
+    """The conformer's convolution module: pointwise, GLU, depthwise, Swish and pointwise.
 
-    If `causal`, the kernel ends at its frame, and is not centred on it.
+    Args:
+        dim: The size of the input and the output.
+        kernel_size: The frames that the depthwise convolution spans, an odd number.
+        norm: Whether a LayerNorm follows the depthwise convolution, in place of the paper's
+            BatchNorm.
+        causal: Whether the kernel ends at its frame, as streaming needs, and is not centred on it.
     """
 
     def __init__(
@@ -30,12 +35,14 @@ class ConvolutionModule(nn.Module):
         self.project = nn.Linear(dim, dim)
 
     def forward(self, x: Tensor, padding: Tensor) -> Tensor:
-        """`x` (batch, time, dim) and `padding` (batch, time) -> (batch, time, dim)."""
-        x, conv = F.glu(self.expand(x)), self.depthwise
+        """Map `x` (batch, time, dim) to the same shape, masked by `padding` (batch, time)."""
+        x = F.glu(self.expand(x))
+        conv = self.depthwise
         if packed := packing.current():
-            rows = packed.rows_of(x, "the convolution")
+            rows = packed.as_rows(x, "the convolution")
             taps = conv.weight[:, 0].T
-            taps = F.pad(taps, (0, 0, 0, len(taps) - 1)) if self.causal else taps
+            if self.causal:
+                taps = F.pad(taps, (0, 0, 0, len(taps) - 1))
             x = depthwise(rows, taps, packed.frames)[None] + cast(Tensor, conv.bias)
         elif self.causal:
             x = self._convolve_causally(x.masked_fill(padding[:, :, None], 0.0))
@@ -46,12 +53,12 @@ class ConvolutionModule(nn.Module):
         return self.project(F.silu(self.norm(x)))
 
     def _convolve_causally(self, x: Tensor) -> Tensor:
-        """The centred convolution of frames that come late by its reach."""
-        reach, time = self.depthwise.kernel_size[0] // 2, x.size(1)
+        """Apply the centred convolution to frames that are delayed by its reach."""
+        reach = self.depthwise.kernel_size[0] // 2
+        time = x.size(1)
         if step := streaming.current():
-            return self._convolve(step.with_past("convolution", x, 2 * reach)).narrow(
-                1, reach, time
-            )
+            extended = step.with_past("convolution", x, 2 * reach)
+            return self._convolve(extended).narrow(1, reach, time)
         return self._convolve(F.pad(x, (0, 0, reach, 0))).narrow(1, 0, time)
 
     def _convolve(self, x: Tensor) -> Tensor:
@@ -70,13 +77,14 @@ class ConvolutionModule(nn.Module):
 
 def _depthwise(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     # Seen as an image one pixel high, x is already channels-last: the CPU's fast layout.
-    image, padding = x[:, None].permute(0, 3, 1, 2), (0, weight.size(-1) // 2)
+    image = x[:, None].permute(0, 3, 1, 2)
+    padding = (0, weight.size(-1) // 2)
     image = F.conv2d(image, weight[:, :, None], bias, padding=padding, groups=len(weight))
     return image[:, :, 0].transpose(1, 2)
 
 
 class _LongDepthwise(torch.autograd.Function):
-    """Both gradients as forward convolutions, which a CPU does several times as fast."""
+    """A convolution whose gradients are forward convolutions, which a CPU does far faster."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:

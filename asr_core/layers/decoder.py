@@ -17,10 +17,11 @@ from asr_core.tokenizer import SOS_EOS
 
 
 class _Layer(Recomputable, nn.TransformerDecoderLayer):
-    """torch's decoder layer, open to activation checkpointing and to packed rows."""
+    """A `TransformerDecoderLayer` that also supports activation checkpointing and packed rows."""
 
     def forward(self, tgt: Tensor, memory: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if not (packed := packing.current()):
+        packed = packing.current()
+        if not packed:
             return super().forward(tgt, memory, *args, **kwargs)
         drop = partial(packed_dropout, packed=packed)
         x = tgt + drop(self.dropout1, _attend(packed, self.self_attn, self.norm1(tgt)))
@@ -32,8 +33,10 @@ class _Layer(Recomputable, nn.TransformerDecoderLayer):
 def _attend(
     packed: packing.Packing, layer: nn.MultiheadAttention, x: Tensor, memory: Tensor | None = None
 ) -> Tensor:
-    """To the frames of `memory`, or without that to the tokens so far."""
-    weight, bias, dim = layer.in_proj_weight, layer.in_proj_bias, x.size(-1)
+    """Attend to the frames of `memory`, or without that to the tokens so far."""
+    weight = layer.in_proj_weight
+    bias = layer.in_proj_bias
+    dim = x.size(-1)
     if memory is None:
         query, key, value = F.linear(x[0], weight, bias).chunk(3, dim=1)
     else:
@@ -47,11 +50,22 @@ def _attend(
 
 
 class AttentionDecoder(nn.Module):
+    """A pre-norm Transformer decoder, which predicts each token from the encoder's frames.
+
+    Args:
+        vocab_size: The number of tokens.
+        dim: The model's size, which is also that of the encoder's output.
+        heads: The number of attention heads.
+        hidden_dim: The inner size of the feed-forward modules.
+        layers: The number of layers.
+        dropout: The rate of dropout, on attention's weights too.
+    """
+
     def __init__(
         self, vocab_size: int, dim: int, *, heads: int, hidden_dim: int, layers: int, dropout: float
     ) -> None:
         super().__init__()
-        # Small weights, scaled up on lookup: Madam holds each matrix near its first RMS.
+        # The weights are small, and scaled on lookup, as Madam holds a matrix near its first RMS.
         self.embedding = nn.Embedding(vocab_size, dim)
         nn.init.normal_(self.embedding.weight, std=dim**-0.5)
         self.dropout = Dropout(dropout)
@@ -63,13 +77,13 @@ class AttentionDecoder(nn.Module):
         self.output = nn.Linear(dim, vocab_size)
 
     def forward(self, tokens: Tensor, encoding: Encoding) -> Tensor:
-        """`tokens` (batch, length) -> logits (batch, length + 1, vocabulary).
+        """Return logits (batch, length + 1, vocabulary) for `tokens` (batch, length).
 
-        Position i predicts token i from those before it, and the position after an utterance's
-        last token predicts the end. Padding comes last, so the causal mask hides it.
+        Position i predicts token i from those before it and from the `encoding`. The position after
+        an utterance's last token predicts the end. Padding comes last, so the causal mask hides it.
         """
         if packed := packing.current():
-            return self._on_packed(packed, tokens, encoding.hidden)
+            return self._forward_packed(packed, tokens, encoding.hidden)
         x = self.embedding(F.pad(tokens, (1, 0), value=SOS_EOS))
         _, length, dim = x.shape
         x = self.dropout(x * dim**0.5 + sinusoids(0, length, 1, x) * dim**-0.5)
@@ -81,12 +95,13 @@ class AttentionDecoder(nn.Module):
             )
         return self.output(self.norm(x))
 
-    def _on_packed(self, packed: packing.Packing, tokens: Tensor, hidden: Tensor) -> Tensor:
-        places, dim = packed.tokens.place, hidden.size(-1)
-        # Outside any compiled region, where an embedding's gradient would be added atomically.
-        x = self.embedding(tokens.roll(1, 1).masked_fill(places == 0, SOS_EOS))
-        x = self.dropout(x * dim**0.5 + sinusoids(0, packed.longest, 1, x)[places] * dim**-0.5)
-        hidden = hidden.to(packing.product_dtype(hidden))  # once, not in each layer
+    def _forward_packed(self, packed: packing.Packing, tokens: Tensor, hidden: Tensor) -> Tensor:
+        positions = packed.tokens.place
+        dim = hidden.size(-1)
+        # In a compiled region the embedding's gradient would be added atomically, so it is in none.
+        x = self.embedding(tokens.roll(1, 1).masked_fill(positions == 0, SOS_EOS))
+        x = self.dropout(x * dim**0.5 + sinusoids(0, packed.longest, 1, x)[positions] * dim**-0.5)
+        hidden = hidden.to(packing.product_dtype(hidden))  # This saves a cast in each layer.
         for layer in self.layers:
             x = layer(x, hidden)
         return self.output(self.norm(x))

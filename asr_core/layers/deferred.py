@@ -17,10 +17,11 @@ _LOG_SOFTMAX = (Tensor.log_softmax, torch.log_softmax, F.log_softmax)
 
 
 class Deferred(Tensor):
-    """Stands for `arrange(log_softmax(logits))`, and turns into that in any torch function.
+    """A lazy tensor, which becomes `arrange(log_softmax(logits))` in any torch function.
 
-    A vocabulary for each frame is hundreds of megabytes, which `ctc_loss` can do without: it gives
-    `ctc` the frames' counts, the tokens and their counts, and gets each utterance's loss or None.
+    A vocabulary for each frame takes hundreds of megabytes, which `ctc_loss` can do without. It
+    calls `ctc` with the frames' counts, the tokens and their counts, and gets each utterance's
+    loss, or None if it must use the log-probabilities after all.
     """
 
     logits: Tensor
@@ -31,18 +32,21 @@ class Deferred(Tensor):
         cls, logits: Tensor, shape: Sequence[int], arrange: Callable[[Tensor], Tensor]
     ) -> "Deferred":
         self = Tensor._make_wrapper_subclass(cls, shape, dtype=torch.float32, device=logits.device)
-        self.logits, self.ctc, self.arrange = logits, None, arrange
+        self.logits = logits
+        self.ctc = None
+        self.arrange = arrange
         return self
 
     @cached_property
     def value(self) -> Tensor:
+        """The log-probabilities, which are computed on the first access."""
         # Its first reader may want no gradient, and a later one may.
         with torch.enable_grad(), torch._C.DisableTorchFunction():
             return self.arrange(self.logits.log_softmax(-1, dtype=torch.float32))
 
     @property
     def is_unread(self) -> bool:
-        """Once it has been read, it may have been changed in place."""
+        """True until `value` is computed. After that it may have been changed in place."""
         return "value" not in vars(self)
 
     @classmethod
@@ -56,18 +60,20 @@ class Deferred(Tensor):
 
 
 class Deferring(TorchFunctionMode):
-    """Within this, a `log_softmax` over the last axis that gives float32 returns a `Deferred`."""
+    """A mode in which a float32 `log_softmax` over the last axis returns a `Deferred`."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _LOG_SOFTMAX and args and not isinstance(x := args[0], Deferred):
-            given = dict(zip(("dim", "dtype"), args[1:], strict=False)) | (kwargs or {})
-            is_wide = (given.get("dtype") or x.dtype) == torch.float32
-            if is_wide and given.get("dim") in (-1, x.dim() - 1):
+        if func in _LOG_SOFTMAX and args and not isinstance(args[0], Deferred):
+            x = args[0]
+            options = dict(zip(("dim", "dtype"), args[1:], strict=False)) | (kwargs or {})
+            is_float32 = (options.get("dtype") or x.dtype) == torch.float32
+            if is_float32 and options.get("dim") in (-1, x.dim() - 1):
                 return Deferred(x, x.shape, lambda rows: rows)
         return func(*args, **(kwargs or {}))
 
     @contextmanager
     def paused(self) -> Iterator[None]:
+        """Leave the mode for the duration of this context."""
         self.__exit__(None, None, None)
         try:
             yield

@@ -11,12 +11,18 @@ _LEVELS = 1 << 16
 
 
 class Dropout(nn.Dropout):
-    """`nn.Dropout`; on a CPU the rate is rounded to a multiple of 2**-16.
+    """A drop-in `nn.Dropout` that is faster on a CPU, and works on the accelerated path.
 
-    torch's CPU kernel draws a random number for each element. Here one 64-bit draw serves four.
+    torch's CPU kernel draws a random number for each element. Here one 64-bit draw serves four, so
+    on a CPU the rate is rounded to a multiple of 2**-16.
+
+    Args:
+        p: The probability that an element is dropped.
+        inplace: As for `nn.Dropout`. It counts only where torch's own kernel is used.
     """
 
     def forward(self, x: Tensor) -> Tensor:
+        """Drop elements of `x` while training, and scale the others to keep the mean."""
         if packed := packing.current():
             return packed_dropout(self, x, packed)
         dropped = round(self.p * _LEVELS)
@@ -24,35 +30,38 @@ class Dropout(nn.Dropout):
             return super().forward(x)
         bits = torch.empty((x.numel() + 3) // 4, dtype=torch.int64).random_(-(1 << 63), None)
         levels = bits.view(torch.int16)[: x.numel()].view(x.shape)
-        # Arithmetic, as comparisons and boolean masks are not vectorised: 0 if dropped, else 1.
+        # Comparisons are not vectorised, so arithmetic gives 0 for a dropped element, and else 1.
         last_dropped = dropped - _LEVELS // 2 - 1
         keep = levels.clamp_(last_dropped, last_dropped + 1).sub_(last_dropped)
         return _Masking.apply(x, keep.to(torch.uint8), _LEVELS / (_LEVELS - dropped))
 
 
 def packed_dropout(dropout: nn.Dropout, x: Tensor, packed: packing.Packing) -> Tensor:
-    return packed.region(_hashed, dropout, x, packed) if dropout.training and dropout.p else x
+    """Apply `dropout` to the rows of `x`, with the next hashed mask of `packed`."""
+    if not (dropout.training and dropout.p):
+        return x
+    return packed.region(_apply_hashed_mask, dropout, x, packed)
 
 
-def _hashed(dropout: nn.Dropout, x: Tensor, packed: packing.Packing) -> Tensor:
-    factors = packed.mask(dropout.p).factors(packed.rows_of(x, "dropout")[0].numel())
+def _apply_hashed_mask(dropout: nn.Dropout, x: Tensor, packed: packing.Packing) -> Tensor:
+    factors = packed.mask(dropout.p).factors(packed.as_rows(x, "dropout")[0].numel())
     return (x * factors.view(x.shape)).to(x.dtype)
 
 
 class _Masking(torch.autograd.Function):
-    """`x * keep * scale`, holding on to a byte for each element where autograd would hold four."""
+    """The product `x * keep * scale`, which saves a byte an element where autograd saves four."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, keep: Tensor, scale: float) -> Tensor:
         ctx.save_for_backward(keep)
         ctx.scale = scale
-        return _masked(x, keep, scale)
+        return _apply_mask(x, keep, scale)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return _masked(gradient, ctx.saved_tensors[0], ctx.scale), None, None
+        return _apply_mask(gradient, ctx.saved_tensors[0], ctx.scale), None, None
 
 
-def _masked(x: Tensor, keep: Tensor, scale: float) -> Tensor:
+def _apply_mask(x: Tensor, keep: Tensor, scale: float) -> Tensor:
     result = keep.to(x.dtype)
     return torch.addcmul(x.new_zeros(()), x, result, value=scale, out=result)

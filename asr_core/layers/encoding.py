@@ -6,8 +6,14 @@ from torch import Tensor
 
 
 class Encoding(NamedTuple):
-    """The output of an encoder with a CTC head, for a padded batch."""
+    """The output of an encoder with a CTC head, for a padded batch.
 
-    log_probs: Tensor  # (batch, frames, vocabulary), for CTC
-    lengths: Tensor  # (batch,), on the CPU
-    hidden: Tensor  # (batch, frames, dim), for an attention decoder or a transducer
+    Attributes:
+        log_probs: (batch, frames, vocabulary), for CTC.
+        lengths: (batch,), the frames of each utterance, on the CPU.
+        hidden: (batch, frames, dim), for an attention decoder or a transducer.
+    """
+
+    log_probs: Tensor
+    lengths: Tensor
+    hidden: Tensor

@@ -11,20 +11,28 @@ _MARK = "is_frozen_for_good"
 
 
 def freeze(part: nn.Module | nn.Parameter) -> None:
-    """Call this while the model is built."""
+    """Freeze a part of a model for the whole run. Call this while the model is built.
+
+    Args:
+        part: A module or a parameter. It gets no gradient buffer and no optimizer state.
+    """
     for param in part.parameters() if isinstance(part, nn.Module) else [part]:
         setattr(param.requires_grad_(False), _MARK, True)
 
 
 def permanently_frozen(model: nn.Module) -> dict[nn.Parameter, str]:
-    """With their names."""
-    named = model.named_parameters()
-    return {x: name for name, x in named if getattr(x, _MARK, False) and not x.requires_grad}
+    """Return the parameters of `model` that `freeze` has frozen, each with its name."""
+    return {
+        param: name
+        for name, param in model.named_parameters()
+        if getattr(param, _MARK, False) and not param.requires_grad
+    }
 
 
 def unmark_unfrozen_later(model: nn.Module, thaw: Callable[[], None]) -> None:
     """Unmark the parameters of `model` that `thaw` unfreezes, as a subclass's `set_step` may."""
-    if not (frozen := permanently_frozen(model)):
+    frozen = permanently_frozen(model)
+    if not frozen:
         return
     before = {param: param.requires_grad for param in model.parameters()}
     thaw()

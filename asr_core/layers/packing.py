@@ -12,11 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from asr_core.kernels.masks import KEEP_ALL, Mask, cut_for
+from asr_core.kernels.masks import KEEP_ALL, Mask, threshold_for
 from asr_core.kernels.spans import Spans
 
-WINDOW = 64  # the packed frames are a multiple of this
-_REGION_STEP, _SITE_STEP = 0x9E3779B1, 0x85EBCA6B
+WINDOW = 64  # The packed frames are a multiple of this.
+_REGION_STEP = 0x9E3779B1
+_SITE_STEP = 0x85EBCA6B
 Compile = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
@@ -26,27 +27,30 @@ class Unsupported(Exception):
 
 @dataclass
 class Packing:
-    """One pass through the encoder or the decoder.
+    """The state of one packed pass through the encoder or the decoder.
 
-    A dropout's site is its turn within its region, and a region is a call of a `Recomputable`, or
-    of a dropout outside any. So all blocks share their compiled code, and no two masks are alike.
+    A region is the unit of compilation: a call of a `Recomputable`, or of a dropout outside any. A
+    dropout's mask depends on the number of its region, and on its site, which is its turn within
+    that. So all blocks share their compiled code, and no two masks are alike.
     """
 
     frames: Spans
     tokens: Spans  # each utterance's tokens, and one row more for the end
-    longest: int  # in frames or tokens
+    longest: int  # the limit on an utterance's frames or tokens
     row_keys: Tensor  # (rows,), from the seed, the step, the utterance and the place in it
     column_keys: Tensor
-    drops: Tensor  # (), 0 to turn dropout off without another graph
+    dropout_enabled: Tensor  # (), 0 to turn dropout off without another graph
     compile: Compile
     regions: int = 0
     sites: int = 0
     region_keys: Tensor | None = None
 
     def region(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Call `function` as a new compiled region, or directly if a region is already running."""
         if self.region_keys is not None:
             return function(*args, **kwargs)
-        self.regions, self.sites = self.regions + 1, 0
+        self.regions = self.regions + 1
+        self.sites = 0
         self.region_keys = self.row_keys + _as_int32(self.regions * _REGION_STEP)
         try:
             return self.compile(function)(*args, **kwargs)
@@ -54,28 +58,32 @@ class Packing:
             self.region_keys = None
 
     def mask(self, rate: float) -> Mask:
-        """That of the region's next site."""
+        """Return the mask, with the dropout `rate`, for the region's next site."""
         assert self.region_keys is not None
         self.sites += 1
-        cut = torch.where(self.drops > 0, cut_for(rate), KEEP_ALL).int()
-        return Mask(self.region_keys + _as_int32(self.sites * _SITE_STEP), self.column_keys, cut)
+        threshold = torch.where(self.dropout_enabled > 0, threshold_for(rate), KEEP_ALL).int()
+        return Mask(
+            self.region_keys + _as_int32(self.sites * _SITE_STEP), self.column_keys, threshold
+        )
 
-    def rows_of(self, x: Tensor, layer: str) -> Tensor:
-        """(1, rows, ...) -> (rows, ...)."""
+    def as_rows(self, x: Tensor, layer: str) -> Tensor:
+        """Turn `x` (1, rows, ...) into (rows, ...), or refuse another shape, naming `layer`."""
         if x.shape[:2] != (1, len(self.row_keys)):
             raise Unsupported(f"{layer} is given a tensor that is not (batch, frames, ...)")
         return x[0]
 
 
-_current: Packing | None = None  # not a ContextVar, which compiled code could not read
+_current: Packing | None = None  # Compiled code could not read a ContextVar.
 
 
 def current() -> Packing | None:
+    """Return the packing of the pass that is running, or None on the plain path."""
     return _current
 
 
 @contextmanager
 def packed(packing: Packing) -> Iterator[None]:
+    """Make `packing` the current one within this context."""
     global _current
     _current = packing
     try:
@@ -85,9 +93,11 @@ def packed(packing: Packing) -> Iterator[None]:
 
 
 def product_dtype(x: Tensor) -> torch.dtype:
-    """What autocast would turn `x` into for a matrix product."""
-    kind = x.device.type
-    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
+    """Return the dtype that autocast would give `x` for a matrix product."""
+    device_type = x.device.type
+    return (
+        torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else x.dtype
+    )
 
 
 def _as_int32(number: int) -> int:

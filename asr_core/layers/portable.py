@@ -6,15 +6,17 @@ Their shortcuts for a CPU, and their branches on sizes, would hold for the examp
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_is_on = False  # not a ContextVar, which compiled code could not read
+_is_on = False  # Compiled code could not read a ContextVar.
 
 
 def is_on() -> bool:
+    """True while the layers are to compute in their exportable form."""
     return _is_on
 
 
 @contextmanager
 def switched_on() -> Iterator[None]:
+    """Make the layers compute in their exportable form within this context."""
     global _is_on
     _is_on = True
     try:

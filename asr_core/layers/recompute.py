@@ -17,17 +17,18 @@ _recomputing = ContextVar("recomputing", default=False)
 class Recomputable(nn.Module):
     """A module whose activations the trainer may drop, and compute again in the backward pass.
 
-    On the accelerated path it is compiled, once for all of its kind.
+    That is activation checkpointing. On the accelerated path the module is compiled, once for all
+    instances of its class.
     """
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if packed := packing.current():
             return packed.region(_call, self, *args, **kwargs)
         if _recomputing.get() and torch.is_grad_enabled():
-            return checkpoint(self._call_whole, *args, use_reentrant=False, **kwargs)
+            return checkpoint(self._call_without_recomputing, *args, use_reentrant=False, **kwargs)
         return super().__call__(*args, **kwargs)
 
-    def _call_whole(self, *args: Any, **kwargs: Any) -> Any:
+    def _call_without_recomputing(self, *args: Any, **kwargs: Any) -> Any:
         # Inner modules must behave alike in both passes, and the second is outside `recomputing`.
         with recomputing(False):
             return super().__call__(*args, **kwargs)
@@ -39,6 +40,7 @@ def _call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
 
 @contextmanager
 def recomputing(enabled: bool) -> Iterator[None]:
+    """Set whether activation checkpointing is `enabled` within this context."""
     token = _recomputing.set(enabled)
     try:
         yield

@@ -22,57 +22,79 @@ from asr_core.seeds import derive_seed
 
 
 class Chunks(NamedTuple):
-    """A frame sees its own chunk of `size` frames, and the `left` frames before that."""
+    """The limits of chunked attention.
+
+    Attributes:
+        size: The frames in a chunk. A frame sees all of its own chunk.
+        left: The frames before that chunk that it also sees.
+    """
 
     size: int
     left: int
 
-    def unseen(self, time: int, device: torch.device) -> Tensor:
-        """(queries, keys), True where attention may not look."""
+    def attention_mask(self, time: int, device: torch.device) -> Tensor:
+        """Return a (`time`, `time`) mask on `device`, true where a query may not see a key."""
         steps = torch.arange(time, device=device)
         ahead = steps - (steps // self.size * self.size)[:, None]
         return (ahead >= self.size) | (ahead < -self.left)
 
 
 class Chunking:
-    """A model that has one as its `chunking` can stream. It says which `Chunks` hold just now.
+    """Dynamic chunk training. A model that has one as its `chunking` can stream.
 
-    Each update draws one of `chunk_ms` or the whole utterance, and one of `left_context_ms`.
-    Decoding has what `choose_chunks` was given, with the longest left context; or else the whole.
+    Each update draws one chunk size or the whole utterance, and one left context. Decoding uses the
+    size that `choose_chunks` was given with the longest left context, or else the whole utterance.
+
+    Args:
+        chunk_ms: The chunk sizes, each a multiple of the 40 ms of a frame.
+        left_context_ms: The left contexts, likewise.
     """
 
     def __init__(self, chunk_ms: Sequence[int], left_context_ms: Sequence[int]) -> None:
-        for key, given in (("chunk_ms", chunk_ms), ("left_context_ms", left_context_ms)):
-            is_whole = len(given) > 0 and all(x > 0 and x % FRAME_MS == 0 for x in given)
-            require(is_whole, f"model.{key}", list(given), f"a list of multiples of {FRAME_MS}")
-        self.chunk_ms, self._lefts = list(chunk_ms), [x // FRAME_MS for x in left_context_ms]
+        for key, values in (("chunk_ms", chunk_ms), ("left_context_ms", left_context_ms)):
+            is_valid = len(values) > 0 and all(x > 0 and x % FRAME_MS == 0 for x in values)
+            require(is_valid, f"model.{key}", list(values), f"a list of multiples of {FRAME_MS}")
+        self.chunk_ms = list(chunk_ms)
+        self._left_frames = [x // FRAME_MS for x in left_context_ms]
         self.chosen: Chunks | None = None
-        self._seed = torch.initial_seed()  # that of the model's first weights, so of the run
+        self._seed = torch.initial_seed()  # It seeds the first weights, so it is the run's.
 
     def chunks(self, step: int, training: bool) -> Chunks | None:
-        """It depends on no micro-batch, so splitting an update changes nothing."""
+        """Return the chunks for attention, or None for the whole utterance.
+
+        They depend on no micro-batch, so splitting an update changes nothing.
+
+        Args:
+            step: The update's number, from which training draws them.
+            training: Whether the model is in training mode.
+        """
         if packing.current():
             raise packing.Unsupported("its attention kernels have no mask for model.streaming")
         if not training:
             return self.chosen
-        if step == PROBE_STEP:  # a mask takes the more memory
+        if step == PROBE_STEP:  # A mask takes more memory than none.
             return self.of(self.chunk_ms[0])
         left, size = divmod(derive_seed(self._seed, step, "chunks"), len(self.chunk_ms) + 1)
         if size == len(self.chunk_ms):
             return None
-        return Chunks(self.chunk_ms[size] // FRAME_MS, self._lefts[left % len(self._lefts)])
+        return Chunks(
+            self.chunk_ms[size] // FRAME_MS, self._left_frames[left % len(self._left_frames)]
+        )
 
     def of(self, chunk_ms: int) -> Chunks:
+        """Return the chunks for decoding with `chunk_ms`, or refuse a size that was not trained."""
         trained = f"one that the model was trained with: {', '.join(map(str, self.chunk_ms))}"
         require(chunk_ms in self.chunk_ms, "decode.chunk_ms", chunk_ms, trained)
-        return Chunks(chunk_ms // FRAME_MS, max(self._lefts))
+        return Chunks(chunk_ms // FRAME_MS, max(self._left_frames))
 
 
 def can_stream(model: nn.Module) -> bool:
+    """True if `model` has a `Chunking`."""
     return isinstance(getattr(model, "chunking", None), Chunking)
 
 
 def chunking_of(model: nn.Module) -> Chunking:
+    """Return the `Chunking` of `model`, or refuse one that cannot stream."""
     if can_stream(model):
         return cast(Chunking, model.chunking)
     raise Refused(
@@ -81,7 +103,7 @@ def chunking_of(model: nn.Module) -> Chunking:
 
 
 def choose_chunks(model: nn.Module, chunk_ms: int | None) -> None:
-    """From now on it decodes whole recordings as a stream with such chunks would."""
+    """Make `model` decode whole recordings as a stream of `chunk_ms` would, if that is set."""
     if chunk_ms is not None:
         chunking = chunking_of(model)
         chunking.chosen = chunking.of(chunk_ms)
@@ -89,35 +111,44 @@ def choose_chunks(model: nn.Module, chunk_ms: int | None) -> None:
 
 @dataclass
 class Step:
-    """One chunk's way through the model. The layers take their past in the order of their calls.
+    """The caches for one chunk of a stream. The layers take theirs in the order of their calls.
 
-    `before` is what the last step has left in `after`. It is empty at the start, where the past is
-    zeros, which attention does not look at.
+    Attributes:
+        left: The frames of left context for attention.
+        frames_before: (batch,), the frames of all earlier chunks.
+        before: The caches that the last step has left in `after`, by the kind of layer. At the
+            start there are none, and the past is zeros, which attention masks.
+        after: The caches for the next step.
     """
 
     left: int
-    frames_before: Tensor  # (batch,)
+    frames_before: Tensor
     before: dict[str, Sequence[Tensor]] = field(default_factory=dict)
     after: dict[str, list[Tensor]] = field(default_factory=dict)
 
     def with_past(self, kind: str, x: Tensor, frames: int) -> Tensor:
-        """(batch, time, dim) -> (batch, frames + time, dim)."""
-        kept = self.after.setdefault(kind, [])
+        """Put the cached `frames` of the next layer of that `kind` before `x` (batch, time, dim).
+
+        Returns:
+            (batch, frames + time, dim), whose last `frames` are cached for the next step.
+        """
+        caches = self.after.setdefault(kind, [])
         if kind in self.before:
-            past = self.before[kind][len(kept)]
+            past = self.before[kind][len(caches)]
         else:
             past = x.new_zeros(len(x), frames, x.size(2))
         joined = torch.cat([past, x], 1)
-        kept.append(joined[:, x.size(1) :])
+        caches.append(joined[:, x.size(1) :])
         return joined
 
 
-_current = ContextVar[Step | None]("step", default=None)  # each thread may have a stream
+_current = ContextVar[Step | None]("step", default=None)  # Each thread may have a stream.
 current = _current.get
 
 
 @contextmanager
 def stepping(step: Step) -> Iterator[None]:
+    """Make `step` the current one within this context."""
     token = _current.set(step)
     try:
         yield

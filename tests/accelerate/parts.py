@@ -15,13 +15,13 @@ from asr_core.features.config import FeatureConfig
 from asr_core.features.extractor import build_extractor
 
 CPU = torch.device("cpu")
-ROOM = StaticShape(frames=192, tokens=64, utterances=6, longest=128, most_tokens=64)
+SHAPE = StaticShape(frames=192, tokens=64, utterances=6, longest=128, most_tokens=64)
 
 
-def make_path(model, room=ROOM, reader=None):
+def make_path(model, shape=SHAPE, reader=None):
     extractor = build_extractor(FeatureConfig())
     reader = reader or SimpleNamespace(seed=0, extractor=extractor, augmentation=Augmentation())
-    return PackedPath(model, room, reader, Compiler(None, None, 1, nullcontext, int), CPU)
+    return PackedPath(model, shape, reader, Compiler(None, None, 1, nullcontext, int), CPU)
 
 
 def made_up(*sizes):

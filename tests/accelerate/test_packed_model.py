@@ -10,7 +10,7 @@ from torch import nn
 from asr_core import layers
 from asr_core.losses import ctc_loss
 from asr_core.optim.gradients import Gradients
-from tests.accelerate.parts import CPU, ROOM, made_up, make_path
+from tests.accelerate.parts import CPU, SHAPE, made_up, make_path
 from tests.support import load_recipe, whole_loss
 
 recipe = load_recipe("librispeech")
@@ -80,10 +80,10 @@ def assert_alike(ours, theirs):
 def test_a_replay_on_other_lengths_has_the_plain_loss_and_gradients(changes, loss):
     passes = Passes(build(**changes), loss)
     passes([(90, 4), (33, 2)])
-    recordings = passes.path.stages.recordings
+    recordings = passes.path.stages.num_captures
     for sizes in (RAGGED, [(508, 0)]):
         assert_alike(passes(sizes), passes(sizes, packed=False))
-    assert passes.path.stages.recordings == recordings
+    assert passes.path.stages.num_captures == recordings
 
 
 def test_the_recipes_ctc_never_computes_the_log_probabilities():
@@ -153,7 +153,7 @@ class Masks(layers.SpeechModel):
         self.blocks = nn.ModuleList([self.Block(), self.Block()])
 
     def forward(self, features, lengths):
-        ones = self.weight.expand(1, ROOM.frames, -1)
+        ones = self.weight.expand(1, SHAPE.frames, -1)
         return [self.dropout(ones), *(x for each in self.blocks for x in each(self.dropout, ones))]
 
 

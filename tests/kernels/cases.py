@@ -27,7 +27,7 @@ TOKENS = [5, 66, 1, 9]
 def spans_of(lengths, device):
     lengths = np.array(lengths)
     rows = (lengths.sum() + len(lengths)) // 64 * 64 + 64
-    arrays = spans.describe(lengths + 1, lengths, rows, len(lengths) + 1)
+    arrays = spans.build_arrays(lengths + 1, lengths, rows, len(lengths) + 1)
     return spans.Spans(*(torch.from_numpy(each).to(device) for each in arrays))
 
 
@@ -46,7 +46,7 @@ def attention_case(kind, device, dtype, *, heads=2, size=24, frames=FRAMES, long
         inputs += list(torch.randn(2, heads, size, device=device))
     else:
         draw = partial(torch.randint, -(2**31), 2**31, dtype=torch.int32, device=device)
-        cut = torch.tensor(masks.cut_for(0.2), dtype=torch.int32, device=device)
+        cut = torch.tensor(masks.threshold_for(0.2), dtype=torch.int32, device=device)
         pattern = pattern._replace(
             dropout=masks.Mask(draw(queries.owner.shape), draw((longest,)), cut)
         )
@@ -84,7 +84,7 @@ def ctc_case(device, dtype, *, classes=6, frames=(30, 1, 3, 9), counts=(18, 1, 0
     tokens = torch.randint(1, classes, (len(counts), int(counts.max())), device=device)
     given = {"spans": layout, "tokens": tokens, "counts": counts}
     logits = torch.randn(len(layout.owner), classes).to(device, dtype)
-    return partial(ctc.ctc, **given, most_tokens=most), partial(ctc.plain_ctc, **given), [logits]
+    return partial(ctc.ctc, **given, max_tokens=most), partial(ctc.plain_ctc, **given), [logits]
 
 
 def transducer_case(

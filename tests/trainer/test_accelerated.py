@@ -1,4 +1,4 @@
-"""Whole runs on the accelerated path. On a CPU its graphs are tapes, and it has no kernels."""
+"""Whole runs on the accelerated path. A CPU has its own form of graphs, and no kernels."""
 
 from functools import partial
 
@@ -90,7 +90,7 @@ def test_a_crash_turns_it_off_for_a_start_and_two_kills_for_some_updates(tmp_pat
     run.here(train__max_steps=2)
     for _ in range(2):  # once may be a pre-emption
         run.train(faults=[{"at": "loss", "step": 3, "do": "kill"}], expect=-9)
-    run.here(train__max_steps=23)
+    run.here(train__max_steps=23, checkpoint__every_steps=100)
     assert run.column("accelerated") == [True] + [False] * 21 + [True]
     first, second = messages(run, "not_accelerated")
     assert "Segmentation fault" in first and "2 starts have been killed" in second
@@ -186,13 +186,13 @@ def test_a_machine_that_cannot_is_named(monkeypatch, capability, compilers, word
         compiler.check_machine(torch.device("cuda"))
 
 
-class Unrecorded:
+class Uncaptured:
     """In place of graphs, so that each micro-batch meets the compiled code's guards."""
 
-    def rehearse(self, work):
+    def warm_up(self, work):
         pass
 
-    def record(self, work):
+    def capture(self, work):
         replay = torch.enable_grad()(lambda: [each.detach() for each in work()])
         replay()
         return replay
@@ -206,15 +206,15 @@ def test_200_updates_compile_each_kind_of_region_once_and_whole(tmp_path, monkey
     graphs = []
     seen = []
     make = compiler.Compiler.__init__
-    stand_in = Stages.standing_in
+    patch_forward = Stages.patch_forward
 
     def backend(graph, inputs):
         graphs.append(graph)
         return graph
 
     monkeypatch.setattr(compiler.Compiler, "__init__", lambda x, _, *rest: make(x, backend, *rest))
-    monkeypatch.setattr(graphed, "recorder_for", lambda device: Unrecorded())
-    monkeypatch.setattr(Stages, "standing_in", lambda x: seen.append(x) or stand_in(x))
+    monkeypatch.setattr(graphed, "make_recorder", lambda device: Uncaptured())
+    monkeypatch.setattr(Stages, "patch_forward", lambda x: seen.append(x) or patch_forward(x))
     torch._dynamo.reset()
     torch._dynamo.utils.counters.clear()
     run = Run(tmp_path, tmp_path, train__max_steps=200, train__batch_seconds=6, model__heads=1)
@@ -222,4 +222,4 @@ def test_200_updates_compile_each_kind_of_region_once_and_whole(tmp_path, monkey
     assert run.column("accelerated") == [True] * 200 and "Compiling ConformerBlock" in run.output
     # Three of the front end; the subsampling, a block, a decoder's layer, and two dropouts.
     assert len(graphs) == 8 and not torch._dynamo.utils.counters["graph_break"]
-    assert len(set(seen)) == 1 and seen[0].recordings == 2
+    assert len(set(seen)) == 1 and seen[0].num_captures == 2

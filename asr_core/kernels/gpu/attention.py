@@ -15,24 +15,26 @@ from asr_core.kernels.gpu import positions
 from asr_core.kernels.gpu.positions import add_d_position
 from asr_core.kernels.gpu.tiles import (
     LOG2E,
-    NEVER,
-    Form,
+    LOG_ZERO,
+    KernelConfig,
+    as_rows,
     cells,
+    count_programs,
+    dot,
     dropout_factors,
-    get,
+    launch_options,
+    load_span,
+    load_tile,
     locate,
-    options,
-    product,
-    programs,
-    put,
-    rows_of,
-    span,
+    store_tile,
 )
 
-WIDEST_HEAD = 128
+MAX_HEAD_SIZE = 128
 
 
-class Given(NamedTuple):
+class Operands(NamedTuple):
+    """The tensors that all attention kernels read."""
+
     query: Any  # with its content bias
     key: Any
     value: Any
@@ -44,152 +46,198 @@ class Given(NamedTuple):
 
 @triton.jit
 def _scores(
-    given: tl.tuple, query: tl.tensor, key: tl.tensor, at: tl.tuple, F: tl.constexpr
+    operands: tl.tuple, query: tl.tensor, key: tl.tensor, tile: tl.tuple, F: tl.constexpr
 ) -> tl.tensor:
-    """Of the queries from i0 on and the keys from j0 on, as exponents of 2."""
-    first, i0, length, j0, keys = at
+    """Return the scores of the queries from i0 on and the keys from j0 on, as exponents of 2."""
+    first, i0, length, j0, keys = tile
     n = tl.arange(0, F.B)
-    found = product(query, tl.trans(key)) * (F.D**-0.5 * LOG2E)
+    scores = dot(query, tl.trans(key)) * (F.D**-0.5 * LOG2E)
     if F.RELATIVE:
-        found += tl.load(cells(given.table, first + i0, j0, F), (i0 + n < length)[:, None], 0.0)
-    seen = (j0 + n < keys)[None, :]
+        scores += tl.load(cells(operands.table, first + i0, j0, F), (i0 + n < length)[:, None], 0.0)
+    is_visible = (j0 + n < keys)[None, :]
     if F.CAUSAL:
-        seen = seen & (n[None, :] - n[:, None] <= i0 - j0)
-    return tl.where(seen, found, NEVER)
+        is_visible = is_visible & (n[None, :] - n[:, None] <= i0 - j0)
+    return tl.where(is_visible, scores, LOG_ZERO)
 
 
 @triton.jit
-def _attend(given: tl.tuple, result: tl.tuple, totals: tl.tensor, F: tl.constexpr) -> None:
-    utterance, i0 = locate(tl.program_id(0), given.queries, F.B)
-    first, length = span(given.queries, utterance)
+def _attend(operands: tl.tuple, result: tl.tuple, log_sums: tl.tensor, F: tl.constexpr) -> None:
+    utterance, i0 = locate(tl.program_id(0), operands.queries, F.B)
+    first, length = load_span(operands.queries, utterance)
     if i0 >= length:
         return
-    key_first, keys = span(given.keys, utterance)
+    key_first, keys = load_span(operands.keys, utterance)
     i = i0 + tl.arange(0, F.B)
-    query = get(given.query, first, i, length, F)
-    top, total = tl.full([F.B], NEVER, tl.float32), tl.full([F.B], 0, tl.float32)
-    mixed = tl.full([F.B, F.W], 0, tl.float32)
+    query = load_tile(operands.query, first, i, length, F)
+    row_max = tl.full([F.B], LOG_ZERO, tl.float32)
+    total = tl.full([F.B], 0, tl.float32)
+    output = tl.full([F.B, F.W], 0, tl.float32)
     end = keys
     if F.CAUSAL:
         end = tl.minimum(keys, i0 + F.B)
     for j0 in range(0, end, F.B):
         j = j0 + tl.arange(0, F.B)
-        key = get(given.key, key_first, j, keys, F)
-        found = _scores(given, query, key, (first, i0, length, j0, keys), F)
-        new_top = tl.maximum(top, tl.max(found, 1))
-        weights, fade = tl.exp2(found - new_top[:, None]), tl.exp2(top - new_top)
-        total, top = total * fade + tl.sum(weights, 1), new_top
+        key = load_tile(operands.key, key_first, j, keys, F)
+        scores = _scores(operands, query, key, (first, i0, length, j0, keys), F)
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        weights = tl.exp2(scores - new_max[:, None])
+        rescale = tl.exp2(row_max - new_max)
+        total = total * rescale + tl.sum(weights, 1)
+        row_max = new_max
         if F.DROPOUT:
-            weights *= dropout_factors(given.dropout, first, i, length, j)
-        value = get(given.value, key_first, j, keys, F)
-        mixed = product(weights.to(value.dtype), value, mixed * fade[:, None])
+            weights *= dropout_factors(operands.dropout, first, i, length, j)
+        value = load_tile(operands.value, key_first, j, keys, F)
+        output = dot(weights.to(value.dtype), value, output * rescale[:, None])
     total = tl.maximum(total, 1e-30)
-    put(result, first, i, length, mixed / total[:, None], F)
-    tl.store(totals + (first + i) * F.H + tl.program_id(1), top + tl.log2(total), mask=i < length)
+    store_tile(result, first, i, length, output / total[:, None], F)
+    tl.store(
+        log_sums + (first + i) * F.H + tl.program_id(1), row_max + tl.log2(total), mask=i < length
+    )
 
 
 @triton.jit
 def _d_keys(
-    given: tl.tuple,
+    operands: tl.tuple,
     gradient: tl.tuple,
-    totals: tl.tensor,
-    means: tl.tensor,
+    log_sums: tl.tensor,
+    deltas: tl.tensor,
     d_key: tl.tuple,
     d_value: tl.tuple,
     F: tl.constexpr,
 ) -> None:
-    utterance, j0 = locate(tl.program_id(0), given.keys, F.B)
-    key_first, keys = span(given.keys, utterance)
+    utterance, j0 = locate(tl.program_id(0), operands.keys, F.B)
+    key_first, keys = load_span(operands.keys, utterance)
     if j0 >= keys:
         return
-    first, length = span(given.queries, utterance)
+    first, length = load_span(operands.queries, utterance)
     j = j0 + tl.arange(0, F.B)
-    key, value = get(given.key, key_first, j, keys, F), get(given.value, key_first, j, keys, F)
-    for_key, for_value = tl.full([F.B, F.W], 0, tl.float32), tl.full([F.B, F.W], 0, tl.float32)
+    key = load_tile(operands.key, key_first, j, keys, F)
+    value = load_tile(operands.value, key_first, j, keys, F)
+    key_total = tl.full([F.B, F.W], 0, tl.float32)
+    value_total = tl.full([F.B, F.W], 0, tl.float32)
     for i0 in range(0, length, F.B):
         i = i0 + tl.arange(0, F.B)
-        query, above = get(given.query, first, i, length, F), get(gradient, first, i, length, F)
-        found = _scores(given, query, key, (first, i0, length, j0, keys), F)
+        query = load_tile(operands.query, first, i, length, F)
+        d_output = load_tile(gradient, first, i, length, F)
+        scores = _scores(operands, query, key, (first, i0, length, j0, keys), F)
         row = (first + i) * F.H + tl.program_id(1)
-        weights = tl.exp2(found - tl.load(totals + row, mask=i < length, other=-NEVER)[:, None])
-        kept, d_weights = weights, product(above, tl.trans(value))
+        weights = tl.exp2(
+            scores - tl.load(log_sums + row, mask=i < length, other=-LOG_ZERO)[:, None]
+        )
+        dropped_weights = weights
+        d_weights = dot(d_output, tl.trans(value))
         if F.DROPOUT:
-            factors = dropout_factors(given.dropout, first, i, length, j)
-            kept, d_weights = weights * factors, d_weights * factors
-        mean = tl.load(means + row, mask=i < length, other=0.0)[:, None]
-        d_found = (weights * (d_weights - mean) * F.D**-0.5).to(key.dtype)
-        for_value = product(tl.trans(kept.to(key.dtype)), above, for_value)
-        for_key = product(tl.trans(d_found), query, for_key)
-        tl.store(cells(given.table, first + i0, j0, F), d_found, (i < length)[:, None])
-    put(d_key, key_first, j, keys, for_key, F)
-    put(d_value, key_first, j, keys, for_value, F)
+            factors = dropout_factors(operands.dropout, first, i, length, j)
+            dropped_weights = weights * factors
+            d_weights = d_weights * factors
+        delta = tl.load(deltas + row, mask=i < length, other=0.0)[:, None]
+        d_scores = (weights * (d_weights - delta) * F.D**-0.5).to(key.dtype)
+        value_total = dot(tl.trans(dropped_weights.to(key.dtype)), d_output, value_total)
+        key_total = dot(tl.trans(d_scores), query, key_total)
+        tl.store(cells(operands.table, first + i0, j0, F), d_scores, (i < length)[:, None])
+    store_tile(d_key, key_first, j, keys, key_total, F)
+    store_tile(d_value, key_first, j, keys, value_total, F)
 
 
 @triton.jit
 def _d_queries(
-    given: tl.tuple, codes: tl.tuple, d_query: tl.tuple, d_biases: tl.tensor, F: tl.constexpr
+    operands: tl.tuple, codes: tl.tuple, d_query: tl.tuple, d_biases: tl.tensor, F: tl.constexpr
 ) -> None:
-    """`d_biases` is (programs, 2, heads, W): each program's part of the two biases' gradients."""
-    utterance, i0 = locate(tl.program_id(0), given.queries, F.B)
-    first, length = span(given.queries, utterance)
+    """Write the queries' gradient, and each program's part of the two biases' gradients.
+
+    `d_biases` is (programs, 2, heads, W).
+    """
+    utterance, i0 = locate(tl.program_id(0), operands.queries, F.B)
+    first, length = load_span(operands.queries, utterance)
     if i0 >= length:
         return
-    key_first, keys = span(given.keys, utterance)
-    n, total = tl.arange(0, F.B), tl.full([F.B, F.W], 0, tl.float32)
+    key_first, keys = load_span(operands.keys, utterance)
+    n = tl.arange(0, F.B)
+    total = tl.full([F.B, F.W], 0, tl.float32)
     for j0 in range(0, keys, F.B):
-        d_found = tl.load(cells(given.table, first + i0, j0, F), (i0 + n < length)[:, None], 0.0)
-        total = product(d_found, get(given.key, key_first, j0 + n, keys, F), total)
+        d_scores = tl.load(
+            cells(operands.table, first + i0, j0, F), (i0 + n < length)[:, None], 0.0
+        )
+        total = dot(d_scores, load_tile(operands.key, key_first, j0 + n, keys, F), total)
     if F.RELATIVE:
         part = d_biases + (tl.program_id(0) * 2 * F.H + tl.program_id(1)) * F.W + tl.arange(0, F.W)
         by_content = tl.sum(total, 0)
-        total = add_d_position(total, given.table, codes, first, i0, length, F)
+        total = add_d_position(total, operands.table, codes, first, i0, length, F)
         tl.store(part, by_content)
         tl.store(part + F.H * F.W, tl.sum(total, 0) - by_content)
-    put(d_query, first, i0 + n, length, total, F)
+    store_tile(d_query, first, i0 + n, length, total, F)
 
 
 def forward(inputs: list[Tensor], pattern: Any) -> tuple[Tensor, Tensor]:
-    query, form = inputs[0], _form(inputs, pattern)
-    table = query.new_empty(len(query) if form.RELATIVE else 1, form.H, form.LONGEST)
+    """Attend over `inputs` (query, key, value and any `Relative`) as `pattern` says.
+
+    Returns:
+        The output, and the (rows, heads) base-2 logs of the softmax's denominators.
+    """
+    query = inputs[0]
+    config = _make_config(inputs, pattern)
+    table = query.new_empty(len(query) if config.RELATIVE else 1, config.H, config.LONGEST)
     result = query.new_zeros(query.shape)
-    totals = query.new_empty(len(query), form.H, dtype=torch.float32)
-    given = _given(inputs, table, pattern, form), rows_of(result), totals
-    _attend[programs(pattern.queries, form), form.H](*given, form, **options("attend", form))
-    return result, totals
+    log_sums = query.new_empty(len(query), config.H, dtype=torch.float32)
+    arguments = _prepare_operands(inputs, table, pattern, config), as_rows(result), log_sums
+    _attend[count_programs(pattern.queries, config), config.H](
+        *arguments, config, **launch_options("attend", config)
+    )
+    return result, log_sums
 
 
 def backward(
-    gradient: Tensor, means: Tensor, totals: Tensor, inputs: list[Tensor], pattern: Any
+    gradient: Tensor, deltas: Tensor, log_sums: Tensor, inputs: list[Tensor], pattern: Any
 ) -> list[Tensor]:
-    query, relative, form = inputs[0], inputs[3:], _form(inputs, pattern)
-    found = [each.new_zeros(each.shape) for each in inputs[:3]]
-    d_query, d_key, d_value = map(rows_of, found)
-    table = query.new_empty(len(query), form.H, form.LONGEST)
-    given = _given(inputs, table, pattern, form)
-    more = rows_of(gradient), totals, means.contiguous(), d_key, d_value
-    _d_keys[programs(pattern.keys, form), form.H](given, *more, form, **options("d_keys", form))
+    """Return the gradient of each of the `inputs`.
 
-    tiles, codes = programs(pattern.queries, form), rows_of(relative[0] if relative else query)
-    d_biases = totals.new_zeros(tiles, 2, form.H, form.W) if relative else totals
-    _d_queries[tiles, form.H](given, codes, d_query, d_biases, form, **options("d_queries", form))
+    Args:
+        gradient: That of the output, (rows, dim).
+        deltas: (rows, heads), each head's sum of the output times its gradient.
+        log_sums: As `forward` has returned them.
+        inputs: As for `forward`.
+        pattern: As for `forward`.
+    """
+    query = inputs[0]
+    relative = inputs[3:]
+    config = _make_config(inputs, pattern)
+    d_inputs = [each.new_zeros(each.shape) for each in inputs[:3]]
+    d_query, d_key, d_value = map(as_rows, d_inputs)
+    table = query.new_empty(len(query), config.H, config.LONGEST)
+    operands = _prepare_operands(inputs, table, pattern, config)
+    arguments = as_rows(gradient), log_sums, deltas.contiguous(), d_key, d_value
+    _d_keys[count_programs(pattern.keys, config), config.H](
+        operands, *arguments, config, **launch_options("d_keys", config)
+    )
+
+    tiles = count_programs(pattern.queries, config)
+    codes = as_rows(relative[0] if relative else query)
+    d_biases = log_sums.new_zeros(tiles, 2, config.H, config.W) if relative else log_sums
+    _d_queries[tiles, config.H](
+        operands, codes, d_query, d_biases, config, **launch_options("d_queries", config)
+    )
     if relative:
-        found.append(positions.codes_gradient(table, query, relative, pattern.queries, form))
-        found += [d_biases[:, n, :, : form.D].sum(0).to(relative[1].dtype) for n in range(2)]
-    return found
+        d_inputs.append(positions.codes_gradient(table, query, relative, pattern.queries, config))
+        d_inputs += [d_biases[:, n, :, : config.D].sum(0).to(relative[1].dtype) for n in range(2)]
+    return d_inputs
 
 
-def _form(inputs: list[Tensor], pattern: Any) -> Form:
-    if (size := inputs[0].size(1) // pattern.heads) > WIDEST_HEAD:
-        raise NotImplementedError(f"attention has no kernel for heads wider than {WIDEST_HEAD}")
+def _make_config(inputs: list[Tensor], pattern: Any) -> KernelConfig:
+    size = inputs[0].size(1) // pattern.heads
+    if size > MAX_HEAD_SIZE:
+        raise NotImplementedError(f"attention has no kernel for heads wider than {MAX_HEAD_SIZE}")
     width = max(16, triton.next_power_of_2(size))
-    rows = 64 if inputs[0].element_size() == 2 else 32  # within the shared memory of any Ampere
+    rows = 64 if inputs[0].element_size() == 2 else 32  # This fits any Ampere's shared memory.
     switches = len(inputs) > 3, pattern.causal, pattern.locality, pattern.dropout is not None
-    return Form(pattern.heads, size, width, rows, pattern.longest, *switches)
+    return KernelConfig(pattern.heads, size, width, rows, pattern.longest, *switches)
 
 
-def _given(inputs: list[Tensor], table: Tensor, pattern: Any, form: Form) -> Given:
+def _prepare_operands(
+    inputs: list[Tensor], table: Tensor, pattern: Any, config: KernelConfig
+) -> Operands:
     query, key, value, *relative = inputs
     if relative:
-        query = positions.fill(table, query, relative, pattern.queries, form)
-    layouts = pattern.queries, pattern.keys, pattern.dropout or table  # which is then not read
-    return Given(rows_of(query), rows_of(key), rows_of(value), table, *layouts)
+        query = positions.write_scores(table, query, relative, pattern.queries, config)
+    # Without dropout the table is a placeholder, which is not read.
+    layouts = pattern.queries, pattern.keys, pattern.dropout or table
+    return Operands(as_rows(query), as_rows(key), as_rows(value), table, *layouts)

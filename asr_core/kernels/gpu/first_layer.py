@@ -1,11 +1,13 @@
-"""The first layer's kernels. The backward one finds again which outputs were positive."""
+"""The first layer's kernels. The backward one recomputes which outputs were positive."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-_ROWS, _WIDEST, _MOST_PARTS = tl.constexpr(64), 128, 264
+_ROWS = tl.constexpr(64)
+_MAX_WIDTH = 128
+_MAX_PARTS = 264
 
 
 @triton.jit
@@ -19,11 +21,12 @@ def _layer(
     W: tl.constexpr,
 ) -> None:
     i = (tl.program_id(0) * _ROWS + tl.arange(0, _ROWS)).to(tl.int64)[:, None]
-    c, t = (tl.program_id(1) * W + tl.arange(0, W))[None, :], tl.arange(0, P)
+    c = (tl.program_id(1) * W + tl.arange(0, W))[None, :]
+    t = tl.arange(0, P)
     x = tl.load(patches + i * P + t[None, :], mask=i < rows, other=0.0)
     w = tl.load(weight + t[:, None] * C + c, mask=c < C, other=0.0).to(x.dtype)
     y = tl.dot(x, w, input_precision="ieee")
-    y = tl.where(y < 0, 0.0, y)  # `maximum` would lose a NaN
+    y = tl.where(y < 0, 0.0, y)  # `maximum` would lose a NaN.
     tl.store(result + i * C + c, y.to(x.dtype), mask=(i < rows) & (c < C))
 
 
@@ -38,21 +41,27 @@ def _d_weight(
     C: tl.constexpr,
     W: tl.constexpr,
 ) -> None:
-    part, c, t = tl.program_id(0), tl.program_id(1) * W + tl.arange(0, W), tl.arange(0, P)
+    part = tl.program_id(0)
+    c = tl.program_id(1) * W + tl.arange(0, W)
+    t = tl.arange(0, P)
     w = tl.load(weight + t[:, None] * C + c[None, :], mask=c[None, :] < C, other=0.0)
-    w, total = w.to(patches.dtype.element_ty), tl.zeros([W, P], tl.float32)
+    w = w.to(patches.dtype.element_ty)
+    total = tl.zeros([W, P], tl.float32)
     for start in range(part * _ROWS, rows, tl.num_programs(0) * _ROWS):
         i = (start + tl.arange(0, _ROWS)).to(tl.int64)[:, None]
         x = tl.load(patches + i * P + t[None, :], mask=i < rows, other=0.0)
         inside = (i < rows) & (c[None, :] < C)
-        above = tl.load(gradient + i * C + c[None, :], mask=inside, other=0.0)
-        above = tl.where(tl.dot(x, w, input_precision="ieee") > 0, above, 0.0).to(x.dtype)
-        total = tl.dot(tl.trans(above), x, total, input_precision="ieee")
+        d_output = tl.load(gradient + i * C + c[None, :], mask=inside, other=0.0)
+        d_output = tl.where(tl.dot(x, w, input_precision="ieee") > 0, d_output, 0.0).to(x.dtype)
+        total = tl.dot(tl.trans(d_output), x, total, input_precision="ieee")
     tl.store(parts + (part * P + t)[None, :] * C + c[:, None], total, mask=c[:, None] < C)
 
 
 def forward(patches: Tensor, weight: Tensor) -> Tensor:
-    rows, channels, width = len(patches), weight.size(1), _width(weight)
+    """Return relu(`patches` @ `weight`), in the dtype of the patches."""
+    rows = len(patches)
+    channels = weight.size(1)
+    width = _width(weight)
     result = patches.new_empty(rows, channels)
     grid = triton.cdiv(rows, _ROWS.value), triton.cdiv(channels, width)
     _layer[grid](patches.contiguous(), weight.contiguous(), result, rows, *weight.shape, width)
@@ -60,8 +69,11 @@ def forward(patches: Tensor, weight: Tensor) -> Tensor:
 
 
 def backward(gradient: Tensor, patches: Tensor, weight: Tensor) -> Tensor:
-    rows, channels, width = len(patches), weight.size(1), _width(weight)
-    count = min(_MOST_PARTS, triton.cdiv(rows, _ROWS.value))
+    """Return the gradient of `weight`, given the `patches` and the output's `gradient`."""
+    rows = len(patches)
+    channels = weight.size(1)
+    width = _width(weight)
+    count = min(_MAX_PARTS, triton.cdiv(rows, _ROWS.value))
     parts = weight.new_empty(count, *weight.shape, dtype=torch.float32)
     tensors = patches.contiguous(), weight.contiguous(), gradient.contiguous(), parts
     options = {"num_stages": 3 if patches.element_size() == 2 else 1}
@@ -70,4 +82,4 @@ def backward(gradient: Tensor, patches: Tensor, weight: Tensor) -> Tensor:
 
 
 def _width(weight: Tensor) -> int:
-    return max(16, min(_WIDEST, triton.next_power_of_2(weight.size(1))))
+    return max(16, min(_MAX_WIDTH, triton.next_power_of_2(weight.size(1))))

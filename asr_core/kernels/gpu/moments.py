@@ -13,16 +13,21 @@ _BLOCK = 1024
 def _advance(
     x: tl.tuple, correction: tl.tensor, size: tl.tensor, RATES: tl.constexpr, B: tl.constexpr
 ) -> None:
-    at = tl.program_id(0).to(tl.int64) * B + tl.arange(0, B)
-    gradient, mean = tl.load(x.gradient + at, at < size), tl.load(x.mean + at, at < size)
-    variance = tl.load(x.variance + at, at < size) * RATES[1] + gradient * gradient * (1 - RATES[1])
+    index = tl.program_id(0).to(tl.int64) * B + tl.arange(0, B)
+    gradient = tl.load(x.gradient + index, index < size)
+    mean = tl.load(x.mean + index, index < size)
+    variance = tl.load(x.variance + index, index < size) * RATES[1] + gradient * gradient * (
+        1 - RATES[1]
+    )
     denominator = tl.sqrt(variance) * tl.load(correction).to(variance.dtype) + RATES[2]
-    tl.store(x.gradient + at, (gradient - mean) / denominator, at < size)
-    tl.store(x.mean + at, mean + (gradient - mean) * (1 - RATES[0]), at < size)
-    tl.store(x.variance + at, variance, at < size)
-    tl.store(x.denominator + at, denominator, at < size)
+    tl.store(x.gradient + index, (gradient - mean) / denominator, index < size)
+    tl.store(x.mean + index, mean + (gradient - mean) * (1 - RATES[0]), index < size)
+    tl.store(x.variance + index, variance, index < size)
+    tl.store(x.denominator + index, denominator, index < size)
 
 
 def advance_(x: Sequence[Tensor], correction: Tensor, betas: Sequence[float], eps: float) -> None:
-    if size := x[0].numel():
+    """Launch the kernel of `asr_core.kernels.moments.advance_`, which has the same arguments."""
+    size = x[0].numel()
+    if size:
         _advance[(triton.cdiv(size, _BLOCK),)](x, correction, size, (*betas, eps), _BLOCK)

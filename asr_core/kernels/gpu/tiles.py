@@ -1,6 +1,7 @@
 """What the kernels share: finding a tile's utterance, and one attention head's rows and scores.
 
-A program of attention has B rows of one head, whose D channels are held in a power of two, W.
+A program of attention has B rows of one head, whose D channels are held in a power of two, W. The
+argument `F` of a Triton function is always its `KernelConfig`.
 """
 
 from typing import Any, NamedTuple
@@ -13,27 +14,28 @@ from asr_core.kernels import masks, spans
 
 TILE = tl.constexpr(spans.TILE)
 LOG2E = tl.constexpr(1.4426950408889634)
-NEVER = tl.constexpr(-1e30)
-_FIRST_FACTOR, _SECOND_FACTOR = tl.constexpr(masks.FIRST_FACTOR), tl.constexpr(masks.SECOND_FACTOR)
+LOG_ZERO = tl.constexpr(-1e30)
+_FIRST_FACTOR = tl.constexpr(masks.FIRST_FACTOR)
+_SECOND_FACTOR = tl.constexpr(masks.SECOND_FACTOR)
 _HEAD_STEP = tl.constexpr(masks.HEAD_STEP)
 _STAGES = {"attend": 2, "d_keys": 2, "d_queries": 2, "by_distance": 2, "d_codes": 1}
 
 
 class Rows(NamedTuple):
-    """A (rows, heads * D) matrix."""
+    """A (rows, heads * D) matrix, as a pointer and the stride between its rows."""
 
     start: Any
     stride: Any
 
 
-class Form(NamedTuple):
-    """What a kernel is compiled for."""
+class KernelConfig(NamedTuple):
+    """The constants that an attention kernel is compiled for."""
 
-    H: Any
-    D: Any
-    W: Any
-    B: Any
-    LONGEST: Any
+    H: Any  # heads
+    D: Any  # channels of a head
+    W: Any  # the power of two that holds those
+    B: Any  # rows of a program
+    LONGEST: Any  # the most keys of an utterance
     RELATIVE: Any
     CAUSAL: Any
     LOCALITY: Any
@@ -42,7 +44,7 @@ class Form(NamedTuple):
 
 @triton.jit
 def locate(program: tl.tensor, layout: tl.tuple, B: tl.constexpr) -> tl.tuple:
-    """The utterance of a program's rows, and the place of the first of them."""
+    """Return the utterance in `layout` of a `program` of `B` rows, and its first position."""
     program = tl.cast(program, tl.int32)
     tile = program // (TILE // B)
     place = tl.load(layout.tile_place + tile) + program % (TILE // B) * B
@@ -50,12 +52,13 @@ def locate(program: tl.tensor, layout: tl.tuple, B: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def span(layout: tl.tuple, utterance: tl.tensor) -> tl.tuple:
+def load_span(layout: tl.tuple, utterance: tl.tensor) -> tl.tuple:
+    """Return the first row and the length of an `utterance` in `layout`."""
     return tl.load(layout.first + utterance), tl.load(layout.lengths + utterance)
 
 
 @triton.jit
-def _where(
+def _tile_pointers(
     matrix: tl.tuple, first: tl.tensor, places: tl.tensor, length: tl.tensor, F: tl.constexpr
 ) -> tl.tuple:
     channels = tl.arange(0, F.W)[None, :]
@@ -67,15 +70,19 @@ def _where(
 
 
 @triton.jit
-def get(
+def load_tile(
     matrix: tl.tuple, first: tl.tensor, places: tl.tensor, length: tl.tensor, F: tl.constexpr
 ) -> tl.tensor:
-    pointers, inside = _where(matrix, first, places, length, F)
+    """Load this head's (B, W) tile of `matrix`, with zeros beyond the utterance and the head.
+
+    The utterance begins at row `first` and has `length` rows, of which `places` are loaded.
+    """
+    pointers, inside = _tile_pointers(matrix, first, places, length, F)
     return tl.load(pointers, mask=inside, other=0.0)
 
 
 @triton.jit
-def put(
+def store_tile(
     matrix: tl.tuple,
     first: tl.tensor,
     places: tl.tensor,
@@ -83,32 +90,40 @@ def put(
     value: tl.tensor,
     F: tl.constexpr,
 ) -> None:
-    pointers, inside = _where(matrix, first, places, length, F)
+    """Store `value` in the tile of `matrix` that `load_tile` reads for the same arguments."""
+    pointers, inside = _tile_pointers(matrix, first, places, length, F)
     tl.store(pointers, value.to(matrix.start.dtype.element_ty), mask=inside)
 
 
 @triton.jit
-def product(left: tl.tensor, right: tl.tensor, onto: tl.tensor = None) -> tl.tensor:
-    return tl.dot(left, right, onto, input_precision="ieee")  # float32 is not rounded to TF32
+def dot(left: tl.tensor, right: tl.tensor, accumulator: tl.tensor = None) -> tl.tensor:
+    """Return `left` @ `right`, added to `accumulator` if that is given."""
+    return tl.dot(left, right, accumulator, input_precision="ieee")  # This avoids TF32.
 
 
 @triton.jit
 def dropout_factors(
     mask: tl.tuple, first: tl.tensor, i: tl.tensor, length: tl.tensor, j: tl.tensor
 ) -> tl.tensor:
-    """As `Mask.factors`."""
+    """Return `Mask.factors` of `mask` for this head, the queries `i` and the keys `j`.
+
+    The queries' utterance begins at row `first`, and has `length` rows.
+    """
     rows = tl.load(mask.rows + first + i, mask=i < length, other=0) + tl.program_id(1) * _HEAD_STEP
     hashes = (rows[:, None] ^ tl.load(mask.columns + j)[None, :]) * _FIRST_FACTOR
     hashes = (hashes ^ ((hashes >> 15) & 0x1FFFF)) * _SECOND_FACTOR
-    cut = tl.load(mask.cut)
-    return tl.where(hashes >= cut, 1 / (0.5 - cut.to(tl.float32) * 2.0**-32), 0.0)
+    threshold = tl.load(mask.threshold)
+    return tl.where(hashes >= threshold, 1 / (0.5 - threshold.to(tl.float32) * 2.0**-32), 0.0)
 
 
 @triton.jit
 def cells(table: tl.tensor, row: tl.tensor, column: tl.tensor, F: tl.constexpr) -> tl.tensor:
-    """Pointers to a tile of one head in a `table` (rows, heads, LONGEST), by query and key."""
+    """Return pointers to this head's tile at `row` and `column` of a `table` of scores.
+
+    The table is (rows, heads, LONGEST), by query and key.
+    """
     n = tl.arange(0, F.B)
-    column = column // F.B * F.B  # as it was, but now the compiler knows that it is aligned
+    column = column // F.B * F.B  # This only tells the compiler that it is aligned.
     corner = table + (row.to(tl.int64) * F.H + tl.program_id(1)) * F.LONGEST + column
     return corner + (n[:, None] * (F.H * F.LONGEST) + n[None, :])
 
@@ -122,22 +137,30 @@ def skewed_cells(
     length: tl.tensor,
     F: tl.constexpr,
 ) -> tl.tuple:
-    """The same with each row one key further on, so that a column has one distance; and a mask."""
+    """Return pointers into `table` in which each column has one distance, and their mask.
+
+    The tile begins at query `i0` and key `j0`, and each row is one key further on than the last.
+    The utterance begins at row `first`, and has `length` rows.
+    """
     n = tl.arange(0, F.B)
     corner = table + ((first + i0).to(tl.int64) * F.H + tl.program_id(1)) * F.LONGEST + j0
-    limits = tl.where(i0 + n < length, length, 0).to(tl.uint32)  # a key below 0 is then above it
+    # As an unsigned number, a key below 0 is above the limit.
+    limits = tl.where(i0 + n < length, length, 0).to(tl.uint32)
     inside = (j0 + n[:, None] + n[None, :]).to(tl.uint32) < limits[:, None]
     return corner + (n[:, None] * (F.H * F.LONGEST + 1) + n[None, :]), inside
 
 
-def rows_of(matrix: Tensor) -> Rows:
+def as_rows(matrix: Tensor) -> Rows:
+    """Describe `matrix` for a kernel, after copying it if its rows are not contiguous."""
     matrix = matrix if matrix.stride(1) == 1 else matrix.contiguous()
     return Rows(matrix, matrix.stride(0))
 
 
-def programs(layout: spans.Spans, form: Form) -> int:
-    return len(layout.tile_owner) * (spans.TILE // form.B)
+def count_programs(layout: spans.Spans, config: KernelConfig) -> int:
+    """Return the number of programs that cover `layout`, with `config.B` rows each."""
+    return len(layout.tile_owner) * (spans.TILE // config.B)
 
 
-def options(kernel: str, form: Form) -> dict[str, int]:
-    return {"num_warps": 4, "num_stages": _STAGES[kernel] if form.W <= 64 else 1}
+def launch_options(kernel: str, config: KernelConfig) -> dict[str, int]:
+    """Return Triton's launch options for the `kernel` of that name under `config`."""
+    return {"num_warps": 4, "num_stages": _STAGES[kernel] if config.W <= 64 else 1}

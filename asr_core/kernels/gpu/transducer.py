@@ -8,28 +8,32 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_NEVER = tl.constexpr(-1e30)
-_LEAST_WIDTH = 64
+_LOG_ZERO = tl.constexpr(-1e30)
+_MIN_WIDTH = 64
 
 
 @triton.jit
-def _then(through: tl.tensor, into: tl.tensor, across: tl.tensor, own: tl.tensor) -> tl.tuple:
-    """Joins two stretches of a row: the blanks through each, and the paths that reach its end."""
-    carried = into + across
-    return through + across, tl.maximum(carried, own) + tl.log(1 + tl.exp(-tl.abs(carried - own)))
+def _combine(
+    left_blanks: tl.tensor, left_paths: tl.tensor, right_blanks: tl.tensor, right_paths: tl.tensor
+) -> tl.tuple:
+    """Join two stretches of a row, each given by its blanks' sum and the paths to its end."""
+    carried = left_paths + right_blanks
+    blanks = left_blanks + right_blanks
+    paths = tl.maximum(carried, right_paths) + tl.log(1 + tl.exp(-tl.abs(carried - right_paths)))
+    return blanks, paths
 
 
 @triton.jit
-def _arcs(pointers: tl.tensor, wanted: tl.tensor) -> tl.tensor:
-    found = tl.load(pointers, mask=wanted, other=_NEVER)
-    return tl.where(found < _NEVER, _NEVER, found)  # a NaN stays
+def _load_arcs(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    arcs = tl.load(pointers, mask=mask, other=_LOG_ZERO)
+    return tl.where(arcs < _LOG_ZERO, _LOG_ZERO, arcs)  # Unlike `maximum`, this keeps a NaN.
 
 
 @triton.jit(do_not_specialize=["rows", "frames"])
 def _walk(
-    up: tl.tensor,
-    on: tl.tensor,
-    out: tl.tensor,
+    token_arcs: tl.tensor,
+    blank_arcs: tl.tensor,
+    final_arcs: tl.tensor,
     counts: tl.tensor,
     lengths: tl.tensor,
     sums: tl.tensor,
@@ -37,27 +41,37 @@ def _walk(
     frames: tl.tensor,
     W: tl.constexpr,
 ) -> None:
-    """Program (utterance, 0) goes forwards; (utterance, 1) does so on its mirror image."""
-    utterance, back, n = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, W)
-    count, length = tl.load(counts + utterance), tl.load(lengths + utterance)
-    real, t, first = n < length, tl.where(back == 1, length - 1 - n, n), utterance * rows * frames
+    """Compute alpha in program (utterance, 0), and beta on the mirror image in (utterance, 1)."""
+    utterance = tl.program_id(0).to(tl.int64)
+    back = tl.program_id(1)
+    n = tl.arange(0, W)
+    count = tl.load(counts + utterance)
+    length = tl.load(lengths + utterance)
+    is_real = n < length
+    t = tl.where(back == 1, length - 1 - n, n)
+    first = utterance * rows * frames
     sums += back.to(tl.int64) * tl.num_programs(0) * rows * frames
-    last_blank = _arcs(out + first + count * frames + t, real)
-    entering = tl.where(back == 1, last_blank, tl.where(n == 0, 0.0, _NEVER))
+    last_blank = _load_arcs(final_arcs + first + count * frames + t, is_real)
+    entering = tl.where(back == 1, last_blank, tl.where(n == 0, 0.0, _LOG_ZERO))
     for step in range(count + 1):
-        here = first + tl.where(back == 1, count - step, step) * frames + t
-        blanks = _arcs(on + here - 1 + back, real & (n > 0))
-        _, reached = tl.associative_scan((blanks, entering), 0, _then)
-        tl.store(sums + here, tl.where(reached < _NEVER / 2, -float("inf"), reached), mask=real)
-        entering = reached + _arcs(up + here - back * frames, real & (step < count))
+        offsets = first + tl.where(back == 1, count - step, step) * frames + t
+        blanks = _load_arcs(blank_arcs + offsets - 1 + back, is_real & (n > 0))
+        _, reached = tl.associative_scan((blanks, entering), 0, _combine)
+        tl.store(
+            sums + offsets, tl.where(reached < _LOG_ZERO / 2, -float("inf"), reached), mask=is_real
+        )
+        entering = reached + _load_arcs(
+            token_arcs + offsets - back * frames, is_real & (step < count)
+        )
 
 
 def walk(
-    up: Tensor, on: Tensor, out: Tensor, counts: Tensor, lengths: Tensor
+    token_arcs: Tensor, blank_arcs: Tensor, final_arcs: Tensor, counts: Tensor, lengths: Tensor
 ) -> tuple[Tensor, Tensor]:
-    batch, rows, frames = up.shape
-    sums = up.new_full((2, *up.shape), -torch.inf, dtype=torch.float32)
-    arcs = (each.float().contiguous() for each in (up, on, out))
-    width = max(_LEAST_WIDTH, triton.next_power_of_2(frames))
+    """Return alpha and beta in float32, for the arguments of `kernels.transducer.plain_walk`."""
+    batch, rows, frames = token_arcs.shape
+    sums = token_arcs.new_full((2, *token_arcs.shape), -torch.inf, dtype=torch.float32)
+    arcs = (each.float().contiguous() for each in (token_arcs, blank_arcs, final_arcs))
+    width = max(_MIN_WIDTH, triton.next_power_of_2(frames))
     _walk[batch, 2](*arcs, counts.int(), lengths.int(), sums, rows, frames, width)
     return sums[0], sums[1]
