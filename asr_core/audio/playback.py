@@ -36,11 +36,18 @@ def play(decoder: Decoder, clock: Clock) -> Iterator[tuple[Packet, list[Frame]]]
         packets = decoder.packets()
     start = 0.0
     samples = 0
+    first_pts = None
     for packet in packets:
+        if first_pts is None:
+            first_pts = packet.pts
         frames = decoder.decode(packet)
         if frames:
             if has_start_time and not samples:
-                start = (decoder.pts or 0) * time_base
+                # Vorbis gives no samples for its first packet, and FFmpeg makes up the timestamp
+                # of the second from the size of the first, which can be a second too late.
+                is_vorbis = decoder.stream.codec_context.name == "vorbis"
+                pts = first_pts if is_vorbis else decoder.pts
+                start = (pts or 0) * time_base
             if has_timestamps:
                 timestamp = None if decoder.pts is None else decoder.pts * time_base
             else:

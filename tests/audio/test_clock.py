@@ -23,7 +23,7 @@ from asr_core.audio.edits import (
 )
 from asr_core.audio.header import Index
 from asr_core.inference import Recognizer
-from tests.audio.encoding import speech
+from tests.audio.encoding import encode, speech
 from tests.audio.films import (
     RATE,
     Trickle,
@@ -88,6 +88,15 @@ def test_an_avi_file_says_only_when_its_sound_starts(tmp_path):
     start = content.index(b"auds") + 28  # in the header of the track, which counts samples
     content[start : start + 4] = (2 * RATE).to_bytes(4, "little")
     assert time_of(from_file(tmp_path, content)[0], SOUND, 1) == pytest.approx(3, abs=0.002)
+
+
+@pytest.mark.parametrize("ticks", [0, 500])
+def test_vorbis_in_an_avi_file_starts_with_its_first_packet(tmp_path, ticks):
+    content = bytearray(encode(np.stack([SOUND, SOUND]), RATE, "avi", "vorbis"))
+    start = content.index(b"auds") + 28  # The track's header counts 250 ticks a second.
+    content[start : start + 4] = ticks.to_bytes(4, "little")
+    for found in (from_file(tmp_path, content)[0], from_pipe(content)):
+        assert time_of(found, SOUND, 1) == pytest.approx(1 + ticks / 250, abs=NEAR)
 
 
 def test_single_lost_packets_are_filled_where_they_were(tmp_path):
