@@ -100,21 +100,25 @@ def test_opposed_channels_are_a_correction_and_chinese_is_ranked_by_characters(t
     assert after["best_by"] == "cer" and all(best["step"] > 3 for best in after["best"].values())
 
 
+@pytest.fixture(scope="module")
+def corrected_at_once(tmp_path_factory, corpus):
+    """The run with markers, taken to its end in one start."""
+    run = marked_run(tmp_path_factory.mktemp("corrected"), corpus)
+    return restored(run, "markers-0.9.0").here()
+
+
 @pytest.mark.parametrize("has_its_sets", [True, False])
 def test_a_run_of_0_9_0_loses_its_markers_from_the_start_of_its_epoch_and_is_then_exact(
-    tmp_path, corpus, has_its_sets
+    tmp_path, corpus, corrected_at_once, has_its_sets
 ):
-    run, unbroken = (
-        restored(marked_run(tmp_path / name, corpus), "markers-0.9.0", has_its_sets=has_its_sets)
-        for name in ("broken", "unbroken")
-    )
+    run = restored(marked_run(tmp_path, corpus), "markers-0.9.0", has_its_sets=has_its_sets)
     before = run.state()
     assert before["progress"]["update"] == 1 and before["meters"]["best_step"] == 3
     run.here(train__max_steps=4)
     assert run.state()["progress"] == before["progress"] | {"step": 4}
     assert run.state()["best"]["wer"]["step"] == 4
     assert not any("NOISE" in text for text, _ in training_set(run).values())
-    assert_identical(run.here(), unbroken.here())
+    assert_identical(run.here(), corrected_at_once)
     assert len(run.events("data_changed")) == 1
 
 

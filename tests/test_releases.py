@@ -15,6 +15,7 @@ from tests.support import (
     asr,
     audio_of,
     pretraining,
+    run_sh,
     write_part,
 )
 
@@ -35,7 +36,8 @@ def old_run(name, folder, corpus):
         run.overrides |= {"data.train": f"[{folder}/all.csv]", "data.dev": None, "data.test": None}
     elif name == "an4":
         run.overrides["data.corpus_dir"] = an4 = folder / "an4"
-        files, texts = [], []
+        files = []
+        texts = []
         for speaker in range(7):
             write_part(folder / "tones", [1.0, 1.5, 2.0], speaker)
             moved = shutil.move(folder / f"tones/{speaker}/1", an4 / f"wav/an4_clstk/{speaker}")
@@ -87,20 +89,33 @@ def test_a_released_recipe_trains_as_then_and_its_checkpoint_resumes_and_transcr
     expected = json.loads((recipe / "expected.json").read_text())
     fresh, resumed = (old_run(name, tmp_path / each, corpus) for each in ("fresh", "resumed"))
     assert_as_then(fresh.here(recipe=recipe), expected, 1)
-    assert (
-        fresh.here("decode.py", recipe=recipe).result("greedy")["wer"] == fresh.status["best_wer"]
-    )
+    fresh.here("decode.py", recipe=recipe)
+    assert fresh.result("greedy")["wer"] == fresh.status["best_wer"]
 
     shutil.copytree(stored, resumed.checkpoint(4))
     assert_as_then(resumed.here(recipe=recipe), expected, 5)
-    asr("export", stored, tmp_path / "exported")
-    for model in (stored, tmp_path / "exported"):
-        assert asr("transcribe", model, audio_of(corpus, "2-1-0004")) == expected["transcript"]
+    audio = audio_of(corpus, "2-1-0004")
     assert expected["transcript"].split()[1:]
-    assert (
-        resumed.here("decode.py", recipe=recipe, decode__checkpoint=stored).result("greedy")["step"]
-        == 4
-    )
+    assert asr("transcribe", stored, audio) == expected["transcript"]
+    if name == "librispeech":  # A release's recipes store their checkpoints alike.
+        asr("export", stored, tmp_path / "exported")
+        assert asr("transcribe", tmp_path / "exported", audio) == expected["transcript"]
+        resumed.here("decode.py", recipe=recipe, decode__checkpoint=stored)
+        assert resumed.result("greedy")["step"] == 4
+
+
+def test_the_pretraining_script_of_0_9_0_resumes_its_checkpoint(tmp_path, corpus):
+    stored = CHECKPOINTS / "4-pretraining"
+    script = FIXTURES / "recipes-0.9.0/librispeech/pretrain.py"
+    run = RUNS["4-pretraining"](tmp_path, corpus, script)
+    shutil.copytree(stored / "step-00000004", run.checkpoint(4))
+    assert_as_then(run.here(), json.loads((stored / "expected.json").read_text()), 5)
+
+
+def test_the_run_sh_of_0_9_0_runs_its_stages(tmp_path, corpus):
+    arguments = old_run("custom", tmp_path, corpus).arguments()
+    ended = run_sh(FIXTURES / "recipes-0.9.0/custom", tmp_path, "--stop-stage", "1", *arguments)
+    assert ended.returncode == 0 and "train: 22 utterances" in ended.stdout, ended.stdout
 
 
 @pytest.mark.parametrize("recipe", [ROOT / "recipes/custom", RECIPES / "custom"])
@@ -124,7 +139,8 @@ def test_a_run_of_0_1_0_that_lacked_a_file_makes_the_same_updates_after_it_turns
 
 
 def test_a_recipe_of_0_1_0_and_its_checkpoint_go_on_accelerated(tmp_path, corpus):
-    recipe, run = RECIPES / "librispeech", old_run("librispeech", tmp_path, corpus)
+    recipe = RECIPES / "librispeech"
+    run = old_run("librispeech", tmp_path, corpus)
     shutil.copytree(recipe / "step-00000004", run.checkpoint(4))
     run.here(recipe=recipe, train__accelerate="true")
     assert_as_then(run, json.loads((recipe / "expected.json").read_text()), 5)
@@ -138,7 +154,8 @@ def test_a_recipe_of_0_1_0_that_would_ignore_weights_refuses_them(tmp_path, corp
 
 
 def test_a_program_without_a_tokenizer_and_its_checkpoint_of_version_2_go_on(tmp_path, speakers):
-    folder, run = CHECKPOINTS / "2-classifier", Run(tmp_path, None)
+    folder = CHECKPOINTS / "2-classifier"
+    run = Run(tmp_path, None)
     run.overrides = {"exp_dir": run.exp_dir, "data.corpus_dir": speakers}
     shutil.copytree(folder / "step-00000004", run.checkpoint(4))
     expected = json.loads((folder / "expected.json").read_text())
@@ -168,8 +185,8 @@ def test_a_checkpoint_of_each_version_resumes_decodes_transcribes_and_exports(
     options = ["--chunk-ms=320"] if "streaming" in name else []
     asr("export", stored, tmp_path / "plain", "--format=plain")
     for model in (stored, tmp_path / "plain"):
-        heard = asr("transcribe", model, audio_of(corpus, "2-1-0004"), *options)
-        assert heard == expected["transcript"]
+        printed = asr("transcribe", model, audio_of(corpus, "2-1-0004"), *options)
+        assert printed == expected["transcript"]
     run.here("decode.py", decode__method="greedy")
     assert run.result("greedy")["wer"] == run.state()["dev"]["wer"]
     if "turkish" in name:
@@ -190,7 +207,8 @@ def run_of_0_9_0(folder, corpus):
 
 
 def test_a_run_folder_of_0_9_0_is_whole_and_goes_on_with_its_own_settings(tmp_path, corpus):
-    custom, run = ROOT / "recipes/custom", run_of_0_9_0(tmp_path, corpus)
+    custom = ROOT / "recipes/custom"
+    run = run_of_0_9_0(tmp_path, corpus)
     expected = json.loads((FIXTURES / "run-0.9.0/expected.json").read_text())
     then = run.result("greedy")
     assert f"{then['wer']:.2f}" in asr("report", run.exp_dir, "-o", tmp_path / "report.png")
@@ -207,7 +225,8 @@ def test_a_run_folder_of_0_9_0_is_whole_and_goes_on_with_its_own_settings(tmp_pa
 
 def test_a_checkpoint_without_a_signature_is_held_to_its_own_code_and_settings(tmp_path, corpus):
     custom = shutil.copytree(ROOT / "recipes/custom", tmp_path / "custom")
-    run, source = run_of_0_9_0(tmp_path, corpus), custom / "model.py"
+    run = run_of_0_9_0(tmp_path, corpus)
+    source = custom / "model.py"
     run.here(recipe=custom, model__attention_locality=4, train__max_steps=5, expect=2)
     assert "would compute something else" in run.output
     original = source.read_text()

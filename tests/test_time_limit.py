@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -16,5 +17,6 @@ def test_the_time_limit_ends_a_test_in_native_code(tmp_path, pytestconfig):
     (tmp_path / "test_stuck.py").write_text(STUCK)
     command = [sys.executable, "-m", "pytest", "-c", ROOT / "pyproject.toml", "--rootdir", tmp_path]
     command += ["-o", "faulthandler_timeout=0.2", tmp_path]
-    ended = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    environment = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": ""}
+    ended = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=60)
     assert ended.returncode == 1 and "in test_stuck" in ended.stderr

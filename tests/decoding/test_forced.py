@@ -60,7 +60,9 @@ def test_the_unknown_token_stands_for_any_speech():
 @pytest.mark.parametrize("seed", range(3))
 def test_lines_are_found_among_other_speech_and_unspoken_passages(seed):
     random = np.random.default_rng(seed)
-    text, speech, expected = [], [], []
+    text = []
+    speech = []
+    expected = []
     # The long ones are far more than the band is wide.
     passages = (
         "other 60, both 20, unspoken 70, both 9, other 1, unspoken 1, both 20, other 70, both 3"

@@ -27,7 +27,8 @@ def encoding(log_probs, lengths):
 
 
 def graph_search(tokenizer, order):
-    ngram, lexicon = estimate(map(str.split, SENTENCES), order), spell(WORDS, tokenizer, "a test")
+    ngram = estimate(map(str.split, SENTENCES), order)
+    lexicon = spell(WORDS, tokenizer, "a test")
     graph = compile_graph(WordModel(ngram, lexicon, TextConfig()), lexicon, tokenizer)
     config = DecodeConfig(search_beam=100, lattice_beam=100)
     return ngram, GraphSearch(graph, list(lexicon), config, torch.device("cpu"))
@@ -35,7 +36,8 @@ def graph_search(tokenizer, order):
 
 @pytest.mark.parametrize(("kind", "order"), [("char", 1), ("char", 2), ("bpe", 2)])
 def test_the_graph_finds_the_best_of_all_paths_under_each_weights(kind, order):
-    tokenizer, lengths = small_tokenizer(kind), [5, 6, 0, 4, 6, 6]
+    tokenizer = small_tokenizer(kind)
+    lengths = [5, 6, 0, 4, 6, 6]
     ngram, search = graph_search(tokenizer, order)
     log_probs = random_log_probs(order, 6, 6, len(tokenizer))
     grid = [Weights(0.5, 0), Weights(2, 1), Weights(0.1, 4)]

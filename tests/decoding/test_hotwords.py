@@ -50,7 +50,8 @@ def test_a_phrase_is_found_inside_text_without_spaces():
 
 @pytest.mark.parametrize("lexicon", [None, ["A", "AB", "B"]])
 def test_a_narrow_search_finds_a_hotword_that_neither_model_nor_lexicon_has(lexicon):
-    tokenizer, ngram = TOKENIZERS[0], estimate(map(str.split, SENTENCES), 2)
+    tokenizer = TOKENIZERS[0]
+    ngram = estimate(map(str.split, SENTENCES), 2)
     logits = 20 * torch.eye(6)[[x for token in tokenizer.encode("BBAB") for x in (token, 0)]]
     logits[2:5, 0] = 22  # the first two letters are more likely not there
 

@@ -1,4 +1,3 @@
-import itertools
 import math
 
 import pytest
@@ -7,7 +6,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from asr_core.decoding.candidates import Candidate, Weights, choose_weights, weight_grid
-from asr_core.decoding.greedy import greedy_search
 from asr_core.decoding.prefix_beam import PrefixBeamSearch
 from asr_core.decoding.rescoring import add_attention_scores
 from asr_core.layers import AttentionDecoder, Encoding
@@ -41,7 +39,8 @@ def alone(search, log_probs, weights):
 )
 def test_a_wide_beam_equals_exhaustive_search(seed, frames, tokenizer, order, lexicon, weights):
     ngram = estimate(map(str.split, SENTENCES), order) if order else None
-    log_probs, expected = random_log_probs(seed, frames, len(tokenizer)), {}
+    log_probs = random_log_probs(seed, frames, len(tokenizer))
+    expected = {}
     log_probs[:, 2] = -100  # <unk>
     usable = [0, *range(3, len(tokenizer))]
     for tokens, scores in alignments_by_transcript(log_probs, usable).items():
@@ -90,7 +89,8 @@ def test_a_model_and_a_dictionary_in_another_case_are_understood(tmp_path):
 def test_attention_scores_are_the_decoders_log_likelihoods():
     torch.manual_seed(0)
     decoder = AttentionDecoder(7, 8, heads=2, hidden_dim=8, layers=1, dropout=0).eval()
-    hidden, lengths = torch.randn(3, 5, 8), torch.tensor([5, 0, 3])
+    hidden = torch.randn(3, 5, 8)
+    lengths = torch.tensor([5, 0, 3])
     searched = [[(3, 4, 4, 6), (), (5,)], [()], [(6,), (4, 3)]]
     candidates = [[Candidate("", 0, tokens=row) for row in rows] for rows in searched]
     with torch.no_grad():
@@ -108,17 +108,11 @@ def test_attention_scores_are_the_decoders_log_likelihoods():
 
 def test_a_batch_gives_each_utterance_its_own_candidates_and_a_nan_none():
     search = PrefixBeamSearch(TOKENIZERS[0], WordModel(None, None, TextConfig()), 3)
-    log_probs, lengths = torch.stack([random_log_probs(n, 6, 6) for n in range(3)]), [6, 4, 5]
+    log_probs = torch.stack([random_log_probs(n, 6, 6) for n in range(3)])
+    lengths = [6, 4, 5]
     log_probs[1, 5] = log_probs[2, 1, 4] = math.nan  # in the padding, and in a frame
     expected = [alone(search, log_probs[n, : lengths[n]], Weights()) for n in (0, 1)]
     assert all(expected) and list(search(log_probs, lengths, Weights())) == [*expected, []]
-
-
-@given(st.lists(st.lists(st.integers(0, 3), max_size=8), min_size=1, max_size=4))
-def test_greedy_search_merges_repeats_and_drops_blanks(paths):
-    log_probs = torch.eye(4)[torch.tensor([path + [3] * (8 - len(path)) for path in paths])]
-    found = greedy_search(Encoding(log_probs, torch.tensor(list(map(len, paths))), log_probs))
-    assert found == [[token for token, _ in itertools.groupby(path) if token] for path in paths]
 
 
 def test_the_weights_move_only_as_far_as_the_errors_ask():

@@ -24,7 +24,9 @@ from tests.exhaustive import (
     small_tokenizer,
 )
 
-TOKENIZER, TOKENS, WEIGHTS = small_tokenizer(), (0, 3, 4, 5), Weights(0.7, 0.3)
+TOKENIZER = small_tokenizer()
+TOKENS = (0, 3, 4, 5)
+WEIGHTS = Weights(0.7, 0.3)
 NGRAM = estimate(map(str.split, SENTENCES), 2)
 
 
@@ -50,7 +52,8 @@ def searched(head, encoding, size, ngram=None, lexicon=None, hotwords=None):
 
 def by_transcript(head, hidden):
     """With the decoder as it is trained: on the whole transcript."""
-    scores, frames = defaultdict(list), head.joiner.from_encoder(hidden)
+    scores = defaultdict(list)
+    frames = head.joiner.from_encoder(hidden)
     for path in itertools.product(TOKENS, repeat=len(hidden)):
         tokens = tuple(filter(None, path))
         predicted = head.predict(head.decoder.contexts(torch.tensor([tokens], dtype=torch.int64)))[
@@ -65,7 +68,8 @@ def by_transcript(head, hidden):
 @pytest.mark.parametrize("context", [1, 2, 3])
 def test_a_wide_beam_sums_every_alignment_and_adds_the_language_model(context):
     head, encoding = random_case(context, [4], context)
-    expected, (found,) = by_transcript(head, encoding.hidden[0]), searched(head, encoding, 500)
+    expected = by_transcript(head, encoding.hidden[0])
+    (found,) = searched(head, encoding, 500)
     assert {x.tokens: x.acoustic for x in found} == pytest.approx(expected, abs=1e-4)
 
     lexicon = {"A", "AB", "B"}
@@ -83,7 +87,8 @@ def test_a_wide_beam_sums_every_alignment_and_adds_the_language_model(context):
 def test_a_batch_gives_what_each_gives_alone_and_greedy_is_a_beam_of_one(seed):
     lengths = [17, 0, 30, 1]
     head, encoding = random_case(seed, lengths)
-    greedy, narrow = greedy_search(head, encoding), searched(head, encoding, 1)
+    greedy = greedy_search(head, encoding)
+    narrow = searched(head, encoding, 1)
     for row, wide in enumerate(searched(head, encoding, 4)):
         one = encoding._replace(
             hidden=encoding.hidden[row, None], lengths=encoding.lengths[row, None]
@@ -126,7 +131,8 @@ def test_ctc_scores_each_candidate_by_all_its_alignments():
 def test_on_ctcs_frames_the_beam_merges_repeats():
     log_probs = random_log_probs(0, 4, 6).index_fill(1, torch.tensor([1, 2]), -50)
     prefixes = Prefixes(TOKENIZER, WordModel(None, None, TextConfig()), None)
-    beam, found = Beam(prefixes, 500, Weights(), merges_repeats=True), defaultdict(float)
+    beam = Beam(prefixes, 500, Weights(), merges_repeats=True)
+    found = defaultdict(float)
     for choices in choices_of(log_probs, 6):
         beam.advance([choices] * len(beam.hypotheses))
     for each in beam.candidates():
@@ -137,17 +143,20 @@ def test_on_ctcs_frames_the_beam_merges_repeats():
 
 def test_a_beam_that_is_settled_forgets_even_within_one_endless_word():
     prefixes = Prefixes(TOKENIZER, WordModel(None, None, TextConfig()), None)
-    beam, (a, b) = Beam(prefixes, 3, Weights()), map(TOKENIZER.pieces.index, "AB")
+    beam = Beam(prefixes, 3, Weights())
+    (a, b) = map(TOKENIZER.pieces.index, "AB")
     for frame in range(500):
         beam.advance([[(0, -9.0), (a, -0.1), (b, -3.0)]] * len(beam.hypotheses))
         beam.settle(int(frame > 3))
-    (best, *_), sizes = beam.candidates(), [len(x.prefix.letters) for x in beam.hypotheses]
+    (best, *_) = beam.candidates()
+    sizes = [len(x.prefix.letters) for x in beam.hypotheses]
     assert best.text == "AAAA" and [x.frame for x in best.emissions] == [496, 497, 498, 499]
     assert sizes == [100] * 3
 
 
 def test_the_decoder_is_a_grouped_convolution_over_embeddings_with_zeros_before_the_start():
-    decoder, tokens = layers.StatelessDecoder(6, 8, context=3), torch.tensor([[4, 5, 3, 5]])
+    decoder = layers.StatelessDecoder(6, 8, context=3)
+    tokens = torch.tensor([[4, 5, 3, 5]])
     embedded = decoder.embedding(torch.nn.functional.pad(tokens, (1, 0))).mT
     expected = decoder.convolution(torch.nn.functional.pad(embedded, (2, 0))).mT.relu()
     torch.testing.assert_close(decoder(decoder.contexts(tokens)), expected)

@@ -9,7 +9,8 @@ from asr_core.lattices.checks import explaining_checks
 
 def failing(check, times=2):
     """Fails as k2 does: through C's `printf`, and with one message for all checks."""
-    libc, left = ctypes.CDLL(None), iter(range(times))
+    libc = ctypes.CDLL(None)
+    left = iter(range(times))
 
     @explaining_checks
     def work():

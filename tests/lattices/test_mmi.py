@@ -54,10 +54,12 @@ def test_value_and_gradient_match_a_sum_over_all_paths(seed, den_scale):
 
 
 def test_k2s_ctc_matches_torchs():
-    logits, lengths = random_log_probs(0, 3, 40, 9).requires_grad_(), [40, 31, 6]
+    logits = random_log_probs(0, 3, 40, 9).requires_grad_()
+    lengths = [40, 31, 6]
     transcripts = [[3, 3, 8, 1, 5, 5, 5], [], [2, 7, 7]]
     ours = -mmi.ctc_scores(logits.log_softmax(-1), lengths, transcripts).sum()
-    flat, counts = torch.tensor(list(itertools.chain(*transcripts))), list(map(len, transcripts))
+    flat = torch.tensor(list(itertools.chain(*transcripts)))
+    counts = list(map(len, transcripts))
     theirs = F.ctc_loss(logits.log_softmax(-1).transpose(0, 1), flat, lengths, counts, 0, "sum")
     torch.testing.assert_close(
         with_gradient(ours, logits), with_gradient(theirs, logits), atol=2e-4, rtol=1e-5
@@ -67,7 +69,8 @@ def test_k2s_ctc_matches_torchs():
 @pytest.mark.parametrize("most_states", [15_000_000, 600])
 def test_a_pruned_loss_is_the_same_alone_and_in_a_batch(monkeypatch, most_states):
     monkeypatch.setattr(mmi, "_MOST_STATES", most_states)
-    loss, lengths = mmi.Mmi(BIGRAM, beam=3, den_scale=1), [20, 30, 25, 9]
+    loss = mmi.Mmi(BIGRAM, beam=3, den_scale=1)
+    lengths = [20, 30, 25, 9]
     log_probs = random_log_probs(0, 4, 30, 4).requires_grad_()
     rows = zip(log_probs, lengths, TRANSCRIPTS, strict=True)
     alone = sum(loss(row[None, :length], [length], [tokens]) for row, length, tokens in rows)
@@ -78,7 +81,8 @@ def test_a_pruned_loss_is_the_same_alone_and_in_a_batch(monkeypatch, most_states
 
 
 def test_a_nan_and_a_transcript_that_is_too_long_are_not_hidden():
-    loss, log_probs = mmi.Mmi(BIGRAM, beam=8, den_scale=1), random_log_probs(0, 1, 2, 4)
+    loss = mmi.Mmi(BIGRAM, beam=8, den_scale=1)
+    log_probs = random_log_probs(0, 1, 2, 4)
     assert not loss(log_probs, [2], [[1, 1]]).isfinite()
     log_probs[0, 1, 2] = float("nan")
     assert loss(log_probs, [2], [[1]]).isnan()

@@ -22,7 +22,8 @@ def arpa(tmp_path, monkeypatch):
     """One that counts as large."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(cache, "LEAST_BYTES", 100)
-    draw, words = random.Random(0), ["été", "ngram", "a\\b", "x", "no\xa0break", "Y"]
+    draw = random.Random(0)
+    words = ["été", "ngram", "a\\b", "x", "no\xa0break", "Y"]
     write_arpa(estimate((draw.choices(words, k=9) for _ in range(30)), 3), tmp_path / "lm.arpa")
     return tmp_path / "lm.arpa"
 
@@ -51,7 +52,8 @@ def test_the_second_start_maps_the_same_model_without_reading_the_file(arpa, mon
 
 
 def test_an_edit_is_noticed_even_with_the_same_size_and_time_and_leaves_one_copy(arpa):
-    before, old = arpa.stat(), ArpaFile(arpa, TextConfig())
+    before = arpa.stat()
+    old = ArpaFile(arpa, TextConfig())
     assert "X" in old.word_ids
     arpa.write_bytes(arpa.read_bytes().replace(b"x", b"z"))
     os.utime(arpa, ns=(before.st_atime_ns, before.st_mtime_ns))
@@ -78,7 +80,8 @@ def test_without_a_place_to_keep_it_the_model_is_parsed_with_a_warning(arpa, cap
 
 @pytest.mark.parametrize("block", [60, 61, 97, 1000])
 def test_neither_the_model_nor_a_faults_line_depends_on_the_blocks(arpa, monkeypatch, block):
-    whole, rows = read_arpa(arpa), arpa.read_text(encoding="utf-8").split("\n")
+    whole = read_arpa(arpa)
+    rows = arpa.read_text(encoding="utf-8").split("\n")
     monkeypatch.setattr(lines, "LONGEST_LINE", block)
     arpa.write_bytes(gzip.compress(" \r\n\r\n".join(rows).encode("utf-16")))
     assert_same(read_arpa(arpa), whole)

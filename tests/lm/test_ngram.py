@@ -46,9 +46,11 @@ def test_every_history_gives_a_distribution(text, order, words):
 
 def test_a_bigram_matches_kneser_ney_worked_by_hand():
     model = estimate([["A", "B"], ["A", "B"], ["B"]], 2)
-    a, b = model.words.index("A"), model.words.index("B")
+    a = model.words.index("A")
+    b = model.words.index("B")
     # Words before A, B and </s>: 1, 2 and 1. The discounts of 0.5 and 1 free 2 of those 4.
-    unigram_a, unigram_b = 0.5 / 4 + 0.5 / 4, 1 / 4 + 0.5 / 4
+    unigram_a = 0.5 / 4 + 0.5 / 4
+    unigram_b = 1 / 4 + 0.5 / 4
     assert math.exp(model.log_prob((), b)) == pytest.approx(unigram_b)
     assert math.exp(model.log_prob((a,), b)) == pytest.approx(1 / 2 + unigram_b / 2)
     assert math.exp(model.log_prob((a,), a)) == pytest.approx(unigram_a / 2)
@@ -56,7 +58,8 @@ def test_a_bigram_matches_kneser_ney_worked_by_hand():
 
 @given(TEXTS, st.integers(1, 4))
 def test_a_model_survives_the_arpa_format(tmp_path_factory, text, order):
-    model, path = estimate(text, order), tmp_path_factory.getbasetemp() / "lm.arpa"
+    model = estimate(text, order)
+    path = tmp_path_factory.getbasetemp() / "lm.arpa"
     write_arpa(model, path)
     for words in (text[0], ["E", "X", "A", "A"]):
         expected = sentence_log_prob(model, words)
@@ -116,7 +119,8 @@ def test_a_pruned_model_may_lack_the_first_words_of_an_ngram(tmp_path):
 
 @given(st.integers(0, 1000))
 def test_whatever_has_been_pruned_the_scores_are_those_of_backing_off(tmp_path_factory, seed):
-    draw, words = random.Random(seed), ["<s>", "</s>", "A", "B", "C"]
+    draw = random.Random(seed)
+    words = ["<s>", "</s>", "A", "B", "C"]
     ngrams = [(word,) for word in words]
     ngrams += (tuple(draw.choices(words, k=draw.randint(2, 5))) for _ in range(draw.randint(1, 40)))
     entries = {each: (-draw.random(), -draw.random()) for each in ngrams}

@@ -29,7 +29,8 @@ def test_label_smoothing_is_the_kl_divergence_with_mass_on_wrong_classes(smoothi
             wanted = torch.full((6,), smoothing / 5, dtype=torch.float64)
             wanted[target] = 1 - smoothing
             expected += F.kl_div(logits[row, place].log_softmax(-1), wanted, reduction="sum")
-    tokens, lengths = torch.tensor([[3, 4, 5], [4, 0, 0]]), torch.tensor([3, 1])
+    tokens = torch.tensor([[3, 4, 5], [4, 0, 0]])
+    lengths = torch.tensor([3, 1])
     torch.testing.assert_close(
         attention_loss(logits, tokens, lengths, smoothing=smoothing), expected
     )

@@ -7,7 +7,8 @@ import torch
 
 from asr_core.losses.pruned import Grid, band_of, pruned_loss, simple_loss
 
-VOCABULARY, DIM = 7, 6
+VOCABULARY = 7
+DIM = 6
 # Tokens and frames: an empty transcript, one frame, more tokens than frames, fewer than the band.
 SMALL = [(0, 3), (2, 1), (5, 3), (1, 4), (4, 6), (0, 1), (6, 5)]
 SMALL_MODIFIED = [(0, 3), (1, 1), (5, 5), (1, 4), (4, 9), (0, 1), (6, 8)]
@@ -18,7 +19,8 @@ class Case:
     def __init__(self, sizes, seed=0, dtype=torch.float64, modified=False):
         torch.manual_seed(seed)
         self.counts, self.lengths = map(torch.tensor, zip(*sizes, strict=True))
-        rows, frames = int(self.counts.max()) + 1, int(self.lengths.max())
+        rows = int(self.counts.max()) + 1
+        frames = int(self.lengths.max())
         self.tokens = torch.randint(1, VOCABULARY, (len(sizes), rows - 1))
         shapes = (frames, VOCABULARY), (rows, VOCABULARY), (frames, DIM), (rows, DIM)
         self.leaves = [2 * torch.randn(len(sizes), *shape, dtype=dtype) for shape in shapes]
@@ -38,11 +40,14 @@ class Case:
 
     def by_every_path(self, row, log_probs, band=None):
         """`log_probs` is (frames, rows, vocabulary)."""
-        count, length, paths = int(self.counts[row]), int(self.lengths[row]), []
+        count = int(self.counts[row])
+        length = int(self.lengths[row])
+        paths = []
         modified = self.grid.modified
         moves = length if modified else length + count
         for emitting in combinations(range(moves if modified else moves - 1), count):
-            s, arcs = 0, []
+            s = 0
+            arcs = []
             for move in range(moves):
                 t = move if modified else move - s
                 if band is not None and s not in band[row, t]:
@@ -121,8 +126,10 @@ def test_a_nan_is_not_hidden(leaf):
 
 
 def test_float32_is_near_float64_on_a_long_utterance():
-    wide, narrow = Case([(80, 400)]), Case([(80, 400)], dtype=torch.float32)
-    narrow.tokens, narrow.grid = wide.tokens, wide.grid
+    wide = Case([(80, 400)])
+    narrow = Case([(80, 400)], dtype=torch.float32)
+    narrow.tokens = wide.tokens
+    narrow.grid = wide.grid
     for low, high in zip(narrow.leaves, wide.leaves, strict=True):
         low.data.copy_(high)
     *exact, band = wide.losses(5)
@@ -145,7 +152,9 @@ def test_float32_is_near_float64_on_a_long_utterance():
 )
 def test_the_losses_the_band_and_the_gradients_are_k2s(sizes, modified, seed):
     """k2 asserts that the padded batch has no more tokens than frames."""
-    k2, case, width = pytest.importorskip("k2"), Case(sizes, seed, modified=modified), 4
+    k2 = pytest.importorskip("k2")
+    case = Case(sizes, seed, modified=modified)
+    width = 4
     zeros = torch.zeros_like(case.counts)
     boundary = torch.stack([zeros, zeros, case.counts, case.lengths], 1)
     known = {"symbols": case.tokens, "termination_symbol": 0, "boundary": boundary}

@@ -15,7 +15,8 @@ CUSTOM = ROOT / "recipes" / "custom"
 @pytest.fixture
 def run(tmp_path, corpus):
     """A folder of recordings with a table, and the command that trains on it."""
-    folder, rows = shutil.copytree(corpus / "train/1/1", tmp_path / "my recordings"), ["File;Text"]
+    folder = shutil.copytree(corpus / "train/1/1", tmp_path / "my recordings")
+    rows = ["File;Text"]
     for line in (folder / "1-1.trans.txt").read_text().splitlines():
         rows.append("{}.flac;{}.".format(*line.lower().split(" ", 1)))
     (folder / "all.csv").write_text("\n".join(rows) + "\n")
@@ -31,7 +32,8 @@ def test_a_table_alone_trains_and_is_decoded_from_any_directory(run, tmp_path):
         == "remove"
     )
     (tmp_path / "elsewhere").mkdir()
-    run.folder, run.overrides = tmp_path / "elsewhere", {"exp_dir": run.exp_dir}
+    run.folder = tmp_path / "elsewhere"
+    run.overrides = {"exp_dir": run.exp_dir}
     run.here("decode.py", recipe=CUSTOM, decode__method="prefix_beam", decode__lm="train")
     assert run.result("prefix_beam")["utterances"] == 2
     assert "." not in (run.exp_dir / "decode/dev/greedy/ref.txt").read_text()
@@ -52,7 +54,7 @@ def test_preparation_names_what_it_leaves_out_and_warns_of_leaks(run, tmp_path):
     (folder / "b.csv").write_text("path,text\nlong.wav,do\n")
     sets = {"data__dev": "['my recordings/b.csv']", "data__test": "['my recordings/a.csv']"}
     sets["data__max_left_out"] = 1
-    for words in (
+    expected = [
         "train: 22 utterances, 0.01 h; 5 left out",
         "1-1-0001.flac: No such file",
         "1-1-0002.flac: Format not recognised",
@@ -61,8 +63,10 @@ def test_preparation_names_what_it_leaves_out_and_warns_of_leaks(run, tmp_path):
         "left out long: its 41.00 s are outside",
         "test: 1 of its 1 utterances are also in the training set, so its WER will be too good",
         "test: the tokenizer lacks 2 characters, so words with them cannot be recognised: Z Ë",
-    ):
-        assert words in run.here("prepare.py", recipe=CUSTOM, **sets).output
+    ]
+    for _ in range(2):  # The second start finds the sets prepared, and says the same.
+        run.here("prepare.py", recipe=CUSTOM, **sets)
+        assert [words for words in expected if words not in run.output] == []
     assert not run.here(recipe=CUSTOM, train__max_steps=6, **sets).events("set_aside")[2:]
 
 

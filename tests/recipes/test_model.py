@@ -35,7 +35,8 @@ def loss_and_gradient(recipe, model, batches):
     for batch in batches:
         loss = whole_loss(recipe, model, batch)
         loss.total.backward()
-        total, frames = total + loss.total.detach(), frames + loss.frames
+        total = total + loss.total.detach()
+        frames += loss.frames
     return total, frames, {name: param.grad.clone() for name, param in model.named_parameters()}
 
 
@@ -63,7 +64,9 @@ def test_loss_and_gradient_are_the_same_alone_and_in_a_padded_batch(recipe, opti
 
 @pytest.mark.parametrize("streaming", [False, True])
 def test_recomputation_keeps_less_and_changes_nothing_even_with_dropout(recipe, streaming):
-    model, results, kept = small_model(recipe, dropout=0.2, streaming=streaming), [], []
+    model = small_model(recipe, dropout=0.2, streaming=streaming)
+    results = []
+    saved = []
     for enabled in (False, True):
         torch.manual_seed(1)
         sizes = []
@@ -74,9 +77,9 @@ def test_recomputation_keeps_less_and_changes_nothing_even_with_dropout(recipe, 
 
         with recomputing(enabled), torch.autograd.graph.saved_tensors_hooks(count, lambda x: x):
             results.append(loss_and_gradient(recipe, model, [pack(examples()).batch(CPU, 1)]))
-        kept.append(sum(sizes))
+        saved.append(sum(sizes))
     torch.testing.assert_close(*results, rtol=0, atol=0)
-    assert kept[1] < kept[0] / 3
+    assert saved[1] < saved[0] / 3
 
 
 def test_audio_too_short_for_a_frame_gives_none(recipe):

@@ -37,8 +37,9 @@ def apply(title, fork):
 def survives_kill_9(title, folder, corpus, **options):
     script, overrides = apply(title, folder / "mine")
     options |= {"checkpoint__every_steps": 3, "train__validate_every_steps": 3}
+    options = {"train__batch_seconds": 4} | options
     run, reference = (Run(folder / name, corpus, **options) for name in ("run", "reference"))
-    run.killed_and_resumed(*overrides, script=script, after=6)
+    run.killed_and_resumed(*overrides, script=script, after=3)
     reference.train(*overrides, script=script, train__max_steps=len(run.metrics))
     assert_identical(run, reference)
     assert run.state()["dev"] == reference.state()["dev"]
@@ -68,7 +69,8 @@ def test_an_optimizer_with_matrices_of_its_own(tmp_path, corpus):
 
 @pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="needs torch 2.9")
 def test_two_optimizers_under_a_schedule_in_python(tmp_path, corpus):
-    run = survives_kill_9("Two optimizers, and your own schedule", tmp_path, corpus)
+    title = "Two optimizers, and your own schedule"
+    run = survives_kill_9(title, tmp_path, corpus, train__batch_seconds=8)  # into a second epoch
     expected = [1e-2 * x["step"] / 200 * 0.9 ** x["epoch"] for x in run.metrics]
     assert run.column("lr") == pytest.approx(expected) and run.metrics[-1]["epoch"] > 0
     assert {"ctc_output.weight/momentum_buffer", "ctc_output.bias/exp_avg"} <= set(
@@ -94,10 +96,14 @@ def test_state_that_follows_the_updates(tmp_path, corpus):
 
 def test_a_speaker_classifier_without_a_tokenizer_is_ranked_by_accuracy(tmp_path, speakers):
     options = {"optim__lr": 1e-2, "schedule__warmup_steps": 5, "features__normalize": "none"}
-    options |= {"checkpoint__keep_last": 1, "model__shallow_start": False}
+    options |= {
+        "checkpoint__keep_last": 1,
+        "model__shallow_start": False,
+        "train__batch_seconds": 8,
+    }
     run = survives_kill_9("A model that is no recogniser", tmp_path, speakers, **options)
-    script, best_by = tmp_path / "mine/speakers.py", "train.best_by=accuracy"
-    run.train(best_by, script=script, train__max_steps=len(run.metrics) + 30)
+    script = tmp_path / "mine/speakers.py"
+    run.train("train.best_by=accuracy", script=script, train__max_steps=len(run.metrics) + 33)
     scores = {each["step"]: each["accuracy"] for each in run.events("validation")}
     best = max(scores, key=scores.get)
     assert scores[best] == 1 > min(scores.values()) and run.steps == [best, len(run.metrics)]

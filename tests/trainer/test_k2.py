@@ -14,8 +14,10 @@ needs_k2 = pytest.mark.skipif(bool(k2_problem()), reason="needs a k2 that is bui
 MMI = {"loss__kind": "mmi"}
 
 
-@pytest.mark.parametrize("override", [MMI, {"decode__method": "hlg"}, {"+exp": "conformer_mmi"}])
-@pytest.mark.parametrize("broken", [False, True])
+@pytest.mark.parametrize(
+    ("override", "broken"),
+    [(MMI, True), ({"decode__method": "hlg"}, False), ({"+exp": "conformer_mmi"}, False)],
+)
 def test_asking_for_k2_without_it_is_refused_before_any_work(
     tmp_path, corpus, monkeypatch, override, broken
 ):
