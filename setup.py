@@ -51,6 +51,7 @@ setup(
         "scipy>=1.10",  # lhotse resamples with it
         "sentencepiece>=0.2",
         "soundfile>=0.12",
+        "tabulate>=0.9",
         "tensorboard>=2.16",
         "tqdm>=4.66",
         "urllib3",  # lhotse imports it without declaring it
