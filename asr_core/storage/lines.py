@@ -1,84 +1,114 @@
 """Reading users' text files a line at a time, however an editor has saved them."""
 
-import codecs
 import io
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from json import detect_encoding
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from xopen import xopen
 
 from asr_core.errors import Ended, Refused
 
-LONGEST_LINE = 1_000_000  # characters: some twenty hours of speech
-_STRAY = "\ufeff\x1a"  # marks that joining files leaves, and DOS's end of file
-_UNDECODED = re.compile("[\0\ud800]")
-codecs.register_error("asr_core.mark", lambda error: ("\ud800", error.end))
+LONGEST_LINE = 1_000_000  # characters, which is some twenty hours of speech
+# Concatenating files leaves byte-order marks in the middle, and DOS ends a file with Ctrl-Z.
+_STRAY_MARKS = "\ufeff\x1a"
+_NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # NUL, and the escapes of bytes that do not decode
 
 
 def read_lines(path: Path) -> Iterator[tuple[str, str]]:
-    """Yield (`file:line`, stripped text) for each line that has text."""
+    """Yield `file:line` and the stripped text of each line that has any.
+
+    Args:
+        path: A text file in UTF-8, UTF-16 or UTF-32, which may be compressed with gzip, bzip2, xz
+            or zstd. Any other file is refused.
+    """
     for number, line in numbered_lines(path):
-        if text := line.strip():
+        text = line.strip()
+        if text:
             yield f"{path}:{number}", text
 
 
 def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
-    """Every line, without its ending."""
-    with opened(path) as text:
-        for number, line in enumerate(iter(lambda: text.readline(LONGEST_LINE + 1), ""), 1):
-            yield number, _checked(line.removesuffix("\n"), path, number)
+    """Yield the number, from 1, and the text of every line of `path`, without its line ending."""
+    with opened(path) as file:
+        number = 1
+        while line := file.readline(LONGEST_LINE + 1):
+            yield number, _clean_line(line.removesuffix("\n"), path, number)
+            number += 1
 
 
 def numbered_blocks(path: Path) -> Iterator[tuple[int, str]]:
-    """For a very long file: many whole lines at a time, with the number of the first."""
-    with opened(path) as text:
+    """Yield many complete lines of `path` at a time, with the number of the first.
+
+    For a very long file this is quicker than `numbered_lines`.
+    """
+    with opened(path) as file:
         number = 1
-        while block := text.read(LONGEST_LINE):
-            block = (block + text.readline(LONGEST_LINE + 1)).removesuffix("\n")
-            is_too_long = len(block) - block.rfind("\n") > LONGEST_LINE
-            if is_too_long or any(sign in block for sign in "\0\ud800" + _STRAY):
+        while block := file.read(LONGEST_LINE):
+            block = (block + file.readline(LONGEST_LINE + 1)).removesuffix("\n")
+            if not _is_clean(block):
                 lines = enumerate(block.split("\n"), number)
-                block = "\n".join(_checked(line, path, n) for n, line in lines)
+                block = "\n".join(_clean_line(line, path, n) for n, line in lines)
             yield number, block
             number += block.count("\n") + 1
 
 
 def read_text(path: Path) -> str:
-    """For a format that is not one of lines, and so has no limit on their length."""
-    with opened(path) as text:
-        content = text.read()
-    if flaw := _UNDECODED.search(content):
-        _checked(flaw[0], path, content.count("\n", 0, flaw.start()) + 1)
-    return content.strip(_STRAY)
+    """Return all the text of `path`, for a format such as JSON whose lines may have any length."""
+    with opened(path) as file:
+        text = file.read()
+    if match := _NOT_TEXT.search(text):
+        _refuse_non_text(match[0], path, text.count("\n", 0, match.start()) + 1)
+    return text.strip(_STRAY_MARKS)
 
 
 @contextmanager
 def opened(path: Path) -> Iterator[io.TextIOWrapper]:
-    """UTF-8, UTF-16 or UTF-32 text, which may be compressed with gzip, bzip2, xz or zstd."""
+    """Open `path` as UTF-8, UTF-16 or UTF-32 text, perhaps compressed with gzip, bzip2, xz or zstd.
+
+    Bytes that do not decode come as surrogate escapes, so that the caller can name their line.
+    """
     try:
         # Without a name to go by, xopen looks at the contents.
         with path.open("rb") as named, open(named.fileno(), "rb", closefd=False) as nameless:
-            file: Any = xopen(nameless, "rb", threads=0)
-            with io.TextIOWrapper(file, detect_encoding(file.peek(4)[:4]), "asr_core.mark") as text:
-                yield text
+            binary: Any = xopen(nameless, "rb", threads=0)
+            encoding = detect_encoding(binary.peek(4)[:4])
+            with io.TextIOWrapper(binary, encoding, "surrogateescape") as file:
+                yield file
     except (Ended, MemoryError):
         raise
-    except Exception as error:  # each decompressor has errors of its own
+    except UnicodeDecodeError as error:  # Damaged UTF-16 and UTF-32 cannot be escaped.
+        raise Refused(f"{path} is not valid Unicode. Save the file as UTF-8.") from error
+    except Exception as error:  # Each decompressor has errors of its own.
         cause = getattr(error, "strerror", None) or error
         raise Refused(f"Cannot read {path}: {cause}. Check the path, or restore it.") from error
 
 
-def _checked(line: str, path: Path, number: int) -> str:
-    if _UNDECODED.search(line):
-        problem = "holds NUL bytes, so it is not text" if "\0" in line else "is not valid Unicode"
-        raise Refused(f"{path}:{number} {problem}. Save the file as UTF-8.")
+def _is_clean(block: str) -> bool:
+    """Return whether `_clean_line` would pass each line of `block` unchanged, without a loop."""
+    try:
+        block.encode()
+    except UnicodeEncodeError:
+        return False
+    is_too_long = len(block) - block.rfind("\n") > LONGEST_LINE
+    return not is_too_long and not any(mark in block for mark in "\0" + _STRAY_MARKS)
+
+
+def _clean_line(line: str, path: Path, number: int) -> str:
+    """Return `line` without stray marks, or refuse it if it is too long or is not text."""
+    if _NOT_TEXT.search(line):
+        _refuse_non_text(line, path, number)
     if len(line) > LONGEST_LINE:
         raise Refused(
             f"{path}:{number} is longer than the limit of {LONGEST_LINE:,} characters. Put each "
             "entry on a line of its own."
         )
-    return line.strip(_STRAY)
+    return line.strip(_STRAY_MARKS)
+
+
+def _refuse_non_text(line: str, path: Path, number: int) -> NoReturn:
+    problem = "holds NUL bytes, so it is not text" if "\0" in line else "is not valid Unicode"
+    raise Refused(f"{path}:{number} {problem}. Save the file as UTF-8.")
