@@ -14,17 +14,22 @@ from asr_core.storage.disk import Appender
 
 
 class Board:
-    """Writes at once, unlike `SummaryWriter`, whose thread can lose steps or die unnoticed."""
+    """A new event file in `folder`.
+
+    It is written at once, whereas the thread of `SummaryWriter` can lose steps or die unnoticed.
+    With `first_step`, TensorBoard forgets what earlier starts have written from that step on.
+    """
 
     def __init__(self, folder: Path, first_step: int | None = None) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         name = f"events.out.tfevents.{time.time():017.6f}.{os.getpid()}"
         self._writer = RecordWriter(Appender(folder / name))
         self._write(file_version="brain.Event:2")
-        if first_step is not None:  # TensorBoard forgets what earlier starts wrote from here on
+        if first_step is not None:
             self._write(step=first_step, session_log=SessionLog(status=SessionLog.START))
 
     def scalars(self, step: int, section: str, values: dict[str, Any]) -> None:
+        """Add a point at `step` for each number among `values`, tagged `<section>/<name>`."""
         points = [
             Summary.Value(tag=f"{section}/{name}", simple_value=value)
             for name, value in values.items()
@@ -33,9 +38,11 @@ class Board:
         self._write(step=step, summary=Summary(value=points))
 
     def text(self, step: int, tag: str, text: str) -> None:
+        """Add `text` under `tag` at `step`, indented so that it is not read as Markdown."""
         self._write(step=step, summary=text_pb(tag, "    " + text.replace("\n", "\n    ")))
 
     def close(self) -> None:
+        """Write what a full disk has held back, if it fits by now."""
         self._writer.close()
 
     def _write(self, **fields: Any) -> None:

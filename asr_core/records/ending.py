@@ -1,4 +1,4 @@
-"""Recording how a start has ended."""
+"""Recording how a start of a run has ended."""
 
 import logging
 import traceback
@@ -21,9 +21,12 @@ log = logging.getLogger(__name__)
 
 
 def record_freeze(exp_dir: Path, message: str) -> None:
-    """Called by the watchdog's thread, on any rank, just before it ends the process."""
+    """Mark the run in `exp_dir` as failed because of a hang, which `message` describes.
+
+    The watchdog's thread calls this, on any rank, just before it ends the process.
+    """
     if status.read_status(exp_dir).get("status", status.RUNNING) != status.RUNNING:
-        return  # a rank has ended the run already, and this is only what came of that
+        return  # A rank has ended the run already, and the hang is only a consequence.
     status.write_status(exp_dir, "failed", message)
     step = max((line["step"] for line in read_records(exp_dir / METRICS)), default=0)
     append_event(exp_dir, step, event="frozen", message=message)
@@ -32,31 +35,51 @@ def record_freeze(exp_dir: Path, message: str) -> None:
 def record_error(
     records: Records, error: Exception, incidents: list[dict[str, Any]], rank: int, step: int | None
 ) -> None:
-    """`step` is None if the start has ended before it could train."""
-    exp_dir, has_started, step = records.exp_dir, step is not None, step or 0
+    """Write the events and the status of a start that has ended early.
+
+    Args:
+        records: This rank's records.
+        error: What has ended the start. Anything but an `Ended` is logged with its traceback.
+        incidents: The events of the unfinished update, each as arguments of `Records.event`.
+        rank: This process's rank. Only rank 0 overwrites an ending that is recorded already.
+        step: The last complete update, or None if the start has ended before it could train.
+    """
+    exp_dir = records.exp_dir
+    has_started = step is not None
+    step = step or 0
     if isinstance(error, Ended):
-        how, message = error.status, str(error)
+        outcome = error.status
+        message = str(error)
     else:
-        how, message = "failed", f"Rank {rank}: {type(error).__name__}: {error}"
+        outcome = "failed"
+        message = f"Rank {rank}: {type(error).__name__}: {error}"
         log.error("".join(traceback.format_exception(error)), extra={"on_screen": False})
-    known = status.read_status(exp_dir)
-    if known.get("status", status.RUNNING) != status.RUNNING:
-        if rank:
+    recorded = status.read_status(exp_dir)
+    if recorded.get("status", status.RUNNING) != status.RUNNING:
+        if rank != 0:
             return
-        if isinstance(error, PeerLost):  # the lost rank knew more
-            how, message = known["status"], known["message"]
+        if isinstance(error, PeerLost):  # The lost rank has recorded the real cause.
+            outcome = recorded["status"]
+            message = recorded["message"]
     for incident in incidents:
         records.event(step + 1, **incident)
-    records.event(step, event=how, message=message)
-    if not rank:
+    records.event(step, event=outcome, message=message)
+    if rank == 0:
         if has_started:
             log.info(describe_incidents(exp_dir))
-        log.info(f"{how.capitalize()}: {message}", extra={"on_screen": False})
-    status.write_status(exp_dir, how, message, step=step, incidents=count_incidents(exp_dir))
+        log.info(f"{outcome.capitalize()}: {message}", extra={"on_screen": False})
+    status.write_status(exp_dir, outcome, message, step=step, incidents=count_incidents(exp_dir))
 
 
 def record_finish(exp_dir: Path, message: str, shortfall: str = "", **details: Any) -> None:
-    """Log and store the closing summary. `shortfall` names what the run was too short for."""
+    """Log the closing summary of a finished run, and store it in `status.json`.
+
+    Args:
+        exp_dir: The run's folder.
+        message: The summary.
+        shortfall: A warning that names what the run was too short for, if anything.
+        **details: Further keys of `status.json`.
+    """
     log.info(f"{message}\n{describe_incidents(exp_dir)}")
     if shortfall:
         log.warning(shortfall)

@@ -18,12 +18,23 @@ from asr_core.storage import files
 from asr_core.storage.disk import Appender
 
 log = logging.getLogger(__name__)
-METRICS, EVENTS = "metrics.jsonl", "events.jsonl"
-_NOT_INCIDENTS: tuple[str, ...]
-_NOT_INCIDENTS = ("validation", "resume", "restore", "finetune", "config_changed", "stopped")
-_NOT_INCIDENTS += ("accelerated", "proved", "model_changed", "config_ignored")
-_UNDONE_BY_A_RESUME = ("validation", "set_aside", "not_decoded")
-_OUR_NAMES = frozenset(
+METRICS = "metrics.jsonl"
+EVENTS = "events.jsonl"
+_NOT_INCIDENTS = (
+    "validation",
+    "resume",
+    "restore",
+    "finetune",
+    "config_changed",
+    "stopped",
+    "accelerated",
+    "proved",
+    "model_changed",
+    "config_ignored",
+)
+_MAX_LISTED_UTTERANCES = 20
+_UNDONE_BY_RESUME = ("validation", "set_aside", "not_decoded")
+_RESERVED_NAMES = frozenset(
     [
         "step",
         "epoch",
@@ -50,79 +61,102 @@ _OUR_NAMES = frozenset(
 ) | {f"{part}_seconds" for part in PARTS}
 
 
-def check_names(metrics: Iterable[str], taken: Collection[str] = _OUR_NAMES) -> None:
-    """A recipe's metrics stand in the same lines as ours."""
+def check_names(metrics: Iterable[str], taken: Collection[str] = _RESERVED_NAMES) -> None:
+    """Refuse a name among a recipe's `metrics` that is `taken` by a field of the same record."""
     for name in metrics:
         if name in taken:
             raise Refused(f"The records have a {name} of their own. Give the metric another name.")
 
 
-def own_metrics(line: dict[str, Any]) -> list[str]:
-    """The names of the recipe's in an update's line, without its losses."""
-    return [x for x in line if x not in {*_OUR_NAMES, "accelerated"} and not x.endswith("loss")]
+def custom_metric_names(line: dict[str, Any]) -> list[str]:
+    """Return the names of the recipe's metrics in an update's `line`, without its losses."""
+    built_in = {*_RESERVED_NAMES, "accelerated"}
+    return [name for name in line if name not in built_in and not name.endswith("loss")]
 
 
 def read_records(path: Path) -> Iterator[dict[str, Any]]:
-    """The lines of a JSON Lines file, but for any that a crash has torn."""
+    """Yield the records of the JSON Lines file at `path`, but for any that a crash has torn."""
     if path.exists():
         with path.open("rb") as file:
-            yield from filter(None, map(_parse, file))
+            for line in file:
+                record = _parse_record(line)
+                if record is not None:
+                    yield record
 
 
 def append_event(exp_dir: Path, step: int, *, event: str, **details: Any) -> None:
-    Appender(exp_dir / EVENTS).write(_event_line(step, event, details))
+    """Add an `event` at `step`, with its `details`, to the run in `exp_dir`, from any rank."""
+    Appender(exp_dir / EVENTS).write(_encode_event(step, event, details))
 
 
 def count_incidents(exp_dir: Path) -> Counter[str]:
+    """Count the events in `exp_dir` by name, leaving out routine ones such as validations."""
     names = (record.get("event", "") for record in read_records(exp_dir / EVENTS))
     return Counter(name for name in names if name not in _NOT_INCIDENTS)
 
 
 def describe_incidents(exp_dir: Path) -> str:
-    counts = ", ".join(f"{n} {name}" for name, n in sorted(count_incidents(exp_dir).items()))
-    lines = [f"Incidents: {counts or 'none'}."]
-    lost = [each for each in read_records(exp_dir / EVENTS) if each.get("event") == "set_aside"]
-    times = Counter(each.get("utterance") for each in lost)
-    reasons = {each.get("utterance"): each.get("reason") for each in lost}
-    lines += [f"  set aside {n}x: {name}: {reasons[name]}" for name, n in times.most_common(20)]
-    if len(times) > 20:
-        lines.append(f"  and {len(times) - 20} more utterances, named in {EVENTS}")
+    """Return a summary of the incidents in `exp_dir`, with the utterances most often set aside."""
+    counts = sorted(count_incidents(exp_dir).items())
+    summary = ", ".join(f"{count} {name}" for name, count in counts)
+    lines = [f"Incidents: {summary or 'none'}."]
+    times_set_aside = Counter[str | None]()
+    reasons = {}
+    for record in read_records(exp_dir / EVENTS):
+        if record.get("event") == "set_aside":
+            times_set_aside[record.get("utterance")] += 1
+            reasons[record.get("utterance")] = record.get("reason")
+    for utterance, count in times_set_aside.most_common(_MAX_LISTED_UTTERANCES):
+        lines.append(f"  set aside {count}x: {utterance}: {reasons[utterance]}")
+    num_unlisted = len(times_set_aside) - _MAX_LISTED_UTTERANCES
+    if num_unlisted > 0:
+        lines.append(f"  and {num_unlisted} more utterances, named in {EVENTS}")
     return "\n".join(lines)
 
 
 class Records:
-    """Rank 0's records. Until `open`, as on every other rank, it writes nothing."""
+    """The writer of the metrics, the events and TensorBoard's file in `exp_dir`.
+
+    It writes nothing until `open` is called, which only rank 0 does.
+    """
 
     def __init__(self, exp_dir: Path) -> None:
         self.exp_dir = exp_dir
         self._board: Board | None = None
-        self._metrics, self._events = Appender(exp_dir / METRICS), Appender(exp_dir / EVENTS)
-        self._counts: Counter[str] = Counter()
+        self._metrics = Appender(exp_dir / METRICS)
+        self._events = Appender(exp_dir / EVENTS)
+        self._incident_counts: Counter[str] = Counter()
 
     def open(self, step: int, *, validates: bool = False) -> None:
-        """Go on after `step`, dropping what was written about work that will be redone."""
+        """Continue the records after `step`, dropping those of work that will be redone.
 
-        def stands(record: dict[str, Any]) -> bool:
-            if (event := record.get("event")) not in _UNDONE_BY_A_RESUME:
+        With `validates`, that includes the validation at `step` itself.
+        """
+
+        def still_holds(record: dict[str, Any]) -> bool:
+            event = record.get("event")
+            if event not in _UNDONE_BY_RESUME:
                 return True
-            last = step - 1 if validates and event != "set_aside" else step
-            return bool(step and record["step"] <= last)
+            last_step = step - 1 if validates and event != "set_aside" else step
+            return bool(step > 0 and record["step"] <= last_step)
 
-        lost = _truncate(self.exp_dir / METRICS, step)
-        kept = filter(stands, read_records(self.exp_dir / EVENTS))
-        files.write_text(self.exp_dir / EVENTS, "".join(map(_line, kept)))
-        self._counts = count_incidents(self.exp_dir)
+        num_lost = _truncate_metrics(self.exp_dir / METRICS, step)
+        events = read_records(self.exp_dir / EVENTS)
+        lines = [_to_json_line(record) for record in events if still_holds(record)]
+        files.write_text(self.exp_dir / EVENTS, "".join(lines))
+        self._incident_counts = count_incidents(self.exp_dir)
         self._board = Board(self.exp_dir / "tensorboard", step + 1)
-        if lost and not step:
+        if num_lost and step == 0:
             message = (
-                f"Starting over from step 0: {lost} updates were made here, but there is no "
+                f"Starting over from step 0: {num_lost} updates were made here, but there is no "
                 f"checkpoint of them. Their metrics are in {METRICS}.old."
             )
             self.event(0, event="from_scratch", message=message)
 
     def update(self, metrics: dict[str, Any]) -> None:
+        """Record the `metrics` of one update."""
         if self._board:
-            self._metrics.write(_line(metrics).encode())
+            self._metrics.write(_to_json_line(metrics).encode())
             speed = {
                 "audio_seconds_per_second": metrics["audio_seconds"] / metrics["wall_seconds"],
                 "data_wait_share": metrics["data_wait_seconds"] / metrics["wall_seconds"],
@@ -135,7 +169,15 @@ class Records:
     def validation(
         self, step: int, scores: dict[str, Any], details: dict[str, Any], message: str, samples: str
     ) -> None:
-        """Each of `scores` gets a curve."""
+        """Record a validation.
+
+        Args:
+            step: The update after which it was made.
+            scores: The dev scores, each of which gets a curve.
+            details: Further keys of the event.
+            message: The line for the log.
+            samples: Example transcripts for the log and TensorBoard, or "" for none.
+        """
         if self._board:
             self.event(step, event="validation", message=message, **scores, **details)
             self._board.scalars(step, "dev", scores)
@@ -144,48 +186,70 @@ class Records:
                 self._board.text(step, "dev/samples", samples)
 
     def set_aside(self, step: int, utterance: str, cause: str, reason: str) -> None:
+        """Record that an utterance has been left out of an update.
+
+        Args:
+            step: That update.
+            utterance: The utterance's id.
+            cause: The kind of problem, for programs.
+            reason: Its description, for people.
+        """
         details = {"utterance": utterance, "cause": cause, "reason": reason}
         self.event(step, event="set_aside", message=f"Set aside {utterance}: {reason}", **details)
 
     def event(self, step: int, *, event: str, message: str, **details: Any) -> None:
+        """Record an event, and log it. An incident is a warning, and also goes to TensorBoard.
+
+        Args:
+            step: The update that it belongs to.
+            event: Its name, such as "oom".
+            message: Its description.
+            **details: Further keys of its line in `events.jsonl`.
+        """
         if not self._board:
             return
-        self._events.write(_event_line(step, event, details | {"message": message}))
+        self._events.write(_encode_event(step, event, details | {"message": message}))
         if event in _NOT_INCIDENTS:
-            if event != "stopped":  # the launcher prints how a start has ended
+            if event != "stopped":  # The launcher prints how a start has ended.
                 log.info(message)
             return
         if event not in ("failed", "refused"):
             rank = f", rank {details['rank']}" if "rank" in details else ""
             log.warning(f"step {step}{rank}: {message}")
-        self._counts[event] += 1
-        self._board.scalars(step, "incidents", {event: self._counts[event]})
+        self._incident_counts[event] += 1
+        self._board.scalars(step, "incidents", {event: self._incident_counts[event]})
         self._board.text(step, "incidents/log", message)
 
     def sync(self) -> None:
-        """A checkpoint must not reach the disk before the records of its updates."""
+        """Force the records to the disk, which must happen before their checkpoint gets there."""
         if self._board:
             self._metrics.flush(sync=True)
             self._events.flush(sync=True)
 
     def close(self) -> None:
+        """Write what is pending, and ignore all later records."""
         if self._board:
-            for each in (self._metrics, self._events, self._board):
-                each.close()
+            self._metrics.close()
+            self._events.close()
+            self._board.close()
             self._board = None
 
 
-def _event_line(step: int, event: str, details: dict[str, Any]) -> bytes:
-    line = _line({"event": event, "step": step, "time": time.time(), **details})
+def _encode_event(step: int, event: str, details: dict[str, Any]) -> bytes:
+    line = _to_json_line({"event": event, "step": step, "time": time.time(), **details})
     return line.encode(errors="backslashreplace")
 
 
-def _line(record: dict[str, Any]) -> str:
-    plain = {k: None if type(v) is float and not math.isfinite(v) else v for k, v in record.items()}
-    return json.dumps(plain, ensure_ascii=False) + "\n"
+def _to_json_line(record: dict[str, Any]) -> str:
+    """Return `record` as a line, with null for NaN and infinity, which JSON lacks."""
+    finite = {
+        key: None if type(value) is float and not math.isfinite(value) else value
+        for key, value in record.items()
+    }
+    return json.dumps(finite, ensure_ascii=False) + "\n"
 
 
-def _parse(line: bytes) -> dict[str, Any] | None:
+def _parse_record(line: bytes) -> dict[str, Any] | None:
     try:
         record = json.loads(line)
     except ValueError:
@@ -193,16 +257,24 @@ def _parse(line: bytes) -> dict[str, Any] | None:
     return record if isinstance(record, dict) and type(record.get("step")) is int else None
 
 
-def _truncate(path: Path, step: int) -> int:
-    """Cut the metrics after `step`; return how many lines that took away."""
+def _truncate_metrics(path: Path, step: int) -> int:
+    """Drop the lines after `step`, and return their number. At step 0 a copy is left."""
     path.touch()
-    size = end = lost = 0
+    position = 0
+    new_size = 0
+    num_lost = 0
     with path.open("rb") as file:
         for line in file:
-            size += len(line)
-            if (record := _parse(line)) and line.endswith(b"\n"):
-                lost, end = (lost + 1, end) if record["step"] > step else (0, size)
-    if lost and not step:
+            position += len(line)
+            record = _parse_record(line)
+            if record is None or not line.endswith(b"\n"):
+                continue
+            if record["step"] > step:
+                num_lost += 1
+            else:
+                num_lost = 0
+                new_size = position
+    if num_lost and step == 0:
         shutil.copyfile(path, f"{path}.old")
-    os.truncate(path, end)
-    return lost
+    os.truncate(path, new_size)
+    return num_lost

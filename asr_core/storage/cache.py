@@ -1,9 +1,8 @@
-"""Folders that are made once and kept, with checksums that tell when one must be made again."""
+"""Cached folders, with checksums that tell when one must be made again."""
 
 import errno
 import logging
 import os
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,11 +12,13 @@ from asr_core.storage import files
 
 log = logging.getLogger(__name__)
 CHECKSUMS = "checksums.json"
-ALWAYS_READ_BYTES = 256 << 20  # a larger file is trusted while it has its size and its time
+# A larger file is trusted without being read, as long as its size and its time are unchanged.
+ALWAYS_READ_BYTES = 256 << 20
+_Checksums = dict[str, list[int]]  # each file's size, modification time in ns, and CRC-32
 
 
 class Unwritable(Refused):
-    """Something must be made in a folder that can only be read."""
+    """The refusal for a cache entry that must be made in a read-only folder."""
 
 
 def get_or_create(
@@ -27,9 +28,15 @@ def get_or_create(
     *,
     is_current: Callable[[Path], bool] = lambda path: True,
 ) -> Path:
-    """Return the file `name` in `folder`.
+    """Return the path of a cached file, and write it first if it is absent, damaged or outdated.
 
-    If it is absent, damaged or not `is_current`, one of those that ask writes it.
+    If several processes ask at once, one writes while the others wait.
+
+    Args:
+        folder: The cache entry, which is replaced as a whole.
+        name: The file's name in that folder.
+        write: Writes the file at the path that it is given, and perhaps others beside it.
+        is_current: Tells from the path of an intact file whether it still suits its inputs.
     """
     path = folder / name
     problem = verify(folder, name)
@@ -47,7 +54,10 @@ def get_or_create(
 
 @contextmanager
 def writing(folder: Path, why: str) -> Iterator[None]:
-    """Hold the lock for making `folder`. Readers take none, so they need no right to write."""
+    """Hold the lock for making `folder`. Readers take none, so they need no right to write.
+
+    If the cache is read-only, this raises `Unwritable`, whose message quotes the reason `why`.
+    """
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with files.lock_beside(folder):
@@ -58,67 +68,67 @@ def writing(folder: Path, why: str) -> Iterator[None]:
                 f"{folder} must be made ({why}), but {folder.parent} cannot be written to: "
                 f"{error.strerror}. Set data.prepared_dir to a folder that can, such as a copy."
             ) from error
-        if error.errno in files.NO_ROOM and error.filename is None:
+        if error.errno in files.DISK_FULL_ERRNOS and error.filename is None:
             error.filename = str(folder)
         raise
 
 
 def warn_of_damage(folder: Path, problem: str) -> None:
-    # Any rank may be the one to find it, and those after the first show errors alone.
+    """Log that `folder` is made again because of `problem`."""
+    # Any rank may be the one to find the damage, and all but rank 0 show only errors.
     level = max(logging.WARNING, min(log.getEffectiveLevel(), logging.ERROR))
     log.log(level, f"{folder} is damaged ({problem}), and is made again.")
 
 
 def write_checksums(folder: Path) -> None:
-    files.write_json(folder / CHECKSUMS, _describe_all(folder))
+    """Record the size, time and checksum of each file in `folder` that is not hidden."""
+    checksums: _Checksums = {}
+    for path in sorted(folder.glob("[!.]*")):
+        if path.name != CHECKSUMS:
+            stat = path.stat()
+            checksums[path.name] = [stat.st_size, stat.st_mtime_ns, files.crc32(path)]
+    files.write_json(folder / CHECKSUMS, checksums)
 
 
 def verify(folder: Path, name: str) -> str | None:
-    """What keeps `folder` and its file `name` from being used, if anything."""
+    """Return what is wrong with `folder`, or None if it is intact and has the file `name`."""
     if not folder.is_dir():
         return "it is not there"
     try:
-        identity = folder.stat().st_ino
+        inode = folder.stat().st_ino
         (folder / CHECKSUMS).stat()
-        problem, news = _compare(folder, name)
+        problem, updated = _compare_checksums(folder, name)
     except OSError as error:
         what = Path(error.filename or folder).name
         return f"{what} is missing" if error.errno == errno.ENOENT else f"{what}: {error.strerror}"
-    with suppress(OSError):  # it only saves later starts some work
-        if news and folder.stat().st_ino == identity:  # else it has been replaced meanwhile
-            files.write_json(folder / CHECKSUMS, news)
+    # The update only saves later starts some work. It must not go into a folder that has been
+    # replaced meanwhile.
+    with suppress(OSError):
+        if updated and folder.stat().st_ino == inode:
+            files.write_json(folder / CHECKSUMS, updated)
     return problem
 
 
-def _compare(folder: Path, name: str) -> tuple[str | None, dict[str, list[int]] | None]:
-    """The problem; and new checksums, if a large file is whole but has another time."""
-    known = files.read_json_or(folder / CHECKSUMS, None)
-    is_sound = isinstance(known, dict) and name in known
-    if not is_sound or not all(
-        key.isprintable() and isinstance(x, list) and len(x) == 3 for key, x in known.items()
-    ):
+def _compare_checksums(folder: Path, name: str) -> tuple[str | None, _Checksums | None]:
+    """Return any problem, and updated checksums if a large file is intact but has a new time."""
+    stored = files.read_json_or(folder / CHECKSUMS, None)
+    if not _is_well_formed(stored) or name not in stored:
         return f"{CHECKSUMS} cannot be read", None
-    news = None
-    for each, (size, time, checksum) in known.items():
-        found = (folder / each).stat()
-        if found.st_size != size:
-            return f"{each} has {found.st_size} bytes, not {size}", None
-        if size <= ALWAYS_READ_BYTES or found.st_mtime_ns != time:
-            if _checksum(folder / each) != checksum:
-                return f"{each} does not match its checksum", None
+    updated = None
+    for file_name, (size, mtime_ns, checksum) in stored.items():
+        stat = (folder / file_name).stat()
+        if stat.st_size != size:
+            return f"{file_name} has {stat.st_size} bytes, not {size}", None
+        if size <= ALWAYS_READ_BYTES or stat.st_mtime_ns != mtime_ns:
+            if files.crc32(folder / file_name) != checksum:
+                return f"{file_name} does not match its checksum", None
             if size > ALWAYS_READ_BYTES:
-                news = (news or known) | {each: [size, found.st_mtime_ns, checksum]}
-    return None, news
+                updated = (updated or stored) | {file_name: [size, stat.st_mtime_ns, checksum]}
+    return None, updated
 
 
-def _describe_all(folder: Path) -> dict[str, list[int]]:
-    paths = sorted(path for path in folder.glob("[!.]*") if path.name != CHECKSUMS)
-    return {x.name: [x.stat().st_size, x.stat().st_mtime_ns, _checksum(x)] for x in paths}
-
-
-def _checksum(path: Path) -> int:
-    checksum = 0
-    with path.open("rb") as file:
-        while chunk := file.read(1 << 18):
-            checksum = zlib.crc32(chunk, checksum)
-    return checksum
+def _is_well_formed(checksums: object) -> bool:
+    return isinstance(checksums, dict) and all(
+        name.isprintable() and isinstance(entry, list) and len(entry) == 3
+        for name, entry in checksums.items()
+    )

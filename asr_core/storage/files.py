@@ -1,4 +1,4 @@
-"""Writing files so that a crash leaves no half of one, and nobody else's file is lost."""
+"""Atomic writes of files and folders, which also leave other people's files alone."""
 
 import errno
 import hashlib
@@ -7,6 +7,7 @@ import json
 import os
 import shutil
 import uuid
+import zlib
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,20 +16,21 @@ from typing import Any
 from asr_core.errors import Refused
 from asr_core.storage.locks import Lock
 
-NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-_SCRATCH = ".asr-partial-"
-_NAME_BYTES = 255  # on most file systems
+DISK_FULL_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_SCRATCH_PREFIX = ".asr-partial-"
+_MAX_NAME_BYTES = 255  # on most file systems
 _LEASE_BYTES = 64  # A lock's lease, and the files with which filelock breaks that, extend its name.
+_CHUNK_BYTES = 1 << 18
 
 
 def fitting(path: Path, *, spare: int = 0) -> Path:
     """Return `path`, with its name shortened if the file system would find it too long.
 
-    A shortened name keeps its suffix, and has a digest of the whole name in place of the end of its
+    A shortened name keeps its suffix, and has a digest of the full name in place of the end of its
     stem. `spare` bytes are left free, for names that are made from this one.
     """
     name = os.fsencode(path.name)
-    limit = _longest_name(path.parent) - spare
+    limit = _max_name_bytes(path.parent) - spare
     if len(name) <= limit:
         return path
     suffix = path.suffix if len(path.suffix) <= 16 else ""
@@ -38,21 +40,21 @@ def fitting(path: Path, *, spare: int = 0) -> Path:
 
 
 def hidden_beside(path: Path, suffix: str, *, spare: int = 0) -> Path:
-    """Return `.<name><suffix>` in the folder of `path`, shortened if that is too long."""
+    """Return `.<name><suffix>` in the folder of `path`, shortened to leave `spare` bytes free."""
     return fitting(path.with_name(f".{path.name}{suffix}"), spare=spare)
 
 
-def _longest_name(folder: Path) -> int:
-    """Return the limit in bytes, also for a folder that is still to be made."""
-    for each in (folder, *folder.parents):
+def _max_name_bytes(folder: Path) -> int:
+    """Return the file system's limit on a name, also for a folder that is still to be made."""
+    for ancestor in (folder, *folder.parents):
         with suppress(OSError):
-            limit = os.pathconf(each, "PC_NAME_MAX")
-            return limit if 0 < limit < _NAME_BYTES else _NAME_BYTES
-    return _NAME_BYTES
+            limit = os.pathconf(ancestor, "PC_NAME_MAX")
+            return limit if 0 < limit < _MAX_NAME_BYTES else _MAX_NAME_BYTES
+    return _MAX_NAME_BYTES
 
 
 def sync(path: Path) -> None:
-    """Force a file's contents, or a folder's entries, to the disk."""
+    """Force the contents of the file at `path`, or the entries of that folder, to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -61,10 +63,12 @@ def sync(path: Path) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Write `text` to `path` atomically, as UTF-8."""
     write_bytes(path, text.encode())
 
 
 def write_bytes(path: Path, content: bytes) -> None:
+    """Write `content` to `path` atomically: a crash leaves either the old file or the new one."""
     temporary = hidden_beside(path, f".{uuid.uuid4().hex}")
     try:
         temporary.write_bytes(content)
@@ -75,38 +79,65 @@ def write_bytes(path: Path, content: bytes) -> None:
 
 
 def write_json(path: Path, value: Any) -> None:
+    """Write `value` to `path` atomically, as indented JSON."""
     write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
 
 
 def read_json(path: Path) -> Any:
+    """Return the value in the JSON file at `path`."""
     return json.loads(path.read_text(encoding="utf-8"))
 
 
 def read_json_or(path: Path, default: Any) -> Any:
-    """For notes that a run can do without: `default` if the file is absent or torn."""
+    """Return the value in the JSON file at `path`, or `default` if that is absent or damaged."""
     try:
         return read_json(path)
     except (OSError, ValueError):
         return default
 
 
-def sha256(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while chunk := file.read(1 << 18):
-            digest.update(chunk)
+def hex_digest(path: Path, algorithm: str) -> str:
+    """Return the digest of the file at `path`, by the `algorithm` of that name in hashlib."""
+    # hashlib.file_digest would need Python 3.11. A system in FIPS mode refuses MD5 for security.
+    digest = hashlib.new(algorithm, usedforsecurity=False)
+    for chunk in _read_chunks(path):
+        digest.update(chunk)
     return digest.hexdigest()
 
 
+def sha256(path: Path) -> str:
+    """Return the SHA-256 of the file at `path`, in hexadecimal."""
+    return hex_digest(path, "sha256")
+
+
+def crc32(path: Path) -> int:
+    """Return the CRC-32 of the file at `path`."""
+    checksum = 0
+    for chunk in _read_chunks(path):
+        checksum = zlib.crc32(chunk, checksum)
+    return checksum
+
+
+def _read_chunks(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        while chunk := file.read(_CHUNK_BYTES):
+            yield chunk
+
+
 def stamp(path: Path) -> tuple[int, int] | None:
-    """Tells a file from its earlier contents without reading it; None if it is not there."""
-    with suppress(OSError):
-        return (found := path.stat()).st_size, found.st_mtime_ns
-    return None
+    """Return the size of `path` and its modification time in ns, or None if it is not there.
+
+    The pair shows that a file has changed without reading it.
+    """
+    try:
+        stat = path.stat()
+    except OSError:
+        return None
+    return stat.st_size, stat.st_mtime_ns
 
 
 def make_folder(folder: Path, key: str) -> None:
-    """Create the folder that the setting `key` names, or refuse the setting."""
+    """Create `folder`, or refuse the setting `key` that names it."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -116,33 +147,35 @@ def make_folder(folder: Path, key: str) -> None:
 
 
 def require_unused(folder: Path) -> None:
+    """Refuse `folder` unless it is absent or empty."""
     if is_in_use(folder):
         raise Refused(f"{folder} is in use. Name a new or an empty folder.")
 
 
 def free_name(path: Path) -> Path:
-    """Return the first of `name~1`, `name~2`, ... that is not taken."""
+    """Return the first of `path~1`, `path~2`, ... that is not taken."""
     names = (fitting(path.with_name(f"{path.name}~{number}")) for number in itertools.count(1))
     return next(name for name in names if not os.path.lexists(name))
 
 
 def is_in_use(folder: Path) -> bool:
-    """Whether it is anything but absent or empty. What a killed writer has left does not count."""
+    """Return whether `folder` is neither absent nor empty, ignoring what a killed writer left."""
     if not folder.is_dir():
         return os.path.lexists(folder)
-    return any(not path.name.startswith(_SCRATCH) for path in folder.iterdir())
+    return any(not path.name.startswith(_SCRATCH_PREFIX) for path in folder.iterdir())
 
 
 @contextmanager
 def adding_to(folder: Path, replaces: Collection[str] = ()) -> Iterator[Path]:
     """Yield an empty folder, whose files move to `folder` if the block succeeds and writes any.
 
-    This is for folders in which users may keep files too. Of those that are there, only the ones
-    named in `replaces` go, in that order. The new ones arrive in the opposite order, so the first
-    name can mark a complete set. Each gets the mode that the umask gives.
+    This is for folders in which users may keep files too. Of the files that are there, only those
+    named in `replaces` are deleted, in that order. The new ones arrive in the opposite order, so
+    the first name can mark a complete set. Each gets the mode that the umask gives.
     """
-    home = folder if folder.is_dir() else folder.parent  # a folder may be a mount point
-    scratch = home / f"{_SCRATCH}{uuid.uuid4().hex}"
+    # An existing folder may be a mount point, into which nothing can be renamed from outside.
+    parent = folder if folder.is_dir() else folder.parent
+    scratch = parent / f"{_SCRATCH_PREFIX}{uuid.uuid4().hex}"
     scratch.mkdir(parents=True)
     try:
         yield scratch
@@ -173,7 +206,7 @@ def _move_files(scratch: Path, folder: Path, replaces: list[str]) -> None:
 
 
 def lock_beside(path: Path) -> Lock:
-    """A lock for making `path`. It does not outlive its holder."""
+    """Return a lock for making `path`, not yet acquired. It does not outlive its holder."""
     return Lock(hidden_beside(path, ".lock", spare=_LEASE_BYTES))
 
 
@@ -181,8 +214,8 @@ def lock_beside(path: Path) -> Lock:
 def whole_folder(folder: Path) -> Iterator[Path]:
     """Yield an empty folder that is synced and renamed to `folder` if the block succeeds.
 
-    The caller is the only writer, and all that `folder` holds is lost. For a folder that a user
-    names or looks into, see `adding_to`.
+    The caller must be the only writer, and all that `folder` holds is lost. For a folder that a
+    user names or looks into, see `adding_to`.
     """
     with scratch_for(folder) as partial:
         yield partial
@@ -204,7 +237,7 @@ def scratch_for(folder: Path) -> Iterator[Path]:
 def publish(partial: Path, folder: Path) -> None:
     """Sync `partial`, and rename it to `folder`.
 
-    An existing `folder` is first renamed to `.<name>.replaced`, which is still there, whole, if
+    An existing `folder` is first renamed to `.<name>.replaced`, which is still there, intact, if
     the process dies between the two renames.
     """
     replaced = hidden_beside(folder, ".replaced")

@@ -1,4 +1,4 @@
-"""What the job really has of the machine. A container or a scheduler may give it only a part."""
+"""The job's share of the machine, which a container or a scheduler limits by control groups."""
 
 import math
 import os
@@ -8,8 +8,9 @@ from pathlib import Path
 
 import psutil
 
-_MEMBERSHIP, _ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
-_UNIFIED = ""  # how version 2 names its one hierarchy
+_MEMBERSHIP = Path("/proc/self/cgroup")
+_ROOT = Path("/sys/fs/cgroup")
+_UNIFIED = ""  # Version 2 has one hierarchy, whose list of controllers is empty.
 _MEMORY_FILES = {
     _UNIFIED: ("memory.max", "memory.current"),
     "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes"),
@@ -18,42 +19,45 @@ _QUOTA_FILES = {_UNIFIED: ("cpu.max",), "cpu": ("cpu.cfs_quota_us", "cpu.cfs_per
 
 
 def available_bytes() -> int:
-    """The least of what the machine and each control group above this process have left."""
+    """Return the least memory that the machine or any control group of this process has left."""
     available = [int(psutil.virtual_memory().available)]
-    for controller, (limit, usage) in _MEMORY_FILES.items():
-        for folder in _folders(controller):
-            with suppress(OSError, ValueError, KeyError):  # no such group, or no limit
-                figures = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-                used = int((folder / usage).read_text()) - int(figures["inactive_file"])
-                available.append(int((folder / limit).read_text()) - used)
+    for controller, (limit_file, usage_file) in _MEMORY_FILES.items():
+        for folder in _group_folders(controller):
+            with suppress(OSError, ValueError, KeyError):  # There is no such group, or no limit.
+                lines = (folder / "memory.stat").read_text().splitlines()
+                stats = dict(line.split() for line in lines)
+                used = int((folder / usage_file).read_text()) - int(stats["inactive_file"])
+                available.append(int((folder / limit_file).read_text()) - used)
     return min(available)
 
 
 def usable_cores(affinities: Sequence[Collection[int]] = ()) -> int:
-    """This process's part of the cores, given the affinities of all ranks on its machine."""
-    mine = os.sched_getaffinity(0)
-    everyone = affinities or [mine]
-    by_affinity = sum(1 / max(1, sum(core in each for each in everyone)) for core in mine)
-    return max(1, math.floor(min(by_affinity, _quota() / len(everyone)) + 1e-6))
+    """Return this process's share of the cores, given the `affinities` of its machine's ranks."""
+    affinity = os.sched_getaffinity(0)
+    affinities = affinities or [affinity]
+    ranks_per_core = [sum(core in cores for cores in affinities) for core in affinity]
+    by_affinity = sum(1 / max(1, num_ranks) for num_ranks in ranks_per_core)
+    by_quota = _quota() / len(affinities)
+    return max(1, math.floor(min(by_affinity, by_quota) + 1e-6))
 
 
 def _quota() -> float:
-    """The processor time that the job may use, in cores."""
+    """Return the processor time that the job may use, in cores."""
     quotas = [math.inf]
     for controller, names in _QUOTA_FILES.items():
-        for folder in _folders(controller):
-            with suppress(OSError, ValueError):  # no such group, or "max"
+        for folder in _group_folders(controller):
+            with suppress(OSError, ValueError):  # There is no such group, or its quota is "max".
                 words = " ".join((folder / name).read_text() for name in names).split()
                 quota, period = map(int, words)
                 quotas.append(quota / period if quota > 0 else math.inf)
     return min(quotas)
 
 
-def _folders(controller: str) -> Iterator[Path]:
-    """Those of this process's group, and of each above it."""
+def _group_folders(controller: str) -> Iterator[Path]:
+    """Yield the folder of this process's control group, and that of each group above it."""
     with suppress(OSError):
         for line in _MEMBERSHIP.read_text().splitlines():
-            _, controllers, own = line.split(":", 2)
+            _, controllers, group = line.split(":", 2)
             if controller in controllers.split(","):
-                for level in (Path(own), *Path(own).parents):
+                for level in (Path(group), *Path(group).parents):
                     yield Path(_ROOT, controller, *level.parts[1:])

@@ -16,14 +16,14 @@ from asr_core.storage.disk import Appender
 _ROOT = logging.getLogger()
 
 
-class _Screen(logging.Handler):
+class _ScreenHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if getattr(record, "on_screen", True):
-            with suppress(OSError, MemoryError):  # a closed terminal must not end a run
+            with suppress(OSError, MemoryError):  # A closed terminal must not end a run.
                 tqdm.write(self.format(record), file=sys.stderr)
 
 
-class _File(logging.Handler):
+class _FileHandler(logging.Handler):
     def __init__(self, path: Path) -> None:
         super().__init__()
         self.file = Appender(path)
@@ -34,22 +34,23 @@ class _File(logging.Handler):
 
 
 def _drop_unwritable_output() -> None:
-    """Python exits with 120, whatever the status, if its output goes to a disk that is full."""
+    """Discard output that cannot be flushed, or Python would exit with 120 whatever the status."""
     for stream in filter(None, (sys.__stdout__, sys.__stderr__)):
         try:
             stream.flush()
         except OSError:
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-        except ValueError:  # it has been closed
+        except ValueError:  # The stream has been closed.
             pass
 
 
 def log_to_screen(rank: int) -> None:
-    """Rank 0 speaks for the job; the others only of their own errors."""
-    tqdm.monitor_interval = 0  # no thread of its own, and no semaphore for a killed rank to leak
+    """Send the log to standard error. If `rank` is not 0, only errors are shown."""
+    # tqdm must start no thread, and make no semaphore for a killed rank to leak.
+    tqdm.monitor_interval = 0
     tqdm.set_lock(threading.RLock())
     atexit.register(_drop_unwritable_output)
-    handler = _Screen()
+    handler = _ScreenHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
     _ROOT.handlers = [handler]
     _ROOT.setLevel(logging.INFO if rank == 0 else logging.ERROR)
@@ -57,7 +58,8 @@ def log_to_screen(rank: int) -> None:
 
 @contextmanager
 def also_to_file(path: Path) -> Iterator[None]:
-    handler = _File(path)
+    """Append the log to the file at `path` too, for the length of the block."""
+    handler = _FileHandler(path)
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     _ROOT.addHandler(handler)
     try:

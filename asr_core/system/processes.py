@@ -1,4 +1,4 @@
-"""What launcher, ranks and loader workers share about signals and lifetimes."""
+"""Signals and process lifetimes, for the launcher, the ranks and the loader workers."""
 
 import ctypes
 import os
@@ -18,44 +18,55 @@ _received: list[str] = []
 
 
 def stop_signal() -> str | None:
-    """The name of the first that has come, even if a library has swallowed its exception."""
+    """Return the name of the first stop signal that has arrived, or None.
+
+    The signal shows here even if a library has swallowed its exception.
+    """
     return _received[0] if _received else None
 
 
 def stop_on_signals(first: Callable[[], None] = lambda: None) -> None:
-    """Until a rank has something to save, a stop signal ends it as soon as `first` is done."""
+    """Make each stop signal call `first` and then raise `Stopped`.
+
+    This suits a process until it has something to save.
+    """
     _received.clear()
     for number in STOP_SIGNALS:
         signal.signal(number, lambda number, _: _stop_now(number, first))
-    sys.unraisablehook = _stop_again
+    sys.unraisablehook = _resend_dropped_stop
 
 
 @contextmanager
 def handling_signals(*, at_once: bool) -> Iterator[None]:
-    """Within this a stop signal raises `Stopped` at once, or only shows in `stop_signal`."""
-    handle = _stop_now if at_once else _stop_later
+    """Catch the stop signals for the length of the block.
+
+    With `at_once` a signal raises `Stopped`, as does one that has arrived earlier. Otherwise it
+    only shows in `stop_signal`, so that the caller can save first.
+    """
+    handler = _stop_now if at_once else _note_signal
     with ExitStack() as stack:
         for number in STOP_SIGNALS:
-            before = signal.signal(number, lambda number, _: handle(number))
-            stack.callback(signal.signal, number, before)
+            previous = signal.signal(number, lambda number, _: handler(number))
+            stack.callback(signal.signal, number, previous)
         if at_once and _received:
             raise Stopped(f"Received {_received[0]}.")
         try:
             yield
         except Stopped:
-            _received.clear()  # it has had its effect, and the process may start another run
+            _received.clear()  # The signal has had its effect, and another run may follow.
             raise
 
 
 def _stop_now(number: int, first: Callable[[], None] = lambda: None) -> None:
     _received.append(signal.Signals(number).name)
-    if not isinstance(sys.exc_info()[1], Ended | SystemExit):  # which has its own cause to report
+    # An ending that is under way has its own cause to report.
+    if not isinstance(sys.exc_info()[1], Ended | SystemExit):
         first()
         raise Stopped(f"Received {_received[0]}.")
 
 
-def _stop_again(dropped: Any) -> None:
-    """Python drops an exception that a signal raises in a finaliser, so the signal is repeated."""
+def _resend_dropped_stop(dropped: Any) -> None:
+    """Repeat a signal whose exception Python has dropped, as it does within a finaliser."""
     if not isinstance(dropped.exc_value, Stopped):
         sys.__unraisablehook__(dropped)
         return
@@ -64,8 +75,8 @@ def _stop_again(dropped: Any) -> None:
     timer.start()
 
 
-def _stop_later(number: int) -> None:
-    if number == signal.SIGINT:  # a second Ctrl-C does not wait for the save
+def _note_signal(number: int) -> None:
+    if number == signal.SIGINT:  # A second Ctrl-C does not wait for the save.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     _received.append(signal.Signals(number).name)
 
@@ -74,16 +85,18 @@ def die_with_parent(parent: int) -> None:
     """Have the kernel kill this process when `parent` dies, so no orphan keeps a GPU."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
-    if os.getppid() != parent:  # too late already
+    if os.getppid() != parent:  # The parent has died already.
         os._exit(1)
 
 
 def lift_memory_cap() -> None:
+    """Raise this process's `RLIMIT_DATA` to its hard limit."""
     _, hard = resource.getrlimit(resource.RLIMIT_DATA)
     resource.setrlimit(resource.RLIMIT_DATA, (hard, hard))
 
 
 def describe_exit(code: int | None) -> str:
+    """Return words such as "was killed by SIGTERM" for a child's exit `code`."""
     if code is None or code >= 0:
         return f"exited with status {code}"
     if -code == signal.SIGKILL:

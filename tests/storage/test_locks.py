@@ -39,7 +39,7 @@ def without_flock(monkeypatch, request):
 
     monkeypatch.setattr(fcntl, "flock", flock)
     monkeypatch.setattr(locks, "LEASE_SECONDS", LEASE)
-    monkeypatch.setattr(status, "_DYING_SECONDS", 0.1)
+    monkeypatch.setattr(status, "_LOCK_TIMEOUT_SECONDS", 0.1)
 
 
 @pytest.fixture
