@@ -9,7 +9,7 @@ __all__ = ["launch"]
 
 
 def __getattr__(name: str) -> Any:
-    """Late, since the process that watches a sweep's job needs `jobs` alone, and no torch."""
+    """Import `launch` on first use, as the process that watches a sweep's job needs no torch."""
     if name not in __all__:
         raise AttributeError(name)
     from asr_core.launcher.main import launch

@@ -1,4 +1,4 @@
-"""Which errors are foreseen ends, and keeping `status.json` true of them."""
+"""Turning foreseen errors into endings, and recording those in `status.json`."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,37 +13,44 @@ from asr_core.system.oom import describe_shortage, is_out_of_memory
 
 
 @contextmanager
-def as_endings() -> Iterator[None]:
-    """Raise an `Ended` in place of any error that is no bug."""
+def translate_errors() -> Iterator[None]:
+    """Raise an `Ended` in place of an error from a stop signal, an OOM or a full disk."""
     try:
         yield
     except Ended:
         raise
     except Exception as error:
-        if name := processes.stop_signal():  # a library has wrapped the signal's exception
-            raise Stopped(f"Received {name}.") from error
+        signal_name = processes.stop_signal()
+        if signal_name:  # A library has wrapped the signal's exception.
+            raise Stopped(f"Received {signal_name}.") from error
         if is_out_of_memory(error):
             processes.lift_memory_cap()
             raise Stopped(describe_shortage(current_rank(), error)) from error
-        if failure := disk.as_failure(error):
+        failure = disk.as_failure(error)
+        if failure:
             raise failure from error
         raise
 
 
 @contextmanager
-def noting_endings(exp_dir: Path | None) -> Iterator[None]:
-    """For a training run that ends before it holds `exp_dir`, or without its rank 0."""
+def record_early_ending(exp_dir: Path | None) -> Iterator[None]:
+    """Translate the block's errors, and write them to the status in `exp_dir` unless it is None.
+
+    This is for a training run that has not recorded its own ending, because that came before it
+    held the folder, or because its rank 0 is gone.
+    """
     before = status.read_status(exp_dir) if exp_dir else {}
     try:
-        with as_endings():
+        with translate_errors():
             yield
     except Exception as error:
-        known = status.read_status(exp_dir) if exp_dir else {}
-        if exp_dir and (known == before or known.get("status") == status.RUNNING):
+        after = status.read_status(exp_dir) if exp_dir else {}
+        if exp_dir and (after == before or after.get("status") == status.RUNNING):
             ending = error if isinstance(error, Ended) else Failed(describe_bug(error))
             status.write_status_if_free(exp_dir, ending.status, str(ending))
         raise
 
 
 def describe_bug(error: Exception) -> str:
+    """Return the type and the text of an unforeseen `error`."""
     return f"{type(error).__name__}: {error}"

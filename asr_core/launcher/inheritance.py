@@ -1,4 +1,4 @@
-"""A run is what it was trained as: the settings that a later command takes from it."""
+"""The settings that a later command inherits from the run that it resumes or decodes."""
 
 import copy
 import glob
@@ -20,10 +20,10 @@ from asr_core.checkpoint.store import Store
 from asr_core.config import Given, RunConfig, flatten
 from asr_core.errors import Refused
 from asr_core.launcher import naming, settings
-from asr_core.launcher.settings import ENDS, C
+from asr_core.launcher.settings import END_KEYS, C
 
 # These describe the machine or the moment, so they come from each command.
-_OF_EACH_COMMAND = (
+_PER_COMMAND_KEYS = (
     "recipe",
     "exp_dir",
     "device",
@@ -37,69 +37,81 @@ _OF_EACH_COMMAND = (
     *(f"checkpoint.{name}" for name in REQUESTS),
 )
 # With these values, a start takes the run's own or the one that suits its machine.
-_LEFT_TO_THE_START = {"precision": "auto", "train.best_by": "auto", "train.accelerate": None}
-_OF_THE_WEIGHTS = ("model", "features", "tokenizer", "text")
-_FOLDERS = ("data.corpus_dir", "data.prepared_dir")
-_MOST_SHOWN = 8  # entries of a list in the log
+_AUTOMATIC_VALUES = {"precision": "auto", "train.best_by": "auto", "train.accelerate": None}
+_MODEL_SECTIONS = ("model", "features", "tokenizer", "text")
+_FOLDER_KEYS = ("data.corpus_dir", "data.prepared_dir")
+_MAX_SHOWN_ITEMS = 8  # entries of a list in the log
 _ABSENT = object()
 
 
 class Command(NamedTuple):
-    """What a command line names."""
+    """The settings and the config groups that a command line names."""
 
     keys: set[str]
     groups: dict[str, str]  # Hydra's config groups, such as `exp`, each with its choice
     folders: list[Path]  # where the groups' files are
 
     @classmethod
-    def of(cls, hydra: HydraConf) -> "Command":
-        keys = set(map(naming.key_of, hydra.overrides.task))
+    def from_hydra(cls, hydra: HydraConf) -> "Command":
+        """Read the command from `hydra`, the record that Hydra keeps of the current job."""
+        keys = {naming.override_key(override) for override in hydra.overrides.task}
         groups = {name: choice for name, choice in hydra.runtime.choices.items() if name in keys}
-        folders = [
-            Path(each.path) for each in hydra.runtime.config_sources if each.schema == "file"
-        ]
+        sources = hydra.runtime.config_sources
+        folders = [Path(source.path) for source in sources if source.schema == "file"]
         return cls(keys - groups.keys(), groups, folders)
 
     @property
     def names(self) -> set[str]:
+        """The keys and the groups together."""
         return self.keys | self.groups.keys()
 
 
 def for_training(composed: DictConfig, schema: type[C], command: Command) -> C:
-    """The command's config, in which what only an earlier command gave has the run's value."""
-    given = Given(sorted(key for key in command.keys if _is_the_runs(key)), command.groups)
+    """Return the `composed` config as a `schema`, with what it inherits from the run.
+
+    A setting that an earlier command gave, and that `command` leaves out, keeps the run's value.
+    The config's `given` records all such keys for the next start.
+    """
+    given = Given(sorted(key for key in command.keys if _belongs_to_run(key)), command.groups)
     checkpoint = Store(_exp_dir(composed)).newest_with_whole_settings()
     if checkpoint is None:
         cfg = settings.to_config(composed, schema, command.names)
         cfg.given = given
         return cfg
 
-    earlier = _earlier_commands(checkpoint)
+    earlier = _read_given(checkpoint)
     saved = _without_lost_folders(flatten(checkpoint.config, whole=()), earlier)
-    runs_own = {key for key in saved if earlier and _is_under(key, earlier.keys)}
-    explained = _explain_the_rest(composed, schema, saved, _unexplained(earlier, command, saved))
-    named = command.keys | set(_set_by_new_choices(command, saved))
-    if len(named & ENDS) == 1 and not _has_both_ends(saved, runs_own):
-        named |= ENDS  # asking for one end lifts the other, unless the run was given both
-    kept = {
+    given_earlier = {key for key in saved if earlier and _is_under(key, earlier.keys)}
+    candidates = _keys_from_omitted_groups(earlier, command, saved)
+    inferred = _infer_given_keys(composed, schema, saved, candidates)
+    named = command.keys | set(_keys_from_new_choices(command, saved))
+    # Asking for one end of the run lifts the other, unless the run was given both.
+    if len(named & END_KEYS) == 1 and not _has_both_ends(saved, given_earlier):
+        named |= END_KEYS
+    inherited = {
         key: saved[key]
-        for key in sorted(runs_own | explained | ({"data.corpus_dir"} & saved.keys()))
-        if not _is_under(key, named) and _can_keep(key, composed, schema)
+        for key in sorted(given_earlier | inferred | ({"data.corpus_dir"} & saved.keys()))
+        if not _is_under(key, named) and _can_inherit(key, composed, schema)
     }
-    changes = list(_changes(composed, kept))
-    _anchor_new_paths(composed, command, kept, earlier)
-    _update(composed, kept)
-    cfg = settings.to_config(composed, schema, command.names, ends=command.keys | kept.keys())
+    changes = list(_describe_changes(composed, inherited))
+    _anchor_new_paths(composed, command, inherited, earlier)
+    _update(composed, inherited)
+    ends = command.keys | inherited.keys()
+    cfg = settings.to_config(composed, schema, command.names, ends=ends)
 
-    # A run without a record was given, as far as can be told, all in which it is unusual.
-    lasting = (runs_own if earlier else explained) & kept.keys()
+    # For a run without a record of its commands, each setting that differs counts as given.
+    still_given = (given_earlier if earlier else inferred) & inherited.keys()
     groups = (earlier.groups if earlier else {}) | command.groups
-    cfg.given = Given(sorted({*given.keys, *lasting}), groups, changes)
+    cfg.given = Given(sorted({*given.keys, *still_given}), groups, changes)
     return cfg
 
 
 def for_decoding(composed: DictConfig, schema: type[C], command: Command) -> C:
-    """The config that the run in `exp_dir` was trained with, under this command's overrides."""
+    """Return the config that the run was trained with, as a `schema`.
+
+    `composed` names the run, and has the values of the keys that `command` overrides. The settings
+    of the model come from the checkpoint that is to be decoded.
+    """
     exp_dir = _exp_dir(composed)
     try:
         config = upgrade.read_config(exp_dir / CONFIG)
@@ -111,27 +123,31 @@ def for_decoding(composed: DictConfig, schema: type[C], command: Command) -> C:
     decode = composed.decode if "decode.checkpoint" in command.keys else config["decode"]
     best_by = composed.train.best_by if "train.best_by" in command.keys else None
     store = Store(exp_dir)
-    if checkpoint := store.settings_for(str(decode.get("checkpoint", "last")), best_by):
-        config |= {name: x for name, x in checkpoint.config.items() if name in _OF_THE_WEIGHTS}
+    checkpoint = store.settings_for(str(decode.get("checkpoint", "last")), best_by)
+    if checkpoint:
+        for name, section in checkpoint.config.items():
+            if name in _MODEL_SECTIONS:
+                config[name] = section
 
-    earlier = _earlier_commands(store.newest_with_whole_settings())
-    saved = _without_lost_folders(flatten(config, whole=settings.open_keys(schema)), earlier)
-    if unknown := sorted(saved.keys() - settings.known_keys(schema)):
+    earlier = _read_given(store.newest_with_whole_settings())
+    saved = _without_lost_folders(flatten(config, whole=settings.dict_keys(schema)), earlier)
+    unknown = sorted(saved.keys() - settings.known_keys(schema))
+    if unknown:
         raise Refused(
             f"The run in {exp_dir} has settings that this recipe lacks ({', '.join(unknown)}). "
             f"Use the recipe that trained it, {config.get('recipe')}."
         )
 
     def is_inherited(key: str) -> bool:
-        return _is_the_runs(key) and not _is_under(key, {*command.names, "precision"})
+        return _belongs_to_run(key) and not _is_under(key, {*command.names, "precision"})
 
-    kept = {key: value for key, value in saved.items() if is_inherited(key)}
+    inherited = {key: value for key, value in saved.items() if is_inherited(key)}
     # A setting that is younger than the run has the default that keeps the old behaviour.
-    for key, value in settings.defaults_of(schema).items():
-        if is_inherited(key) and key not in {*kept, *_FOLDERS}:
+    for key, value in settings.flat_defaults(schema).items():
+        if is_inherited(key) and key not in {*inherited, *_FOLDER_KEYS}:
             OmegaConf.update(composed, key, value, merge=False)
-    _anchor_new_paths(composed, command, kept, earlier)
-    _update(composed, kept)
+    _anchor_new_paths(composed, command, inherited, earlier)
+    _update(composed, inherited)
     return settings.to_config(composed, schema, command.names)
 
 
@@ -143,63 +159,71 @@ def _is_under(key: str, names: Collection[str]) -> bool:
     return any(key == name or key.startswith(f"{name}.") for name in names)
 
 
-def _is_the_runs(key: str) -> bool:
-    return not _is_under(key, _OF_EACH_COMMAND)
+def _belongs_to_run(key: str) -> bool:
+    return not _is_under(key, _PER_COMMAND_KEYS)
 
 
-def _has_both_ends(saved: dict[str, Any], runs_own: set[str]) -> bool:
-    return all(key in runs_own and saved[key] is not None for key in ENDS)
+def _has_both_ends(saved: dict[str, Any], given_earlier: set[str]) -> bool:
+    return all(key in given_earlier and saved[key] is not None for key in END_KEYS)
 
 
-def _earlier_commands(checkpoint: Checkpoint | None) -> Given | None:
+def _read_given(checkpoint: Checkpoint | None) -> Given | None:
+    """Return the checkpoint's record of what earlier commands gave, if it has one."""
     record = checkpoint.state["given"] if checkpoint else None
     return Given(**record) if record else None
 
 
 def _without_lost_folders(saved: dict[str, Any], earlier: Given | None) -> dict[str, Any]:
-    """A default folder that is gone gives way to this machine's, as the run may have moved."""
-    defaults = set(_FOLDERS) - set(earlier.keys if earlier else ())
-    return {key: x for key, x in saved.items() if key not in defaults or Path(x).is_dir()}
+    """Drop each default folder that is gone, since the run may have moved to this machine."""
+    defaults = set(_FOLDER_KEYS) - set(earlier.keys if earlier else ())
+    return {
+        key: value for key, value in saved.items() if key not in defaults or Path(value).is_dir()
+    }
 
 
-def _can_keep(key: str, composed: DictConfig, schema: type[RunConfig]) -> bool:
-    if _LEFT_TO_THE_START.get(key, _ABSENT) == _value_in(composed, key):
+def _can_inherit(key: str, composed: DictConfig, schema: type[RunConfig]) -> bool:
+    if _AUTOMATIC_VALUES.get(key, _ABSENT) == _select(composed, key):
         return False
-    return _is_the_runs(key) and _is_under(key, settings.known_keys(schema))
+    return _belongs_to_run(key) and _is_under(key, settings.known_keys(schema))
 
 
-def _unexplained(earlier: Given | None, command: Command, saved: dict[str, Any]) -> set[str]:
-    """The run's settings that may come from something which this command does not repeat."""
+def _keys_from_omitted_groups(
+    earlier: Given | None, command: Command, saved: dict[str, Any]
+) -> set[str]:
+    """Return the run's settings that may come from a group which this command does not repeat."""
     if earlier is None:
         return set(saved)
     left_out = earlier.groups.keys() - command.groups.keys()
     sections = {key.partition(".")[0] for key in saved}
-    if left_out - sections:  # a preset such as +exp=tiny may set anything
+    if left_out - sections:  # A preset such as +exp=tiny may set anything.
         return set(saved)
     return {key for key in saved if _is_under(key, left_out)}
 
 
-def _explain_the_rest(
+def _infer_given_keys(
     composed: DictConfig, schema: type[RunConfig], saved: dict[str, Any], keys: set[str]
 ) -> set[str]:
-    """Those of `keys` that would have to be given to turn `composed` into the run's config."""
-    raw = flatten(settings.plain(composed, resolve=False), whole=())
+    """Return those of `keys` that must be given to turn `composed` into the run's config."""
+    raw = flatten(settings.to_dict(composed, resolve=False), whole=())
     differing = {
         key: saved[key]
         for key in sorted(keys)
-        if raw.get(key, _ABSENT) != saved[key] and _can_keep(key, composed, schema)
+        if raw.get(key, _ABSENT) != saved[key] and _can_inherit(key, composed, schema)
     }
     # A list or an interpolation may follow from the others, as data.train does from data.subset.
-    for key in [x for x in differing if isinstance(raw.get(x), list) or "${" in str(raw.get(x))]:
+    for key in list(differing):
+        if not isinstance(raw.get(key), list) and "${" not in str(raw.get(key)):
+            continue
         others = {name: value for name, value in differing.items() if name != key}
-        if _outcome(composed, schema, others).get(key, _ABSENT) == saved[key]:
+        if _resolve_with(composed, schema, others).get(key, _ABSENT) == saved[key]:
             differing = others
     return set(differing)
 
 
-def _outcome(
+def _resolve_with(
     composed: DictConfig, schema: type[RunConfig], values: dict[str, Any]
 ) -> dict[str, Any]:
+    """Return the flat config that `composed` gives with `values`, or {} if that is refused."""
     trial = copy.deepcopy(composed)
     _update(trial, values)
     try:
@@ -208,60 +232,71 @@ def _outcome(
         return {}
 
 
-def _set_by_new_choices(command: Command, saved: dict[str, Any]) -> Iterator[str]:
-    """The settings in the file of a choice such as optim=adamw, unless the run has it already."""
+def _keys_from_new_choices(command: Command, saved: dict[str, Any]) -> Iterator[str]:
+    """Yield the keys in the file of a choice such as optim=adamw, unless the run has made it."""
     for group, choice in command.groups.items():
         paths = (folder / group / f"{choice}.yaml" for folder in command.folders)
-        path = next(filter(Path.is_file, paths), None)
+        path = next((path for path in paths if path.is_file()), None)
         values = flatten(yaml.safe_load(path.read_bytes()) or {}, f"{group}.") if path else {}
         if saved.get(f"{group}.name") != values.get(f"{group}.name"):
             yield from values
 
 
 def _anchor_new_paths(
-    composed: DictConfig, command: Command, kept: dict[str, Any], earlier: Given | None
+    composed: DictConfig, command: Command, inherited: dict[str, Any], earlier: Given | None
 ) -> None:
-    """Where a recipe reads paths from the current folder, this command's are read from its own."""
-    runs_folder = kept.get("data.corpus_dir")
-    if runs_folder is None or composed.data.corpus_dir != "." or Path(runs_folder) == Path.cwd():
+    """Make this command's relative paths absolute, if the run was started in another folder.
+
+    This concerns recipes that read paths from the current folder. The run's own folder is
+    inherited, and new paths would otherwise be looked for there.
+    """
+    run_corpus_dir = inherited.get("data.corpus_dir")
+    if (
+        run_corpus_dir is None
+        or composed.data.corpus_dir != "."
+        or Path(run_corpus_dir) == Path.cwd()
+    ):
         return
 
-    has_own_folder = earlier is not None and "data.corpus_dir" in earlier.keys
+    was_given = earlier is not None and "data.corpus_dir" in earlier.keys
 
-    def anchored(entry: str) -> str:
+    def anchor(entry: str) -> str:
         is_here = bool(glob.glob(entry)) or Path(entry).exists()
-        is_the_runs = has_own_folder and Path(runs_folder, entry).exists()
-        return str(Path(entry).absolute()) if is_here and not is_the_runs else entry
+        is_in_corpus_dir = was_given and Path(run_corpus_dir, entry).exists()
+        return str(Path(entry).absolute()) if is_here and not is_in_corpus_dir else entry
 
     for key in command.keys & {"data.train", "data.dev", "data.test"}:
         entries = OmegaConf.select(composed, key)
         if isinstance(entries, str):
             entries = [entries]
         if entries:
-            _update(composed, {key: [anchored(str(entry)) for entry in entries]})
+            _update(composed, {key: [anchor(str(entry)) for entry in entries]})
 
 
-def _changes(composed: DictConfig, kept: dict[str, Any]) -> Iterator[str]:
-    for key, value in kept.items():
-        otherwise = _value_in(composed, key)
-        if key in _FOLDERS:
-            otherwise = str(Path(str(otherwise)).expanduser().absolute())
-        if otherwise != value:
-            yield f"{key}={_shown(value)}"
+def _describe_changes(composed: DictConfig, inherited: dict[str, Any]) -> Iterator[str]:
+    """Yield `key=value` for each inherited setting that would otherwise have another value."""
+    for key, value in inherited.items():
+        composed_value = _select(composed, key)
+        if key in _FOLDER_KEYS:
+            composed_value = str(Path(str(composed_value)).expanduser().absolute())
+        if composed_value != value:
+            yield f"{key}={_format_value(value)}"
 
 
-def _shown(value: Any) -> str:
-    """As a command line would give it."""
+def _format_value(value: Any) -> str:
+    """Return `value` as a command line would give it."""
     if isinstance(value, list):
-        more = ["..."] if value[_MOST_SHOWN:] else []
-        return f"[{','.join([*map(_shown, value[:_MOST_SHOWN]), *more])}]"
+        items = [_format_value(item) for item in value[:_MAX_SHOWN_ITEMS]]
+        if len(value) > _MAX_SHOWN_ITEMS:
+            items.append("...")
+        return f"[{','.join(items)}]"
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def _value_in(composed: DictConfig, key: str) -> Any:
+def _select(composed: DictConfig, key: str) -> Any:
     return OmegaConf.select(composed, key, throw_on_resolution_failure=False)
 
 
 def _update(composed: DictConfig, values: dict[str, Any]) -> None:
     for key, value in values.items():
-        OmegaConf.update(composed, key, settings.literal(value), merge=False, force_add=True)
+        OmegaConf.update(composed, key, settings.escape_values(value), merge=False, force_add=True)

@@ -9,52 +9,60 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
 _OVERRIDE = re.compile(r"(\+*[\w.]+=)(?:\[([^\[\]]*)\]|([^\[{'\"].*))")
-_PATTERN = re.compile(r"(\+*text\.remove=)(.+)", re.DOTALL)
+_REGEX_OVERRIDE = re.compile(r"(\+*text\.remove=)(.+)", re.DOTALL)
 _ITEM = re.compile(r"""\s*(?:('[^']*'|"[^"]*")|([^,]+?))\s*(?:,|\Z)""")
 
 
 def with_quotes(argument: str) -> str:
-    """Quote the values of an override that Hydra would reject for a ~, an accent or the like.
+    """Quote the values in `argument` if Hydra would reject them for a ~, an accent or the like.
 
-    A regular expression is quoted whole, since Hydra would take its backslashes for its own.
+    A regular expression is quoted as one value, since Hydra would interpret its backslashes.
     """
-    if match := _PATTERN.fullmatch(argument):
+    if match := _REGEX_OVERRIDE.fullmatch(argument):
         key, pattern = match.groups()
         is_quoted = pattern.startswith(("'", '"')) and _parses(argument)
         if is_quoted or pattern == "null":
             return argument
         return key + QuotedString(pattern, Quote.single).with_quotes()
-    if not (match := _OVERRIDE.fullmatch(argument)):
+    match = _OVERRIDE.fullmatch(argument)
+    if not match:
         return argument
     key, listed, plain = match.groups()
     items = _ITEM.findall(listed or plain or "")
-    if _parses(argument) and not any(_is_a_folders_name(quoted[1:-1] or x) for quoted, x in items):
+    has_literal_path = any(_is_literal_path(quoted[1:-1] or bare) for quoted, bare in items)
+    if _parses(argument) and not has_literal_path:
         return argument
-    values = ",".join(_quoted(*item) for item in items)
+    values = ",".join(_quote(quoted, bare) for quoted, bare in items)
     return key + (values if listed is None else f"[{values}]")
 
 
-def escaped(text: str) -> str:
-    """So that OmegaConf takes a `${` as it stands."""
+def escape_interpolations(text: str) -> str:
+    """Escape each `${` in `text`, so that OmegaConf takes it literally."""
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
 
 
-def _quoted(quoted: str, bare: str) -> str:
-    if _is_a_folders_name(text := quoted[1:-1] or bare):
-        return QuotedString(escaped(text), Quote.single).with_quotes()
+def _quote(quoted: str, bare: str) -> str:
+    """Return a value in quotes. It was typed either `quoted` or `bare`, and the other is ""."""
+    text = quoted[1:-1] or bare
+    if _is_literal_path(text):
+        return QuotedString(escape_interpolations(text), Quote.single).with_quotes()
     return quoted or QuotedString(bare, Quote.single).with_quotes()
 
 
-def _is_a_folders_name(value: str) -> bool:
-    """Whether a `${...}` in it is part of a path that exists, and so no interpolation."""
+def _is_literal_path(value: str) -> bool:
+    """Return whether a `${...}` in `value` is part of an existing path, and no interpolation."""
     start = re.match(r".*\$\{[^/]*", value)
     return start is not None and os.path.exists(os.path.expanduser(start[0]))
 
 
-def with_pluses(argument: str, dicts: Collection[str]) -> str:
-    """Hydra wants `++` before a key that its defaults lack, as all in `optim.args` are."""
+def add_pluses(argument: str, dict_keys: Collection[str]) -> str:
+    """Put `++` before an `argument` for an entry of one of `dict_keys`, such as optim.args.
+
+    Hydra demands that for any key that its defaults lack.
+    """
     key = argument.partition("=")[0]
-    return f"++{argument}" if any(f"{key}.".startswith(f"{each}.") for each in dicts) else argument
+    is_in_dict = any(f"{key}.".startswith(f"{name}.") for name in dict_keys)
+    return f"++{argument}" if is_in_dict else argument
 
 
 def _parses(override: str) -> bool:

@@ -23,34 +23,37 @@ import psutil
 from asr_core.errors import Ended, Failed, Stopped
 from asr_core.system import processes
 
-_FOLDER = "ASR_SWEEP_JOB"
-_REQUEUE_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)  # submitit's, before it is out of time
-_stops: list[Stopped] = []  # a stop ends the sweep, so this process starts no job after one
+_JOB_FOLDER_VARIABLE = "ASR_SWEEP_JOB"
+_REQUEUE_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)  # submitit's, near the time limit
+_stops: list[Stopped] = []  # A stop ends the sweep, so this process starts no job after one.
 
 
-def _this_script() -> list[str]:
-    module = getattr(sys.modules["__main__"], "__spec__", None)
-    return [*(["-m", module.name] if module else [os.path.abspath(sys.argv[0])]), *sys.argv[1:]]
+def _current_arguments() -> list[str]:
+    """Return the arguments with which Python would run this program again."""
+    spec = getattr(sys.modules["__main__"], "__spec__", None)
+    program = ["-m", spec.name] if spec else [os.path.abspath(sys.argv[0])]
+    return [*program, *sys.argv[1:]]
 
 
 @dataclass(frozen=True)
-class Script:
-    """The command that has started the sweep."""
+class SweepCommand:
+    """The command that has started the sweep, with its working directory, host and pid."""
 
-    arguments: list[str] = field(default_factory=_this_script)
+    arguments: list[str] = field(default_factory=_current_arguments)
     folder: str = field(default_factory=os.getcwd)
     process: tuple[str, int] = field(default_factory=lambda: (socket.gethostname(), os.getpid()))
 
     def run_job(self, request: object) -> Any:
-        """Have the script `serve` the request; return its result, or raise its ending."""
+        """Run the command again to `serve` the `request`. Return its result or raise its ending."""
         if _stops:
             raise _stops[0]
-        if self.process == (socket.gethostname(), os.getppid()):  # joblib would leave orphans
+        if self.process == (socket.gethostname(), os.getppid()):  # joblib would leave orphans.
             processes.die_with_parent(self.process[1])
         with tempfile.TemporaryDirectory(prefix="asr-job-") as folder:
             Path(folder, "request").write_bytes(pickle.dumps(request))
-            code, signals = self._run(folder)
-            if (reply := Path(folder, "reply")).exists():
+            code, signals = self._run_script(folder)
+            reply = Path(folder, "reply")
+            if reply.exists():
                 result = pickle.loads(reply.read_bytes())
             elif signals:
                 result = Stopped(f"Received {signals[0].name}.")
@@ -58,18 +61,21 @@ class Script:
                 result = Failed(f"Its process {processes.describe_exit(code)}.")
         if isinstance(result, Stopped):
             _stops.append(result)
+            # submitit's handler requeues the job, which must wait until the job has saved.
             for number in set(signals) & set(_REQUEUE_SIGNALS):
-                if callable(requeue := signal.getsignal(number)):  # only now that the job has saved
+                requeue = signal.getsignal(number)
+                if callable(requeue):
                     requeue(number, None)
         if isinstance(result, Ended):
             raise result
         return result
 
-    def _run(self, folder: str) -> tuple[int, list[signal.Signals]]:
-        """The exit status, and the signals that have come meanwhile."""
+    def _run_script(self, folder: str) -> tuple[int, list[signal.Signals]]:
+        """Return the exit status of the script, and the signals that were passed on to it."""
         signals: list[signal.Signals] = []
         command = [sys.executable, *self.arguments]
-        job = subprocess.Popen(command, cwd=self.folder, env=os.environ | {_FOLDER: folder})
+        environment = os.environ | {_JOB_FOLDER_VARIABLE: folder}
+        job = subprocess.Popen(command, cwd=self.folder, env=environment)
 
         def forward(number: int, frame: object) -> None:
             signals.append(signal.Signals(number))
@@ -77,16 +83,21 @@ class Script:
 
         with ExitStack() as stack:
             for number in {*processes.STOP_SIGNALS, *_REQUEUE_SIGNALS}:
-                stack.callback(signal.signal, number, signal.signal(number, forward))
+                previous = signal.signal(number, forward)
+                stack.callback(signal.signal, number, previous)
             return job.wait(), signals
 
 
 def serve(run: Callable[[Any], Any]) -> bool:
-    """If this process was started for one job, `run` that job's request."""
-    if (folder := os.environ.pop(_FOLDER, None)) is None:
+    """Call `run` on a job's request if this process was started for one.
+
+    Returns whether it was. The result or the ending goes back to `SweepCommand.run_job`.
+    """
+    folder = os.environ.pop(_JOB_FOLDER_VARIABLE, None)
+    if folder is None:
         return False
     processes.die_with_parent(os.getppid())
-    signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # SLURM may send it to all of a job's processes
+    signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # SLURM may send it to all of a job's processes.
     try:
         result = run(pickle.loads(Path(folder, "request").read_bytes()))
     except Ended as ending:
@@ -102,7 +113,7 @@ def stop_jobs() -> None:
     jobs = []
     for child in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
-            if _FOLDER in child.environ():
+            if _JOB_FOLDER_VARIABLE in child.environ():
                 child.terminate()
                 jobs.append(child)
     psutil.wait_procs(jobs)

@@ -15,7 +15,7 @@ from asr_core.distributed import rendezvous, slurm
 from asr_core.distributed.group import current_rank
 from asr_core.errors import Ended, Stopped
 from asr_core.launcher import inheritance, settings
-from asr_core.launcher.endings import noting_endings
+from asr_core.launcher.endings import record_early_ending
 from asr_core.launcher.settings import C
 from asr_core.launcher.spawn import spawn_ranks
 from asr_core.records import status
@@ -24,22 +24,25 @@ from asr_core.system import processes
 
 @dataclass
 class Task(Generic[C]):
-    """The recipe's function, with what it takes. It never leaves the process of its script."""
+    """The recipe's function, with its schema and stage. It never leaves its script's process."""
 
     function: Callable[[C], Any]
     schema: type[C]
     stage: str
     is_running: bool = False
-    has_composed: bool = False  # from then on, this notes an ending in the job's own exp_dir
+    has_composed: bool = False  # From then on, endings are recorded in the job's own exp_dir.
 
     def run(self, composed: DictConfig) -> Any:
-        gc.collect()  # the model of the sweep's previous job
+        """Check the `composed` config, run the function on its ranks, and return the result."""
+        gc.collect()  # This frees the model of the sweep's previous job.
         cfg = self._configure(composed)
-        self.is_running = self.has_composed = True
+        self.is_running = True
+        self.has_composed = True
         spawns = cfg.distributed.nproc > 1 and self.stage != "prepare" and not rendezvous.is_rank()
-        with noting_endings(Path(cfg.exp_dir) if self._writes_status else None):
-            if name := processes.stop_signal():  # Hydra has swallowed its exception
-                raise Stopped(f"Received {name}.")
+        with record_early_ending(Path(cfg.exp_dir) if self._writes_status else None):
+            signal_name = processes.stop_signal()
+            if signal_name:  # Hydra has swallowed the signal's exception.
+                raise Stopped(f"Received {signal_name}.")
             if spawns:
                 result = spawn_ranks(self.function, cfg, writes_status=self._writes_status)
             else:
@@ -48,7 +51,7 @@ class Task(Generic[C]):
         return result
 
     def run_request(self, request: tuple[DictConfig, dict[str, Any]]) -> Any:
-        """As `Job` sends it from another process."""
+        """Run a `request` that `Job` has sent from another process: its config and Hydra's."""
         setup_globals()
         composed, hydra = request
         HydraConfig.instance().cfg = OmegaConf.create({"hydra": hydra})  # type: ignore[assignment]
@@ -58,18 +61,21 @@ class Task(Generic[C]):
     def _writes_status(self) -> bool:
         return self.stage == "train" and current_rank() == 0
 
-    def note_ending(self, exp_dir: object, ending: Ended) -> None:
-        """Scripts around torchrun learn of a bad config from `status.json` alone."""
+    def record_ending(self, exp_dir: object, ending: Ended) -> None:
+        """Write `ending` to the status in `exp_dir`, unless that is unknown or unresolved.
+
+        Scripts around torchrun learn of a bad config from `status.json` alone.
+        """
         if self._writes_status and exp_dir and "$" not in str(exp_dir):
             folder = Path(str(exp_dir)).expanduser()
             status.write_status_if_free(folder, ending.status, str(ending))
 
     def _configure(self, composed: DictConfig) -> C:
-        command = inheritance.Command.of(HydraConfig.get())
+        command = inheritance.Command.from_hydra(HydraConfig.get())
         inherit = inheritance.for_decoding if self.stage == "decode" else inheritance.for_training
         try:
             cfg = inherit(composed, self.schema, command)
-            if cfg.given and self.stage == "prepare":  # training says this in its own log
+            if cfg.given and self.stage == "prepare":  # Training says this in its own log.
                 cfg.given.announce()
             cfg.check_installed(self.stage)
             if self.stage != "prepare":
@@ -78,8 +84,11 @@ class Task(Generic[C]):
         except (Ended, OmegaConfBaseException) as error:
             if isinstance(error, OmegaConfBaseException) and processes.stop_signal():
                 raise
-            ending = error if isinstance(error, Ended) else settings.explain(error, self.schema)
+            if isinstance(error, Ended):
+                ending = error
+            else:
+                ending = settings.explain_error(error, self.schema)
             exp_dir = OmegaConf.select(composed, "exp_dir", throw_on_resolution_failure=False)
-            self.note_ending(exp_dir, ending)
+            self.record_ending(exp_dir, ending)
             self.has_composed = True
             raise ending from None
