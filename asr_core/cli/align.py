@@ -5,14 +5,14 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from asr_core.cli.listening import progress_bar, recognizer_for, sharing_the_cpu
+from asr_core.cli.recognition import load_recognizer, progress_bar, share_cpu
 from asr_core.errors import Refused, require
 from asr_core.inference import Row
 from asr_core.inference.align.result import LONGEST_ROW_SECONDS, MIN_CONFIDENCE
 from asr_core.inference.table import as_csv
 
 
-@sharing_the_cpu()
+@share_cpu()
 def align_text(
     model: Path,
     audio: Path,
@@ -23,30 +23,43 @@ def align_text(
     keep: list[str] | None,
     **options: Any,
 ) -> None:
+    """Print the forced alignment of a transcript, and a summary on standard error.
+
+    Args:
+        model: The model, in any form that `Recognizer` takes.
+        audio: The recording.
+        text: The transcript, as lines or subtitles.
+        format: "json", "csv" or "textgrid".
+        min_confidence: The confidence that a line needs to be fit for training, or None for the
+            default.
+        keep: The problems, of "unspelt" and "long", that do not make a line unfit.
+        **options: Arguments of `Recognizer`.
+    """
     if format == "textgrid" and (keep or min_confidence is not None):
         raise Refused("--min-confidence and --keep choose rows. A TextGrid has every line found.")
     if format == "csv" and audio.is_fifo():
         raise Refused(f"{audio} is a pipe, which a table cannot point to. Save it as a file.")
-    least = MIN_CONFIDENCE if min_confidence is None else min_confidence
-    require(0 <= least <= 1, "--min-confidence", least, "from 0 to 1")
-    recognizer = recognizer_for(model, options)
+    if min_confidence is None:
+        min_confidence = MIN_CONFIDENCE
+    require(0 <= min_confidence <= 1, "--min-confidence", min_confidence, "from 0 to 1")
+    recognizer = load_recognizer(model, options)
     with progress_bar(1000) as bar:
         alignment = recognizer.align(audio, text, progress=lambda share: bar.update(999 * share))
-    rows = alignment.rows(least, keep or ())
+    rows = alignment.rows(min_confidence, keep or ())
     counts = Counter(row.problem for row in rows)
-    with_words = len(rows) - counts["empty"]
-    summary = f"Found {with_words - counts['missing']} of {with_words} lines."
+    num_lines = len(rows) - counts["empty"]
+    summary = f"Found {num_lines - counts['missing']} of {num_lines} lines."
     if format == "json":
-        print(alignment.json(least, keep or ()), end="")
+        print(alignment.json(min_confidence, keep or ()), end="")
     elif format == "textgrid":
         print(alignment.textgrid(), end="")
     else:
-        print(_table([row for row in rows if row.problem is None], audio), end="")
-        summary += f" The table has {counts[None]}.{_left_out(counts, least)}"
+        print(_format_csv([row for row in rows if row.problem is None], audio), end="")
+        summary += f" The table has {counts[None]}.{_describe_left_out(counts, min_confidence)}"
     print(summary, file=sys.stderr)
 
 
-def _left_out(counts: Counter[str | None], min_confidence: float) -> str:
+def _describe_left_out(counts: Counter[str | None], min_confidence: float) -> str:
     causes = {
         "missing": "not found",
         "doubtful": f"with a confidence below {min_confidence:g} (--min-confidence)",
@@ -57,7 +70,7 @@ def _left_out(counts: Counter[str | None], min_confidence: float) -> str:
     return f" Left out: {'; '.join(parts)}." if parts else ""
 
 
-def _table(rows: list[Row], audio: Path) -> str:
+def _format_csv(rows: list[Row], audio: Path) -> str:
     columns = ["path", "start", "end", "text", "confidence"]
     if any(row.speaker for row in rows):
         columns.append("speaker")

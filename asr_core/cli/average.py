@@ -13,17 +13,28 @@ from asr_core.storage import files
 def average_checkpoints(
     paths: list[Path], *, last: int | None, best: int | None, output: Path | None
 ) -> None:
-    by, count = ("last", last) if best is None else ("best", best)
+    """Write the average of some checkpoints' weights.
+
+    Args:
+        paths: One exp_dir, or several checkpoints of one run.
+        last: With an exp_dir, the number of its newest checkpoints to take.
+        best: In place of `last`, the number of its best checkpoints by `train.best_by`.
+        output: The folder to write, by default one in the run's `averages/`.
+    """
+    by = "last" if best is None else "best"
+    count = last if best is None else best
     if count is None and len(paths) > 1:
         opened = [open_checkpoint(path, "asr average") for path in paths]
         chosen = [checkpoint for checkpoint, _ in opened]
-        _warn({path: problem for _, damaged in opened for path, problem in damaged.items()})
-        steps = "-".join(str(step) for step in sorted(each.step for each in chosen))
+        _warn_of_damage(
+            {path: problem for _, damaged in opened for path, problem in damaged.items()}
+        )
+        steps = "-".join(map(str, sorted(checkpoint.step for checkpoint in chosen)))
         output = output or chosen[0].folder.absolute().parent.with_name("averages") / steps
     elif count is not None and len(paths) == 1:
         require(count > 0, f"--{by}", count, "above 0")
         chosen, damaged = average.select(paths[0], by, count)
-        _warn(damaged)
+        _warn_of_damage(damaged)
         if len(chosen) < count:
             raise average.too_few(paths[0], by, count, len(chosen))
         output = output or paths[0] / "averages" / f"{by}-{count}"
@@ -35,11 +46,12 @@ def average_checkpoints(
     files.make_folder(output.parent, "--output")
     with files.lock_beside(output):
         average.write_average(chosen, output)
-    print(f"Averaged steps {', '.join(str(each.step) for each in chosen)} in {output}")
-    if sentence := describe_needed_paths(chosen[-1]):
+    print(f"Averaged steps {', '.join(str(checkpoint.step) for checkpoint in chosen)} in {output}")
+    sentence = describe_needed_paths(chosen[-1])
+    if sentence:
         print(f"Warning:{sentence}", file=sys.stderr)
 
 
-def _warn(damaged: dict[Path, str]) -> None:
+def _warn_of_damage(damaged: dict[Path, str]) -> None:
     for path, problem in damaged.items():
         print(f"Warning: {passed_over(path, problem)}", file=sys.stderr)

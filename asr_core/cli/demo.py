@@ -14,7 +14,11 @@ from asr_core.system.resources import RECIPES
 
 
 def run_demo(folder: Path, overrides: list[str]) -> int:
-    _require_own(folder)
+    """Synthesise a corpus in `folder`, train and decode with `overrides`, and print the WER.
+
+    Returns the recipe's exit status.
+    """
+    _refuse_foreign_folder(folder)
     files.make_folder(folder, "--dir")
     synthesise_corpus(folder / "corpus")
     train, dev, test = PARTS
@@ -32,11 +36,13 @@ def run_demo(folder: Path, overrides: list[str]) -> int:
     recipe = subprocess.Popen(command, cwd=folder, env=os.environ | {"PYTHON": sys.executable})
     for number in processes.STOP_SIGNALS:
         signal.signal(number, lambda *_: recipe.terminate())
-    if code := recipe.wait():
+    code = recipe.wait()
+    if code:
         return code
-    given = [each.partition("=")[2] for each in settings if each.startswith("exp_dir=")]
-    exp_dir = folder / given[-1]
-    if result := files.read_json_or(exp_dir / "decode" / test / "greedy" / "wer.json", None):
+    exp_dirs = [word.partition("=")[2] for word in settings if word.startswith("exp_dir=")]
+    exp_dir = folder / exp_dirs[-1]
+    result = files.read_json_or(exp_dir / "decode" / test / "greedy" / "wer.json", None)
+    if result:
         print(
             f"\nThe run is in {exp_dir}.\nWER on synthetic speech, in voices not trained on: "
             f"{result['wer']:.2f} % ({result['errors']} errors in {result['words']} words)"
@@ -44,7 +50,7 @@ def run_demo(folder: Path, overrides: list[str]) -> int:
     return 0
 
 
-def _require_own(folder: Path) -> None:
+def _refuse_foreign_folder(folder: Path) -> None:
     """Refuse to train on somebody's corpus, or to go on with their run and prune it."""
     if all((folder / "corpus" / part).is_dir() for part in PARTS):
         return

@@ -6,4 +6,5 @@ from asr_core import inference
 
 
 def export_model(**options: Any) -> None:
+    """Call `inference.export_model` with `options`, and print its summary."""
     print(inference.export_model(**options))

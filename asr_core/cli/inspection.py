@@ -25,8 +25,8 @@ _RECENT_EVENTS = 15
 
 def inspect_path(path: Path) -> None:
     """Print what is at `path`. Finding damage is a refusal, so that scripts can test for it."""
-    is_ours = any((path / name).exists() for name in (CHECKSUMS, STATE, OPTIMIZER))
-    if is_ours and not other_folders.transformers_folder(path):
+    is_checkpoint = any((path / name).exists() for name in (CHECKSUMS, STATE, OPTIMIZER))
+    if is_checkpoint and not other_folders.transformers_folder(path):
         _show_checkpoint(Checkpoint(path))
     elif any((path / name).exists() for name in ("checkpoints", "status.json", METRICS)):
         _show_run(path)
@@ -40,12 +40,19 @@ def inspect_path(path: Path) -> None:
 
 
 def _show_checkpoint(checkpoint: Checkpoint) -> None:
-    if problem := checkpoint.damage():
+    problem = checkpoint.damage()
+    if problem:
         raise Refused(f"{checkpoint} is damaged: {problem}. A resume passes over it.")
-    state, config = checkpoint.state, checkpoint.config
-    progress, meters, source = state["progress"], state["meters"], state["requests"]["source"]
-    weights, tokens = checkpoint.shapes(MODEL), len(checkpoint.pieces)
-    sizes = (f"{f.name} {f.stat().st_size / 1e6:.2f}" for f in sorted(checkpoint.folder.iterdir()))
+    state = checkpoint.state
+    config = checkpoint.config
+    progress = state["progress"]
+    meters = state["meters"]
+    source = state["requests"]["source"]
+    shapes = checkpoint.shapes(MODEL)
+    num_tokens = len(checkpoint.pieces)
+    paths = sorted(checkpoint.folder.iterdir())
+    sizes = (f"{path.name} {path.stat().st_size / 1e6:.2f}" for path in paths)
+    optimizer = state.get("optimizer", config["optim"])["name"]
     rows = {
         "checkpoint": checkpoint,
         "health": "whole: every checksum matches",
@@ -53,26 +60,28 @@ def _show_checkpoint(checkpoint: Checkpoint) -> None:
         "recipe": config.get("recipe", "an edited copy"),
         "step": f"{progress['step']}, after {progress['update']} updates of epoch "
         f"{progress['epoch']}; ranks: {len(state['memory'])}",
-        "model": f"{sum(map(math.prod, weights.values())):,} values in {len(weights)} tensors",
-        "tokenizer": f"{config['tokenizer']['kind']}, {tokens} tokens" if tokens else "none",
-        "optimizer": f"{state.get('optimizer', config['optim'])['name']}: {_entries(checkpoint)}",
+        "model": f"{sum(map(math.prod, shapes.values())):,} values in {len(shapes)} tensors",
+        "tokenizer": f"{config['tokenizer']['kind']}, {num_tokens} tokens"
+        if num_tokens
+        else "none",
+        "optimizer": f"{optimizer}: {_list_optimizer_entries(checkpoint)}",
         "schedule": f"{config['schedule']['name']}, at its step {state['schedule']['steps']}",
         "plan": ", ".join(f"{key} {str(value)[:16]}" for key, value in state["plan"].items()),
         "trained on": f"{meters['audio_seconds'] / 3600:.2f} h of audio in "
         f"{meters['wall_seconds'] / 60:.1f} min, since step {meters['since_step']}",
-        f"dev {Ranking.of(state).label}": _dev_score(checkpoint),
+        f"dev {Ranking.of(state).label}": _describe_dev_score(checkpoint),
         "origin": f"{source['kind']} from {source['path']}" if source else "from scratch",
         "resets done": ", ".join(state["requests"]["resets"]) or "none",
         "files (MB)": ", ".join(sizes),
     }
-    if changed_at := state["model_since_step"]:
-        rows["changed"] = f"at step {changed_at}, by checkpoint.accept_model_change"
+    if state["model_since_step"]:
+        rows["changed"] = f"at step {state['model_since_step']}, by checkpoint.accept_model_change"
     if "extra" in state:
         rows["own state"] = ", ".join(name for name, _ in state["extra"]["dict"])
-    if inputs := state.get("averaged"):
+    if state.get("averaged"):
         rows["optimizer"] = "none: an average has weights alone"
         rows["origin"] = rows["resets done"] = "not recorded in an average or an export"
-        rows["average of"] = "steps " + ", ".join(str(each["step"]) for each in inputs)
+        rows["average of"] = "steps " + ", ".join(str(each["step"]) for each in state["averaged"])
     for name, value in rows.items():
         print(f"{name:<12} {value}")
 
@@ -81,32 +90,41 @@ def _show_imported(file: ImportedCheckpoint) -> None:
     print(f"checkpoint   {file}, from {file.toolkit}")
     print(f"step         {file.step}")
     print(f"model        {file.describe_model()}")
-    print(f"tokenizer    {f'{len(file.pieces)} tokens' if file.pieces else 'none'}")
-    print(f"optimizer    {_entries(file) or 'no state'}\n\nIts settings, under our keys:")
+    tokenizer = f"{len(file.pieces)} tokens" if file.pieces else "none"
+    print(f"tokenizer    {tokenizer}")
+    print(f"optimizer    {_list_optimizer_entries(file) or 'no state'}")
+    print("\nIts settings, under our keys:")
     for key, value in sorted(file.options.items()):
         print(f"  {key}={value}")
 
 
-def _entries(checkpoint: Checkpoint) -> str:
+def _list_optimizer_entries(checkpoint: Checkpoint) -> str:
     return ", ".join(sorted({key.rpartition("/")[2] for key in checkpoint.shapes(OPTIMIZER)}))
 
 
 def _show_run(exp_dir: Path) -> None:
-    how, message = status.describe(exp_dir), status.read_status(exp_dir).get("message")
-    if how != status.RUNNING:
-        how += ": the same command resumes it" if how == "killed" else f": {message or 'no status'}"
-    print(f"run          {exp_dir}\nstatus       {how}")
+    state = status.describe(exp_dir)
+    message = status.read_status(exp_dir).get("message")
+    if state == "killed":
+        state += ": the same command resumes it"
+    elif state != status.RUNNING:
+        state += f": {message or 'no status'}"
+    print(f"run          {exp_dir}\nstatus       {state}")
     for last in deque(read_records(exp_dir / METRICS), maxlen=1):
         print(f"last update  step {last['step']}, epoch {last['epoch']}, loss {last['loss']:.4f}")
 
-    store, damaged = Store(exp_dir), []
+    store = Store(exp_dir)
+    damaged = []
     print("\nCheckpoints:" if store.steps() else "\nCheckpoints: none")
-    for checkpoint in (Checkpoint(store.path(step)) for step in reversed(store.steps())):
-        if problem := checkpoint.damage():
+    for step in reversed(store.steps()):
+        checkpoint = Checkpoint(store.path(step))
+        problem = checkpoint.damage()
+        if problem:
             damaged.append(checkpoint.folder.name)
             health = f"DAMAGED: {problem}"
         else:
-            health = f"whole, dev {Ranking.of(checkpoint.state).label} {_dev_score(checkpoint)}"
+            label = Ranking.of(checkpoint.state).label
+            health = f"whole, dev {label} {_describe_dev_score(checkpoint)}"
         print(f"  {checkpoint.folder.name}  {health}")
     for path in sorted(store.folder.glob("*.damaged*")):
         print(f"  {path.name}  found damaged earlier, and kept")
@@ -119,7 +137,7 @@ def _show_run(exp_dir: Path) -> None:
         raise Refused(f"Damaged: {', '.join(damaged)}. A resume takes the newest that is whole.")
 
 
-def _dev_score(checkpoint: Checkpoint) -> str:
+def _describe_dev_score(checkpoint: Checkpoint) -> str:
     ranking = Ranking.of(checkpoint.state)
     sets = "+".join(checkpoint.config["data"].get("dev", ())) or "dev"
     value = (checkpoint.state["dev"] or {}).get(ranking.by)

@@ -11,14 +11,18 @@ from asr_core.errors import Refused
 from asr_core.storage import files
 
 _CREATOR = "asr-core's asr report"
-_MARKED_FORMATS = ("png", "svg", "pdf", "eps", "ps")  # matplotlib notes a creator in these
+_MARKED_FORMATS = ("png", "svg", "pdf", "eps", "ps")  # matplotlib notes a creator in these.
 
 
 def choose_picture(given: Path | None) -> Path:
-    """Return the file to draw in: by default report.png, or report-2.png if that is taken."""
+    """Return the file to draw in, or refuse a `given` one that `asr report` has not drawn.
+
+    The default is report.png, or report-2.png and so on if that is taken.
+    """
     if given is None:
         numbered = (Path(f"report-{number}.png") for number in itertools.count(2))
-        return next(filter(_may_write, itertools.chain([Path("report.png")], numbered)))
+        candidates = itertools.chain([Path("report.png")], numbered)
+        return next(path for path in candidates if _may_write(path))
     path = given if given.suffix else Path(f"{given}.png")
     if not _may_write(path):
         raise Refused(
@@ -29,11 +33,12 @@ def choose_picture(given: Path | None) -> Path:
 
 
 def save_picture(figure: Figure, path: Path) -> None:
-    kind = path.suffix[1:].lower()
-    metadata = {"Creator": _CREATOR} if kind in _MARKED_FORMATS else None
+    """Write `figure` to `path` in the format of its suffix, marked as this command's."""
+    file_format = path.suffix[1:].lower()
+    metadata = {"Creator": _CREATOR} if file_format in _MARKED_FORMATS else None
     content = io.BytesIO()
     try:
-        figure.savefig(content, format=kind, dpi=110, metadata=metadata)
+        figure.savefig(content, format=file_format, dpi=110, metadata=metadata)
         path.parent.mkdir(parents=True, exist_ok=True)
         files.write_bytes(path.resolve(), content.getvalue())
     except (OSError, ValueError) as error:

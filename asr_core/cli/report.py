@@ -9,57 +9,77 @@ from typing import Any
 from asr_core.checkpoint.ranking import Ranking
 from asr_core.cli.curves import draw_curves
 from asr_core.cli.picture import choose_picture, save_picture
-from asr_core.cli.run_summary import Figure, RunSummary, summarize
+from asr_core.cli.run_summary import RunSummary, Score, summarize
 from asr_core.errors import Refused
 from asr_core.system.tables import format_table
 
-_PLACES = ("exp_dir", "data.prepared_dir")  # these may follow the seed, and change no result
-_MOST_COLUMNS = 4  # with more settings that differ, they share one
+_IGNORED_KEYS = ("exp_dir", "data.prepared_dir")  # They may follow the seed, and change no result.
+_MAX_SETTING_COLUMNS = 4  # If more settings differ, they share one column.
 
 
 def report_runs(paths: list[Path], picture: Path | None) -> None:
-    picture = choose_picture(picture)
-    folders = _named([run for path in paths for run in _runs_in(path)])
-    runs = {name: summarize(folder) for name, folder in folders.items()}
-    known = [run.settings for run in runs.values()]
-    keys = dict.fromkeys(key for settings in known for key in settings if key not in _PLACES)
-    varied = [key for key in keys if len({str(each[key]) for each in known if key in each}) > 1]
-    marks = _Marks(list(runs.values()))
-    rates = [f"{each} WER" for each in marks.sets]
+    """Print a table of the runs in `paths`, and draw their curves in the file `picture`.
 
-    header = ["run", *_columns(varied), "status", "best validation", "incidents", "decoding"]
-    print(format_table([*header, *rates], _each_run(runs, varied, marks)))
+    Runs that differ only in their seed also get a table of means.
+    """
+    picture = choose_picture(picture)
+    folders = _name_runs([run for path in paths for run in _find_runs(path)])
+    runs = {name: summarize(folder) for name, folder in folders.items()}
+    varied = _find_varied_keys([run.settings for run in runs.values()])
+    labels = _Labels(list(runs.values()))
+    rates = [f"{name} WER" for name in labels.sets]
+
+    header = [
+        "run",
+        *_setting_headers(varied),
+        "status",
+        "best validation",
+        "incidents",
+        "decoding",
+    ]
+    print(format_table([*header, *rates], _run_rows(runs, varied, labels)))
     others = [key for key in varied if key != "seed"]
-    if rows := list(_over_seeds(list(runs.values()), others, marks)):
-        header = [*_columns(others), "seeds", "best validation", "decoding", *rates]
+    rows = list(_mean_rows(list(runs.values()), others, labels))
+    if rows:
+        header = [*_setting_headers(others), "seeds", "best validation", "decoding", *rates]
         print("\nMean and standard deviation over the seeds that have finished:\n")
         print(format_table(header, rows))
-    if legend := marks.legend():
+    legend = labels.legend()
+    if legend:
         print(f"\n{legend}")
     save_picture(draw_curves(folders), picture)
     print(f"\nThe curves are in {picture}.")
 
 
-class _Marks:
-    """Labels for figures that cannot be compared, since their text rules or their sets differ."""
+def _find_varied_keys(configs: list[dict[str, Any]]) -> list[str]:
+    values = defaultdict[str, set[str]](set)
+    for config in configs:
+        for key, value in config.items():
+            values[key].add(str(value))
+    return [key for key in values if len(values[key]) > 1 and key not in _IGNORED_KEYS]
+
+
+class _Labels:
+    """Labels for scores that cannot be compared, since their text rules or their sets differ."""
 
     def __init__(self, runs: list[RunSummary]) -> None:
-        by_set = defaultdict[str, list[Figure]](list)
-        for results in (each for run in runs for each in run.results.values()):
-            for name, figure in results.items():
-                by_set[name].append(figure)
+        by_set = defaultdict[str, list[Score]](list)
+        for run in runs:
+            for results in run.results.values():
+                for name, score in results.items():
+                    by_set[name].append(score)
         self.sets = sorted(by_set)
-        figures = [run.best for run in runs if run.best]
-        figures += [figure for column in by_set.values() for figure in column]
-        self._rules = list(dict.fromkeys(figure.rules for figure in figures))
-        self._mixed_sets = {name for name, column in by_set.items() if _has_other_sets(column)}
+        scores = [run.best for run in runs if run.best]
+        scores += [score for column in by_set.values() for score in column]
+        self._rules = list(dict.fromkeys(score.text_rules for score in scores))
+        self._mixed_sets = {name for name, column in by_set.items() if _has_different_sets(column)}
 
-    def of(self, figure: Figure, set_name: str | None) -> str:
+    def label(self, score: Score, set_name: str | None) -> str:
         labels = []
         if len(self._rules) > 1:
-            labels.append(f"rules {self._rules.index(figure.rules) + 1}")
+            labels.append(f"rules {self._rules.index(score.text_rules) + 1}")
         if set_name in self._mixed_sets:
-            labels.append(f"set {figure.data[:7] if figure.data else 'unknown'}")
+            labels.append(f"set {(score.data_identity or 'unknown')[:7]}")
         return f" [{', '.join(labels)}]" if labels else ""
 
     def legend(self) -> str:
@@ -73,26 +93,30 @@ class _Marks:
         return "\n".join(lines)
 
 
-def _has_other_sets(column: list[Figure]) -> bool:
-    """A set's identity covers its normalised texts, so it differs wherever the rules do."""
-    known = {(figure.rules, figure.data) for figure in column if figure.data}
+def _has_different_sets(column: list[Score]) -> bool:
+    """Return whether scores under the same text rules were measured on different sets.
+
+    A set's identity covers its normalised texts, so it always differs where the rules do.
+    """
+    known = {(score.text_rules, score.data_identity) for score in column if score.data_identity}
     return len(known) > len({rules for rules, _ in known})
 
 
-def _runs_in(path: Path) -> Iterator[Path]:
-    """`path` itself, or the runs below it, as a sweep leaves them."""
+def _find_runs(path: Path) -> list[Path]:
+    """Return `path` if it is a run, and the runs below it, as a sweep leaves them."""
 
     def is_run(folder: Path) -> bool:
         return any((folder / name).is_file() for name in ("status.json", "metrics.jsonl"))
 
-    below = [each for depth in ("*", "*/*") for each in sorted(path.glob(depth)) if is_run(each)]
-    if not is_run(path) and not below:
+    candidates = [path, *sorted(path.glob("*")), *sorted(path.glob("*/*"))]
+    runs = [folder for folder in candidates if is_run(folder)]
+    if not runs:
         raise Refused(f"There is no run in {path}. Give an exp_dir, or the folder of a sweep.")
-    yield from [path, *below] if is_run(path) else below
+    return runs
 
 
-def _named(runs: list[Path]) -> dict[str, Path]:
-    """By as few of the last parts of their paths as tell them apart."""
+def _name_runs(runs: list[Path]) -> dict[str, Path]:
+    """Name the runs by as few of the last parts of their paths as tell them apart."""
     unique = list(dict.fromkeys(run.resolve() for run in runs))
     count = 1
     while len({run.parts[-count:] for run in unique}) < len(unique):
@@ -100,84 +124,99 @@ def _named(runs: list[Path]) -> dict[str, Path]:
     return {str(Path(*run.parts[-count:])): run for run in unique}
 
 
-def _columns(keys: list[str]) -> list[str]:
-    return keys if len(keys) <= _MOST_COLUMNS else ["settings that differ"]
+def _setting_headers(keys: list[str]) -> list[str]:
+    return keys if len(keys) <= _MAX_SETTING_COLUMNS else ["settings that differ"]
 
 
-def _cells(settings: dict[str, Any], keys: list[str]) -> list[str]:
+def _setting_cells(settings: dict[str, Any], keys: list[str]) -> list[str]:
     values = [str(settings.get(key, "")).replace(" ", "") for key in keys]
-    return values if len(keys) <= _MOST_COLUMNS else [" ".join(map("{}={}".format, keys, values))]
+    if len(keys) <= _MAX_SETTING_COLUMNS:
+        return values
+    return [" ".join(f"{key}={value}" for key, value in zip(keys, values, strict=True))]
 
 
-def _each_run(runs: dict[str, RunSummary], keys: list[str], marks: _Marks) -> Iterator[list[str]]:
+def _run_rows(runs: dict[str, RunSummary], keys: list[str], labels: _Labels) -> Iterator[list[str]]:
     for name, run in runs.items():
-        best = _single(run.best, marks, None)
-        about = [name, *_cells(run.settings, keys), run.status, best, run.incidents]
-        for method, figures in (run.results or {"": {}}).items():
-            yield [*about, method, *(_single(figures.get(x), marks, x) for x in marks.sets)]
-            about = [""] * len(about)
+        best = _format_score(run.best, labels, None)
+        lead = [name, *_setting_cells(run.settings, keys), run.status, best, run.incidents]
+        for method, scores in (run.results or {"": {}}).items():
+            cells = [_format_score(scores.get(each), labels, each) for each in labels.sets]
+            yield [*lead, method, *cells]
+            lead = [""] * len(lead)
 
 
-def _over_seeds(runs: list[RunSummary], keys: list[str], marks: _Marks) -> Iterator[list[str]]:
-    """Rows for the groups of runs that differ in their seed alone. A seed counts once."""
+def _mean_rows(runs: list[RunSummary], keys: list[str], labels: _Labels) -> Iterator[list[str]]:
+    """Yield rows for the groups of runs that differ in their seed alone. A seed counts once."""
     groups: dict[str, dict[int, RunSummary]] = defaultdict(dict)
     for run in runs:
         if run.settings and run.status == "finished":
-            groups[str([run.settings.get(key) for key in keys])][run.settings["seed"]] = run
+            group_key = str([run.settings.get(key) for key in keys])
+            groups[group_key][run.settings["seed"]] = run
     if all(len(group) < 2 for group in groups.values()):
         return
     for group in groups.values():
         members = list(group.values())
-        best = _means([run.best for run in members], marks, None)
-        about = [*_cells(members[0].settings, keys), ",".join(map(str, sorted(group))), best]
-        for method in sorted({method for run in members for method in run.results}) or [""]:
-            found = [run.results.get(method, {}) for run in members]
-            means = (_means([each.get(name) for each in found], marks, name) for name in marks.sets)
-            yield [*about, method, *means]
-            about = [""] * len(about)
+        best = _format_means([run.best for run in members], labels, None)
+        seeds = ",".join(map(str, sorted(group)))
+        lead = [*_setting_cells(members[0].settings, keys), seeds, best]
+        methods = sorted({method for run in members for method in run.results})
+        for method in methods or [""]:
+            means = []
+            for name in labels.sets:
+                scores = [run.results.get(method, {}).get(name) for run in members]
+                means.append(_format_means(scores, labels, name))
+            yield [*lead, method, *means]
+            lead = [""] * len(lead)
 
 
-def _single(figure: Figure | None, marks: _Marks, set_name: str | None) -> str:
-    if figure is None:
+def _format_score(score: Score | None, labels: _Labels, set_name: str | None) -> str:
+    if score is None:
         return ""
-    interval = " ({:.1f} to {:.1f})".format(*figure.interval) if figure.interval else ""
-    return _value([figure]) + interval + _about([figure]) + marks.of(figure, set_name)
+    interval = " ({:.1f} to {:.1f})".format(*score.interval) if score.interval else ""
+    label = labels.label(score, set_name)
+    return _format_value([score]) + interval + _format_notes([score]) + label
 
 
-def _means(figures: list[Figure | None], marks: _Marks, set_name: str | None) -> str:
-    """One mean for each kind of figure that can be compared. Outdated ones are in none."""
-    kinds = defaultdict[tuple[str, tuple[str, ...], Ranking], list[Figure]](list)
-    for figure in figures:
-        if figure and not figure.doubt:
-            kinds[marks.of(figure, set_name), figure.search, figure.ranking].append(figure)
+def _format_means(scores: list[Score | None], labels: _Labels, set_name: str | None) -> str:
+    """Return a mean for each group of comparable scores, leaving out those with a caveat."""
+    kinds = defaultdict[tuple[str, tuple[str, ...], Ranking], list[Score]](list)
+    for score in scores:
+        if score and not score.caveat:
+            kinds[labels.label(score, set_name), score.search, score.ranking].append(score)
     cells = []
-    for (mark, search, _), alike in kinds.items():
-        count = f" ({len(alike)} of {len(figures)})" if len(alike) < len(figures) else ""
-        own = "".join(f", {x}" for x in search if any(x not in other for _, other, _ in kinds))
-        cells.append(_value(alike) + count + _about(alike) + own + mark)
+    searches = [search for _, search, _ in kinds]
+    for (label, search, _), alike in kinds.items():
+        count = f" ({len(alike)} of {len(scores)})" if len(alike) < len(scores) else ""
+        shared = set(search).intersection(*searches)
+        distinct = "".join(f", {setting}" for setting in search if setting not in shared)
+        cells.append(_format_value(alike) + count + _format_notes(alike) + distinct + label)
     return "; ".join(cells)
 
 
-def _value(figures: list[Figure]) -> str:
-    ranking = figures[0].ranking
-    values = [figure.value for figure in figures]
+def _format_value(scores: list[Score]) -> str:
+    ranking = scores[0].ranking
+    values = [score.value for score in scores]
     digits = 2 if ranking.is_percentage else 4
     name = "" if ranking == Ranking() else f"{ranking.label} "
     spread = f" ± {stdev(values):.{digits}f}" if len(values) > 1 else ""
     return f"{name}{fmean(values):.{digits}f}{spread}"
 
 
-def _about(figures: list[Figure]) -> str:
-    """Say which step the figures are for, and what speaks against them."""
-    first = min(figure.step for figure in figures)
-    last = max(figure.step for figure in figures)
+def _format_notes(scores: list[Score]) -> str:
+    """Say which step the scores are for, and what speaks against them."""
+    first = min(score.step for score in scores)
+    last = max(score.step for score in scores)
     notes = [f" at step {last}" if first == last else f" at steps {first} to {last}"]
-    if (count := max(figure.averaged for figure in figures)) > 1:
-        notes.append(f"average of {count}")
-    if count := max(figure.overlap or 0 for figure in figures):
-        notes.append(f"{count} utterances also in the training set")
-    elif any(figure.overlap is None for figure in figures):
+    num_averaged = max(score.num_averaged for score in scores)
+    if num_averaged > 1:
+        notes.append(f"average of {num_averaged}")
+    num_overlapping = max(score.num_overlapping or 0 for score in scores)
+    if num_overlapping:
+        notes.append(f"{num_overlapping} utterances also in the training set")
+    elif any(score.num_overlapping is None for score in scores):
         notes.append("overlap unknown")
-    if count := max(figure.undecoded for figure in figures):
-        notes.append(f"{count} not decoded")
-    return ", ".join([*notes, *(figure.doubt for figure in figures if figure.doubt)])
+    num_undecoded = max(score.num_undecoded for score in scores)
+    if num_undecoded:
+        notes.append(f"{num_undecoded} not decoded")
+    notes += [score.caveat for score in scores if score.caveat]
+    return ", ".join(notes)

@@ -38,7 +38,24 @@ def score_files(
     rate: str | None = None,
     as_json: bool = False,
 ) -> None:
-    """Print the figures. The arguments are the options of the command."""
+    """Print the error rates of one system, or compare two. Memory does not grow with the files.
+
+    Args:
+        reference: The references, in any format that `asr score` reads.
+        systems: One or two files or folders of hypotheses.
+        speakers: A file with an id and its speaker on each line. The default is `utt2spk` beside
+            the references.
+        case: "keep", or "upper" or "lower" to put all words in that case.
+        language: A BCP 47 tag, for the rules of case and punctuation.
+        punctuation: "keep" or "remove".
+        normalizer: "whisper" or "whisper-basic", to apply that normaliser to both sides.
+        markers: "keep" or "remove". By default they are removed if the reference is a manifest.
+        optional_words: Whether a reference's word in parentheses may be left out, as in sclite -D.
+        audio_column: A manifest's column of audio, as `data.audio_column`.
+        text_column: A manifest's column of text, as `data.text_column`.
+        rate: "wer", "cer" or "mer". The default suits the script of the references.
+        as_json: Whether to print the figures as JSON, without the alignments.
+    """
     if len(systems) > 2:
         raise Refused("Give one file of hypotheses, or two to compare.")
     rules = Normalizer(case, punctuation, language, normalizer)
@@ -50,23 +67,27 @@ def score_files(
     differences = Counter[tuple[int, int]]()
     with (
         closing(sqlite3.connect("")) as database,
-        tempfile.TemporaryFile("w+", encoding="utf-8") as listing,
+        tempfile.TemporaryFile("w+", encoding="utf-8") as alignment_text,
     ):
         joined = Joined(database, references, sources, speakers)
-        by = RATES[rate] if rate else rate_for(joined.references())
-        chooser = Chooser(by, rules, optional_words, removes_markers=markers == "remove")
-        cards = [Scorecard(by) for _ in systems]
+        scored_rate = RATES[rate] if rate else rate_for(joined.references())
+        chooser = Chooser(scored_rate, rules, optional_words, removes_markers=markers == "remove")
+        cards = [Scorecard(scored_rate) for _ in systems]
         mismatches = [Mismatch() for _ in systems]
         for utterance in joined:
             transcripts = [
-                x._replace(alignment=x.align(by)) for x in chooser.transcripts(utterance)
+                transcript._replace(alignment=transcript.align(scored_rate))
+                for transcript in chooser.transcripts(utterance)
             ]
             counts = [card.add(each) for card, each in zip(cards, transcripts, strict=True)]
-            differences[counts[0][0], counts[-1][1] - counts[0][1]] += 1
+            num_units, first_errors = counts[0]
+            _, last_errors = counts[-1]
+            differences[num_units, last_errors - first_errors] += 1
             for mismatch, transcript in zip(mismatches, transcripts, strict=True):
                 mismatch.add(transcript)
             if len(systems) == 1 and not as_json:
-                listing.writelines(f"\n{each}" for each in alignments(transcripts, by))
+                for alignment in alignments(transcripts, scored_rate):
+                    alignment_text.write(f"\n{alignment}")
         if not cards[0].total.words:
             raise Refused(f"{reference} has no words. Each line must be an id and its words.")
         comparison = bootstrap.compare(differences) if len(systems) > 1 else None
@@ -75,8 +96,8 @@ def score_files(
         else:
             _warn_of_mismatches(systems, mismatches)
             _print_text(systems, cards, comparison)
-            listing.seek(0)
-            copyfileobj(listing, sys.stdout)
+            alignment_text.seek(0)
+            copyfileobj(alignment_text, sys.stdout)
 
 
 def _warn_of_mismatches(systems: list[Path], mismatches: list[Mismatch]) -> None:
@@ -96,15 +117,19 @@ def _print_text(
     if comparison:
         difference, (low, high), p_value = comparison
         is_clear = p_value < 0.05 and not cards[0].is_small
-        better = f"{systems[difference < 0]} is better." if is_clear else "That may be chance."
+        better = systems[1] if difference < 0 else systems[0]
+        verdict = f"{better} is better." if is_clear else "That may be chance."
         print(
             f"\nSecond less first: {difference:+.2f} points of {cards[0].rate.label} "
-            f"(95 % confidence interval: {low:+.2f} to {high:+.2f}; p = {p_value:.4f}). {better}"
+            f"(95 % confidence interval: {low:+.2f} to {high:+.2f}; p = {p_value:.4f}). {verdict}"
         )
 
 
 def _print_json(cards: list[Scorecard], comparison: bootstrap.Comparison | None) -> None:
-    figures = [c.as_dict() | {"speakers": c.speakers, "confusions": c.confusions} for c in cards]
+    figures = [
+        card.as_dict() | {"speakers": card.speakers, "confusions": card.confusions}
+        for card in cards
+    ]
     result = figures[0]
     if comparison:
         result = {"systems": figures, "rate": cards[0].rate.name, **comparison._asdict()}

@@ -30,37 +30,49 @@ _WORDS = (
     "ZERO ONE TWO THREE FOUR FIVE SIX SEVEN EIGHT NINE OPEN CLOSE START STOP LEFT RIGHT "
     "RED GREEN BLUE YELLOW WINDOW DOOR MUSIC PLEASE AGAIN"
 )
-_RATE = 16_000
-_SYNCHRONOUS, _WORDS_PER_MINUTE, _PITCH, _WORD_GAP, _UTF8 = 2, 1, 3, 7, 1  # eSpeak's constants
+_SAMPLING_RATE = 16_000
+# These constants are from eSpeak's speak_lib.h.
+_SYNCHRONOUS = 2
+_WORDS_PER_MINUTE = 1
+_PITCH = 3
+_WORD_GAP = 7
+_UTF8 = 1
 
 
 def synthesise_corpus(folder: Path) -> None:
+    """Write the demo's corpus to `folder`, unless that exists already."""
     with files.lock_beside(folder):
         if folder.exists():
             return
-        speaker = _Speaker()
+        synthesiser = _Synthesiser()
         print(f"Synthesising a corpus in {folder}", flush=True)
         with files.whole_folder(folder) as partial:
-            voices = [(part, v, n) for part, (names, n) in PARTS.items() for v in names.split()]
+            voices = []
+            for part, (names, count) in PARTS.items():
+                voices += [(part, voice, count) for voice in names.split()]
             for number, (part, voice, count) in enumerate(tqdm(voices, disable=None), 1):
-                _write_chapter(partial / part / str(number) / "1", speaker, voice, count)
+                _write_chapter(partial / part / str(number) / "1", synthesiser, voice, count)
 
 
-def _write_chapter(folder: Path, speaker: "_Speaker", voice: str, count: int) -> None:
+def _write_chapter(folder: Path, synthesiser: "_Synthesiser", voice: str, count: int) -> None:
     folder.mkdir(parents=True)
-    chapter, lines = f"{folder.parent.name}-{folder.name}", []
-    draw, noise = random.Random(chapter), np.random.default_rng(int(folder.parent.name))
+    chapter = f"{folder.parent.name}-{folder.name}"
+    lines = []
+    rng = random.Random(chapter)
+    noise_rng = np.random.default_rng(int(folder.parent.name))
     for number in range(count):
-        text = " ".join(draw.choices(_WORDS.split(), k=draw.randint(2, 6)))
-        speech = speaker.say(text.lower(), voice, draw.randint(140, 185), draw.randint(35, 65))
-        audio = np.pad(speech, _RATE // 10) * draw.uniform(0.4, 0.9) / np.abs(speech).max()
-        audio += noise.normal(0, 0.002, len(audio))  # no real room is digitally silent
-        soundfile.write(folder / f"{chapter}-{number:04d}.flac", audio, _RATE)
+        text = " ".join(rng.choices(_WORDS.split(), k=rng.randint(2, 6)))
+        words_per_minute = rng.randint(140, 185)
+        pitch = rng.randint(35, 65)
+        speech = synthesiser.say(text.lower(), voice, words_per_minute, pitch)
+        audio = np.pad(speech, _SAMPLING_RATE // 10) * rng.uniform(0.4, 0.9) / np.abs(speech).max()
+        audio += noise_rng.normal(0, 0.002, len(audio))  # No real room is digitally silent.
+        soundfile.write(folder / f"{chapter}-{number:04d}.flac", audio, _SAMPLING_RATE)
         lines.append(f"{chapter}-{number:04d} {text}\n")
     (folder / f"{chapter}.trans.txt").write_text("".join(lines))
 
 
-class _Speaker:
+class _Synthesiser:
     def __init__(self) -> None:
         try:
             import espeakng_loader
@@ -76,12 +88,15 @@ class _Speaker:
         self._rate = self._library.espeak_Initialize(_SYNCHRONOUS, 0, path, 0)
         self._chunks: list[NDArray[np.int16]] = []
         samples = ctypes.POINTER(ctypes.c_short)
-        kind = ctypes.CFUNCTYPE(ctypes.c_int, samples, ctypes.c_int, ctypes.c_void_p)
-        self._callback = kind(self._collect)  # kept, or it would be freed under the library
+        callback_type = ctypes.CFUNCTYPE(ctypes.c_int, samples, ctypes.c_int, ctypes.c_void_p)
+        # Without this reference the callback would be freed while the library still uses it.
+        self._callback = callback_type(self._collect_samples)
         self._library.espeak_SetSynthCallback(self._callback)
 
     def say(self, text: str, voice: str, words_per_minute: int, pitch: int) -> NDArray[Any]:
-        library, encoded = self._library, text.encode() + b"\0"
+        """Return the speech as samples from -1 to 1, at 16 kHz."""
+        library = self._library
+        encoded = text.encode() + b"\0"
         if library.espeak_SetVoiceByName(f"en-us+{voice}".encode()):
             raise Failed(f"eSpeak NG has no voice {voice}. Reinstall espeakng-loader.")
         library.espeak_SetParameter(_WORDS_PER_MINUTE, words_per_minute, 0)
@@ -89,11 +104,11 @@ class _Speaker:
         library.espeak_SetParameter(_WORD_GAP, 2, 0)  # in hundredths of a second
         self._chunks.clear()
         library.espeak_Synth(encoded, ctypes.c_size_t(len(encoded)), 0, 1, 0, _UTF8, None, None)
-        common = math.gcd(_RATE, self._rate)
+        common = math.gcd(_SAMPLING_RATE, self._rate)
         speech = np.concatenate(self._chunks) / 32768
-        return np.asarray(resample_poly(speech, _RATE // common, self._rate // common))
+        return np.asarray(resample_poly(speech, _SAMPLING_RATE // common, self._rate // common))
 
-    def _collect(self, samples: Any, count: int, events: Any) -> int:
+    def _collect_samples(self, samples: Any, count: int, events: Any) -> int:
         if count > 0:
             self._chunks.append(np.ctypeslib.as_array(samples, (count,)).copy())
         return 0

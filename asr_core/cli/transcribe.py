@@ -9,8 +9,8 @@ from typing import Any
 
 from tqdm import tqdm
 
-from asr_core.cli.listening import progress_bar, recognizer_for, sharing_the_cpu
-from asr_core.cli.outputs import Outputs, output_names
+from asr_core.cli.outputs import OutputFolder, output_names
+from asr_core.cli.recognition import load_recognizer, progress_bar, share_cpu
 from asr_core.corpora.folder import recordings_in
 from asr_core.errors import Refused
 from asr_core.inference import Recognizer, Transcript
@@ -20,15 +20,18 @@ from asr_core.storage import disk, files
 
 
 class _Failures:
-    count = 0
+    """The files that could not be transcribed, each of which is reported as it fails."""
+
+    def __init__(self) -> None:
+        self.count = 0
 
     def add(self, name: object, problem: object) -> None:
         tqdm.write(f"{name}: {problem}", file=sys.stderr)
         self.count += 1
 
     @contextmanager
-    def of(self, name: object) -> Iterator[None]:
-        """A full disk is not one file's fault."""
+    def catch(self, name: object) -> Iterator[None]:
+        """Count an error in the block against `name`, unless its cause is a full disk."""
         try:
             yield
         except (Refused, OSError) as error:
@@ -37,7 +40,7 @@ class _Failures:
             self.add(name, error)
 
 
-@sharing_the_cpu()
+@share_cpu()
 def transcribe_files(
     model: Path,
     audio: list[Path],
@@ -48,39 +51,56 @@ def transcribe_files(
     raw_rate: int | None,
     **options: Any,
 ) -> None:
-    """A file or a folder that cannot be read does not stop the others."""
-    formats, failures = list(dict.fromkeys(formats or ["text"])), _Failures()
+    """Print or write transcripts. A file that cannot be read does not stop the others.
+
+    Args:
+        model: The model, in any form that `Recognizer` takes.
+        audio: Files and folders, or `-` alone for standard input.
+        times: Whether to print a line for each window, with its start and end.
+        formats: Any of "text", "json", "srt", "vtt" and "ctm", or None for text.
+        output: A folder to write to, in which a rerun skips what is done, or None to print.
+        raw_rate: The sampling rate in Hz, if standard input has bare 16-bit samples.
+        **options: Arguments of `Recognizer`.
+    """
+    formats = list(dict.fromkeys(formats or ["text"]))
+    failures = _Failures()
     if times and (output or formats != ["text"]):
         raise Refused("--times prints text. For the times of words, use --format json alone.")
     if Path("-") in audio:
-        if audio[1:] or formats[1:] or output or times:
+        if len(audio) > 1 or len(formats) > 1 or output or times:
             raise Refused("Standard input (-) goes alone, in one format, without -o and --times.")
-        from asr_core.cli.live import transcribe_input  # it loads FFmpeg, which a WAV file spares
+        # This import loads FFmpeg, which a WAV file does not need.
+        from asr_core.cli.live import transcribe_input
 
-        transcribe_input(recognizer_for(model, options), formats[0], raw_rate)
+        transcribe_input(load_recognizer(model, options), formats[0], raw_rate)
         return
     if raw_rate is not None:
         raise Refused("--raw-rate is for standard input. Give - in place of the files.")
-    found = [each for given in audio for each in _recordings(given, failures)]
-    paths, total = [path for path, _ in found], len(found) + failures.count
+    found = []
+    for given in audio:
+        found += _find_recordings(given, failures)
+    paths = [path for path, _ in found]
+    total = len(found) + failures.count
     if output:
         source = find_model(model)
-        outputs = Outputs(output, source.digest, options)
-        if wanted := _wanted(found, formats, outputs, failures):
-            _write(recognizer_for(Path(source.name), options), wanted, outputs, failures)
-        print(outputs.summary())
-    elif formats[1:] or (paths[1:] and formats[0] in ("srt", "vtt")):
+        outputs = OutputFolder(output, source.digest, options)
+        missing = _find_missing_outputs(found, formats, outputs, failures)
+        if missing:
+            recognizer = load_recognizer(Path(source.name), options)
+            _write_transcripts(recognizer, missing, outputs, failures)
+        print(outputs.summarize())
+    elif len(formats) > 1 or (len(paths) > 1 and formats[0] in ("srt", "vtt")):
         raise Refused("That makes several files. Name a folder for them with --output.")
     elif times:
-        _print_segments(recognizer_for(model, options), paths, failures)
+        _print_segments(load_recognizer(model, options), paths, failures)
     else:
-        _print(recognizer_for(model, options), paths, formats[0], failures)
+        _print_transcripts(load_recognizer(model, options), paths, formats[0], failures)
     if failures.count:
         raise Refused(f"{failures.count} of the {total} files could not be transcribed.")
 
 
-def _recordings(given: Path, failures: _Failures) -> list[tuple[Path, Path]]:
-    """Each with its path within what has been given."""
+def _find_recordings(given: Path, failures: _Failures) -> list[tuple[Path, Path]]:
+    """Return the recordings at `given`, each with its path within that."""
     if not os.path.isdir(given):
         return [(given, Path(given.name))]
     paths = list(recordings_in(given, lambda error: failures.add(error.filename, error.strerror)))
@@ -89,78 +109,89 @@ def _recordings(given: Path, failures: _Failures) -> list[tuple[Path, Path]]:
     return [(path, path.relative_to(given)) for path in paths]
 
 
-def _ids(paths: list[Path]) -> list[str]:
-    """Bare names are ids that `asr score` can match, but they must tell the files apart."""
+def _make_ids(paths: list[Path]) -> list[str]:
+    """Return the bare names, which `asr score` can match, or the paths if those names collide."""
     stems = ["_".join(path.stem.split()) for path in paths]
     return stems if len(set(stems)) == len(stems) else list(map(str, paths))
 
 
-def _unicode(name: str) -> str:
-    """A file's name may hold any bytes."""
+def _to_valid_unicode(name: str) -> str:
+    """Replace the bytes of a file's name that are not UTF-8."""
     return os.fsencode(name).decode(errors="replace")
 
 
 def _print_segments(recognizer: Recognizer, paths: list[Path], failures: _Failures) -> None:
-    for name, path in zip(_ids(paths), paths, strict=True):
-        with failures.of(name):
+    for name, path in zip(_make_ids(paths), paths, strict=True):
+        with failures.catch(name):
             for start, end, text in recognizer.segments(path):
                 print(f"{name}\t{start:.2f}\t{end:.2f}\t{text}", flush=True)
 
 
-def _print(recognizer: Recognizer, paths: list[Path], kind: str, failures: _Failures) -> None:
-    names = dict(zip(paths, _ids(paths), strict=True))
-    if kind == "ctm":  # sclite wants it sorted
+def _print_transcripts(
+    recognizer: Recognizer, paths: list[Path], format: str, failures: _Failures
+) -> None:
+    names = dict(zip(paths, _make_ids(paths), strict=True))
+    if format == "ctm":  # sclite needs its input sorted.
         paths = sorted(paths, key=lambda path: ctm_name(names[path]))
-    for path, result in _recognized(recognizer, paths):
+    for path, result in _recognize_with_progress(recognizer, paths):
         if isinstance(result, Refused):
             failures.add(names[path], result)
             continue
-        name = names[path] if kind == "text" else _unicode(names[path])
-        tqdm.write(result.format(kind, name), sys.stdout, end="")
+        name = names[path] if format == "text" else _to_valid_unicode(names[path])
+        tqdm.write(result.format(format, name), sys.stdout, end="")
         sys.stdout.flush()
 
 
-def _wanted(
-    found: list[tuple[Path, Path]], formats: list[str], outputs: Outputs, failures: _Failures
+def _find_missing_outputs(
+    found: list[tuple[Path, Path]], formats: list[str], outputs: OutputFolder, failures: _Failures
 ) -> dict[Path, dict[str, str]]:
-    """The files that each recording still needs, with their formats."""
-    once, wanted = {os.path.realpath(path): (path, inner) for path, inner in found}, {}
-    for path, name in output_names(dict(once.values())).items():
-        own = {f"{name}.{'txt' if kind == 'text' else kind}": kind for kind in formats}
-        with failures.of(path):
-            if needed := {file: kind for file, kind in own.items() if outputs.needs(file, path)}:
-                wanted[path] = needed
-    return wanted
+    """Return the names of the files that each recording still needs, with their formats."""
+    unique = {os.path.realpath(path): (path, inner) for path, inner in found}
+    missing = {}
+    for path, stem in output_names(dict(unique.values())).items():
+        with failures.catch(path):
+            needed = {}
+            for format in formats:
+                name = f"{stem}.{'txt' if format == 'text' else format}"
+                if outputs.needs(name, path):
+                    needed[name] = format
+            if needed:
+                missing[path] = needed
+    return missing
 
 
-def _write(
+def _write_transcripts(
     recognizer: Recognizer,
-    wanted: dict[Path, dict[str, str]],
-    outputs: Outputs,
+    missing: dict[Path, dict[str, str]],
+    outputs: OutputFolder,
     failures: _Failures,
 ) -> None:
-    for path, result in _recognized(recognizer, list(wanted)):
-        with failures.of(path):
+    for path, result in _recognize_with_progress(recognizer, list(missing)):
+        with failures.catch(path):
             if isinstance(result, Refused):
                 raise result
-            for file, kind in wanted[path].items():
-                outputs.write(file, result.format(kind, _unicode(*_ids([path]))), path)
+            recording_id = _to_valid_unicode(_make_ids([path])[0])
+            for name, format in missing[path].items():
+                outputs.write(name, result.format(format, recording_id), path)
 
 
-def _recognized(
+def _recognize_with_progress(
     recognizer: Recognizer, paths: list[Path]
 ) -> Iterator[tuple[Path, Transcript | Refused]]:
-    """The bar takes the files' sizes for their lengths, since those are not known beforehand."""
-    sizes, begun = [1 + (files.stamp(path) or [0])[0] for path in paths], 0
+    """Yield each path with its result. The bar takes sizes for durations, which are unknown."""
+    stamps = [files.stamp(path) for path in paths]
+    sizes = [1 + stamp[0] if stamp else 1 for stamp in stamps]
+    current = 0
 
-    def in_turn() -> Iterator[Path]:
-        nonlocal begun
-        for begun, path in enumerate(paths):
-            bar.set_postfix_str(f"file {begun + 1} of {len(paths)}", refresh=False)
+    def feed_paths() -> Iterator[Path]:
+        nonlocal current
+        for current, path in enumerate(paths):
+            bar.set_postfix_str(f"file {current + 1} of {len(paths)}", refresh=False)
             yield path
 
     def advance(share: float) -> None:
-        bar.update(int(share * sizes[begun]))
+        bar.update(int(share * sizes[current]))
 
     with progress_bar(sum(sizes)) as bar:
-        yield from zip(paths, recognizer.recognize_all(in_turn(), progress=advance), strict=True)
+        results = recognizer.recognize_all(feed_paths(), progress=advance)
+        yield from zip(paths, results, strict=True)

@@ -8,7 +8,7 @@ import pysubs2
 import pytest
 from tqdm import tqdm
 
-from asr_core.cli import listening
+from asr_core.cli import recognition
 from asr_core.cli.transcribe import transcribe_files
 from tests.inference.beeping import record
 from tests.support import asr
@@ -92,7 +92,7 @@ class Terminal(io.StringIO):
 def test_a_terminal_gets_a_progress_bar_that_stays_out_of_the_results(
     trained, archive, monkeypatch
 ):
-    monkeypatch.setattr(listening, "tqdm", partial(tqdm, mininterval=0, miniters=1))
+    monkeypatch.setattr(recognition, "tqdm", partial(tqdm, mininterval=0, miniters=1))
     with redirect_stdout(io.StringIO()) as printed, redirect_stderr(Terminal()) as terminal:
         transcribe_files(
             trained.exp_dir, [archive], times=False, formats=None, output=None, raw_rate=None

@@ -12,25 +12,26 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 from asr_core.inference import Recognizer
 from asr_core.run.crowding import giving_way
 
-_SHARES = "{l_bar}{bar}| {elapsed}, {remaining} left{postfix}"
+_PERCENTAGE_FORMAT = "{l_bar}{bar}| {elapsed}, {remaining} left{postfix}"
 
 
-def recognizer_for(model: Path, options: dict[str, Any]) -> Recognizer:
-    """An option that has not been given keeps its default."""
-    return Recognizer(model, **{key: x for key, x in options.items() if x is not None})
+def load_recognizer(model: Path, options: dict[str, Any]) -> Recognizer:
+    """Return a `Recognizer` for `model`. Any of `options` that is None keeps its default."""
+    given = {key: value for key, value in options.items() if value is not None}
+    return Recognizer(model, **given)
 
 
 @contextmanager
-def sharing_the_cpu() -> Iterator[None]:
-    """Around a whole command. On a machine with a GPU it does nothing."""
+def share_cpu() -> Iterator[None]:
+    """Keep the threads to the cores that other programs leave free. With a GPU, do nothing."""
     with giving_way(torch.device("cuda" if torch.cuda.is_available() else "cpu")):
         yield
 
 
 @contextmanager
 def progress_bar(total: float | None) -> Iterator[Any]:
-    """On a terminal alone. Without a `total` it counts utterances."""
-    layout = _SHARES if total else None
+    """Yield a bar that shows only on a terminal. Without a `total` it counts utterances."""
+    layout = _PERCENTAGE_FORMAT if total else None
     bar = tqdm(total=total, unit=" utterances", bar_format=layout, disable=None, leave=False)
     with bar, logging_redirect_tqdm():
         yield bar
