@@ -1,4 +1,4 @@
-"""Hypotheses with the parts of their scores, and choosing the weights of those parts."""
+"""Hypotheses with the parts of their scores, and the grid search for the weights of those parts."""
 
 import itertools
 import math
@@ -9,7 +9,7 @@ import numpy as np
 
 
 class Weights(NamedTuple):
-    """Each is relative to the acoustic score, and named as its `decode` setting."""
+    """The weights of a score's parts, relative to the acoustic one and named as in `decode.*`."""
 
     lm_weight: float = 0.5
     word_bonus: float = 0.0
@@ -18,11 +18,15 @@ class Weights(NamedTuple):
 
 
 class Emission(NamedTuple):
+    """The encoder frame at which a token was emitted, and the token's log probability there."""
+
     frame: int
     log_prob: float
 
 
 class Candidate(NamedTuple):
+    """An entry of an n-best list, with the unweighted parts of its score as natural logarithms."""
+
     text: str
     acoustic: float  # with the bonus for hotwords
     lm: float = 0.0
@@ -34,9 +38,11 @@ class Candidate(NamedTuple):
 
     @property
     def parts(self) -> tuple[float, ...]:
+        """The acoustic score, and then the other parts in the order of `Weights`."""
         return self.acoustic, self.lm, self.words, self.attention, self.ctc
 
     def total(self, weights: Weights) -> float:
+        """Return the score under `weights`."""
         return sum(w * part for w, part in zip((1, *weights), self.parts, strict=True))
 
 
@@ -49,16 +55,20 @@ _GRID = {
 
 
 def best_of(candidates: Sequence[Candidate], weights: Weights) -> Candidate:
-    """Without any, one that has no words."""
+    """Return the best of `candidates` under `weights`, or an empty one if there are none."""
     return max(candidates, key=lambda each: each.total(weights), default=Candidate("", 0.0))
 
 
 def best_text(candidates: Sequence[Candidate], weights: Weights) -> str:
+    """Return the text of the best of `candidates` under `weights`."""
     return best_of(candidates, weights).text
 
 
 def weight_grid(start: Weights, free: Iterable[str]) -> list[Weights]:
-    """All choices for the `free` weights, the nearest to `start` first."""
+    """Return all combinations of values for the `free` weights, the nearest to `start` first.
+
+    The other weights keep their values from `start`.
+    """
     axes = {name: [value] for name, value in start._asdict().items()}
     axes |= {name: list(_GRID[name]) for name in free}
     grid = itertools.starmap(Weights, itertools.product(*axes.values()))
@@ -68,7 +78,11 @@ def weight_grid(start: Weights, free: Iterable[str]) -> list[Weights]:
 def choose_weights(
     utterances: Iterable[tuple[Sequence[Candidate], Sequence[int]]], grid: Sequence[Weights]
 ) -> Weights:
-    """The first of `grid` with the fewest errors, given each utterance's candidates and theirs."""
+    """Return the first weights in `grid` that give the fewest errors.
+
+    `utterances` yields the candidates of each utterance, and the number of errors in each
+    candidate.
+    """
     matrix = np.array([(1, *weights) for weights in grid]).T
     totals = np.zeros(len(grid), np.int64)
     for candidates, errors in utterances:

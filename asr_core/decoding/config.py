@@ -11,11 +11,13 @@ from asr_core.errors import require, require_choice, require_not_negative, requi
 # `greedy` reads a model's transducer if it has one. `modified_beam` needs that, and the rest CTC.
 METHODS = ("greedy", "ctc_greedy", "prefix_beam", "modified_beam", "attention_rescoring", "hlg")
 STAGES = ("lm", "lexicon", "graph")
-MAX_BEAM = 1000  # time and memory grow with the beam
+MAX_BEAM = 1000  # Time and memory grow with the beam.
 
 
 @dataclass
 class DecodeConfig:
+    """The settings under `decode`, which docs/decoding.md describes."""
+
     method: str = "greedy"
     checkpoint: str = "last"  # or "best", or a path
     average: int = 1
@@ -53,26 +55,28 @@ class DecodeConfig:
 
     @property
     def is_greedy(self) -> bool:
+        """True if the method takes each frame's best token, with no beam or language model."""
         return self.method in ("greedy", "ctc_greedy")
 
     @property
     def lm_source(self) -> str | None:
-        """The language model that the method uses. A graph cannot do without one."""
-        return None if self.is_greedy else self.lm or self._for_a_graph("train")
+        """The language model that the method uses, if any. HLG cannot do without one."""
+        return self._choose_source(self.lm, hlg_default="train")
 
     @property
     def lexicon_source(self) -> str | None:
-        return None if self.is_greedy else self.lexicon or self._for_a_graph("lm")
+        """The lexicon that the method uses, if any. HLG takes the language model's by default."""
+        return self._choose_source(self.lexicon, hlg_default="lm")
 
     @property
     def search_weights(self) -> Weights:
-        """Those that are set, and for the others where the choice starts from."""
+        """The weights that are set, and for the others the values from which tuning starts."""
         given = {name: getattr(self, name) for name in Weights._fields}
         return Weights(**{name: value for name, value in given.items() if value is not None})
 
     @property
     def free_weights(self) -> list[str]:
-        """Those that matter to the method, and are not set."""
+        """The names of the weights to tune on the dev sets: used by the method, and not set."""
         used = ["lm_weight", "word_bonus"] if self.lm_source else []
         if self.method == "attention_rescoring":
             used.append("attention_weight")
@@ -80,5 +84,9 @@ class DecodeConfig:
             used.append("ctc_weight")
         return [name for name in used if getattr(self, name) is None]
 
-    def _for_a_graph(self, source: str) -> str | None:
-        return source if self.method == "hlg" else None
+    def _choose_source(self, given: str | None, hlg_default: str) -> str | None:
+        if self.is_greedy:
+            return None
+        if given:
+            return given
+        return hlg_default if self.method == "hlg" else None

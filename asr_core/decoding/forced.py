@@ -11,29 +11,29 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from asr_core.decoding.band import Band, Integers, find_band
-from asr_core.decoding.greedy import begins_a_token
+from asr_core.decoding.greedy import find_token_starts
 from asr_core.decoding.spool import Spool
 from asr_core.tokenizer import BLANK, UNKNOWN
 
 Floats = NDArray[np.floating]
-MOST_COST = 12.0  # of a frame, so that one stubborn frame cannot outweigh a line
-LONGEST_LOOSE_LINE = 150  # in tokens; the band must always have room for a whole one
-_KEPT_TOKENS = 16
+MOST_COST = 12.0  # for a frame, so that one bad frame cannot outweigh a line
+LONGEST_LOOSE_LINE = 150  # in tokens, since the band must always hold a whole line
+_TOP_TOKENS = 16
 _WILDCARD_COSTS = 0.05, 1.0  # of a blank frame, and of any other
-_BLOCK = 256
+_BLOCK_FRAMES = 256
 _SKIPPED = 4  # in a move, beside the number of states that it advances by
 
 
 class Scores(NamedTuple):
-    """A model's output, in a size that does not depend on the vocabulary."""
+    """A model's output, cut to each frame's top tokens to make it small for any vocabulary."""
 
-    tokens: NDArray[np.int32]  # (frames, kept): the likeliest, best first, and then the blank
-    log_probs: NDArray[np.float32]  # the same
+    tokens: NDArray[np.int32]  # (frames, top + 1): the likeliest, best first, and then the blank
+    log_probs: NDArray[np.float32]  # of those tokens
 
     @classmethod
     def of_batch(cls, log_probs: Tensor, lengths: list[int]) -> list["Scores"]:
-        """From (batch, frames, vocabulary)."""
-        best = log_probs.topk(min(_KEPT_TOKENS, log_probs.size(-1)))
+        """Split `log_probs` (batch, frames, vocabulary) into utterances of `lengths` frames."""
+        best = log_probs.topk(min(_TOP_TOKENS, log_probs.size(-1)))
         tokens = np.insert(best.indices.int().cpu().numpy(), best.indices.size(-1), BLANK, -1)
         blanks = log_probs[..., BLANK, None].float().cpu().numpy()
         values = np.concatenate([best.values.float().cpu().numpy(), blanks], -1)
@@ -41,22 +41,24 @@ class Scores(NamedTuple):
 
     @property
     def costs(self) -> Floats:
+        """The log probability that each of `tokens` loses against its frame's best, with a cap."""
         return (self.log_probs[:, :1] - self.log_probs).clip(max=MOST_COST)
 
     def least_cost(self, is_allowed: NDArray[np.bool_]) -> Floats:
-        """Return each frame's cost if only some of its `tokens` may be taken."""
+        """Return each frame's lowest cost among the `tokens` where `is_allowed` is true."""
         return np.where(is_allowed, self.costs, MOST_COST).min(axis=1)
 
     def blocks(self) -> Iterator["Scores"]:
-        for start in range(0, len(self.tokens), _BLOCK):
-            frames = slice(start, start + _BLOCK)
+        """Yield the frames in blocks that are small enough to expand to the whole vocabulary."""
+        for start in range(0, len(self.tokens), _BLOCK_FRAMES):
+            frames = slice(start, start + _BLOCK_FRAMES)
             yield Scores(self.tokens[frames], self.log_probs[frames])
 
 
 class Looseness(NamedTuple):
-    """What it costs to depart from the text."""
+    """The costs of departing from the text, as negative log probabilities."""
 
-    other_speech: float = 1.0  # for each frame between two lines that is no blank
+    other_speech: float = 1.0  # for each frame between two lines that is not blank
     unspoken: float = 4.0  # for each token of a line that is passed over
     # These two keep a line's words together. More would give up one with a pause after each word.
     waiting: float = 0.01  # for each blank frame within a line
@@ -66,21 +68,24 @@ class Looseness(NamedTuple):
 
 
 class Path(NamedTuple):
+    """An alignment: the frames of each token, and how well each frame fits."""
+
     frames: Integers  # (tokens, 2): each one's first frame and its end, or -1 if it is passed over
     costs: Floats  # (frames,)
     log_probs: Floats  # (frames,)
 
     @classmethod
     def even(cls, frames: int, tokens: int) -> "Path":
-        """For a text that has no path."""
-        firsts, costs = np.arange(tokens) * frames // tokens, np.full(frames, MOST_COST)
+        """Spread `tokens` evenly over `frames` at the highest cost, for a text that has no path."""
+        firsts = np.arange(tokens) * frames // tokens
+        costs = np.full(frames, MOST_COST)
         return cls(np.column_stack([firsts, firsts + 1]), costs, -costs)
 
 
 def greedy(scores: Iterable[Scores]) -> tuple[Integers, Integers]:
-    """Return the greedy path's tokens, and the frame at which each begins."""
+    """Return the tokens of the greedy path through `scores`, and the frame at which each begins."""
     best = np.concatenate([part.tokens[:, 0].astype(np.int64) for part in scores])
-    frames = np.flatnonzero(begins_a_token(best))
+    frames = np.flatnonzero(find_token_starts(best))
     return best[frames], frames
 
 
@@ -109,7 +114,8 @@ def force(
     for part in scores:
         highest = part.tokens.max(initial=highest)
         frame_count += len(part.tokens)
-    labels[gaps] = gap = 1 + highest
+    gap = 1 + highest  # a label that no token has
+    labels[gaps] = gap
     band = find_band(*greedy(scores), tokens, frame_count)
     skips = None
     if looseness:
@@ -120,30 +126,32 @@ def force(
     if moves is None:
         return None
     states = _trace_back(moves, gaps, band)[1:-1]
-    first, end = (states.searchsorted(np.arange(1, len(labels), 2), x) for x in ("left", "right"))
+    token_states = np.arange(1, len(labels), 2)
+    first = states.searchsorted(token_states, "left")
+    end = states.searchsorted(token_states, "right")
     frames = np.where((first < end)[:, None], np.column_stack([first, end]), -1)
-    return Path(frames, *_along(scores, np.where(states % 2, labels[states], BLANK)))
+    return Path(frames, *_score_path(scores, np.where(states % 2, labels[states], BLANK)))
 
 
-def _along(scores: Iterable[Scores], spelt: Integers) -> tuple[Floats, Floats]:
-    """Return the cost and the log probability of each frame's token in `spelt`."""
-    costs = np.empty(len(spelt), np.float32)
-    log_probs = np.empty(len(spelt), np.float32)
+def _score_path(scores: Iterable[Scores], path: Integers) -> tuple[Floats, Floats]:
+    """Return the cost and the log probability of each frame's token in `path`."""
+    costs = np.empty(len(path), np.float32)
+    log_probs = np.empty(len(path), np.float32)
     start = 0
     for part in scores:
-        own = slice(start, start + len(part.tokens))
+        span = slice(start, start + len(part.tokens))
         wildcard = part.costs[:, -1].clip(*_WILDCARD_COSTS)
-        exact = part.least_cost(part.tokens == spelt[own, None])
-        costs[own] = np.where(spelt[own] == UNKNOWN, wildcard, exact)
-        log_probs[own] = part.log_probs[:, 0] - costs[own]
-        start = own.stop
+        exact = part.least_cost(part.tokens == path[span, None])
+        costs[span] = np.where(path[span] == UNKNOWN, wildcard, exact)
+        log_probs[span] = part.log_probs[:, 0] - costs[span]
+        start = span.stop
     return costs, log_probs
 
 
 def _costs_by_label(
     scores: Iterable[Scores], gap: int, looseness: Looseness | None
 ) -> Iterator[Floats]:
-    """A row for each frame, and one before and after them in which only a gap is possible."""
+    """Yield each frame's cost by label, with a row before and after that allows only a gap."""
     outside = np.where(np.arange(gap + 1) == gap, 0.0, np.inf)
     yield outside
     pauses = np.array(looseness.pauses if looseness else (), np.int64)
@@ -166,18 +174,18 @@ def _costs_by_label(
 def _search(
     rows: Iterator[Floats], labels: Integers, gaps: Integers, band: Band, skips: Floats | None
 ) -> Spool[NDArray[np.int8]] | None:
-    """Find the best move into each state of the band, joined for each block of frames.
+    """Run Viterbi, and return the best move into each state of the band, by block of frames.
 
-    `skips` is what it costs to skip to each gap.
+    `skips` is the cumulative cost of skipping to each gap. The result is None if there is no path.
     """
     may_jump = (np.arange(len(labels)) % 2 == 1) & (labels != np.roll(labels, 2))
     barriers = np.where(may_jump, 0.0, np.inf)
-    totals = np.full(2 + len(labels), np.inf)  # that of state s is at s + 2
+    totals = np.full(2 + len(labels), np.inf)  # The cost of state s is at s + 2.
     totals[2] = 0.0
     moves = Spool[NDArray[np.int8]]()
-    was_low = 0
-    for start in range(0, len(band.low), _BLOCK):
-        edges = np.column_stack([side[start : start + _BLOCK] for side in band])
+    previous_low = 0
+    for start in range(0, len(band.low), _BLOCK_FRAMES):
+        edges = np.column_stack([side[start : start + _BLOCK_FRAMES] for side in band])
         limits = np.hstack([edges, gaps.searchsorted(edges)]).tolist()
         block = []
         for (low, high, first_gap, last_gap), row in zip(limits, rows, strict=False):
@@ -190,20 +198,21 @@ def _search(
             best = np.minimum(best, jump) + row[labels[low:high]]
             if skips is not None:
                 places = gaps[first_gap:last_gap] - low
-                paid = skips[first_gap:last_gap]
-                own = best[places] - paid
-                least = np.minimum.accumulate(own)
-                move[places[least < own]] = _SKIPPED
-                best[places] = least + paid
-            totals[was_low + 2 : low + 2] = np.inf
+                skip_costs = skips[first_gap:last_gap]
+                net_costs = best[places] - skip_costs
+                cheapest = np.minimum.accumulate(net_costs)
+                move[places[cheapest < net_costs]] = _SKIPPED
+                best[places] = cheapest + skip_costs
+            totals[previous_low + 2 : low + 2] = np.inf
             totals[low + 2 : high + 2] = best
-            was_low = low
+            previous_low = low
             block.append(move)
         moves.append(np.concatenate(block))
     return moves if totals[-1] < np.inf else None
 
 
 def _trace_back(moves: Spool[NDArray[np.int8]], gaps: Integers, band: Band) -> Integers:
+    """Return the state of each frame on the best path."""
     frame = len(band.low)
     states = np.empty(frame, np.int64)
     state = int(gaps[-1])

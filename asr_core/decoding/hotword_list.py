@@ -1,4 +1,4 @@
-"""Reading a list of hotwords, as people, spreadsheets and sherpa-onnx's users write it."""
+"""A reader for lists of hotwords, as people, spreadsheets and sherpa-onnx's users write them."""
 
 import logging
 import re
@@ -37,19 +37,21 @@ _Lines = Iterator[tuple[str, str]]  # each with its place
 
 
 class Phrase(NamedTuple):
+    """A hotword as its list gives it, before normalisation."""
+
     text: str
     score: float | None = None  # the bonus for each of its tokens, if the list gives one
 
 
 def read_hotwords(source: str | Path | Iterable[str]) -> list[Phrase]:
-    """Return the different phrases of a file, or of the lines themselves, in their order."""
+    """Return the different phrases of `source`, a file or the lines themselves, in their order."""
     if isinstance(source, str | Path):
         numbered = numbered_lines(Path(source).expanduser())
         lines: _Lines = ((f"{source}:{number}", line) for number, line in numbered)
     else:
-        lines = _numbered(source)
+        lines = _number_lines(source)
     phrases: dict[Phrase, None] = {}
-    for place, cell in _cells(lines):
+    for place, cell in _read_cells(lines):
         phrases[_parse(cell, place)] = None
         if len(phrases) > MAX_PHRASES:
             raise Refused(
@@ -61,7 +63,7 @@ def read_hotwords(source: str | Path | Iterable[str]) -> list[Phrase]:
     return list(phrases)
 
 
-def _numbered(entries: Iterable[str]) -> _Lines:
+def _number_lines(entries: Iterable[str]) -> _Lines:
     for index, entry in enumerate(entries):
         if not isinstance(entry, str):
             raise Refused(f"hotwords[{index}] is {entry!r}. Give text, such as 'New York :2'.")
@@ -69,30 +71,30 @@ def _numbered(entries: Iterable[str]) -> _Lines:
             yield f"hotwords[{index}]", line
 
 
-def _cells(lines: _Lines) -> _Lines:
+def _read_cells(lines: _Lines) -> _Lines:
     """Yield each phrase with its score, from a table if there is a header, or else from a list."""
     lines = ((place, line) for place, line in lines if not _DECORATION.fullmatch(line))
     rows = ((place, line) for place, line in lines if _split(line))
     start = list(islice(rows, _MAX_TITLE_LINES))
     for index, (_, line) in enumerate(start):
-        names = [_unquoted(cell) for cell in _split(line)]
+        names = [_unquote(cell) for cell in _split(line)]
         has_scores = any(map(_SCORE_COLUMN.fullmatch, names))
         if any(map(_PHRASE_COLUMN.fullmatch, names)) and (has_scores or index == 0):
             if len(names) == 1:
                 del start[0]
                 break
-            yield from _table_cells(line, chain(start[index + 1 :], rows))
+            yield from _read_table_cells(line, chain(start[index + 1 :], rows))
             return
     for place, line in chain(start, lines):
         cells = _split(line)
-        second = _unquoted(cells[1]).removeprefix(":") if len(cells) == 2 else ""
-        if _NUMBER.fullmatch(second):  # two columns without a header
+        second = _unquote(cells[1]).removeprefix(":") if len(cells) == 2 else ""
+        if _NUMBER.fullmatch(second):  # These are two columns without a header.
             cells = [f"{cells[0]} :{second}"]
         for cell in cells:
             yield place, cell
 
 
-def _table_cells(header: str, rows: _Lines) -> _Lines:
+def _read_table_cells(header: str, rows: _Lines) -> _Lines:
     delimiter = max(",;\t|", key=header.count)
 
     def split(line: str) -> list[str]:
@@ -134,10 +136,10 @@ def _parse(cell: str, place: str) -> Phrase:
             f"{place} has a hotword of {len(cell):,} characters ({cell[:30]!r}...), and the limit "
             f"is {MAX_PHRASE_LENGTH}. Put each phrase on its own line, or commas between them."
         )
-    text = _unquoted(cell)
+    text = _unquote(cell)
     score = None
     if scored := _SCORED.fullmatch(text):
-        text = _unquoted(scored[1].strip())
+        text = _unquote(scored[1].strip())
         written = unicodedata.normalize("NFKC", scored[2] or scored[3])
         if _NUMBER.fullmatch(written):
             score = float(written.replace(",", "."))
@@ -146,11 +148,11 @@ def _parse(cell: str, place: str) -> Phrase:
                 f"{place} has {cell!r}. A score is a number from 0 to {MAX_SCORE:g} at the end of "
                 "its phrase, as in `NEW YORK :2.5`."
             )
-    if WORD_START in text:  # sherpa-onnx also takes a phrase as its word pieces
+    if WORD_START in text:  # sherpa-onnx also takes a phrase as its word pieces.
         text = text.replace(" ", "").replace(WORD_START, " ").strip()
     return Phrase(text, score)
 
 
-def _unquoted(cell: str) -> str:
+def _unquote(cell: str) -> str:
     quoted = _IN_QUOTES.fullmatch(cell)
     return quoted[1].replace('""', '"').strip() if quoted else cell

@@ -1,4 +1,4 @@
-"""Words and phrases that a search is to favour, however its tokens spell them."""
+"""Contextual biasing: words and phrases that a search favours, however its tokens spell them."""
 
 import logging
 from bisect import bisect_left
@@ -17,9 +17,9 @@ _LAST_CHARACTER = chr(0x10FFFF)
 
 
 class Match(NamedTuple):
-    """How far a hypothesis has got."""
+    """A hypothesis's progress through the hotwords."""
 
-    begun: str  # the longest end of its text with which a phrase begins, from the space before it
+    partial: str  # the longest suffix of its text that begins a phrase, with the space before it
     earned: float  # by the phrases that it has completed
     pending: float  # credit for a phrase that has only begun, which keeps it in the beam
 
@@ -46,70 +46,79 @@ class Hotwords:
     ) -> None:
         self.words: set[str] = set()
         self._weights: dict[str, float] = {}  # each phrase's bonus for a letter
-        for phrase in _spellable(phrases, tokenizer):
+        for phrase in _keep_spellable(phrases, tokenizer):
             words = split_mixed(phrase)
             self.words.update(phrase.split(), words)
-            own_weight = weight
+            phrase_weight = weight
             if scores and phrase in scores:
                 tokens = sum(piece != WORD_START for piece in tokenizer.split(phrase))
-                own_weight = scores[phrase] * tokens / _letters(phrase)
-            self._weights[f" {' '.join(words)} "] = own_weight
+                phrase_weight = scores[phrase] * tokens / _count_letters(phrase)
+            self._weights[f" {' '.join(words)} "] = phrase_weight
         # In sorted order the phrases with one beginning are neighbours, so no beginning is stored.
         self._sorted = sorted(self._weights)
         self._sorted_weights = np.array([self._weights[phrase] for phrase in self._sorted])
         self._surfaces = [set_apart(x.replace(WORD_START, " ")) for x in tokenizer.surfaces]
-        self._step = lru_cache(1 << 18)(self._read)
+        self._step = lru_cache(1 << 18)(self._consume)
 
     def __bool__(self) -> bool:
         return bool(self._weights)
 
     def advance(self, match: Match, token: int) -> Match:
-        step = self._step(match.begun, self._surfaces[token])
-        return Match(step.begun, match.earned + step.earned, step.pending)
+        """Return the progress of a hypothesis at `match` after one more `token`."""
+        step = self._step(match.partial, self._surfaces[token])
+        return Match(step.partial, match.earned + step.earned, step.pending)
 
-    def outlook(self, match: Match) -> float:
-        """Return the bonus by which a hypothesis is ranked while it grows."""
+    def lookahead(self, match: Match) -> float:
+        """Return the bonus by which a hypothesis at `match` is ranked while it grows."""
         return match.earned + match.pending
 
     def bonus(self, match: Match) -> float:
-        """Return the bonus of a hypothesis that ends here."""
-        return match.earned + self._step(match.begun, " ").earned
+        """Return the bonus of a hypothesis that ends at `match`."""
+        return match.earned + self._step(match.partial, " ").earned
 
-    def _read(self, begun: str, text: str) -> Match:
+    def _consume(self, partial: str, text: str) -> Match:
         earned = 0.0
         for character in text:
-            if character == " " and begun.endswith(" "):
+            if character == " " and partial.endswith(" "):
                 continue
-            ends = _ends(begun + character)
-            earned += max((self._weights.get(end, 0) * _letters(end) for end in ends), default=0)
-            begun = next((end for end in ends if self._weights_from(end).size), "")
-        if begun in self._weights:
-            return Match(begun, earned, 0.0)
-        credits = (self._weights_from(end).max(initial=0) * _letters(end) for end in _ends(begun))
-        return Match(begun, earned, float(max(credits, default=0)))
+            suffixes = _word_suffixes(partial + character)
+            bonuses = (self._weights.get(suffix, 0) * _count_letters(suffix) for suffix in suffixes)
+            earned += max(bonuses, default=0)
+            open_suffixes = (x for x in suffixes if self._weights_with_prefix(x).size)
+            partial = next(open_suffixes, "")
+        if partial in self._weights:
+            return Match(partial, earned, 0.0)
+        credits = (
+            self._weights_with_prefix(suffix).max(initial=0) * _count_letters(suffix)
+            for suffix in _word_suffixes(partial)
+        )
+        return Match(partial, earned, float(max(credits, default=0)))
 
-    def _weights_from(self, beginning: str) -> np.ndarray:
-        """Return the weights of the phrases that have this beginning."""
-        first = bisect_left(self._sorted, beginning)
-        last = bisect_left(self._sorted, beginning + _LAST_CHARACTER, first)
+    def _weights_with_prefix(self, prefix: str) -> np.ndarray:
+        """Return the weights of the phrases that begin with `prefix`."""
+        first = bisect_left(self._sorted, prefix)
+        last = bisect_left(self._sorted, prefix + _LAST_CHARACTER, first)
         return self._sorted_weights[first:last]
 
 
-def _spellable(phrases: Iterable[str], tokenizer: Tokenizer) -> list[str]:
+def _keep_spellable(phrases: Iterable[str], tokenizer: Tokenizer) -> list[str]:
     given = sorted(set(filter(None, phrases)))
     usable = [phrase for phrase in given if UNKNOWN not in tokenizer.encode(phrase)]
-    if lost := sorted(set(given) - set(usable)):
-        problem = f"The tokenizer cannot spell {len(lost)} hotwords, such as {lost[0]}."
+    unspellable = sorted(set(given) - set(usable))
+    if unspellable:
+        problem = (
+            f"The tokenizer cannot spell {len(unspellable)} hotwords, such as {unspellable[0]}."
+        )
         if not usable:
             raise Refused(f"{problem} Write them as the model's transcripts would have them.")
         log.warning(f"{problem} Those are left out.")
     return usable
 
 
-def _ends(text: str) -> list[str]:
-    """Return the ends of `text` that begin with a space, the longest first."""
+def _word_suffixes(text: str) -> list[str]:
+    """Return the suffixes of `text` that begin with a space, the longest first."""
     return [text[index:] for index, character in enumerate(text) if character == " "]
 
 
-def _letters(text: str) -> int:
+def _count_letters(text: str) -> int:
     return len(text) - text.count(" ")

@@ -26,7 +26,15 @@ log = logging.getLogger(__name__)
 
 
 class LanguageResources:
-    """Each part is made when it is first needed. With a `folder`, it is kept there for later."""
+    """The n-gram model, the lexicon and the HLG graph of a search, each made when first needed.
+
+    Args:
+        config: The settings that say which of them are used, and where they come from.
+        tokenizer: The acoustic model's tokenizer.
+        text: The rules by which words are normalised.
+        folder: Where to cache what is made. `decode.lm=train` needs one.
+        prepare_train: Returns the training set, for `decode.lm=train`.
+    """
 
     def __init__(
         self,
@@ -36,14 +44,21 @@ class LanguageResources:
         folder: Path | None = None,
         prepare_train: Callable[[], Manifest] | None = None,
     ) -> None:
-        self.config, self.tokenizer, self._text = config, tokenizer, text
-        self._folder, self._prepare_train = folder, prepare_train
+        self.config = config
+        self.tokenizer = tokenizer
+        self._text = text
+        self._folder = folder
+        self._prepare_train = prepare_train
 
     @cached_property
     def arpa(self) -> Path | None:
-        source, order = self.config.lm_source, self.config.lm_order
+        """The ARPA file, if one is used. For `decode.lm=train` it is estimated here."""
+        source = self.config.lm_source
+        order = self.config.lm_order
+        if not source:
+            return None
         if source != "train":
-            return _existing("decode.lm", source, "train, or an ARPA file") if source else None
+            return _require_file("decode.lm", source, "train, or an ARPA file")
         if self._prepare_train is None:
             raise Refused("There is no training text here to estimate from. Name an ARPA model.")
         train = self._prepare_train()
@@ -55,23 +70,29 @@ class LanguageResources:
             write_arpa(estimate(map(split, train.texts()), order), path)
 
         kind = f"lm{order}-characters" if by_characters else f"lm{order}"
-        return self._kept(f"{kind}-{train.fingerprint[:16]}-{__version__}", "lm.arpa", write)
+        return self._get_or_create(
+            f"{kind}-{train.fingerprint[:16]}-{__version__}", "lm.arpa", write
+        )
 
     @cached_property
     def ngram(self) -> NGram | None:
+        """The n-gram model, if one is used."""
         return self._file.ngram if self._file else None
 
     @cached_property
     def digest(self) -> str:
-        """Identifies all that the lexicon and the graph are made from."""
-        listed = self._word_list
-        inputs = [self._file and self._file.sha256, listed and files.sha256(listed)]
+        """A hash of all that the lexicon and the graph are made from."""
+        word_list = self._word_list
+        inputs = [
+            self._file.sha256 if self._file else None,
+            files.sha256(word_list) if word_list else None,
+        ]
         described = f"{__version__} {inputs} {bool(self.config.lexicon_source)} {self._text.key}"
         return hashlib.sha256(described.encode() + self.tokenizer.model).hexdigest()[:16]
 
     @cached_property
     def lexicon(self) -> dict[str, list[int]] | None:
-        """The words that may be recognised, with their tokens."""
+        """The words that may be recognised, with their tokens; None if any word may be."""
         if not self.config.lexicon_source:
             return None
         if self._word_list:
@@ -81,22 +102,28 @@ class LanguageResources:
         else:
             raise Refused("decode.lexicon=lm takes the words of decode.lm. Set that as well.")
         spellings = spell(words, self.tokenizer, str(self._word_list or self.arpa))
-        if lost := sorted(words - spellings.keys()):
-            log.warning(f"The tokenizer cannot spell {len(lost)} words, such as {lost[-1]}.")
+        unspellable = sorted(words - spellings.keys())
+        if unspellable:
+            log.warning(
+                f"The tokenizer cannot spell {len(unspellable)} words, such as {unspellable[-1]}."
+            )
         if self._folder:
             pieces = self.tokenizer.pieces
-            rows = (" ".join([w, *(pieces[n] for n in ids)]) + "\n" for w, ids in spellings.items())
-            text = "".join(rows)
-            write = partial(files.write_text, text=text)
-            self._kept(f"lexicon-{self.digest}", "lexicon.txt", write)
+            lines = []
+            for word, tokens in spellings.items():
+                lines.append(" ".join([word, *(pieces[token] for token in tokens)]) + "\n")
+            write = partial(files.write_text, text="".join(lines))
+            self._get_or_create(f"lexicon-{self.digest}", "lexicon.txt", write)
         return spellings
 
     def words(self, added: Iterable[str] = ()) -> WordModel:
+        """Return the word-level scorer for a beam search, which also allows the `added` words."""
         ids = self._file.word_ids if self._file else None
         return WordModel(self.ngram, self.lexicon, self._text, ids=ids, added=added)
 
     @cached_property
     def graph(self) -> dict[str, np.ndarray] | None:
+        """The arrays of the HLG graph, or None for any other method."""
         if self.config.method != "hlg":
             return None
         from asr_core.lattices.graph import compile_graph
@@ -110,11 +137,11 @@ class LanguageResources:
         def write(path: Path) -> None:
             path.write_bytes(save(build()))
 
-        path = self._kept(f"graph-{self.digest}", "hlg.safetensors", write)
+        path = self._get_or_create(f"graph-{self.digest}", "hlg.safetensors", write)
         return load(path.read_bytes())
 
     def prepare(self, last_stage: str | None) -> None:
-        """Make the parts in turn, up to `last_stage`."""
+        """Make the parts in turn, up to `last_stage`, or all of them if that is None."""
         for stage, part in (("lm", "ngram"), ("lexicon", "lexicon"), ("graph", "graph")):
             getattr(self, part)
             if stage == last_stage:
@@ -129,9 +156,9 @@ class LanguageResources:
         source = self.config.lexicon_source
         if source is None or source == "lm":
             return None
-        return _existing("decode.lexicon", source, "lm, or a file with a word on each line")
+        return _require_file("decode.lexicon", source, "lm, or a file with a word on each line")
 
-    def _kept(self, key: str, name: str, write: Callable[[Path], object]) -> Path:
+    def _get_or_create(self, key: str, name: str, write: Callable[[Path], object]) -> Path:
         assert self._folder is not None
         files.make_folder(self._folder, "data.prepared_dir")
         path = cache.get_or_create(self._folder / key, name, write)
@@ -139,7 +166,8 @@ class LanguageResources:
         return path
 
 
-def _existing(key: str, given: str, expected: str) -> Path:
-    if not (path := Path(given).expanduser()).is_file():
+def _require_file(key: str, given: str, expected: str) -> Path:
+    path = Path(given).expanduser()
+    if not path.is_file():
         raise Refused(f"{key}={given} names no file. It must be null, {expected}.")
     return path

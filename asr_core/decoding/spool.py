@@ -12,7 +12,7 @@ _BYTES_IN_MEMORY = 1 << 22
 
 
 class Spool(Generic[_Item]):
-    """Holds its items compressed. It can be read forwards and backwards, any number of times."""
+    """An append-only list of compressed items, readable in both directions and repeatedly."""
 
     def __init__(self) -> None:
         self._file = tempfile.SpooledTemporaryFile(_BYTES_IN_MEMORY)  # noqa: SIM115
@@ -20,6 +20,7 @@ class Spool(Generic[_Item]):
         weakref.finalize(self, self._file.close)
 
     def append(self, item: _Item) -> None:
+        """Add a copy of `item` at the end."""
         self._file.seek(self._offsets[-1])
         self._file.write(zlib.compress(pickle.dumps(item), level=1))
         self._offsets.append(self._file.tell())

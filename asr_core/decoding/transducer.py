@@ -1,4 +1,4 @@
-"""Searching a transducer's output, for a whole batch at once. A frame emits one token at most."""
+"""Searches of a transducer's output, for a whole batch at once. A frame emits one token at most."""
 
 from collections.abc import Sequence
 from itertools import islice
@@ -11,7 +11,10 @@ from asr_core.tokenizer import FIRST_PIECE
 
 
 def greedy_search(transducer: Transducer, encoding: Encoding) -> list[list[int]]:
-    """All of it runs on the device, which the host waits for only at the end."""
+    """Return the tokens that `transducer` emits for each utterance of `encoding`, taken greedily.
+
+    The search runs on the device, which the host waits for only at the end.
+    """
     frames = transducer.joiner.from_encoder(encoding.hidden)
     contexts = torch.tensor([transducer.decoder.start] * len(frames), device=frames.device)
     steps = []
@@ -24,11 +27,12 @@ def greedy_search(transducer: Transducer, encoding: Encoding) -> list[list[int]]
 
 
 def advance(transducer: Transducer, encoding: Encoding, beams: Sequence[Beam]) -> None:
-    """Modified beam search: take each utterance's beam through its frames.
+    """Run modified beam search: take each of `beams` through its utterance of `encoding`.
 
-    One call of the joiner serves a frame of all hypotheses.
+    One call of the joiner of `transducer` serves a frame of all hypotheses.
     """
-    frames, lengths = transducer.joiner.from_encoder(encoding.hidden), encoding.lengths.tolist()
+    frames = transducer.joiner.from_encoder(encoding.hidden)
+    lengths = encoding.lengths.tolist()
     for time in range(max(lengths)):
         active = [row for row, length in enumerate(lengths) if time < length]
         rows = [(row, *x.context) for row in active for x in beams[row].hypotheses]

@@ -1,4 +1,4 @@
-"""Sums and searches over lattices, and all that touches k2.
+"""Sums and searches over lattices, and the code that touches k2.
 
-These modules also import beside the old torch of the k2 on PyPI.
+The tests run these modules beside torch 1.13, which the k2 on PyPI is built for.
 """

@@ -1,4 +1,4 @@
-"""Whether k2 is usable, and how to get one that is."""
+"""A check that k2 is usable, and advice on installing a build that is."""
 
 import importlib
 import importlib.util
@@ -13,22 +13,25 @@ _PAGES = "https://k2-fsa.github.io/k2"
 
 
 def k2_problem() -> str | None:
+    """Return why k2 cannot be used, in words that follow "k2", or None if it loads."""
     if importlib.util.find_spec("k2") is None:
         return "is not installed"
     try:
         importlib.import_module("k2")
-    except Exception as error:  # one that was built for another torch fails in many ways
+    except Exception as error:  # A build for another torch fails in many ways.
         cause = " ".join(str(error).split())[:200]
         return f"does not load beside torch {torch.__version__} ({cause})"
     return None
 
 
 def install_advice() -> str:
-    """Builds differ only after the `+` of their version, and pip would take the highest.
+    """Return instructions, with a shell command, for installing the k2 that suits this torch.
 
-    It can be held to one only by a full version, which has a date, so the command looks that up.
+    Builds differ only after the `+` of their version, and pip would take the highest. It can be
+    held to one build only by a full version, which has a date, so the command looks that up.
     """
-    version, cuda = torch.__version__.partition("+")[0], torch.version.cuda
+    version = torch.__version__.partition("+")[0]
+    cuda = torch.version.cuda
     page = f"{_PAGES}/{'cuda' if cuda else 'cpu'}.html"
     build = f"+cuda{cuda}.torch{version}" if cuda else f"+cpu.torch{version}"
     pip = f"{shlex.quote(sys.executable)} -m pip"
@@ -43,7 +46,12 @@ def install_advice() -> str:
 
 
 def require_k2(setting: str, device: str = "cpu") -> None:
-    """Refuse `setting`, such as loss.kind=mmi, unless k2 can serve it on `device`."""
+    """Refuse a setting that needs k2, unless a suitable k2 loads.
+
+    Args:
+        setting: What the message blames, such as `loss.kind=mmi`.
+        device: The run's `device`. Unless it is `cpu`, a machine with a GPU needs a CUDA build.
+    """
     problem = k2_problem()
     wants_cuda = device != "cpu" and not problem and torch.cuda.is_available()
     if wants_cuda and not importlib.import_module("k2").with_cuda:

@@ -15,13 +15,13 @@ from asr_core.lm.ngram import END, SPECIAL_WORDS, START, UNSEEN, Ids, Level, NGr
 from asr_core.storage.lines import numbered_blocks
 
 _LN_10 = math.log(10)
-_NEVER = -99.0
-_BINARY = (b"mmap lm ", b"SRILM_BINARY")
+_MIN_LOG10_PROB = -99.0
+_BINARY_MAGIC = (b"mmap lm ", b"SRILM_BINARY")
 _HEADING = re.compile(r"^[ \t]*(\\.*?|ngram[ \t].*?)[ \t]*$", re.MULTILINE)
-_LINE_END = "\0"  # which no text has
+_LINE_END = "\0"  # No text has this character.
 
 
-class _Part(NamedTuple):
+class _Chunk(NamedTuple):
     """A heading or a count by itself, or else any number of other lines."""
 
     path: Path
@@ -29,6 +29,7 @@ class _Part(NamedTuple):
     text: str
 
     def where(self, row: int = 0) -> str:
+        """Return `file:line` for a `row` of this chunk, counted from 0."""
         return f"{self.path}:{self.line + row}"
 
 
@@ -38,6 +39,7 @@ class _Entries(NamedTuple):
 
 
 def write_arpa(model: NGram, path: Path) -> None:
+    """Write `model` to `path` as an ARPA file, with logarithms to base 10."""
     with path.open("w", encoding="utf-8") as file:
         file.write("\\data\\\n")
         file.writelines(f"ngram {n}={len(each.keys)}\n" for n, each in enumerate(model.levels, 1))
@@ -52,44 +54,52 @@ def write_arpa(model: NGram, path: Path) -> None:
 
 
 def read_arpa(path: Path) -> NGram:
-    """A model that lacks <unk> gets one, as likely as its rarest word."""
-    parts = _parts(path)
-    if not any(part.text == "\\data\\" for part in parts):
+    """Read the ARPA file at `path`, which may be compressed.
+
+    A model that lacks <unk> gets one, as likely as its rarest word. A faulty file is refused, with
+    its line where there is one.
+    """
+    chunks = _read_chunks(path)
+    if not any(chunk.text == "\\data\\" for chunk in chunks):
         raise Refused(f"{path} is not an ARPA model: it has no line \\data\\.")
-    counts, part = [], _next(parts, path)
-    while match := re.fullmatch(r"ngram\s+\d+\s*=\s*(\d+)", part.text):
+    counts = []
+    chunk = _next_chunk(chunks, path)
+    while match := re.fullmatch(r"ngram\s+\d+\s*=\s*(\d+)", chunk.text):
         counts.append(int(match[1]))
-        part = _next(parts, path)
+        chunk = _next_chunk(chunks, path)
     if not counts:
-        raise Refused(f"{part.where()} must be `ngram 1=COUNT`. Correct the ARPA model.")
+        raise Refused(f"{chunk.where()} must be `ngram 1=COUNT`. Correct the ARPA model.")
     ids = {word: n for n, word in enumerate(SPECIAL_WORDS)}
     model = NGram([], [])
     for order, count in enumerate(counts, 1):
         heading = f"\\{order}-grams:"
-        if part.text != heading and not any(counts[order - 1 :]):
-            break  # pruning has emptied the highest orders
-        if part.text != heading:
-            raise Refused(f"{part.where()} must be {heading}, as the header has {count} of them.")
+        if chunk.text != heading and not any(counts[order - 1 :]):
+            break  # Pruning has emptied the highest orders.
+        if chunk.text != heading:
+            raise Refused(f"{chunk.where()} must be {heading}, as the header has {count} of them.")
         parsed = [_Entries(np.zeros((0, order), np.int32), np.zeros((0, 2), np.float32))]
-        while not (part := _next(parts, path)).text.startswith("\\"):
-            parsed.append(_parse(part, order, ids))
+        chunk = _next_chunk(chunks, path)
+        while not chunk.text.startswith("\\"):
+            parsed.append(_parse(chunk, order, ids))
+            chunk = _next_chunk(chunks, path)
         entries = _Entries(*map(np.concatenate, zip(*parsed, strict=True)))
         del parsed
-        if (found := len(entries.words)) != count:
+        found = len(entries.words)
+        if found != count:
             raise Refused(f"{path} has {found} {order}-grams, and its header says {count}.")
         if order == 1:
-            entries = _settle_unknown(path, ids, entries)
+            entries = _ensure_unknown(path, ids, entries)
             model.words = [*SPECIAL_WORDS, *(word for word, n in ids.items() if n > UNSEEN)]
-        model.levels.append(_level(path, model, entries))
-    if part.text != "\\end\\":
-        raise Refused(f"{part.where()} must be \\end\\, as the header has {len(counts)} orders.")
+        model.levels.append(_build_level(path, model, entries))
+    if chunk.text != "\\end\\":
+        raise Refused(f"{chunk.where()} must be \\end\\, as the header has {len(counts)} orders.")
     return model
 
 
-def _parts(path: Path) -> Iterator[_Part]:
+def _read_chunks(path: Path) -> Iterator[_Chunk]:
     if path.is_file():
         with suppress(OSError), path.open("rb") as file:
-            if file.read(32).startswith(_BINARY):
+            if file.read(32).startswith(_BINARY_MAGIC):
                 raise Refused(
                     f"{path} is in KenLM's or SRILM's binary format. Give the ARPA file that it "
                     "was made from."
@@ -98,44 +108,48 @@ def _parts(path: Path) -> Iterator[_Part]:
         has_headings = "\\" in block or "ngram" in block
         for text in _HEADING.split(block) if has_headings else [block]:
             if text.strip():
-                lines = text.lstrip(" \t\n")  # but a word may be any other blank
-                yield _Part(path, number + text.count("\n", 0, len(text) - len(lines)), lines)
+                lines = text.lstrip(" \t\n")  # Any other white space may be a word.
+                yield _Chunk(path, number + text.count("\n", 0, len(text) - len(lines)), lines)
             number += text.count("\n")
 
 
-def _next(parts: Iterator[_Part], path: Path) -> _Part:
-    if (part := next(parts, None)) is None:
+def _next_chunk(chunks: Iterator[_Chunk], path: Path) -> _Chunk:
+    chunk = next(chunks, None)
+    if chunk is None:
         raise Refused(f"{path} is cut short: it has no line \\end\\. Restore the file.")
-    return part
+    return chunk
 
 
-def _parse(part: _Part, order: int, ids: dict[str, int]) -> _Entries:
-    """All lines at once. Only if that fails are they tried in turn, to name the faulty one."""
+def _parse(chunk: _Chunk, order: int, ids: dict[str, int]) -> _Entries:
+    """Parse all lines at once; only if that fails, one by one, to name the faulty line."""
     with suppress(ValueError, KeyError):
-        return _parse_lines(part.text, order, ids)
-    lines = [(row, line) for row, line in enumerate(part.text.split("\n")) if line.strip()]
+        return _parse_lines(chunk.text, order, ids)
+    lines = [(row, line) for row, line in enumerate(chunk.text.split("\n")) if line.strip()]
     for row, line in lines:
         try:
             _parse_lines(line, order, ids)
         except KeyError as error:
             problem = f"has the word {error.args[0]}, which is not among the 1-grams"
-            raise Refused(f"{part.where(row)} {problem}.") from None
+            raise Refused(f"{chunk.where(row)} {problem}.") from None
         except ValueError:
             expected = f"a log probability, {order} words, and perhaps a back-off weight"
-            raise Refused(f"{part.where(row)} must hold {expected}.") from None
-    return _parse_lines("\n".join(line for _, line in lines), order, ids)  # the rest were blank
+            raise Refused(f"{chunk.where(row)} must hold {expected}.") from None
+    # No line is faulty, so the failure came from one with nothing but white space.
+    return _parse_lines("\n".join(line for _, line in lines), order, ids)
 
 
 def _parse_lines(text: str, order: int, ids: dict[str, int]) -> _Entries:
-    # Not at all white space: a word may hold a no-break space.
+    # Only spaces and tabs separate fields, since a word may hold a no-break space.
     spaced = f"{text}\n".replace("\t", " ").replace("\n", f" {_LINE_END} ")
     fields = np.array(list(filter(None, spaced.split(" "))), object)
     ends = np.flatnonzero(fields == np.array(_LINE_END, object))
     sizes = np.diff(ends, prepend=-1) - 1
-    starts, sizes = (ends - sizes)[sizes > 0], sizes[sizes > 0]
+    starts = (ends - sizes)[sizes > 0]
+    sizes = sizes[sizes > 0]
     if not np.isin(sizes, (order + 1, order + 2)).all():
         raise ValueError
-    weights, has_backoff = np.zeros((len(starts), 2)), sizes == order + 2
+    weights = np.zeros((len(starts), 2))
+    has_backoff = sizes == order + 2
     weights[:, 0] = fields[starts].astype(float)
     weights[has_backoff, 1] = fields[starts[has_backoff] + order + 1].astype(float)
     if not (weights < math.inf).all():
@@ -145,17 +159,23 @@ def _parse_lines(text: str, order: int, ids: dict[str, int]) -> _Entries:
         for word in words:
             ids.setdefault(word, len(ids))
     numbers = np.fromiter(map(ids.__getitem__, words), np.int32, len(words))
-    return _Entries(numbers.reshape(-1, order), (weights.clip(min=_NEVER) * _LN_10).astype("f"))
+    return _Entries(
+        numbers.reshape(-1, order), (weights.clip(min=_MIN_LOG10_PROB) * _LN_10).astype("f")
+    )
 
 
-def _settle_unknown(path: Path, ids: dict[str, int], unigrams: _Entries) -> _Entries:
-    """Kaldi's recipes call it <UNK>. Beside KenLM's own <unk>, that is a word like any other."""
+def _ensure_unknown(path: Path, ids: dict[str, int], unigrams: _Entries) -> _Entries:
+    """Give the unigrams an <unk> if they lack one, and renumber `ids` to match.
+
+    Kaldi's recipes call it <UNK>. Beside KenLM's own <unk>, that is a word like any other.
+    """
     words, weights = unigrams
     if START not in words or END not in words:
         raise Refused(f"{path} lacks <s> or </s>. Estimate the model on whole sentences.")
     if UNSEEN in words:
         return unigrams
-    if other := ids.get("<UNK>"):
+    other = ids.get("<UNK>")
+    if other:
         renumbered = [*range(other), UNSEEN, *range(other, len(ids) - 1)]
         ids.update({word: renumbered[n] for word, n in ids.items()})
         return _Entries(np.array(renumbered, np.int32)[words], weights)
@@ -164,31 +184,39 @@ def _settle_unknown(path: Path, ids: dict[str, int], unigrams: _Entries) -> _Ent
     return _Entries(np.insert(words, len(words), UNSEEN, axis=0), np.concatenate([weights, added]))
 
 
-def _level(path: Path, model: NGram, entries: _Entries) -> Level:
+def _build_level(path: Path, model: NGram, entries: _Entries) -> Level:
     ngrams, weights = entries
-    keys = _prefixes(model, ngrams[:, :-1]) * len(model.words) + ngrams[:, -1]
+    keys = _ensure_prefixes(model, ngrams[:, :-1]) * len(model.words) + ngrams[:, -1]
     rows = keys.argsort()
     keys = keys[rows]
-    if len(twice := rows[1:][keys[1:] == keys[:-1]]):
-        ngram = " ".join(model.words[word] for word in ngrams[twice[0]])
+    repeated = rows[1:][keys[1:] == keys[:-1]]
+    if len(repeated):
+        ngram = " ".join(model.words[word] for word in ngrams[repeated[0]])
         raise Refused(f'{path} has "{ngram}" twice. Correct the model.')
     return Level(keys, weights[rows, 0], weights[rows, 1])
 
 
-def _prefixes(model: NGram, ngrams: NDArray[np.integer]) -> Ids:
-    """The index of each in its level. Those that pruning has taken out are put back.
+def _ensure_prefixes(model: NGram, ngrams: NDArray[np.integer]) -> Ids:
+    """Return the index of each n-gram in its level, after restoring those that were pruned.
 
     They get the probability that backing off gives them, and no weight, so no score changes.
     """
-    indices, size = model.locate(ngrams), len(model.words)
-    if not len(missing := np.unique(ngrams[indices < 0], axis=0)):
+    indices = model.locate(ngrams)
+    size = len(model.words)
+    missing = np.unique(ngrams[indices < 0], axis=0)
+    if not len(missing):
         return indices
-    order, keys = ngrams.shape[1], _prefixes(model, missing[:, :-1]) * size + missing[:, -1]
+    order = ngrams.shape[1]
+    keys = _ensure_prefixes(model, missing[:, :-1]) * size + missing[:, -1]
     old = model.levels[order - 1]
-    places = old.keys.searchsorted(keys)  # `missing` is sorted as the keys are
-    added = zip(old, (keys, model.log_probs(missing), np.zeros(len(keys))), strict=True)
-    model.levels[order - 1] = new = Level(*(np.insert(x, places, more) for x, more in added))
-    if order < model.order:  # the next level's keys hold indices into this one
+    places = old.keys.searchsorted(keys)  # `missing` is sorted as the keys are.
+    new = Level(
+        np.insert(old.keys, places, keys),
+        np.insert(old.log_probs, places, model.log_probs(missing)),
+        np.insert(old.backoffs, places, 0),
+    )
+    model.levels[order - 1] = new
+    if order < model.order:  # The next level's keys hold indices into this one.
         above = model.levels[order].keys
         above[:] = new.keys.searchsorted(old.keys)[above // size] * size + above % size
     return model.locate(ngrams)

@@ -7,7 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-START, END, UNSEEN = 0, 1, 2
+START = 0
+END = 1
+UNSEEN = 2
 SPECIAL_WORDS = ("<s>", "</s>", "<unk>")
 Ids = NDArray[np.int64]
 
@@ -21,45 +23,56 @@ class Level(NamedTuple):
 
 
 class NGram:
-    """`words` begins with `SPECIAL_WORDS`, and a word's id is its index in the first level."""
+    """A back-off n-gram model. `log_prob(history, word)` scores a word by its id, with a cache.
+
+    Args:
+        words: The vocabulary, which begins with `SPECIAL_WORDS`. A word's id is its index here, and
+            in the first level.
+        levels: The n-grams of each order, from the unigrams up.
+    """
 
     def __init__(self, words: Sequence[str], levels: list[Level]) -> None:
-        self.words, self.levels = words, levels
+        self.words = words
+        self.levels = levels
         self.log_prob = lru_cache(1 << 16)(self._log_prob)
 
     @property
     def order(self) -> int:
+        """The length of the longest n-grams."""
         return len(self.levels)
 
     def advance(self, history: tuple[int, ...], word: int) -> tuple[int, ...]:
-        """The history after `word`, cut to what the model can use."""
+        """Return `history` followed by `word`, cut to the length that the model can use."""
         return (*history, word)[1 - self.order :] if self.order > 1 else ()
 
     def ngrams(self, order: int) -> Ids:
-        """(count, order): the words of one level."""
-        indices, columns = np.arange(len(self.levels[order - 1].keys)), []
+        """Return the word ids of all n-grams of one `order`, as (count, order)."""
+        indices = np.arange(len(self.levels[order - 1].keys))
+        columns = []
         for level in reversed(self.levels[:order]):
             indices, words = np.divmod(level.keys[indices], len(self.words))
             columns.append(words)
         return np.column_stack(columns[::-1])
 
     def locate(self, ngrams: NDArray[np.integer]) -> Ids:
-        """The index of each of (count, order) in its level, or -1."""
+        """Return the index in its level of each of `ngrams` (count, order), or -1 if absent."""
         indices = np.zeros(len(ngrams), np.int64)
         for level, words in zip(self.levels, ngrams.T, strict=False):
             if not len(level.keys):
                 return np.full(len(ngrams), -1)
-            keys = indices * len(self.words) + words  # negative from the first miss on
+            keys = indices * len(self.words) + words  # They are negative from the first miss on.
             found = level.keys.searchsorted(keys).clip(max=len(level.keys) - 1)
             indices = np.where(level.keys[found] == keys, found, -1)
         return indices
 
     def log_probs(self, ngrams: NDArray[np.integer]) -> NDArray[np.float64]:
-        """As `log_prob`, for the last word of each of (count, order)."""
-        order, own = ngrams.shape[1], self.locate(ngrams)
+        """Return the log probability of the last word of each of `ngrams` (count, order)."""
+        order = ngrams.shape[1]
+        indices = self.locate(ngrams)
         log_probs = np.zeros(len(ngrams))
-        log_probs[own >= 0] = self.levels[order - 1].log_probs[own[own >= 0]]
-        if len(rows := np.flatnonzero(own < 0)):
+        log_probs[indices >= 0] = self.levels[order - 1].log_probs[indices[indices >= 0]]
+        rows = np.flatnonzero(indices < 0)
+        if len(rows):
             histories = self.locate(ngrams[rows, :-1])
             is_known = histories >= 0
             log_probs[rows[is_known]] = self.levels[order - 2].backoffs[histories[is_known]]
@@ -67,7 +80,8 @@ class NGram:
         return log_probs
 
     def _log_prob(self, history: tuple[int, ...], word: int) -> float:
-        if (index := self._find((*history, word))) is not None:
+        index = self._find((*history, word))
+        if index is not None:
             return float(self.levels[len(history)].log_probs[index])
         index = self._find(history)
         backoff = 0.0 if index is None else float(self.levels[len(history) - 1].backoffs[index])

@@ -7,14 +7,19 @@ from asr_core.layers import Encoding, padding_mask
 
 
 def consistency_loss(first: Encoding | None, second: Encoding | None) -> Tensor:
-    """The mean of both KL divergences between two views, summed over the frames.
+    """Return the mean of both KL divergences between two views, summed over the frames.
 
-    Each view is drawn towards the other, which for that is held fixed.
+    Each view is drawn towards the other, which is detached for that direction.
+
+    Args:
+        first: The encoding of one view of a batch.
+        second: The encoding of another view, with the same lengths.
     """
     if first is None or second is None:
         raise Refused("loss.consistency_weight needs each Loss to have its `encoding`.")
-    ours, theirs = first.log_probs, second.log_probs
-    by_frame = _divergence(theirs.detach(), ours) + _divergence(ours.detach(), theirs)
+    towards_second = _divergence(second.log_probs.detach(), first.log_probs)
+    towards_first = _divergence(first.log_probs.detach(), second.log_probs)
+    by_frame = towards_second + towards_first
     return by_frame.masked_fill(padding_mask(first.lengths, by_frame), 0).sum() / 2
 
 

@@ -13,10 +13,14 @@ from asr_core.tokenizer import SOS_EOS
 def attention_loss(
     logits: Tensor, tokens: Tensor, token_lengths: Tensor, *, smoothing: float
 ) -> Tensor:
-    """The summed KL divergence from the smoothed targets: `tokens`, then the end symbol.
+    """Return the KL divergence from the label-smoothed targets, summed over the batch's tokens.
 
-    `logits` is (batch, length + 1, vocabulary). The mass `smoothing` goes to the wrong classes
-    alone, whereas torch's `label_smoothing` spreads it over all.
+    Args:
+        logits: The decoder's output, (batch, length + 1, vocabulary).
+        tokens: The padded transcripts, (batch, length). The end symbol follows each as a target.
+        token_lengths: The number of tokens in each, (batch,).
+        smoothing: The probability mass for the wrong classes. It goes to those alone, whereas
+            torch's `label_smoothing` spreads it over all classes.
     """
     targets = F.pad(tokens, (0, 1)).masked_fill(padding_mask(token_lengths, logits), SOS_EOS)
     log_probs = logits.log_softmax(-1, dtype=torch.promote_types(logits.dtype, torch.float32))

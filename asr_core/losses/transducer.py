@@ -1,4 +1,4 @@
-"""The pruned transducer loss, for recipes."""
+"""The pruned RNN-T (transducer) loss, for recipes."""
 
 from typing import NamedTuple
 
@@ -15,7 +15,10 @@ class TransducerLosses(NamedTuple):
     pruned: Tensor
 
     def mixed(self, warmth: float) -> Tensor:
-        """`warmth` rises from 0 to 1: until the simple loss can align, its pruning is poor."""
+        """Return the weighted sum of both losses, for a `warmth` that rises from 0 to 1 in warm-up.
+
+        The pruned loss counts little at first, since pruning is poor until the simple loss aligns.
+        """
         return (1 - 0.5 * warmth) * self.simple + (0.1 + 0.9 * warmth) * self.pruned
 
 
@@ -28,15 +31,29 @@ def transducer_loss(
     lm_scale: float = 0.25,
     modified: bool = False,
 ) -> TransducerLosses:
-    """`tokens` is (batch, length). Too many give infinity.
+    """Compute the simple and the pruned RNN-T loss, each summed over the batch.
 
-    A frame may emit `prune_range` - 1 of them; or if `modified` one, as in the searches.
+    A transcript with more tokens than its frames can emit gives infinity.
+
+    Args:
+        transducer: The model's decoder and joiner.
+        encoding: The encoder's output, of which `hidden` and `lengths` are used.
+        tokens: The padded transcripts, (batch, length).
+        token_lengths: The number of tokens in each, (batch,).
+        lm_scale: The part of the simple loss's scores that comes from the decoder alone.
+        modified: Whether a frame emits one token at most, as in the searches. Otherwise it may emit
+            `transducer.prune_range` - 1.
     """
-    hidden, decoder, joiner = encoding.hidden, transducer.decoder, transducer.joiner
+    hidden = encoding.hidden
+    decoder = transducer.decoder
+    joiner = transducer.joiner
     grid = Grid.of(tokens, token_lengths, encoding.lengths, hidden.size(1), modified=modified)
     decoded = decoder(decoder.contexts(tokens))
-    cheap = transducer.simple_encoder(hidden), transducer.simple_decoder(decoded)
-    simple, shares = simple_loss(*cheap, grid, lm_scale)
+    simple, shares = simple_loss(
+        transducer.simple_encoder(hidden), transducer.simple_decoder(decoded), grid, lm_scale
+    )
     band = band_of(shares, grid, transducer.prune_range)
-    projected = joiner.from_encoder(hidden), joiner.from_decoder(decoded)
-    return TransducerLosses(simple.sum(), pruned_loss(*projected, joiner, band, grid).sum())
+    pruned = pruned_loss(
+        joiner.from_encoder(hidden), joiner.from_decoder(decoded), joiner, band, grid
+    )
+    return TransducerLosses(simple.sum(), pruned.sum())

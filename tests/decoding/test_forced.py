@@ -16,16 +16,18 @@ def scores_of(log_probs):
     return Scores.of_batch(log_probs[None], [len(log_probs)])
 
 
-def heard(tokens, random=None, errors=0.0):
+def scores_for(tokens, random=None, errors=0.0):
     """A model that says each token for a frame, and then two blanks."""
     tokens = np.array(tokens)
-    said = tokens.copy()
+    emitted = tokens.copy()
     if errors:
-        said = np.where(random.random(len(said)) < errors, random.integers(3, 30, len(said)), said)
-    logits = torch.zeros(3 * len(said), 30)
+        emitted = np.where(
+            random.random(len(emitted)) < errors, random.integers(3, 30, len(emitted)), emitted
+        )
+    logits = torch.zeros(3 * len(emitted), 30)
     logits[:, 0] = 12 * (torch.arange(len(logits)) % 3 > 0)
-    logits[3 * np.arange(len(said)), tokens] = 9
-    logits[3 * np.arange(len(said)), said] = 12
+    logits[3 * np.arange(len(emitted)), tokens] = 9
+    logits[3 * np.arange(len(emitted)), emitted] = 12
     return scores_of(logits.log_softmax(-1))
 
 
@@ -53,7 +55,7 @@ def test_the_path_is_the_best_of_all_that_spell_the_text(seed, frames, tokens):
 
 
 def test_the_unknown_token_stands_for_any_speech():
-    path = force(heard([5, 6, 7, 8, 9]), [[5, 2, 9]])
+    path = force(scores_for([5, 6, 7, 8, 9]), [[5, 2, 9]])
     assert path.frames.tolist() == [[0, 1], [3, 10], [12, 13]]
 
 
@@ -73,14 +75,14 @@ def test_lines_are_found_among_other_speech_and_unspoken_passages(seed):
                 text.append(line)
                 expected.append(3 * len(speech) if kind == "both" else -1)
             speech += [] if kind == "unspoken" else line
-    path = force(heard(speech, random, errors=0.15), text, Looseness())
+    path = force(scores_for(speech, random, errors=0.15), text, Looseness())
     assert first_frames(path, text) == expected
 
 
 def test_a_text_that_repeats_itself_is_followed_in_order():
     random = np.random.default_rng(0)
     text = lines_of(random, 3) * 50
-    path = force(heard(np.concatenate(text), random, errors=0.1), text, Looseness())
+    path = force(scores_for(np.concatenate(text), random, errors=0.1), text, Looseness())
     assert first_frames(path, text) == (3 * np.cumsum([0, *map(len, text[:-1])])).tolist()
 
 
@@ -88,7 +90,7 @@ def test_a_text_that_repeats_itself_is_followed_in_order():
 def test_a_text_that_has_nothing_to_do_with_the_audio_still_has_a_path(spoken):
     random = np.random.default_rng(0)
     text = random.integers(3, 30, (20, forced.LONGEST_LOOSE_LINE)).tolist()
-    assert (force(heard(random.integers(3, 30, spoken)), text, Looseness()).frames == -1).all()
+    assert (force(scores_for(random.integers(3, 30, spoken)), text, Looseness()).frames == -1).all()
 
 
 @pytest.mark.parametrize("is_related", [True, False])
@@ -106,7 +108,7 @@ def test_the_path_is_the_same_in_whatever_parts_the_frames_come(monkeypatch):
     monkeypatch.setattr(spool, "_BYTES_IN_MEMORY", 100)
     random = np.random.default_rng(0)
     text = lines_of(random, 40)
-    (whole,) = heard(np.concatenate(text[::2]), random, errors=0.1)
+    (whole,) = scores_for(np.concatenate(text[::2]), random, errors=0.1)
     parts = spool.Spool()
     cuts = np.sort(random.choice(len(whole.tokens), 9, replace=False))
     for part in zip(*(np.split(column, cuts) for column in whole), strict=True):
@@ -119,7 +121,7 @@ def test_the_path_is_the_same_in_whatever_parts_the_frames_come(monkeypatch):
 
 def test_an_optional_line_is_taken_only_if_it_is_heard():
     lines = [[5, 6, 7], [8, 9], [5, 6, 7], [10, 11]]
-    scores = heard([5, 6, 7, 8, 9, 5, 6, 12, 10, 11])
+    scores = scores_for([5, 6, 7, 8, 9, 5, 6, 12, 10, 11])
     assert first_frames(force(scores, lines, Looseness(unspoken=9)), lines) == [0, 9, 15, 24]
     path = force(scores, lines, Looseness(unspoken=9, optional=[0, 2]))
     assert first_frames(path, lines) == [0, 9, -1, 24]

@@ -4,7 +4,7 @@ import os
 import pytest
 import torch
 
-from asr_core.lattices.checks import explaining_checks
+from asr_core.lattices.checks import explain_k2_errors
 
 
 def failing(check, times=2):
@@ -12,7 +12,7 @@ def failing(check, times=2):
     libc = ctypes.CDLL(None)
     left = iter(range(times))
 
-    @explaining_checks
+    @explain_k2_errors
     def work():
         if next(left, None) is None:
             return "done"
@@ -63,4 +63,4 @@ def test_k2s_refusal_of_a_bad_graph_is_a_bug_that_names_the_check():
 def test_more_arcs_than_k2_can_count_are_a_lack_of_memory():
     k2 = pytest.importorskip("k2")
     with pytest.raises(MemoryError, match="size >= 0"):
-        explaining_checks(k2.ctc_topo)(50_000)
+        explain_k2_errors(k2.ctc_topo)(50_000)

@@ -45,11 +45,11 @@ def test_the_bigram_is_a_distribution_with_room_for_unseen_pairs():
 @pytest.mark.parametrize(("seed", "den_scale"), [(0, 1.0), (1, 1.0), (2, 0.6)])
 def test_value_and_gradient_match_a_sum_over_all_paths(seed, den_scale):
     log_probs = random_log_probs(seed, 4, 5, 4).requires_grad_()
-    ours = mmi.Mmi(BIGRAM, beam=100, den_scale=den_scale)(log_probs, LENGTHS, TRANSCRIPTS)
+    actual = mmi.Mmi(BIGRAM, beam=100, den_scale=den_scale)(log_probs, LENGTHS, TRANSCRIPTS)
     rows = zip(log_probs, LENGTHS, TRANSCRIPTS, strict=True)
     exact = sum(brute_force(row[:length], tokens, den_scale) for row, length, tokens in rows)
     torch.testing.assert_close(
-        with_gradient(ours, log_probs), with_gradient(exact, log_probs), atol=2e-5, rtol=1e-5
+        with_gradient(actual, log_probs), with_gradient(exact, log_probs), atol=2e-5, rtol=1e-5
     )
 
 
@@ -57,18 +57,18 @@ def test_k2s_ctc_matches_torchs():
     logits = random_log_probs(0, 3, 40, 9).requires_grad_()
     lengths = [40, 31, 6]
     transcripts = [[3, 3, 8, 1, 5, 5, 5], [], [2, 7, 7]]
-    ours = -mmi.ctc_scores(logits.log_softmax(-1), lengths, transcripts).sum()
+    actual = -mmi.ctc_scores(logits.log_softmax(-1), lengths, transcripts).sum()
     flat = torch.tensor(list(itertools.chain(*transcripts)))
     counts = list(map(len, transcripts))
-    theirs = F.ctc_loss(logits.log_softmax(-1).transpose(0, 1), flat, lengths, counts, 0, "sum")
+    expected = F.ctc_loss(logits.log_softmax(-1).transpose(0, 1), flat, lengths, counts, 0, "sum")
     torch.testing.assert_close(
-        with_gradient(ours, logits), with_gradient(theirs, logits), atol=2e-4, rtol=1e-5
+        with_gradient(actual, logits), with_gradient(expected, logits), atol=2e-4, rtol=1e-5
     )
 
 
-@pytest.mark.parametrize("most_states", [15_000_000, 600])
-def test_a_pruned_loss_is_the_same_alone_and_in_a_batch(monkeypatch, most_states):
-    monkeypatch.setattr(mmi, "_MOST_STATES", most_states)
+@pytest.mark.parametrize("max_states", [15_000_000, 600])
+def test_a_pruned_loss_is_the_same_alone_and_in_a_batch(monkeypatch, max_states):
+    monkeypatch.setattr(mmi, "_MAX_STATES", max_states)
     loss = mmi.Mmi(BIGRAM, beam=3, den_scale=1)
     lengths = [20, 30, 25, 9]
     log_probs = random_log_probs(0, 4, 30, 4).requires_grad_()

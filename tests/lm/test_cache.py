@@ -21,7 +21,7 @@ from asr_core.tokenizer import TextConfig
 def arpa(tmp_path, monkeypatch):
     """One that counts as large."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr(cache, "LEAST_BYTES", 100)
+    monkeypatch.setattr(cache, "MIN_CACHED_BYTES", 100)
     draw = random.Random(0)
     words = ["été", "ngram", "a\\b", "x", "no\xa0break", "Y"]
     write_arpa(estimate((draw.choices(words, k=9) for _ in range(30)), 3), tmp_path / "lm.arpa")
@@ -30,8 +30,8 @@ def arpa(tmp_path, monkeypatch):
 
 def assert_same(model, other):
     assert list(model.words) == list(other.words)
-    for ours, theirs in zip(model.levels, other.levels, strict=True):
-        assert all(map(np.array_equal, ours, theirs))
+    for actual, expected in zip(model.levels, other.levels, strict=True):
+        assert all(map(np.array_equal, actual, expected))
 
 
 def test_the_second_start_maps_the_same_model_without_reading_the_file(arpa, monkeypatch):

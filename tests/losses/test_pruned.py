@@ -58,12 +58,13 @@ class Case:
                 paths.append(sum(arcs))
         return -torch.stack(paths).logsumexp(0)
 
-    def assert_same(self, ours, theirs, tolerance):
-        weights = torch.arange(1, len(ours) + 1)
-        torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance)
+    def assert_same(self, actual, expected, tolerance):
+        weights = torch.arange(1, len(actual) + 1)
+        torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
         options = {"allow_unused": True, "retain_graph": True}
         found = [
-            torch.autograd.grad((x * weights).sum(), self.leaves, **options) for x in (ours, theirs)
+            torch.autograd.grad((x * weights).sum(), self.leaves, **options)
+            for x in (actual, expected)
         ]
         for a, b in zip(*found, strict=True):
             assert (a is None) == (b is None)
@@ -159,7 +160,7 @@ def test_the_losses_the_band_and_the_gradients_are_k2s(sizes, modified, seed):
     boundary = torch.stack([zeros, zeros, case.counts, case.lengths], 1)
     known = {"symbols": case.tokens, "termination_symbol": 0, "boundary": boundary}
     known |= {"reduction": "none", "rnnt_type": "modified" if modified else "regular"}
-    theirs, shares = k2.rnnt_loss_smoothed(
+    expected, shares = k2.rnnt_loss_smoothed(
         case.lm, case.am, lm_only_scale=0.25, am_only_scale=0.0, return_grad=True, **known
     )
     ranges = k2.get_rnnt_prune_ranges(*shares, boundary, width)
@@ -173,5 +174,5 @@ def test_the_losses_the_band_and_the_gradients_are_k2s(sizes, modified, seed):
                 *(x.contiguous() for x in own), boundary[row, None], width
             )
             assert band[row, :length].equal(alone[0, :length])
-    case.assert_same(simple, theirs, 1e-7)
+    case.assert_same(simple, expected, 1e-7)
     case.assert_same(pruned, k2.rnnt_loss_pruned(logits, ranges=ranges, **known), 1e-7)
