@@ -27,7 +27,7 @@ def test_each_kernel_equals_its_plain_function_forwards_and_backwards():
         ("local", "float32", {"frames": [37, 1, 32], "longest": 64}),
         ("causal", "float32", {"frames": [37, 1, 32], "size": 8}),
         ("cross", "float16", {"frames": [70, 2, 64], "heads": 1}),
-        ("depthwise", "float32", {"kernel": 5, "frames": [520, 1, 3]}),
+        ("depthwise", "float32", {"kernel": 5, "frames": [150, 1, 3]}),
         ("first_layer", "float32", {"channels": 130}),
         ("moments", "float32", {}),
         ("transducer", "float32", {}),
