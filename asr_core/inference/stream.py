@@ -17,7 +17,7 @@ from asr_core.inference.words import (
     decode_words,
     extend_words,
     group_words,
-    text_of,
+    join_words,
     time_by_emissions,
 )
 from asr_core.models.interfaces import StreamingSearch
@@ -43,7 +43,7 @@ class Partial(NamedTuple):
     @property
     def text(self) -> str:
         """The text of the settled and the pending words."""
-        return text_of(self.settled + self.pending)
+        return join_words(self.settled + self.pending)
 
 
 class Stream:

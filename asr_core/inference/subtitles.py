@@ -10,7 +10,7 @@ import regex
 from icu4py.breakers import LineBreaker
 from wcwidth import width
 
-from asr_core.inference.words import Word, text_of
+from asr_core.inference.words import Word, join_words
 
 _LINE_COLUMNS = 42  # A cue has one line or two.
 _MIN_CUE_SECONDS = 1.0
@@ -91,7 +91,7 @@ def _join_unbreakable(words: list[Word]) -> list[Word]:
 
 def _join_run(run: list[Word]) -> list[Word]:
     """Return the run as one word, or unchanged if it is too long for a line or a cue."""
-    text = text_of(run)
+    text = join_words(run)
     timed = run
     if run[-1].end - run[0].start > _MAX_CUE_SECONDS:
         # A model may give a full stop only at the end of a long pause.
@@ -121,13 +121,13 @@ def _split(words: list[Word]) -> Iterator[list[Word]]:
 
 def _wrap_lines(words: list[Word]) -> list[str]:
     """Return the words as one line, or as two of about equal width."""
-    text = text_of(words)
+    text = join_words(words)
     columns = width(text)
     if len(words) == 1 or columns <= _LINE_COLUMNS:
         return [text]
     ends = list(accumulate(width(word.text) + (1 if word.spaced else 0) for word in words))
     cut = min(range(1, len(words)), key=lambda n: abs(2 * ends[n - 1] - columns - 1))
-    return [text_of(words[:cut]), text_of(words[cut:])]
+    return [join_words(words[:cut]), join_words(words[cut:])]
 
 
 def _format_times(cue: Cue, decimal_mark: str) -> str:

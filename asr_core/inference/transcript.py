@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from asr_core.errors import require_choice
 from asr_core.inference import subtitles
-from asr_core.inference.words import Word, text_of
+from asr_core.inference.words import Word, join_words
 
 FORMATS = ("text", "json", "srt", "vtt", "ctm")
 
@@ -30,7 +30,7 @@ class Transcript:
     @property
     def text(self) -> str:
         """The words as one text."""
-        return text_of(self.words)
+        return join_words(self.words)
 
     def format(self, kind: str, name: str = "recording") -> str:
         """Return the contents of a file. Those of text, json and ctm may be concatenated.

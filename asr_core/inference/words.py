@@ -34,7 +34,7 @@ class WordSpan(NamedTuple):
     spaced: bool
 
 
-def text_of(words: Iterable[Word]) -> str:
+def join_words(words: Iterable[Word]) -> str:
     """Join `words` into a text, with a space before each that is `spaced`."""
     return "".join(f" {word.text}" if word.spaced else word.text for word in words).lstrip(" ")
 

@@ -19,7 +19,7 @@ def window_of(background, voice_db):
         noise *= 10 ** (np.sin(2 * np.pi * 1.3 * TIMES) * np.sin(2 * np.pi * 0.4 * TIMES) / 5)
     voice = 10 ** (voice_db / 20) * np.sin(2 * np.pi * 500 * TIMES) * (abs(TIMES - 3) < 1)
     samples = (0.003 * (noise + voice)).astype(np.float32)
-    foreground = Levels.of(samples, RATE).foreground
+    foreground = Levels.measure(samples, RATE).foreground
     return Window(100 * RATE, 112 * RATE, 100 * RATE, samples, RATE, foreground=foreground)
 
 

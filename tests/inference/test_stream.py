@@ -22,7 +22,7 @@ from asr_core.features.config import FeatureConfig
 from asr_core.features.extractor import build_extractor
 from asr_core.features.streaming import FeatureStream
 from asr_core.inference import Recognizer
-from asr_core.inference.words import text_of
+from asr_core.inference.words import join_words
 from asr_core.layers import Chunks
 from asr_core.layers.streaming import choose_chunks
 from asr_core.models.heads.streaming import EncoderStream, check_streams
@@ -115,7 +115,7 @@ def test_words_settle_once_soon_and_at_the_same_times_however_it_is_cut(transduc
     (text,) = melodies(1, 3, (14, 15))
     partials = feed_all(recognizer, np.split(say(text), 70))
     words = [word for each in partials for word in each.settled]
-    assert text_of(words) == text
+    assert join_words(words) == text
     assert [word.start for word in words] == pytest.approx(0.17 + np.arange(14) / 2, abs=0.06)
     count = 0
     for tenths, each in enumerate(partials, 1):

@@ -33,7 +33,7 @@ def split_strays(words: list[Word], window: Window) -> tuple[list[Word], list[Wo
 
 def _find_faint_words(words: list[Word], window: Window, foreground: float) -> set[Word]:
     """Find the unsure words whose sound stays below the `foreground` level in dB."""
-    window_levels = Levels.of(window.samples, window.rate)
+    window_levels = Levels.measure(window.samples, window.rate)
     if window.seconds >= _MIN_BACKGROUND_SECONDS:  # Its background is louder if music has set in.
         foreground = max(foreground, window_levels.foreground)
     levels = window_levels.smoothed

@@ -17,7 +17,7 @@ from asr_core.inference.words import (
     Word,
     decode_words,
     extend_words,
-    text_of,
+    join_words,
     time_by_emissions,
     time_by_path,
 )
@@ -146,7 +146,7 @@ def _make_segments(parts: Iterable[_Part]) -> Iterator[Segment]:
     for part in parts:
         end = part.end
         if part.words or not part.is_pause or end - start > _SHORT_PAUSE_SECONDS:
-            yield Segment(start, end, text_of(part.words))
+            yield Segment(start, end, join_words(part.words))
             start = end
     if start < end:
         yield Segment(start, end, "")

@@ -111,7 +111,7 @@ def windows(
     reach = initial_reach
     while start < len(buffer := _fill(buffer, blocks, start + reach + lookahead)):
         visible = buffer[: start + reach + lookahead]
-        levels = Levels.of(visible, rate)
+        levels = Levels.measure(visible, rate)
         pauses = find_pauses(
             visible, rate, levels, avoids_silence=avoids_silence, bridges=bridges_pauses
         )

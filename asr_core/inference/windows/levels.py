@@ -30,7 +30,7 @@ class Levels(NamedTuple):
     smoothed: Decibels
 
     @classmethod
-    def of(cls, samples: Samples, rate: int) -> "Levels":
+    def measure(cls, samples: Samples, rate: int) -> "Levels":
         """Measure `samples` at `rate` Hz, of which there must be at least one."""
         step = max(1, round(_STEP_SECONDS * rate))
         band = np.minimum(_VOICE_HZ, (0.2 * rate, 0.45 * rate))
