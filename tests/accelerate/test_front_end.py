@@ -56,7 +56,8 @@ def test_it_makes_the_features_that_a_worker_would(reader, speeds, features, mas
         samples = load(replace(reader, only_decodes=True), items, int).examples
         places = [5, 0, 1, 2, 3] if epoch else [4, 1]
         with path.running(samples.select(places), 1) as ours:
-            ours, theirs = ours.batch(CPU, 1), theirs.select(places).batch(CPU, 1)
+            ours = ours.batch(CPU, 1)
+            theirs = theirs.select(places).batch(CPU, 1)
         assert ours.feature_lengths.equal(theirs.feature_lengths)
         gap = (ours.features - theirs.features).abs()
         assert gap.mean() < 2e-4 and gap.max() < 0.1
@@ -83,7 +84,8 @@ def test_a_share_with_stored_features_among_its_audio_is_made_by_the_worker(
     cut = Recording.from_file(reader.manifest.audio_path(0)).to_cut()
     cut.supervisions = [SupervisionSegment("0", cut.recording_id, 0, cut.duration, text="DO")]
     with NumpyFilesWriter(tmp_path / "stored") as writer:
-        stored, entry_of = cut.compute_and_store_features(Fbank(), writer), reader.manifest.entry
+        stored = cut.compute_and_store_features(Fbank(), writer)
+        entry_of = reader.manifest.entry
     bare = stored.drop_recording()
     monkeypatch.setattr(
         reader.manifest, "entry", lambda row: entry_of(row) if row else bare.to_dict()

@@ -35,10 +35,12 @@ def listed(path):
 
 @pytest.mark.parametrize("kind", ["table", "nemo", "lhotse"])
 def test_each_format_brings_them_to_the_batch(tmp_path, corpus, config, kind):
-    audio, path = audio_of(corpus, "1-1-0000"), tmp_path / "list.jsonl"
+    audio = audio_of(corpus, "1-1-0000")
+    path = tmp_path / "list.jsonl"
     columns = {"Age group": "=1+1", "box": {"width": 3}}  # lhotse would take this for an image
     if kind == "table":
-        path, columns = tmp_path / "list.csv", {"Age group": "=1+1", "empty": ""}
+        path = tmp_path / "list.csv"
+        columns = {"Age group": "=1+1", "empty": ""}
         path.write_text(
             f"client_id,path,sentence,Locale,Age group,empty,\nann,{audio},do,cy,=1+1\n"
         )

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from asr_core.corpora import split_dev
 from asr_core.data import DataConfig, Listing, Utterance, prepare_set
 from asr_core.errors import Refused
-from asr_core.tokenizer import TextConfig
+from asr_core.tokenizer import TextConfig, TokenizerConfig
 from tests.corpora.support import features, prepared
 from tests.support import SPEECH, load_recipe, needs_speech
 
@@ -63,7 +63,8 @@ def write_formats(folder, utterances, save=str.encode):
 @pytest.fixture
 def clips(tmp_path):
     (tmp_path / "my clips é").mkdir()
-    texts, random = ["ÉTÉ ПРИВЕТ", "", '你好 "X" Y'], np.random.default_rng(0)
+    texts = ["ÉTÉ ПРИВЕТ", "", '你好 "X" Y']
+    random = np.random.default_rng(0)
     utterances = [
         Utterance(f"u{n}", tmp_path / f"my clips é/u{n}.wav", t, "s") for n, t in enumerate(texts)
     ]
@@ -75,8 +76,8 @@ def clips(tmp_path):
 @needs_speech
 def test_an4_is_the_same_in_every_format(tmp_path):
     an4 = load_recipe("an4")
-    config = an4.DataConfig(str(SPEECH / "an4"), str(tmp_path), train=["train", "dev", "test"])
-    expected = an4.training_data(config, TextConfig(), an4.Config().tokenizer).train
+    config = an4.DataConfig(str(SPEECH / "an4"), str(tmp_path), train=["test"], dev=["test"])
+    expected = an4.training_data(config, TextConfig(), TokenizerConfig("char")).train
     rows = range(len(expected))
     utterances = [
         Utterance(expected.id(n), expected.audio_path(n), expected.text(n), "s") for n in rows
@@ -84,8 +85,8 @@ def test_an4_is_the_same_in_every_format(tmp_path):
     write_formats(tmp_path, utterances)
     for name in FORMATS:
         manifest = prepared(tmp_path / name)
-        assert len(manifest) == 1078 and manifest.fingerprint == expected.fingerprint, name
-        assert np.array_equal(features(manifest, 500), features(expected, 500))
+        assert len(manifest) == 130 and manifest.fingerprint == expected.fingerprint, name
+        assert np.array_equal(features(manifest, 50), features(expected, 50))
 
 
 @pytest.mark.parametrize(

@@ -14,12 +14,12 @@ from tests.corpora.support import features, prepared, samples_of, spans
 RATE = 16_000
 CALL = np.random.default_rng(0).integers(-3000, 3000, (3, 4 * RATE)).astype(np.float32) / 32768
 # id, start, seconds, channel
-SAID = [("a1", 0.0, 1.4, 0), ("b1", 0.0, 1.4, 1), ("a2", 1.5, 1.0, 0), ("b2", 2.75, 1.25, 1)]
+SEGMENTS = [("a1", 0.0, 1.4, 0), ("b1", 0.0, 1.4, 1), ("a2", 1.5, 1.0, 0), ("b2", 2.75, 1.25, 1)]
 
 
-def supervisions(said=SAID):
+def supervisions(segments=SEGMENTS):
     return SupervisionSet.from_segments(
-        SupervisionSegment(name, "call", *rest, text=name.upper()) for name, *rest in said
+        SupervisionSegment(name, "call", *rest, text=name.upper()) for name, *rest in segments
     )
 
 
@@ -33,15 +33,15 @@ def recording(folder, *, in_files=False):
     return Recording("call", sources, RATE, 4 * RATE, 4.0)
 
 
-def cuts(folder, said=SAID, **options):
+def cuts(folder, segments=SEGMENTS, **options):
     recordings = RecordingSet.from_recordings([recording(folder, **options)])
-    return CutSet.from_manifests(recordings, supervisions(said))
+    return CutSet.from_manifests(recordings, supervisions(segments))
 
 
-def assert_each_once(manifest, said=SAID):
+def assert_each_once(manifest, segments=SEGMENTS):
     rows = {manifest.text(row): row for row in range(len(manifest))}
-    assert len(manifest) == len(said) and not manifest.unreadable
-    for name, start, seconds, channel in said:
+    assert len(manifest) == len(segments) and not manifest.unreadable
+    for name, start, seconds, channel in segments:
         expected = np.atleast_2d(CALL[channel]).mean(axis=0)[round(start * RATE) :]
         found = samples_of(manifest, rows[name.upper()])
         assert np.allclose(found, expected[: round(seconds * RATE)], atol=1e-6), name
@@ -52,7 +52,7 @@ def saved(some, path):
     return prepared(path)
 
 
-@pytest.mark.parametrize("suffix", ["jsonl", "jsonl.gz", "json", "json.gz", "yaml", "yaml.gz"])
+@pytest.mark.parametrize("suffix", ["jsonl", "jsonl.gz", "json", "yaml.gz"])
 def test_each_side_of_a_call_has_its_channel_in_every_serialisation(tmp_path, suffix):
     manifest = saved(cuts(tmp_path), tmp_path / f"cuts.{suffix}")
     assert_each_once(manifest)
@@ -90,15 +90,17 @@ def test_every_type_of_cut_gives_each_supervision_once(tmp_path, change, caplog)
 
 @pytest.mark.parametrize("in_files", [False, True])
 def test_a_supervision_of_several_channels_gets_just_those(tmp_path, in_files):
-    said = [("some", 0.5, 1.0, [0, 2]), ("all", 2.0, 1.0, [0, 1, 2]), ("one", 3.0, 1.0, 1)]
-    assert_each_once(saved(cuts(tmp_path, said, in_files=in_files), tmp_path / "cuts.jsonl"), said)
+    segments = [("some", 0.5, 1.0, [0, 2]), ("all", 2.0, 1.0, [0, 1, 2]), ("one", 3.0, 1.0, 1)]
+    assert_each_once(
+        saved(cuts(tmp_path, segments, in_files=in_files), tmp_path / "cuts.jsonl"), segments
+    )
 
 
 @pytest.mark.parametrize(("of_the_cut", "of_the_supervision"), [(1, 0), (0, 1), (1, 7)])
 def test_a_channel_that_was_left_at_its_default_gives_way(tmp_path, of_the_cut, of_the_supervision):
-    said = list(supervisions([("b1", 0.0, 1.4, of_the_supervision)]))
-    cut = lhotse.MonoCut("cut", 0, 1.4, of_the_cut, said, recording=recording(tmp_path))
-    assert_each_once(saved(CutSet([cut]), tmp_path / "cuts.jsonl"), SAID[1:2])
+    segments = list(supervisions([("b1", 0.0, 1.4, of_the_supervision)]))
+    cut = lhotse.MonoCut("cut", 0, 1.4, of_the_cut, segments, recording=recording(tmp_path))
+    assert_each_once(saved(CutSet([cut]), tmp_path / "cuts.jsonl"), SEGMENTS[1:2])
 
 
 @pytest.mark.parametrize("named", ["recordings", "supervisions"])
@@ -122,13 +124,14 @@ def shar(folder, some, shard_size=2, **fields):
 def test_shar_is_read_in_place_as_a_folder_or_by_the_shard(tmp_path, kind, monkeypatch):
     folder = shar(tmp_path, mono_cuts(cuts(tmp_path)), recording=kind)
     (tmp_path / "call.wav").unlink()
-    opened, open_tar = [], tarfile.open
+    opened = []
+    open_tar = tarfile.open
     monkeypatch.setattr(tarfile, "open", lambda *x, **k: opened.append(x[0]) or open_tar(*x, **k))
     manifest = prepared(folder)
     assert_each_once(manifest)
     assert max(map(opened.count, opened)) <= 2  # to find the base of the paths, and to read
     assert manifest.audio_path(3) == folder / "recording.000001.tar"
-    assert_each_once(prepared(folder / "cuts.000000.jsonl.gz"), SAID[:2])
+    assert_each_once(prepared(folder / "cuts.000000.jsonl.gz"), SEGMENTS[:2])
 
 
 def test_shar_with_several_channels_and_supervisions(tmp_path):

@@ -38,15 +38,18 @@ def read(*paths, **options):
     return list(read_corpus(paths, TextConfig(), ReadOptions(**options)))
 
 
-def heard(utterances):
+def summarize(utterances):
     return [(x.id, x.audio.name, x.text) for x in utterances if not isinstance(x, LeftOut)]
 
 
 in_both_forms = pytest.mark.parametrize("manifest", [table_of, lines_of])
+# In JSON, NeMo's key for the audio brings NeMo's rules for the times. In a table it does not.
+in_all_dialects = pytest.mark.parametrize(
+    ("manifest", "audio"), [(table_of, "audio"), (lines_of, "audio"), (lines_of, "audio_filepath")]
+)
 
 
-@in_both_forms
-@pytest.mark.parametrize("audio", ["audio", "audio_filepath"])
+@in_all_dialects
 @pytest.mark.parametrize(
     "times",
     [
@@ -63,9 +66,9 @@ in_both_forms = pytest.mark.parametrize("manifest", [table_of, lines_of])
 )
 def test_tables_and_json_name_their_times_alike(folder, manifest, audio, times):
     row = {audio: "talk.wav", "text": "go", "utt_id": "u", "spk_id": "s", "locale": "fr"}
-    found = prepared(manifest(folder, row | times))
-    assert spans(found) == [("u", 1, 1.5, "GO")]
-    assert (found.about(0).speaker, found.about(0).language) == ("s", "fr")
+    (found,) = read(manifest(folder, row | times))
+    assert (found.id, found.start, found.duration, found.text) == ("u", 1, 1.5, "GO")
+    assert (found.speaker, found.language) == ("s", "fr")
 
 
 @in_both_forms
@@ -98,8 +101,7 @@ def test_other_columns_are_not_taken_for_times(folder, manifest):
     assert spans(prepared(manifest(folder, row))) == [("talk", 0, 3, "GO")]
 
 
-@in_both_forms
-@pytest.mark.parametrize("audio", ["audio", "audio_filepath"])
+@in_all_dialects
 @pytest.mark.parametrize("start", [0.25, 60])
 def test_a_clip_is_whole_if_its_times_say_where_it_was_cut_from(folder, manifest, audio, start):
     row = {audio: "b.wav", "text": "go", "begin_time": start, "end_time": start + 2, "duration": 2}
@@ -126,7 +128,7 @@ def test_segments_that_share_their_recordings_id_are_kept(folder):
 def test_files_that_differ_in_their_suffix_alone_are_kept(folder):
     rows = [{"path": name, "text": "go"} for name in ("a.wav", "a.flac", "a.ogg", "a.mp3") * 2]
     rows += [{"path": f"a.{number}", "text": "go"} for number in range(20)]
-    assert len({name for name, _, _ in heard(read(table_of(folder, *rows)))}) == 24
+    assert len({name for name, _, _ in summarize(read(table_of(folder, *rows)))}) == 24
 
 
 def test_half_a_character_is_refused_with_its_line(folder):
@@ -137,7 +139,7 @@ def test_half_a_character_is_refused_with_its_line(folder):
 def test_json_that_is_keyed_by_ids_may_repeat_one(folder):
     path = folder / "list.json"
     path.write_text('{"7": {"wav": "a.wav", "wrd": "go"}, "7": {"wav": "b.wav", "wrd": "no"}}')
-    assert heard(read(path)) == [("7", "a.wav", "GO"), ("7-b", "b.wav", "NO")]
+    assert summarize(read(path)) == [("7", "a.wav", "GO"), ("7-b", "b.wav", "NO")]
 
 
 def test_kaldi_directories_may_use_the_same_ids(folder):
@@ -151,7 +153,7 @@ def test_kaldi_directories_may_use_the_same_ids(folder):
 def test_kaldi_files_that_were_joined_pair_their_lines_in_order(folder):
     scp = "u a.wav\nv talk.wav\nu b.wav\n"
     joined = kaldi_of(folder / "joined", wav_scp=scp, text="u go\nv so\nu no\n")
-    assert heard(read(joined))[::2] == [("u", "a.wav", "GO"), ("u-b", "b.wav", "NO")]
+    assert summarize(read(joined))[::2] == [("u", "a.wav", "GO"), ("u-b", "b.wav", "NO")]
     with pytest.raises(Refused, match="give the id u to different audio"):
         read(kaldi_of(folder / "sorted", wav_scp=scp, text="u no\nu go\nv so\n"))
 

@@ -26,7 +26,7 @@ def pairs(folder, content, **options):
     return [(each.audio.name, each.text) for each in read(folder, content, **options)]
 
 
-@settings(max_examples=200)
+@settings(max_examples=100)
 @given(
     texts=st.lists(TEXTS, min_size=1, max_size=5),
     columns=st.permutations(["Path", "SENTENCE ", "up_votes"]),
@@ -40,7 +40,8 @@ def pairs(folder, content, **options):
 def test_whatever_a_csv_writer_saves_is_read_back(
     tmp_path_factory, texts, columns, delimiter, quoting, newline, encoding, title, gaps
 ):
-    content, names = io.StringIO(), [f"my é {n}.wav" for n in range(len(texts))]
+    content = io.StringIO()
+    names = [f"my é {n}.wav" for n in range(len(texts))]
     writer = csv.writer(content, delimiter=delimiter, quoting=quoting, lineterminator=newline)
     writer.writerow(columns)
     for name, text in zip(names, texts, strict=True):

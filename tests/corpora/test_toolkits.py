@@ -54,9 +54,11 @@ def test_a_kaldi_archive_is_read_in_place(tmp_path, monkeypatch):
 
 
 def test_espnets_archive_of_flac_files(folder):
-    archive, lines = b"", []
+    archive = b""
+    lines = []
     for name in CLIPS:
-        content, archive = (folder / f"{name}.flac").read_bytes(), archive + f"{name} ".encode()
+        content = (folder / f"{name}.flac").read_bytes()
+        archive = archive + f"{name} ".encode()
         lines.append(f"{name} flac.ark:{len(archive)}")
         archive += b"AUDIO\x02" + len(content).to_bytes(2, "little") + content
     (folder / "flac.ark").write_bytes(archive)
@@ -134,14 +136,16 @@ def test_tarred_nemo_is_read_in_place(folder):
     unnumbered = ({key: x for key, x in line.items() if key != "shard_id"} for line in lines)
     assert_has_the_clips(prepared(write(folder / "older.json", *unnumbered)))
     more = lines[1] | {"audio_filepath": "go-sub1.flac", "offset": 0.5, "duration": 0.3}
-    absent, skipped = lines[1] | {"audio_filepath": "no.flac"}, lines[0] | {"_skipme": "noisy"}
+    absent = lines[1] | {"audio_filepath": "no.flac"}
+    skipped = lines[0] | {"_skipme": "noisy"}
     shard = prepared(write(folder / "sharded_manifests/manifest_1.json", more, absent, skipped))
     assert np.array_equal(samples_of(shard), CLIPS["go"][8000:]) and len(shard) == 1
     assert "audio_1.tar: it has no member no.flac" in shard.unreadable["no"]["reason"]
 
 
 def test_a_member_of_an_archive_may_need_ffmpeg(folder):
-    content, member = encode(CLIPS["go"], RATE, "ipod", "alac"), tarfile.TarInfo("go.m4a")
+    content = encode(CLIPS["go"], RATE, "ipod", "alac")
+    member = tarfile.TarInfo("go.m4a")
     member.size = len(content)
     with tarfile.open(folder / "audio_0.tar", "w") as archive:
         archive.addfile(member, io.BytesIO(content))

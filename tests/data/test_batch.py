@@ -22,7 +22,8 @@ def made(sizes, bins=3):
 def test_any_selection_is_padded_as_by_torch(sizes, bins, data):
     examples = made(sizes, bins)
     places = data.draw(st.lists(st.integers(0, len(sizes) - 1), min_size=1))
-    batch, chosen = pack(examples).select(places).batch(CPU, 7), [examples[n] for n in places]
+    batch = pack(examples).select(places).batch(CPU, 7)
+    chosen = [examples[n] for n in places]
     features = [torch.from_numpy(each.features) for each in chosen]
     tokens = [torch.tensor(each.tokens, dtype=torch.int64) for each in chosen]
     assert (batch.ids, batch.step) == ([each.id for each in chosen], 7)

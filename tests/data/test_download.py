@@ -42,7 +42,10 @@ def server(monkeypatch):
             return self.wfile.write(content[: len(content) // 2] if site.breaks_off else content)
 
     with HTTPServer(("127.0.0.1", 0), Handler) as site:
-        site.archives, site.requests, site.breaks_off, site.has_ranges = {}, [], False, True
+        site.archives = {}
+        site.requests = []
+        site.breaks_off = False
+        site.has_ranges = True
         site.url = f"http://127.0.0.1:{site.server_port}"
         threading.Thread(target=site.serve_forever, args=[0.01], daemon=True).start()
         yield site
@@ -142,7 +145,9 @@ def test_a_recipe_that_unpacks_by_itself_has_its_archive_checked_too(server, par
 
 @pytest.mark.parametrize("has_ranges", [True, False])
 def test_a_half_is_not_taken_for_a_wrong_digest(server, part, tmp_path, has_ranges):
-    md5, server.breaks_off, server.has_ranges = hashlib.md5(part).hexdigest(), True, has_ranges
+    md5 = hashlib.md5(part).hexdigest()
+    server.breaks_off = True
+    server.has_ranges = has_ranges
     with pytest.raises(Refused, match="connection ended"):
         download(server, tmp_path, md5=md5)
     server.breaks_off = False

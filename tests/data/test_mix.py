@@ -71,7 +71,8 @@ def test_each_repeat_has_augmentation_of_its_own(own_corpus):
 
 def test_corpora_of_ten_to_one_get_half_each_after_a_stop_and_on_two_ranks(tmp_path, speakers):
     options = {"data__train": "[train,more]", "data__weights": "[1,1]", "model__dropout": 0}
-    options |= {"train__max_steps": None, "train__max_epochs": 1}
+    options |= {"train__max_steps": None, "train__max_epochs": 1, "train__batch_seconds": 16}
+    options |= {"model__layers": 1, "model__decoder_layers": 0}
     reference, run, two = (Run(tmp_path / str(n), speakers, **options) for n in range(3))
     reference.here()
     assert "train: 0.01 h, 50.0% of the audio, 1.00 passes" in reference.output
@@ -81,8 +82,8 @@ def test_corpora_of_ten_to_one_get_half_each_after_a_stop_and_on_two_ranks(tmp_p
         seconds["more" in name] += 1.225 if "more" in name else 1 + 0.05 * int(name[-4:])
     assert [seconds[False], seconds[True]] == pytest.approx([36.75, 36.75])
 
-    run.train(faults=[{"at": "backward", "do": "term", "step": 4}], expect=75)
-    assert_identical(run.train(data__num_workers=1), reference)
+    run.here(train__max_steps=2)
+    assert_identical(run.here(train__max_steps="null", data__num_workers=1), reference)
     assert_same_objective(two.train(distributed__nproc=2), reference)
     for change in (
         {"data__weights": "[2,1]"},

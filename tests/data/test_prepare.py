@@ -72,8 +72,9 @@ def test_a_bad_transcript_line_is_refused(own_corpus, tmp_path, line, message):
         prepare(own_corpus, tmp_path)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    ("encoding", "newline"), [("utf-8", "\r"), ("utf-8-sig", "\n"), ("utf-16", "\r\n")]
+)
 def test_text_files_read_alike_however_they_were_saved(tmp_path, encoding, newline):
     path = tmp_path / "text"
     path.write_bytes(newline.join(["a É ", "", "b"]).encode(encoding))

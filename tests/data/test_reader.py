@@ -65,17 +65,20 @@ def test_spec_augment_takes_any_length_and_keeps_to_its_fraction(frames, masks, 
 
 @pytest.mark.parametrize(("kind", "rate"), [("wav", 48_000), ("mp3", 44_100), ("ogg", 22_050)])
 def test_any_format_rate_and_channels_give_the_features_of_the_mean(own_corpus, kind, rate):
-    expected, path = read(make_reader(own_corpus), 20).features, audio_of(own_corpus, "1-1-0020")
+    expected = read(make_reader(own_corpus), 20).features
+    path = audio_of(own_corpus, "1-1-0020")
     right = resample_poly(soundfile.read(path)[0], rate, 16_000)
     soundfile.write(path, np.stack([0 * right, 2 * right], 1), rate, format=kind)
     shutil.rmtree(own_corpus.parent / "prepared")
-    features, is_tone = read(make_reader(own_corpus), 20).features, expected > 2
+    features = read(make_reader(own_corpus), 20).features
+    is_tone = expected > 2
     assert features.shape == expected.shape and is_tone.sum() > 200
     assert np.abs(features - expected)[is_tone].mean() < 0.1
 
 
 def test_a_flac_file_that_is_halved_after_preparation_is_unreadable(own_corpus):
-    reader, path = make_reader(own_corpus), audio_of(own_corpus, "1-1-0000")
+    reader = make_reader(own_corpus)
+    path = audio_of(own_corpus, "1-1-0000")
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
     result = read(reader)
     assert isinstance(result, Unreadable) and path.name in result.reason
@@ -83,7 +86,8 @@ def test_a_flac_file_that_is_halved_after_preparation_is_unreadable(own_corpus):
 
 
 def test_a_passing_io_error_is_retried(own_corpus):
-    reader, path = make_reader(own_corpus, retry_seconds=20), audio_of(own_corpus, "1-1-0000")
+    reader = make_reader(own_corpus, retry_seconds=20)
+    path = audio_of(own_corpus, "1-1-0000")
     away = path.rename(path.with_suffix(".away"))
     threading.Timer(0.5, away.rename, [path]).start()
     assert "No such file" in read(reader).recovered_from
@@ -91,7 +95,8 @@ def test_a_passing_io_error_is_retried(own_corpus):
 
 def test_storage_that_returns_while_it_is_being_probed_costs_no_utterance(own_corpus, monkeypatch):
     reader = make_reader(own_corpus)
-    away, probe = own_corpus.rename(own_corpus.with_name("away")), reader._storage_is_gone
+    away = own_corpus.rename(own_corpus.with_name("away"))
+    probe = reader._storage_is_gone
     monkeypatch.setattr(reader, "_storage_is_gone", lambda: away.rename(own_corpus) and probe())
     assert "No such file" in read(reader).recovered_from
 

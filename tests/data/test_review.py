@@ -53,7 +53,8 @@ def test_each_rule_is_reported_also_from_the_cache_and_if_it_does_nothing(tmp_pa
         return prepare(tmp_path, corpus, ["[noise] go", "um go"], **rules), caplog.text
 
     caplog.set_level(logging.INFO)
-    first, again = report(remove="um"), report(remove="um")
+    first = report(remove="um")
+    again = report(remove="um")
     assert first[0] == again[0]
     assert "text.remove changed 1 of 2" in again[1] and "'um go' -> 'go'" in again[1]
     assert "changed by text.remove" not in report()[1]

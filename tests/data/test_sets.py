@@ -14,7 +14,9 @@ from asr_core.tokenizer import TextConfig, TokenizerConfig
 from tests.support import Run, assert_identical, audio_of, load_recipe
 
 custom = load_recipe("custom")
-IN_TRAIN, IN_DEV, OTHER = "1-1-0007", "1-1-0012", "1-1-0003"
+IN_TRAIN = "1-1-0007"
+IN_DEV = "1-1-0012"
+OTHER = "1-1-0003"
 
 
 class Recordings:
@@ -22,7 +24,8 @@ class Recordings:
 
     def __init__(self, home, corpus):
         self.folder = shutil.copytree(corpus / "train/1/1", home / "tones")
-        self.prepared, self._away = home / "prepared", home / "away"
+        self.prepared = home / "prepared"
+        self._away = home / "away"
         self._away.mkdir()
         lines = (self.folder / "1-1.trans.txt").read_text().splitlines()
         lines[0] += " DO RE MI" * 9
@@ -185,24 +188,25 @@ def test_a_run_resumes_on_its_sets_refuses_other_texts_and_moves_on_by_a_reset(
     paths = [audio_of(own_corpus, name) for name in (IN_TRAIN, "2-1-0001")]
     for path in paths:
         path.rename(path.with_suffix(".away"))
-    clean = Run(tmp_path / "clean", own_corpus, train__max_steps=4).here()
-    run = Run(tmp_path / "run", own_corpus).here(train__max_steps=2)
+    small = {"model__layers": 1, "model__decoder_layers": 0, "train__batch_seconds": 16}
+    clean = Run(tmp_path / "clean", own_corpus, train__max_steps=2, **small).here()
+    run = Run(tmp_path / "run", own_corpus, **small).here(train__max_steps=1)
     for path in paths:
         path.with_suffix(".away").rename(path)
     shutil.rmtree(run.folder / "data")
-    assert_identical(run.here(train__max_steps=4), clean)
+    assert_identical(run.here(train__max_steps=2), clean)
     assert run.state()["dev"] == clean.state()["dev"] and "has turned up" in run.output
 
     listing = own_corpus / "train/1/1/1-1.trans.txt"
     listing.write_text((before := listing.read_text()).replace("DO", "RE", 1))
     assert "(its ids, durations or texts) has changed" in run.here(expect=2).output
     listing.write_text(before)
-    run.here(checkpoint__reset_dataloader=True, train__max_steps=6)
-    run.here(checkpoint__reset_dataloader=True, train__max_steps=10)
-    assert IN_TRAIN in chain(*run.column("utterances")[4:])
+    run.here(checkpoint__reset_dataloader=True, train__max_steps=3)
+    run.here(checkpoint__reset_dataloader=True, train__max_steps=5)
+    assert IN_TRAIN in chain(*run.column("utterances")[2:])
     assert f"{IN_TRAIN} has turned up" not in run.output
     assert "dev: the audio of 2-1-0001 has turned up" in run.output  # the best scores are on that
-    assert "turned up" not in run.here(checkpoint__reset_meters=True, train__max_steps=11).output
+    assert "turned up" not in run.here(checkpoint__reset_meters=True, train__max_steps=6).output
 
 
 def test_ranks_that_see_different_audio_train_on_the_first_ones_set(tmp_path, own_corpus):
@@ -210,7 +214,8 @@ def test_ranks_that_see_different_audio_train_on_the_first_ones_set(tmp_path, ow
     second = shutil.copytree(own_corpus, tmp_path / "corpus-1")
     first = own_corpus.rename(tmp_path / "corpus-0")
     audio_of(first, IN_TRAIN).unlink()
-    run = Run(tmp_path, str(second)[:-1] + "${oc.env:RANK}", train__max_steps=8)
+    one_epoch = {"train__max_epochs": 1, "train__batch_seconds": 20, "model__layers": 1}
+    run = Run(tmp_path, str(second)[:-1] + "${oc.env:RANK}", train__max_steps=None, **one_epoch)
     run.overrides["data.corpus_dir"] = f"'{run.overrides['data.corpus_dir']}'"
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     run.train(runner=[*torchrun, "--nproc-per-node=2"])

@@ -23,7 +23,8 @@ def views_for(settings=SETTINGS, seed=0, **options):
 
 
 def test_masks_follow_from_the_seed_the_step_the_utterance_and_the_view_alone():
-    (_, views), lengths = views_for(), [300, 7, 120]
+    (_, views) = views_for()
+    lengths = [300, 7, 120]
     first, second = (each.features for each in views(batch_of(lengths)))
     for row, length in enumerate(lengths):
         for view, alone in zip((first, second), views(batch_of([length])), strict=True):
@@ -41,8 +42,8 @@ def test_the_loader_leaves_the_masks_to_the_views_which_mask_as_much_as_it_would
     assert all(loader.features(x).equal(x) for x in rows[:20])
 
     def shares(masked):
-        changed = [x[: len(y)] != y for x, y in zip(masked, rows, strict=True)]
-        return np.mean([[x.all(n).float().mean() for n in (1, 0)] for x in changed], 0)
+        changed = [x[: len(y)].numpy() != y.numpy() for x, y in zip(masked, rows, strict=True)]
+        return np.mean([[x.all(axis).mean() for axis in (1, 0)] for x in changed], 0)
 
     torch.manual_seed(0)
     random.seed(0)
@@ -58,13 +59,12 @@ def test_without_augmentation_the_views_are_alike():
 
 
 def test_each_view_is_drawn_to_the_other_held_fixed_on_real_frames_alone():
-    logits, lengths = torch.randn(2, 2, 5, 4, requires_grad=True), torch.tensor([5, 3])
+    logits = torch.randn(2, 2, 5, 4, requires_grad=True)
+    lengths = torch.tensor([5, 3])
     first, second = logits.log_softmax(3)
     loss = consistency_loss(Encoding(first, lengths, first), Encoding(second, lengths, second))
-    is_real, difference = (
-        (torch.arange(5) < lengths[:, None])[:, :, None],
-        first.exp() - second.exp(),
-    )
+    is_real = (torch.arange(5) < lengths[:, None])[:, :, None]
+    difference = first.exp() - second.exp()
     torch.testing.assert_close(loss, (difference * (first - second) * is_real).sum() / 2)
     (gradient,) = torch.autograd.grad(loss, logits)
     torch.testing.assert_close(gradient, torch.stack([difference, -difference]) * is_real / 2)

@@ -2,6 +2,7 @@ import os
 import shutil
 import time
 from contextlib import ExitStack, closing
+from dataclasses import replace
 
 import numpy as np
 import psutil
@@ -11,7 +12,7 @@ import torch
 from asr_core.data import Augmentation
 from asr_core.data.load import transport
 from asr_core.data.load.loading import load
-from asr_core.data.load.plan import item_at
+from asr_core.data.load.plan import item_at, items_at
 from asr_core.data.load.workers import WorkerLost, Workers, default_count
 from tests.data.test_reader import make_reader
 from tests.support import ENVIRONMENT, Run, audio_of, wait_until
@@ -22,6 +23,12 @@ CPU = torch.device("cpu")
 
 def no_tick():
     pass
+
+
+@pytest.fixture(scope="module")
+def reader(corpus, tmp_path_factory):
+    """A reader of a corpus that no test changes."""
+    return make_reader(shutil.copytree(corpus, tmp_path_factory.mktemp("workers") / "corpus"))
 
 
 @pytest.fixture
@@ -63,9 +70,10 @@ def test_shares_come_collated_and_in_order(own_corpus, start, ahead):
 
 @pytest.mark.parametrize("ahead", [True, False])
 def test_the_next_share_arrives_before_it_is_asked_for_unless_memory_is_capped(
-    own_corpus, start, monkeypatch, ahead
+    reader, start, monkeypatch, ahead
 ):
-    reader, arrived, receive = make_reader(own_corpus), [], transport.receive
+    arrived = []
+    receive = transport.receive
     workers = start([reader], receives_ahead=ahead)
     monkeypatch.setattr(transport, "receive", lambda *x, **k: arrived.append(receive(*x, **k)))
     workers.follow(reader, iter([items(reader, 0)]))
@@ -76,28 +84,30 @@ def test_the_next_share_arrives_before_it_is_asked_for_unless_memory_is_capped(
         assert not arrived
 
 
-def test_following_another_reader_drops_what_is_under_way_and_its_faults(own_corpus, start):
+def test_following_another_reader_drops_what_is_under_way_and_its_faults(reader, start):
     def stuck_or_fatal(samples, rate):
         if len(samples) == 16_000:  # the first utterance
             psutil.Process().kill()
         time.sleep(0.2)
         return samples
 
-    slow = make_reader(own_corpus, Augmentation(waveform=stuck_or_fatal))
-    plain = make_reader(own_corpus)
+    slow = replace(reader, augmentation=Augmentation(waveform=stuck_or_fatal))
+    plain = reader
     workers = start([slow, plain], 2)
-    workers.follow(slow, iter([items(slow, 0, epoch=0), items(slow, *[1] * 300, epoch=0)]))
+    workers.follow(slow, iter([items(slow, 0, epoch=0), items(slow, 1, epoch=0) * 300]))
     time.sleep(0.3)
-    shares, started = [items(plain, 5, 6), items(plain, 7), items(plain, 8)], time.monotonic()
+    shares = [items(plain, 5, 6), items(plain, 7), items(plain, 8)]
+    started = time.monotonic()
     workers.follow(plain, iter(shares))
     for share in shares:
         assert_as_read_here(workers.take(no_tick), plain, share)
     assert time.monotonic() - started < 30  # the slow share would take a minute
 
 
-def test_a_worker_that_freezes_in_the_middle_of_its_reply_is_replaced(own_corpus, start):
-    reader, losses = make_reader(own_corpus), []
-    workers, share = start([reader], timeout=1, receives_ahead=False), items(reader, *range(24))
+def test_a_worker_that_freezes_in_the_middle_of_its_reply_is_replaced(reader, start):
+    losses = []
+    workers = start([reader], timeout=1, receives_ahead=False)
+    share = items(reader, *range(24))
     workers.follow(reader, iter([share]))  # more than a socket holds
     (worker,) = workers._busy
     assert worker.connection.recv(1, 2)  # MSG_PEEK: the reply has begun
@@ -106,17 +116,16 @@ def test_a_worker_that_freezes_in_the_middle_of_its_reply_is_replaced(own_corpus
     assert len(losses) == 1 and "frozen for 1 s" in str(losses[0])
 
 
-def test_a_request_does_not_wait_for_a_frozen_worker(own_corpus, start):
-    reader = make_reader(own_corpus)
-    workers, many = start([reader], timeout=1), items(reader, *[0] * 30_000)
+def test_a_request_does_not_wait_for_a_frozen_worker(reader, start):
+    workers = start([reader], timeout=1)
+    many = items_at(reader.manifest, np.zeros(30_000, int), np.ones(30_000))
     psutil.Process(workers._idle[0]._process.pid).suspend()
     workers.follow(reader, iter([many]))  # more than a socket holds
     workers.follow(reader, iter([share := items(reader, 1)]))
     assert_as_read_here(workers.take(no_tick), reader, share)
 
 
-def test_only_losses_in_quick_succession_end_the_work(own_corpus, start):
-    reader = make_reader(own_corpus)
+def test_only_losses_in_quick_succession_end_the_work(reader, start):
     workers = start([reader], receives_ahead=False)
 
     def lose_and_take(shares):
@@ -131,11 +140,10 @@ def test_only_losses_in_quick_succession_end_the_work(own_corpus, start):
         lose_and_take(1)
 
 
-def test_a_share_that_there_is_no_memory_to_receive_is_left_to_the_rank(
-    own_corpus, start, monkeypatch
-):
-    reader, empty = make_reader(own_corpus), torch.empty
-    workers, shares = start([reader], receives_ahead=False), [items(reader, 0), items(reader, 1)]
+def test_a_share_that_there_is_no_memory_to_receive_is_left_to_the_rank(reader, start, monkeypatch):
+    empty = torch.empty
+    workers = start([reader], receives_ahead=False)
+    shares = [items(reader, 0), items(reader, 1)]
     workers.follow(reader, iter(shares))
     with monkeypatch.context() as patch:
         patch.setattr(torch, "empty", lambda *_, **k: patch.undo() or empty(1 << 60))
@@ -143,9 +151,10 @@ def test_a_share_that_there_is_no_memory_to_receive_is_left_to_the_rank(
     assert_as_read_here(workers.take(no_tick), reader, shares[1])
 
 
-def test_features_that_are_not_finite_are_found_in_the_worker(own_corpus, start):
-    reader = make_reader(own_corpus, Augmentation(waveform=lambda x, _: x * np.float32("nan")))
-    workers, share = start([reader]), [*items(reader, 0, epoch=0), *items(reader, 1)]
+def test_features_that_are_not_finite_are_found_in_the_worker(reader, start):
+    reader = replace(reader, augmentation=Augmentation(waveform=lambda x, _: x * np.float32("nan")))
+    workers = start([reader])
+    share = [*items(reader, 0, epoch=0), *items(reader, 1)]
     workers.follow(reader, iter([share]))
     loaded = workers.take(no_tick)
     assert loaded.unusable[share[0]][0] == "non_finite" and loaded.places == {share[1]: 0}
