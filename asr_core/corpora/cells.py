@@ -11,59 +11,74 @@ from functools import cache
 from itertools import islice
 from typing import NamedTuple
 
-_MOST_LINES_IN_A_ROW = 100
-_OPENED = re.compile(r' *"[^"]*(?:""[^"]*)*')
-Lines = Iterator[tuple[int, str]]
+_MAX_LINES_PER_ROW = 100
+_OPEN_QUOTE = re.compile(r' *"[^"]*(?:""[^"]*)*')
 
 
 class Cell(NamedTuple):
+    """A cell of a table, before it is known whether its quotes belong to its text."""
+
     raw: str
-    inside: str | None  # what its quotes enclose, if it is quoted by the rules
+    inside: str | None  # what its quotes enclose, if it is quoted by CSV's rules
 
     @property
     def value(self) -> str:
-        return (self.raw if self.inside is None else self.inside.replace('""', '"')).strip()
+        """The cell's text, without CSV's quoting and without spaces around it."""
+        text = self.raw if self.inside is None else self.inside.replace('""', '"')
+        return text.strip()
 
 
 def split_cells(text: str, delimiter: str) -> list[Cell]:
+    """Split `text` at each `delimiter` that is not within a properly quoted cell."""
     if '"' not in text:
         return [Cell(raw, None) for raw in text.split(delimiter)]
-    cells, position = [], 0
+    cells = []
+    position = 0
     while position <= len(text):
-        match = _cell(delimiter).match(text, position)
-        assert match is not None  # even an empty cell is one
+        match = _cell_pattern(delimiter).match(text, position)
+        assert match is not None  # The pattern also matches an empty cell.
         cells.append(Cell(match[0], match[1]))
         position = match.end() + 1
     return cells
 
 
 def split_rows(
-    lines: Lines, delimiter: str, is_row: Callable[[list[Cell]], bool]
+    lines: Iterator[tuple[int, str]], delimiter: str, is_row: Callable[[list[Cell]], bool]
 ) -> Iterator[tuple[int, list[Cell]]]:
-    """A quoted cell may run over several lines, but not from one that `is_row` into another."""
-    ahead: deque[tuple[int, str]] = deque()
-    while line := (ahead.popleft() if ahead else next(lines, None)):
+    """Yield the number of each row's first line, and its cells. A quoted cell may span lines.
+
+    Args:
+        lines: The table's lines, each after its number.
+        delimiter: The character between two cells.
+        is_row: Tells whether a line's cells make a row by themselves. A quote never runs from
+            one such line into another.
+    """
+    lookahead: deque[tuple[int, str]] = deque()
+    while line := (lookahead.popleft() if lookahead else next(lines, None)):
         number, text = line
         cells = split_cells(text, delimiter)
-        if any(cell.inside is None and _OPENED.fullmatch(cell.raw) for cell in cells):
-            ahead.extend(islice(lines, _MOST_LINES_IN_A_ROW - len(ahead)))
-            for count, (_, more) in enumerate(ahead, 1):
-                if is_row(cells) and is_row(split_cells(more, delimiter)):
+        if any(cell.inside is None and _OPEN_QUOTE.fullmatch(cell.raw) for cell in cells):
+            lookahead.extend(islice(lines, _MAX_LINES_PER_ROW - len(lookahead)))
+            for count, (_, next_text) in enumerate(lookahead, 1):
+                if is_row(cells) and is_row(split_cells(next_text, delimiter)):
                     break
-                text += "\n" + more
-                if '"' in more and _is_closed(joined := split_cells(text, delimiter)):
+                text += "\n" + next_text
+                if '"' not in next_text:
+                    continue
+                joined = split_cells(text, delimiter)
+                if _are_quotes_closed(joined):
                     cells = joined
-                    ahead = deque(islice(ahead, count, None))
+                    lookahead = deque(islice(lookahead, count, None))
                     break
         yield number, cells
 
 
-def _is_closed(cells: list[Cell]) -> bool:
-    bare = [cell.raw for cell in cells if cell.inside is None]
-    return not any("\n" in raw or _OPENED.fullmatch(raw) for raw in bare)
+def _are_quotes_closed(cells: list[Cell]) -> bool:
+    unquoted = [cell.raw for cell in cells if cell.inside is None]
+    return not any("\n" in raw or _OPEN_QUOTE.fullmatch(raw) for raw in unquoted)
 
 
 @cache
-def _cell(delimiter: str) -> re.Pattern[str]:
-    mark = re.escape(delimiter)
-    return re.compile(rf' *"([^"]*(?:""[^"]*)*)" *(?={mark}|\Z)|[^{mark}]*')
+def _cell_pattern(delimiter: str) -> re.Pattern[str]:
+    escaped = re.escape(delimiter)
+    return re.compile(rf' *"([^"]*(?:""[^"]*)*)" *(?={escaped}|\Z)|[^{escaped}]*')

@@ -1,4 +1,7 @@
-"""What the columns of a table, and the keys of a JSON object, are called."""
+"""What the columns of a table, and the keys of a JSON object, are called.
+
+A column's role is what it holds: the audio, the text, the start and so on.
+"""
 
 import re
 import unicodedata
@@ -17,72 +20,78 @@ NAMES = {
     "end": "end endtime stop stoptime tmax",
     "duration": "duration",
 }
-TIMES = ("start", "end", "duration")
-_RANKS = {
+TIME_ROLES = ("start", "end", "duration")
+_ROLES_AND_RANKS = {
     name: (role, rank) for role, names in NAMES.items() for rank, name in enumerate(names.split())
 }
 _MILLISECONDS = "ms|msecs?|millis|milliseconds?"
 _SECONDS = "s|secs?|seconds?|ssmsec|hhmmss(?:ms)?"
-_TIME = re.compile(
+_TIME_COLUMN = re.compile(
     r"(?:seg|segment|utt|utterance)?"
-    rf"(?P<name>{'|'.join(name for role in TIMES for name in NAMES[role].split())})"
+    rf"(?P<name>{'|'.join(name for role in TIME_ROLES for name in NAMES[role].split())})"
     rf"(?:(?:in)?(?:{_SECONDS}|(?P<milliseconds>{_MILLISECONDS})))?"
 )
-_PLURAL = re.compile(r"(?i:offset|onset|start|begin|end|stop|duration|.*time)s")  # no unit
+# The final s of these names makes a plural, and does not stand for seconds.
+_PLURAL = re.compile(r"(?i:offset|onset|start|begin|end|stop|duration|.*time)s")
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
-_WORDS_OF_A_TIME = {"start", "begin", "beg", "onset", "offset", "end", "stop"}
-_NAMES_OF_A_TIME = re.compile(
+_TIME_WORDS = {"start", "begin", "beg", "onset", "offset", "end", "stop"}
+_UNSUPPORTED_TIME_COLUMN = re.compile(
     rf"(?:from|to|t[01]|time|times|timestamps?)(?:{_SECONDS}|{_MILLISECONDS})?"
     r"|(?:start|begin|end|stop)(?:samples?|frames?)"
 )
-_WORDS_OF_A_NOTE = {"original", "orig", "source", "note", "date", "year", "day"}
+_NOTE_WORDS = {"original", "orig", "source", "note", "date", "year", "day"}
 
 
 @lru_cache(1024)
 def plain(name: str) -> str:
+    """Return a column's `name` in lower case, without spaces and punctuation."""
     return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 def by_role(names: Iterable[str]) -> dict[str, list[str]]:
-    """Return the names that could hold each role, in the order given."""
-    found: dict[str, list[str]] = {}
+    """Group the `names` by the role that each could have, in the order given."""
+    groups: dict[str, list[str]] = {}
     for name in names:
-        if role := _meaning(name)[0]:
-            found.setdefault(role, []).append(name)
-    starts = {_meaning(name)[1]: name for name in found.get("start", ())}
-    onset, offset = (_RANKS[name][1] for name in ("onset", "offset"))
-    if onset in starts and offset in starts:  # beside an onset, the offset is where a sound ends
-        found["start"].remove(starts[offset])
-        found.setdefault("end", []).append(starts[offset])
-    return found
+        role, _ = _look_up(name)
+        if role:
+            groups.setdefault(role, []).append(name)
+    starts = {rank(name): name for name in groups.get("start", ())}
+    offset = starts.get(rank("offset"))
+    if offset and rank("onset") in starts:  # Beside an onset, the offset is where a sound ends.
+        groups["start"].remove(offset)
+        groups.setdefault("end", []).append(offset)
+    return groups
 
 
 def is_reserved(name: str) -> bool:
-    """Whether a reader would give a column of this name a meaning, or refuse it."""
-    return bool(_meaning(name)[0]) or looks_like_a_time(name)
+    """Return True if a reader would give a column of this `name` a role, or refuse it."""
+    role, _ = _look_up(name)
+    return role is not None or looks_like_a_time(name)
 
 
 def rank(name: str) -> int:
-    """Return the name's place in its role's list."""
-    return _meaning(name)[1]
+    """Return the position of `name` in its role's list. The lowest wins."""
+    return _look_up(name)[1]
 
 
-def units_a_second(name: str) -> int | None:
-    """Return 1000 for `start_ms` and the like, and None if the name gives no other unit."""
-    match = _TIME.fullmatch(plain(name))
-    return 1000 if match and match["milliseconds"] else None
+def is_in_milliseconds(name: str) -> bool:
+    """Return True if a time column's `name` gives that unit, as `start_ms` does."""
+    match = _TIME_COLUMN.fullmatch(plain(name))
+    return bool(match and match["milliseconds"])
 
 
 @lru_cache(1024)
 def looks_like_a_time(name: str) -> bool:
-    """Whether a name without a role suggests a place in the recording, as `start_frame` does."""
+    """Return True if `name` has no role but suggests a time in a recording, like `start_frame`."""
+    role, _ = _look_up(name)
     words = {word.lower() for word in _WORD.findall(name)}
-    if _meaning(name)[0] or words & _WORDS_OF_A_NOTE:
+    if role or words & _NOTE_WORDS:
         return False
-    return bool(words & _WORDS_OF_A_TIME or _NAMES_OF_A_TIME.fullmatch(plain(name)))
+    return bool(words & _TIME_WORDS or _UNSUPPORTED_TIME_COLUMN.fullmatch(plain(name)))
 
 
 @lru_cache(1024)
-def _meaning(name: str) -> tuple[str | None, int]:
-    time = None if _PLURAL.fullmatch(name) else _TIME.fullmatch(plain(name))
-    return _RANKS.get(time["name"] if time else plain(name), (None, 0))
+def _look_up(name: str) -> tuple[str | None, int]:
+    """Return the name's role and its rank."""
+    time = None if _PLURAL.fullmatch(name) else _TIME_COLUMN.fullmatch(plain(name))
+    return _ROLES_AND_RANKS.get(time["name"] if time else plain(name), (None, 0))

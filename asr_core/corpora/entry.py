@@ -1,4 +1,4 @@
-"""What all formats' readers share."""
+"""What the readers of all formats share: their options, their result, and parsers of fields."""
 
 import math
 import re
@@ -11,56 +11,77 @@ from asr_core.errors import Refused
 NOTE = "row without an utterance"  # a cause of being left out
 _SIDES = {"a": 0, "l": 0, "left": 0, "b": 1, "r": 1, "right": 1}
 _CLOCK = re.compile(r"(\d+):([0-5]\d):([0-5]\d(?:[.,]\d+)?)")
-Span = tuple[float | None, float | None]  # a start and a duration
+Span = tuple[float | None, float | None]  # a start and a duration, in seconds
 
 
 @dataclass
 class ReadOptions:
-    audio_dir: str | None = None  # the first place to look for audio with a relative path
+    """How manifests are read.
+
+    Args:
+        audio_dir: The first folder in which audio with a relative path is looked for.
+        audio_column: The column or key of the audio's path, if its name is not a usual one.
+        text_column: The column or key of the transcript, likewise.
+        allow_commands: Run the shell commands that a manifest gives in place of files, as
+            Kaldi's `wav.scp` may.
+    """
+
+    audio_dir: str | None = None
     audio_column: str | None = None
     text_column: str | None = None
     allow_commands: bool = False
 
 
-class AudioAlone(ReadOptions):
-    """With these, a manifest need not have transcripts."""
+class UntranscribedOptions(ReadOptions):
+    """Options under which a manifest need not have transcripts."""
 
 
 @dataclass(slots=True)
 class Entry:
-    """An utterance as its file has it. The fields mean what those of `Utterance` and `Place` do."""
+    """An utterance as its manifest states it, before its file is found and its text normalised.
+
+    Fields that `Utterance` or `Place` have too mean the same here.
+    """
 
     where: str  # file:line
     audio: str
-    text: str | None  # None: it is missing
-    id: str | None = None  # None: it is made from the audio's name
+    text: str | None  # None if the transcript is missing
+    id: str | None = None  # None if it is to be made from the audio's name
     speaker: str | None = None
     start: float | None = None
     duration: float | None = None
     channel: int | tuple[int, ...] | None = None
     is_command: bool = False
-    features: dict[str, Any] | None = None  # for when there is no audio
-    unusable: str | None = None  # why
+    features: dict[str, Any] | None = None  # used only if there is no audio
+    unusable: str | None = None  # the reason for leaving it out
     cause: str = "missing audio"  # what it is then counted as
     language: str | None = None
     columns: dict[str, Any] | None = None
     side: int | None = None
     within: tuple[int, int | None] | None = None
-    member: str | None = None  # its name in the archive
+    member: str | None = None  # the audio's name in its archive
     more_audio: tuple[str, ...] = ()
-    may_be_a_note: bool = False  # such as a table's total. It is one if there is no such file.
-    # Times may only note where a clip was cut from. The length of the audio tells.
-    may_be_cut_out: bool = False
-    span_if_longer: Callable[[], Span] | None = None  # reads them, if they are no such note
+    # A row such as a table's total is taken for a note if no file has its name.
+    may_be_a_note: bool = False
+    # The times may only record where a clip was cut from, which the length of the audio shows.
+    may_be_precut: bool = False
+    # This reads times that apply only if the audio is longer than `duration`.
+    span_if_longer: Callable[[], Span] | None = None
 
 
-def side_of(channel: object) -> int | None:
-    """0 or 1 for a side of a call, as in A and B; None for anything else."""
+def parse_side(channel: object) -> int | None:
+    """Return 0 or 1 if `channel` names a side of a call, as A and B do, and otherwise None."""
     return _SIDES.get(str(channel).strip().lower())
 
 
-def seconds(value: object, name: str, where: str) -> float | None:
-    """A time, also with a decimal comma or as on a clock; None if none is given."""
+def parse_seconds(value: object, role: str, where: str) -> float | None:
+    """Parse a time, which may have a decimal comma or look like `0:20:00.5`.
+
+    Args:
+        value: The time as written. If it is None or empty, the result is None.
+        role: What the time is, such as "start", for the error message.
+        where: Its file and line, for the error message.
+    """
     if value is None or value == "":
         return None
     if clock := _CLOCK.fullmatch(str(value)):
@@ -70,11 +91,14 @@ def seconds(value: object, name: str, where: str) -> float | None:
     except ValueError:
         number = math.nan
     if not 0 <= number < 1e10:
-        raise Refused(f"{where}: the {name} {str(value)[:40]!r} is not a number of seconds.")
+        raise Refused(f"{where}: the {role} {str(value)[:40]!r} is not a number of seconds.")
     return number
 
 
-def length(start: float | None, end: float | None, where: str) -> float | None:
-    if end is not None and end < (start or 0):
+def duration_between(start: float | None, end: float | None, where: str) -> float | None:
+    """Return the time from `start` to `end`, or None without an end. `where` is for errors."""
+    if end is None:
+        return None
+    if end < (start or 0):
         raise Refused(f"{where}: the end, {end:g} s, is before the start, {start:g} s.")
-    return None if end is None else end - (start or 0)
+    return end - (start or 0)

@@ -12,13 +12,18 @@ from asr_core.storage.suffixes import SUFFIXES
 def recordings_in(
     folder: Path, on_error: Callable[[OSError], object] | None = None
 ) -> Iterator[Path]:
-    """At any depth, in a fixed order. Hidden files, such as macOS leaves, are passed over."""
-    seen = set()
+    """Yield the audio files at any depth under `folder`, in a fixed order.
+
+    Hidden files, such as macOS leaves, are skipped. A folder that cannot be listed is refused,
+    unless there is an `on_error` to pass the error to.
+    """
+    visited = set()  # Links may form a loop.
     for parent, folders, names in os.walk(folder, onerror=on_error or _refuse, followlinks=True):
-        if (real := os.path.realpath(parent)) in seen:
+        real_path = os.path.realpath(parent)
+        if real_path in visited:
             folders.clear()
             continue
-        seen.add(real)
+        visited.add(real_path)
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         for name in sorted(names):
             if name.lower().endswith(SUFFIXES) and not name.startswith("."):
@@ -26,7 +31,9 @@ def recordings_in(
 
 
 def read_folder(folder: Path) -> Iterator[Entry]:
-    return (Entry(str(path), str(path), None) for path in recordings_in(folder))
+    """Yield an entry without a transcript for each recording under `folder`."""
+    for path in recordings_in(folder):
+        yield Entry(str(path), str(path), None)
 
 
 def _refuse(error: OSError) -> None:

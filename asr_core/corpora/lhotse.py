@@ -10,239 +10,324 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from asr_core.corpora.archives import Archives
-from asr_core.corpora.entry import Entry, seconds
+from asr_core.corpora.archives import ArchiveIndex
+from asr_core.corpora.entry import Entry, parse_seconds
 from asr_core.corpora.records import Record, name_of, read_records, text_of
-from asr_core.corpora.utterance import IN_AN_ARCHIVE
+from asr_core.corpora.utterance import ARCHIVE_STORAGE_TYPE
 from asr_core.errors import Refused
 
 log = logging.getLogger(__name__)
-# Not kaldiio, whose paths can be commands, nor those that download.
-_STORAGE_TYPES = ["lilcom_chunky", "lilcom_files", "numpy_files", "lilcom_hdf5"]
-_STORAGE_TYPES += ["chunked_lilcom_hdf5", "numpy_hdf5"]
+# This leaves out kaldiio, whose paths can be commands, and the types that download.
+_STORAGE_TYPES = (
+    "lilcom_chunky",
+    "lilcom_files",
+    "numpy_files",
+    "lilcom_hdf5",
+    "chunked_lilcom_hdf5",
+    "numpy_hdf5",
+)
 _SHARD = re.compile(r"cuts\.(\d+)\.jsonl(?:\.gz)?")
-_ROUNDING_SECONDS = 0.02
+_TOLERANCE_SECONDS = 0.02
 
 
 def is_cut(record: Record) -> bool:
+    """Return True if `record` is a serialised cut of any type."""
     return str(record.get("type")).endswith("Cut")
 
 
 def shards_in(folder: Path) -> list[Path]:
+    """Return the manifests of the Shar shards in `folder`, in order."""
     return sorted(path for path in folder.glob("cuts.*") if _SHARD.fullmatch(path.name))
 
 
-def archive_of(shard: Path, field: str) -> Path | None:
+def find_shar_archive(shard: Path, field: str) -> Path | None:
+    """Return the tar file with a `field` of the cuts in `shard`, or None if that is no shard."""
     match = _SHARD.fullmatch(shard.name)
     return shard.with_name(f"{field}.{match[1]}.tar") if match else None
 
 
-def pair_of(path: Path, first: Record, *, is_needed: bool) -> tuple[Path, Path] | None:
-    """The recordings and the supervisions, if `path` holds either. Their names differ in that."""
-    kinds = ["recordings", "supervisions"]
+def find_pair(path: Path, first: Record, *, is_required: bool) -> tuple[Path, Path] | None:
+    """Return the files of the recordings and of the supervisions, whose names differ in that word.
+
+    Args:
+        path: A manifest. If it is of neither kind, the result is None.
+        first: Its first record.
+        is_required: Refuse recordings that have no supervisions beside them.
+    """
     is_supervision = {"recording_id", "start", "duration"} <= first.keys()
     if not (is_supervision or {"sources", "sampling_rate"} <= first.keys()):
         return None
-    own, other = reversed(kinds) if is_supervision else kinds
-    partner = path.with_name(path.name.replace(own, other))
+    kind = "supervisions" if is_supervision else "recordings"
+    other = "recordings" if is_supervision else "supervisions"
+    partner = path.with_name(path.name.replace(kind, other))
     if partner == path or not partner.is_file():
-        if not (is_needed or is_supervision):
+        if not (is_required or is_supervision):
             return None
         raise Refused(
-            f"{path} holds lhotse's {own}. Put the {other} beside it, under the same name but with "
-            f"`{other}` for `{own}`; or make cuts of the two."
+            f"{path} holds lhotse's {kind}. Put the {other} beside it, under the same name but "
+            f"with `{other}` for `{kind}`; or make cuts of the two."
         )
     return (partner, path) if is_supervision else (path, partner)
 
 
-def heard_whole(record: Record) -> Record:
-    """A recording, or a cut without supervisions, as a cut with one for all its audio."""
+def add_full_supervision(record: Record) -> Record:
+    """Turn a recording, or a cut without supervisions, into a cut with one for all its audio.
+
+    Any other `record` is returned as it is.
+    """
     if {"id", "sources", "duration"} <= record.keys():
-        channels = record.get("channel_ids", 0)
-        cut = {"type": "MultiCut", "start": 0, "channel": channels, "recording": record}
-        record = cut | {"id": record["id"], "duration": record["duration"]}
+        record = {
+            "type": "MultiCut",
+            "id": record["id"],
+            "start": 0,
+            "duration": record["duration"],
+            "channel": record.get("channel_ids", 0),
+            "recording": record,
+        }
     if not is_cut(record) or record.get("supervisions") or "duration" not in record:
         return record
-    whole = {key: record[key] for key in ("id", "duration", "channel") if key in record}
-    return record | {"supervisions": [whole | {"start": 0, "text": ""}]}
+    supervision = {key: record[key] for key in ("id", "duration", "channel") if key in record}
+    return record | {"supervisions": [supervision | {"start": 0, "text": ""}]}
 
 
 class CutReader:
-    """Gives an entry for each supervision, once, however many cuts have it or a part of it."""
+    """A reader that gives each supervision once, however many cuts have it or a part of it.
 
-    def __init__(self, database: sqlite3.Connection, archives: Archives) -> None:
-        self._database, self._archives, self._unmixed = database, archives, 0
-        database.execute("CREATE TABLE given (key TEXT PRIMARY KEY)")
-        database.execute("CREATE TABLE in_part (key TEXT PRIMARY KEY, entry BLOB)")
+    Args:
+        database: A scratch database, for the supervisions that have been seen.
+        archives: The index in which Shar's data are looked up.
+    """
 
-    def entries(self, path: Path, where: str, cut: Record) -> Iterator[Entry]:
+    def __init__(self, database: sqlite3.Connection, archives: ArchiveIndex) -> None:
+        self._database = database
+        self._archives = archives
+        self._num_mixed_cuts = 0
+        database.execute("CREATE TABLE yielded (key TEXT PRIMARY KEY)")
+        database.execute("CREATE TABLE pending (key TEXT PRIMARY KEY, entry BLOB)")
+
+    def read(self, path: Path, where: str, cut: Record) -> Iterator[Entry]:
+        """Yield the new supervisions of `cut`, which stands at `where` in the file `path`."""
         try:
-            found = list(self._of_cut(path, where, cut, is_track=False))
+            entries = list(self._read_supervisions(path, where, cut, is_track=False))
         except (LookupError, TypeError, AttributeError, ValueError) as error:
             raise Refused(f"{where} is not a whole lhotse cut ({error!r}).") from None
-        if not found:
-            why = f"{where} has no supervision"
-            yield Entry(where, "", None, str(cut.get("id")), unusable=why, cause="no transcript")
-        for key, entry in found:
+        if not entries:
+            reason = f"{where} has no supervision"
+            yield Entry(where, "", None, str(cut.get("id")), unusable=reason, cause="no transcript")
+        execute = self._database.execute
+        for key, entry in entries:
             if entry.text is None:
                 yield entry
-            elif entry.unusable:  # another cut may have all of it
-                row = key, pickle.dumps(entry)
-                self._database.execute("INSERT OR IGNORE INTO in_part VALUES (?, ?)", row)
-            elif self._database.execute("INSERT OR IGNORE INTO given VALUES (?)", [key]).rowcount:
+            elif entry.unusable:  # Another cut may have all of it.
+                execute("INSERT OR IGNORE INTO pending VALUES (?, ?)", (key, pickle.dumps(entry)))
+            elif execute("INSERT OR IGNORE INTO yielded VALUES (?)", [key]).rowcount:
                 yield entry
 
     def finish(self, path: Path) -> Iterator[Entry]:
-        """The supervisions that no cut has given."""
-        query = "SELECT entry FROM in_part WHERE key NOT IN (SELECT key FROM given) ORDER BY rowid"
-        yield from (pickle.loads(entry) for (entry,) in self._database.execute(query))
-        if self._unmixed:
+        """Yield the supervisions of the manifest `path` that were unusable in every cut."""
+        query = (
+            "SELECT entry FROM pending WHERE key NOT IN (SELECT key FROM yielded) ORDER BY rowid"
+        )
+        for (pickled,) in self._database.execute(query):
+            yield pickle.loads(pickled)
+        if self._num_mixed_cuts:
             log.warning(
-                f"{path}: {self._unmixed} cuts have tracks that overlap, such as noise. Each "
-                "supervision is read from its own track alone."
+                f"{path}: {self._num_mixed_cuts} cuts have tracks that overlap, such as noise. "
+                "Each supervision is read from its own track alone."
             )
 
-    def cuts_of(self, recordings: Path, supervisions: Path) -> Iterator[tuple[str, Record]]:
+    def join_into_cuts(self, recordings: Path, supervisions: Path) -> Iterator[tuple[str, Record]]:
+        """Yield the place and a cut for each of the `supervisions`, with one of `recordings`."""
         self._database.execute("CREATE TABLE recordings (id TEXT PRIMARY KEY, record TEXT)")
         for where, recording in read_records(recordings):
             self._add_recording(where, recording)
-        for where, said in read_records(supervisions):
-            query = "SELECT record FROM recordings WHERE id = ?"
-            found = self._database.execute(query, [str(said.get("recording_id"))]).fetchone()
-            cut = {"id": said.get("id"), "type": "MultiCut", "start": 0, "supervisions": [said]}
-            recording = found and json.loads(found[0])
-            yield where, cut | {"channel": said.get("channel", 0), "recording": recording}
+        for where, supervision in read_records(supervisions):
+            cut = {
+                "type": "MultiCut",
+                "id": supervision.get("id"),
+                "start": 0,
+                "channel": supervision.get("channel", 0),
+                "recording": self._find_recording(str(supervision.get("recording_id"))),
+                "supervisions": [supervision],
+            }
+            yield where, cut
+
+    def _find_recording(self, name: str) -> Record | None:
+        query = "SELECT record FROM recordings WHERE id = ?"
+        row = self._database.execute(query, [name]).fetchone()
+        return json.loads(row[0]) if row else None
 
     def _add_recording(self, where: str, recording: Record) -> None:
         name = str(recording.get("id"))
-        query = "SELECT record FROM recordings WHERE id = ?"
-        earlier = self._database.execute(query, [name]).fetchone()
+        earlier = self._find_recording(name)
         if earlier is None:
             row = name, json.dumps(recording)
             self._database.execute("INSERT INTO recordings VALUES (?, ?)", row)
-        elif json.loads(earlier[0]).get("sources") != recording.get("sources"):
+        elif earlier.get("sources") != recording.get("sources"):
             raise Refused(
                 f"{where} has the id {name}, as other audio does, so a supervision cannot say "
                 "which it is for. Give each recording an id of its own."
             )
 
-    def _of_cut(
+    def _read_supervisions(
         self, path: Path, where: str, cut: Record, *, is_track: bool
     ) -> Iterator[tuple[str, Entry]]:
+        """Yield each supervision's entry, after a key that is the same in all cuts that have it."""
         if "tracks" in cut:
-            self._unmixed += _overlap(cut["tracks"])
+            if _do_tracks_overlap(cut["tracks"]):
+                self._num_mixed_cuts += 1
             for track in cut["tracks"]:
-                own = track["cut"] | {"custom": _custom(cut) | _custom(track["cut"])}
-                yield from self._of_cut(path, where, own, is_track=True)
+                track_cut = track["cut"] | {"custom": _get_custom(cut) | _get_custom(track["cut"])}
+                yield from self._read_supervisions(path, where, track_cut, is_track=True)
             return
         supervisions = cut.get("supervisions") or []
-        for said in supervisions:
-            if is_track and said.get("text") is None:  # noise
+        for supervision in supervisions:
+            if is_track and supervision.get("text") is None:  # The track is noise.
                 continue
-            end = said["start"] + said["duration"] - _ROUNDING_SECONDS
-            is_inside = said["start"] > -_ROUNDING_SECONDS and end < cut.get("duration", end + 1)
-            # lhotse names a cut after its supervision, with a number.
-            is_own = is_track or supervisions[1:] or str(cut["id"]).startswith(str(said["id"]))
-            entry = _entry(where, str((said if is_own or not is_inside else cut)["id"]), cut, said)
-            self._add_source(entry, path, cut, said, is_inside)
-            sources = (cut.get("recording") or {}).get("sources") or [{}]
-            same = said["id"], said.get("recording_id"), said["duration"], said.get("text")
-            # In Shar a cut's times start from its own audio, and so differ between windows.
-            start = None if sources[0].get("type", "shar") == "shar" else entry.start
-            place = sources[0].get("source"), start and round(round(start, 6), 1)
-            yield ascii((*same, *place)), entry
+            start = supervision["start"]
+            end = start + supervision["duration"] - _TOLERANCE_SECONDS
+            is_inside = start > -_TOLERANCE_SECONDS and end < cut.get("duration", end + 1)
+            takes_own_id = (
+                is_track
+                or len(supervisions) > 1
+                # lhotse names a cut after its supervision, with a number.
+                or str(cut["id"]).startswith(str(supervision["id"]))
+                or not is_inside
+            )
+            name = supervision["id"] if takes_own_id else cut["id"]
+            entry = _make_entry(where, str(name), cut, supervision)
+            self._add_source(entry, path, cut, supervision, is_inside)
+            yield _supervision_key(entry, cut, supervision), entry
 
     def _add_source(
-        self, entry: Entry, path: Path, cut: Record, said: Record, is_inside: bool
+        self, entry: Entry, path: Path, cut: Record, supervision: Record, is_inside: bool
     ) -> None:
-        """Stored features are used only where the audio is not there."""
-        recording, features = cut.get("recording"), cut.get("features") or {}
-        in_shar = {x["type"] for x in recording["sources"]} == {"shar"} if recording else False
+        """Fill in the entry's audio, and the stored features that are used if that is not there."""
+        recording = cut.get("recording")
+        features = cut.get("features") or {}
+        source_types = {source["type"] for source in recording["sources"]} if recording else set()
+        has_shar_audio = source_types == {"shar"}
+        has_shar_features = features.get("storage_type") == "shar"
         if features.get("storage_type") in _STORAGE_TYPES:
-            entry.features = features | {
-                x: str(features[x]) for x in ("storage_path", "storage_key")
-            }
-        elif features.get("storage_type") == "shar" and not in_shar:
+            storage = {key: str(features[key]) for key in ("storage_path", "storage_key")}
+            entry.features = features | storage
+        elif has_shar_features and not has_shar_audio:
             self._add_shar_features(entry, path, cut)
-        if (in_shar or features.get("storage_type") == "shar") and not is_inside:
+        if (has_shar_audio or has_shar_features) and not is_inside:
             entry.unusable = "its shard has only a part of its audio, as the cut is a window"
             entry.cause = "segment outside its audio"
         elif not recording:
             if not entry.features and not entry.unusable:
                 entry.unusable = f"it has no audio, and no features in {', '.join(_STORAGE_TYPES)}"
-        elif changes := {each["name"] for each in recording.get("transforms") or ()} - {"Resample"}:
-            entry.text, entry.cause = None, "augmented copy"
-            entry.unusable = f"it is an augmented copy ({', '.join(sorted(changes))})"
+        elif augmentations := _list_augmentations(recording):
+            entry.text = None
+            entry.unusable = f"it is an augmented copy ({', '.join(augmentations)})"
+            entry.cause = "augmented copy"
         else:
-            _add_channels(entry, recording["sources"], _channels(cut, said))
-            if in_shar and not entry.unusable:
-                self._add_member(entry, path, "recording", str(cut["id"]))
+            _add_channels(entry, recording["sources"], _choose_channels(cut, supervision))
+            if has_shar_audio and not entry.unusable:
+                self._add_shar_member(entry, path, "recording", str(cut["id"]))
 
-    def _add_member(self, entry: Entry, shard: Path, field: str, name: str) -> None:
-        if (archive := archive_of(shard, field)) is None:
+    def _add_shar_member(self, entry: Entry, shard: Path, field: str, name: str) -> None:
+        archive = find_shar_archive(shard, field)
+        if archive is None:
             entry.unusable = "its data are in Shar, whose cuts must be named like cuts.000000.jsonl"
         elif member := self._archives.find(archive, name, any_suffix=True):
-            entry.audio, entry.member, entry.within = str(archive), member.name, member.span
+            entry.audio = str(archive)
+            entry.member = member.name
+            entry.within = member.span
         else:
-            entry.unusable = self._archives.why_not(archive, name)
+            entry.unusable = self._archives.explain_missing(archive, name)
 
     def _add_shar_features(self, entry: Entry, shard: Path, cut: Record) -> None:
-        found = Entry(entry.where, "", None)
-        self._add_member(found, shard, "features", str(cut["id"]))
-        if found.within:
-            place = {"storage_path": found.audio, "storage_key": "{},{}".format(*found.within)}
-            entry.features = cut["features"] | place | {"storage_type": IN_AN_ARCHIVE}
+        stored = Entry(entry.where, "", None)
+        self._add_shar_member(stored, shard, "features", str(cut["id"]))
+        if stored.within:
+            offset, size = stored.within
+            entry.features = cut["features"] | {
+                "storage_path": stored.audio,
+                "storage_key": f"{offset},{size}",
+                "storage_type": ARCHIVE_STORAGE_TYPE,
+            }
         elif not cut.get("recording"):
-            entry.unusable = found.unusable
+            entry.unusable = stored.unusable
 
 
-def _entry(where: str, name: str, cut: Record, said: Record) -> Entry:
-    entry = Entry(where, "", text_of(said.get("text"), where), name, name_of(said.get("speaker")))
-    entry.language, entry.columns = name_of(said.get("language")), _custom(cut) | _custom(said)
-    if gender := said.get("gender"):
-        entry.columns["gender"] = gender
-    entry.start = seconds(max(0, cut["start"] + said["start"]), "start", where)
-    entry.duration = seconds(said["duration"], "duration", where)
+def _make_entry(where: str, name: str, cut: Record, supervision: Record) -> Entry:
+    entry = Entry(where, "", text_of(supervision.get("text"), where), name)
+    entry.speaker = name_of(supervision.get("speaker"))
+    entry.language = name_of(supervision.get("language"))
+    entry.columns = _get_custom(cut) | _get_custom(supervision)
+    if supervision.get("gender"):
+        entry.columns["gender"] = supervision["gender"]
+    entry.start = parse_seconds(max(0, cut["start"] + supervision["start"]), "start", where)
+    entry.duration = parse_seconds(supervision["duration"], "duration", where)
     return entry
 
 
-def _custom(record: Record) -> Record:
+def _supervision_key(entry: Entry, cut: Record, supervision: Record) -> str:
+    recording = cut.get("recording") or {}
+    source = (recording.get("sources") or [{}])[0]
+    start = None
+    # In Shar a cut's times start from its own audio, and so differ between windows.
+    if source.get("type", "shar") != "shar" and entry.start is not None:
+        start = round(round(entry.start, 6), 1)
+    ids = supervision["id"], supervision.get("recording_id")
+    content = supervision["duration"], supervision.get("text")
+    return ascii((*ids, *content, source.get("source"), start))
+
+
+def _get_custom(record: Record) -> Record:
     return record.get("custom") or {}
 
 
-def _overlap(tracks: list[Record]) -> bool:
-    heard = (x for x in tracks if "recording" in x["cut"] or "features" in x["cut"])
-    spans = sorted((x.get("offset", 0), x.get("offset", 0) + x["cut"]["duration"]) for x in heard)
-    return any(b[0] < a[1] - _ROUNDING_SECONDS for a, b in pairwise(spans))
+def _list_augmentations(recording: Record) -> list[str]:
+    transforms = {transform["name"] for transform in recording.get("transforms") or ()}
+    return sorted(transforms - {"Resample"})
 
 
-def _channels(cut: Record, said: Record) -> list[int]:
-    """The supervision's. Of several, those that the cut has kept."""
-    own, kept = (_listed(each.get("channel", cut["channel"])) for each in (said, cut))
-    if shared := [each for each in own if each in kept]:
+def _do_tracks_overlap(tracks: list[Record]) -> bool:
+    spans = []
+    for track in tracks:
+        if "recording" in track["cut"] or "features" in track["cut"]:  # Others are padding.
+            offset = track.get("offset", 0)
+            spans.append((offset, offset + track["cut"]["duration"]))
+    return any(start < end - _TOLERANCE_SECONDS for (_, end), (start, _) in pairwise(sorted(spans)))
+
+
+def _choose_channels(cut: Record, supervision: Record) -> list[int]:
+    """Return the supervision's channels that the cut has too.
+
+    If they share none, the cut's win where the supervision's are the default or do not exist.
+    """
+    wanted = _as_list(supervision.get("channel", cut["channel"]))
+    in_cut = _as_list(cut["channel"])
+    shared = [channel for channel in wanted if channel in in_cut]
+    if shared:
         return shared
-    recorded = {each for source in cut["recording"]["sources"] for each in source["channels"]}
-    is_the_default = all(each.get("channel", 0) == 0 for each in cut["supervisions"])
-    return kept if is_the_default or not recorded >= set(own) else own
+    recorded = {channel for source in cut["recording"]["sources"] for channel in source["channels"]}
+    is_default = all(each.get("channel", 0) == 0 for each in cut["supervisions"])
+    return in_cut if is_default or not recorded >= set(wanted) else wanted
 
 
-def _listed(channel: Any) -> list[int]:
+def _as_list(channel: Any) -> list[int]:
     return channel if isinstance(channel, list) else [channel]
 
 
 def _add_channels(entry: Entry, sources: Iterable[Record], channels: list[int]) -> None:
-    used = [each for each in sources if set(channels) & set(each["channels"])]
-    has = [channel for each in used for channel in each["channels"]]
-    kinds = [each["type"] for each in used]
-    if not channels or not set(channels) <= set(has):
-        entry.unusable, entry.cause = (
-            f"its recording lacks the channel {channels}",
-            "no such channel",
-        )
-    elif set(kinds) != {"file"} and kinds not in (["command"], ["shar"]):
-        entry.unusable = f"its audio is not in local files, but of the type {', '.join(kinds)}"
+    """Fill in the sources that hold `channels`, and where among theirs those channels are."""
+    used = [source for source in sources if set(channels) & set(source["channels"])]
+    available = [channel for source in used for channel in source["channels"]]
+    types = [source["type"] for source in used]
+    if not channels or not set(channels) <= set(available):
+        entry.unusable = f"its recording lacks the channel {channels}"
+        entry.cause = "no such channel"
+    elif set(types) != {"file"} and types not in (["command"], ["shar"]):
+        entry.unusable = f"its audio is not in local files, but of the type {', '.join(types)}"
     else:
-        entry.audio, *more = (str(each["source"]) for each in used)
-        entry.more_audio, entry.is_command = tuple(more), kinds == ["command"]
-        if len(places := tuple(map(has.index, channels))) < len(has):
-            entry.channel = places if places[1:] else places[0]
+        entry.audio = str(used[0]["source"])
+        entry.more_audio = tuple(str(source["source"]) for source in used[1:])
+        entry.is_command = types == ["command"]
+        indices = tuple(available.index(channel) for channel in channels)
+        if len(indices) < len(available):
+            entry.channel = indices if len(indices) > 1 else indices[0]

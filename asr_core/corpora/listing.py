@@ -10,13 +10,14 @@ from dataclasses import asdict, fields
 from functools import cached_property, lru_cache, partial
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 from asr_core.corpora import formats
-from asr_core.corpora.entry import NOTE, AudioAlone, Entry, ReadOptions
+from asr_core.corpora.entry import NOTE, Entry, ReadOptions, UntranscribedOptions
 from asr_core.corpora.folder import recordings_in
-from asr_core.corpora.ids import Ids
+from asr_core.corpora.ids import UniqueIds
 from asr_core.corpora.paths import choose_base, locate
-from asr_core.corpora.spans import settle_span, stated_seconds
+from asr_core.corpora.spans import read_header_seconds, resolve_span
 from asr_core.corpora.utterance import LeftOut, Listing, Place, Utterance, features_file
 from asr_core.errors import Refused
 from asr_core.storage import files
@@ -27,33 +28,44 @@ _REVISION = 3  # Raise it when the same files give other utterances, so that set
 _SAMPLED_ENTRIES = 50
 
 
+class _Bases(NamedTuple):
+    """The folders from which a manifest's relative paths start."""
+
+    audio: Path
+    features: Path
+
+
 def read_corpus(
     paths: Sequence[str | Path], text: TextConfig | None, options: ReadOptions
 ) -> Listing:
-    """Each path is a manifest in any of the formats, or the folder of one.
+    """Return the listing of some manifests. Its key covers their contents and the settings.
 
-    Without `text`, all transcripts are empty and none is needed, so a folder of audio will do.
+    Args:
+        paths: Manifests in any of the formats, or their folders.
+        text: The rules that normalise the transcripts. With None, all transcripts are empty and
+            none is needed, so a folder of audio will do.
+        options: Where the audio is, and what the columns are called.
     """
-    # `options` may be a whole data config, of which only these change what is read.
-    chosen = {x.name: getattr(options, x.name) for x in fields(ReadOptions)}
-    own = ReadOptions(**chosen) if text else AudioAlone(**chosen)
-    manifests = [formats.checked(Path(path).expanduser().absolute()) for path in paths]
-    contents = [files.sha256(each) for path in manifests for each in formats.files_of(path)]
-    contents += [_digest_of_names(path) for path in manifests if formats.is_of_audio(path, own)]
-    archives = [files.stamp(each) for path in manifests for each in formats.more_inputs(path)]
-    bases = [_bases(path, own) for path in manifests]
-    rules = text and (text.key, text.language)
+    # `options` may be a whole data config, of which only these fields change what is read.
+    settings = {field.name: getattr(options, field.name) for field in fields(ReadOptions)}
+    options = ReadOptions(**settings) if text else UntranscribedOptions(**settings)
+    manifests = [formats.resolve_manifest(Path(path).expanduser().absolute()) for path in paths]
+    digests = [files.sha256(file) for path in manifests for file in formats.list_files(path)]
+    digests += [_hash_names(path) for path in manifests if formats.is_audio_folder(path, options)]
+    stamps = [files.stamp(file) for path in manifests for file in formats.list_archives(path)]
+    bases = [_choose_bases(path, options) for path in manifests]
+    rules = (text.key, text.language) if text else None
     # The home folder is where a path that begins with ~ leads.
-    inputs = _REVISION, manifests, contents, archives, bases, Path.home(), rules, asdict(own)
+    inputs = _REVISION, manifests, digests, stamps, bases, Path.home(), rules, asdict(options)
     key = hashlib.sha256(json.dumps(inputs, default=str).encode()).hexdigest()
-    return Listing(key, _Corpus(manifests, bases, text, own).read)
+    return Listing(key, _Corpus(manifests, bases, text, options).read)
 
 
 class _Corpus:
     def __init__(
         self,
         manifests: list[Path],
-        bases: list[tuple[Path, Path]],
+        bases: list[_Bases],
         text: TextConfig | None,
         options: ReadOptions,
     ) -> None:
@@ -62,26 +74,28 @@ class _Corpus:
         self._text = text
         self._options = options
         self._tags = _RecurringTags(manifests, options)
-        self._seconds_of = lru_cache(50_000)(stated_seconds)
+        self._read_seconds = lru_cache(50_000)(read_header_seconds)
 
     def read(self) -> Iterator[Utterance | LeftOut]:
         with closing(sqlite3.connect("")) as database:
-            ids = Ids(database)
+            ids = UniqueIds(database)
             for part, path in enumerate(self._manifests):
-                audio_base = self._bases[part][0]
-                find_audio = lru_cache(1024)(partial(locate, audio_base))
-                for entry in formats.entries(path, self._options):
+                find_audio = lru_cache(1024)(partial(locate, self._bases[part].audio))
+                for entry in formats.read_entries(path, self._options):
                     if not (self._text or entry.unusable):
                         entry.text = ""
                     audio = find_audio("" if entry.is_command else entry.audio)
-                    settle_span(entry, audio, self._seconds_of)
-                    yield self._utterance(entry, audio, part, ids)
+                    resolve_span(entry, audio, self._read_seconds)
+                    yield self._make_utterance(entry, audio, part, ids)
 
-    def _utterance(self, entry: Entry, audio: Path, part: int, ids: Ids) -> Utterance | LeftOut:
+    def _make_utterance(
+        self, entry: Entry, audio: Path, part: int, ids: UniqueIds
+    ) -> Utterance | LeftOut:
         if entry.may_be_a_note and not audio.is_file():
-            why = f"{entry.where} has no words, and {entry.audio!r} is no file"
-            return LeftOut(entry.audio, why, cause=NOTE)
-        if entry.text is None and entry.unusable:  # it claims no id, which its original may have
+            reason = f"{entry.where} has no words, and {entry.audio!r} is no file"
+            return LeftOut(entry.audio, reason, cause=NOTE)
+        if entry.text is None and entry.unusable:
+            # It is assigned no id, since it may be a copy of an utterance that needs the same one.
             return LeftOut(entry.id or audio.stem, entry.unusable, cause=entry.cause)
         if entry.text is None:
             raise Refused(
@@ -92,33 +106,33 @@ class _Corpus:
                 f"{entry.where} gets its audio from a command: {entry.audio[:200]}\n"
                 "If you trust the commands in that file, set data.allow_commands=true."
             )
-        name, first_place = ids.claim(entry, audio)
-        if first_place:
-            why = f"{entry.where} repeats the id and the audio of {first_place}"
-            return LeftOut(name, why, cause="repeated id")
-        text = self._text
-        words = text.normalize(entry.text, entry.language, recurring=self._tags) if text else ""
+        name, original = ids.assign(entry, audio)
+        if original:
+            reason = f"{entry.where} repeats the id and the audio of {original}"
+            return LeftOut(name, reason, cause="repeated id")
+        rules = self._text
+        text = rules.normalize(entry.text, entry.language, recurring=self._tags) if rules else ""
         if entry.unusable:
-            return LeftOut(name, entry.unusable, words, entry.cause)
-        audio_base, features_base = self._bases[part]
+            return LeftOut(name, entry.unusable, text, entry.cause)
+        bases = self._bases[part]
         command = entry.audio if entry.is_command else None
         features = None
         if entry.features and not (command or audio.is_file()):
-            storage = str(locate(features_base, entry.features["storage_path"]))
+            storage = str(locate(bases.features, entry.features["storage_path"]))
             features = entry.features | {"storage_path": storage}
             audio = features_file(features)
-        more_audio = tuple(str(locate(audio_base, each).absolute()) for each in entry.more_audio)
+        more_audio = tuple(str(locate(bases.audio, path).absolute()) for path in entry.more_audio)
         return Utterance(
             name,
             audio,
-            words,
+            text,
             speaker=entry.speaker and unicodedata.normalize("NFC", entry.speaker),
             start=entry.start,
             duration=entry.duration,
             channel=entry.channel,
             command=command,
             features=features,
-            language=entry.language or (text.language if text else None),
+            language=entry.language or (rules.language if rules else None),
             columns=entry.columns or None,
             part=part,
             _place=Place(entry.side, entry.within, more_audio),
@@ -126,37 +140,45 @@ class _Corpus:
 
 
 class _RecurringTags:
-    """The manifests are read once more to find them, but only if a tag is in doubt."""
+    """The tags in parentheses that recur in a corpus, found only once a tag is in doubt."""
 
     def __init__(self, manifests: list[Path], options: ReadOptions) -> None:
         self._manifests = manifests
         self._options = options
 
     def __contains__(self, tag: object) -> bool:
-        return tag in self._all
+        return tag in self._tags
 
     @cached_property
-    def _all(self) -> set[str]:
-        entries = (x for path in self._manifests for x in formats.entries(path, self._options))
-        return recurring_tags(unicodedata.normalize("NFC", x.text or "") for x in entries)
+    def _tags(self) -> set[str]:
+        return recurring_tags(self._read_texts())
+
+    def _read_texts(self) -> Iterator[str]:
+        for path in self._manifests:
+            for entry in formats.read_entries(path, self._options):
+                yield unicodedata.normalize("NFC", entry.text or "")
 
 
-def _digest_of_names(folder: Path) -> str:
+def _hash_names(folder: Path) -> str:
     digest = hashlib.sha256()
     for path in recordings_in(folder):
         digest.update(bytes(path) + b"\0")
     return digest.hexdigest()
 
 
-def _bases(path: Path, options: ReadOptions) -> tuple[Path, Path]:
-    """Where relative paths start: those of audio, and those of stored features."""
-    sample = list[Entry]()
-    with suppress(Refused):  # reading will say so, unless a run goes on with what it has
-        sample.extend(islice(formats.entries(path, options), _SAMPLED_ENTRIES))
-    audio = [x for e in sample for x in (_arguments(e.audio) if e.is_command else [e.audio]) if x]
-    stored = [str(features_file(each.features)) for each in sample if each.features]
-    return choose_base(path, options.audio_dir, audio), choose_base(path, options.audio_dir, stored)
-
-
-def _arguments(command: str) -> list[str]:
-    return [word.strip("\"'") for word in command.split()]
+def _choose_bases(path: Path, options: ReadOptions) -> _Bases:
+    sample: list[Entry] = []
+    # Reading the listing raises the same error later, unless a run goes on with a prepared set.
+    with suppress(Refused):
+        sample.extend(islice(formats.read_entries(path, options), _SAMPLED_ENTRIES))
+    audio = []
+    for entry in sample:
+        if entry.is_command:  # Any of its arguments may be a file.
+            audio += [word.strip("\"'") for word in entry.audio.split()]
+        else:
+            audio.append(entry.audio)
+    features = [str(features_file(entry.features)) for entry in sample if entry.features]
+    return _Bases(
+        choose_base(path, options.audio_dir, [name for name in audio if name]),
+        choose_base(path, options.audio_dir, features),
+    )

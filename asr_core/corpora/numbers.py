@@ -5,67 +5,91 @@ import re
 from collections.abc import Callable, Iterator
 from functools import cache, cached_property
 
-from asr_core.corpora.entry import seconds, side_of
+from asr_core.corpora.entry import parse_seconds, parse_side
 from asr_core.errors import Refused
 
 log = logging.getLogger(__name__)
-Cells = Callable[[], Iterator[str]]  # goes through the table anew
-_EITHER = re.compile(r"[1-9]\d{0,2}([.,])\d{3}")  # thousands, or thousandths
+ReadCells = Callable[[], Iterator[str]]  # Each call goes through the table again.
+_AMBIGUOUS = re.compile(r"[1-9]\d{0,2}([.,])\d{3}")  # thousands, or thousandths
 _GROUPED = re.compile(r"[1-9]\d{0,2}([.,'\u2019\s])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]\d+)?")
-_DECIMAL = re.compile(r"([.,])\d+$")
 _CHANNEL = re.compile(r"(\d{1,2})(?:[.,]0+)?")
 
 
-class Times:
-    def __init__(self, cells: Cells, *, are_milliseconds: bool) -> None:
-        self._cells = cells
-        self._are_milliseconds = are_milliseconds
-        self._separates_thousands = cache(self._look_at_the_others)
+class TimeParser:
+    """A parser for one table's times. `1,200` and `1.200` are decimals, or are refused.
 
-    def read(self, value: object, name: str, where: str) -> float | None:
+    Args:
+        read_cells: Yields all the table's times.
+        usual_marks: The decimal marks to expect if no time shows which one the table uses.
+    """
+
+    def __init__(self, read_cells: ReadCells, usual_marks: str) -> None:
+        self._read_cells = read_cells
+        self._usual_marks = usual_marks
+        self._is_decimal_mark = cache(self._check_mark)
+
+    def parse(self, value: object, role: str, where: str) -> float | None:
+        """Return the number in the cell `value`. Its `role` and `where` it is are for errors."""
         cell = str(value or "")
-        if grouped := _GROUPED.fullmatch(cell):
-            is_grouped = not _EITHER.fullmatch(cell) or self._separates_thousands(grouped[1])
-            if is_grouped is None:
-                raise Refused(
-                    f"{where}: the {name} {cell!r} is ambiguous, as no other time shows whether "
-                    f"its comma separates thousands. Write {cell.replace(',', '')} or "
-                    f"{cell.replace(',', '.')}."
-                )
-            cell = cell.replace(grouped[1], "") if is_grouped else cell
-        return seconds(cell, name, where)
+        ambiguous = _AMBIGUOUS.fullmatch(cell)
+        if not ambiguous:
+            return parse_seconds(_strip_thousands(cell), role, where)
+        mark = ambiguous[1]
+        if not self._is_decimal_mark(mark):
+            raise Refused(
+                f"{where}: the {role} {cell!r} is ambiguous, as its {mark!r} may separate "
+                "thousands, and no other time has it as a decimal mark. Write "
+                f"{cell.replace(mark, '')} or {cell}0, or save the table without thousands "
+                "separators."
+            )
+        return parse_seconds(cell, role, where)
 
-    def _look_at_the_others(self, mark: str) -> bool | None:
-        has_other_decimals = has_whole_numbers = False
-        for cell in self._cells():
-            has_whole_numbers |= cell.isdecimal() and int(cell) > 0
-            if (decimal := _DECIMAL.search(cell)) and not _EITHER.fullmatch(cell):
-                grouped = _GROUPED.fullmatch(cell)
-                if decimal[1] == mark:
-                    return bool(grouped and grouped[1] == mark)
-                has_other_decimals |= not (grouped and grouped[1] == decimal[1])
-        if has_other_decimals or self._are_milliseconds:
-            return True
-        return None if has_whole_numbers and mark == "," else False
+    def _check_mark(self, mark: str) -> bool:
+        is_expected = mark in self._usual_marks
+        for cell in self._read_cells():
+            if _AMBIGUOUS.fullmatch(cell):
+                continue
+            if mark in cell:
+                return mark in _strip_thousands(cell)
+            has_other_mark = "." in cell or "," in cell
+            is_integer = cell.isdecimal() and int(cell) > 0
+            if has_other_mark or (is_integer and mark == ","):
+                is_expected = False
+        return is_expected
 
 
-class Channels:
-    """From 0, or A and B, or left and right. Anything else is no channel, but perhaps a station."""
+def _strip_thousands(cell: str) -> str:
+    """Remove the separators from a number that has only one reading, such as `1,200.5`."""
+    grouped = _GROUPED.fullmatch(cell)
+    return cell.replace(grouped[1], "") if grouped else cell
 
-    def __init__(self, cells: Cells, table: str) -> None:
-        self._cells, self._table = cells, table
 
-    def read(self, cell: str) -> int | None:
+class ChannelParser:
+    """A parser for one table's channels: numbers, or A and B, or left and right.
+
+    Args:
+        read_cells: Yields all the cells of the channel column.
+        table: The table's name, for the log.
+    """
+
+    def __init__(self, read_cells: ReadCells, table: str) -> None:
+        self._read_cells = read_cells
+        self._table = table
+
+    def parse(self, cell: str) -> int | None:
+        """Return the channel in `cell`, from 0, or None for anything else, such as a station."""
         number = _CHANNEL.fullmatch(cell)
-        return int(number[1]) - self._first if number else side_of(cell)
+        return int(number[1]) - self._first_channel if number else parse_side(cell)
 
     @cached_property
-    def _first(self) -> int:
+    def _first_channel(self) -> int:
         numbers = set()
-        for number in filter(None, map(_CHANNEL.fullmatch, self._cells())):
-            numbers.add(int(number[1]))
-            if not numbers <= {1, 2}:
-                return 0
-        if 2 in numbers:
-            log.info(f"{self._table} has a channel 2 and no 0, so its channels count from 1.")
-        return int(2 in numbers)
+        for cell in self._read_cells():
+            if number := _CHANNEL.fullmatch(cell):
+                numbers.add(int(number[1]))
+                if not numbers <= {1, 2}:
+                    return 0
+        if 2 not in numbers:
+            return 0
+        log.info(f"{self._table} has a channel 2 and no 0, so its channels count from 1.")
+        return 1

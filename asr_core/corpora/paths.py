@@ -2,32 +2,47 @@
 
 import os
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 
 from asr_core.storage.suffixes import SUFFIXES
 
 
-def choose_base(manifest: Path, audio_dir: str | None, names: Iterable[str]) -> Path:
-    """The folder in which most of a sample of relative `names` exist; of equals, the first."""
+def choose_base(manifest: Path, audio_dir: str | None, names: Sequence[str]) -> Path:
+    """Return the folder from which the most of a manifest's relative paths lead to a file.
+
+    Args:
+        manifest: The manifest. The folders around it are candidates.
+        audio_dir: The user's choice, which wins a tie.
+        names: A sample of the paths.
+    """
     home = manifest if manifest.is_dir() else manifest.parent
     folders = [Path(audio_dir)] if audio_dir else []
     # Common Voice has clips/. Kaldi's paths start from the folder that holds data/.
     folders += [home, home / "clips", *home.parents[:3], Path.cwd()]
-    names = list(names)
-    return max(folders, key=lambda folder: sum(os.path.exists(locate(folder, x)) for x in names))
+
+    def count_found(folder: Path) -> int:
+        return sum(1 for name in names if os.path.exists(locate(folder, name)))
+
+    return max(folders, key=count_found)
 
 
 def locate(base: Path, name: str) -> Path:
-    """Other systems write accents in another normal form, and folders with backslashes."""
+    """Return the path of `name` under `base`, in the spelling that exists, if any does.
+
+    Other systems write accents in another normal form, and folders with backslashes.
+    """
     name = os.path.expanduser(name.replace("\0", " "))
     if not name.isascii() or "\\" in name:
         for spelling in (name, name.replace("\\", "/")):
-            for form in (spelling, *(unicodedata.normalize(f, spelling) for f in ("NFC", "NFD"))):
+            composed = unicodedata.normalize("NFC", spelling)
+            decomposed = unicodedata.normalize("NFD", spelling)
+            for form in (spelling, composed, decomposed):
                 if os.path.exists(base / form):
                     return base / form
     if not name.lower().endswith(SUFFIXES) and not os.path.exists(base / name):
         # Early releases of Common Voice leave the suffix out.
-        longer = (base / f"{name}{suffix}" for suffix in SUFFIXES)
-        return next(filter(os.path.isfile, longer), base / name)
+        for suffix in SUFFIXES:
+            if os.path.isfile(base / f"{name}{suffix}"):
+                return base / f"{name}{suffix}"
     return base / name

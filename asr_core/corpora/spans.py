@@ -1,4 +1,4 @@
-"""The stretch of its recording that a table's row or a JSON object stands for."""
+"""The span of its recording that a table's row or a JSON object stands for."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -8,75 +8,90 @@ from pathlib import Path
 import soundfile
 
 from asr_core.corpora import columns
-from asr_core.corpora.entry import Entry, Span, length
+from asr_core.corpora.entry import Entry, Span, duration_between
 from asr_core.errors import Refused
 
-ReadTime = Callable[[object, str, str], float | None]  # from a value, its role and its place
-_UNITS_A_SECOND = (1000, 8000, 11_025, 16_000, 22_050, 24_000, 32_000, 44_100, 48_000, 96_000)
+ParseTime = Callable[[object, str, str], float | None]  # takes a value, its role and its place
+_UNITS_PER_SECOND = (1000, 8000, 11_025, 16_000, 22_050, 24_000, 32_000, 44_100, 48_000, 96_000)
 # A number, a time on a clock, or a pair of those. Ten digits are a date, counted from 1970.
 _TIME = r"\d{1,9}(?:[:.,]\d+)*\s?(?:m?s)?"
-_TIMES = re.compile(rf"[\[(]?{_TIME}(?:\s*(?:,|-|-->)\s*{_TIME})?[\])]?")
-_LONGEST_TIMES = 60  # characters
-_SLACK_SECONDS = 0.5
+_TIME_OR_PAIR = re.compile(rf"[\[(]?{_TIME}(?:\s*(?:,|-|-->)\s*{_TIME})?[\])]?")
+_MAX_TIME_CHARACTERS = 60
+_TOLERANCE_SECONDS = 0.5
 
 
 def read_span(
-    row: Mapping[str, object], names: Mapping[str, str], read: ReadTime, where: str
+    row: Mapping[str, object], keys: Mapping[str, str], parse: ParseTime, where: str
 ) -> Span:
-    """Return the start and the duration in seconds; both are None for the whole recording.
+    """Return a row's start and duration in seconds. Both are None for the whole recording.
 
-    `names` gives the row's key for each role that it has. By itself a duration is a mere note, and
-    often not in seconds.
+    A duration without a start is ignored, since it is only a note, and often not in seconds.
+
+    Args:
+        row: The values, by their keys or column names.
+        keys: The row's key for each role that it has.
+        parse: Turns one value into a number.
+        where: The row's file and line, for error messages.
     """
 
-    def time(role: str) -> float | None:
-        value = read(row.get(names[role]), role, where) if role in names else None
-        return value and value / (columns.units_a_second(names[role]) or 1)
+    def read_time(role: str) -> float | None:
+        if role not in keys:
+            return None
+        value = parse(row.get(keys[role]), role, where)
+        return value / 1000 if value and columns.is_in_milliseconds(keys[role]) else value
 
-    start = time("start")
+    start = read_time("start")
     if start is None:
-        _refuse_other_times(row, where)
-        if "end" in names and row.get(names["end"]) not in (None, ""):
+        _refuse_unknown_times(row, where)
+        if "end" in keys and row.get(keys["end"]) not in (None, ""):
             raise Refused(f"{where} has an end, and no start. Give both, or neither.")
         return None, None
-    end = time("end")
-    duration = None
+    end = read_time("end")
     if end is None:
-        duration = time("duration")
+        duration = read_time("duration")
         if duration is None:
-            _refuse_other_times(row, where)
+            _refuse_unknown_times(row, where)
         return start, duration
-    if not columns.units_a_second(names["start"]):
+    duration = None
+    if not columns.is_in_milliseconds(keys["start"]):
         with suppress(Refused):
-            duration = time("duration")
-    return _in_seconds(start, end, duration, where)
+            duration = read_time("duration")
+    return _convert_to_seconds(start, end, duration, where)
 
 
-def settle_span(entry: Entry, audio: Path, seconds_of: Callable[[Path], float | None]) -> None:
-    """Drop times that only say where a clip was cut from, which the clip's length shows."""
+def resolve_span(entry: Entry, audio: Path, read_seconds: Callable[[Path], float | None]) -> None:
+    """Apply an entry's times, or drop them if they only say where a clip was cut from.
+
+    Args:
+        entry: The entry, which is changed in place.
+        audio: Its file, whose length tells the two cases apart.
+        read_seconds: Returns a file's length, or None if that is unknown.
+    """
     if entry.span_if_longer and entry.duration:
-        if (seconds_of(audio) or 0) > entry.duration + _SLACK_SECONDS:
-            start, duration = entry.span_if_longer()
-            entry.start = start
+        if (read_seconds(audio) or 0) > entry.duration + _TOLERANCE_SECONDS:
+            entry.start, duration = entry.span_if_longer()
             entry.duration = duration or entry.duration
-    elif entry.may_be_cut_out and entry.start and entry.duration:
-        whole = seconds_of(audio)
-        if whole and abs(whole - entry.duration) < min(_SLACK_SECONDS, entry.start / 2):
+    elif entry.may_be_precut and entry.start and entry.duration:
+        seconds = read_seconds(audio)
+        if seconds and abs(seconds - entry.duration) < min(_TOLERANCE_SECONDS, entry.start / 2):
             entry.start = None
             entry.duration = None
 
 
-def stated_seconds(audio: Path) -> float | None:
-    """Read the header alone. Preparation finds the true length, and says what is unreadable."""
+def read_header_seconds(audio: Path) -> float | None:
+    """Return the length that the header of `audio` states, or None if it cannot be read.
+
+    Preparation finds the true length, and reports the files that are unreadable.
+    """
     with suppress(soundfile.SoundFileError, OSError, ValueError, TypeError):
         return float(soundfile.info(audio).duration)
     return None
 
 
-def _refuse_other_times(row: Mapping[str, object], where: str) -> None:
+def _refuse_unknown_times(row: Mapping[str, object], where: str) -> None:
     for name in filter(columns.looks_like_a_time, row):
         value = str(row[name])
-        if len(value) <= _LONGEST_TIMES and _TIMES.fullmatch(value):
+        if len(value) <= _MAX_TIME_CHARACTERS and _TIME_OR_PAIR.fullmatch(value):
             raise Refused(
                 f"{where}: {name!r} ({value}) looks like a time in the recording, but its meaning "
                 "or its unit is unknown. Give `start` and `end` in seconds, or `start_ms` and "
@@ -84,11 +99,11 @@ def _refuse_other_times(row: Mapping[str, object], where: str) -> None:
             )
 
 
-def _in_seconds(start: float, end: float, duration: float | None, where: str) -> Span:
-    """The start and the length. They count samples or milliseconds if the duration shows that."""
-    size = length(start, end, where) or 0.0
+def _convert_to_seconds(start: float, end: float, duration: float | None, where: str) -> Span:
+    """Return the span. The times count samples or milliseconds if the duration shows that."""
+    length = duration_between(start, end, where) or 0.0
     if duration and duration > 0.1 and start.is_integer() and end.is_integer():
-        unit = min(_UNITS_A_SECOND, key=lambda each: abs(size / each - duration))
-        if abs(size / unit - duration) <= max(0.011, 0.02 * duration):
-            return start / unit, size / unit
-    return start, size
+        unit = min(_UNITS_PER_SECOND, key=lambda unit: abs(length / unit - duration))
+        if abs(length / unit - duration) <= max(0.011, 0.02 * duration):
+            return start / unit, length / unit
+    return start, length

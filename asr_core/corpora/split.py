@@ -2,17 +2,16 @@
 
 import heapq
 from collections import Counter
-from collections.abc import Callable
-from functools import cache, partial
+from collections.abc import Callable, Iterator
+from functools import cache
 from itertools import filterfalse
 
 from asr_core.corpora.utterance import LeftOut, Listing, Utterance
 from asr_core.errors import Refused
 from asr_core.seeds import derive_seed
 
-_MOST_UTTERANCES = 2000
-_MOST_OF_THE_DATA = 1 / 3
-_shuffled = partial(derive_seed, "dev")
+_MAX_UTTERANCES = 2000
+_MAX_SPEAKER_SHARE = 1 / 3  # of all utterances
 
 
 class DrawnListing(Listing):
@@ -20,47 +19,66 @@ class DrawnListing(Listing):
 
 
 def split_dev(whole: Listing, fraction: float) -> tuple[Listing, Listing]:
-    """(train, dev). The choice depends on the speakers and ids alone, not on the run's seed."""
+    """Split a listing into a training and a dev set, by speaker where that leaves enough data.
+
+    The choice depends on the speakers and ids alone, and not on the run's seed.
+
+    Args:
+        whole: The utterances. They are read only when one of the two parts is.
+        fraction: The share to hold out, up to about 2000 utterances.
+    """
 
     @cache
-    def is_held_out() -> Callable[[Utterance], bool]:
-        return _choose(whole, fraction)
+    def get_predicate() -> Callable[[Utterance], bool]:
+        return _choose_dev(whole, fraction)
 
-    def is_in_dev(each: Utterance | LeftOut) -> bool:
-        return isinstance(each, Utterance) and is_held_out()(each)
+    def is_in_dev(utterance: Utterance | LeftOut) -> bool:
+        return isinstance(utterance, Utterance) and get_predicate()(utterance)
 
     train = Listing(f"{whole.key} train {fraction}", lambda: filterfalse(is_in_dev, whole))
     dev = DrawnListing(f"{whole.key} dev {fraction}", lambda: filter(is_in_dev, whole))
     return train, dev
 
 
-def _choose(whole: Listing, fraction: float) -> Callable[[Utterance], bool]:
-    sizes = Counter[str | None]()
+def _choose_dev(listing: Listing, fraction: float) -> Callable[[Utterance], bool]:
+    """Return a function that tells whether an utterance is held out."""
+    counts = Counter[str | None]()  # by speaker
 
-    def counted(each: Utterance) -> str:
-        sizes[each.speaker] += 1
-        return each.id
+    def read_ids() -> Iterator[str]:
+        for utterance in listing:
+            if isinstance(utterance, Utterance):
+                counts[utterance.speaker] += 1
+                yield utterance.id
 
-    ids = (counted(each) for each in whole if isinstance(each, Utterance))
-    drawn = heapq.nsmallest(_MOST_UTTERANCES, ids, key=_shuffled)
-    if (total := sizes.total()) < 2:
+    shuffled_ids = heapq.nsmallest(_MAX_UTTERANCES, read_ids(), key=_shuffle_key)
+    total = counts.total()
+    if total < 2:
         raise Refused(f"data.train has {total} usable utterances: too few to hold a dev set out.")
-    wanted = min(_MOST_UTTERANCES, max(1, round(fraction * total)))
-    if speakers := _speakers({name: n for name, n in sizes.items() if name}, wanted, total):
-        return lambda each: each.speaker in speakers
-    chosen = set(drawn[:wanted])
-    return lambda each: each.id in chosen
+    target = min(_MAX_UTTERANCES, max(1, round(fraction * total)))
+    known_speakers = {speaker: count for speaker, count in counts.items() if speaker}
+    speakers = _choose_speakers(known_speakers, target, total)
+    if speakers:
+        return lambda utterance: utterance.speaker in speakers
+    ids = set(shuffled_ids[:target])
+    return lambda utterance: utterance.id in ids
 
 
-def _speakers(sizes: dict[str, int], wanted: int, total: int) -> set[str]:
-    """Whole speakers with about `wanted` utterances; none if that would cost too much data."""
-    chosen, count = set(), 0
-    for name in sorted(sizes, key=_shuffled):
-        if count < wanted and count + sizes[name] <= min(1.5 * wanted, total - 1):
-            chosen.add(name)
-            count += sizes[name]
-    if 2 * count < wanted and (others := sizes.keys() - chosen):
-        smallest = min(others, key=lambda name: (sizes[name], name))
-        fits = sizes[smallest] <= _MOST_OF_THE_DATA * total
-        return chosen | {smallest} if fits else set()
-    return chosen if 2 * count >= wanted else set()
+def _choose_speakers(counts: dict[str, int], target: int, total: int) -> set[str]:
+    """Return speakers with about `target` utterances, or none if that would cost too much data."""
+    chosen = set()
+    size = 0
+    for speaker in sorted(counts, key=_shuffle_key):
+        if size < target and size + counts[speaker] <= min(1.5 * target, total - 1):
+            chosen.add(speaker)
+            size += counts[speaker]
+    if 2 * size >= target:
+        return chosen
+    others = counts.keys() - chosen
+    smallest = min(others, key=lambda speaker: (counts[speaker], speaker), default=None)
+    if smallest is not None and counts[smallest] <= _MAX_SPEAKER_SHARE * total:
+        return chosen | {smallest}
+    return set()
+
+
+def _shuffle_key(name: str) -> int:
+    return derive_seed("dev", name)

@@ -1,4 +1,4 @@
-"""CSV and TSV tables with an audio column, and mostly a text column."""
+"""CSV and TSV tables with an audio column, and usually a text column."""
 
 import re
 import unicodedata
@@ -9,170 +9,215 @@ from itertools import islice
 from pathlib import Path
 
 from asr_core.corpora.cells import Cell, split_cells, split_rows
-from asr_core.corpora.columns import NAMES, TIMES, by_role, plain, units_a_second
-from asr_core.corpora.entry import NOTE, AudioAlone, Entry, ReadOptions
-from asr_core.corpora.numbers import Channels, Times
+from asr_core.corpora.columns import NAMES, TIME_ROLES, by_role, is_in_milliseconds, plain
+from asr_core.corpora.entry import NOTE, Entry, ReadOptions, UntranscribedOptions
+from asr_core.corpora.numbers import ChannelParser, TimeParser
 from asr_core.corpora.spans import read_span
 from asr_core.errors import Refused
 from asr_core.storage.lines import numbered_lines
 from asr_core.storage.suffixes import SUFFIXES
 
-_NEEDED = ("audio", "text")
+_MAIN_ROLES = ("audio", "text")
 _DELIMITERS = "\t;,|"
-_MOST_TITLE_LINES = 100
+_MAX_TITLE_LINES = 100
 _AUDIO_NAME = re.compile(f".+({'|'.join(map(re.escape, SUFFIXES))})", re.IGNORECASE)
-_NAMES_AUDIO = re.compile(rf"{_AUDIO_NAME.pattern}\b", re.IGNORECASE)
+_LINE_WITH_AUDIO = re.compile(rf"{_AUDIO_NAME.pattern}\b", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class _Header:
     line: int
     delimiter: str
-    names: list[str]
+    names: list[str]  # normalised
     columns: dict[str, int]  # by role
-    others: dict[str, int]  # by their names as written
-    times: dict[str, str]  # the names of the start, the end and the duration, as written
+    other_columns: dict[str, int]  # by their names as written
+    time_names: dict[str, str]  # of the start, the end and the duration, as written
 
     @property
-    def channel(self) -> int | None:
-        """Its column, which is among the `others` too."""
+    def channel_column(self) -> int | None:
+        """The index of the channel's column, which is among the `other_columns` too."""
         return self.names.index("channel") if "channel" in self.names else None
 
+    @property
+    def usual_decimal_marks(self) -> str:
+        """The decimal marks to expect in a table with this header."""
+        if is_in_milliseconds(self.time_names.get("start", "")):
+            return ""
+        # Spreadsheets separate cells by semicolons where the comma is the decimal mark.
+        return ".," if self.delimiter == ";" else "."
+
     def is_row(self, cells: list[Cell]) -> bool:
-        """Whether a line can stand alone, with a file's name in place."""
+        """Return True if a line can stand alone, with a file's name in the audio column."""
         if len(cells) <= max(self.columns["audio"], self.columns.get("text", 0)):
             return False
         return bool(_AUDIO_NAME.fullmatch(cells[self.columns["audio"]].value))
 
 
 def has_header(path: Path, options: ReadOptions) -> bool:
+    """Return True if one of the first lines of `path` names the columns that `options` need."""
     return _find_header(path, options) is not None
 
 
 def read_table(path: Path, options: ReadOptions) -> Iterator[Entry]:
-    if (header := _find_header(path, options)) is None:
-        raise _no_header(path, options)
-
-    def cells(*columns: int | None) -> Iterator[str]:
-        rows = (values for _, values in _rows(path, header))
-        return (row[n] for row in rows for n in columns if n is not None and n < len(row))
-
-    are_milliseconds = units_a_second(header.times.get("start", "")) is not None
-    time_cells = partial(cells, *map(header.columns.get, TIMES))
-    times = Times(time_cells, are_milliseconds=are_milliseconds)
-    channels = Channels(partial(cells, header.channel), str(path))
-    for where, values in _rows(path, header):
-        yield _entry_or_note(where, values, header, times, channels)
+    """Yield an entry for each row of the table at `path`, whose columns `options` may name."""
+    header = _find_header(path, options)
+    if header is None:
+        raise _missing_header_error(path, options)
+    time_columns = [header.columns.get(role) for role in TIME_ROLES]
+    times = TimeParser(partial(_read_cells, path, header, time_columns), header.usual_decimal_marks)
+    channels = ChannelParser(partial(_read_cells, path, header, [header.channel_column]), str(path))
+    for where, values in _read_rows(path, header):
+        yield _make_entry_or_note(where, values, header, times, channels)
 
 
-def _rows(path: Path, header: _Header) -> Iterator[tuple[str, list[str]]]:
+def _read_rows(path: Path, header: _Header) -> Iterator[tuple[str, list[str]]]:
     lines = islice(numbered_lines(path), header.line, None)
     for number, cells in split_rows(lines, header.delimiter, header.is_row):
-        values = _values(cells, header)
-        # A header comes again where files have been joined.
+        values = _unquote(cells, header)
+        # The header comes again where files have been joined.
         if any(values) and list(map(plain, values)) != header.names:
             yield f"{path}:{number}", values
 
 
+def _read_cells(path: Path, header: _Header, columns: Sequence[int | None]) -> Iterator[str]:
+    for _, values in _read_rows(path, header):
+        for column in columns:
+            yield _get_cell(values, column)
+
+
+def _get_cell(values: list[str], column: int | None) -> str:
+    return values[column] if column is not None and column < len(values) else ""
+
+
 def _find_header(path: Path, options: ReadOptions) -> _Header | None:
-    wanted = {role: NAMES[role].split() for role in _NEEDED}
-    for role in _NEEDED:
-        if name := getattr(options, f"{role}_column"):
-            wanted[role] = [plain(name)]
-    if header := next(_headers(path, wanted, _NEEDED), None):
+    accepted = {role: NAMES[role].split() for role in _MAIN_ROLES}
+    if options.audio_column:
+        accepted["audio"] = [plain(options.audio_column)]
+    if options.text_column:
+        accepted["text"] = [plain(options.text_column)]
+    header = next(_find_headers(path, accepted, _MAIN_ROLES), None)
+    if header or not isinstance(options, UntranscribedOptions):
         return header
-    if not isinstance(options, AudioAlone):
-        return None
     # One name is a header with any delimiter, and a title line may be just such a name.
-    headers = _headers(path, wanted, ["audio"])
-    return max(headers, key=lambda each: (len(each.names), each.line), default=None)
+    headers = _find_headers(path, accepted, ["audio"])
+    return max(headers, key=lambda header: (len(header.names), header.line), default=None)
 
 
-def _headers(path: Path, wanted: dict[str, list[str]], needed: Sequence[str]) -> Iterator[_Header]:
+def _find_headers(
+    path: Path, accepted: dict[str, list[str]], required: Sequence[str]
+) -> Iterator[_Header]:
+    """Yield each reading of a first line that has an `accepted` name for each `required` role."""
     has_found = False
-    for number, line in islice(numbered_lines(path), _MOST_TITLE_LINES):
-        if has_found and _NAMES_AUDIO.search(line):  # the rows have begun
+    for number, line in islice(numbered_lines(path), _MAX_TITLE_LINES):
+        if has_found and _LINE_WITH_AUDIO.search(line):  # The rows have begun.
             return
         for delimiter in _DELIMITERS:
-            written = [unicodedata.normalize("NFC", x.value) for x in split_cells(line, delimiter)]
+            cells = split_cells(line, delimiter)
+            written = [unicodedata.normalize("NFC", cell.value) for cell in cells]
             names = list(map(plain, written))
-            found = {role: [n for n, x in enumerate(names) if x in wanted[role]] for role in wanted}
-            if all(found[role] for role in needed):
-                for role in needed:
-                    if found[role][1:]:
-                        rivals = " and ".join(names[n] for n in found[role])
-                        raise Refused(
-                            f"{path}:{number}: the columns {rivals} could each hold the {role}. "
-                            f"Give one a name of its own, and set data.{role}_column to it."
-                        )
-                optional = {k: v[0] for k, v in by_role(written).items() if k not in _NEEDED}
-                columns = {role: at[0] for role, at in found.items() if at}
-                columns |= {role: written.index(name) for role, name in optional.items()}
-                times = {role: optional[role] for role in TIMES if role in optional}
-                others = {x: n for n, x in enumerate(written) if x and n not in columns.values()}
-                has_found = True
-                yield _Header(number, delimiter, names, columns, others, times)
+            matches = {}
+            for role, role_names in accepted.items():
+                matches[role] = [index for index, name in enumerate(names) if name in role_names]
+            if not all(matches[role] for role in required):
+                continue
+            for role in required:
+                if len(matches[role]) > 1:
+                    candidates = " and ".join(names[index] for index in matches[role])
+                    raise Refused(
+                        f"{path}:{number}: the columns {candidates} could each hold the {role}. "
+                        f"Give one a name of its own, and set data.{role}_column to it."
+                    )
+            has_found = True
+            main_columns = {role: indices[0] for role, indices in matches.items() if indices}
+            yield _make_header(number, delimiter, written, main_columns)
 
 
-def _no_header(path: Path, options: ReadOptions) -> Refused:
-    number, line = next((each for each in numbered_lines(path) if each[1].strip()), (1, ""))
-    audio, text = options.audio_column or "path", options.text_column or "text"
-    columns = (
-        f"column {audio}" if isinstance(options, AudioAlone) else f"columns {audio} and {text}"
-    )
+def _make_header(
+    line: int, delimiter: str, written: list[str], main_columns: dict[str, int]
+) -> _Header:
+    optional = {
+        role: names[0] for role, names in by_role(written).items() if role not in _MAIN_ROLES
+    }
+    columns = main_columns | {role: written.index(name) for role, name in optional.items()}
+    other_columns = {
+        name: index for index, name in enumerate(written) if name and index not in columns.values()
+    }
+    time_names = {role: optional[role] for role in TIME_ROLES if role in optional}
+    return _Header(line, delimiter, list(map(plain, written)), columns, other_columns, time_names)
+
+
+def _missing_header_error(path: Path, options: ReadOptions) -> Refused:
+    filled = ((number, line) for number, line in numbered_lines(path) if line.strip())
+    number, line = next(filled, (1, ""))
+    audio = options.audio_column or "path"
+    if isinstance(options, UntranscribedOptions):
+        columns = f"column {audio}"
+    else:
+        columns = f"columns {audio} and {options.text_column or 'text'}"
     return Refused(
         f"{path}:{number} ({line[:60]!r}) is no header with the {columns}, and none follows. Add "
         "one, or name your columns with data.audio_column and data.text_column."
     )
 
 
-def _values(cells: list[Cell], header: _Header) -> list[str]:
-    """With tabs, quotes around a cell that needs none are its own, unless the path has some too."""
+def _unquote(cells: list[Cell], header: _Header) -> list[str]:
+    """Return the cells' texts.
+
+    In a TSV, quotes around a cell that needs none belong to its text, unless the path has some too.
+    """
     column = header.columns["audio"]
     if header.delimiter != "\t" or (column < len(cells) and cells[column].inside is not None):
         return [cell.value for cell in cells]
-    return [x.value if re.search('["\t\n]', x.inside or "") else x.raw.strip() for x in cells]
+    return [
+        cell.value if re.search('["\t\n]', cell.inside or "") else cell.raw.strip()
+        for cell in cells
+    ]
 
 
-def _entry_or_note(
-    where: str, values: list[str], header: _Header, times: Times, channels: Channels
+def _make_entry_or_note(
+    where: str, values: list[str], header: _Header, times: TimeParser, channels: ChannelParser
 ) -> Entry:
-    """A row without words that names no audio, such as a total, must not spoil the table."""
-    places = (header.columns.get(role, len(values)) for role in _NEEDED)
-    audio, text = ("".join(values[n : n + 1]) for n in places)
+    """Return a row's entry. A row without words or audio, such as a total, is never an error."""
+    audio = _get_cell(values, header.columns["audio"])
+    text = _get_cell(values, header.columns.get("text"))
     has_no_audio = not _AUDIO_NAME.fullmatch(audio) and "/" not in audio
     may_be_a_note = has_no_audio and not any(map(str.isalpha, text))
     try:
-        entry = _entry(where, values, header, times, channels)
+        entry = _make_entry(where, values, header, times, channels)
     except Refused:
         if not may_be_a_note:
             raise
-        why = f"{where} is no utterance: it has no words, and no usable audio or times"
-        return Entry(where, audio, None, audio or where, unusable=why, cause=NOTE)
+        reason = f"{where} is no utterance: it has no words, and no usable audio or times"
+        return Entry(where, audio, None, audio or where, unusable=reason, cause=NOTE)
     entry.may_be_a_note = may_be_a_note
     return entry
 
 
-def _entry(
-    where: str, values: list[str], header: _Header, times: Times, channels: Channels
+def _make_entry(
+    where: str, values: list[str], header: _Header, times: TimeParser, channels: ChannelParser
 ) -> Entry:
-    named = max(n for n, name in enumerate(header.names, 1) if name)
-    if any(values[named:]):
+    width = max(number for number, name in enumerate(header.names, 1) if name)
+    if any(values[width:]):
         raise Refused(
-            f"{where} has {len(values)} cells, and the header names {named}. Put quotes around "
+            f"{where} has {len(values)} cells, and the header names {width}. Put quotes around "
             f"a cell that holds {header.delimiter!r}."
         )
-    row = {role: values[n] for role, n in header.columns.items() if n < len(values)}
+    row = {role: values[index] for role, index in header.columns.items() if index < len(values)}
     if not row.get("audio"):
         raise Refused(f"{where} names no audio file. Fill that cell in, or delete the row.")
-    others = {key: "".join(values[n : n + 1]) for key, n in header.others.items()}
-    timed = others | {name: row.get(role, "") for role, name in header.times.items()}
-    start, duration = read_span(timed, header.times, times.read, where)
-    name, speaker = row.get("id") or None, row.get("speaker") or None
-    entry = Entry(where, row["audio"], row.get("text"), name, speaker, start, duration)
-    entry.language = row.get("language") or None
-    if header.channel is not None and header.channel < len(values):
-        entry.side = channels.read(values[header.channel])
-    entry.columns = others
-    entry.may_be_cut_out = True
-    return entry
+    others = {name: _get_cell(values, index) for name, index in header.other_columns.items()}
+    time_cells = {name: row.get(role, "") for role, name in header.time_names.items()}
+    start, duration = read_span(others | time_cells, header.time_names, times.parse, where)
+    return Entry(
+        where,
+        row["audio"],
+        row.get("text"),
+        id=row.get("id") or None,
+        speaker=row.get("speaker") or None,
+        start=start,
+        duration=duration,
+        language=row.get("language") or None,
+        columns=others,
+        side=channels.parse(_get_cell(values, header.channel_column)),
+        may_be_precut=True,
+    )

@@ -14,7 +14,7 @@ from lhotse.features.io import FeaturesReader, register_reader
 
 from asr_core import audio
 from asr_core.audio import Header, Route, Samples, Source, Unreadable, Weights
-from asr_core.corpora.utterance import IN_AN_ARCHIVE
+from asr_core.corpora.utterance import ARCHIVE_STORAGE_TYPE
 from asr_core.data.cuts import ACCESS, DOWNMIX, Cut
 
 
@@ -89,7 +89,7 @@ class _Source(AudioSource):
 
 @register_reader
 class _FeaturesInAnArchive(FeaturesReader):
-    name = IN_AN_ARCHIVE
+    name = ARCHIVE_STORAGE_TYPE
 
     def __init__(self, storage_path: str, *_: Any, **__: Any) -> None:
         self._path = Path(storage_path)

@@ -86,12 +86,11 @@ def test_a_time_that_is_not_understood_is_refused(folder, manifest, times):
         read(manifest(folder, {"audio": "talk.wav", "text": "go"} | times))
 
 
-@pytest.mark.parametrize(
-    ("start", "end"), [("1,000", "2,500"), ("1.000", "2.500"), ("1000.0", 2500)]
-)
-def test_milliseconds_may_have_their_thousands_set_off(folder, start, end):
+@pytest.mark.parametrize(("start", "end"), [("1,000", "2,500"), ("1.000", "2.500")])
+def test_milliseconds_that_may_have_their_thousands_set_off_are_refused(folder, start, end):
     table = table_of(folder, {"path": "talk.wav", "text": "go", "start_ms": start, "end_ms": end})
-    assert spans(prepared(table)) == [("talk-00001000", 1, 1.5, "GO")]
+    with pytest.raises(Refused, match=r"list\.csv:2: the start .* is ambiguous.*Write 1000 or"):
+        read(table)
 
 
 @in_both_forms

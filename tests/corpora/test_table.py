@@ -94,6 +94,49 @@ def test_times_and_columns_of_other_names_are_read(tmp_path):
     assert (found.id, found.start, found.duration, found.text) == ("a-00001500", 1.5, 2.5, "ja")
 
 
+def table_of_times(delimiter, start, duration):
+    rows = [("path", "start", "duration", "text")]
+    rows += [("a.wav", "0", duration, "A"), ("a.wav", start, duration, "B")]
+    content = io.StringIO()
+    csv.writer(content, delimiter=delimiter).writerows(rows)
+    return content.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("delimiter", "start", "duration", "expected"),
+    [
+        (",", "1,200", "0,8", 1.2),
+        ("\t", "1,200", "0,800", 1.2),
+        (";", "1,200", "1,500", 1.2),
+        (",", "1.200", "0.8", 1.2),
+        (",", "1.200", "1", 1.2),
+        (",", "1,200.5", "1", 1200.5),
+        (";", "1.200,5", "1", 1200.5),
+        (",", "1\u202f200", "1", 1200),
+        (",", "0:20:00,5", "1", 1200.5),
+    ],
+)
+def test_decimal_commas_and_numbers_with_one_reading_are_read(
+    tmp_path, delimiter, start, duration, expected
+):
+    assert read(tmp_path, table_of_times(delimiter, start, duration))[1].start == expected
+
+
+@pytest.mark.parametrize(
+    ("delimiter", "start", "duration"),
+    [
+        (",", "1,200", "0.8"),
+        (";", "1.200", "0,8"),
+        (";", "1,200", "1"),
+        (",", "1,200", "1,500"),
+        (",", "1.200", "1.200.000"),
+    ],
+)
+def test_a_mark_that_may_separate_thousands_is_refused(tmp_path, delimiter, start, duration):
+    with pytest.raises(Refused, match=r"list.csv:\d: .* is ambiguous.*may separate thousands"):
+        read(tmp_path, table_of_times(delimiter, start, duration))
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [

@@ -212,32 +212,6 @@ def test_a_tables_total_is_left_out_and_named(folder, header, rows, total):
     assert "list.csv:4 " in reason
 
 
-@pytest.mark.parametrize(
-    ("start", "others", "expected"),
-    [
-        ("1,200", "0.8", 1200),
-        ("1.200", "0,8", 1200),
-        ("1,200", "0,8", 1.2),
-        ("1.200", "0.8", 1.2),
-        ("1,200", "1,500", 1.2),
-        ("1.200", "1", 1.2),
-        ("1,200.5", "1", 1200.5),
-        ("1.200,5", "1", 1200.5),
-        ("1\u202f200", "1", 1200),
-        ("0:20:00,5", "1", 1200.5),
-        ("1,200", "1", "list.csv:3: the start '1,200' is ambiguous"),
-    ],
-)
-def test_a_separator_is_read_as_the_tables_other_times_show(tmp_path, start, others, expected):
-    soundfile.write(tmp_path / "long.wav", np.zeros(121_000), 100)
-    rows = ({"path": "long.wav", "start": x, "duration": others, "text": "A"} for x in (0, start))
-    if isinstance(expected, str):
-        with pytest.raises(Refused, match=expected):
-            prepared(table_of(tmp_path, *rows))
-    else:
-        assert spans(prepared(table_of(tmp_path, *rows)))[1][1] == expected
-
-
 def test_the_summary_counts_all_that_is_left_out_by_its_cause(folder, caplog):
     (folder / "text.wav").write_text("not audio")
     soundfile.write(folder / "nan.wav", np.full(800, np.nan), RATE, "FLOAT")
