@@ -1,9 +1,8 @@
-"""From a corpus to batches: manifests, the plan, features and loading."""
+"""From a corpus to batches: preparation, the data plan and loading."""
 
 from asr_core.corpora.utterance import Listing, Utterance
 from asr_core.data.config import DataConfig
 from asr_core.data.load.batch import Batch
-from asr_core.data.load.noise import NoiseMixer
 from asr_core.data.load.views import TwoViews, for_two_views
 from asr_core.data.manifest import Manifest
 from asr_core.data.prepare.download import download_folder, fetch_archive, missing_corpus
@@ -16,6 +15,7 @@ from asr_core.data.prepare.preparation import (
 )
 from asr_core.data.prepare.untranscribed import prepare_untranscribed
 from asr_core.features.augment import Augmentation, SpecAugmentConfig
+from asr_core.features.noise import NoiseMixer
 from asr_core.storage.lines import read_lines
 
 __all__ = [

@@ -9,6 +9,26 @@ from asr_core.features.augment import SpecAugmentConfig
 
 @dataclass
 class DataConfig:
+    """The settings of the corpus, its filters, its augmentation and its loading.
+
+    Args:
+        corpus_dir: The folder of the corpus.
+        prepared_dir: The folder in which prepared sets and tokenizers are cached.
+        train: The parts or manifests to train on.
+        dev: The ones to validate on.
+        test: The ones to decode.
+        min_seconds: Shorter training utterances are left out.
+        max_seconds: Longer training utterances are left out.
+        augment: False switches all augmentation off, including speed perturbation.
+        speeds: The factors of speed perturbation.
+        spec_augment: The settings of SpecAugment.
+        num_workers: The loader workers of each rank. None gives as many as its cores allow.
+        io_retry_seconds: How long to wait for audio that gives an I/O error.
+        weights: The relative share of the audio for each entry of `train`.
+        max_empty: The largest share of the training utterances that may lack a text.
+        max_left_out: The largest share of the training hours that may be left out.
+    """
+
     corpus_dir: str = "data/${recipe}"
     prepared_dir: str = "data/prepared/${recipe}"
     train: list[str] = field(default_factory=lambda: ["train"])
@@ -19,11 +39,11 @@ class DataConfig:
     augment: bool = True
     speeds: list[float] = field(default_factory=lambda: [0.9, 1.0, 1.1])
     spec_augment: SpecAugmentConfig = field(default_factory=SpecAugmentConfig)
-    num_workers: int | None = None  # None: as many as the job's cores allow
+    num_workers: int | None = None
     io_retry_seconds: float = 15.0
     weights: list[float] | None = field(default=None, kw_only=True)
-    max_empty: float = field(default=0.2, kw_only=True)  # a share of the training utterances
-    max_left_out: float = field(default=0.2, kw_only=True)  # a share of the training hours
+    max_empty: float = field(default=0.2, kw_only=True)
+    max_left_out: float = field(default=0.2, kw_only=True)
 
     def __post_init__(self) -> None:
         require_not_negative("data", self, "min_seconds", "num_workers", "io_retry_seconds")
@@ -35,24 +55,26 @@ class DataConfig:
             parts = getattr(self, name)
             require(len(set(parts)) == len(parts), f"data.{name}", parts, "free of repeats")
         self.check_parts()
-        sane = 0 < len(self.speeds) < 100 and all(0.5 <= speed <= 2 for speed in self.speeds)
-        require(sane, "data.speeds", self.speeds, "a list of factors from 0.5 to 2")
-        if (weights := self.weights) is not None:
+        is_valid = 0 < len(self.speeds) < 100 and all(0.5 <= speed <= 2 for speed in self.speeds)
+        require(is_valid, "data.speeds", self.speeds, "a list of factors from 0.5 to 2")
+        weights = self.weights
+        if weights is not None:
             expected = f"a list of {len(self.train)}: a number for each entry of data.train"
             require(len(weights) == len(self.train), "data.weights", weights, expected)
-            sane = all(0 <= weight < 1e30 for weight in weights) and sum(weights) > 0
-            require(sane, "data.weights", weights, "numbers of 0 or more, and not all 0")
+            is_valid = all(0 <= weight < 1e30 for weight in weights) and sum(weights) > 0
+            require(is_valid, "data.weights", weights, "numbers of 0 or more, and not all 0")
 
     def check_parts(self) -> None:
-        """A recipe that can do without a dev set overrides this."""
+        """Refuse an empty `train` or `dev`. A recipe that needs no dev set overrides this."""
         for name in ("train", "dev"):
             parts = getattr(self, name)
             require(bool(parts), f"data.{name}", parts, "a list of one or more")
 
     @property
     def dev_name(self) -> str:
+        """The name under which the dev set's results are reported."""
         return "+".join(Path(part).name for part in self.dev) or "dev"
 
     def keeps(self, seconds: float) -> bool:
-        """Whether a training utterance of this duration passes the filters."""
+        """Return True if a training utterance of so many `seconds` passes the filters."""
         return (self.min_seconds or 0) <= seconds <= (self.max_seconds or seconds)

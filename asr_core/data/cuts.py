@@ -6,36 +6,38 @@ from typing import Any
 from asr_core.audio import Route
 from asr_core.corpora.utterance import features_file
 
-ACCESS = "access"  # in a cut's `custom`: for each source, what lhotse has no field for
-DOWNMIX = "downmix"  # there too: the weights that make the one channel of a surround recording
-Cut = dict[str, Any]  # as lhotse serialises one
+# These keys of a cut's `custom` hold what lhotse has no field for.
+ACCESS = "access"  # for each source, its span in an archive and FFmpeg's route
+DOWNMIX = "downmix"  # the weights that make the one channel of a surround recording
+Cut = dict[str, Any]
 
 
 def file_of(cut: Cut) -> Path:
-    """The file that a cut's audio or features are in."""
+    """Return the first file of the audio of `cut`, or else the file of its features."""
     if "recording" in cut:
         return Path(cut["recording"]["sources"][0]["source"])
     return features_file(cut["features"])
 
 
-def files_of(cut: Cut) -> list[Path]:
-    """All the files of a cut, which has several if its channels are stored apart."""
+def list_files(cut: Cut) -> list[Path]:
+    """Return all files of `cut`. It has several if its channels are stored separately."""
     if "recording" in cut:
-        return [Path(each["source"]) for each in cut["recording"]["sources"]]
+        return [Path(source["source"]) for source in cut["recording"]["sources"]]
     return [file_of(cut)]
 
 
-def routes_of(cut: Cut) -> list[Route]:
-    """Return how FFmpeg gets to the cut's samples, in those of its files that it reads."""
+def list_routes(cut: Cut) -> list[Route]:
+    """Return how FFmpeg gets to the samples of `cut`, in those of its files that it reads."""
     return [route for _, route in cut.get("custom", {}).get(ACCESS, ()) if route]
 
 
 def needs_ffmpeg(cut: Cut) -> bool:
-    return bool(routes_of(cut))
+    """Return True if FFmpeg decodes any file of `cut`."""
+    return bool(list_routes(cut))
 
 
-def place_of(cut: Cut) -> tuple[object, ...]:
-    """Where in that file they are."""
+def locate_in_file(cut: Cut) -> tuple[object, ...]:
+    """Return a hashable key for where in its file the audio or the features of `cut` are."""
     span = cut.get("custom", {}).get(ACCESS, [[None]])[0][0]
     stored = cut.get("features", {}).get("storage_key")
     return str(span), stored, str(cut["channel"]), round(cut["start"], 2), round(cut["duration"], 2)

@@ -17,21 +17,26 @@ import numpy as np
 from lhotse.cut.data import DataCut
 from numpy.lib import format as npy
 
-from asr_core.data.cuts import Cut, file_of, files_of, place_of
+from asr_core.data.cuts import Cut, file_of, list_files, locate_in_file
 from asr_core.data.sources import to_lhotse
 from asr_core.errors import Stopped
 from asr_core.storage import files
 
-VERSION = 3  # `upgrade.py` says how the earlier ones differ
-CUTS, INFO, LEFT_OUT = "cuts.jsonl", "info.json", "left_out.tsv"
+VERSION = 3  # `asr_core.data.upgrade` says how the earlier ones differ.
+CUTS = "cuts.jsonl"
+INFO = "info.json"
+LEFT_OUT = "left_out.tsv"
 LINE_CHECKSUMS = "line_checksums.npy"
 _SAMPLED_TEXTS = 5000
 
 
 class DamagedSet(Stopped):
+    """A file of the prepared set in `folder` is missing, or is not as it was written."""
+
     def __init__(self, folder: Path, problem: str) -> None:
         super().__init__(folder, problem)
-        self.folder, self.problem = folder, problem
+        self.folder = folder
+        self.problem = problem
 
     def __str__(self) -> str:
         return (
@@ -40,8 +45,8 @@ class DamagedSet(Stopped):
         )
 
 
-class About(NamedTuple):
-    """What a manifest says of an utterance, apart from its audio."""
+class UtteranceInfo(NamedTuple):
+    """The transcript of an utterance, and its other labels."""
 
     text: str
     speaker: str | None
@@ -50,27 +55,40 @@ class About(NamedTuple):
 
 
 class Manifest:
-    """A prepared data set.
+    """A prepared data set, with random access to its rows.
 
     Nothing is memory-mapped, since a mapped file that is cut short kills its reader with SIGBUS.
+
+    Args:
+        folder: The folder that preparation has written.
+
+    Attributes:
+        fingerprint: A digest of the ids, durations and texts alone.
+        unreadable: The details of each listed utterance that has no usable audio, by id.
+        milliseconds: Each row's duration.
+        characters: The length of each row's text.
+        parts: Each row's index in `data.train`, if the set was prepared for `data.weights`.
+        crop_seconds: The length to which utterances are cropped, if they are.
+        is_drawn: True if `split_dev` has held the set out. Audio that cannot be read is then not
+            scored.
     """
 
     crop_seconds: float | None = None
-    is_drawn = False  # held out by `split_dev`, so audio that cannot be read is not scored
+    is_drawn = False
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         try:
             self.info: dict[str, Any] = files.read_json(folder / INFO)
-            self.fingerprint: str = self.info["fingerprint"]  # of ids, durations and texts alone
+            self.fingerprint: str = self.info["fingerprint"]
             self.filtered: int = self.info["filtered"]
             self.unreadable: dict[str, dict[str, Any]] = self.info["unreadable"]
             self.milliseconds = np.load(folder / "milliseconds.npy")
             self.characters = np.load(folder / "characters.npy")
-            parts = folder / "parts.npy"  # for data.weights: each row's place in data.train
+            parts = folder / "parts.npy"
             self.parts = np.load(parts) if parts.exists() else None
-            self._offsets = _Column(folder / "offsets.npy", "q")
-            self._checksums = _Column(folder / LINE_CHECKSUMS, "I")
+            self._offsets = _NpyReader(folder / "offsets.npy", "q")
+            self._checksums = _NpyReader(folder / LINE_CHECKSUMS, "I")
             self._file = _open_for(self, folder / CUTS)
             self._size = os.fstat(self._file).st_size
         except (FileNotFoundError, ValueError, LookupError, TypeError, EOFError) as error:
@@ -80,22 +98,24 @@ class Manifest:
         return len(self.milliseconds)
 
     def crop(self, seconds: float | None) -> None:
-        """From now on no utterance counts, or is read, as longer than this."""
+        """Count and read no utterance as longer than `seconds`. None changes nothing."""
         if seconds:
             self.crop_seconds = seconds
             self.milliseconds = self.milliseconds.clip(max=round(1000 * seconds))
 
     @property
     def hours(self) -> float:
+        """The total duration of the rows, in hours."""
         return float(self.milliseconds.sum(dtype=np.int64)) / 3.6e6
 
     @property
     def hours_left_out(self) -> dict[str, float]:
-        """By cause. Audio of an unknown length counts as long as the average utterance."""
-        return {cause: x / 3600 for cause, x in self.info["seconds_left_out"].items()}
+        """The hours left out, by cause. Audio of an unknown length counts as an average row."""
+        return {cause: seconds / 3600 for cause, seconds in self.info["seconds_left_out"].items()}
 
     @property
     def share_left_out(self) -> float:
+        """The share of the listed hours that is left out, from 0 to 1."""
         hours = sum(self.hours_left_out.values())
         return hours / (hours + self.hours)
 
@@ -109,44 +129,59 @@ class Manifest:
         for name, details in self.unreadable.items():
             speaker = details.get("where", {}).get("speaker")
             digest.update(json.dumps([name, details["text"], speaker]).encode())
-        contents = cache(_digest_of_contents)
-        for cut in map(self.entry, range(len(self))):
-            audio = [contents(path) for path in files_of(cut)]
+        hash_file = cache(_hash_if_readable)
+        for cut in self.entries():
+            audio = [hash_file(path) for path in list_files(cut)]
             span = cut["start"], cut["duration"]
-            digest.update(json.dumps([cut["id"], about(cut), place_of(cut), span, audio]).encode())
+            row = [cut["id"], about(cut), locate_in_file(cut), span, audio]
+            digest.update(json.dumps(row).encode())
         return digest.hexdigest()
 
     def cut(self, index: int) -> DataCut:
+        """Return the row `index` as a lhotse cut."""
         return to_lhotse(self.entry(index), plain_if_possible=True)
 
-    def about(self, index: int) -> About:
+    def about(self, index: int) -> UtteranceInfo:
+        """Return the text, the speaker, the language and the columns of the row `index`."""
         return about(self.entry(index))
 
     def id(self, index: int) -> str:
+        """Return the id of the row `index`."""
         return str(self.entry(index)["id"])
 
     def text(self, index: int) -> str:
+        """Return the normalised transcript of the row `index`."""
         return str(self.entry(index)["supervisions"][0]["text"])
 
     def speaker(self, index: int) -> str | None:
+        """Return the speaker of the row `index`, or None if that is unknown."""
         return self.entry(index)["supervisions"][0].get("speaker")
 
     def audio_path(self, index: int) -> Path:
+        """Return the file with the audio, or the stored features, of the row `index`."""
         return file_of(self.entry(index))
 
     def texts(self) -> Iterator[str]:
+        """Yield the transcripts of all rows, in order."""
         return map(self.text, range(len(self)))
 
     def some_texts(self) -> Iterator[str]:
-        """All, or of a large set an even sample."""
+        """Yield all transcripts, or an even sample of them if the set is large."""
         return map(self.text, range(0, len(self), 1 + len(self) // _SAMPLED_TEXTS))
 
     def left_out(self) -> Iterator[tuple[str, str]]:
-        """The id and the reason of each utterance that was listed, and is not here."""
+        """Yield the id and the reason for each utterance that was listed, and is not in the set."""
         with (self.folder / LEFT_OUT).open(encoding="utf-8") as lines:
-            yield from (line.rstrip("\n").partition("\t")[::2] for line in lines)
+            for line in lines:
+                name, _, reason = line.rstrip("\n").partition("\t")
+                yield name, reason
+
+    def entries(self) -> Iterator[Cut]:
+        """Yield the serialised cuts of all rows, in order."""
+        return map(self.entry, range(len(self)))
 
     def entry(self, index: int) -> Cut:
+        """Return the serialised cut of the row `index`, after verifying its checksum."""
         if not 0 <= index < len(self):
             raise IndexError(f"{self.folder} has no row {index}.")
         with suppress(struct.error, ValueError):
@@ -158,15 +193,17 @@ class Manifest:
                     return entry
         for path in (self.folder / CUTS, *self.folder.glob("*.npy")):
             with suppress(OSError):
-                os.utime(path)  # so that the next start reads it, however large it is
+                os.utime(path)  # This makes the next start verify it, however large it is.
         raise DamagedSet(self.folder, f"line {index + 1} of {CUTS} is not as it was written")
 
 
-class _Column:
+class _NpyReader:
     """A .npy file of one dimension, which is read a few numbers at a time."""
 
     def __init__(self, path: Path, code: str) -> None:
-        self._file, self._code, self._width = _open_for(self, path), code, struct.calcsize(code)
+        self._file = _open_for(self, path)
+        self._code = code
+        self._width = struct.calcsize(code)
         with open(self._file, "rb", closefd=False) as file:
             npy.read_magic(file)
             npy.read_array_header_1_0(file)
@@ -178,71 +215,83 @@ class _Column:
 
 
 def _open_for(owner: object, path: Path) -> int:
+    """Return a descriptor that is closed when `owner` is garbage-collected."""
     descriptor = os.open(path, os.O_RDONLY)
     weakref.finalize(owner, os.close, descriptor)
     return descriptor
 
 
-def _digest_of_contents(path: Path) -> str | None:
+def _hash_if_readable(path: Path) -> str | None:
     with suppress(OSError):
         return files.sha256(path)
     return None
 
 
 def count_rows(folder: Path) -> int:
-    """Of a set that may be damaged, by whichever of its files are whole."""
+    """Count the rows of the set in `folder`, which may be damaged, by any file that is intact."""
     for name, extra in (("milliseconds", 0), ("characters", 0), ("offsets", 1)):
-        with suppress(Exception):  # NumPy raises all kinds for a damaged header
+        with suppress(Exception):  # NumPy raises all kinds of errors for a damaged header.
             return len(np.load(folder / f"{name}.npy", mmap_mode="r")) - extra
     with (folder / CUTS).open("rb") as lines:
         return sum(1 for _ in lines)
 
 
-def about(cut: Cut) -> About:
-    said = cut["supervisions"][0]
-    return About(said["text"], said.get("speaker"), said.get("language"), said.get("custom", {}))
+def about(cut: Cut) -> UtteranceInfo:
+    """Return the text, the speaker, the language and the columns of `cut`."""
+    supervision = cut["supervisions"][0]
+    return UtteranceInfo(
+        supervision["text"],
+        supervision.get("speaker"),
+        supervision.get("language"),
+        supervision.get("custom", {}),
+    )
 
 
 def write_manifest(folder: Path, cuts: Iterable[Cut]) -> str:
     """Stream `cuts` and their index into `folder`, and return their fingerprint."""
-    offsets, milliseconds, characters = array("q", [0]), array("i"), array("i")
-    parts, checksums, fingerprint = array("h"), array("I"), hashlib.sha256()
+    offsets = array("q", [0])
+    milliseconds = array("i")
+    characters = array("i")
+    parts = array("h")
+    checksums = array("I")
+    fingerprint = hashlib.sha256()
     with (folder / CUTS).open("wb") as file:
         for cut in cuts:
             line = json.dumps(cut).encode() + b"\n"
             offsets.append(offsets[-1] + file.write(line))
             checksums.append(zlib.crc32(line))
-            milliseconds.append(_milliseconds(cut))
+            milliseconds.append(_duration_ms(cut))
             characters.append(len(cut["supervisions"][0]["text"]))
             if "part" in cut.get("custom", ()):
                 parts.append(cut["custom"]["part"])
-            fingerprint.update(_identity(cut))
-    _save(folder / "offsets.npy", offsets)
-    _save(folder / LINE_CHECKSUMS, checksums)
-    _save(folder / "milliseconds.npy", milliseconds)
-    _save(folder / "characters.npy", characters)
+            fingerprint.update(_fingerprint_line(cut))
+    _save_array(folder / "offsets.npy", offsets)
+    _save_array(folder / LINE_CHECKSUMS, checksums)
+    _save_array(folder / "milliseconds.npy", milliseconds)
+    _save_array(folder / "characters.npy", characters)
     if len(parts) == len(characters):
-        _save(folder / "parts.npy", parts)
+        _save_array(folder / "parts.npy", parts)
     return fingerprint.hexdigest()
 
 
-def fingerprint_of(cuts: Iterable[Cut]) -> str:
+def compute_fingerprint(cuts: Iterable[Cut]) -> str:
+    """Return the digest of the ids, durations and texts of `cuts`."""
     fingerprint = hashlib.sha256()
     for cut in cuts:
-        fingerprint.update(_identity(cut))
+        fingerprint.update(_fingerprint_line(cut))
     return fingerprint.hexdigest()
 
 
-def _milliseconds(cut: Cut) -> int:
+def _duration_ms(cut: Cut) -> int:
     return max(1, round(float(cut["duration"]) * 1000))
 
 
-def _identity(cut: Cut) -> bytes:
-    return f"{cut['id']}\t{_milliseconds(cut)}\t{cut['supervisions'][0]['text']}\n".encode()
+def _fingerprint_line(cut: Cut) -> bytes:
+    return f"{cut['id']}\t{_duration_ms(cut)}\t{cut['supervisions'][0]['text']}\n".encode()
 
 
-def _save(path: Path, numbers: "array[int]") -> None:
-    """As `np.save` does, whose error on a full disk does not say that the disk is full."""
+def _save_array(path: Path, numbers: "array[int]") -> None:
+    """Write a .npy file. The error of `np.save` on a full disk would not name that cause."""
     with path.open("wb") as file:
         npy.write_array_header_1_0(file, npy.header_data_from_array_1_0(np.asarray(numbers)))
         file.write(numbers)

@@ -16,20 +16,41 @@ from asr_core.errors import require, require_not_negative, require_positive
 
 @dataclass(frozen=True)
 class Augmentation:
+    """The changes to each training utterance, which are made in the order of the fields.
+
+    Args:
+        speeds: The factors of speed perturbation. Each epoch draws one for each utterance.
+        waveform: Maps samples and their rate to as many samples, as `NoiseMixer` does.
+        features: Maps (time, bins) to the same shape, as `SpecAugmentConfig.apply` does.
+        view_masks: The masks that `TwoViews` applies to a batch, in place of the loader.
+    """
+
     speeds: Sequence[float] = (1.0,)
-    waveform: Callable[[Samples, int], Samples] | None = None  # samples, rate -> as many samples
-    features: Callable[[Tensor], Tensor] | None = None  # (time, bins) -> (time, bins)
-    view_masks: "SpecAugmentConfig | None" = field(default=None, kw_only=True)  # for `TwoViews`
+    waveform: Callable[[Samples, int], Samples] | None = None
+    features: Callable[[Tensor], Tensor] | None = None
+    view_masks: "SpecAugmentConfig | None" = field(default=None, kw_only=True)
 
     @property
     def spec_augment(self) -> "SpecAugmentConfig | None":
-        """Its settings, if `features` is that and nothing else."""
-        is_ours = getattr(self.features, "__func__", None) is SpecAugmentConfig.apply
-        return getattr(self.features, "__self__", None) if is_ours else None
+        """The settings of SpecAugment if `features` is exactly that, and otherwise None."""
+        is_built_in = getattr(self.features, "__func__", None) is SpecAugmentConfig.apply
+        return getattr(self.features, "__self__", None) if is_built_in else None
 
 
 @dataclass
 class SpecAugmentConfig:
+    """The `data.spec_augment` settings, and lhotse's SpecAugment under them.
+
+    Args:
+        probability: The chance that an utterance is augmented at all.
+        time_warp: The most frames by which the warp moves a point. 0 switches it off.
+        frequency_masks: The number of masks over frequency.
+        frequency_mask_bins: The limit on the width of each.
+        time_masks: The largest number of masks over time.
+        time_mask_frames: The limit on the width of each.
+        time_mask_fraction: The largest share of an utterance's frames that they cover together.
+    """
+
     probability: float = 0.5
     time_warp: int = 80
     frequency_masks: int = 2
@@ -47,34 +68,43 @@ class SpecAugmentConfig:
             require(0 <= value <= 1, f"{section}.{name}", value, "from 0 to 1")
 
     def apply(self, features: Tensor) -> Tensor:
-        """SpecAugment for one utterance's (time, bins)."""
-        augmented: Tensor = self._lhotse(*features.shape)(features[None])[0]
+        """Return one utterance's `features`, warped and masked.
+
+        Args:
+            features: A (time, bins) tensor, which is not changed.
+        """
+        augmented: Tensor = self._build_transform(*features.shape)(features[None])[0]
         return augmented
 
     def draw(self, frames: int, bins: int) -> list[int]:
-        """What `apply` would do, from the same random numbers, for a device to carry out.
+        """Return what `apply` would do to `frames` by `bins`, from the same random numbers.
 
-        That is the frame that the warp moves and where to; then the start and the end of each
-        frequency mask, and of each time mask.
+        The list is for a device to carry out. It has `num_draws` entries: the frame that the warp
+        moves and where to, then the start and the end of each frequency mask and of each time
+        mask. Entries that are not needed are 0.
         """
-        drawn, how = [0] * self.draws, self._lhotse(frames, bins)
-        if random.random() > how.p:
-            return drawn
-        if 0 < (reach := self.time_warp) < frames - reach - 1:
-            drawn[0] = centre = np.random.randint(reach + 1, frames - reach)
-            drawn[1] = np.random.randint(centre - reach, centre + reach + 1)
-        most = how.max_frames_mask_fraction * frames
-        count = min(how.num_frame_masks, math.ceil(most / how.frames_mask_size))
-        masks = _masks(self.frequency_masks, how.features_mask_size, bins)
-        masks += _masks(count, int(min(how.frames_mask_size, most // count)), frames)
-        drawn[2 : 2 + len(masks)] = masks
-        return drawn
+        draws = [0] * self.num_draws
+        transform = self._build_transform(frames, bins)
+        if random.random() > transform.p:
+            return draws
+        if 0 < self.time_warp < frames - self.time_warp - 1:
+            centre = np.random.randint(self.time_warp + 1, frames - self.time_warp)
+            draws[0] = centre
+            draws[1] = np.random.randint(centre - self.time_warp, centre + self.time_warp + 1)
+        max_frames = transform.max_frames_mask_fraction * frames
+        count = min(transform.num_frame_masks, math.ceil(max_frames / transform.frames_mask_size))
+        max_width = int(min(transform.frames_mask_size, max_frames // count))
+        masks = _draw_masks(self.frequency_masks, transform.features_mask_size, bins)
+        masks += _draw_masks(count, max_width, frames)
+        draws[2 : 2 + len(masks)] = masks
+        return draws
 
     @property
-    def draws(self) -> int:
+    def num_draws(self) -> int:
+        """The length of the list that `draw` returns."""
         return 2 * (1 + self.frequency_masks + max(1, self.time_masks))
 
-    def _lhotse(self, frames: int, bins: int) -> SpecAugment:
+    def _build_transform(self, frames: int, bins: int) -> SpecAugment:
         # lhotse fails on time masks of no frames, so there one mask of one frame, which is
         # always drawn empty, stands for none.
         masks = min(self.time_masks, int(frames * self.time_mask_fraction))
@@ -89,24 +119,28 @@ class SpecAugmentConfig:
         )
 
 
-def _masks(count: int, widest: int, size: int) -> list[int]:
-    widths = torch.randint(0, widest, (count,))
+def _draw_masks(count: int, max_width: int, size: int) -> list[int]:
+    widths = torch.randint(0, max_width, (count,))
     starts = (torch.rand(count) * (size - widths)).long()
     return torch.stack([starts, starts + widths], 1).flatten().tolist()
 
 
-def masked(x: Tensor, lengths: Tensor, bounds: Tensor, frequency_masks: int) -> Tensor:
-    """Fill masks with each utterance's mean. `x` (batch, time, bins) stays padded with zeros.
+def apply_masks(x: Tensor, lengths: Tensor, bounds: Tensor, frequency_masks: int) -> Tensor:
+    """Return a batch in which each utterance's masks are filled with its mean.
 
-    `lengths` is (batch, 1). `bounds` has each mask's start and end, first those over frequency.
+    Args:
+        x: The (batch, time, bins) features. They are padded with zeros, and the result is too.
+        lengths: The (batch, 1) numbers of frames.
+        bounds: The start and the end of each mask, as (batch, 2 * masks).
+        frequency_masks: How many of the masks are over frequency. They come first.
     """
 
-    def within(bounds: Tensor, size: int) -> Tensor:
-        at = torch.arange(size, device=x.device)
-        return ((at >= bounds[:, ::2, None]) & (at < bounds[:, 1::2, None])).any(1)
+    def is_masked(bounds: Tensor, size: int) -> Tensor:
+        index = torch.arange(size, device=x.device)
+        return ((index >= bounds[:, ::2, None]) & (index < bounds[:, 1::2, None])).any(1)
 
-    bins = within(bounds[:, : 2 * frequency_masks], x.size(2))
-    times = within(bounds[:, 2 * frequency_masks :], x.size(1))
+    bins = is_masked(bounds[:, : 2 * frequency_masks], x.size(2))
+    times = is_masked(bounds[:, 2 * frequency_masks :], x.size(1))
     means = x.sum((1, 2), keepdim=True) / (lengths[:, None] * x.size(2))
     is_real = torch.arange(x.size(1), device=x.device) < lengths
     return torch.where((bins[:, None] | times[:, :, None]) & is_real[:, :, None], means, x)

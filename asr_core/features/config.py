@@ -9,15 +9,25 @@ FRAMES_PER_SECOND = 100  # of log-mel features
 
 @dataclass
 class FeatureConfig:
+    """The settings of a model's input.
+
+    Args:
+        sampling_rate: The rate to which all audio is resampled, in hertz.
+        num_bins: The number of mel filters.
+        normalize: "utterance" removes each bin's mean over the utterance, and scales all to unit
+            variance. "none" does nothing.
+        kind: "fbank" for log-mel features, or "waveform" for the samples themselves.
+    """
+
     sampling_rate: int = 16_000
     num_bins: int = 80
     normalize: str = "none"
     kind: str = "fbank"
 
     def __post_init__(self) -> None:
-        rate, bins = self.sampling_rate, self.num_bins
+        rate = self.sampling_rate
         usable = rate >= 4000 and rate % FRAMES_PER_SECOND == 0
         require(usable, "features.sampling_rate", rate, "a multiple of 100, from 4000 up")
-        require(7 <= bins <= 256, "features.num_bins", bins, "from 7 to 256")
+        require(7 <= self.num_bins <= 256, "features.num_bins", self.num_bins, "from 7 to 256")
         require_choice("features.normalize", self.normalize, ("none", "utterance"))
         require_choice("features.kind", self.kind, ("fbank", "waveform"))

@@ -80,10 +80,10 @@ class BuiltInExtractor(FeatureExtractor):
         form = "{} of {} bins, every {:g} s, from {} Hz"
         config = self.config
         frame_shift = 1 / FRAMES_PER_SECOND
-        ours = form.format(config.kind, config.num_bins, frame_shift, config.sampling_rate)
+        expected = form.format(config.kind, config.num_bins, frame_shift, config.sampling_rate)
         kind = "fbank" if "fbank" in stored.type else stored.type
-        theirs = form.format(kind, stored.num_features, stored.frame_shift, stored.sampling_rate)
-        return None if ours == theirs else f"its stored features are {theirs}, not {ours}"
+        actual = form.format(kind, stored.num_features, stored.frame_shift, stored.sampling_rate)
+        return None if expected == actual else f"its stored features are {actual}, not {expected}"
 
 
 class LogMelExtractor(BuiltInExtractor):

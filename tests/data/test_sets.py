@@ -3,6 +3,7 @@
 import logging
 import shutil
 import threading
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
@@ -108,22 +109,28 @@ def test_the_set_is_made_again_as_it_was_though_audio_has_turned_up(tones, accid
         for folder in list(tones.prepared.glob("[!.]*")):
             shutil.copytree(folder, folder.with_name(f".{folder.name}.partial"))
             folder.rename(folder.with_name(f".{folder.name}.replaced"))
-        tones.take(OTHER)
     else:
         tones.damage("info.json" if accident == "info" else "cuts.jsonl")
     tones.assert_as_at_first(tones.prepare(run))
 
 
-@pytest.mark.parametrize("accident", ["moved", "damaged"])
-def test_an_older_copy_stands_in_for_a_file_that_has_gone(tones, caplog, accident):
+def test_an_intact_set_is_kept_though_audio_has_gone(tones):
     run = tones.begin()
-    if accident == "moved":
-        tones.folder = Path(shutil.move(tones.folder, tones.folder.with_name("moved")))
-    else:
-        tones.damage()
     tones.take(OTHER)
     tones.assert_as_at_first(tones.prepare(run))
-    assert f"the audio of {OTHER} has gone" in caplog.text
+
+
+def test_a_lost_set_without_its_audio_is_refused_until_the_data_are_reset(tones):
+    run = tones.begin()
+    tones.folder = Path(shutil.move(tones.folder, tones.folder.with_name("moved")))
+    tones.take(OTHER)
+    before = snapshot(tones.prepared)
+    with pytest.raises(Refused, match=rf"{OTHER}.*No such file.*Put it back.*reset_dataloader"):
+        tones.prepare(run)
+    after = snapshot(tones.prepared)
+    assert after.items() >= before.items()
+    assert all(path.name.startswith(".") for path in after.keys() - before.keys())  # a lock
+    assert list(tones.prepare(replace(run, keeps_train=False)).train.unreadable) == [OTHER]
 
 
 @pytest.mark.parametrize("away", ["one", "all"])
@@ -148,7 +155,8 @@ def test_the_dev_set_gets_back_a_file_that_was_away_while_it_was_made_again(tone
     tones.take(OTHER)
     meanwhile = tones.prepare(run, dev=["dev.csv"])
     assert (
-        list(meanwhile.dev.unreadable) == [OTHER] and preparation.records_of(meanwhile) == run.pins
+        list(meanwhile.dev.unreadable) == [OTHER]
+        and preparation.records_of(meanwhile) == run.records
     )
     tones.put_back(OTHER)
     assert tones.prepare(run, dev=["dev.csv"]).dev.fingerprint == first.dev.fingerprint
@@ -172,11 +180,11 @@ def test_audio_that_is_away_for_a_moment_of_the_first_preparation_is_not_lost(to
 
 def test_a_damaged_record_is_noticed(tones, tmp_path, caplog):
     run = tones.begin()
-    dataset_records.write_records(tmp_path, run.fingerprint, run.pins)
-    assert dataset_records.read_records(tmp_path, run.fingerprint) == run.pins
-    record = (tmp_path / dataset_records.RECORD).read_text()
+    dataset_records.write_records(tmp_path, run.fingerprint, run.records)
+    assert dataset_records.read_records(tmp_path, run.fingerprint) == run.records
+    record = (tmp_path / dataset_records.FILE_NAME).read_text()
     for damaged in (record.replace(IN_TRAIN, OTHER), record[:50], "[]", "{}"):
-        (tmp_path / dataset_records.RECORD).write_text(damaged)
+        (tmp_path / dataset_records.FILE_NAME).write_text(damaged)
         caplog.clear()
         assert dataset_records.read_records(tmp_path, run.fingerprint) == {}
         assert [record.levelno for record in caplog.records] == [logging.WARNING]

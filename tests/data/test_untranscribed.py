@@ -11,7 +11,7 @@ from asr_core.corpora import ReadOptions, read_corpus
 from asr_core.data import DataConfig, prepare_untranscribed
 from asr_core.data.load.plan import item_at
 from asr_core.data.load.reader import Reader
-from asr_core.data.prepare.untranscribed import pieces
+from asr_core.data.prepare.untranscribed import split_span
 from asr_core.errors import Refused
 from asr_core.features.augment import Augmentation
 from asr_core.features.config import FeatureConfig
@@ -70,7 +70,7 @@ def test_a_list_without_a_header_is_refused_and_a_folder_is_read_again_when_it_c
 
 @given(st.floats(0, 1e4), st.floats(1, 500), st.floats(0.5, 300))
 def test_pieces_cover_their_recording_and_each_holds_a_crop(start, crops, crop):
-    spans = pieces(start, crops * crop, crop)
+    spans = split_span(start, crops * crop, crop)
     assert abs(len(spans) - crops) <= 0.5 + 1e-9
     assert all(crop - 1e-6 <= seconds <= 1.75 * crop for _, seconds in spans)
     ends = [start, *(first + seconds for first, seconds in spans)]

@@ -21,7 +21,7 @@ from tests.warm import Warm
 CPU = torch.device("cpu")
 
 
-def no_tick():
+def no_heartbeat():
     pass
 
 
@@ -46,7 +46,7 @@ def items(reader, *rows, epoch=None):
 
 
 def assert_as_read_here(loaded, reader, share):
-    expected = load(reader, share, no_tick)
+    expected = load(reader, share, no_heartbeat)
     assert (loaded.places, loaded.unusable) == (expected.places, expected.unusable)
     ours, theirs = (vars(each.examples.batch(CPU, 0)) for each in (loaded, expected))
     for name in ("ids", "texts", "speakers", "languages", "columns"):
@@ -61,7 +61,7 @@ def test_shares_come_collated_and_in_order(own_corpus, start, ahead):
     shares = [items(reader, *rows) for rows in (range(5, 24), [2, 3, 4], [], [3], [0])]
     workers = start([reader], 2, receives_ahead=ahead)
     workers.follow(reader, iter(shares))
-    taken = [workers.take(no_tick) for _ in range(6)]
+    taken = [workers.take(no_heartbeat) for _ in range(6)]
     for number in (0, 1, 4):
         assert_as_read_here(taken[number], reader, shares[number])
     assert taken[2].examples is taken[3].examples is taken[5] is None
@@ -100,7 +100,7 @@ def test_following_another_reader_drops_what_is_under_way_and_its_faults(reader,
     started = time.monotonic()
     workers.follow(plain, iter(shares))
     for share in shares:
-        assert_as_read_here(workers.take(no_tick), plain, share)
+        assert_as_read_here(workers.take(no_heartbeat), plain, share)
     assert time.monotonic() - started < 30  # the slow share would take a minute
 
 
@@ -112,7 +112,7 @@ def test_a_worker_that_freezes_in_the_middle_of_its_reply_is_replaced(reader, st
     (worker,) = workers._busy
     assert worker.connection.recv(1, 2)  # MSG_PEEK: the reply has begun
     psutil.Process(worker._process.pid).suspend()
-    assert_as_read_here(workers.take(no_tick, losses.append), reader, share)
+    assert_as_read_here(workers.take(no_heartbeat, losses.append), reader, share)
     assert len(losses) == 1 and "frozen for 1 s" in str(losses[0])
 
 
@@ -122,7 +122,7 @@ def test_a_request_does_not_wait_for_a_frozen_worker(reader, start):
     psutil.Process(workers._idle[0]._process.pid).suspend()
     workers.follow(reader, iter([many]))  # more than a socket holds
     workers.follow(reader, iter([share := items(reader, 1)]))
-    assert_as_read_here(workers.take(no_tick), reader, share)
+    assert_as_read_here(workers.take(no_heartbeat), reader, share)
 
 
 def test_only_losses_in_quick_succession_end_the_work(reader, start):
@@ -132,7 +132,7 @@ def test_only_losses_in_quick_succession_end_the_work(reader, start):
         workers._idle[0]._process.kill()
         workers._idle[0]._process.join()
         workers.follow(reader, iter([items(reader, 0)] * shares))
-        assert all(workers.take(no_tick) for _ in range(shares))
+        assert all(workers.take(no_heartbeat) for _ in range(shares))
 
     for shares in (10, 10, 10, 1, 1):
         lose_and_take(shares)
@@ -147,8 +147,8 @@ def test_a_share_that_there_is_no_memory_to_receive_is_left_to_the_rank(reader, 
     workers.follow(reader, iter(shares))
     with monkeypatch.context() as patch:
         patch.setattr(torch, "empty", lambda *_, **k: patch.undo() or empty(1 << 60))
-        assert workers.take(no_tick) is None
-    assert_as_read_here(workers.take(no_tick), reader, shares[1])
+        assert workers.take(no_heartbeat) is None
+    assert_as_read_here(workers.take(no_heartbeat), reader, shares[1])
 
 
 def test_features_that_are_not_finite_are_found_in_the_worker(reader, start):
@@ -156,7 +156,7 @@ def test_features_that_are_not_finite_are_found_in_the_worker(reader, start):
     workers = start([reader])
     share = [*items(reader, 0, epoch=0), *items(reader, 1)]
     workers.follow(reader, iter([share]))
-    loaded = workers.take(no_tick)
+    loaded = workers.take(no_heartbeat)
     assert loaded.unusable[share[0]][0] == "non_finite" and loaded.places == {share[1]: 0}
 
 
@@ -166,7 +166,7 @@ def test_a_worker_gives_its_share_up_at_once_when_the_storage_has_gone(own_corpu
     workers = start([reader])
     workers.follow(reader, iter([items(reader, *range(24))]))
     (worker,) = workers._busy
-    assert workers.take(no_tick) is None and worker.ticks.value < 12
+    assert workers.take(no_heartbeat) is None and worker.progress.value < 12
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from asr_core.data.manifest import About
+from asr_core.data.load.deferred import DeferredFeatures, stack_deferred
+from asr_core.data.manifest import UtteranceInfo
 from asr_core.layers.probing import PROBE_STEP
 from asr_core.tokenizer import count_repeats
 
@@ -17,41 +18,60 @@ from asr_core.tokenizer import count_repeats
 class FrameCounter(Protocol):
     """The methods of `SpeechModel` that tell whether a transcript fits its audio."""
 
-    def output_lengths(self, lengths: Tensor) -> Tensor: ...
+    def output_lengths(self, lengths: Tensor) -> Tensor:
+        """Return the numbers of encoder frames that features of these `lengths` give."""
 
-    def frames_needed(self, token_lengths: Tensor, repeats: Tensor) -> Tensor: ...
+    def frames_needed(self, token_lengths: Tensor, repeats: Tensor) -> Tensor:
+        """Return the fewest frames for transcripts of `token_lengths` with so many `repeats`."""
 
 
 @dataclass(frozen=True)
 class Example:
+    """An utterance that has been read and augmented."""
+
     id: str
     features: NDArray[np.float32]  # (time, bins)
     tokens: list[int]
     recovered_from: str | None = None  # an I/O error that went away
     seconds: float = 0.0
-    about: About = field(default_factory=lambda: About("", None, None, {}))
-    left_to_do: list[int] | None = None  # if given, `features` are bare samples: see `FrontEnd`
+    info: UtteranceInfo = field(default_factory=lambda: UtteranceInfo("", None, None, {}))
+    deferred: DeferredFeatures | None = None  # If it is given, `features` holds samples.
 
 
 @dataclass(frozen=True)
 class Batch:
-    """A micro-batch. Lengths stay on the CPU, so reading them never waits for a GPU."""
+    """A micro-batch. Lengths stay on the CPU, so reading them never waits for a GPU.
+
+    Args:
+        ids: The utterances' ids.
+        features: (batch, time, bins), padded with zeros.
+        feature_lengths: (batch,), in frames.
+        tokens: (batch, length), padded with blanks. Without a tokenizer the length is 0.
+        token_lengths: (batch,).
+        step: The update's number, from 1. Memory probes pass a huge one, so that they find all
+            layers unfrozen.
+        durations: (batch,), in seconds after speed perturbation.
+        texts: The normalised transcripts.
+        speakers: The speakers, with None for an unknown one.
+        languages: The languages, likewise.
+        columns: The manifest's other columns, as a dict for each utterance.
+    """
 
     ids: list[str]
-    features: Tensor  # (batch, time, bins), padded with zeros
-    feature_lengths: Tensor  # (batch,)
-    tokens: Tensor  # (batch, length), padded with blanks
-    token_lengths: Tensor  # (batch,)
-    step: int  # the update's number. Memory probes pass a huge one, so that all is unfrozen.
-    durations: Tensor = field(default_factory=lambda: torch.zeros(0))  # (batch,), in seconds
+    features: Tensor
+    feature_lengths: Tensor
+    tokens: Tensor
+    token_lengths: Tensor
+    step: int
+    durations: Tensor = field(default_factory=lambda: torch.zeros(0))
     texts: list[str] = field(default_factory=list)
     speakers: list[str | None] = field(default_factory=list)
     languages: list[str | None] = field(default_factory=list)
-    columns: list[dict[str, Any]] = field(default_factory=list)  # the manifest's others
+    columns: list[dict[str, Any]] = field(default_factory=list)
 
     @property
     def is_probe(self) -> bool:
-        """If so, features and tokens are made up, and the result is thrown away."""
+        """True if the features and tokens are made up, and the result is thrown away."""
         return self.step == PROBE_STEP
 
 
@@ -64,21 +84,29 @@ class Ragged:
     lengths: NDArray[np.int64]
 
     @classmethod
-    def of(cls, sequences: Sequence[np.ndarray], *, pinned: bool) -> "Ragged":
-        lengths = np.array([len(each) for each in sequences], np.int64)
+    def from_arrays(cls, sequences: Sequence[np.ndarray], *, pinned: bool) -> "Ragged":
+        """Concatenate `sequences` along their first axis, into `pinned` memory if asked."""
+        lengths = np.array([len(sequence) for sequence in sequences], np.int64)
         gap = np.zeros((1, *sequences[0].shape[1:]), sequences[0].dtype)
         shape = int(lengths.sum()) + len(lengths), *gap.shape[1:]
         rows = torch.empty(shape, dtype=torch.from_numpy(gap).dtype, pin_memory=pinned)
-        np.concatenate([part for each in sequences for part in (each, gap)], out=rows.numpy())
+        parts = [part for sequence in sequences for part in (sequence, gap)]
+        np.concatenate(parts, out=rows.numpy())
         return cls(rows, np.cumsum(lengths + 1) - lengths - 1, lengths)
 
-    def select(self, places: Sequence[int]) -> "Ragged":
-        return Ragged(self.rows, self.starts[places], self.lengths[places])
+    def select(self, indices: Sequence[int]) -> "Ragged":
+        """Return the sequences at `indices`, without copying their rows."""
+        return Ragged(self.rows, self.starts[indices], self.lengths[indices])
 
     def padded(self, device: torch.device) -> Tensor:
-        """A new (sequences, longest, ...), in a few operations however many sequences there are."""
+        """Return a new (sequences, longest, ...) tensor on `device`.
+
+        That takes a few operations, however many sequences there are.
+        """
         bounds = np.array([self.starts, self.starts + self.lengths])[:, :, None]
-        first, last, longest = int(bounds.min()), int(bounds.max()), int(self.lengths.max())
+        first = int(bounds.min())
+        last = int(bounds.max())
+        longest = int(self.lengths.max())
         rows = self.rows[first : last + 1].to(device, non_blocking=True)
         starts, gaps = torch.from_numpy(bounds - first).to(device, non_blocking=True).unbind()
         index = (starts + torch.arange(longest, device=device)).clamp_(max=gaps)
@@ -94,40 +122,23 @@ class Examples:
     tokens: Ragged
     repeats: NDArray[np.int64]  # how many of each one's tokens equal the one before
     seconds: NDArray[np.float32]
-    about: list[About]
-    left_to_do: NDArray[np.int64] | None = None  # a row for each, which begins with its frames
+    infos: list[UtteranceInfo]
+    left_to_do: NDArray[np.void] | None = None  # from `stack_deferred`, if `features` are samples
 
     @property
     def feature_lengths(self) -> NDArray[np.int64]:
-        return self.features.lengths if self.left_to_do is None else self.left_to_do[:, 0]
-
-    def unalignable(self, model: FrameCounter) -> dict[int, str]:
-        """The places of those with too few frames for their tokens, and the reason."""
-        frames = model.output_lengths(torch.tensor(self.feature_lengths)).cpu().numpy()
-        counts = torch.tensor(self.tokens.lengths), torch.tensor(self.repeats)
-        needed = model.frames_needed(*counts).cpu().numpy()
-        fault = "its transcript is too long" if self.tokens.lengths.any() else "it is too short"
-        reason = fault + ": it needs {} frames, and the audio gives {:.0f}"
-        places = (needed > frames).nonzero()[0].tolist()
-        return {place: reason.format(needed[place], frames[place]) for place in places}
-
-    def select(self, places: Sequence[int]) -> "Examples":
-        return Examples(
-            [self.ids[place] for place in places],
-            self.features.select(places),
-            self.tokens.select(places),
-            self.repeats[places],
-            self.seconds[places],
-            [self.about[place] for place in places],
-            None if self.left_to_do is None else self.left_to_do[places],
-        )
+        """The numbers of frames, also of features that are still to be computed."""
+        if self.left_to_do is None:
+            return self.features.lengths
+        return self.left_to_do["num_frames"]
 
     @property
     def tensors(self) -> list[Tensor]:
+        """The two large tensors, which travel separately from the rest."""
         return [self.features.rows, self.tokens.rows]
 
     def with_tensors(self, tensors: Sequence[Tensor]) -> "Examples":
-        """The same, with copies of `tensors` that are somewhere else."""
+        """Return the same examples with other `tensors`, such as copies on another device."""
         features, tokens = tensors
         return replace(
             self,
@@ -135,9 +146,34 @@ class Examples:
             tokens=replace(self.tokens, rows=tokens),
         )
 
+    def unalignable(self, model: FrameCounter) -> dict[int, str]:
+        """Return, by index, why `model` has too few frames for the tokens of some examples."""
+        frames = model.output_lengths(torch.tensor(self.feature_lengths)).cpu().numpy()
+        token_lengths = torch.tensor(self.tokens.lengths)
+        needed = model.frames_needed(token_lengths, torch.tensor(self.repeats)).cpu().numpy()
+        fault = "its transcript is too long" if self.tokens.lengths.any() else "it is too short"
+        reason = fault + ": it needs {} frames, and the audio gives {:.0f}"
+        indices = (needed > frames).nonzero()[0].tolist()
+        return {index: reason.format(needed[index], frames[index]) for index in indices}
+
+    def select(self, indices: Sequence[int]) -> "Examples":
+        """Return the examples at `indices`, without copying their features."""
+        return Examples(
+            [self.ids[index] for index in indices],
+            self.features.select(indices),
+            self.tokens.select(indices),
+            self.repeats[indices],
+            self.seconds[indices],
+            [self.infos[index] for index in indices],
+            None if self.left_to_do is None else self.left_to_do[indices],
+        )
+
     def batch(self, device: torch.device, step: int) -> Batch:
-        """All of it is new, so a model that writes to its input does not spoil a retry."""
-        texts, speakers, languages, columns = map(list, zip(*self.about, strict=True))
+        """Return the padded batch on `device` for the update `step`.
+
+        All of it is a copy, so a model that writes to its input does not spoil a retry.
+        """
+        texts, speakers, languages, columns = zip(*self.infos, strict=True)
         return Batch(
             ids=list(self.ids),
             features=self.features.padded(device),
@@ -146,21 +182,23 @@ class Examples:
             token_lengths=torch.from_numpy(self.tokens.lengths.copy()),
             step=step,
             durations=torch.from_numpy(self.seconds.copy()),
-            texts=texts,
-            speakers=speakers,
-            languages=languages,
+            texts=list(texts),
+            speakers=list(speakers),
+            languages=list(languages),
             columns=list(map(dict, columns)),
         )
 
 
 def pack(examples: Sequence[Example], *, pinned: bool = False) -> Examples:
-    """A GPU can copy from `pinned` memory while the host goes on."""
+    """Collate `examples`. A GPU can copy from `pinned` memory while the host goes on."""
+    tokens = [np.array(example.tokens, np.int64) for example in examples]
+    deferred = [example.deferred for example in examples if example.deferred]
     return Examples(
-        [each.id for each in examples],
-        Ragged.of([each.features for each in examples], pinned=pinned),
-        Ragged.of([np.array(each.tokens, np.int64) for each in examples], pinned=pinned),
-        np.array([count_repeats(each.tokens) for each in examples], np.int64),
-        np.array([each.seconds for each in examples], np.float32),
-        [each.about for each in examples],
-        np.array([each.left_to_do for each in examples]) if examples[0].left_to_do else None,
+        [example.id for example in examples],
+        Ragged.from_arrays([example.features for example in examples], pinned=pinned),
+        Ragged.from_arrays(tokens, pinned=pinned),
+        np.array([count_repeats(example.tokens) for example in examples], np.int64),
+        np.array([example.seconds for example in examples], np.float32),
+        [example.info for example in examples],
+        stack_deferred(deferred) if deferred else None,
     )

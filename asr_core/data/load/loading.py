@@ -13,6 +13,8 @@ from asr_core.errors import Refused
 
 
 class StorageGone(Refused):
+    """The refusal to go on when most of a set's files cannot be read."""
+
     def __init__(self, reason: str) -> None:
         super().__init__(
             f"Most of the audio cannot be read any more ({reason}). Restore the storage, or "
@@ -22,21 +24,33 @@ class StorageGone(Refused):
 
 @dataclass
 class Loaded:
-    """Each item is either in `places` or in `unusable`."""
+    """The result of reading some items. Each is either in `places` or in `unusable`."""
 
     examples: Examples | None = None  # None if all are unusable
-    places: dict[Item, int] = field(default_factory=dict)  # in `examples`
+    places: dict[Item, int] = field(default_factory=dict)  # the index in `examples`
     unusable: dict[Item, tuple[str, str]] = field(default_factory=dict)  # the cause and the reason
-    recovered: dict[Item, str] = field(default_factory=dict)  # from an I/O error that went away
+    recovered: dict[Item, str] = field(default_factory=dict)  # an I/O error that went away
 
 
 def load(
-    reader: Reader, items: Iterable[Item], tick: Callable[[], None], *, pinned: bool = False
+    reader: Reader, items: Iterable[Item], heartbeat: Callable[[], None], *, pinned: bool = False
 ) -> Loaded:
-    loaded, examples = Loaded(), list[Example]()
+    """Read and collate some utterances, and note those that are unreadable or not finite.
+
+    Args:
+        reader: The reader of their set.
+        items: The utterances.
+        heartbeat: Is called for each of them, and while waiting for a file.
+        pinned: Collate into pinned memory.
+
+    Raises:
+        StorageGone: If most of the set's files cannot be read.
+    """
+    loaded = Loaded()
+    examples: list[Example] = []
     for item in items:
-        tick()
-        result = reader.read(item, tick)
+        heartbeat()
+        result = reader.read(item, heartbeat)
         if isinstance(result, Unreadable):
             if result.storage_gone:
                 raise StorageGone(result.reason)
@@ -48,9 +62,10 @@ def load(
             examples.append(result)
             if result.recovered_from:
                 loaded.recovered[item] = result.recovered_from
-    if len({each.left_to_do is None for each in examples}) > 1:  # some have stored features
-        again = [*loaded.places, *loaded.unusable]
-        return load(replace(reader, only_decodes=False), again, tick, pinned=pinned)
+    num_deferred = sum(1 for example in examples if example.deferred)
+    if 0 < num_deferred < len(examples):  # Samples cannot be collated with stored features.
+        all_items = [*loaded.places, *loaded.unusable]
+        return load(replace(reader, only_decodes=False), all_items, heartbeat, pinned=pinned)
     if examples:
         loaded.examples = pack(examples, pinned=pinned)
     return loaded

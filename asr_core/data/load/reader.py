@@ -17,9 +17,9 @@ from torch.nn import functional as F
 from asr_core import audio
 from asr_core.audio import Samples, Unreadable
 from asr_core.data.load.batch import Example
-from asr_core.data.load.deferred import MARGIN, left_to_do
+from asr_core.data.load.deferred import MARGIN, defer_features
 from asr_core.data.load.plan import Item
-from asr_core.data.manifest import About, Manifest
+from asr_core.data.manifest import Manifest, UtteranceInfo
 from asr_core.data.sources import decoded, to_lhotse
 from asr_core.features.augment import Augmentation
 from asr_core.features.extractor import FeatureExtractor
@@ -27,80 +27,110 @@ from asr_core.seeds import derive_seed
 from asr_core.system.randomness import seed_all
 from asr_core.tokenizer import Tokenizer
 
-_SAMPLED_FILES, _SAMPLED_RATES = 9, 100
-_MOST_TRIED_BYTES = 1 << 30  # an archive may be far larger
+_SAMPLED_FILES = 9
+_SAMPLED_RATES = 100
+_MAX_PROBED_BYTES = 1 << 30  # An archive may be far larger.
 _FILE_ERRORS = (OSError, AudioLoadingError, DurationMismatchError)
 
 
 @dataclass
 class Reader:
+    """The reader of one set, which gives the same example for an item in any process at any time.
+
+    Args:
+        manifest: The set.
+        extractor: Computes the features.
+        tokenizer: Encodes the texts. With None, examples have no tokens.
+        augmentation: What is done to the items that have an epoch.
+        seed: The run's seed, from which that of each utterance's augmentation is derived.
+        retry_seconds: How long to wait for a file that gives an I/O error.
+        only_decodes: Return samples and `DeferredFeatures`, and leave the rest to a `FrontEnd`.
+            Stored features are still read as usual.
+    """
+
     manifest: Manifest
     extractor: FeatureExtractor
     tokenizer: Tokenizer | None
     augmentation: Augmentation
     seed: int
     retry_seconds: float
-    only_decodes: bool = False  # and leaves the rest to a `FrontEnd`, but for stored features
+    only_decodes: bool = False
 
     def __post_init__(self) -> None:
         if self.manifest.info.get("ffmpeg"):
             audio.load_ffmpeg()
-        self._given_up: set[int] = set()
+        self._timed_out_rows: set[int] = set()  # These are not waited for again.
 
     def load_resampler(self) -> None:
-        """If a sample of the files needs it. Under a cap, importing SciPy can hang."""
+        """Import the resampler if a sample of the files needs it. Under a cap that can hang."""
         rate = self.extractor.config.sampling_rate
-        recordings = (
-            self.manifest.entry(row).get("recording") for row in self._some_rows(_SAMPLED_RATES)
-        )
-        if other := next((x for x in recordings if x and x["sampling_rate"] != rate), None):
-            audio.resample(np.zeros(100, np.float32), other["sampling_rate"], rate)
+        for row in self._sample_rows(_SAMPLED_RATES):
+            recording = self.manifest.entry(row).get("recording")
+            if recording and recording["sampling_rate"] != rate:
+                audio.resample(np.zeros(100, np.float32), recording["sampling_rate"], rate)
+                return
 
-    def read(self, item: Item, tick: Callable[[], None]) -> Example | Unreadable:
-        """The same result in any process at any time. `tick` is a sign of life while waiting."""
+    def read(self, item: Item, heartbeat: Callable[[], None]) -> Example | Unreadable:
+        """Read `item`, retrying after I/O errors. `heartbeat` is called while waiting."""
         cut = to_lhotse(self.manifest.entry(item.row))
-        deadline = time.monotonic() + (0 if item.row in self._given_up else self.retry_seconds)
-        problem, pause, decoded_twice = None, 0.1, False
-        repeat = [item.repeat] if item.repeat else []  # so the first has its unweighted seed
+        repeat = [item.repeat] if item.repeat else []  # The first has the seed it has unweighted.
+        seed = derive_seed(self.seed, str(item.epoch), cut.id, *repeat)
+        deadline = time.monotonic()
+        if item.row not in self._timed_out_rows:
+            deadline += self.retry_seconds
+        load = self._load_audio if cut.has_recording else self._load_stored_features
+        problem = None
+        pause = 0.1
+        has_decoded_again = False
         while True:
-            with _repeatable(derive_seed(self.seed, str(item.epoch), cut.id, *repeat)):
-                features = self._load(cut, item) if cut.has_recording else self._stored(cut, item)
+            with _deterministic(seed):
+                features = load(cut, item)
                 if not isinstance(features, Unreadable):
-                    self._given_up.discard(item.row)
-                    return self._example(cut, item, features, problem)
-            io_error = _io_error(path := self.manifest.audio_path(item.row))
+                    self._timed_out_rows.discard(item.row)
+                    return self._make_example(cut, item, features, problem)
+            path = self.manifest.audio_path(item.row)
+            io_error = _probe_file(path)
             problem = f"{path}: {io_error or features.reason}"
-            if io_error is None:  # the bytes are there: the error has passed, or they are damaged
-                if decoded_twice:
+            seconds_left = deadline - time.monotonic()
+            if io_error is None:  # The bytes are there: the error has passed, or they are damaged.
+                if has_decoded_again:
                     return Unreadable(problem)
-                decoded_twice = True
-            elif (left := deadline - time.monotonic()) > 0:
-                time.sleep(min(pause, left))
+                has_decoded_again = True
+            elif seconds_left > 0:
+                time.sleep(min(pause, seconds_left))
                 pause = min(2 * pause, 1.0)
-                tick()
-            # The file is looked at once more, as the storage may have come back meanwhile.
-            elif (is_gone := self._storage_is_gone()) or _io_error(path):
-                self._given_up.add(item.row)
-                return Unreadable(problem, is_gone)
+                heartbeat()
+            else:
+                is_storage_gone = self._storage_is_gone()
+                # The file is probed once more, as the storage may have come back meanwhile.
+                if is_storage_gone or _probe_file(path):
+                    self._timed_out_rows.add(item.row)
+                    return Unreadable(problem, is_storage_gone)
 
-    def _example(self, cut: DataCut, item: Item, features: Tensor, problem: str | None) -> Example:
-        said = cut.supervisions[0]
-        tokens = self.tokenizer.encode(said.text) if self.tokenizer else []
-        about = About(said.text, said.speaker, said.language, said.custom or {})
-        example = Example(cut.id, features.numpy(), tokens, problem, item.seconds, about)
+    def _make_example(
+        self, cut: DataCut, item: Item, features: Tensor, recovered_from: str | None
+    ) -> Example:
+        supervision = cut.supervisions[0]
+        text = supervision.text
+        tokens = self.tokenizer.encode(text) if self.tokenizer else []
+        columns = supervision.custom or {}
+        info = UtteranceInfo(text, supervision.speaker, supervision.language, columns)
+        example = Example(cut.id, features.numpy(), tokens, recovered_from, item.seconds, info)
         if self.only_decodes and cut.has_recording:
-            numbers = left_to_do(len(features), item, self.extractor, self.augmentation)
-            return replace(example, features=np.pad(example.features, MARGIN), left_to_do=numbers)
+            deferred = defer_features(len(features), item, self.extractor, self.augmentation)
+            return replace(example, features=np.pad(example.features, MARGIN), deferred=deferred)
         return replace(example, features=self._features(features, item))
 
-    def _load(self, cut: DataCut, item: Item) -> Tensor | Unreadable:
-        """The features of the augmented waveform, or the decoder's complaint."""
+    def _load_audio(self, cut: DataCut, item: Item) -> Tensor | Unreadable:
+        """Return the features of the augmented waveform, or with `only_decodes` its samples."""
         rate = self.extractor.config.sampling_rate
-        if isinstance(loaded := decoded(cut.load_audio), Unreadable):
-            return loaded
-        samples = audio.resample(audio.mono(loaded), cut.sampling_rate, rate)
-        if crop := self.manifest.crop_seconds:
-            samples = _cropped(samples, round(crop * rate), at_random=item.epoch is not None)
+        channels = decoded(cut.load_audio)
+        if isinstance(channels, Unreadable):
+            return channels
+        samples = audio.resample(audio.mono(channels), cut.sampling_rate, rate)
+        if self.manifest.crop_seconds:
+            count = round(self.manifest.crop_seconds * rate)
+            samples = _crop(samples, count, at_random=item.epoch is not None)
         if self.only_decodes:
             return torch.from_numpy(samples)
         if item.speed != 1:
@@ -114,41 +144,45 @@ class Reader:
                 return Unreadable("its noise cannot be read: " + str(error).partition("\n")[0])
         return self.extractor(samples)
 
-    def _stored(self, cut: DataCut, item: Item) -> Tensor | Unreadable:
-        """Without the audio, a speed can only stretch the features in time."""
-        if difference := self.extractor.stored_mismatch(cut.features):
-            return Unreadable(difference)
-        if isinstance(loaded := decoded(cut.load_features), Unreadable):
-            return loaded
-        features = torch.tensor(loaded, dtype=torch.float32)
-        if item.speed != 1:
+    def _load_stored_features(self, cut: DataCut, item: Item) -> Tensor | Unreadable:
+        mismatch = self.extractor.stored_mismatch(cut.features)
+        if mismatch:
+            return Unreadable(mismatch)
+        stored = decoded(cut.load_features)
+        if isinstance(stored, Unreadable):
+            return stored
+        features = torch.tensor(stored, dtype=torch.float32)
+        if item.speed != 1:  # Without the audio, a speed can only stretch the features in time.
             frames = max(1, round(len(features) / item.speed))
             features = F.interpolate(features.T[None], frames, mode="linear")[0].T
         return self.extractor.normalize(features)
 
     def _features(self, features: Tensor, item: Item) -> Samples:
+        """Return the example's final features, which are augmented if the item has an epoch."""
         if item.epoch is not None and self.augmentation.features and self.extractor.is_spectral:
             features = self.augmentation.features(features)
         return features.contiguous().numpy()
 
-    def _some_rows(self, most: int) -> set[int]:
-        return set(np.linspace(0, len(self.manifest) - 1, most, dtype=int).tolist())
+    def _sample_rows(self, max_rows: int) -> set[int]:
+        return set(np.linspace(0, len(self.manifest) - 1, max_rows, dtype=int).tolist())
 
     def _storage_is_gone(self) -> bool:
-        rows = self._some_rows(_SAMPLED_FILES)
-        return 2 * sum(bool(_io_error(self.manifest.audio_path(row))) for row in rows) > len(rows)
+        rows = self._sample_rows(_SAMPLED_FILES)
+        unreadable = [row for row in rows if _probe_file(self.manifest.audio_path(row))]
+        return 2 * len(unreadable) > len(rows)
 
 
-def _cropped(samples: Samples, count: int, *, at_random: bool) -> Samples:
+def _crop(samples: Samples, count: int, *, at_random: bool) -> Samples:
     spare = max(0, len(samples) - count)
     start = int(torch.randint(spare + 1, ())) if at_random else spare // 2
     return samples[start : start + count]
 
 
-def _io_error(path: Path) -> str | None:
+def _probe_file(path: Path) -> str | None:
+    """Read the file's bytes, and return the I/O error that this gives, if any."""
     try:
         with path.open("rb") as file:
-            while file.read(1 << 18) and file.tell() < _MOST_TRIED_BYTES:
+            while file.read(1 << 18) and file.tell() < _MAX_PROBED_BYTES:
                 pass
     except OSError as error:
         return error.strerror or str(error)
@@ -156,8 +190,8 @@ def _io_error(path: Path) -> str | None:
 
 
 @contextmanager
-def _repeatable(seed: int) -> Iterator[None]:
-    """Seeded, and on one thread as in a loader worker, so that even the rounding is the same."""
+def _deterministic(seed: int) -> Iterator[None]:
+    """Seed all generators, and use one thread as a worker does, so that even rounding is equal."""
     seed_all(seed, torch.device("cpu"))
     threads = torch.get_num_threads()
     if threads > 1:

@@ -5,17 +5,19 @@ import numpy as np
 from asr_core.data.config import DataConfig
 from asr_core.data.manifest import LEFT_OUT, Manifest
 from asr_core.data.prepare import review
-from asr_core.data.prepare.indexing import FILTERED, TOO_WORDY
+from asr_core.data.prepare.length_filter import TEXT_TOO_LONG
+from asr_core.data.prepare.writing import FILTERED
 from asr_core.errors import Refused
 
 _REMEDIES = {
     FILTERED: "Cut long recordings into segments, as `asr align` does, or change "
     "data.min_seconds and data.max_seconds",
-    TOO_WORDY: "Check that the transcripts belong to the audio, or take longer tokens",
+    TEXT_TOO_LONG: "Check that the transcripts belong to the audio, or take longer tokens",
 }
 
 
 def require_texts(data: DataConfig, train: Manifest) -> None:
+    """Refuse a `train` set with more empty transcripts than `data.max_empty` allows."""
     empty = np.flatnonzero(train.characters == 0)
     if len(empty) > data.max_empty * len(train):
         raise Refused(
@@ -28,6 +30,7 @@ def require_texts(data: DataConfig, train: Manifest) -> None:
 
 
 def require_hours(data: DataConfig, train: Manifest) -> None:
+    """Refuse a `train` set that has lost more of its hours than `data.max_left_out` allows."""
     if train.share_left_out > data.max_left_out:
         causes = train.hours_left_out
         cause = max(causes, key=causes.__getitem__)

@@ -1,4 +1,4 @@
-"""The output of commands that make audio, which is kept so that each is run once."""
+"""A cache of the output of shell commands that write audio, so that each is run once."""
 
 import hashlib
 import json
@@ -9,7 +9,6 @@ import subprocess
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 from asr_core.audio import Unreadable
 from asr_core.storage import cache, files
@@ -17,95 +16,119 @@ from asr_core.storage import cache, files
 log = logging.getLogger(__name__)
 FOLDER = "commands"  # in prepared_dir
 LIST = "commands.jsonl"  # in a set: the outputs that it uses
-_OUTPUT, _INPUTS = "audio", "inputs.json"
+_OUTPUT = "audio"
+_INPUTS = "inputs.json"
 _WORDS = re.compile(r"""(?:'([^']*)'|"([^"]*)"|((?:\\.|[^\s'"|;&<>()=])+))""")
 _Stamps = dict[str, list[int]]  # by path
 
 
-def output_of(command: str, where: Path, folder: Path) -> Path | Unreadable:
-    """Run `command` in `where`, unless `folder` has its whole output for the same input files."""
+def run_cached(command: str, cwd: Path, folder: Path) -> Path | Unreadable:
+    """Return a file with a command's output. It is run unless its input files are unchanged.
+
+    Args:
+        command: A shell command that writes audio to its standard output.
+        cwd: The folder to run it in.
+        folder: The cache.
+    """
 
     def write(path: Path) -> None:
-        before = _stamps(_named_files(command, where))
-        with path.open("wb") as output, _blaming_a_full_disk(path.parent):
-            streams: Any = {"stdin": subprocess.DEVNULL, "stderr": subprocess.PIPE}
-            shell = ["bash", "-o", "pipefail", "-c", command]
-            subprocess.run(shell, cwd=where, stdout=output, check=True, **streams)
+        before = _read_stamps(_find_named_files(command, cwd))
+        with path.open("wb") as output, _detect_full_disk(path.parent):
+            subprocess.run(
+                ["bash", "-o", "pipefail", "-c", command],
+                cwd=cwd,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.PIPE,
+                check=True,
+            )
         # A file that the command has written to, such as a log, is no input.
-        inputs = {name: now for name, now in _stamps(before).items() if now == before[name]}
+        inputs = {
+            name: stamp for name, stamp in _read_stamps(before).items() if stamp == before[name]
+        }
         path.with_name(_INPUTS).write_text(json.dumps(inputs))
 
     def is_current(path: Path) -> bool:
         inputs = files.read_json_or(path.with_name(_INPUTS), None)
         return inputs is not None and not _have_changed(inputs)
 
-    name = hashlib.sha256(f"{where}\0{command}".encode()).hexdigest()[:24]
+    name = hashlib.sha256(f"{cwd}\0{command}".encode()).hexdigest()[:24]
     try:
         return cache.get_or_create(folder.absolute() / name, _OUTPUT, write, is_current=is_current)
     except subprocess.CalledProcessError as error:
-        said = " ".join(error.stderr.decode(errors="replace").split())[-200:]
-        reason = f"`{command}` has failed with status {error.returncode}: {said}"
+        message = " ".join(error.stderr.decode(errors="replace").split())[-200:]
+        reason = f"`{command}` has failed with status {error.returncode}: {message}"
         return Unreadable(reason, cause="failed command")
 
 
-def describe(command: str, where: Path, output: Path) -> str:
-    """A line of a set's list."""
+def describe(command: str, cwd: Path, output: Path) -> str:
+    """Return the line of a set's list for a `command` that has run in `cwd` and given `output`."""
     size, time = files.stamp(output) or (0, 0)
-    line = [command, str(where.absolute()), str(output), size, time]
-    return json.dumps([*line, files.read_json_or(output.with_name(_INPUTS), {})]) + "\n"
+    inputs = files.read_json_or(output.with_name(_INPUTS), {})
+    return json.dumps([command, str(cwd.absolute()), str(output), size, time, inputs]) + "\n"
 
 
-def has_new_inputs(set_folder: Path) -> bool:
-    """Whether a file that one of the set's commands names has changed since it was run."""
+def have_inputs_changed(set_folder: Path) -> bool:
+    """Return True if a file that a command of `set_folder` names has changed since it was run."""
     with (set_folder / LIST).open(encoding="utf-8") as lines:
         return any(_have_changed(json.loads(line)[-1]) for line in lines)
 
 
-def mend_outputs(set_folder: Path) -> str | None:
-    """Run again the set's commands whose output is damaged; return what that cannot mend.
+def repair_outputs(set_folder: Path) -> str | None:
+    """Run again the commands of `set_folder` whose output is damaged.
 
     Only the first outputs are read. The others are trusted while they have their size and time.
+
+    Returns:
+        A problem that takes preparing the set again, or None.
     """
-    folder, total = set_folder.parent / FOLDER, 0
+    folder = set_folder.parent / FOLDER
+    total_bytes = 0
     with (set_folder / LIST).open(encoding="utf-8") as lines:
-        for command, where, output, size, time, _ in map(json.loads, lines):
-            total += size
-            if total > cache.ALWAYS_READ_BYTES and files.stamp(Path(output)) == (size, time):
+        for command, cwd, output, size, time, _ in map(json.loads, lines):
+            total_bytes += size
+            if total_bytes > cache.ALWAYS_READ_BYTES and files.stamp(Path(output)) == (size, time):
                 continue
             if not cache.verify(Path(output).parent, _OUTPUT):
                 continue
-            if Path(output).parent.parent != folder.absolute():  # prepared_dir has moved
+            if Path(output).parent.parent != folder.absolute():  # `prepared_dir` has moved.
                 return f"{output} is missing or damaged"
-            if isinstance(result := output_of(command, Path(where), folder), Unreadable):
-                Path(output).unlink(missing_ok=True)  # to be set aside, and not trained on
+            result = run_cached(command, Path(cwd), folder)
+            if isinstance(result, Unreadable):
+                Path(output).unlink(missing_ok=True)  # It is to be set aside, and not trained on.
                 log.warning(f"{output} cannot be made again: {result.reason}")
     return None
 
 
-def _named_files(command: str, where: Path) -> list[str]:
-    words = (x or y or re.sub(r"\\(.)", r"\1", bare) for x, y, bare in _WORDS.findall(command))
-    paths = (os.path.join(where.absolute(), os.path.expanduser(word)) for word in words)
-    return [path for path in paths if os.path.isfile(path)]
+def _find_named_files(command: str, cwd: Path) -> list[str]:
+    """Return the words of a command that are paths of files."""
+    paths = []
+    for single_quoted, double_quoted, bare in _WORDS.findall(command):
+        word = single_quoted or double_quoted or re.sub(r"\\(.)", r"\1", bare)
+        path = os.path.join(cwd.absolute(), os.path.expanduser(word))
+        if os.path.isfile(path):
+            paths.append(path)
+    return paths
 
 
-def _stamps(paths: Iterable[str]) -> _Stamps:
-    """The time of the last change of any kind is among them, which no archive can set back."""
+def _read_stamps(paths: Iterable[str]) -> _Stamps:
+    """Return the files' sizes and times. They include the ctime, which no archive can set back."""
     stamps = {}
     for path in paths:
         with suppress(OSError):
-            found = os.stat(path)
-            stamps[path] = [found.st_size, found.st_mtime_ns, found.st_ctime_ns]
+            status = os.stat(path)
+            stamps[path] = [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
     return stamps
 
 
 def _have_changed(inputs: _Stamps) -> bool:
-    """A file that has gone is no change, since the output may be all that is left of it."""
-    return any(now != inputs[path] for path, now in _stamps(inputs).items())
+    # A file that has gone is no change, since the output may be all that is left of it.
+    return any(stamp != inputs[path] for path, stamp in _read_stamps(inputs).items())
 
 
 @contextmanager
-def _blaming_a_full_disk(folder: Path) -> Iterator[None]:
-    """A command's status does not say why it has failed, so a write of our own finds that out."""
+def _detect_full_disk(folder: Path) -> Iterator[None]:
+    """Raise the disk's own error if a command fails because it is full, which no status says."""
     try:
         yield
     except subprocess.CalledProcessError:

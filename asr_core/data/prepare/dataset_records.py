@@ -13,81 +13,104 @@ from typing import Any
 from asr_core.storage import files
 
 log = logging.getLogger(__name__)
-RECORD = "sets.json"  # in exp_dir
+FILE_NAME = "sets.json"  # in exp_dir
 
 
 @dataclass(frozen=True)
 class DatasetRecord:
-    """A set as its audio made it, before any transcript was found too long."""
+    """The identity of a prepared set that a run started with, before the transcript-length filter.
+
+    Args:
+        fingerprint: The digest of its ids, durations and texts.
+        listed: The number of its utterances, with those that were filtered or unreadable.
+        unreadable: Why each unreadable one was so, by id.
+        is_decoded: False if its audio was never checked, and so may always have been damaged.
+    """
 
     fingerprint: str
-    listed: int  # its utterances, with those that were filtered or unreadable
-    unreadable: dict[str, str]  # the reason, by id
-    is_decoded: bool = True  # else its audio was never checked, and may always have been damaged
+    listed: int
+    unreadable: dict[str, str]
+    is_decoded: bool = True
 
 
 @dataclass(frozen=True)
 class InitialDatasets:
-    """What is known of the data of a run that goes on."""
+    """The sets that a run started with, as far as it knows them when it resumes.
 
-    fingerprint: str  # of the set that the checkpoint's position is in
-    pins: dict[str, DatasetRecord]  # "train" and "dev"; empty if the run's record is lost
+    Args:
+        fingerprint: That of the set which the checkpoint's position is in.
+        records: The records of "train" and "dev". It is empty if the run's file of them is lost.
+        keeps_train: False if the run is to take today's training set instead.
+        keeps_dev: Likewise for the dev set.
+    """
+
+    fingerprint: str
+    records: dict[str, DatasetRecord]
     keeps_train: bool = True
     keeps_dev: bool = True
 
 
-_begun: ContextVar[InitialDatasets | None] = ContextVar("begun", default=None)
+_initial_datasets: ContextVar[InitialDatasets | None] = ContextVar("initial_datasets", default=None)
 
 
 @contextmanager
-def using_initial_datasets(run: InitialDatasets | None) -> Iterator[None]:
-    """Within this, a recipe's preparation gives the sets of `run`, if they are of its manifests.
+def using_initial_datasets(initial: InitialDatasets | None) -> Iterator[None]:
+    """Make a recipe's preparation give the `initial` sets, if they are of its manifests.
 
-    It is no argument, since the call passes through recipes that users have copied.
+    They are not passed as an argument, since the call goes through recipes that users have copied.
     """
-    token = _begun.set(run)
+    token = _initial_datasets.set(initial)
     try:
         yield
     finally:
-        _begun.reset(token)
+        _initial_datasets.reset(token)
 
 
-def initial_datasets() -> InitialDatasets | None:
-    return _begun.get()
+def get_initial_datasets() -> InitialDatasets | None:
+    """Return what the enclosing `using_initial_datasets` was given, or None outside one."""
+    return _initial_datasets.get()
 
 
 def read_records(exp_dir: Path, fingerprint: str) -> dict[str, DatasetRecord]:
-    if (record := read_record(exp_dir)) is None:
-        log.warning(f"{exp_dir / RECORD} is damaged. The sets are sought by the checkpoint alone.")
-    stored = (record or {}).get(_key(fingerprint), {})
-    return {name: DatasetRecord(**pin) for name, pin in stored.items()}
-
-
-def write_records(exp_dir: Path, fingerprint: str, pins: dict[str, DatasetRecord]) -> None:
-    """Those of earlier sets stay, for the checkpoints from before a reset."""
-    before = read_record(exp_dir)
-    stored = {name: asdict(pin) for name, pin in pins.items()}
-    record = (before or {}) | {_key(fingerprint): stored}
-    if pins and record != before:
-        try:
-            files.write_json(exp_dir / RECORD, {"sets": record, "checksum": _checksum(record)})
-        except OSError as error:
-            log.warning(f"Cannot write {exp_dir / RECORD}: {error.strerror}. The next start will.")
-
-
-def read_record(exp_dir: Path) -> dict[str, Any] | None:
-    """None if it is damaged."""
-    if not (exp_dir / RECORD).exists():
+    """Return the records in `exp_dir` for the plan of `fingerprint`. Damage gives none."""
+    contents = read_file(exp_dir)
+    if contents is None:
+        path = exp_dir / FILE_NAME
+        log.warning(f"{path} is damaged. The sets are sought by the checkpoint alone.")
         return {}
-    match files.read_json_or(exp_dir / RECORD, None):
-        case {"sets": dict(record), "checksum": checksum} if checksum == _checksum(record):
-            return record
+    stored = contents.get(_make_key(fingerprint), {})
+    return {name: DatasetRecord(**fields) for name, fields in stored.items()}
+
+
+def write_records(exp_dir: Path, fingerprint: str, records: dict[str, DatasetRecord]) -> None:
+    """Store in `exp_dir` the `records` for the plan of `fingerprint`.
+
+    Those of earlier plans stay, for the checkpoints from before a reset.
+    """
+    old = read_file(exp_dir)
+    stored = {name: asdict(record) for name, record in records.items()}
+    new = (old or {}) | {_make_key(fingerprint): stored}
+    if records and new != old:
+        path = exp_dir / FILE_NAME
+        try:
+            files.write_json(path, {"sets": new, "checksum": _checksum(new)})
+        except OSError as error:
+            log.warning(f"Cannot write {path}: {error.strerror}. The next start will.")
+
+
+def read_file(exp_dir: Path) -> dict[str, Any] | None:
+    """Return all records in `exp_dir` as they are stored, or None if their file is damaged."""
+    if not (exp_dir / FILE_NAME).exists():
+        return {}
+    match files.read_json_or(exp_dir / FILE_NAME, None):
+        case {"sets": dict(contents), "checksum": checksum} if checksum == _checksum(contents):
+            return contents
     return None
 
 
-def _key(fingerprint: str) -> str:
+def _make_key(fingerprint: str) -> str:
     return f"plan {fingerprint}"
 
 
-def _checksum(record: dict[str, Any]) -> int:
-    return zlib.crc32(json.dumps(record).encode())
+def _checksum(contents: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(contents).encode())

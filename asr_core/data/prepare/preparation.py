@@ -1,8 +1,9 @@
-"""Preparation: manifests and the tokenizer, keyed by what they are made from."""
+"""Preparation: manifests and the tokenizer, cached under keys of what they are made from."""
 
 import hashlib
 import json
 import logging
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,36 +16,46 @@ from asr_core.corpora.utterance import Listing, Utterance
 from asr_core.data import manifest
 from asr_core.data.config import DataConfig
 from asr_core.data.manifest import Manifest
-from asr_core.data.prepare import bounds, dataset_records, indexing, review
+from asr_core.data.prepare import bounds, dataset_records, review
 from asr_core.data.prepare.dataset_records import DatasetRecord, InitialDatasets
-from asr_core.data.prepare.sets import TOO_LONG, Sets, record_of
+from asr_core.data.prepare.length_filter import drop_unalignable
+from asr_core.data.prepare.sets import SetCache, make_record
 from asr_core.errors import Refused
 from asr_core.features.augment import Augmentation
 from asr_core.storage import cache, files
 from asr_core.tokenizer import UNKNOWN, Tokenizer, TokenizerConfig
 
 log = logging.getLogger(__name__)
-_MOST_LISTED = 100
-_CHECKED_TEXTS = 20_000
+_MAX_LOGGED = 100
+_MAX_CHECKED_TEXTS = 20_000
 
 
 @dataclass(frozen=True)
 class TrainingData:
+    """The prepared sets of a run, with their tokenizer and augmentation.
+
+    Args:
+        train: The training set.
+        dev: The dev set.
+        tokenizer: Encodes their texts. With None, batches have no tokens.
+        augmentation: What is done to the training utterances.
+    """
+
     train: Manifest
     dev: Manifest
     tokenizer: Tokenizer | None
     augmentation: Augmentation
-    _source: "_Source | None" = field(default=None, repr=False, compare=False, kw_only=True)
+    _origin: "_Origin | None" = field(default=None, repr=False, compare=False, kw_only=True)
 
 
 @dataclass
-class _Source:
-    """What `prepare_training` has given, which a recipe may have changed since, and how."""
+class _Origin:
+    """The call of `prepare_training` that has given some data, which a recipe may have changed."""
 
-    given: TrainingData
-    pins: dict[str, DatasetRecord]
-    run: InitialDatasets | None
-    again: Callable[[], TrainingData] | None
+    result: TrainingData
+    records: dict[str, DatasetRecord]
+    initial: InitialDatasets | None
+    prepare_again: Callable[[], TrainingData] | None
 
 
 def prepare_training(
@@ -57,13 +68,19 @@ def prepare_training(
     frame_rate: float | None = None,
     _crop_seconds: float | None = None,
 ) -> TrainingData:
-    """Prepare all that training needs, or find it prepared. The filters apply to `train` alone.
+    """Prepare all that training needs, or find it prepared.
 
-    Given the encoder's `frame_rate`, transcripts that are too long for their audio are left out
-    here. Otherwise the trainer sets them aside in each epoch. Without a `tokenizer`, batches have
-    no tokens.
+    Args:
+        data: The `data` settings. Their filters apply to `train` alone.
+        tokenizer: The settings of the tokenizer to train. With None, batches have no tokens.
+        train: The training utterances.
+        dev: The dev utterances.
+        augmentation: What is done to the training utterances, unless `data.augment` is false.
+        frame_rate: The encoder's frames a second. If it is given, transcripts that are too long
+            for their audio are left out here. Otherwise the trainer sets them aside in each epoch.
+        _crop_seconds: The length of a crop, which only `prepare_untranscribed` passes.
     """
-    again = partial(
+    prepare_again = partial(
         prepare_training,
         data,
         tokenizer,
@@ -73,142 +90,162 @@ def prepare_training(
         frame_rate=frame_rate,
         _crop_seconds=_crop_seconds,
     )
-    run = dataset_records.initial_datasets()
-    root = Path(data.prepared_dir)
-    limits = data.min_seconds, data.max_seconds
-    sets = _sets(data, "train", train, data.keeps, limits, keeps_parts=data.weights is not None)
-    train_set = whole = sets.for_training(run, data.io_retry_seconds)
+    initial = dataset_records.get_initial_datasets()
+    train_cache = _open_cache(data, "train", train, is_training=True)
+    train_set = full_set = train_cache.get_for_training(initial, data.io_retry_seconds)
     # The bounds are for data that a run is about to take on, and for training on transcripts.
-    is_bounded = tokenizer is not None and not (run and run.keeps_train)
+    is_bounded = tokenizer is not None and not (initial and initial.keeps_train)
     if is_bounded:
-        bounds.require_texts(data, whole)
-    pieces = _prepare_tokenizer(root, whole, tokenizer) if tokenizer else None
-    if frame_rate and pieces:
-        train_set = _alignable(whole, pieces, frame_rate)
-    _announce("train", train_set)
+        bounds.require_texts(data, full_set)
+    trained_tokenizer = None
+    if tokenizer:
+        trained_tokenizer = _prepare_tokenizer(Path(data.prepared_dir), full_set, tokenizer)
+        if frame_rate:
+            train_set = drop_unalignable(full_set, trained_tokenizer, frame_rate)
+    _log_summary("train", train_set)
     if is_bounded:
         bounds.require_hours(data, train_set)
     train_set.crop(_crop_seconds)
+
     if _crop_seconds and isinstance(dev, DrawnListing):
         # The split is one of pieces, so it depends on the lengths of the training recordings.
-        dev = replace(dev, key=f"{dev.key} {whole.fingerprint}")
-    dev_set, dev_pin = _sets(data, "dev", dev).for_validation(run, data.io_retry_seconds)
+        dev = replace(dev, key=f"{dev.key} {full_set.fingerprint}")
+    dev_cache = _open_cache(data, "dev", dev)
+    dev_set, dev_record = dev_cache.get_for_validation(initial, data.io_retry_seconds)
     dev_set.is_drawn = isinstance(dev, DrawnListing)
-    _announce("dev", dev_set).crop(_crop_seconds)
+    _log_summary("dev", dev_set)
+    dev_set.crop(_crop_seconds)
+
     applied = augmentation if data.augment else Augmentation()
-    given = TrainingData(train_set, dev_set, pieces, applied)
-    found = {"train": record_of(whole), "dev": dev_pin}
-    return replace(given, _source=_Source(given, found, run, again))
+    result = TrainingData(train_set, dev_set, trained_tokenizer, applied)
+    records = {"train": make_record(full_set), "dev": dev_record}
+    return replace(result, _origin=_Origin(result, records, initial, prepare_again))
 
 
 def prepare_set(data: DataConfig, name: str, utterances: Sequence[Utterance] | Listing) -> Manifest:
-    """Prepare a dev or test set, unfiltered.
+    """Prepare a dev or test set, unfiltered, or find it prepared.
 
     Unreadable files will count as errors, unless `split_dev` has drawn the set.
+
+    Args:
+        data: The `data` settings, which say where sets are cached.
+        name: The set's name, for its folder and for the log.
+        utterances: Its utterances.
     """
-    found = _sets(data, name, utterances).current()
-    found.is_drawn = isinstance(utterances, DrawnListing)
-    return _announce(name, found)
+    prepared = _open_cache(data, name, utterances).get_current()
+    prepared.is_drawn = isinstance(utterances, DrawnListing)
+    _log_summary(name, prepared)
+    return prepared
 
 
 def records_of(data: TrainingData) -> dict[str, DatasetRecord]:
-    """Empty if the recipe has put its training set together by itself."""
-    source = data._source
-    return source.pins if source and data.train is source.given.train else {}
+    """Return the records of the sets in `data`, or none if the recipe has made its own set."""
+    origin = data._origin
+    return origin.records if origin and data.train is origin.result.train else {}
 
 
-def match_initial_datasets(data: TrainingData, run: InitialDatasets | None) -> TrainingData:
-    """`data` with the sets that `run` has begun with, if they are of the same manifests."""
-    if (source := data._source) is None or source.again is None:
+def match_initial_datasets(data: TrainingData, initial: InitialDatasets | None) -> TrainingData:
+    """Return `data` with the `initial` sets of a run, if they are of the same manifests."""
+    origin = data._origin
+    if origin is None or origin.prepare_again is None:
         return data
-    if run == source.run or not records_of(data):
+    if initial == origin.initial or not records_of(data):
         return data
-    keeps_both = run and run.keeps_train and run.keeps_dev
-    if run and keeps_both and _fingerprints(run.pins) == _fingerprints(source.pins):
+    keeps_both = initial and initial.keeps_train and initial.keeps_dev
+    if initial and keeps_both and _fingerprints(initial.records) == _fingerprints(origin.records):
         return data
     log.info("Looking for the sets that this run goes on with.")
-    with dataset_records.using_initial_datasets(run):
-        found = source.again()
-    return replace(
-        data,
-        train=found.train,
-        dev=found.dev if data.dev is source.given.dev else data.dev,
-        tokenizer=found.tokenizer if data.tokenizer is source.given.tokenizer else data.tokenizer,
-        _source=found._source,
-    )
+    with dataset_records.using_initial_datasets(initial):
+        matched = origin.prepare_again()
+    # What the recipe has replaced stays.
+    dev = matched.dev if data.dev is origin.result.dev else data.dev
+    tokenizer = matched.tokenizer if data.tokenizer is origin.result.tokenizer else data.tokenizer
+    return replace(data, train=matched.train, dev=dev, tokenizer=tokenizer, _origin=matched._origin)
 
 
 def forget_utterances(data: TrainingData) -> None:
-    """Let go of the lists that `match_initial_datasets` needs, which may be large."""
-    if data._source:
-        data._source.again = None
-
-
-def _fingerprints(some: dict[str, DatasetRecord]) -> dict[str, str]:
-    return {name: pin.fingerprint for name, pin in some.items()}
+    """Free the lists in `data` that only `match_initial_datasets` needs, which may be large."""
+    if data._origin:
+        data._origin.prepare_again = None
 
 
 def warn_of_characters(name: str, prepared: Manifest, tokenizer: Tokenizer | None) -> None:
-    """Name those in the set's text that the tokenizer lacks. A large set is sampled."""
+    """Log the characters of a set's texts that the tokenizer lacks.
+
+    Args:
+        name: The set's name, for the log.
+        prepared: The set. Of a large one a sample is checked.
+        tokenizer: The model's tokenizer. With None, nothing is checked.
+    """
     if tokenizer is None:
         return
-    rows = range(0, len(prepared), -(-len(prepared) // _CHECKED_TEXTS))
+    rows = range(0, len(prepared), math.ceil(len(prepared) / _MAX_CHECKED_TEXTS))
     characters = {character for row in rows for character in prepared.text(row)}
-    if lacking := sorted(each for each in characters if UNKNOWN in tokenizer.encode(each)):
+    unknown = sorted(char for char in characters if UNKNOWN in tokenizer.encode(char))
+    if unknown:
         log.warning(
-            f"{name}: the tokenizer lacks {len(lacking)} characters, so words with them cannot be "
-            f"recognised: {' '.join(lacking[:_MOST_LISTED])}"
+            f"{name}: the tokenizer lacks {len(unknown)} characters, so words with them cannot be "
+            f"recognised: {' '.join(unknown[:_MAX_LOGGED])}"
         )
 
 
-def _sets(
+def _fingerprints(records: dict[str, DatasetRecord]) -> dict[str, str]:
+    return {name: record.fingerprint for name, record in records.items()}
+
+
+def _open_cache(
     data: DataConfig,
     name: str,
     utterances: Sequence[Utterance] | Listing,
-    keeps: Callable[[float], bool] = lambda seconds: True,
-    limits: tuple[float | None, float | None] = (None, None),
     *,
-    keeps_parts: bool = False,
-) -> Sets:
-    seconds = [limit and float(limit) for limit in limits]
-    key = hashlib.sha256(json.dumps([manifest.VERSION, seconds, keeps_parts]).encode())
+    is_training: bool = False,
+) -> SetCache:
+    """Return the cache of a set. Only the training set is filtered and weighted."""
+    limits = (data.min_seconds, data.max_seconds) if is_training else (None, None)
+    stores_parts = is_training and data.weights is not None
+    seconds = [float(limit) if limit else limit for limit in limits]
+    key = hashlib.sha256(json.dumps([manifest.VERSION, seconds, stores_parts]).encode())
     if isinstance(utterances, Listing):
         key.update(utterances.key.encode())
     else:
         _check_ids(name, utterances, data)
-        for each in utterances:
-            key.update(_identity(each, keeps_parts))
+        for utterance in utterances:
+            key.update(_serialize_for_key(utterance, stores_parts))
     root = Path(data.prepared_dir)
     files.make_folder(root, "data.prepared_dir")
-    return Sets(root, name, key.hexdigest()[:16], utterances, keeps, keeps_parts)
+    accepts = data.keeps if is_training else lambda seconds: True
+    return SetCache(root, name, key.hexdigest()[:16], utterances, accepts, stores_parts)
 
 
-def _identity(each: Utterance, keeps_part: bool) -> bytes:
+def _serialize_for_key(utterance: Utterance, stores_part: bool) -> bytes:
     try:
-        said = json.dumps([each.id, each.text, each.speaker, each.language, each.columns])
+        labels = json.dumps(
+            [utterance.id, utterance.text, utterance.speaker, utterance.language, utterance.columns]
+        )
     except TypeError as error:
-        raise Refused(f"The columns of {each.id} must be plain values: {error}.") from error
-    source = str(each.audio.absolute()), each.command, each.features, *each._place
-    span = each.start, each.duration, each.channel
-    rest = json.dumps([source, span, each.part if keeps_part else None], default=str)
-    return (said + rest + ascii(review.key_of(each.text))).encode()
+        raise Refused(f"The columns of {utterance.id} must be plain values: {error}.") from error
+    path = str(utterance.audio.absolute())
+    source = path, utterance.command, utterance.features, *utterance._place
+    span = utterance.start, utterance.duration, utterance.channel
+    audio = json.dumps([source, span, utterance.part if stores_part else None], default=str)
+    return (labels + audio + ascii(review.make_key(utterance.text))).encode()
 
 
-def _announce(name: str, prepared: Manifest) -> Manifest:
+def _log_summary(name: str, prepared: Manifest) -> None:
     count = sum(1 for _ in prepared.left_out())
     listed = f"; {count} left out, listed in {prepared.folder / manifest.LEFT_OUT}" if count else ""
     log.info(f"{name}: {len(prepared)} utterances, {prepared.hours:.2f} h{listed}")
     causes = Counter(prepared.info["causes"]).most_common()
-    if by_cause := "; ".join(f"{cause}: {number}" for cause, number in causes if number):
+    by_cause = "; ".join(f"{cause}: {number}" for cause, number in causes if number)
+    if by_cause:
         hours = sum(prepared.hours_left_out.values())
         log.warning(
             f"{name}: left out, by cause: {by_cause}. That is {hours:.2f} h, or "
             f"{prepared.share_left_out:.0%} of the audio."
         )
-    for utterance, reason in islice(prepared.left_out(), _MOST_LISTED):
+    for utterance, reason in islice(prepared.left_out(), _MAX_LOGGED):
         log.warning(f"{name}: left out {utterance}: {reason}")
-    review.announce(name, prepared.folder)
-    return prepared
+    review.log_report(name, prepared.folder)
 
 
 def _check_ids(name: str, utterances: Sequence[Utterance], data: DataConfig) -> None:
@@ -227,32 +264,10 @@ def _check_ids(name: str, utterances: Sequence[Utterance], data: DataConfig) -> 
         seen.add(utterance.id)
 
 
-def _alignable(train: Manifest, tokenizer: Tokenizer, frame_rate: float) -> Manifest:
-    # A set is made again under the same name if its recordings change, but not their lengths.
-    names = manifest.INFO, manifest.LINE_CHECKSUMS
-    contents = [files.sha256(train.folder / name) for name in names]
-    key = hashlib.sha256(json.dumps([contents, frame_rate]).encode() + tokenizer.model)
-    folder = train.folder.with_name(f"{train.folder.name}-{key.hexdigest()[:8]}")
-
-    def write(path: Path) -> None:
-        reasons = indexing.too_wordy(train, tokenizer, frame_rate)
-        if len(reasons) == len(train):
-            raise Refused(
-                f"The train set is empty: all its utterances are left out, such as {train.id(0)}: "
-                f"{reasons[0]}. Check the transcripts, or take longer tokens (tokenizer.kind=bpe)."
-            )
-        if reasons:
-            indexing.write_without(path.parent, train, reasons)
-        files.write_json(path, len(reasons))
-
-    count = files.read_json(cache.get_or_create(folder, TOO_LONG, write))
-    return Manifest(folder) if count else train
-
-
-def _prepare_tokenizer(folder: Path, train: Manifest, config: TokenizerConfig) -> Tokenizer:
+def _prepare_tokenizer(root: Path, train: Manifest, config: TokenizerConfig) -> Tokenizer:
     kind = config.kind if config.kind == "char" else f"{config.kind}{config.vocab_size}"
     key = hashlib.sha256(f"{manifest.VERSION} {train.fingerprint}".encode()).hexdigest()
-    folder /= f"tokenizer-{kind}-{key[:16]}"
+    folder = root / f"tokenizer-{kind}-{key[:16]}"
 
     def write(path: Path) -> None:
         path.write_bytes(Tokenizer.train(train.texts(), config).model)

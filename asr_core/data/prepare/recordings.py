@@ -5,7 +5,7 @@ import os
 import zlib
 from collections import Counter
 from contextlib import suppress
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 from typing import Literal
 
@@ -15,35 +15,39 @@ from asr_core.system import threads
 LIST = "recordings.jsonl"  # in a set: the files that were measured for it
 Change = Literal["replaced", "gone"]
 _END_BYTES = 4096
-_READERS, _CHUNK = 8, 256  # a network file system answers each question slowly
+_NUM_THREADS = 8  # A network file system answers each request slowly.
+_CHUNK_SIZE = 256
 
 
 def describe(path: Path) -> str:
-    """Return a line of a set's list."""
+    """Return the line of a set's list for the recording at `path`."""
     size, time = files.stamp(path) or (None, None)
     return json.dumps([str(path), size, time, _checksum_of_ends(path)]) + "\n"
 
 
 def find_change(set_folder: Path) -> Change | None:
-    """Return what has become of the set's recordings, if anything.
+    """Return whether recordings of `set_folder` have been replaced or have gone, or None.
 
     If most have gone, that is no change: their storage is away, or only the texts are wanted.
     """
     counts = Counter[Change | None]()
-    with (set_folder / LIST).open(encoding="utf-8") as lines, threads.Pool(_READERS) as pool:
-        chunks = iter(lambda: list(islice(lines, _CHUNK)), [])
-        while several := list(islice(chunks, _READERS)):
-            counts.update(chain(*pool.map(_changes, several)))
+    with (set_folder / LIST).open(encoding="utf-8") as lines, threads.Pool(_NUM_THREADS) as pool:
+        while block := list(islice(lines, _NUM_THREADS * _CHUNK_SIZE)):
+            chunks = [block[n : n + _CHUNK_SIZE] for n in range(0, len(block), _CHUNK_SIZE)]
+            for changes in pool.map(_check_lines, chunks):
+                counts.update(changes)
             if counts["replaced"]:
                 return "replaced"
     return "gone" if 0 < 2 * counts["gone"] <= counts.total() else None
 
 
-def _changes(lines: list[str]) -> list[Change | None]:
-    return [_change(*json.loads(line)) for line in lines]
+def _check_lines(lines: list[str]) -> list[Change | None]:
+    return [_check_file(*json.loads(line)) for line in lines]
 
 
-def _change(name: str, size: int | None, time: int | None, checksum: int | None) -> Change | None:
+def _check_file(
+    name: str, size: int | None, time: int | None, checksum: int | None
+) -> Change | None:
     path = Path(name)
     stamp = files.stamp(path)
     if stamp is None:
@@ -51,8 +55,8 @@ def _change(name: str, size: int | None, time: int | None, checksum: int | None)
     if stamp == (size, time):
         return None
     # A copy has another time. Its size and its ends settle its length and its channels.
-    is_alike = stamp[0] == size and _checksum_of_ends(path) == checksum
-    return None if is_alike else "replaced"
+    is_copy = stamp[0] == size and _checksum_of_ends(path) == checksum
+    return None if is_copy else "replaced"
 
 
 def _checksum_of_ends(path: Path) -> int | None:

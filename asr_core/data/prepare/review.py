@@ -33,10 +33,11 @@ _FINDINGS = {
 _DIGITS = regex.compile(r"\p{Nd}+(?:[.,]\p{Nd}+)*")
 _SIGNS = regex.compile(rf"[{SPOKEN_SIGNS}\p{{Sc}}\p{{Sm}}°]|(?<!\S)-(?=\d)|(?<=\d)/(?=\d)")
 _NEVER_RARE = regex.compile(rf"(?V1)[A-Za-z0-9' {SPOKEN_SIGNS}\p{{Sc}}\p{{Sm}}{UNSPACED}]")
-_MOST_ROWS_OF_A_RARE_CHARACTER = 3
-_LARGEST_SHARE_OF_A_RARE_CHARACTER = 0.01
-_MOST_COUNTED = 10_000
-_MOST_SHOWN = 8
+# A character is rare if it is in at most so many rows, and in one or at most this share of them.
+_MAX_RARE_ROWS = 3
+_MAX_RARE_SHARE = 0.01
+_MAX_COUNTED = 10_000
+_MAX_SHOWN = 8
 _EXAMPLE_WIDTH = 60
 
 
@@ -48,7 +49,7 @@ class _Tally:
 
 
 class Review(ExitStack):
-    """Looks at a set's transcripts as they stream by, and writes its two files into `folder`."""
+    """A context that reviews transcripts in turn, and writes a list and a summary in `folder`."""
 
     def __init__(self, folder: Path) -> None:
         super().__init__()
@@ -57,7 +58,7 @@ class Review(ExitStack):
         self._rules: dict[str, None] = {}
         self._tallies: dict[str, _Tally] = {}
         self._common_characters: set[str] = set()
-        self._rows_with: dict[str, list[tuple[str, str]]] = {}  # for each other character
+        self._rows_by_character: dict[str, list[tuple[str, str]]] = {}  # for each other character
 
     def __enter__(self) -> "Review":
         # With its byte order mark, a spreadsheet reads the file as UTF-8.
@@ -68,76 +69,85 @@ class Review(ExitStack):
         return self
 
     def add(self, name: str, text: str) -> None:
-        """Review the transcript of the utterance `name`."""
+        """Review `text`, the transcript of the utterance `name`."""
         self._total += 1
         speech = text
         if isinstance(text, Normalized):
             self._add_changes(name, text)
             speech = self._add_markers(name, text)
         for kind, pattern in (("digits", _DIGITS), ("signs", _SIGNS)):
-            if found := pattern.findall(speech):
-                self._note(kind, name, text, found, _excerpt(speech, speech.find(found[0])))
+            found = pattern.findall(speech)
+            if found:
+                self._record(kind, name, text, found, _excerpt(speech, speech.find(found[0])))
         if not text:
-            self._note("emptied" if written(text) else "empty", name, text, [], written(text))
+            self._record(
+                "emptied" if _get_original(text) else "empty", name, text, [], _get_original(text)
+            )
         for character in set(speech) - self._common_characters:
-            rows = self._rows_with.setdefault(character, [])
+            rows = self._rows_by_character.setdefault(character, [])
             rows.append((name, text))
-            if len(rows) > _MOST_ROWS_OF_A_RARE_CHARACTER or _NEVER_RARE.match(character):
+            if len(rows) > _MAX_RARE_ROWS or _NEVER_RARE.match(character):
                 self._common_characters.add(character)
-                del self._rows_with[character]
+                del self._rows_by_character[character]
 
     def _add_changes(self, name: str, text: Normalized) -> None:
         self._rules |= dict.fromkeys(text.rules)
         for rule, before, after, found in text.changes:
-            if rule == "text.punctuation":  # a sign that is spoken in this corpus would show here
+            if rule == "text.punctuation":  # A sign that is spoken in this corpus would show here.
                 found = tuple(sorted(set(before) - set(after) - {" "}))
-            example = "" if rule in self._tallies else _difference(before, after)
-            self._note(rule, name, text, list(found), example)
+            example = "" if rule in self._tallies else _describe_difference(before, after)
+            self._record(rule, name, text, list(found), example)
 
     def _add_markers(self, name: str, text: Normalized) -> str:
-        """Note the markers that were kept and those that may be some; return the rest."""
+        """Record the markers that were kept and the doubtful ones, and return the spoken rest."""
         if text.asides:
-            where = text.written.find(text.asides[0])
-            self._note("parentheses", name, text, list(text.asides), _excerpt(text.written, where))
+            position = text.written.find(text.asides[0])
+            self._record(
+                "parentheses", name, text, list(text.asides), _excerpt(text.written, position)
+            )
         if text.brackets:
-            where = text.written.find(text.brackets[0])
-            self._note("brackets", name, text, list(text.brackets), _excerpt(text.written, where))
+            position = text.written.find(text.brackets[0])
+            self._record(
+                "brackets", name, text, list(text.brackets), _excerpt(text.written, position)
+            )
         if not text.markers or "text.markers" in text.rules:
             return text
-        self._note("kept markers", name, text, list(text.markers), _excerpt(text, 0))
-        kept = "|".join(regex.escape(" ".join(marker.split())) for marker in text.markers)
-        return regex.sub(kept, " ", text, flags=regex.IGNORECASE)
+        self._record("kept markers", name, text, list(text.markers), _excerpt(text, 0))
+        pattern = "|".join(regex.escape(" ".join(marker.split())) for marker in text.markers)
+        return regex.sub(pattern, " ", text, flags=regex.IGNORECASE)
 
-    def _note(self, kind: str, name: str, text: str, found: list[str], example: str) -> None:
+    def _record(self, kind: str, name: str, text: str, found: list[str], example: str) -> None:
         if kind not in self._tallies:
             self._tallies[kind] = _Tally(example=f"{name}: {example}" if example else name)
         tally = self._tallies[kind]
         tally.transcripts += 1
-        for each in found:
-            if each in tally.found or len(tally.found) < _MOST_COUNTED:
-                tally.found[each] = tally.found.get(each, 0) + 1
+        for match in found:
+            if match in tally.found or len(tally.found) < _MAX_COUNTED:
+                tally.found[match] = tally.found.get(match, 0) + 1
         if kind not in _ROUTINE_RULES:
-            cells = name, kind, " ".join(dict.fromkeys(found)), written(text), text
-            self._writer.writerow(map(as_cell, cells))
+            cells = name, kind, " ".join(dict.fromkeys(found)), _get_original(text), text
+            self._writer.writerow(map(escape_cell, cells))
 
     def _finish(self, error_type: type[BaseException] | None, *_: object) -> None:
         if error_type is not None:
             return
         rare: dict[tuple[str, str], list[str]] = {}
-        for character, rows in sorted(self._rows_with.items()):
-            if len(rows) <= max(1, _LARGEST_SHARE_OF_A_RARE_CHARACTER * self._total):
+        for character, rows in sorted(self._rows_by_character.items()):
+            if len(rows) <= max(1, _MAX_RARE_SHARE * self._total):
                 for row in rows:
                     rare.setdefault(row, []).append(character)
         for (name, text), characters in rare.items():
             example = _excerpt(text, text.find(characters[0]))
-            self._note("rare characters", name, text, list(map(_visible, characters)), example)
+            self._record(
+                "rare characters", name, text, list(map(_make_visible, characters)), example
+            )
         tallies = {kind: asdict(tally) for kind, tally in self._tallies.items()}
         summary = {"transcripts": self._total, "rules": list(self._rules), "tallies": tallies}
         files.write_json(self._folder / SUMMARY, summary)
 
 
-def announce(name: str, folder: Path) -> None:
-    """Log the report of the set in `folder`, if it has one."""
+def log_report(name: str, folder: Path) -> None:
+    """Log the report of the set `name`, if its `folder` has one."""
     summary = files.read_json_or(folder / SUMMARY, None)
     if summary is None:
         return
@@ -149,46 +159,49 @@ def announce(name: str, folder: Path) -> None:
         if rule in tallies:
             count = tallies[rule]["transcripts"]
             what = "removing HTML" if rule == "HTML" else rule
-            log.info(f"{name}: {what} changed {count} of {total} transcripts{_of(tallies[rule])}")
-    # HTML has no setting, so nobody waits to hear that there was none.
-    if idle := [rule for rule in summary["rules"] if rule not in tallies and rule != "HTML"]:
+            details = _describe_tally(tallies[rule])
+            log.info(f"{name}: {what} changed {count} of {total} transcripts{details}")
+    # HTML has no setting, so nobody needs to be told that there was none.
+    idle = [rule for rule in summary["rules"] if rule not in tallies and rule != "HTML"]
+    if idle:
         log.info(f"{name}: no transcript was changed by {' or '.join(idle)}")
     for kind, meaning in _FINDINGS.items():
         if kind in tallies:
             count = tallies[kind]["transcripts"]
-            log.info(f"{name}: {count} of {total} transcripts {meaning}{_of(tallies[kind])}")
+            details = _describe_tally(tallies[kind])
+            log.info(f"{name}: {count} of {total} transcripts {meaning}{details}")
     if tallies.keys() - set(_ROUTINE_RULES):
         log.info(f"{name}: the whole list is in {folder / LIST}")
 
 
-def written(text: str) -> str:
+def _get_original(text: str) -> str:
     """Return a transcript as it was before the rules, if that is known."""
     return text.written if isinstance(text, Normalized) else text
 
 
-def key_of(text: str) -> str:
-    """Return all that a transcript's review depends on, besides the transcript itself."""
+def make_key(text: str) -> str:
+    """Return all that the review of `text` depends on, besides its characters."""
     return f"{text.key}\t{text.written}" if isinstance(text, Normalized) else ""
 
 
-def as_cell(text: str) -> str:
-    """Keep a spreadsheet from taking a text for a formula, a number or a date."""
+def escape_cell(text: str) -> str:
+    """Keep a spreadsheet from taking `text` for a formula, a number or a date."""
     is_formula = text.lstrip().startswith(("=", "+", "-", "@"))
     is_number = regex.fullmatch(r"\W*+\d[\W\d]*", text)
     return f"'{text}" if is_formula or is_number else text
 
 
-def _of(tally: dict[str, Any]) -> str:
+def _describe_tally(tally: dict[str, Any]) -> str:
     """Describe the commonest finds, and an example."""
     found = Counter(tally["found"])
-    shown = [f"{_excerpt(each, 0)!r} x{count}" for each, count in found.most_common(_MOST_SHOWN)]
-    if len(found) > _MOST_SHOWN:
+    shown = [f"{_excerpt(text, 0)!r} x{count}" for text, count in found.most_common(_MAX_SHOWN)]
+    if len(found) > _MAX_SHOWN:
         shown.append("...")
     finds = f": {', '.join(shown)}" if shown else ""
     return f"{finds}; as in {tally['example']}"
 
 
-def _difference(before: str, after: str) -> str:
+def _describe_difference(before: str, after: str) -> str:
     pairs = enumerate(zip(before, after, strict=False))
     first = next((n for n, (old, new) in pairs if old != new), min(len(before), len(after)))
     return f"{_excerpt(before, first)!r} -> {_excerpt(after, first)!r}"
@@ -201,7 +214,7 @@ def _excerpt(text: str, position: int) -> str:
     return opening + text[start : start + _EXAMPLE_WIDTH] + closing
 
 
-def _visible(character: str) -> str:
+def _make_visible(character: str) -> str:
     """Add the code point to what cannot be seen, or may be a look-alike from another script."""
     code = f"U+{ord(character):04X}"
     if unicodedata.category(character).startswith(("C", "M", "Z")):
