@@ -1,6 +1,6 @@
 """Turning an utterance into a serialised lhotse cut, which takes a survey of its audio."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ _MAX_GAP_SECONDS = 300  # in a clip's timestamps, beyond ten times the length of
 _NUM_THREADS = 8
 _CHUNK_SIZE = 64  # utterances for a thread at a time
 _Files = list[tuple[Source, Header]]  # several if the channels are stored separately
+Fallback = Callable[[Utterance], Cut | None]
 
 
 class CutMaker:
@@ -31,9 +32,13 @@ class CutMaker:
     Args:
         commands_dir: The folder in which the output of commands is cached.
         stores_parts: Store each utterance's `part` in its cut, for `data.weights`.
+        fallback: Is asked for the cut of an utterance whose audio cannot be read.
     """
 
-    def __init__(self, commands_dir: Path, *, stores_parts: bool = False) -> None:
+    def __init__(
+        self, commands_dir: Path, *, stores_parts: bool = False, fallback: Fallback | None = None
+    ) -> None:
+        self._fallback = fallback
         self._stores_parts = stores_parts
         self._surveys = SurveyCache(commands_dir)
 
@@ -43,6 +48,8 @@ class CutMaker:
         else:
             files = self._survey_files(utterance)
             cut = files if isinstance(files, Unreadable) else _make_audio_cut(utterance, files)
+        if isinstance(cut, Unreadable) and self._fallback:
+            cut = self._fallback(utterance) or cut
         if isinstance(cut, dict) and self._stores_parts and utterance.part is not None:
             cut.setdefault("custom", {})["part"] = utterance.part
         return cut
@@ -117,7 +124,9 @@ def _make_audio_cut(utterance: Utterance, files: _Files) -> Cut | Unreadable:
         channels = [0]
         chosen = [0]
         sources[0]["channels"] = [0]
-    cut = _make_cut(utterance, first / rate, count / rate, chosen if len(chosen) > 1 else chosen[0])
+    cut = make_bare_cut(
+        utterance, first / rate, count / rate, chosen if len(chosen) > 1 else chosen[0]
+    )
     cut["recording"] = {
         "id": utterance.id,
         "sources": sources,
@@ -191,11 +200,20 @@ def _make_features_cut(utterance: Utterance, features: dict[str, Any]) -> Cut | 
     stored_end = stored_start + features["duration"]
     if start < stored_start - 0.001 or start + seconds > stored_end + _END_TOLERANCE_SECONDS:
         return Unreadable(f"{utterance.audio}: its features cover only a part of it", cause=OUTSIDE)
-    return _make_cut(utterance, start, seconds, 0) | {"features": features}
+    return make_bare_cut(utterance, start, seconds, 0) | {"features": features}
 
 
-def _make_cut(utterance: Utterance, start: float, seconds: float, channel: int | list[int]) -> Cut:
-    """Return a cut with one supervision, and as yet without a recording or features."""
+def make_bare_cut(
+    utterance: Utterance, start: float, seconds: float, channel: int | list[int]
+) -> Cut:
+    """Return a cut with one supervision, and as yet without a recording or features.
+
+    Args:
+        utterance: Gives the id, the text and the other labels.
+        start: The cut's start in its recording, in seconds.
+        seconds: Its duration.
+        channel: Its channel, or a list of several.
+    """
     span = {"id": utterance.id, "start": start, "duration": seconds, "channel": channel}
     supervision = span | {"recording_id": utterance.id, "start": 0, "text": utterance.text}
     optional = {

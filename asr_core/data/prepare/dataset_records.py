@@ -3,17 +3,19 @@
 import json
 import logging
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from asr_core.data.prepare.cut_maker import Fallback
 from asr_core.storage import files
 
 log = logging.getLogger(__name__)
 FILE_NAME = "sets.json"  # in exp_dir
+FindFallback = Callable[[str, Collection[str]], Fallback | None]
 
 
 @dataclass(frozen=True)
@@ -42,12 +44,15 @@ class InitialDatasets:
         records: The records of "train" and "dev". It is empty if the run's file of them is lost.
         keeps_train: False if the run is to take today's training set instead.
         keeps_dev: Likewise for the dev set.
+        find_fallback: Is given a set's name and the ids whose audio has gone, and may return a
+            source of their cuts. Only a run whose sets are being upgraded has it.
     """
 
     fingerprint: str
     records: dict[str, DatasetRecord]
     keeps_train: bool = True
     keeps_dev: bool = True
+    find_fallback: FindFallback | None = field(default=None, compare=False)
 
 
 _initial_datasets: ContextVar[InitialDatasets | None] = ContextVar("initial_datasets", default=None)

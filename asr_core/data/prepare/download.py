@@ -1,7 +1,6 @@
 """Downloads that can be resumed, and that appear only once they are complete and verified."""
 
 import gzip
-import hashlib
 import http.client
 import logging
 import shutil
@@ -97,7 +96,7 @@ def fetch_archive(url: str, staging: Path, *, md5: str | None = None, strict: bo
     name = url.rpartition("/")[2]
     path = staging / (name if name.endswith(".tar.gz") else "archive.tar.gz")
     _download(url, path)
-    actual = None if md5 is None else _md5(path)
+    actual = None if md5 is None else files.hex_digest(path, "md5")
     if actual != md5:
         if strict:
             raise tarfile.ReadError(f"its MD5 is {actual}, and the published one is {md5}")
@@ -176,14 +175,6 @@ def _read_to_end(stream: Any) -> None:
     """Read on to the checksum, which comes after the last member, where `tarfile` stops."""
     while stream.read(_CHUNK_BYTES):
         pass
-
-
-def _md5(path: Path) -> str:
-    digest = hashlib.md5(usedforsecurity=False)
-    with path.open("rb") as file:
-        while chunk := file.read(_CHUNK_BYTES):
-            digest.update(chunk)
-    return digest.hexdigest()
 
 
 def _has_contents(folder: Path) -> bool:

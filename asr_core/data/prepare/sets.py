@@ -17,7 +17,7 @@ from typing import Any
 from asr_core.corpora.utterance import LeftOut, Utterance
 from asr_core.data.manifest import CUTS, INFO, DamagedSet, Manifest, count_rows
 from asr_core.data.prepare import commands, length_filter, recordings, writing
-from asr_core.data.prepare.cut_maker import NOT_OPENED, OUTSIDE, CutMaker
+from asr_core.data.prepare.cut_maker import NOT_OPENED, OUTSIDE, CutMaker, Fallback
 from asr_core.data.prepare.dataset_records import DatasetRecord, InitialDatasets
 from asr_core.data.prepare.writing import UnreadableDetails, WriteResult
 from asr_core.errors import Refused
@@ -75,7 +75,7 @@ class SetCache:
         if initial and initial.keeps_train:
             record = initial.records.get("train")
             record = record or find_record_by_fingerprint(self.root, initial.fingerprint)
-            recorded = self._get_recorded(record, retry_seconds) if record else None
+            recorded = self._get_recorded(initial, record, retry_seconds) if record else None
             if recorded:
                 return recorded
         return self.get_current()
@@ -95,7 +95,7 @@ class SetCache:
                 prepared = next(self._open_intact(sorted(self._list_folders(), key=_mtime)), None)
             else:
                 try:
-                    prepared = self._get_recorded(record, retry_seconds)
+                    prepared = self._get_recorded(initial, record, retry_seconds)
                 except AudioUnavailable as error:
                     log.warning(f"{error.cause} It is done without, until a start finds it back.")
                     return self.get_current(), record
@@ -120,7 +120,9 @@ class SetCache:
                     return prepared
             raise
 
-    def _get_recorded(self, record: DatasetRecord, retry_seconds: float) -> Manifest | None:
+    def _get_recorded(
+        self, initial: InitialDatasets, record: DatasetRecord, retry_seconds: float
+    ) -> Manifest | None:
         """Return that very set with today's paths, or None if today's manifests give another."""
         prepared = self._find_recorded(record)
         if not prepared:
@@ -130,7 +132,8 @@ class SetCache:
             if other and not os.access(self.root, os.W_OK):
                 return None
             with cache.writing(self._stem, self._explain_miss()):
-                prepared = self._find_recorded(record) or self._make_recorded(record, retry_seconds)
+                prepared = self._find_recorded(record)
+                prepared = prepared or self._make_recorded(initial, record, retry_seconds)
         if prepared:
             self._warn_of_new_audio(prepared)
         return prepared
@@ -180,12 +183,19 @@ class SetCache:
     def _find_readable(self, unreadable: UnreadableDetails) -> list[str]:
         return writing.find_readable(unreadable, self._new_cut_maker()) if unreadable else []
 
-    def _new_cut_maker(self) -> CutMaker:
+    def _new_cut_maker(self, fallback: Fallback | None = None) -> CutMaker:
         """Return one that has surveyed nothing yet, and so sees the files as they are now."""
-        return CutMaker(self.root / commands.FOLDER, stores_parts=self.stores_parts)
+        return CutMaker(
+            self.root / commands.FOLDER, stores_parts=self.stores_parts, fallback=fallback
+        )
 
-    def _write(self, folder: Path, excluded: Mapping[str, str] | None = None) -> WriteResult:
-        maker = self._new_cut_maker()
+    def _write(
+        self,
+        folder: Path,
+        excluded: Mapping[str, str] | None = None,
+        fallback: Fallback | None = None,
+    ) -> WriteResult:
+        maker = self._new_cut_maker(fallback)
         return writing.write_set(folder, self.name, self.utterances, self.accepts, maker, excluded)
 
     def _make_current(self) -> Manifest:
@@ -198,13 +208,16 @@ class SetCache:
                     return self._publish(scratch, result)
         raise AssertionError("the last pass is always published")
 
-    def _make_recorded(self, record: DatasetRecord, retry_seconds: float) -> Manifest | None:
+    def _make_recorded(
+        self, initial: InitialDatasets, record: DatasetRecord, retry_seconds: float
+    ) -> Manifest | None:
         self._warn_of_damage()
         if not self._damaged:
             log.info(f"{self.name}: preparing the set that this run began with.")
+        fallback = None
         for _ in range(_MAX_PASSES):
             with files.scratch_for(self._stem) as scratch:
-                result = self._write(scratch, record.unreadable)
+                result = self._write(scratch, record.unreadable, fallback)
                 if result.fingerprint == record.fingerprint:
                     return self._publish(scratch, result)
                 missing = {
@@ -216,6 +229,12 @@ class SetCache:
                     if result.num_rows and not missing:
                         self._publish(scratch, result)  # `get_current` may well ask for it next.
                     return None
+            # If most is missing, the fault is rather in the paths, and those must not be stored.
+            if initial.find_fallback and not fallback and len(missing) < result.num_rows:
+                fallback = initial.find_fallback(self.name, missing)
+                if fallback:
+                    log.warning(f"{self.name}: the audio of {_format_ids(list(missing))} has gone.")
+                    continue
             if not self._wait_for(missing, retry_seconds):
                 break
         raise AudioUnavailable(self.name, missing)

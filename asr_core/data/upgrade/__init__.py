@@ -54,16 +54,20 @@ def read_initial_datasets(
     fingerprint = checkpoint.state["plan"]["fingerprint"]
     run_dirs = _list_run_dirs(checkpoint, exp_dir)
     records: dict[str, DatasetRecord] = {}
+    find_fallback = None
     if _is_current(checkpoint):
         for run_dir in run_dirs:
             records = records or dataset_records.read_records(run_dir, fingerprint)
     else:
-        records = ReleasedRun(checkpoint, run_dirs, prepared_dir).read_records()
+        run = ReleasedRun(checkpoint, run_dirs, prepared_dir)
+        records = run.read_records()
+        find_fallback = run.find_fallback
     return InitialDatasets(
         fingerprint,
         records,
         keeps_train="reset_dataloader" not in resets,
         keeps_dev="reset_meters" not in resets,
+        find_fallback=find_fallback,
     )
 
 

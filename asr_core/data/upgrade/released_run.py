@@ -3,10 +3,10 @@
 import errno
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +16,11 @@ from asr_core.checkpoint.format import CONFIG, DESCRIPTION, Checkpoint
 from asr_core.data.cuts import Cut, file_of, locate_in_file
 from asr_core.data.manifest import CUTS, INFO, LEFT_OUT, Manifest, compute_fingerprint
 from asr_core.data.prepare import dataset_records
+from asr_core.data.prepare.cut_maker import Fallback
 from asr_core.data.prepare.dataset_records import DatasetRecord
 from asr_core.data.prepare.preparation import TrainingData
 from asr_core.data.prepare.sets import find_record_by_fingerprint
-from asr_core.data.upgrade import misreadings
+from asr_core.data.upgrade import lost_audio, misreadings
 from asr_core.features.noise import NoiseMixer
 from asr_core.storage import files
 
@@ -87,6 +88,15 @@ class ReleasedRun:
             name: _upgrade_version_1(record) if self._get_version(name) == 1 else record
             for name, record in records.items()
         }
+
+    def find_fallback(self, name: str, ids: Collection[str]) -> Fallback | None:
+        """Return a source of cuts for the `ids`, if the run's set `name` is intact and has any."""
+        record = self.read_records().get(name)
+        old = self._find_set(name, record.fingerprint) if record else None
+        if old is None:
+            return None
+        cuts = {cut["id"]: cut for cut in old.cuts() if cut["id"] in ids and "recording" in cut}
+        return partial(lost_audio.reuse_audio, cuts) if cuts else None
 
     def find_train_correction(self, settings: Mapping[str, Any], data: TrainingData) -> str | None:
         """Return an example of how the training set of `data` corrects the run's.
