@@ -10,7 +10,17 @@ from unittest.mock import MagicMock
 
 import torch
 
-_UNUSED = {"av", "filelock", "lhotse", "psutil", "safetensors", "soundfile", "tqdm", "yaml"}
+_UNUSED = {
+    "av",
+    "filelock",
+    "lhotse",
+    "psutil",
+    "safetensors",
+    "soundfile",
+    "tabulate",
+    "tqdm",
+    "yaml",
+}
 
 
 class _MockFinder:
