@@ -1,1 +1,1 @@
-"""Cutting a rank's share into micro-batches that fit: cost, budget, preflight and recovery."""
+"""Gradient accumulation: cutting a rank's share into micro-batches that fit its memory."""

@@ -1,4 +1,4 @@
-"""Dividing utterances up by what they cost in memory and time."""
+"""Dividing utterances among ranks and micro-batches, by what they cost in memory and time."""
 
 import bisect
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -9,36 +9,44 @@ from asr_core.models.base import attention_cost
 
 
 class Cost:
-    """`padded` gives the cost of one utterance that is padded to these seconds and characters."""
+    """The cost model of padded batches, in the unit of `utterance_cost`.
 
-    def __init__(self, padded: Callable[[float, int], float] = attention_cost) -> None:
-        self._padded = padded
+    That function gives the cost of one utterance that is padded to so many seconds and characters.
+    """
+
+    def __init__(self, utterance_cost: Callable[[float, int], float] = attention_cost) -> None:
+        self._utterance_cost = utterance_cost
 
     def of(self, items: Sequence[Item]) -> float:
-        """The cost of one padded batch."""
+        """Return the cost of `items` as one padded batch."""
         seconds = max(item.seconds for item in items)
-        return len(items) * self._padded(seconds, max(item.characters for item in items))
+        characters = max(item.characters for item in items)
+        return len(items) * self._utterance_cost(seconds, characters)
 
-    def alone(self, item: Item) -> float:
-        return self._padded(item.seconds, item.characters)
+    def of_item(self, item: Item) -> float:
+        """Return the cost of `item` without padding."""
+        return self._utterance_cost(item.seconds, item.characters)
 
     def share_out(self, items: Sequence[Item], ranks: int) -> list[list[Item]]:
-        """Shares of about equal cost, each with its costliest item first.
+        """Divide `items` into a share for each of the `ranks`, of about equal cost.
 
-        The costliest item left goes to the least loaded rank.
+        The costliest item left goes to the least loaded rank, so each share is sorted by cost.
         """
         shares: list[list[Item]] = [[] for _ in range(ranks)]
         ordered = self.costliest_first(items)
-        for item, rank in zip(ordered, least_loaded(map(self.alone, ordered), ranks), strict=True):
+        costs = [self.of_item(item) for item in ordered]
+        for item, rank in zip(ordered, least_loaded(costs, ranks), strict=True):
             shares[rank].append(item)
         return shares
 
     def costliest_first(self, items: Iterable[Item]) -> list[Item]:
-        return sorted(items, key=lambda item: (-self.alone(item), item.row))
+        """Return `items` in descending order of cost, with ties in the manifest's order."""
+        return sorted(items, key=lambda item: (-self.of_item(item), item.row))
 
     def micro_batches(
         self, items: Sequence[Item], max_cost: float, max_seconds: float
     ) -> Iterator[list[Item]]:
+        """Cut `items` into consecutive micro-batches within `max_cost` and `max_seconds`."""
         while batch := self.first_micro_batch(items, max_cost, max_seconds):
             yield batch
             items = items[len(batch) :]
@@ -46,37 +54,53 @@ class Cost:
     def first_micro_batch(
         self, items: Sequence[Item], max_cost: float, max_seconds: float
     ) -> list[Item]:
-        """As many of the leading `items` as stay within both bounds when padded; one at least."""
-        seconds, characters, padded = 0.0, 0, self._padded
+        """Return as many of the leading `items` as fit in one micro-batch, and one at least.
+
+        When padded, they cost at most `max_cost` and hold at most `max_seconds` of audio.
+        """
+        seconds = 0.0
+        characters = 0
+        cost = self._utterance_cost
         for count, item in enumerate(items, 1):
-            seconds, characters = max(seconds, item.seconds), max(characters, item.characters)
-            if count * seconds > max_seconds or count * padded(seconds, characters) > max_cost:
+            seconds = max(seconds, item.seconds)
+            characters = max(characters, item.characters)
+            if count * seconds > max_seconds or count * cost(seconds, characters) > max_cost:
                 return list(items[: max(1, count - 1)])
         return list(items)
 
 
 class CostWithTokens(Cost):
-    """`of_tokens` gives what so many tokens add to those seconds, and `tokens` counts an item's."""
+    """The cost model for a loss that grows with frames times tokens, as a transducer's does.
+
+    Args:
+        utterance_cost: As for `Cost`.
+        token_cost: A function of seconds and tokens, which gives what the tokens add.
+        count_tokens: A function that gives an item's number of tokens.
+    """
 
     def __init__(
         self,
-        padded: Callable[[float, int], float],
-        of_tokens: Callable[[float, int], float],
-        tokens: Callable[[Item], int],
+        utterance_cost: Callable[[float, int], float],
+        token_cost: Callable[[float, int], float],
+        count_tokens: Callable[[Item], int],
     ) -> None:
-        super().__init__(padded)
-        self._of_tokens, self._tokens = of_tokens, tokens
+        super().__init__(utterance_cost)
+        self._token_cost = token_cost
+        self._count_tokens = count_tokens
 
     def of(self, items: Sequence[Item]) -> float:
-        seconds, tokens = max(item.seconds for item in items), max(map(self._tokens, items))
-        return super().of(items) + len(items) * self._of_tokens(seconds, tokens)
+        seconds = max(item.seconds for item in items)
+        tokens = max(map(self._count_tokens, items))
+        return super().of(items) + len(items) * self._token_cost(seconds, tokens)
 
-    def alone(self, item: Item) -> float:
-        return super().alone(item) + self._of_tokens(item.seconds, self._tokens(item))
+    def of_item(self, item: Item) -> float:
+        return super().of_item(item) + self._token_cost(item.seconds, self._count_tokens(item))
 
     def first_micro_batch(
         self, items: Sequence[Item], max_cost: float, max_seconds: float
     ) -> list[Item]:
-        most = super().first_micro_batch(items, max_cost, max_seconds)
-        counts = range(2, len(most) + 1)
-        return most[: 1 + bisect.bisect(counts, max_cost, key=lambda count: self.of(most[:count]))]
+        # Tokens only add to the cost, so the answer is a prefix of the batch without them.
+        batch = super().first_micro_batch(items, max_cost, max_seconds)
+        sizes = range(2, len(batch) + 1)
+        size = 1 + bisect.bisect(sizes, max_cost, key=lambda size: self.of(batch[:size]))
+        return batch[:size]

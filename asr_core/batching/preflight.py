@@ -34,7 +34,17 @@ def preflight(
     crashes: CrashLog,
     report: Report,
 ) -> None:
-    """Set the batchers' limits, unless a resume has brought them along."""
+    """Find the batchers' limits with synthetic batches, unless a resume has restored them.
+
+    Args:
+        train: The batcher of the training set.
+        dev: The batcher of the dev set.
+        share_seconds: The audio that one rank gets in an update.
+        max_set_aside: The fraction of the training set that may be too long before that is refused.
+        memory: The memory of this rank.
+        crashes: The crash log. After two deaths here, the preflight is skipped.
+        report: A function that reports incidents.
+    """
     started = time.monotonic()
     if train.budget.largest_fitted:
         return
@@ -43,8 +53,8 @@ def preflight(
         return
     crashes.enter(PREFLIGHT)
     for batcher, purpose in ((train, "training"), (dev, "validation")):
-        margin = _room_for_features(batcher, share_seconds, memory.device)
-        longest, too_long = _longest_that_fits(batcher)
+        margin = _reserve_feature_memory(batcher, share_seconds, memory.device)
+        longest, too_long = _find_longest_that_fits(batcher)
         if too_long:
             finding = _describe(batcher, longest, too_long, purpose, memory)
             if batcher is train and too_long > max(1, max_set_aside * len(train.loader.manifest)):
@@ -53,7 +63,7 @@ def preflight(
                     "smaller model, or leave them out with data.max_seconds." + memory.remedy
                 )
             report("preflight", f"{finding}, and may be set aside.")
-        if memory.capacity_mb is not None:  # without a cap, too large a batch would be fatal
+        if memory.capacity_mb is not None:  # Without a cap, too large a batch would be fatal.
             _find_largest_micro_batch(batcher, longest, share_seconds)
         del margin
     crashes.leave()
@@ -65,62 +75,68 @@ def preflight(
     )
 
 
-def _room_for_features(batcher: Batcher, seconds: float, device: torch.device) -> torch.Tensor:
-    """What only just fits would fail beside a share's real features, and a GPU's next share."""
+def _reserve_feature_memory(batcher: Batcher, seconds: float, device: torch.device) -> torch.Tensor:
+    """Take the memory of a share's real features, and on a GPU that of the next share's too.
+
+    A batch that only just fits without them would fail in training.
+    """
     loaded_bytes = 4 * math.prod(batcher.loader.reader.extractor.shape(seconds))
     try:
         size = _MARGIN_BYTES + loaded_bytes * (1 if device.type == "cpu" else 2)
         return torch.empty(size, dtype=torch.uint8, device=device)
     except Exception as error:
         if is_out_of_memory(error):
-            raise batcher.cannot_fit() from error
+            raise batcher.explain_shortage() from error
         raise
 
 
-def _longest_that_fits(batcher: Batcher) -> tuple[Item, int]:
-    """That utterance, and how many are longer."""
+def _find_longest_that_fits(batcher: Batcher) -> tuple[Item, int]:
+    """Return the longest utterance that fits alone, and how many are longer."""
     manifest = batcher.loader.manifest
-    worst = _slowed(batcher, int(manifest.milliseconds.argmax()))
-    worst, too_long = worst._replace(characters=int(manifest.characters.max())), 0
+    worst = _slowest_item(batcher, int(manifest.milliseconds.argmax()))
+    worst = worst._replace(characters=int(manifest.characters.max()))
+    too_long = 0
     if not _fits_alone(batcher, worst):
         rows = np.argsort(manifest.milliseconds, kind="stable")
         count = bisect.bisect(
-            rows, False, key=lambda row: not _fits_alone(batcher, _slowed(batcher, int(row)))
+            rows, False, key=lambda row: not _fits_alone(batcher, _slowest_item(batcher, int(row)))
         )
         if not count:
-            raise batcher.cannot_fit()
-        worst, too_long = _slowed(batcher, int(rows[count - 1])), len(rows) - count
-    batcher.budget.fitted([worst])
+            raise batcher.explain_shortage()
+        worst = _slowest_item(batcher, int(rows[count - 1]))
+        too_long = len(rows) - count
+    batcher.budget.record_fit([worst])
     return worst, too_long
 
 
-def _slowed(batcher: Batcher, row: int) -> Item:
+def _slowest_item(batcher: Batcher, row: int) -> Item:
+    """Return the utterance at the speed perturbation that makes it longest."""
     return item_at(batcher.loader.manifest, row, min(batcher.loader.reader.augmentation.speeds))
 
 
 def _fits_alone(batcher: Batcher, item: Item) -> bool:
-    if not batcher.loads(item):  # which can take more memory than a small model does
+    if not batcher.can_load(item):  # Reading can take more memory than a small model does.
         return False
-    if batcher.cost.alone(item) <= batcher.limit:
+    if batcher.cost.of_item(item) <= batcher.limit:
         if batcher.fits([item], recompute=False):
             return True
-        batcher.budget.failed([item])
+        batcher.budget.record_failure([item])
     return batcher.fits([item], recompute=True)
 
 
 def _find_largest_micro_batch(batcher: Batcher, longest: Item, share_seconds: float) -> None:
-    short = batcher.smallest._replace(seconds=max(batcher.smallest.seconds, _SHORTEST_SECONDS))
+    short = batcher.shortest._replace(seconds=max(batcher.shortest.seconds, _SHORTEST_SECONDS))
     for item in (longest, short):
         share = [item] * math.ceil(share_seconds / item.seconds)
         while len(batch := batcher.first_micro_batch(share)) > 1:
             if batcher.fits(batch, recompute=False):
                 break
-            batcher.budget.failed(batch)
+            batcher.budget.record_failure(batch)
 
 
 def _describe(batcher: Batcher, fitting: Item, too_long: int, purpose: str, memory: Memory) -> str:
     manifest = batcher.loader.manifest
-    longest = _slowed(batcher, int(manifest.milliseconds.argmax()))
+    longest = _slowest_item(batcher, int(manifest.milliseconds.argmax()))
     return (
         f"On rank {current_rank()}, with {memory.used_mb():.0f} MB in use of "
         f"{memory.describe_limit()}, utterances fit up to {fitting.seconds:.1f} s. "

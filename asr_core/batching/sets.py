@@ -1,4 +1,4 @@
-"""From a run's settings to the reader and the batcher of each of its data sets."""
+"""Building the reader and the batcher of each data set from a run's settings."""
 
 import math
 from collections.abc import Callable
@@ -25,8 +25,8 @@ from asr_core.run.incidents import Report
 from asr_core.run.memory import Memory
 from asr_core.tokenizer import Tokenizer
 
-CPU_MICRO_BATCH_SECONDS = 50.0  # more is no faster on a CPU, and only takes memory
-Run = Callable[[Examples, int], object]  # does a step's work on a micro-batch; probes call it
+CPU_MICRO_BATCH_SECONDS = 50.0  # More is no faster on a CPU, and only takes memory.
+ProbeStep = Callable[[Examples, int], object]  # the work on one micro-batch, at a given step
 
 
 def make_reader(
@@ -36,29 +36,43 @@ def make_reader(
     tokenizer: Tokenizer | None,
     augmentation: Augmentation,
 ) -> Reader:
+    """Return the reader of one data set.
+
+    Args:
+        cfg: The run's settings, which give the seed and the time for I/O retries.
+        manifest: The prepared set.
+        extractor: The feature extractor.
+        tokenizer: The tokenizer, or None if the set has no transcripts to encode.
+        augmentation: The augmentation, which is empty for a dev or test set.
+    """
     return Reader(manifest, extractor, tokenizer, augmentation, cfg.seed, cfg.data.io_retry_seconds)
 
 
 @dataclass
 class Batchers:
-    """Makes a batcher for each reader that `workers` serve."""
+    """A factory of batchers, one for each reader that `workers` serve."""
 
     cfg: RunConfig
     workers: Workers
     group: Group
     memory: Memory
     crashes: CrashLog
-    tick: Callable[[], None]
+    heartbeat: Callable[[], None]
     report: Report
 
-    def for_training(self, reader: Reader, model: SpeechModel, run: Run) -> Batcher:
+    def for_training(self, reader: Reader, model: SpeechModel, run: ProbeStep) -> Batcher:
+        """Return the batcher that feeds `model` from `reader` in training. Probes call `run`."""
         return self._make(reader, model, run, TRAINING, math.inf)
 
-    def for_evaluation(self, reader: Reader, model: SpeechModel, run: Run) -> Batcher:
-        """Its share is a whole set, which should take no more memory than an update."""
+    def for_evaluation(self, reader: Reader, model: SpeechModel, run: ProbeStep) -> Batcher:
+        """Return the batcher that feeds `model` from `reader` in evaluation. Probes call `run`.
+
+        Its share is a whole set, so a micro-batch is bounded by the audio of one update.
+        """
         return self._make(reader, model, run, VALIDATION, self.cfg.train.batch_seconds)
 
     def preflight(self, train: Batcher, dev: Batcher) -> None:
+        """Run the preflight for the batchers `train` and `dev`, unless it is turned off."""
         if self.cfg.memory.preflight:
             preflight(
                 train,
@@ -71,12 +85,12 @@ class Batchers:
             )
 
     def _make(
-        self, reader: Reader, model: SpeechModel, run: Run, work: str, most_seconds: float
+        self, reader: Reader, model: SpeechModel, run: ProbeStep, work: str, max_seconds: float
     ) -> Batcher:
-        crashes, tick, report = self.crashes, self.tick, self.report
         if self.group.device.type == "cpu":
-            most_seconds = min(most_seconds, CPU_MICRO_BATCH_SECONDS)
-        tokens, cost = TokenCounts(reader), Cost(model.utterance_cost)
+            max_seconds = min(max_seconds, CPU_MICRO_BATCH_SECONDS)
+        tokens = TokenCounts(reader)
+        cost = Cost(model.utterance_cost)
         if model.token_cost(10.0, 100):
             cost = CostWithTokens(model.utterance_cost, model.token_cost, tokens)
         loader = Loader(
@@ -84,18 +98,18 @@ class Batchers:
             self.workers,
             cost,
             group=self.group,
-            crashes=crashes,
-            tick=tick,
-            report=report,
+            crashes=self.crashes,
+            heartbeat=self.heartbeat,
+            report=self.report,
         )
         return Batcher(
             loader,
             make_probe(model, reader, tokens, run),
-            max_seconds=self.cfg.train.micro_batch_seconds or most_seconds,
+            max_seconds=self.cfg.train.micro_batch_seconds or max_seconds,
             wait_seconds=self.cfg.memory.wait_seconds,
             work=work,
             memory=self.memory,
-            crashes=crashes,
-            tick=tick,
-            report=report,
+            crashes=self.crashes,
+            heartbeat=self.heartbeat,
+            report=self.report,
         )

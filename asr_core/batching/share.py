@@ -1,4 +1,4 @@
-"""One rank's utterances for one update or evaluation, and what became of each."""
+"""One rank's utterances for one update or evaluation, and what becomes of each."""
 
 import copy
 import time
@@ -17,12 +17,14 @@ from asr_core.data.load.workers import WorkerLost, Workers, default_count
 from asr_core.distributed.group import Group
 from asr_core.errors import Failed
 from asr_core.run.crashes import CrashLog
-from asr_core.run.history import HISTORY
+from asr_core.run.history import HISTORY_FILE
 from asr_core.run.incidents import Report
 from asr_core.run.memory import Memory
 
 
 class SetAside(NamedTuple):
+    """An utterance that was left out, with the kind of cause and the reason in words."""
+
     utterance: str
     cause: str  # unreadable, too_long, out_of_memory, non_finite or crash
     reason: str
@@ -31,16 +33,25 @@ class SetAside(NamedTuple):
 def start_workers(
     readers: Sequence[Reader], count: int | None, timeout: float, group: Group, memory: Memory
 ) -> Workers:
-    """Call this before the cap and the model."""
-    for reader in () if memory.host_is_free else readers:
-        reader.load_resampler()
+    """Start the loader workers. Call this before the cap is applied and the model is built.
+
+    Args:
+        readers: All the readers that the workers will be asked to use.
+        count: The number of workers, or None to choose it by the device and the cores.
+        timeout: The seconds that a worker may spend on one file.
+        group: The ranks of the job.
+        memory: The memory of this rank.
+    """
+    if not memory.host_is_free:  # Under a cap, importing the resampler could hang.
+        for reader in readers:
+            reader.load_resampler()
     if count is None:
         count = default_count(group.device, group.cores, torch.get_num_threads())
     return Workers(readers, count, timeout, group.device, receives_ahead=memory.host_is_free)
 
 
 class Loader:
-    """Gives this rank its shares of one data set, and reads them."""
+    """The source of this rank's shares of one data set, which also reads them."""
 
     def __init__(
         self,
@@ -50,37 +61,49 @@ class Loader:
         *,
         group: Group,
         crashes: CrashLog,
-        tick: Callable[[], None],
+        heartbeat: Callable[[], None],
         report: Report,
     ) -> None:
-        self.reader, self.manifest, self.cost = reader, reader.manifest, cost
-        self._workers, self._group, self._crashes = workers, group, crashes
-        self._tick, self._report = tick, report
-        self.ahead = self._followed = reader  # the workers' from the next `read_ahead` on
+        self.reader = reader
+        self.manifest = reader.manifest
+        self.cost = cost
+        self.ahead = reader  # The workers use this reader from the next `read_ahead` on.
+        self._workers_reader = reader
+        self._workers = workers
+        self._group = group
+        self._crashes = crashes
+        self._heartbeat = heartbeat
+        self._report = report
 
     def share(self, items: Sequence[Item], place: str) -> "Share":
-        """This rank's part of `items`. `place` is what the crash log calls the work."""
-        group, one_by_one = self._group, self._crashes.needs_one_by_one(place)
-        if one_by_one:  # so that a death can be put down to one utterance
-            mine = self.cost.costliest_first(items) if group.is_main else []
+        """Return this rank's part of `items`, with isolated utterances already set aside.
+
+        `place` is the name of the work in the crash log.
+        """
+        group = self._group
+        one_by_one = self._crashes.needs_one_by_one(place)
+        if one_by_one:  # Rank 0 runs them all, so that a death can be traced to one utterance.
+            assigned = self.cost.costliest_first(items) if group.is_main else []
         else:
-            mine = self.cost.share_out(items, group.size)[group.rank]
-        share = Share(self, mine, one_by_one=one_by_one)
-        if isolated := self._crashes.isolated:
-            for item in mine:
+            assigned = self.cost.share_out(items, group.size)[group.rank]
+        share = Share(self, assigned, one_by_one=one_by_one)
+        isolated = self._crashes.isolated
+        if isolated:
+            for item in assigned:
                 since = isolated.get(self.manifest.id(item.row))
                 if since and not _has_changed(self.manifest.audio_path(item.row), since):
-                    share.drop(item, "crash", f"it has killed the process (see {HISTORY})")
+                    share.drop(item, "crash", f"it has killed the process (see {HISTORY_FILE})")
         return share
 
     def read_ahead(self, shares: Iterator["Share"]) -> None:
-        """Set the workers on these, each of which must then `take_head_start` in turn."""
-        self._followed = self.ahead
+        """Have the workers prefetch `shares`. Each must then call `take_head_start`, in order."""
+        self._workers_reader = self.ahead
         self._workers.follow(self.ahead, ([] if x.one_by_one else x.items for x in shares))
 
     def take(self) -> Loaded | None:
+        """Return the next share that the workers have prefetched, if they have."""
         try:
-            return self._workers.take(self._tick, self._report_replacement)
+            return self._workers.take(self._heartbeat, self._report_replacement)
         except WorkerLost as error:
             self._crashes.close(as_death=True)
             message = f"On rank {self._group.rank}, {error}. Replacing it has not helped."
@@ -88,52 +111,59 @@ class Loader:
 
     @property
     def has_new_reader(self) -> bool:
-        return self.ahead is not self._followed
+        """True if `ahead` has changed since the last `read_ahead`."""
+        return self.ahead is not self._workers_reader
 
     def read(self, items: Sequence[Item], reader: Reader | None = None) -> Loaded:
+        """Read `items` in this process, with `reader` or else with the loader's own."""
         pinned = self._group.device.type == "cuda"
-        return load(reader or self.reader, items, self._tick, pinned=pinned)
+        return load(reader or self.reader, items, self._heartbeat, pinned=pinned)
 
     def _report_replacement(self, loss: WorkerLost) -> None:
         self._report("worker_replaced", f"The {loss}. A new one takes over.")
 
     def report_retry(self, item: Item, problem: str) -> None:
+        """Report that `item` could be read only after a retry, and the `problem` before that."""
         name = self.manifest.id(item.row)
         self._report("io_retry", f"Read {name} after a retry: {problem}", utterance=name)
 
 
 def _has_changed(path: Path, since: float) -> bool:
     try:
-        return path.stat().st_ctime > since  # unlike mtime, a copy does not bring it along
+        return path.stat().st_ctime > since  # Unlike mtime, a copy does not preserve ctime.
     except OSError:
         return False
 
 
 class Share:
-    """Examples come from the workers' head start, or else are read when they are needed."""
+    """The utterances of one rank, which the workers prefetch or which are read on demand."""
 
     def __init__(self, loader: Loader, items: list[Item], *, one_by_one: bool) -> None:
-        self._loader, self._items, self.one_by_one = loader, items, one_by_one
+        self._loader = loader
+        self._items = items
+        self.one_by_one = one_by_one
         self.loaded: Loaded | None = None
         self.loading_seconds = 0.0
         self.set_aside: dict[Item, SetAside] = {}
-        self.ids: dict[Item, str] = {}  # so that a committed update needs the manifest no more
+        self.ids: dict[Item, str] = {}  # With these, a committed update needs no manifest.
 
     @property
     def items(self) -> list[Item]:
-        """Those still in play, costliest first."""
+        """The utterances that have not been set aside, costliest first."""
         return [item for item in self._items if item not in self.set_aside]
 
     def part(self, items: list[Item]) -> "Share":
-        """Some of the items, to be loaded by themselves. What it sets aside shows here too."""
+        """Return a view with only `items`. What it sets aside shows in this share too."""
         part = copy.copy(self)
         part._items = items
         return part
 
     def drop(self, item: Item, cause: str, reason: str) -> None:
+        """Set `item` aside, with a `cause` and a `reason` as in `SetAside`."""
         self.set_aside[item] = SetAside(self._loader.manifest.id(item.row), cause, reason)
 
     def take_head_start(self) -> None:
+        """Take what the workers have prefetched for this share, and wait for it if need be."""
         started = time.perf_counter()
         self.loaded = self._loader.take()
         self.loading_seconds += time.perf_counter() - started
@@ -141,9 +171,9 @@ class Share:
     def examples(
         self, items: Sequence[Item], *, or_samples: bool = False
     ) -> tuple[list[Item], Examples] | None:
-        """Those of `items` that are usable, if any, and their examples. The rest are set aside.
+        """Return the usable ones of `items` and their examples, or None. Set the rest aside.
 
-        With `or_samples`, the caller can make features of bare samples.
+        With `or_samples` the examples may hold raw samples, of which the caller makes features.
         """
         loaded = self.loaded
         if loaded and loaded.examples and loaded.examples.left_to_do is not None and not or_samples:
@@ -152,10 +182,11 @@ class Share:
             started = time.perf_counter()
             loaded = self._loader.read(items, self._loader.ahead if or_samples else None)
             self.loading_seconds += time.perf_counter() - started
-        for item in filter(loaded.unusable.__contains__, items):
-            self.drop(item, *loaded.unusable[item])
-        for item in filter(loaded.recovered.__contains__, items):
-            self._loader.report_retry(item, loaded.recovered[item])
+        for item in items:
+            if item in loaded.unusable:
+                self.drop(item, *loaded.unusable[item])
+            if item in loaded.recovered:
+                self._loader.report_retry(item, loaded.recovered[item])
         usable = [item for item in items if item in loaded.places]
         if not usable or not loaded.examples:
             return None

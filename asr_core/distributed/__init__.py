@@ -1,1 +1,1 @@
-"""Ranks: finding each other, deciding together, and noticing when one is gone."""
+"""Distributed training: the rendezvous, the collectives, and the detection of lost ranks."""

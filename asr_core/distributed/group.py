@@ -24,13 +24,15 @@ from asr_core.system.oom import is_out_of_memory
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 _REDUCE_ELEMENTS = 1 << 24
-_MOST_THREADS = 16
-_LEAVE_SECONDS = 10.0
-_SLOW_PATIENCE = 10
+_MAX_THREADS = 16
+_CLOSE_SECONDS = 10.0
+_SLOW_TIMEOUT_FACTOR = 10
 
 
 @dataclass
 class DistributedConfig:
+    """The `distributed.*` settings."""
+
     nproc: int = 1
     threads: int | None = None
     timeout_seconds: float = 300.0
@@ -42,27 +44,28 @@ class DistributedConfig:
 
 
 class PeerLost(Failed):
-    """Another rank has gone. If it could, it has said why."""
+    """The loss of contact with another rank, which has reported the cause itself if it could."""
 
 
 def current_rank() -> int:
+    """Return the rank of this process, or 0 if it runs alone."""
     return int(os.environ["RANK"]) if rendezvous.is_rank() else 0
 
 
-def _explain(error: RuntimeError) -> str:
-    """torch gives NCCL's cause in later lines, and may end with its own C++ stack."""
+def _summarise_error(error: RuntimeError) -> str:
+    """Return the error on one line, with NCCL's cause but without torch's C++ stack."""
     return " ".join(str(error).partition("\nException raised from")[0].split())
 
 
 def _in_memory_order(tensor: Tensor) -> Tensor:
-    """A contiguous view, also of a weight whose channels come last."""
+    """Return a contiguous view of a dense tensor, such as a channels-last weight."""
     return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
 
 
 class Group:
-    """All ranks of the job, which may be just this process.
+    """The process group of the job, which may be this process alone.
 
-    Gradients go over NCCL on GPUs. Decisions always go over gloo, so a full GPU cannot block them.
+    On GPUs, gradients go over NCCL. Decisions always go over gloo, so a full GPU cannot block them.
     """
 
     def __init__(self, config: DistributedConfig, device: str) -> None:
@@ -73,21 +76,25 @@ class Group:
         local_rank = int(environment.get("LOCAL_RANK", 0))
         self._machine = int(environment.get("GROUP_RANK", self.rank - local_rank))
         self.device = select_device(device, local_rank, self.local_size)
-        self.is_waiting = False
-        self.patience = 1  # the watchdog waits for so many timeouts
+        self.is_waiting = False  # While this is set, the watchdog expects no progress.
+        self.timeout_factor = 1  # The watchdog multiplies its timeout by this.
         self.in_collective_since: float | None = None
-        self.collective_seconds = 0.0  # so far
-        self.cores = 1  # this rank's part of its machine's, once it is connected
+        self.collective_seconds = 0.0  # the total time spent in collectives
+        self.cores = 1  # this rank's share of the machine's cores, set by `connect`
         self._config = config
-        self._control: Any = None
-        self._is_prompt = False
+        self._control_group: Any = None
+        self._gather_has_deadline = False
 
     @property
     def is_main(self) -> bool:
+        """True on rank 0."""
         return self.rank == 0
 
     def connect(self) -> None:
-        """Meet the other ranks, within `distributed.join_seconds`. A stop signal gets through."""
+        """Connect to the other ranks, within `distributed.join_seconds`.
+
+        A stop signal interrupts the wait. Each rank then takes its share of the machine's cores.
+        """
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
         if self.size > 1:
@@ -99,101 +106,114 @@ class Group:
                     raise
                 raise Stopped(
                     f"Rank {self.rank} ran out of memory while connecting to the others. Is "
-                    f"another process using its {self.device}? {_explain(error)}"
+                    f"another process using its {self.device}? {_summarise_error(error)}"
                 ) from error
         with self.promptly():
             self._share_cores()
 
     @contextmanager
     def promptly(self) -> Iterator[None]:
-        """Around short work before a watchdog runs: a gather is then bounded as `connect` is."""
-        before, self._is_prompt = self._is_prompt, True
+        """Give each `gather` in the block the time limit of `connect`.
+
+        This is for short work before the watchdog has started.
+        """
+        before = self._gather_has_deadline
+        self._gather_has_deadline = True
         try:
             yield
         finally:
-            self._is_prompt = before
+            self._gather_has_deadline = before
 
     def _with_roll_call(self, work: Callable[[], object]) -> None:
         limit = self._config.join_seconds or self._config.timeout_seconds
-        RollCall(self.rank, self.size, limit).during(work)
+        RollCall(self.rank, self.size, limit).run(work)
 
     def _join(self) -> None:
-        mine = Member.of_this_process(self._machine, self.device)
+        member = Member.describe_self(self._machine, self.device)
         backend = "nccl" if self.device.type == "cuda" else "gloo"
         if backend == "nccl":
-            torch.cuda.set_device(self.device)  # each thread has its own
-        # Patient on purpose: a slow rank is no fault, and the watchdog finds a frozen one.
-        timeout = rendezvous.PATIENCE
+            torch.cuda.set_device(self.device)  # Each thread has its own current device.
+        # This is long on purpose: a slow rank is no fault, and the watchdog finds a frozen one.
+        timeout = rendezvous.TORCH_TIMEOUT
         with self._collective():
-            store = rendezvous.fresh_store(self.rank, self.size)
-            told = rendezvous.exchange(store, self.rank, self.size, asdict(mine))
-            require_one_job([Member(**each) for each in told])
+            store = rendezvous.open_fresh_store(self.rank, self.size)
+            members = rendezvous.exchange(store, self.rank, self.size, asdict(member))
+            require_one_job([Member(**each) for each in members])
             dist.init_process_group(
                 backend, store=store, rank=self.rank, world_size=self.size, timeout=timeout
             )
             if backend == "nccl":
-                self._control = dist.new_group(backend="gloo", timeout=timeout)
+                self._control_group = dist.new_group(backend="gloo", timeout=timeout)
         # The communicators allocate on first use, and that must come before memory is probed.
         self.sum_(torch.zeros(1 << 18, device=self.device))
 
     def _share_cores(self) -> None:
         everyone = self.gather((self._machine, os.sched_getaffinity(0)))
-        self.cores = cgroups.usable_cores([cores for at, cores in everyone if at == self._machine])
+        affinities = [cores for machine, cores in everyone if machine == self._machine]
+        self.cores = cgroups.usable_cores(affinities)
         if self._config.threads or "OMP_NUM_THREADS" not in os.environ:
             # Beside a GPU more threads would gain nothing, and fight the loader workers for cores.
-            default = min(_MOST_THREADS, self.cores) if self.device.type == "cpu" else 1
+            default = min(_MAX_THREADS, self.cores) if self.device.type == "cpu" else 1
             torch.set_num_threads(self._config.threads or default)
 
     def close(self, *, has_failed: bool = False) -> None:
-        """Leave the others, or give that up: NCCL waits for ever for one that is in a collective.
+        """Destroy the process group, but only wait for that for a limited time.
 
-        After a failure the wait is well short of that after which they take this rank for frozen.
+        NCCL waits for ever for a rank that is in a collective. If the job `has_failed`, the limit
+        is well below the time after which the others would take this rank for frozen.
         """
         if dist.is_initialized() and not native.is_stuck():
             limit = self._config.timeout_seconds
-            leaving = native.Call(self._leave)
-            leaving.give_up_after(min(_LEAVE_SECONDS, limit / 4) if has_failed else limit)
+            leaving = native.BackgroundCall(self._destroy)
+            leaving.abandon_after(min(_CLOSE_SECONDS, limit / 4) if has_failed else limit)
 
-    def _leave(self) -> None:
+    def _destroy(self) -> None:
         try:
             if self.device.type == "cuda":
                 torch.cuda.set_device(self.device)
             dist.destroy_process_group()
-        except RuntimeError as error:  # which must not take the place of the job's own ending
-            log.warning(f"Rank {self.rank} could not close its connections: {_explain(error)}")
+        except RuntimeError as error:  # This must not hide the real reason why the job ends.
+            cause = _summarise_error(error)
+            log.warning(f"Rank {self.rank} could not close its connections: {cause}")
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's `value`, on every rank."""
+        """Return every rank's `value`, on every rank."""
         values = [value] * self.size
         if self.size > 1:
-            gather = partial(dist.all_gather_object, values, value, group=self._control)
+            gather = partial(dist.all_gather_object, values, value, group=self._control_group)
             with self._collective():
-                if self._is_prompt:
+                if self._gather_has_deadline:
                     self._with_roll_call(gather)
                 else:
                     gather()
         return values
 
     def sum_(self, flat: Tensor) -> None:
-        """Sum over the ranks, in place."""
+        """Sum the one-dimensional tensor `flat` over all ranks, in place."""
         if self.size > 1:
             with self._collective():
                 for piece in flat.split(_REDUCE_ELEMENTS):
                     dist.all_reduce(piece)
-                if flat.is_cuda:  # NCCL has only queued it, and the wait belongs here
+                if flat.is_cuda:  # NCCL has only queued it, and the wait belongs here.
                     torch.cuda.current_stream(flat.device).synchronize()
 
     def broadcast_(self, tensors: Sequence[Tensor], sources: Sequence[int]) -> None:
-        """Give each tensor, in place, the values that it has on the rank which is its source."""
+        """Overwrite each of `tensors` with its values on the matching rank of `sources`."""
         with self._collective():
-            pairs = zip(tensors, sources, strict=True)
-            for work in [dist.broadcast(_in_memory_order(x), n, async_op=True) for x, n in pairs]:
-                work.wait()
+            transfers = [
+                dist.broadcast(_in_memory_order(tensor), source, async_op=True)
+                for tensor, source in zip(tensors, sources, strict=True)
+            ]
+            for transfer in transfers:
+                transfer.wait()
             if self.device.type == "cuda":
                 torch.cuda.current_stream(self.device).synchronize()
 
     def gather_from(self, work: Callable[[], T]) -> list[T]:
-        """Every rank's result of local `work`. If it ends the run on any rank, it does on all."""
+        """Run `work` on each rank, and return all results on all ranks.
+
+        If it raises an `Ended` on any rank, that is raised on all of them.
+        """
         result: Any = None
         ending = None
         try:
@@ -206,18 +226,20 @@ class Group:
         return list(results)
 
     def together(self, work: Callable[[], T]) -> T:
-        """As `gather_from`, but each rank keeps its result to itself."""
-        mine: list[T] = []
-        self.gather_from(lambda: mine.append(work()))
-        return mine[0]
+        """Run `work` as `gather_from` does, but return this rank's result and send it nowhere."""
+        results: list[T] = []
+        self.gather_from(lambda: results.append(work()))
+        return results[0]
 
     def together_untimed(self, work: Callable[[], T]) -> T:
+        """Run `work` as `together` does, with no limit on its time."""
         return self.together(self.untimed()(work))
 
     @contextmanager
     def untimed(self) -> Iterator[None]:
-        """Around start-up work that gives no signs of life and may take any time."""
-        before, self.is_waiting = self.is_waiting, True
+        """Suspend the watchdog's timeout, for start-up work that may take any time."""
+        before = self.is_waiting
+        self.is_waiting = True
         try:
             yield
         finally:
@@ -225,29 +247,32 @@ class Group:
 
     @contextmanager
     def slowly(self) -> Iterator[None]:
-        """Around work that gives few signs of life, but must end, such as compiling."""
-        before, self.patience = self.patience, _SLOW_PATIENCE
+        """Extend the watchdog's timeout tenfold, for slow but finite work such as compiling."""
+        before = self.timeout_factor
+        self.timeout_factor = _SLOW_TIMEOUT_FACTOR
         try:
             yield
         finally:
-            self.patience = before
+            self.timeout_factor = before
 
     def from_main(self, work: Callable[[], T]) -> T:
-        """Run `work` on rank 0, and give all ranks its small result or its ending."""
+        """Run `work` on rank 0, and return its small result or raise its `Ended` on all ranks."""
         return cast(T, self.gather_from(lambda: work() if self.is_main else None)[0])
 
     @contextmanager
     def _collective(self) -> Iterator[None]:
-        self.in_collective_since = started = time.perf_counter()
+        started = time.perf_counter()
+        self.in_collective_since = started
         self.is_waiting = True
         try:
             yield
         except RuntimeError as error:
             log.error(f"On rank {self.rank}, in a collective: {error}", extra={"on_screen": False})
-            if is_out_of_memory(error):  # one rank cannot try again alone, so this ends the job
+            if is_out_of_memory(error):  # One rank cannot retry alone, so this ends the job.
                 raise
-            cause = _explain(error)
+            cause = _summarise_error(error)
             raise PeerLost(f"Rank {self.rank} has lost contact with another: {cause}") from error
         finally:
-            self.is_waiting, self.in_collective_since = False, None
+            self.is_waiting = False
+            self.in_collective_since = None
             self.collective_seconds += time.perf_counter() - started

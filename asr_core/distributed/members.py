@@ -1,4 +1,4 @@
-"""What each rank tells the others as they meet, and whether they can then be one job."""
+"""What the ranks exchange at the rendezvous, and the check that they can form one job."""
 
 import shlex
 import sys
@@ -13,23 +13,28 @@ from asr_core.errors import Refused
 
 @dataclass
 class Member:
+    """The description that a rank gives of itself at the rendezvous."""
+
     machine: int
-    gpu: str
-    command: str  # of srun's tasks alone, which may have been meant as separate jobs
+    gpu: str  # the UUID, or "" for a CPU
+    command: str  # Only srun's tasks give theirs, as they may have been meant as separate jobs.
 
     @classmethod
-    def of_this_process(cls, machine: int, device: torch.device) -> "Member":
+    def describe_self(cls, machine: int, device: torch.device) -> "Member":
+        """Describe this process, which runs on node number `machine` and computes on `device`."""
         command = shlex.join(sys.argv[1:]) if slurm.step() else ""
-        return cls(machine, devices.identify(device), command)
+        return cls(machine, devices.get_gpu_uuid(device), command)
 
 
 def require_one_job(members: Sequence[Member]) -> None:
-    first, owners = members[0], dict[tuple[int, str], int]()
+    """Refuse `members` that differ in their command or kind of device, or that share a GPU."""
+    first = members[0]
+    gpu_owners: dict[tuple[int, str], int] = {}
     for rank, member in enumerate(members):
         if member.command != first.command:
             raise Refused(
                 f"srun's tasks are the ranks of one job, but task 0 was given `{first.command}` "
-                f"and task {rank} `{member.command}`. {slurm.ON_THEIR_OWN}"
+                f"and task {rank} `{member.command}`. {slurm.SEPARATE_JOBS_HINT}"
             )
         if bool(member.gpu) != bool(first.gpu):
             has, lacks = (0, rank) if first.gpu else (rank, 0)
@@ -37,7 +42,8 @@ def require_one_job(members: Sequence[Member]) -> None:
                 f"Rank {has} has a GPU, and rank {lacks} has none that torch can use. Check "
                 "nvidia-smi on that rank's machine, or set device=cpu."
             )
-        if member.gpu and (owner := owners.setdefault((member.machine, member.gpu), rank)) != rank:
+        owner = gpu_owners.setdefault((member.machine, member.gpu), rank)
+        if member.gpu and owner != rank:
             raise Refused(
                 f"Ranks {owner} and {rank} have the same GPU, and each needs its own. Ask for as "
                 "many GPUs as tasks, or set device=cpu."

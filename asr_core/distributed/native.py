@@ -1,7 +1,7 @@
 """Calls into torch that may never return, because they wait for a rank that is frozen.
 
-Python can neither interrupt such a call nor run a signal's handler during it. So it gets a thread
-of its own, which the caller can leave behind.
+Python can neither interrupt such a call nor run a signal handler during it. So the call gets a
+thread of its own, which the caller can abandon.
 """
 
 import atexit
@@ -17,54 +17,58 @@ from asr_core.errors import Failed
 from asr_core.system import threads
 
 T = TypeVar("T")
-_left_behind: list[threading.Thread] = []
+_abandoned_threads: list[threading.Thread] = []
 
 
-class Call(Generic[T]):
+class BackgroundCall(Generic[T]):
+    """A function that starts at once, in a thread that can be abandoned."""
+
     def __init__(self, work: Callable[[], T]) -> None:
-        self._outcome: Future[T] = Future()
+        self._future: Future[T] = Future()
         self._thread = threads.start(lambda: self._run(work), "ranks")
 
-    def ends_within(self, seconds: float) -> bool:
+    def wait(self, seconds: float) -> bool:
+        """Wait for at most `seconds`, and return whether the call has ended."""
         self._thread.join(seconds)
-        return self._outcome.done()
+        return self._future.done()
 
     def result(self) -> T:
-        """What the call has returned or raised."""
-        return self._outcome.result()
+        """Return the call's result, or raise its exception."""
+        return self._future.result()
 
-    def give_up_after(self, seconds: float) -> None:
+    def abandon_after(self, seconds: float) -> None:
+        """Wait for at most `seconds`, and mark the process as stuck if the call still runs."""
         try:
             self._thread.join(seconds)
-        finally:  # also if a stop signal ends the wait
-            if not self._outcome.done():
-                _left_behind.append(self._thread)
+        finally:  # A stop signal may end the wait too.
+            if not self._future.done():
+                _abandoned_threads.append(self._thread)
                 exit_with(Failed.exit_code)
 
     def _run(self, work: Callable[[], T]) -> None:
         try:
-            self._outcome.set_result(work())
+            self._future.set_result(work())
         except BaseException as error:
-            self._outcome.set_exception(error)
+            self._future.set_exception(error)
 
 
 def is_stuck() -> bool:
-    """Whether this process has given up on a call, which leaves torch's groups unusable."""
-    return bool(_left_behind)
+    """Return whether this process has abandoned a call, which leaves torch's groups unusable."""
+    return bool(_abandoned_threads)
 
 
 def exit_with(code: int) -> None:
-    """Name the exit status of a stuck process; the last one named counts.
+    """Set the exit status of a stuck process to `code`. The last call counts.
 
-    Such a process skips the interpreter's teardown. There torch's destructors would wait for the
-    same rank, and a call that returned after all would abort the process.
+    A stuck process skips the interpreter's teardown. There torch's destructors would wait for the
+    same frozen rank, and a call that returned after all would abort the process.
     """
 
-    def leave() -> None:
+    def exit_at_once() -> None:
         for stream in (sys.stdout, sys.stderr):
             with suppress(OSError, ValueError):
                 stream.flush()
         os._exit(code)
 
     if is_stuck():
-        atexit.register(leave)
+        atexit.register(exit_at_once)

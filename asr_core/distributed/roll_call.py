@@ -1,4 +1,4 @@
-"""Bounding the time that the ranks take to connect, and naming those that hold it up."""
+"""A time limit on connecting the ranks, with a message that names the missing ones."""
 
 import logging
 import threading
@@ -10,82 +10,93 @@ from asr_core.errors import Failed
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
-_LOOK_SECONDS = 0.05
+_POLL_SECONDS = 0.05
 _NOTICE_SECONDS = 20.0
 
 
 class RollCall:
-    """While a rank connects, it raises a counter in the store and reads those of the others.
+    """A liveness check for the time before the watchdog runs.
 
-    Like the watchdog it counts its own looks rather than the clock, so a job that is suspended as
-    a whole does not run out of time.
+    While a rank connects, it increments a counter in the store and reads those of the others. Like
+    the watchdog it counts its own polls and not the clock, so a job that is suspended as a whole
+    does not time out.
     """
 
     def __init__(self, rank: int, size: int, limit_seconds: float) -> None:
-        self._rank, self._size, self._limit = rank, size, limit_seconds
+        self._rank = rank
+        self._size = size
+        self._limit_seconds = limit_seconds
         self._notice_seconds = min(_NOTICE_SECONDS, limit_seconds / 2)
-        self._now = self._last_arrival = 0.0
-        self._heard: dict[int, float] = {}  # when each rank's counter last moved
-        self._is_over = threading.Event()
+        self._now = 0.0  # seconds of polling so far
+        self._last_arrival = 0.0
+        self._last_seen: dict[int, float] = {}  # when each rank's counter last moved
+        self._done = threading.Event()
 
-    def during(self, connect: Callable[[], T]) -> T:
-        """Fail if `connect` has not returned within the limit after the last rank's arrival."""
+    def run(self, connect: Callable[[], T]) -> T:
+        """Return the result of `connect`, or fail if it outlasts the limit.
+
+        The limit counts from the arrival of the latest rank.
+        """
         if native.is_stuck():
             raise Failed(f"Rank {self._rank} is still held by an earlier job. Start it again.")
-        calling, connecting = native.Call(self._call), native.Call(connect)
+        counting = native.BackgroundCall(self._exchange_counters)
+        connecting = native.BackgroundCall(connect)
         try:
             next_notice = self._notice_seconds
-            while not connecting.ends_within(_LOOK_SECONDS):
-                self._now += _LOOK_SECONDS
-                if self._now - self._last_arrival > self._limit:
-                    raise Failed(self._verdict())
+            while not connecting.wait(_POLL_SECONDS):
+                self._now += _POLL_SECONDS
+                if self._now - self._last_arrival > self._limit_seconds:
+                    raise Failed(self._describe_timeout())
                 if self._now > next_notice:
                     next_notice += 3 * self._notice_seconds
-                    self._give_notice()
+                    self._log_notice()
             return connecting.result()
         finally:
-            self._is_over.set()
-            connecting.give_up_after(0)
-            calling.give_up_after(0 if native.is_stuck() else min(self._limit, 5))
+            self._done.set()
+            connecting.abandon_after(0)
+            counting.abandon_after(0 if native.is_stuck() else min(self._limit_seconds, 5))
 
-    def _call(self) -> None:
-        store = rendezvous.connection(self._rank, "roll")
+    def _exchange_counters(self) -> None:
+        store = rendezvous.connect_to_store(self._rank, "roll")
         # An earlier attempt may have left any counts, so only a change shows that a rank is here.
         counts = [store.add(str(rank), 0) for rank in range(self._size)]
         while True:
             for rank, before in enumerate(counts):
-                counts[rank] = store.add(str(rank), int(rank == self._rank))
+                counts[rank] = store.add(str(rank), 1 if rank == self._rank else 0)
                 if counts[rank] != before:
-                    if rank not in self._heard:
+                    if rank not in self._last_seen:
                         self._last_arrival = self._now
-                    self._heard[rank] = self._now
+                    self._last_seen[rank] = self._now
             # The more ranks there are, the less often each one asks.
-            if self._is_over.wait(min(max(0.1, 0.02 * self._size), self._notice_seconds / 8)):
+            pause = min(max(0.1, 0.02 * self._size), self._notice_seconds / 8)
+            if self._done.wait(pause):
                 return
 
-    def _awaited(self, silent_seconds: float) -> list[int]:
-        """It includes this rank if the store does not answer."""
+    def _missing_ranks(self, silent_seconds: float) -> list[int]:
+        """Return the ranks that are silent, including this one if the store does not answer."""
         since = self._now - silent_seconds
-        return [rank for rank in range(self._size) if self._heard.get(rank, since) <= since]
+        return [rank for rank in range(self._size) if self._last_seen.get(rank, since) <= since]
 
-    def _give_notice(self) -> None:
-        awaited = self._awaited(self._notice_seconds / 2)
-        speaker = next((n for n in range(self._size) if n not in awaited), self._rank)
-        if speaker == self._rank:  # as an error, since ranks other than 0 show nothing less
-            log.error(f"Rank {self._rank} has waited {self._now:.0f} s for {self._name(awaited)}.")
+    def _log_notice(self) -> None:
+        missing = self._missing_ranks(self._notice_seconds / 2)
+        speaker = next((n for n in range(self._size) if n not in missing), self._rank)
+        if speaker == self._rank:
+            awaited = self._describe(missing)
+            # Ranks other than 0 show nothing below the level of an error.
+            log.error(f"Rank {self._rank} has waited {self._now:.0f} s for {awaited}.")
 
-    def _name(self, awaited: list[int]) -> str:
-        if self._rank in awaited:
+    def _describe(self, missing: list[int]) -> str:
+        if self._rank in missing:
             if self._rank and rendezvous.is_hosted_by_rank_0():
-                return f"rank 0 at {rendezvous.address()}"
-            return f"the other ranks' store at {rendezvous.address()}"
-        if not awaited:
+                return f"rank 0 at {rendezvous.get_address()}"
+            return f"the other ranks' store at {rendezvous.get_address()}"
+        if not missing:
             return "the connections between the ranks"
-        return f"rank{'s' if len(awaited) > 1 else ''} {', '.join(map(str, awaited))}"
+        return f"rank{'s' if len(missing) > 1 else ''} {', '.join(map(str, missing))}"
 
-    def _verdict(self) -> str:
-        awaited = self._awaited(self._notice_seconds)
-        if awaited:
+    def _describe_timeout(self) -> str:
+        missing = self._missing_ranks(self._notice_seconds)
+        if missing:
             cause = (
                 "A rank is frozen, dead or out of reach. If it is only slow to start, raise "
                 "distributed.join_seconds."
@@ -95,5 +106,5 @@ class RollCall:
                 "All of them are alive, so check the network: GLOO_SOCKET_IFNAME and "
                 "NCCL_SOCKET_IFNAME choose the interface. Or raise distributed.join_seconds."
             )
-        waited = f"Rank {self._rank} has waited {self._limit:g} s at the start"
-        return f"{waited} for {self._name(awaited)}. {cause}"
+        waited = f"Rank {self._rank} has waited {self._limit_seconds:g} s at the start"
+        return f"{waited} for {self._describe(missing)}. {cause}"

@@ -11,21 +11,23 @@ from torch import Tensor, nn
 from asr_core.errors import Refused, require, require_choice, require_not_negative, require_positive
 from asr_core.optim import madam
 from asr_core.optim.groups import GroupConfig, parameter_groups
-from asr_core.optim.targets import resolve
+from asr_core.optim.targets import resolve_target
 
-_MOMENTS = ("betas", "eps")
-_MADAM = ("grad_norm_buffer_size", "limit_grad_factor", "min_target_rms", "l2", "l2_period")
-_ADAM = (*_MOMENTS, "weight_decay", "amsgrad")
+_MOMENT_KEYS = ("betas", "eps")
+_MADAM_KEYS = ("grad_norm_buffer_size", "limit_grad_factor", "min_target_rms", "l2", "l2_period")
+_ADAM_KEYS = (*_MOMENT_KEYS, "weight_decay", "amsgrad")
 OPTIMIZER_KEYS = {
-    "adam": _ADAM,
-    "adamw": _ADAM,
-    "madam": (*_MOMENTS, *_MADAM),
+    "adam": _ADAM_KEYS,
+    "adamw": _ADAM_KEYS,
+    "madam": (*_MOMENT_KEYS, *_MADAM_KEYS),
     "custom": ("target", "args"),
 }
 
 
 @dataclass
 class OptimConfig:
+    """The `optim.*` settings. `OPTIMIZER_KEYS` lists those that apply to each optimizer."""
+
     name: str = "adam"
     lr: float = 5e-4  # the schedule's peak
     betas: list[float] = field(default_factory=lambda: [0.9, 0.98])
@@ -56,47 +58,52 @@ class OptimConfig:
 
 
 def build_optimizer(
-    model: nn.Module, config: OptimConfig, own: Container[Tensor] | None = None
+    model: nn.Module, config: OptimConfig, local: Container[Tensor] | None = None
 ) -> torch.optim.Optimizer:
-    """Ours have their state at once: for a rank's `own` parameters, or else for all."""
+    """Return the optimizer that `config` chooses for `model`.
+
+    Adam, AdamW and Madam allocate their state at once: for the parameters of this rank's shard if
+    `local` has them, or else for all.
+    """
     groups = parameter_groups(model, config.groups, config.lr)
-    stateful = {x for group in groups for x in group["params"] if own is None or x in own}
-    optimizer = (
-        _custom(groups, config) if config.name == "custom" else _ours(groups, config, stateful)
-    )
-    if (
-        any("weight_decay" in group for group in groups)
-        and "weight_decay" not in optimizer.defaults
-    ):
+    if config.name == "custom":
+        optimizer = _build_custom(groups, config)
+    else:
+        optimizer = _build_builtin(groups, config, local)
+    sets_decay = any("weight_decay" in group for group in groups)
+    if sets_decay and "weight_decay" not in optimizer.defaults:
         raise Refused(f"{type(optimizer).__name__} has no weight_decay. Drop it from optim.groups.")
     return optimizer
 
 
-def _ours(
-    groups: list[dict[str, Any]], config: OptimConfig, stateful: set[Tensor]
+def _build_builtin(
+    groups: list[dict[str, Any]], config: OptimConfig, local: Container[Tensor] | None
 ) -> torch.optim.Optimizer:
     options = {key: getattr(config, key) for key in ("lr", *OPTIMIZER_KEYS[config.name])}
     options["betas"] = tuple(config.betas)
     if config.name == "madam":
         stacked = madam.Madam(groups, **options)
-        madam.allocate(stacked, stateful)
+        madam.allocate(stacked, local)
         return stacked
     # The fused kernels work in place, so the step has nothing to allocate.
     kind = torch.optim.AdamW if config.name == "adamw" else torch.optim.Adam
     optimizer = kind(groups, fused=True, **options)
-    moments = ["exp_avg", "exp_avg_sq"] + (["max_exp_avg_sq"] if config.amsgrad else [])
-    for param in (param for group in groups for param in group["params"] if param in stateful):
-        step = torch.zeros((), dtype=torch.float32, device=param.device)
-        optimizer.state[param] = {"step": step} | {key: torch.zeros_like(param) for key in moments}
+    moments = ["exp_avg", "exp_avg_sq"]
+    if config.amsgrad:
+        moments.append("max_exp_avg_sq")
+    for group in groups:
+        for param in group["params"]:
+            if local is None or param in local:
+                state = {"step": torch.zeros((), dtype=torch.float32, device=param.device)}
+                optimizer.state[param] = state | {key: torch.zeros_like(param) for key in moments}
     return optimizer
 
 
-def _custom(groups: list[dict[str, Any]], config: OptimConfig) -> torch.optim.Optimizer:
-    kind = resolve("optim.target", config.target or "")
+def _build_custom(groups: list[dict[str, Any]], config: OptimConfig) -> torch.optim.Optimizer:
+    kind = resolve_target("optim.target", config.target or "")
+    params = groups if config.groups else groups[0]["params"]
     try:
-        optimizer = kind(
-            groups if config.groups else groups[0]["params"], lr=config.lr, **config.args
-        )
+        optimizer = kind(params, lr=config.lr, **config.args)
     except (TypeError, ValueError) as error:
         raise Refused(
             f"optim.target={config.target} does not take the model's parameters with "

@@ -1,8 +1,9 @@
-"""Optimizers that a recipe brings, of whose state nothing is known beforehand.
+"""Custom optimizers, of whose state nothing is known beforehand.
 
-Most make their state in their first step, and no general way makes it earlier without changing
-that step. So a second copy takes a trial step, which shows what the state is and takes. As much
-memory is then held in its place until it is there, and so memory probes meet the real shortage.
+Most create their state in their first step, and there is no general way to do that earlier without
+changing the step. So a second copy takes a trial step, which shows the state's layout and size.
+That much memory is then reserved until the real state exists, and so memory probes see the real
+shortage.
 """
 
 import copy
@@ -20,97 +21,112 @@ from asr_core.distributed.group import Group
 from asr_core.errors import Ended, Refused
 from asr_core.layers.freezing import permanently_frozen
 from asr_core.optim.gradients import Gradients, dense_strides
-from asr_core.optim.sharding import Shard, inseparable, require_separable
+from asr_core.optim.sharding import Shard, explain_inseparable, require_separable
 from asr_core.storage import state_dicts
 from asr_core.system.oom import is_out_of_memory
 
 Build = Callable[[], Optimizer | Sequence[Optimizer]]
-REST = "(optimizers)"  # in a state, beside the parameters' names
+REST = "(optimizers)"  # the key of the state that belongs to no parameter
 _NOT_STATE = ("params", "param_names", "lr")
 
 
 class CustomOptimizer:
-    """One optimizer, or several that divide the parameters. Its state goes by their names."""
+    """A wrapper for a recipe's optimizers, which stores their state by parameter name.
+
+    Args:
+        model: The model whose parameters are trained.
+        build: A function that returns an optimizer, or several that divide the parameters. It is
+            called more than once.
+        group: The ranks among which the state is sharded, or None to keep all of it.
+    """
 
     def __init__(self, model: nn.Module, build: Build, group: Group | None = None) -> None:
-        """With a `group`, it has only this rank's shard of the state."""
-        self._named, self._frozen = dict(model.named_parameters()), permanently_frozen(model)
+        self._named = dict(model.named_parameters())
+        self._frozen = permanently_frozen(model)
         self._device = next(model.parameters()).device
-        self._held: dict[str, Tensor] = {}  # in place of state that is still to come
-        self._take(build())
-        self.gradients = Gradients(self._trained())
+        self._reserved: dict[str, Tensor] = {}  # placeholders for state that is still to come
+        self._adopt(build())
+        self.gradients = Gradients(self._trained_params())
         self.shard = Shard(self.gradients.params, group)
-        self._try_out()
+        self._run_trial_step()
         if group:
-            require_separable(lambda: _listed(build()), self.gradients.params)
+            require_separable(lambda: _as_list(build()), self.gradients.params)
             self.gradients.zero()
-        gc.collect()  # an optimizer with hooks refers to itself
-        self._take(build())
-        self._drop_state_of_others()
+        gc.collect()  # An optimizer with hooks refers to itself.
+        self._adopt(build())
+        self._drop_unneeded_state()
         self._reserve()
 
     @property
     def name(self) -> str:
+        """The class names of the optimizers, joined by "+"."""
         return "+".join(type(part).__name__ for part in self.parts)
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
+        """The parameter groups of all the optimizers."""
         return [group for part in self.parts for group in part.param_groups]
 
     @property
-    def held_bytes(self) -> int:
-        return sum(each.nbytes for each in self._held.values())
+    def reserved_bytes(self) -> int:
+        """The memory that is reserved for state which does not exist yet."""
+        return sum(each.nbytes for each in self._reserved.values())
 
     def step(self) -> None:
-        for name in list(self._held):
+        """Free the memory that is reserved for this step's new state, and step each optimizer."""
+        for name in list(self._reserved):
             if name == REST or self._named[name].grad is not None:
-                del self._held[name]
+                del self._reserved[name]
         for part in self.parts:
             part.step()
 
     def state_dict(self) -> dict[str, Any]:
-        """Without the options, which come from the recipe; with what steps write beside them."""
-        by_name, rest = dict[str, Any](), []
-        for part, built in zip(self.parts, self._as_built, strict=True):
-            whole, names = dict(part.state_dict()), self._names_in(part)
-            state, groups = dict(whole.pop("state")), whole.pop("param_groups")
+        """Return each parameter's state under its name, and all other state under `REST`.
+
+        A group's options come from the recipe, so only those that steps have changed are stored.
+        """
+        by_name: dict[str, Any] = {}
+        rest = []
+        for part, initial in zip(self.parts, self._initial_options, strict=True):
+            names = self._param_names(part)
+            packed = dict(part.state_dict())
+            state = dict(packed.pop("state"))
             by_name |= {name: state.pop(n) for n, name in enumerate(names) if n in state}
-            changes = {
-                names[group["params"][0]]: changed
-                for group, options in zip(groups, built, strict=True)
-                if group["params"] and (changed := _changes(group, options))
-            }
-            rest.append({"groups": changes, "state": state, "more": whole})
+            changes = {}  # by the name of each group's first parameter
+            for group, options in zip(packed.pop("param_groups"), initial, strict=True):
+                changed = _changed_options(group, options)
+                if group["params"] and changed:
+                    changes[names[group["params"][0]]] = changed
+            rest.append({"groups": changes, "state": state, "more": packed})
         return by_name | {REST: rest}
 
     def device_for(self, key: str) -> torch.device:
-        """Where the tensor of that path belongs. Counters often stay on the host."""
+        """Return the device for the state tensor at path `key`. Counters often stay on the CPU."""
         return self._devices.get(key, self._device)
 
     def load_state_dict(self, read: Callable[[], dict[str, Any]]) -> None:
-        """`read` gives the state, once there is room for it."""
-        self._held = {}
-        state = self._as_in_the_trial(read())
+        """Restore the state that `read` returns. It is called once the reserved memory is free."""
+        self._reserved = {}
+        state = self._restore_strides(read())
         for part, rest in zip(self.parts, state[REST], strict=True):
-            names, whole = self._names_in(part), part.state_dict()
-            groups = whole["param_groups"] if _has_own_format(part) else part.param_groups
+            names = self._param_names(part)
+            packed = part.state_dict()
+            groups = packed["param_groups"] if _has_custom_format(part) else part.param_groups
             changes = dict(rest["groups"])
-            for group, numbered in zip(groups, whole["param_groups"], strict=True):
-                group.update(
-                    changes.pop(names[numbered["params"][0]], {}) if group["params"] else {}
-                )
+            for group, numbered in zip(groups, packed["param_groups"], strict=True):
+                if group["params"]:
+                    group.update(changes.pop(names[numbered["params"][0]], {}))
             if changes:
                 raise ValueError(f"no group begins with {next(iter(changes))} any more")
             known = {n: state[name] for n, name in enumerate(names) if name in state}
-            if _has_own_format(part):
-                part.load_state_dict(whole | rest["more"] | {"state": known | rest["state"]})
-            else:  # torch's own loading would cast all state to the parameters' dtype
-                part.state.update(
-                    {self._named[names[n]]: x for n, x in known.items()} | rest["state"]
-                )
+            if _has_custom_format(part):
+                part.load_state_dict(packed | rest["more"] | {"state": known | rest["state"]})
+            else:  # torch's own loading would cast all state to the parameters' dtype.
+                by_param = {self._named[names[n]]: entries for n, entries in known.items()}
+                part.state.update(by_param | rest["state"])
         self._reserve()
 
-    def _as_in_the_trial(self, state: dict[str, Any]) -> dict[str, Any]:
+    def _restore_strides(self, state: dict[str, Any]) -> dict[str, Any]:
         """Give loaded tensors, which are contiguous, the strides that the optimizer makes."""
         outline, tensors = state_dicts.split(state, f"The state of {self.name}")
         del state
@@ -120,19 +136,15 @@ class CustomOptimizer:
         laid_out: dict[str, Any] = state_dicts.join(outline, tensors.__getitem__)
         return laid_out
 
-    def _take(self, built: Optimizer | Sequence[Optimizer]) -> None:
-        self.parts = _listed(built)
+    def _adopt(self, built: Optimizer | Sequence[Optimizer]) -> None:
+        self.parts = _as_list(built)
         if not self.parts or not all(isinstance(part, Optimizer) for part in self.parts):
             raise Refused("build_optimizer must return a torch optimizer, or a list of them.")
-        self._as_built = [
-            [
-                copy.deepcopy({k: group[k] for k in group if k not in _NOT_STATE})
-                for group in part.param_groups
-            ]
-            for part in self.parts
+        self._initial_options = [
+            [copy.deepcopy(_options(group)) for group in part.param_groups] for part in self.parts
         ]
 
-    def _names_in(self, part: Optimizer) -> list[str]:
+    def _param_names(self, part: Optimizer) -> list[str]:
         names = {id(param): name for name, param in self._named.items()}
         try:
             return [names[id(param)] for group in part.param_groups for param in group["params"]]
@@ -142,16 +154,17 @@ class CustomOptimizer:
                 "trained into the model."
             ) from None
 
-    def _drop_state_of_others(self) -> None:
-        """Some optimizers make theirs when they are built."""
+    def _drop_unneeded_state(self) -> None:
+        """Drop any state that the constructor made for frozen or other ranks' parameters."""
         for part in self.parts:
             for param in [*self.shard.elsewhere, *self._frozen]:
                 part.state.pop(param, None)
 
-    def _try_out(self) -> None:
-        here = set(self._named.values()) - self.shard.elsewhere - self._frozen.keys()
-        weights = {param: param.detach().to("cpu", copy=True) for param in here}
-        self._drop_state_of_others()
+    def _run_trial_step(self) -> None:
+        """Learn the state's layout from one step on noise. Then undo it, and drop the optimizers."""
+        local = set(self._named.values()) - self.shard.elsewhere - self._frozen.keys()
+        weights = {param: param.detach().to("cpu", copy=True) for param in local}
+        self._drop_unneeded_state()
         self.gradients.keep_only(self.shard.bits)
         rates = [group.get("lr") for group in self.param_groups]
         self.gradients.flat.normal_(0, 1e-3)
@@ -169,7 +182,7 @@ class CustomOptimizer:
             raise Refused(f"The schedule sets each group's lr, so {self.name} must not set it too.")
         state = self.state_dict()
         if any(state.get(name) for name, x in self._named.items() if x in self.shard.elsewhere):
-            raise inseparable(self.name, "keeps state for parameters that have no gradient")
+            raise explain_inseparable(self.name, "keeps state for parameters that have no gradient")
         tensors = state_dicts.split(state, f"The state of {self.name}")[1]
         self._devices = {key: tensor.device for key, tensor in tensors.items()}
         self._layouts = {
@@ -178,7 +191,7 @@ class CustomOptimizer:
             if not tensor.is_contiguous()
         }
         self._sizes = self._bytes_by_name(state)
-        # What this kind of optimizer keeps with these options, to compare with a checkpoint's.
+        # A resume compares these keys and shapes of the state with the checkpoint's.
         self.layout = {
             name: {str(key): list(getattr(x, "shape", ())) for key, x in entries.items()}
             for name, entries in state.items()
@@ -189,8 +202,8 @@ class CustomOptimizer:
         self.gradients.zero()
         self.parts = []
 
-    def _trained(self) -> list[nn.Parameter]:
-        names = [name for part in self.parts for name in self._names_in(part)]
+    def _trained_params(self) -> list[nn.Parameter]:
+        names = [name for part in self.parts for name in self._param_names(part)]
         counts = Counter(names)
         for name, param in self._named.items():
             if counts[name] > 1 or (param.requires_grad and not counts[name]):
@@ -205,43 +218,44 @@ class CustomOptimizer:
         ]
 
     def _bytes_by_name(self, state: dict[str, Any]) -> dict[str, int]:
-        return {
-            name: sum(
-                x.nbytes
-                for x in state_dicts.split(entries, name)[1].values()
-                if x.device == self._device
-            )
-            for name, entries in state.items()
-        }
+        sizes = {}
+        for name, entries in state.items():
+            _, tensors = state_dicts.split(entries, name)
+            sizes[name] = sum(x.nbytes for x in tensors.values() if x.device == self._device)
+        return sizes
 
     def _reserve(self) -> None:
-        there = self._bytes_by_name(self.state_dict())
-        missing = {name: size - there.get(name, 0) for name, size in self._sizes.items()}
-        self._held = {
+        present = self._bytes_by_name(self.state_dict())
+        missing = {name: size - present.get(name, 0) for name, size in self._sizes.items()}
+        self._reserved = {
             name: torch.zeros(size, dtype=torch.uint8, device=self._device)
             for name, size in missing.items()
             if size > 0
         }
 
 
-def _listed(built: Optimizer | Sequence[Optimizer]) -> list[Optimizer]:
+def _as_list(built: Optimizer | Sequence[Optimizer]) -> list[Optimizer]:
     return list(built) if isinstance(built, Sequence) else [built]
 
 
-def _has_own_format(optimizer: Optimizer) -> bool:
+def _has_custom_format(optimizer: Optimizer) -> bool:
     kind = type(optimizer)
-    return (kind.state_dict, kind.load_state_dict) != (
-        Optimizer.state_dict,
-        Optimizer.load_state_dict,
+    return (
+        kind.state_dict != Optimizer.state_dict or kind.load_state_dict != Optimizer.load_state_dict
     )
 
 
-def _changes(group: dict[str, Any], built: dict[str, Any]) -> dict[str, Any]:
-    def has_changed(key: str) -> bool:
-        if key not in built or isinstance(group[key], Tensor):
-            return True
-        return isinstance(group[key], int | float | str | list | tuple | dict) and repr(
-            group[key]
-        ) != repr(built[key])
+def _options(group: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key not in _NOT_STATE}
 
-    return {key: group[key] for key in group if key not in _NOT_STATE and has_changed(key)}
+
+def _changed_options(group: dict[str, Any], initial: dict[str, Any]) -> dict[str, Any]:
+    """Return what steps have written into a parameter group, such as a counter."""
+
+    def has_changed(key: str, value: Any) -> bool:
+        if key not in initial or isinstance(value, Tensor):
+            return True
+        is_plain = isinstance(value, int | float | str | list | tuple | dict)
+        return is_plain and repr(value) != repr(initial[key])
+
+    return {key: value for key, value in _options(group).items() if has_changed(key, value)}

@@ -1,4 +1,4 @@
-"""`optim.groups`: another learning rate or weight decay for some parameters."""
+"""Parameter groups: another learning rate or weight decay for some parameters."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,9 +13,11 @@ from asr_core.layers.freezing import permanently_frozen
 
 @dataclass
 class GroupConfig:
+    """An entry of `optim.groups`."""
+
     match: str  # a glob over the parameters' names
     lr_scale: float = 1.0
-    weight_decay: float | None = None  # None: the optimizer's
+    weight_decay: float | None = None  # None keeps the optimizer's.
 
     def __post_init__(self) -> None:
         require_not_negative("optim.groups", self, "lr_scale", "weight_decay")
@@ -24,22 +26,27 @@ class GroupConfig:
 def parameter_groups(
     model: nn.Module, rules: Sequence[GroupConfig], lr: float
 ) -> list[dict[str, Any]]:
-    """For an optimizer. Those that no rule matches come first, and the first match wins."""
-    left, frozen = dict(model.named_parameters()), permanently_frozen(model)
+    """Return an optimizer's groups for `model`, with `lr` as the base learning rate.
+
+    Each parameter goes to the first of `rules` that matches it. Those that match none form the
+    first group, and permanently frozen ones are left out.
+    """
+    unmatched = dict(model.named_parameters())
+    frozen = permanently_frozen(model)
     groups: list[dict[str, Any]] = []
     for rule in rules:
-        if not (names := [name for name in left if fnmatchcase(name, rule.match)]):
-            beginnings = dict.fromkeys(
-                name.partition(".")[0] for name, _ in model.named_parameters()
-            )
+        names = [name for name in unmatched if fnmatchcase(name, rule.match)]
+        if not names:
+            prefixes = dict.fromkeys(name.partition(".")[0] for name, _ in model.named_parameters())
             raise Refused(
                 f"optim.groups has match={rule.match}, which matches no parameter that earlier "
-                f"entries have left. The names begin with {', '.join(beginnings)}."
+                f"entries have left. The names begin with {', '.join(prefixes)}."
             )
         options = {} if rule.weight_decay is None else {"weight_decay": rule.weight_decay}
-        members = [left.pop(name) for name in names]
+        members = [unmatched.pop(name) for name in names]
         groups.append({"params": members, "lr": lr * rule.lr_scale, **options})
-    groups = [{"params": list(left.values()), "lr": lr}, *groups] if left else groups
+    if unmatched:
+        groups.insert(0, {"params": list(unmatched.values()), "lr": lr})
     for group in groups:
         group["params"] = [param for param in group["params"] if param not in frozen]
     return groups

@@ -15,8 +15,8 @@ from asr_core.optim.shrinkage import shrink_
 from asr_core.optim.stacks import EMPTY, Stack, Stacks
 
 _FATAL_NON_FINITE_STEPS = 20
-Numbers = Sequence[Any]  # floats, or tensors without dimensions
-Sums = Sequence[float]  # the squared norm of a group's gradient, and what it has been lately
+Coefficients = Sequence[Any]  # floats, or tensors without dimensions
+NormSums = Sequence[float]  # a group's squared gradient norm, and its recent mean
 
 
 class Madam(torch.optim.Optimizer):
@@ -25,12 +25,16 @@ class Madam(torch.optim.Optimizer):
     Scalars and vectors get plain Adam. `docs/optimizers.md` has the mathematics.
 
     Args:
-        grad_norm_buffer_size: how many recent gradient norms the limiter remembers.
-        limit_grad_factor: gradients are scaled down to this many times their recent norm;
+        params: The parameters, or dicts that define parameter groups.
+        lr: The learning rate.
+        betas: The decay rates of the first and second moments.
+        eps: The term that keeps denominators from zero.
+        grad_norm_buffer_size: The number of recent gradient norms that the limiter remembers.
+        limit_grad_factor: Gradients are scaled down to this many times their recent norm.
             `math.inf` turns the limiter off.
-        min_target_rms: the least target for a tensor's RMS.
-        l2: whether to shrink at all.
-        l2_period: shrink only at every so many steps, and by as much more.
+        min_target_rms: The lowest target for a tensor's RMS.
+        l2: Whether to shrink at all.
+        l2_period: The number of steps between shrinkages, each of which is that much stronger.
     """
 
     def __init__(
@@ -56,17 +60,21 @@ class Madam(torch.optim.Optimizer):
             "l2_period": l2_period,
         }
         super().__init__(params, defaults)
-        self._stacks, self._pooled = Stacks(), dict[int, Sums]()
+        self._stacks = Stacks()
+        self._pooled_sums: dict[int, NormSums] = {}  # by the id of the group
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._stacks, self._pooled = Stacks(), {}
+        self._stacks = Stacks()
+        self._pooled_sums = {}
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add `param_group`, after checking its options."""
         check_options({**self.defaults, **param_group})
         super().add_param_group(param_group)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Restore `state_dict` into the stacks, without narrowing it to the parameters' dtype."""
         super().load_state_dict(state_dict)
         # torch has cast the state to its parameter's dtype, which may be too narrow for it.
         for saved, group in zip(state_dict["param_groups"], self.param_groups, strict=True):
@@ -78,29 +86,34 @@ class Madam(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update the parameters that have gradients. Return the loss of `closure`, if given."""
         with torch.enable_grad():
             loss = closure() if closure else None
         for group in self.param_groups:
             stacks = self._active_stacks(group)
-            if stacks and (scale := self._scale(stacks, group)) is not None:
+            scale = self._scale(stacks, group) if stacks else None
+            if scale is not None:
                 for stack in stacks:
-                    self._update(stack, group, *_advance(stack, scale, group))
+                    self._update(stack, group, *_count_step(stack, scale, group))
         return loss
 
     def _scale(self, stacks: list[Stack], group: dict[str, Any]) -> float | None:
-        return _gradient_scale(stacks, group, self._pooled.pop(id(group), None))
+        return _gradient_scale(stacks, group, self._pooled_sums.pop(id(group), None))
 
     def _active_stacks(self, group: dict[str, Any]) -> list[Stack]:
         active = [param for param in group["params"] if param.grad is not None]
         if any(param.grad.is_sparse for param in active):
             raise RuntimeError("Madam does not support sparse gradients.")
         self._stacks.add(self.state, active, group["grad_norm_buffer_size"])
-        return list(self._stacks.of(active))
+        return list(self._stacks.select(active))
 
-    def _update(self, stack: Stack, group: dict[str, Any], form: "Form", numbers: Numbers) -> None:
-        """All that happens on the device. The `numbers` are as `_advance` gives them."""
-        scale, rate, correction, gain = numbers
-        mean, variance, scratch = stack.exp_avg, stack.exp_avg_sq, self._stacks.scratch(stack)
+    def _update(
+        self, stack: Stack, group: dict[str, Any], form: "UpdateKind", coefficients: Coefficients
+    ) -> None:
+        """Do the device's part of a stack's step, with the coefficients from `_count_step`."""
+        scale, rate, correction, gain = coefficients
+        mean = stack.exp_avg
+        scratch = self._stacks.scratch(stack)
         x, grad, denominator = (buffer.view_as(mean) for buffer in scratch[:3])
         torch.stack(stack.params, out=x)
         if form.has_gradient:
@@ -110,11 +123,12 @@ class Madam(torch.optim.Optimizer):
         else:
             grad.zero_()
         if form.is_first:
-            size, least = stack.params[0].numel(), group["min_target_rms"]
+            size = stack.params[0].numel()
             norms = torch.linalg.vector_norm(x.view(len(x), size), dim=1)
-            torch.clamp(norms / math.sqrt(max(1, size)), min=least, out=stack.target_rms)
+            rms = norms / math.sqrt(max(1, size))
+            torch.clamp(rms, min=group["min_target_rms"], out=stack.target_rms)
 
-        moments = Moments(grad, mean, variance, denominator)
+        moments = Moments(grad, mean, stack.exp_avg_sq, denominator)
         advance_(moments, correction, group["betas"], group["eps"])
         if form.shrinks:
             shrink_(x, grad, stack.target_rms, scratch[3:], gain, group["eps"])
@@ -125,8 +139,8 @@ class Madam(torch.optim.Optimizer):
         torch._foreach_copy_(stack.params, x.unbind())
 
 
-class Form(NamedTuple):
-    """Which operations a stack's update has."""
+class UpdateKind(NamedTuple):
+    """The flags that decide which operations a stack's update has."""
 
     has_gradient: bool
     is_scaled: bool
@@ -135,15 +149,17 @@ class Form(NamedTuple):
 
 
 class Move(NamedTuple):
+    """The update of one stack, without the coefficients that change from step to step."""
+
     stack: Stack
     group: dict[str, Any]
-    form: Form
+    form: UpdateKind
 
 
 class Planner:
-    """Madam's step in two halves, so that the device's half can be recorded and replayed.
+    """Madam's step in two halves, so that the device's half can be captured and replayed.
 
-    The gradients must be finite, and no step may go past this.
+    The gradients must be finite, and all of the optimizer's steps must go through this object.
     """
 
     def __init__(self, optimizer: Madam) -> None:
@@ -151,57 +167,78 @@ class Planner:
         self._stacks: list[list[Stack]] = []
         self._touched: int | None = None
 
-    def next_step(self, touched: int) -> tuple[list[Move], list[Numbers]]:
-        """`touched` changes when other parameters have gradients."""
-        groups, moves, numbers = self._optimizer.param_groups, [], []
+    def next_step(self, touched: int) -> tuple[list[Move], list[Coefficients]]:
+        """Do the host's half of a step. Return the moves, and the coefficients of each.
+
+        `touched` is the bit mask of the parameters that have gradients.
+        """
+        groups = self._optimizer.param_groups
         if touched != self._touched:
-            self._stacks, self._touched = list(map(self._optimizer._active_stacks, groups)), touched
+            self._stacks = [self._optimizer._active_stacks(group) for group in groups]
+            self._touched = touched
+        moves = []
+        coefficients = []
         for group, stacks in zip(groups, self._stacks, strict=True):
             is_limited = bool(stacks) and math.isfinite(group["limit_grad_factor"])
             scale = self._optimizer._scale(stacks, group) if is_limited else 1.0
             for stack in stacks:
-                form, values = _advance(stack, scale or 0.0, group)
+                form, values = _count_step(stack, scale or 0.0, group)
                 moves.append(Move(stack, group, form._replace(is_scaled=is_limited)))
-                numbers.append(values)
-        return moves, numbers
+                coefficients.append(values)
+        return moves, coefficients
 
-    def carry_out(self, move: Move, numbers: Tensor) -> None:
-        self._optimizer._update(*move, numbers.unbind())
+    def carry_out(self, move: Move, coefficients: Tensor) -> None:
+        """Do the device's half of `move`, with its `coefficients` as a tensor of shape (4,)."""
+        self._optimizer._update(*move, coefficients.unbind())
 
 
-def _advance(stack: Stack, scale: float, group: dict[str, Any]) -> tuple[Form, Numbers]:
-    """Count a step; return its form, and its scale, rate, correction of the variance and gain."""
+def _count_step(
+    stack: Stack, scale: float, group: dict[str, Any]
+) -> tuple[UpdateKind, Coefficients]:
+    """Count a step. Return its kind, and its scale, rate, variance correction and gain."""
     steps = stack.step.numpy()
     steps += 1
-    step, (beta1, beta2), period = int(steps[0]), group["betas"], group["l2_period"]
-    rate, shape = float(group["lr"]) / (1 - beta1**step), stack.params[0].shape
+    step = int(steps[0])
+    beta1, beta2 = group["betas"]
+    period = group["l2_period"]
+    rate = float(group["lr"]) / (1 - beta1**step)
+    shape = stack.params[0].shape
     shrinks = group["l2"] and len(shape) > 1 and 0 not in shape and step % period == 0 and rate > 0
     gain = rate**2 * period * (1 + beta1) / 4
-    form = Form(scale != 0, scale != 1, step == 1, shrinks)
+    form = UpdateKind(
+        has_gradient=scale != 0, is_scaled=scale != 1, is_first=step == 1, shrinks=shrinks
+    )
     return form, (scale, rate, (1 - beta2**step) ** -0.5, gain)
 
 
 def allocate(optimizer: Madam, only: Container[Tensor] | None = None) -> None:
-    """Take now all the memory that steps will need, also for parameters that are frozen."""
+    """Allocate all the memory that the steps of `optimizer` will need, for `only` those if given.
+
+    Parameters that are frozen for now get their state too.
+    """
     for group in optimizer.param_groups:
         params = [param for param in group["params"] if only is None or param in only]
         optimizer._stacks.add(optimizer.state, params, group["grad_norm_buffer_size"])
 
 
-def is_limited(optimizer: Madam) -> bool:
+def has_limiter(optimizer: Madam) -> bool:
+    """Return whether any group of `optimizer` limits its gradient's norm."""
     return any(math.isfinite(group["limit_grad_factor"]) for group in optimizer.param_groups)
 
 
-def limiter_sums(optimizer: Madam) -> list[Sums]:
-    """For each group, over the parameters that have gradients here."""
+def limiter_sums(optimizer: Madam) -> list[NormSums]:
+    """Return the sums of each group of `optimizer`, over this rank's gradients."""
     by_group = map(optimizer._active_stacks, optimizer.param_groups)
-    return [_sums(stacks, _squared_norms(stacks)) if stacks else (0, 0) for stacks in by_group]
+    return [_norm_sums(stacks, _squared_norms(stacks)) if stacks else (0, 0) for stacks in by_group]
 
 
-def take_sums(optimizer: Madam, by_rank: list[list[Sums]]) -> None:
-    """For the next step, in which the limiter is to judge all ranks' parameters together."""
+def set_pooled_sums(optimizer: Madam, by_rank: list[list[NormSums]]) -> None:
+    """Make the limiter of `optimizer` judge all shards together in the next step.
+
+    `by_rank` has each rank's result of `limiter_sums`.
+    """
     totals = np.sum(by_rank, axis=0).tolist()
-    optimizer._pooled = dict(zip(map(id, optimizer.param_groups), totals, strict=True))
+    optimizer._pooled_sums = dict(zip(map(id, optimizer.param_groups), totals, strict=True))
 
 
 def _gradients(stack: Stack) -> list[Any]:
@@ -209,9 +246,9 @@ def _gradients(stack: Stack) -> list[Any]:
 
 
 def _gradient_scale(
-    stacks: list[Stack], group: dict[str, Any], pooled: Sums | None
+    stacks: list[Stack], group: dict[str, Any], pooled: NormSums | None
 ) -> float | None:
-    """The limiter's factor for the group's gradients, or None to skip the step."""
+    """Return the limiter's factor for the group's gradients, or None to skip the step."""
     squares = _squared_norms(stacks)
     total = float(squares.sum())
     if not math.isfinite(total):
@@ -224,19 +261,20 @@ def _gradient_scale(
     if math.isinf(group["limit_grad_factor"]):
         return 1.0 if math.isfinite(total) else None
 
-    total, usual = pooled or _sums(stacks, squares)
-    allowed = group["limit_grad_factor"] ** 2 * usual
+    total, recent = pooled or _norm_sums(stacks, squares)
+    allowed = group["limit_grad_factor"] ** 2 * recent
     # A history of zeros allows nothing, and scaling by it would stop learning for good.
     shrink = allowed / total if 0 < allowed < total else 1.0
-    kept = shrink * squares if math.isfinite(total) else np.full_like(squares, EMPTY)
+    recorded = shrink * squares if math.isfinite(total) else np.full_like(squares, EMPTY)
     for stack in stacks:
         rows = stack.grad_norm_history.numpy()
         slot = stack.step.numpy()[0] % rows.shape[1]
-        rows[:, slot], kept = kept[: len(rows)], kept[len(rows) :]
+        rows[:, slot] = recorded[: len(rows)]
+        recorded = recorded[len(rows) :]
     return math.sqrt(shrink) if math.isfinite(total) else 0.0
 
 
-def _sums(stacks: list[Stack], squares: np.ndarray) -> Sums:
+def _norm_sums(stacks: list[Stack], squares: np.ndarray) -> NormSums:
     history = np.concatenate([stack.grad_norm_history.numpy() for stack in stacks])
     filled = (history != EMPTY).sum(axis=1)
     means = np.where(filled, history.clip(min=0).sum(axis=1) / filled.clip(min=1), squares)
@@ -244,7 +282,7 @@ def _sums(stacks: list[Stack], squares: np.ndarray) -> Sums:
 
 
 def _squared_norms(stacks: list[Stack]) -> np.ndarray:
-    """Of each gradient, on the host. This is the step's one wait for the device."""
+    """Return each gradient's squared norm on the host. This is the step's one synchronisation."""
     norms: list[Tensor] = []
     for (_, dtype), alike in groupby(stacks, lambda x: (x.exp_avg.device, x.exp_avg.dtype)):
         gradients = [gradient for stack in alike for gradient in _gradients(stack)]
@@ -253,15 +291,19 @@ def _squared_norms(stacks: list[Stack]) -> np.ndarray:
 
 
 def check_options(options: dict[str, Any]) -> None:
+    """Raise a `ValueError` that names the first of Madam's `options` that is out of range."""
     rules: dict[str, tuple[Callable[[Any], bool], str]] = {
         "lr": (lambda v: 0 <= v < math.inf, "0 or more"),
-        "betas": (lambda v: len(v) == 2 and all(0 <= b < 1 for b in v), "two numbers in [0, 1)"),
+        "betas": (
+            lambda v: len(v) == 2 and all(0 <= b < 1 for b in v),
+            "two numbers in [0, 1)",
+        ),
         "eps": (lambda v: 0 <= v < math.inf, "0 or more"),
         "grad_norm_buffer_size": (lambda v: isinstance(v, int) and v >= 2, "an integer from 2 up"),
         "limit_grad_factor": (lambda v: v > 1, "above 1"),
         "min_target_rms": (lambda v: 0 < v < math.inf, "above 0"),
         "l2_period": (lambda v: isinstance(v, int) and v >= 1, "an integer from 1 up"),
     }
-    for name, (holds, expected) in rules.items():
-        if not holds(options[name]):
+    for name, (is_valid, expected) in rules.items():
+        if not is_valid(options[name]):
             raise ValueError(f"{name}={options[name]} is not allowed: it must be {expected}.")

@@ -9,16 +9,25 @@ from torch import Tensor
 from torch.optim.adam import adam
 from torch.optim.optimizer import ParamsT
 
-_NARROWEST = 16  # a matrix with fewer rows or columns has too few directions to balance
-_QUINTIC, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5
-_ADAMS_RMS = 0.2  # about that of Adam's step, so that one learning rate serves both
+_MIN_MATRIX_SIDE = 16  # A narrower matrix has too few directions to balance.
+_QUINTIC = (3.4445, -4.7750, 2.0315)
+_ITERATIONS = 5
+_ADAM_RMS = 0.2  # Matching the RMS of Adam's step lets one learning rate serve both.
 
 
 class Muon(torch.optim.Optimizer):
-    """A matrix moves along its momentum, once all singular values of that are made about equal.
+    """An optimizer that moves each matrix along its orthogonalised momentum, and the rest by Adam.
 
-    Only matrices have `weight_decay`; a convolution's weight is one with a row for each output.
-    torch's own Muon takes nothing but matrices, and works in bf16, which is slow on most CPUs.
+    A convolution's weight counts as a matrix with a row for each output channel. torch's own Muon
+    takes nothing but matrices, and works in bf16, which is slow on most CPUs.
+
+    Args:
+        params: The parameters, or dicts that define parameter groups.
+        lr: The learning rate, for matrices and the rest alike.
+        momentum: The decay rate of the matrices' Nesterov momentum.
+        betas: The decay rates of Adam's moments.
+        eps: The term that keeps Adam's denominator from zero.
+        weight_decay: The decoupled weight decay, which only matrices get.
     """
 
     def __init__(
@@ -37,12 +46,19 @@ class Muon(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure: Callable[[], float] | None = None) -> Any:
-        loss = torch.enable_grad()(closure)() if closure else None
+        """Update the parameters that have gradients. Return the loss of `closure`, if given."""
+        with torch.enable_grad():
+            loss = closure() if closure else None
         for group in self.param_groups:
-            by_shape, others = defaultdict[torch.Size, list[Tensor]](list), list[Tensor]()
-            for param in (each for each in group["params"] if each.grad is not None):
-                is_matrix = param.dim() > 1 and min(param.flatten(1).shape) >= _NARROWEST
-                (by_shape[param.shape] if is_matrix else others).append(param)
+            by_shape: dict[torch.Size, list[Tensor]] = defaultdict(list)
+            others = []
+            for param in group["params"]:
+                if param.grad is None:
+                    continue
+                if param.dim() > 1 and min(param.flatten(1).shape) >= _MIN_MATRIX_SIDE:
+                    by_shape[param.shape].append(param)
+                else:
+                    others.append(param)
             for params in by_shape.values():
                 self._step_matrices(params, group)
             if others:
@@ -50,24 +66,39 @@ class Muon(torch.optim.Optimizer):
         return loss
 
     def _step_matrices(self, params: list[Tensor], group: dict[str, Any]) -> None:
-        gradients, momenta = _gradients(params), self._entries(params, "momentum")
+        gradients = _gradients(params)
+        momenta = self._get_state(params, "momentum")
         torch._foreach_lerp_(momenta, gradients, 1 - group["momentum"])
-        ahead = torch.stack(torch._foreach_lerp(gradients, momenta, group["momentum"])).flatten(2)
-        steps = _orthogonal(ahead).view(len(params), *params[0].shape).unbind()
+        nesterov = torch.stack(torch._foreach_lerp(gradients, momenta, group["momentum"]))
+        nesterov = nesterov.flatten(2)
+        steps = _orthogonalise(nesterov).view(len(params), *params[0].shape).unbind()
         torch._foreach_mul_(params, 1 - group["lr"] * group["weight_decay"])
-        torch._foreach_add_(
-            params, steps, alpha=-group["lr"] * _ADAMS_RMS * max(ahead.shape[1:]) ** 0.5
-        )
+        rate = group["lr"] * _ADAM_RMS * max(nesterov.shape[1:]) ** 0.5
+        torch._foreach_add_(params, steps, alpha=-rate)
 
     def _step_others(self, params: list[Tensor], group: dict[str, Any]) -> None:
-        means, squares = (self._entries(params, name) for name in ("exp_avg", "exp_avg_sq"))
+        means = self._get_state(params, "exp_avg")
+        squares = self._get_state(params, "exp_avg_sq")
         steps = [self.state[each].setdefault("step", torch.zeros(())) for each in params]
-        options: dict[str, Any] = dict(zip(("beta1", "beta2"), group["betas"], strict=True))
-        options |= {"lr": group["lr"], "eps": group["eps"], "weight_decay": 0.0}
-        options |= {"amsgrad": False, "maximize": False, "foreach": True}
-        adam(params, _gradients(params), means, squares, [], steps, **options)
+        beta1, beta2 = group["betas"]
+        adam(
+            params,
+            _gradients(params),
+            means,
+            squares,
+            [],
+            steps,
+            foreach=True,
+            amsgrad=False,
+            beta1=beta1,
+            beta2=beta2,
+            lr=group["lr"],
+            weight_decay=0.0,
+            eps=group["eps"],
+            maximize=False,
+        )
 
-    def _entries(self, params: list[Tensor], name: str) -> list[Tensor]:
+    def _get_state(self, params: list[Tensor], name: str) -> list[Tensor]:
         for param in params:
             if name not in self.state[param]:
                 self.state[param][name] = torch.zeros_like(param)
@@ -78,11 +109,12 @@ def _gradients(params: list[Tensor]) -> list[Tensor]:
     return [each.grad for each in params if each.grad is not None]
 
 
-def _orthogonal(x: Tensor) -> Tensor:
-    """(matrices, rows, columns), by Newton and Schulz's iteration."""
+def _orthogonalise(x: Tensor) -> Tensor:
+    """Bring the singular values of (matrices, rows, columns) near 1, by Newton-Schulz iteration."""
     if x.size(1) > x.size(2):
-        return _orthogonal(x.mT).mT.contiguous()
-    x, (a, b, c) = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-20), _QUINTIC
+        return _orthogonalise(x.mT).mT.contiguous()
+    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-20)
+    a, b, c = _QUINTIC
     for _ in range(_ITERATIONS):
         square = x @ x.mT
         x = x.baddbmm(square.baddbmm(square, square, beta=b, alpha=c), x, beta=a)

@@ -15,18 +15,27 @@ from asr_core.optim.build import OptimConfig, build_optimizer
 from asr_core.optim.custom import CustomOptimizer
 from asr_core.optim.gradients import Gradients
 from asr_core.optim.precision import LossScale
-from asr_core.optim.schedules import Factor, Schedule, ScheduleConfig, own_factor
-from asr_core.optim.sharding import Shard, Together
+from asr_core.optim.schedules import Factor, Schedule, ScheduleConfig, resolve_factor
+from asr_core.optim.sharding import RunOnAllRanks, Shard
 from asr_core.storage import state_dicts
 
 BuildOptimizer = Callable[[Any], Optimizer | Sequence[Optimizer]]
 
 
 class Optimization:
-    """Takes all its memory when it is made, so that later only activations can fail to fit.
+    """The gradient buffer, optimizer, schedule, loss scale and moving average of a run.
 
-    `build` and `factor` are a recipe's own, in place of what `optim` and `schedule` choose. The
-    optimizer's state is divided among the ranks of `shards`.
+    All their memory is taken at once, so that later only activations can fail to fit.
+
+    Args:
+        model: The model, on its device.
+        optim: The `optim.*` settings.
+        schedule: The `schedule.*` settings.
+        precision: "fp32", "bf16" or "fp16". Only the last has a loss scale.
+        ema_decay: The decay of the moving average, or None for no average.
+        build: The recipe's function from the model to its optimizers, in place of `optim`.
+        factor: The recipe's schedule, in place of `schedule`.
+        shards: The ranks among which the optimizer's state is sharded, or None to keep all of it.
     """
 
     def __init__(
@@ -42,7 +51,7 @@ class Optimization:
         shards: Group | None = None,
     ) -> None:
         self.frozen = permanently_frozen(model)
-        factor = own_factor(schedule, factor)
+        factor = resolve_factor(schedule, factor)
         if build and (optim.groups or optim.name == "custom"):
             key = "optim.groups" if optim.groups else "optim=custom"
             raise Refused(f"This recipe builds its own optimizer, and would ignore {key}. Drop it.")
@@ -52,20 +61,24 @@ class Optimization:
                 raise Refused("schedule.factor would replace your optimizer's lr. Drop it.")
             build = build or partial(build_optimizer, config=optim)
             self.optimizer = CustomOptimizer(model, partial(build, model), shards)
-            self.shard, self._parts = self.optimizer.shard, self.optimizer.parts
-            self.name, self.gradients = self.optimizer.name, self.optimizer.gradients
+            self.name = self.optimizer.name
+            self.gradients = self.optimizer.gradients
+            self.shard = self.optimizer.shard
+            self._parts = self.optimizer.parts
             self.schedule = Schedule(schedule, 1.0, factor)
             self._scales = [float(group["lr"]) for group in self.optimizer.param_groups]
             self.logged_scale = self._scales[0]
         else:
             trained = [param for param in model.parameters() if param not in self.frozen]
-            self.name, self.gradients = optim.name, Gradients(trained)
+            self.name = optim.name
+            self.gradients = Gradients(trained)
             self.shard = Shard(trained, shards)
             self.optimizer = build_optimizer(model, optim, self.shard.own)
             self._parts = [self.optimizer]
             self.schedule = Schedule(schedule, optim.lr, factor)
             scales = [1.0, *(rule.lr_scale for rule in optim.groups)]
-            self._scales = scales[-len(self.optimizer.param_groups) :]  # the first may be empty
+            # The first group is missing if the rules match every parameter.
+            self._scales = scales[-len(self.optimizer.param_groups) :]
             self.logged_scale = 1.0
         self._rates = [group["lr"] for group in self.optimizer.param_groups]
         self._rate = 0.0
@@ -74,20 +87,27 @@ class Optimization:
 
     @property
     def state_bytes(self) -> int:
-        """Of the optimizer's state on this rank, with any that is still to come."""
+        """The size of the optimizer's state on this rank, with any that is still to come."""
         states = [entries for part in self._parts for entries in part.state.values()]
-        held = self.optimizer.held_bytes if isinstance(self.optimizer, CustomOptimizer) else 0
-        return held + sum(x.nbytes for x in state_dicts.split(states, "The state")[1].values())
+        _, tensors = state_dicts.split(states, "The state")
+        size = sum(tensor.nbytes for tensor in tensors.values())
+        if isinstance(self.optimizer, CustomOptimizer):
+            size += self.optimizer.reserved_bytes
+        return size
 
     def set_rates(self) -> None:
-        """For the next step."""
+        """Set each group's learning rate for the next step.
+
+        Changes from outside that a resume could not repeat are refused here.
+        """
         groups = self.optimizer.param_groups
         if [group["lr"] for group in groups] != self._rates:
             raise Refused(
                 "The optimizer's groups or their lr have been changed from outside, which a resume "
                 "could not repeat. Give start_training a `schedule` in place of a scheduler."
             )
-        if thawed := [name for param, name in self.frozen.items() if param.requires_grad]:
+        thawed = [name for param, name in self.frozen.items() if param.requires_grad]
+        if thawed:
             raise Refused(
                 f"{thawed[0]} was frozen for the whole run, and has no optimizer state. To thaw it "
                 "later, freeze it with requires_grad_(False) alone. For a pretrained model's "
@@ -103,24 +123,27 @@ class Optimization:
         gradient_factor: float,
         touched: int,
         replayed: Callable[[int], None] | None = None,
-        together: Together = lambda work: work(),
+        together: RunOnAllRanks = lambda work: work(),
     ) -> dict[str, float]:
-        """Move the parameters whose bits are set in `touched`; return the step's metrics.
+        """Update the weights, the average and the schedule. Return `lr` and any `loss_scale`.
 
-        `replayed` stands in for the optimizer's own step. `together` runs local work, and returns
-        once that has succeeded on all ranks.
+        Args:
+            gradient_factor: The factor on the summed gradients, which normalises and clips them.
+            touched: The bit mask of the parameters that have had a gradient on any rank.
+            replayed: A replacement for the optimizer's own step, which is given that mask.
+            together: A function that runs local work, and returns once all ranks have succeeded.
         """
         touched &= self.shard.bits
         self.gradients.keep_only(touched)
         self.gradients.flat.mul_(gradient_factor)
-        self.shard.pool_limits(self._parts, together)
+        self.shard.pool_gradient_norms(self._parts, together)
         together(partial(replayed, touched) if replayed else self.optimizer.step)
-        self.shard.share_weights()
+        self.shard.broadcast_weights()
         if self.average:
             self.average.update()
         metrics = {"lr": self._rate * self.logged_scale}
         if self.scale.enabled:
             metrics["loss_scale"] = self.scale.value
         self.schedule.steps += 1
-        self.scale.committed()
+        self.scale.record_update()
         return metrics

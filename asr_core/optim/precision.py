@@ -10,21 +10,26 @@ from asr_core.distributed.group import Group
 from asr_core.errors import Refused
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_FIRST_SCALE, _LEAST_SCALE, _MOST_SCALE = 2.0**14, 2.0**-6, 2.0**24
+_FIRST_SCALE = 2.0**14
+_MIN_SCALE = 2.0**-6
+_MAX_SCALE = 2.0**24
 _GROWTH_INTERVAL = 1000
-_NOMINAL_FRAMES = 1024  # losses are sums; over this they are nearer the means that scales suit
+# Losses are sums. Divided by this they are nearer to the means that the usual scales suit.
+_NOMINAL_FRAMES = 1024
 
 
 def autocast(precision: str, device: torch.device) -> AbstractContextManager[Any]:
+    """Return torch's autocast context for `precision` on `device`. It is off for "fp32"."""
     return torch.autocast(device.type, _DTYPES[precision], enabled=precision != "fp32")
 
 
 @contextmanager
 def without_cudnn_attention() -> Iterator[None]:
-    """In half precision torch may choose cuDNN's attention, which builds a plan for each shape.
+    """Keep torch from choosing cuDNN's attention, as it may in half precision, during the block.
 
-    That takes far longer than the attention itself, and speech never repeats a shape. The switch
-    is the process's, so it holds for any model, and for recomputation in the backward pass.
+    cuDNN builds a plan for each shape, which takes far longer than the attention itself, and speech
+    never repeats a shape. The switch is the process's, so it holds for any model, and for
+    recomputation in the backward pass.
     """
     was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
     torch.backends.cuda.enable_cudnn_sdp(False)
@@ -34,12 +39,18 @@ def without_cudnn_attention() -> Iterator[None]:
         torch.backends.cuda.enable_cudnn_sdp(was_enabled)
 
 
-def for_training(setting: str, so_far: str | None, group: Group) -> str:
-    """What `precision=setting` means for a run that has been trained in `so_far`, if at all."""
+def for_training(setting: str, previous: str | None, group: Group) -> str:
+    """Resolve the `precision` setting for training. This is a collective.
+
+    Args:
+        setting: "auto", "fp32", "bf16" or "fp16".
+        previous: The precision that the run has had so far, or None for a new run.
+        group: The ranks. bf16 on GPUs needs hardware for it on all of them.
+    """
     native = _all_have_bf16(group)
     precision = setting
     if setting == "auto":
-        precision = so_far or ("bf16" if native else "fp32")
+        precision = previous or ("bf16" if native else "fp32")
     if precision == "bf16" and group.device.type == "cuda" and not native:
         whose = "" if setting == "bf16" else ", which the run has had so far,"
         raise Refused(
@@ -50,7 +61,10 @@ def for_training(setting: str, so_far: str | None, group: Group) -> str:
 
 
 def for_decoding(setting: str, trained_in: str, group: Group) -> str:
-    """A model that has never met bf16 is not decoded in it unasked."""
+    """Resolve the precision `setting` for decoding on the ranks of `group`. This is a collective.
+
+    "auto" chooses bf16 only for a model that was `trained_in` it.
+    """
     return for_training(setting, None if trained_in == "bf16" else "fp32", group)
 
 
@@ -60,7 +74,10 @@ def _all_have_bf16(group: Group) -> bool:
 
 
 class LossScale:
-    """Halved at each overflow, doubled after a long run without one. All ranks keep it alike."""
+    """The dynamic loss scale of fp16, which is the same on all ranks.
+
+    It is halved at each overflow, and doubled after 1,000 updates without one.
+    """
 
     def __init__(self, precision: str) -> None:
         self.enabled = precision == "fp16"
@@ -69,24 +86,32 @@ class LossScale:
 
     @property
     def factor(self) -> float:
-        """What the summed loss is multiplied by."""
+        """The factor on the summed loss."""
         return self.value / _NOMINAL_FRAMES if self.enabled else 1.0
 
     @property
     def can_lower(self) -> bool:
-        return self.enabled and self.value > _LEAST_SCALE
+        """True if an overflow can still be answered with a lower scale."""
+        return self.enabled and self.value > _MIN_SCALE
 
     def lower(self) -> None:
+        """Halve the scale after an overflow."""
         self.value /= 2
         self._good_updates = 0
 
-    def committed(self) -> None:
-        self._good_updates += self.enabled
+    def record_update(self) -> None:
+        """Count an update without an overflow, and double the scale when that is due."""
+        if self.enabled:
+            self._good_updates += 1
         if self._good_updates >= _GROWTH_INTERVAL:
-            self.value, self._good_updates = min(2 * self.value, _MOST_SCALE), 0
+            self.value = min(2 * self.value, _MAX_SCALE)
+            self._good_updates = 0
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the scale and its counter."""
         return {"value": self.value, "good_updates": self._good_updates}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.value, self._good_updates = state["value"], state["good_updates"]
+        """Restore a `state` that `state_dict` has returned."""
+        self.value = state["value"]
+        self._good_updates = state["good_updates"]

@@ -9,17 +9,17 @@ from numbers import Real
 from typing import Any
 
 from asr_core.errors import Refused, require, require_choice, require_not_negative, require_positive
-from asr_core.optim.targets import resolve
+from asr_core.optim.targets import resolve_target
 
-_NOAM = ("warmup_steps", "factor", "model_size")
-_BY_EPOCH = ("decay_per_epoch", "first_decay_epoch", "epoch_length")
+_NOAM_KEYS = ("warmup_steps", "factor", "model_size")
+_EPOCH_KEYS = ("decay_per_epoch", "first_decay_epoch", "epoch_length")
 SCHEDULE_KEYS = {
     "constant": (),
-    "noam": _NOAM,
-    "moam": _NOAM,
+    "noam": _NOAM_KEYS,
+    "moam": _NOAM_KEYS,
     "foam": ("warmup_steps", "knee_factor"),
-    "gloam": ("warmup_steps", *_BY_EPOCH),
-    "epoch_decay": _BY_EPOCH,
+    "gloam": ("warmup_steps", *_EPOCH_KEYS),
+    "epoch_decay": _EPOCH_KEYS,
     "tri_stage": ("warmup_steps", "hold_steps", "decay_steps", "initial_scale", "final_scale"),
     "cosine": ("warmup_steps", "decay_steps", "final_scale"),
     "linear": ("warmup_steps", "decay_steps", "final_scale"),
@@ -30,6 +30,8 @@ Factor = Callable[[int, int], float]  # of the step, from 1, and the epoch, from
 
 @dataclass
 class ScheduleConfig:
+    """The `schedule.*` settings. `SCHEDULE_KEYS` lists those that apply to each schedule."""
+
     name: str = "noam"
     warmup_steps: int = 25_000
     factor: float | None = None  # if set, the peak is factor / sqrt(model_size * warmup_steps)
@@ -47,7 +49,9 @@ class ScheduleConfig:
 
     def __post_init__(self) -> None:
         require_choice("schedule.name", self.name, SCHEDULE_KEYS)
-        require_positive("schedule", self, *_NOAM, "knee_factor", "epoch_length", "decay_steps")
+        require_positive(
+            "schedule", self, *_NOAM_KEYS, "knee_factor", "epoch_length", "decay_steps"
+        )
         require_not_negative("schedule", self, "first_decay_epoch", "hold_steps", "initial_scale")
         has_target = self.name != "custom" or bool(self.target)
         require(
@@ -55,15 +59,23 @@ class ScheduleConfig:
         )
         for key in ("decay_per_epoch", "final_scale"):
             may_be_zero = key == "final_scale" and self.name in ("cosine", "linear")
-            if (value := getattr(self, key)) == 0 and may_be_zero:
+            value = getattr(self, key)
+            if value == 0 and may_be_zero:
                 continue
             require(0 < value <= 1, f"schedule.{key}", value, "above 0 and at most 1")
 
 
 def learning_rate(config: ScheduleConfig, peak: float, step: int, epoch: int) -> float:
-    """The rate for optimizer step `step` (from 1) in `epoch` (from 0)."""
-    warmed = step / config.warmup_steps
-    inverse_root = min(warmed, warmed**-0.5)
+    """Return the learning rate of a built-in schedule.
+
+    Args:
+        config: The schedule and its settings.
+        peak: The highest rate, unless `config.factor` replaces it.
+        step: The optimizer's step, from 1.
+        epoch: The epoch, from 0.
+    """
+    warmup_fraction = step / config.warmup_steps
+    inverse_root = min(warmup_fraction, warmup_fraction**-0.5)
     decays = max(0, epoch // config.epoch_length + 1 - config.first_decay_epoch)
     match config.name:
         case "noam" | "moam":
@@ -71,32 +83,39 @@ def learning_rate(config: ScheduleConfig, peak: float, step: int, epoch: int) ->
                 peak = config.factor / math.sqrt(config.model_size * config.warmup_steps)
             return float(peak * inverse_root)
         case "foam":
+            if warmup_fraction <= 1:
+                return peak * warmup_fraction
             knee = config.knee_factor
-            falling = math.sqrt((2 + 1 / knee) / (1 + warmed + warmed**2 / knee))
-            return peak * (warmed if warmed <= 1 else falling)
+            divisor = 1 + warmup_fraction + warmup_fraction**2 / knee
+            return peak * math.sqrt((2 + 1 / knee) / divisor)
         case "gloam":
             return float(peak * inverse_root * config.decay_per_epoch**decays)
         case "epoch_decay":
             return peak * config.decay_per_epoch**decays
         case "tri_stage":
-            if warmed < 1:
-                return peak * (config.initial_scale + (1 - config.initial_scale) * warmed)
+            if warmup_fraction < 1:
+                return peak * (config.initial_scale + (1 - config.initial_scale) * warmup_fraction)
             decayed = (step - config.warmup_steps - config.hold_steps) / config.decay_steps
             return float(peak * config.final_scale ** min(1.0, max(0.0, decayed)))
         case "cosine" | "linear":
+            if warmup_fraction < 1:
+                return peak * warmup_fraction
             decayed = min(1.0, (step - config.warmup_steps) / config.decay_steps)
             left = 1 - decayed if config.name == "linear" else (1 + math.cos(math.pi * decayed)) / 2
-            return peak * (warmed if warmed < 1 else left + (1 - left) * config.final_scale)
+            return peak * (left + (1 - left) * config.final_scale)
     return peak
 
 
-def own_factor(config: ScheduleConfig, given: Factor | None) -> Factor | None:
-    """The recipe's function, or else the one that `schedule=custom` names, if either is there."""
+def resolve_factor(config: ScheduleConfig, given: Factor | None) -> Factor | None:
+    """Return the custom schedule: the recipe's `given` one, or the one that `config` names.
+
+    The result is None if a built-in schedule applies.
+    """
     if config.name != "custom":
         return given
     if given:
         raise Refused("This recipe has a schedule of its own, so drop schedule=custom.")
-    function = resolve("schedule.target", config.target or "")
+    function = resolve_target("schedule.target", config.target or "")
     try:
         inspect.signature(function).bind(1, 0, **config.args)
     except TypeError as error:
@@ -109,7 +128,7 @@ def own_factor(config: ScheduleConfig, given: Factor | None) -> Factor | None:
 
 @dataclass
 class Schedule:
-    """The schedule's own counters, which can be reset apart from the run's."""
+    """A schedule with its own counters, which can be reset independently of the run's."""
 
     config: ScheduleConfig
     peak: float
@@ -119,6 +138,7 @@ class Schedule:
 
     @property
     def next_rate(self) -> float:
+        """The learning rate of the next step."""
         step = self.steps + 1
         if self.factor is None:
             return learning_rate(self.config, self.peak, step, self.epoch)
@@ -131,7 +151,10 @@ class Schedule:
         return self.peak * float(factor)
 
     def state_dict(self) -> dict[str, int]:
+        """Return the counters."""
         return {"steps": self.steps, "epoch": self.epoch}
 
     def load_state_dict(self, state: dict[str, int]) -> None:
-        self.steps, self.epoch = state["steps"], state["epoch"]
+        """Restore a `state` that `state_dict` has returned."""
+        self.steps = state["steps"]
+        self.epoch = state["epoch"]

@@ -1,8 +1,9 @@
-"""`distributed.shard_optimizer`: each rank steps some whole parameters, and keeps their state.
+"""Optimizer state sharding (ZeRO stage 1): each rank steps, and has state for, some parameters.
 
-Every rank has the whole reduced gradient, and hides the others' parameters from its optimizer.
-torch's `ZeroRedundancyOptimizer` is not used. Its step ends in a broadcast, in which the others
-would wait for ever for a rank that has run out of memory; and it saves by gathering all state.
+Every rank has the complete reduced gradient, and hides the other ranks' parameters from its
+optimizer. torch's `ZeroRedundancyOptimizer` is not used. Its step ends in a broadcast, in which the
+others would wait for ever for a rank that has run out of memory; and it saves by gathering all
+state.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,77 +18,89 @@ from asr_core.distributed.group import Group
 from asr_core.errors import Refused
 from asr_core.optim import madam
 
-_TRIED_PARAMETERS, _TRIAL_STEPS = 6, 4
-Together = Callable[[Callable[[], Any]], None]
+_TRIED_PARAMETERS = 6
+_TRIAL_STEPS = 4
+RunOnAllRanks = Callable[[Callable[[], Any]], None]
 
 
 class Shard:
-    """Which of the trained `params` are this rank's. Without a `group` all are."""
+    """The part of the trained `params` that this rank steps. Without a `group` that is all."""
 
     def __init__(self, params: Sequence[Tensor], group: Group | None = None) -> None:
-        self.params, self.group = list(params), group
-        self._owners = _owners([param.numel() for param in params], group.size if group else 1)
-        places = [n for n, owner in enumerate(self._owners) if not group or owner == group.rank]
-        self.bits = sum(1 << place for place in places)  # as those of `Gradients.touched`
-        self.own = {self.params[place] for place in places}
+        self.params = list(params)
+        self.group = group
+        self._owners = _assign_owners(
+            [param.numel() for param in params], group.size if group else 1
+        )
+        indices = [n for n, owner in enumerate(self._owners) if not group or owner == group.rank]
+        self.bits = sum(1 << index for index in indices)  # a mask like `Gradients.touched`
+        self.own = {self.params[index] for index in indices}
         self.elsewhere = set(self.params) - self.own
 
-    def pool_limits(self, optimizers: Sequence[Optimizer], together: Together) -> None:
-        """A collective, before the step. Madam limits a group's gradient by its whole norm."""
-        limited = [x for x in optimizers if isinstance(x, madam.Madam) and madam.is_limited(x)]
+    def pool_gradient_norms(self, optimizers: Sequence[Optimizer], together: RunOnAllRanks) -> None:
+        """Give each Madam among `optimizers` the gradient norms of all shards, for its limiter.
+
+        This is a collective, before the step. `together` runs the local part, as in
+        `Optimization.step`.
+        """
+        limited = [x for x in optimizers if isinstance(x, madam.Madam) and madam.has_limiter(x)]
         if self.group and limited:
-            sums: list[list[madam.Sums]] = []
+            sums: list[list[madam.NormSums]] = []
             together(lambda: sums.extend(map(madam.limiter_sums, limited)))
             for optimizer, *by_rank in zip(limited, *self.group.gather(sums), strict=True):
-                madam.take_sums(optimizer, by_rank)
+                madam.set_pooled_sums(optimizer, by_rank)
 
-    def share_weights(self) -> None:
-        """A collective, once all ranks have stepped."""
+    def broadcast_weights(self) -> None:
+        """Send each parameter from its owner to the other ranks, once all have stepped."""
         if self.group:
             self.group.broadcast_([param.detach() for param in self.params], self._owners)
 
 
-def _owners(sizes: list[int], ranks: int) -> list[int]:
-    """The largest parameter left goes to the rank that has the least."""
-    places = sorted(range(len(sizes)), key=lambda place: -sizes[place])
-    chosen = least_loaded((sizes[place] for place in places), ranks)
-    return [rank for _, rank in sorted(zip(places, chosen, strict=True))]
+def _assign_owners(sizes: list[int], ranks: int) -> list[int]:
+    """Return each parameter's rank. The largest one left goes to the rank that has the least."""
+    indices = sorted(range(len(sizes)), key=lambda index: -sizes[index])
+    chosen = least_loaded((sizes[index] for index in indices), ranks)
+    return [rank for _, rank in sorted(zip(indices, chosen, strict=True))]
 
 
 def require_separable(build: Callable[[], Sequence[Optimizer]], params: Sequence[Tensor]) -> None:
     """Refuse an optimizer whose step for one parameter depends on the gradients of others.
 
-    It is tried on a few small ones, with and without their neighbours. `params` have their views of
-    the gradient buffer, which this spoils.
+    Each optimizer that `build` returns is tried on a few small `params`, with and without their
+    neighbours. This overwrites their gradients, which must not be None.
     """
     for number, optimizer in enumerate(build()):
         if isinstance(optimizer, madam.Madam):
             continue
         members = {param for group in optimizer.param_groups for param in group["params"]}
-        few = sorted(filter(members.__contains__, params), key=torch.numel)[:_TRIED_PARAMETERS]
-        together, alone = (_trial(build()[number], params, x) for x in (few, few[::2]))
-        for ours, theirs in zip(together[::2], alone, strict=True):
-            if (ours - theirs).norm() > 1e-3 * theirs.norm():
+        by_size = sorted((param for param in params if param in members), key=torch.numel)
+        smallest = by_size[:_TRIED_PARAMETERS]
+        moves_together = _run_trial(build()[number], params, smallest)
+        moves_alone = _run_trial(build()[number], params, smallest[::2])
+        for together, alone in zip(moves_together[::2], moves_alone, strict=True):
+            if (together - alone).norm() > 1e-3 * alone.norm():
                 how = "steps each parameter by what the others do too, or at random"
-                raise inseparable(type(optimizer).__name__, how)
+                raise explain_inseparable(type(optimizer).__name__, how)
 
 
-def inseparable(name: str, how: str) -> Refused:
+def explain_inseparable(name: str, how: str) -> Refused:
+    """Return the refusal to shard the optimizer `name`. `how` says what it does to prevent that."""
     return Refused(
         f"{name} {how}, so its shards would not give the same updates. Set "
         "distributed.shard_optimizer=false."
     )
 
 
-def _trial(optimizer: Optimizer, params: Sequence[Any], chosen: list[Any]) -> list[Tensor]:
-    """How the `chosen` move, which are then put back."""
-    gradients, before = {x: x.grad for x in params}, [x.detach().clone() for x in chosen]
-    places = {param: place for place, param in enumerate(params)}
+def _run_trial(optimizer: Optimizer, params: Sequence[Any], chosen: list[Any]) -> list[Tensor]:
+    """Return how far a few steps on seeded gradients move the `chosen`, and then undo them."""
+    gradients = {param: param.grad for param in params}
+    before = [param.detach().clone() for param in chosen]
+    indices = {param: index for index, param in enumerate(params)}
     for param in gradients.keys() - set(chosen):
         param.grad = None
     for step in range(_TRIAL_STEPS):
         for param in chosen:
-            generator = torch.Generator().manual_seed(_TRIAL_STEPS * places[param] + step)
+            generator = torch.Generator().manual_seed(_TRIAL_STEPS * indices[param] + step)
             size = 10 ** float(4 * torch.rand((), generator=generator) - 2)
             param.grad.copy_(size * (1 + torch.randn(param.shape, generator=generator)))
         optimizer.step()

@@ -1,4 +1,4 @@
-"""Code that a setting names."""
+"""Importing the class or function that a setting names."""
 
 import pkgutil
 from collections.abc import Callable
@@ -7,8 +7,11 @@ from typing import Any
 from asr_core.errors import Refused
 
 
-def resolve(key: str, name: str) -> Callable[..., Any]:
-    """A dotted name. The recipe's folder is on Python's path, so its modules can be named too."""
+def resolve_target(key: str, name: str) -> Callable[..., Any]:
+    """Import the callable with the dotted `name`, or refuse the setting `key`.
+
+    The recipe's folder is on Python's path, so its modules can be named too.
+    """
     try:
         found = pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:

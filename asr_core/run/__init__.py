@@ -1,1 +1,1 @@
-"""This process: its signals, its signs of life, its crash log and its memory."""
+"""The state of this process: its heartbeat, its crash log, its cores and its memory."""

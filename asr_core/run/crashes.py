@@ -1,6 +1,6 @@
-"""Ending crash loops: deaths that no handler sees, such as a segfault or the kernel's OOM killer.
+"""Breaking crash loops, whose deaths no handler sees: a segfault, or the kernel's OOM killer.
 
-Each rank keeps a note of what it is doing, and the next start learns from the notes left behind.
+Each rank keeps a file that says what it is doing. The next start reads the files left behind.
 """
 
 import json
@@ -12,134 +12,175 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from asr_core.run.history import HISTORY, IDLE_AFTER, ONE_BY_ONE_AFTER, VALIDATION, History, Note
+from asr_core.run.history import (
+    HISTORY_FILE,
+    IDLE_AFTER,
+    ONE_BY_ONE_AFTER,
+    VALIDATION,
+    Activity,
+    History,
+)
 
-_NOTE_BYTES = 1024
+_ACTIVITY_BYTES = 1024
 _IDLE_SECONDS = (2.0, 4.0)
-_MOST_UNFINISHED_VALIDATIONS = 6  # five are enough to isolate an utterance that kills
+_MAX_UNFINISHED_VALIDATIONS = 6  # Five are enough to isolate an utterance that kills.
 
 
 def after_step(step: int) -> str:
-    """The place of whatever the recipe does between two updates."""
+    """Return the name of the place between `step` and the next update, in the recipe's loop."""
     return f"the loop after step {step}"
 
 
 class CrashLog:
-    """One rank's note, and the history that all ranks share. Inert until `open`."""
+    """The activity file of one rank, and the crash history that all ranks share.
 
-    def __init__(self, tick: Callable[[], None]) -> None:
-        self.step = 0  # the last that has been committed
-        self._tick, self._history = tick, History()
+    Nothing is written before `open`. `heartbeat` is called while the rank idles.
+    """
+
+    def __init__(self, heartbeat: Callable[[], None]) -> None:
+        self.step = 0  # the last committed step
+        self._heartbeat = heartbeat
+        self._history = History()
         self._history_file: Path | None = None
-        self._note_file: int | None = None
+        self._activity_file: int | None = None
         self._place: str | None = None
 
     def open(self, exp_dir: Path, folder: Path, rank: int, history: History, step: int) -> None:
-        self._history, self.step = history, step
-        self._history_file = exp_dir / HISTORY if rank == 0 else None
-        self._note_file = os.open(folder / f"doing-{rank}", os.O_WRONLY | os.O_CREAT, 0o666)
-        self._write(None)
+        """Start recording.
+
+        Args:
+            exp_dir: The run's folder, in which rank 0 keeps the history up to date.
+            folder: The folder of the ranks' activity files.
+            rank: The rank of this process.
+            history: The history, as `review` has returned it.
+            step: The last committed step.
+        """
+        self._history = history
+        self.step = step
+        self._history_file = exp_dir / HISTORY_FILE if rank == 0 else None
+        self._activity_file = os.open(folder / f"doing-{rank}", os.O_WRONLY | os.O_CREAT, 0o666)
+        self._write_activity(None)
 
     @property
     def isolated(self) -> dict[str, float]:
-        """Each utterance, and since when."""
+        """The Unix time at which each utterance that kills the process was isolated, by id."""
         return self._history.isolated
 
     def ceiling(self, work: str) -> float:
-        """A bound on the cost of a micro-batch of TRAINING or of VALIDATION."""
-        hold = self._history.hold(work, self.step)
-        return hold.ceiling if hold else math.inf
+        """Return the highest cost allowed for a micro-batch of `work`: TRAINING or VALIDATION."""
+        limit = self._history.active_limit(work, self.step)
+        return limit.ceiling if limit else math.inf
 
     @property
     def has_a_hold_ended(self) -> bool:
-        """Just now, and one on the updates."""
-        holds = self._history.holds
-        return any(holds[name].until == self.step for name in holds.keys() - {VALIDATION})
+        """True if a temporary limit on training or on acceleration ends at this step."""
+        limits = self._history.holds
+        return any(limits[name].until == self.step for name in limits if name != VALIDATION)
 
     def held_until(self, name: str) -> int | None:
-        hold = self._history.hold(name, self.step)
-        return hold.until if hold else None
+        """Return the step at which the limit on `name` ends, or None if none is in force."""
+        limit = self._history.active_limit(name, self.step)
+        return limit.until if limit else None
 
     def deaths(self, place: str) -> int:
+        """Return how many starts have died in `place` since the run last got past it."""
         record = self._history.places.get(place)
         return record.deaths if record else 0
 
     def is_wary_of(self, place: str) -> bool:
-        """Whether a start has died there lately, even if the run has got past it since."""
+        """Return whether a start has died in `place` lately, even if it was passed since."""
         return place in self._history.wary
 
     def needs_one_by_one(self, place: str) -> bool:
+        """Return whether `place` must run an utterance at a time, to find the one that kills."""
         return self.deaths(place) >= ONE_BY_ONE_AFTER
 
     def wants_save_before(self, place: str) -> bool:
-        """Given the place of the next update."""
+        """Return whether earlier deaths call for a save before `place`, the next update."""
         has_killed = self.deaths(place) or self.deaths(after_step(self.step + 1))
         return bool(has_killed) or self.step == self._history.save_at
 
     def enter(self, place: str) -> None:
-        """Work with micro-batches. A death while idle can only be a pre-emption."""
+        """Record the start of `place`, which runs micro-batches.
+
+        After repeated deaths there, this first idles for a few seconds. A death while idle can only
+        be a pre-emption.
+        """
         self._place = place
         if self.deaths(place) >= IDLE_AFTER:
-            self._write(Note(place, self.step, idle=True))
+            self._write_activity(Activity(place, self.step, idle=True))
             until = time.monotonic() + random.SystemRandom().uniform(*_IDLE_SECONDS)
             while time.monotonic() < until:
                 time.sleep(0.1)
-                self._tick()
+                self._heartbeat()
         self.note()
 
     def note(self, cost: float = 0.0, utterance: str | None = None) -> None:
+        """Record the `cost` of the next micro-batch, and its `utterance` if they run one by one."""
         if self._place is not None:
-            self._write(Note(self._place, self.step, cost, utterance))
+            self._write_activity(Activity(self._place, self.step, cost, utterance))
 
     def turn_to(self, place: str) -> None:
-        """Work without micro-batches."""
+        """Record the start of `place`, which runs no micro-batches."""
         self._place = None
-        self._write(Note(place, self.step, computes=False))
+        self._write_activity(Activity(place, self.step, computes=False))
 
     def leave(self) -> None:
+        """Record the return to the recipe's loop."""
         self.turn_to(after_step(self.step))
 
     def passed(self, *places: str) -> None:
-        """Forget the deaths there."""
-        history, has_changed = self._history, False
+        """Forget the deaths in `places`, since the run has got past them."""
+        history = self._history
+        has_changed = False
         for place in places:
-            has_changed |= history.places.pop(place, None) is not None or place in history.wary
-            if (passes := history.wary.pop(place, 0)) > 1:
-                history.wary[place] = passes - 1
+            if place in history.places or place in history.wary:
+                has_changed = True
+            history.places.pop(place, None)
+            passes_left = history.wary.pop(place, 0)
+            if passes_left > 1:
+                history.wary[place] = passes_left - 1
             if place == VALIDATION and history.unfinished_validations:
-                history.unfinished_validations, history.unfinished_at, has_changed = 0, None, True
+                history.unfinished_validations = 0
+                history.unfinished_at = None
+                has_changed = True
         if has_changed:
-            self._store()
+            self._save_history()
 
     def stop_in_validation(self) -> None:
-        self._history.leave_validation(self.step)
-        self._store()
+        """Record that this start has been stopped during a validation."""
+        self._history.record_unfinished_validation(self.step)
+        self._save_history()
 
     def gives_up_validation(self) -> bool:
-        """Whether that of this step, which the last start has left, has cost starts enough."""
+        """Return whether to skip this step's validation, as too many starts have ended in one.
+
+        The answer is true only once for each step.
+        """
         history = self._history
-        is_hopeless = history.unfinished_validations >= _MOST_UNFINISHED_VALIDATIONS
+        is_hopeless = history.unfinished_validations >= _MAX_UNFINISHED_VALIDATIONS
         if not is_hopeless or history.unfinished_at != self.step:
             return False
         history.unfinished_at = None
-        self._store()
+        self._save_history()
         return True
 
     def close(self, *, as_death: bool = False) -> None:
-        if self._note_file is not None:
+        """Stop recording. With `as_death` the activity stays, so the next start counts a crash."""
+        if self._activity_file is not None:
             if not as_death:
-                self._write(None)
-            os.close(self._note_file)
-            self._note_file = None
+                self._write_activity(None)
+            os.close(self._activity_file)
+            self._activity_file = None
 
-    def _store(self) -> None:
+    def _save_history(self) -> None:
         if self._history_file:
-            with suppress(OSError):  # on a full disk; the next start is then warier than need be
+            with suppress(OSError):  # On a full disk the next start takes needless precautions.
                 self._history.write(self._history_file)
 
-    def _write(self, note: Note | None) -> None:
-        # One write of a fixed size, and no sync: the page cache outlives the process.
-        if self._note_file is not None:
-            text = json.dumps(note and vars(note))
-            with suppress(OSError):  # some file systems have no room even to overwrite
-                os.pwrite(self._note_file, text.encode().ljust(_NOTE_BYTES), 0)
+    def _write_activity(self, activity: Activity | None) -> None:
+        # This is one write of a fixed size. It needs no sync, as the page cache outlives a crash.
+        if self._activity_file is not None:
+            text = json.dumps(vars(activity) if activity else None)
+            with suppress(OSError):  # Some file systems, when full, cannot even overwrite.
+                os.pwrite(self._activity_file, text.encode().ljust(_ACTIVITY_BYTES), 0)

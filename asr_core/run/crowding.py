@@ -1,8 +1,8 @@
-"""Keeping a CPU run's threads together on a machine that others keep busy.
+"""Confining a CPU run's threads to the free cores of a machine that other processes keep busy.
 
-Each operation waits for its slowest thread, so one that queues for a busy core holds up all, and
-they spin meanwhile. On as many cores as are really free, they take turns instead. Fewer threads
-would do as well, but would round differently, and a resume would no longer be exact.
+Each operation waits for its slowest thread, so one that queues for a busy core holds up the rest,
+which spin meanwhile. Confined to the cores that are really free, they take turns instead. Fewer
+threads would do as well, but would round differently, and a resume would no longer be exact.
 """
 
 import ctypes
@@ -20,20 +20,20 @@ import torch
 
 from asr_core.system import threads
 
-_LOOK_SECONDS = 0.5
-_CROWDED = 0.75  # with fewer free cores than this for each thread
+_POLL_SECONDS = 0.5
+_MIN_FREE_CORES_PER_THREAD = 0.75
 
 
 class _Usage(NamedTuple):
-    """Seconds: on the clock, of this process, and of all processes on each core."""
+    """Cumulative seconds: of the wall clock, of this process, and of all processes by core."""
 
     wall: float
-    own: float
+    process: float
     by_core: dict[int, float]
 
     @classmethod
-    def so_far(cls, cores: set[int]) -> "_Usage":
-        nice_weight = 1 if os.nice(0) > 0 else 0  # nice processes give way to all others
+    def measure(cls, cores: set[int]) -> "_Usage":
+        nice_weight = 1 if os.nice(0) > 0 else 0  # Niced processes yield to all others.
         by_core = {
             core: times.user + times.system + nice_weight * times.nice
             for core, times in enumerate(psutil.cpu_times(percpu=True))
@@ -42,16 +42,23 @@ class _Usage(NamedTuple):
         return cls(time.monotonic(), time.process_time(), by_core)
 
 
-def cores_to_take(
-    loads: dict[int, float], own_load: float, thread_count: int, held: set[int]
+def choose_cores(
+    loads: dict[int, float], own_load: float, thread_count: int, current: set[int]
 ) -> set[int]:
-    """`loads` has the share of the time for which each core was busy, with `own_load` among it."""
+    """Return the cores to run on: all if enough are free, or else the least loaded ones.
+
+    Args:
+        loads: The fraction of the time for which each allowed core was busy.
+        own_load: The part of those loads that this process has caused, in cores.
+        thread_count: The number of torch's threads.
+        current: The cores that this process runs on at present.
+    """
     free = len(loads) - (sum(loads.values()) - own_load)
-    if free >= _CROWDED * min(thread_count, len(loads)):
+    if free >= _MIN_FREE_CORES_PER_THREAD * min(thread_count, len(loads)):
         return set(loads)
 
     def taken_by_others(core: int) -> float:
-        return loads[core] - own_load / len(held) * (core in held)
+        return loads[core] - own_load / len(current) if core in current else loads[core]
 
     count = max(1, math.floor(free + 0.25))
     return set(sorted(loads, key=taken_by_others)[:count])
@@ -59,9 +66,10 @@ def cores_to_take(
 
 @contextmanager
 def giving_way(device: torch.device, *, is_capped: bool = False) -> Iterator[None]:
-    """Enter this after starting the loader workers, which keep all cores.
+    """Adapt the CPU affinity to the machine's load during the block, if `device` is a CPU.
 
-    Under a cap on the host's memory it does nothing: OpenMP exits if a thread cannot start.
+    Enter this after starting the loader workers, which keep all cores. It does nothing if the
+    host's memory `is_capped`, since OpenMP exits if a thread cannot start.
     """
     thread_count = torch.get_num_threads()
     if device.type != "cpu" or thread_count == 1 or is_capped or not _has_openmp():
@@ -78,49 +86,50 @@ def giving_way(device: torch.device, *, is_capped: bool = False) -> Iterator[Non
 
 
 def _watch(allowed: set[int], thread_count: int, done: threading.Event) -> None:
-    held = allowed
-    before = _Usage.so_far(allowed)
-    if before.by_core.keys() != allowed:  # a container may number its cores otherwise
+    current = allowed
+    before = _Usage.measure(allowed)
+    if before.by_core.keys() != allowed:  # A container may number its cores differently.
         return
     coin = random.Random()
-    with ExitStack() as gathered:
-        while not done.wait(_LOOK_SECONDS):
-            now = _Usage.so_far(allowed)
+    with ExitStack() as confinement:
+        while not done.wait(_POLL_SECONDS):
+            now = _Usage.measure(allowed)
             seconds = now.wall - before.wall
             loads = {core: (x - before.by_core[core]) / seconds for core, x in now.by_core.items()}
-            wanted = cores_to_take(loads, (now.own - before.own) / seconds, thread_count, held)
+            own_load = (now.process - before.process) / seconds
+            wanted = choose_cores(loads, own_load, thread_count, current)
             before = now
             # Two runs on one core would otherwise follow each other to the next, for ever.
-            if wanted == held or (len(wanted) == len(held) and coin.random() < 0.5):
+            if wanted == current or (len(wanted) == len(current) and coin.random() < 0.5):
                 continue
-            if held == allowed:
-                gathered.enter_context(_without_spinning(len(allowed)))
-                gathered.callback(_move_to, allowed)
+            if current == allowed:
+                confinement.enter_context(_without_spinning(len(allowed)))
+                confinement.callback(_set_affinity, allowed)
             if wanted == allowed:
-                gathered.close()
+                confinement.close()
             else:
-                _move_to(wanted)
-            held = wanted
+                _set_affinity(wanted)
+            current = wanted
 
 
-def _move_to(cores: set[int]) -> None:
+def _set_affinity(cores: set[int]) -> None:
     for thread in psutil.Process().threads():
-        with suppress(OSError):  # it has ended meanwhile, or the job has lost those cores
+        with suppress(OSError):  # The thread has ended, or the job has lost those cores.
             os.sched_setaffinity(thread.id, cores)
 
 
 @contextmanager
 def _without_spinning(core_count: int) -> Iterator[None]:
-    """OpenMP's threads hardly spin while it has more of them than cores, so park some more.
+    """Park more OpenMP threads than there are cores, which makes all of them hardly spin.
 
-    Its GOMP_SPINCOUNT would hold for the process's whole life, and cost speed on an idle machine.
+    GOMP_SPINCOUNT would hold for the process's whole life, and cost speed on an idle machine.
     """
     released = threading.Event()
 
     def park() -> None:
         do_nothing = ctypes.CDLL(None).getpid
-        _torchs_library().GOMP_parallel(do_nothing, None, core_count + 1, 0)
-        released.wait()  # the team lasts as long as the thread that has made it
+        _load_torch_library().GOMP_parallel(do_nothing, None, core_count + 1, 0)
+        released.wait()  # The team lasts as long as the thread that has made it.
 
     keeper = threads.start(park, "parked")
     try:
@@ -131,9 +140,9 @@ def _without_spinning(core_count: int) -> Iterator[None]:
 
 
 def _has_openmp() -> bool:
-    return hasattr(_torchs_library(), "GOMP_parallel")
+    return hasattr(_load_torch_library(), "GOMP_parallel")
 
 
-def _torchs_library() -> ctypes.CDLL:
-    """Its symbols include those of the OpenMP that torch has loaded."""
+def _load_torch_library() -> ctypes.CDLL:
+    """Return torch's library, whose symbols include those of the OpenMP that it has loaded."""
     return ctypes.CDLL(torch._C.__file__)

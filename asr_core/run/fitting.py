@@ -16,19 +16,23 @@ from asr_core.system.oom import is_out_of_memory
 
 
 class Copies(NamedTuple):
-    """How many tensors like each trained parameter a rank needs beside it."""
+    """The number of tensors like each trained parameter that a rank needs beside it."""
 
-    whole: int = 0  # the gradient, and any moving average
-    state: int = 0  # the optimizer's
+    replicated: int = 0  # the gradient, and any moving average
+    state: int = 0  # the optimizer's moments
     ranks: int = 1
     is_sharded: bool = False
 
     @property
     def total(self) -> float:
-        return self.whole + self.state / (self.ranks if self.is_sharded else 1)
+        """The number of copies on one rank, which is a fraction if the state is sharded."""
+        return self.replicated + self.state / (self.ranks if self.is_sharded else 1)
 
     def remedy(self, trained_mb: float, lacking_mb: float = 0.0) -> str:
-        """What sharding would free, if that is as much as is `lacking_mb`."""
+        """Return a sentence on what sharding would free, or "" if that is less than `lacking_mb`.
+
+        `trained_mb` is the size of the trained parameters.
+        """
         freed = trained_mb * (self.total - self._replace(is_sharded=True).total)
         if freed < max(1.0, lacking_mb):
             return ""
@@ -39,7 +43,13 @@ class Copies(NamedTuple):
 def under_the_cap(
     memory: Memory, build: Callable[[], nn.Module], copies: Copies | None = None
 ) -> Iterator[None]:
-    """Around building a model, and any `copies` of its parameters."""
+    """Apply the memory cap, and turn an OOM in the block into a refusal with figures.
+
+    Args:
+        memory: The memory of this rank.
+        build: The function that builds the model. It is called here on the meta device only.
+        copies: The copies of the parameters that the block allocates too.
+    """
     if not memory.host_is_free:
         # Building may import libraries, and under a cap OpenBLAS then retries for ever. Any error
         # will show in the real build.
@@ -51,19 +61,19 @@ def under_the_cap(
         yield
     except Exception as error:
         if is_out_of_memory(error):
-            raise _too_large(memory, build, baseline, copies or Copies()) from error
+            raise _explain_shortage(memory, build, baseline, copies or Copies()) from error
         raise
 
 
-def _too_large(
+def _explain_shortage(
     memory: Memory, build: Callable[[], nn.Module], baseline: float, copies: Copies
 ) -> Refused:
     memory.make_room_to_report()
     with torch.device("meta"):
         model = build()
-    parameters, frozen = list(model.parameters()), permanently_frozen(model)
-    count, size = sum(p.numel() for p in parameters), sum(p.nbytes for p in parameters) / MB
-    trained = size - sum(p.nbytes for p in frozen) / MB
+    count = sum(param.numel() for param in model.parameters())
+    size = sum(param.nbytes for param in model.parameters()) / MB
+    trained = size - sum(param.nbytes for param in permanently_frozen(model)) / MB
     needed = size + copies.total * trained
     state = f", or {needed:.0f} MB with gradients and optimizer state" if copies.total else ""
     lacking = baseline + needed - (memory.capacity_mb or math.inf)

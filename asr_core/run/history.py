@@ -1,7 +1,9 @@
-"""What the deaths of earlier starts have taught a run. It is kept in `crashes.json`.
+"""The crashes of a run's earlier starts, and the precautions that follow from them.
 
-A `place` is an update of the plan, a validation, a save or a part of the start. Deaths are counted
-by place until the run gets past it. docs/faults.md has the response to each number of them.
+A `place` is an update of the plan, a validation, a save or a part of the start-up. Deaths are
+counted by place until the run gets past it. docs/faults.md has the response to each number of them.
+
+The field names of the dataclasses here are the keys of stored files.
 """
 
 import math
@@ -14,125 +16,161 @@ from asr_core.checkpoint import upgrade
 from asr_core.run.incidents import Incident
 from asr_core.storage import files
 
-HISTORY = "crashes.json"
-VALIDATION, SAVE = "validation", "a save"
-PREFLIGHT, PROOF = "the preflight", "the accelerated path's proof"
-TRAINING, ACCELERATION = "training", "acceleration"  # with VALIDATION, what a `Hold` may limit
-IDLE_AFTER, ONE_BY_ONE_AFTER = 2, 3
-_WARY_FOR = 10  # passes
-_FIRST_HOLD = {TRAINING: 20, ACCELERATION: 20, VALIDATION: 2000}  # updates
-_LONGER, _RELAPSE_WITHIN = 4, 50  # times the last hold
+HISTORY_FILE = "crashes.json"
+
+# These are the places that recur, or that are no update.
+VALIDATION = "validation"
+SAVE = "a save"
+PREFLIGHT = "the preflight"
+PROOF = "the accelerated path's proof"
+
+# A temporary limit applies to one of these, or to VALIDATION.
+TRAINING = "training"
+ACCELERATION = "acceleration"
+
+IDLE_AFTER = 2  # deaths in one place
+ONE_BY_ONE_AFTER = 3  # deaths in one place
+_PRECAUTION_PASSES = 10
+_FIRST_LIMIT_UPDATES = {TRAINING: 20, ACCELERATION: 20, VALIDATION: 2000}
+_BACKOFF_FACTOR = 4
+_RELAPSE_WITHIN = 50  # times the length of the last limit
 
 
 @dataclass
-class Note:
-    """What a rank is doing."""
+class Activity:
+    """A rank's record of what it is doing, which outlives a crash."""
 
     place: str
-    step: int = 0  # the last that has been committed
-    cost: float = 0.0
-    utterance: str | None = None
+    step: int = 0  # the last committed step
+    cost: float = 0.0  # of the current micro-batch
+    utterance: str | None = None  # known only while utterances run one by one
     idle: bool = False
     computes: bool = True  # whether the place has micro-batches
 
 
 @dataclass
-class Deaths:
+class CrashCount:
+    """The deaths in one place."""
+
     deaths: int = 0
-    suspect: str | None = None
+    suspect: str | None = None  # the utterance that ran alone at the last death
 
 
 @dataclass
-class Hold:
-    """A limit for so many `updates`, up to the step `until`. By then its cause may have gone."""
+class TemporaryLimit:
+    """A restriction that lasts for so many `updates`, up to the step `until`.
+
+    It expires because its cause may have gone by then.
+    """
 
     until: int
     updates: int
-    ceiling: float = 0.0  # on a micro-batch's cost
+    ceiling: float = 0.0  # the highest cost that a micro-batch may have
 
 
 @dataclass
 class History:
-    places: dict[str, Deaths] = field(default_factory=dict)
-    isolated: dict[str, float] = field(default_factory=dict)  # each utterance, and since when
-    holds: dict[str, Hold] = field(default_factory=dict)
-    wary: dict[str, int] = field(default_factory=dict)  # for how many more passes of each place
+    """The contents of `crashes.json`."""
+
+    places: dict[str, CrashCount] = field(default_factory=dict)
+    isolated: dict[str, float] = field(default_factory=dict)  # Unix time, by utterance id
+    holds: dict[str, TemporaryLimit] = field(default_factory=dict)
+    wary: dict[str, int] = field(default_factory=dict)  # passes left with precautions, by place
     unfinished_validations: int = 0  # since one was last finished
     unfinished_at: int | None = None  # the step of the last of those
-    save_at: int | None = None
+    save_at: int | None = None  # a step at which to make an extra save
 
     @classmethod
     def read(cls, path: Path) -> "History":
+        """Load the file at `path`. Damage raises one of the errors that `review` catches."""
         saved = upgrade.read_crashes(path)
-        steps = (saved["unfinished_at"], saved["save_at"])
         return cls(
-            {k: Deaths(int(x["deaths"]), x["suspect"]) for k, x in saved["places"].items()},
-            {name: float(since) for name, since in saved["isolated"].items()},
-            {
-                name: Hold(int(x["until"]), int(x["updates"]), float(x["ceiling"]))
-                for name, x in saved["holds"].items()
+            places={
+                place: CrashCount(int(count["deaths"]), count["suspect"])
+                for place, count in saved["places"].items()
             },
-            {place: int(passes) for place, passes in saved["wary"].items()},
-            int(saved["unfinished_validations"]),
-            *(None if step is None else int(step) for step in steps),
+            isolated={name: float(since) for name, since in saved["isolated"].items()},
+            holds={
+                name: TemporaryLimit(
+                    int(each["until"]), int(each["updates"]), float(each["ceiling"])
+                )
+                for name, each in saved["holds"].items()
+            },
+            wary={place: int(passes) for place, passes in saved["wary"].items()},
+            unfinished_validations=int(saved["unfinished_validations"]),
+            unfinished_at=_int_or_none(saved["unfinished_at"]),
+            save_at=_int_or_none(saved["save_at"]),
         )
 
     def write(self, path: Path) -> None:
+        """Store the history at `path`, atomically."""
         files.write_json(path, asdict(self))
 
-    def hold(self, name: str, step: int) -> Hold | None:
-        hold = self.holds.get(name)
-        return hold if hold and step < hold.until else None
+    def active_limit(self, name: str, step: int) -> TemporaryLimit | None:
+        """Return the temporary limit on `name` that is in force at `step`, if there is one."""
+        limit = self.holds.get(name)
+        return limit if limit and step < limit.until else None
 
-    def leave_validation(self, step: int) -> None:
-        self.unfinished_validations, self.unfinished_at = self.unfinished_validations + 1, step
+    def record_unfinished_validation(self, step: int) -> None:
+        """Count a start that has ended during the validation of `step`."""
+        self.unfinished_validations += 1
+        self.unfinished_at = step
 
-    def learn(self, note: Note, saved_step: int) -> list[Incident]:
-        """From the note of a start that has died. The next one goes on from `saved_step`."""
-        place = note.place
-        record = self.places.setdefault(place, Deaths())
+    def record_crash(self, activity: Activity, saved_step: int) -> list[Incident]:
+        """Count a death during `activity`, choose precautions, and return incidents to report.
+
+        `saved_step` is the step of the checkpoint from which the run resumes.
+        """
+        place = activity.place
+        record = self.places.setdefault(place, CrashCount())
         record.deaths += 1
         message = f"The last start died in {place} (death {record.deaths} there)."
         incidents = [{"event": "crash", "message": message}]
         # If each start lives as long as that one, a save just before the place comes too late.
-        halfway = (saved_step + note.step) // 2
+        halfway = (saved_step + activity.step) // 2
         self.save_at = halfway if halfway > saved_step else None
         if place in (VALIDATION, SAVE, PROOF):
-            self.wary[place] = _WARY_FOR
+            self.wary[place] = _PRECAUTION_PASSES
         if place == VALIDATION:
-            self.leave_validation(note.step)
-        if note.idle:
-            self._acquit(place)
-        elif note.utterance is not None and note.utterance == record.suspect:
-            self._acquit(place)
-            self.isolated[note.utterance] = time.time()
-            message = f"{note.utterance} kills the process, and is isolated until its file changes."
-            incidents.append({"event": "isolated", "utterance": note.utterance, "message": message})
-        elif note.computes and place != PREFLIGHT:
-            record.suspect = note.utterance
-            incidents += self._hold_back(note, record.deaths)
+            self.record_unfinished_validation(activity.step)
+        if activity.idle:
+            self._clear(place)
+        elif activity.utterance is not None and activity.utterance == record.suspect:
+            self._clear(place)
+            self.isolated[activity.utterance] = time.time()
+            name = activity.utterance
+            message = f"{name} kills the process, and is isolated until its file changes."
+            incidents.append({"event": "isolated", "utterance": name, "message": message})
+        elif activity.computes and place != PREFLIGHT:
+            record.suspect = activity.utterance
+            incidents += self._impose_limits(activity, record.deaths)
         return incidents
 
-    def _hold_back(self, note: Note, deaths: int) -> list[Incident]:
-        if deaths >= IDLE_AFTER and note.place != VALIDATION:
-            self._impose(ACCELERATION, note.step)
-        if deaths != ONE_BY_ONE_AFTER or not note.cost or note.place == PROOF:
+    def _impose_limits(self, activity: Activity, deaths: int) -> list[Incident]:
+        if deaths >= IDLE_AFTER and activity.place != VALIDATION:
+            self._impose_limit(ACCELERATION, activity.step)
+        if deaths != ONE_BY_ONE_AFTER or not activity.cost or activity.place == PROOF:
             return []
-        work = VALIDATION if note.place == VALIDATION else TRAINING
-        hold = self._impose(work, note.step, note.cost / 2)
-        message = f"Micro-batches of {work} are half as large up to step {hold.until}."
-        return [{"event": "micro_batches_shrunk", "message": message, "ceiling": hold.ceiling}]
+        work = VALIDATION if activity.place == VALIDATION else TRAINING
+        limit = self._impose_limit(work, activity.step, activity.cost / 2)
+        message = f"Micro-batches of {work} are half as large up to step {limit.until}."
+        return [{"event": "micro_batches_shrunk", "message": message, "ceiling": limit.ceiling}]
 
-    def _impose(self, name: str, step: int, ceiling: float = 0.0) -> Hold:
-        """A cause that is still there when a hold ends makes the next one longer."""
-        updates, last = _FIRST_HOLD[name], self.holds.get(name)
+    def _impose_limit(self, name: str, step: int, ceiling: float = 0.0) -> TemporaryLimit:
+        """Start a limit, which is longer than the last one if the cause has outlasted that."""
+        updates = _FIRST_LIMIT_UPDATES[name]
+        last = self.holds.get(name)
         if last and step < last.until + _RELAPSE_WITHIN * last.updates:
-            updates = last.updates * (_LONGER if step >= last.until else 1)
-        self.holds[name] = Hold(step + updates, updates, ceiling)
+            updates = last.updates * (_BACKOFF_FACTOR if step >= last.until else 1)
+        self.holds[name] = TemporaryLimit(step + updates, updates, ceiling)
         return self.holds[name]
 
-    def _acquit(self, place: str) -> None:
-        """A pre-emption or an utterance has been the cause, and neither the size nor the path."""
+    def _clear(self, place: str) -> None:
+        """Forget the deaths in `place` and lift their limits.
+
+        The cause was a pre-emption or one utterance, so neither the batch size nor the accelerated
+        path is to blame.
+        """
         deaths = self.places.pop(place).deaths
         if deaths > ONE_BY_ONE_AFTER:
             self.holds.pop(VALIDATION if place == VALIDATION else TRAINING, None)
@@ -141,31 +179,46 @@ class History:
 
 
 def review(exp_dir: Path, folder: Path, saved_step: int) -> tuple[History, list[Incident]]:
-    """Fold the last start's notes into the history; return it, and the incidents to report."""
-    history, incidents = History(), []
+    """Add the last start's crash, if any, to the history. Return it and the incidents to report.
+
+    Args:
+        exp_dir: The run's folder, which holds `crashes.json`.
+        folder: The folder of the ranks' activity files. They are deleted.
+        saved_step: The step of the checkpoint from which the run resumes.
+    """
+    history = History()
+    incidents: list[Incident] = []
     try:
-        history = History.read(exp_dir / HISTORY)
+        history = History.read(exp_dir / HISTORY_FILE)
     except FileNotFoundError:
         pass
     except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
-        message = f"{HISTORY} is damaged ({error!r}), so the history of crashes starts afresh."
+        message = f"{HISTORY_FILE} is damaged ({error!r}), so the history of crashes starts afresh."
         incidents.append({"event": "damaged_history", "message": message})
     paths = sorted(folder.glob("doing-*"))
-    if notes := list(filter(None, map(_read_note, paths))):
-        telling = max(notes, key=lambda x: (x.idle, x.utterance is not None, x.cost, x.computes))
-        incidents += history.learn(telling, saved_step)
+    activities = [each for each in map(_read_activity, paths) if each is not None]
+    if activities:
+        # It is unknown which rank died first, so take the activity that says most about the cause.
+        chosen = max(
+            activities, key=lambda x: (x.idle, x.utterance is not None, x.cost, x.computes)
+        )
+        incidents += history.record_crash(chosen, saved_step)
     if incidents:
-        history.write(exp_dir / HISTORY)
+        history.write(exp_dir / HISTORY_FILE)
     for path in paths:
         path.unlink()
     return history, incidents
 
 
-def _read_note(path: Path) -> Note | None:
+def _read_activity(path: Path) -> Activity | None:
     saved: Any = files.read_json_or(path, None)
     try:
-        note = Note(**saved)
-        is_sound = isinstance(note.place, str) and math.isfinite(note.step + note.cost)
-    except TypeError:  # the rank has ended in good order, or the note is damaged
+        activity = Activity(**saved)
+        is_valid = isinstance(activity.place, str) and math.isfinite(activity.step + activity.cost)
+    except TypeError:  # The rank has ended cleanly, or the file is damaged.
         return None
-    return note if is_sound else None
+    return activity if is_valid else None
+
+
+def _int_or_none(value: Any) -> int | None:
+    return None if value is None else int(value)

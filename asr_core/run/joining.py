@@ -10,7 +10,14 @@ from asr_core.run.memory import Memory, MemoryConfig, set_library_defaults
 def join(
     stack: ExitStack, distributed: DistributedConfig, device: str, limits: MemoryConfig
 ) -> tuple[Group, Memory]:
-    """Meet the other ranks. Closing `stack` leaves them, and puts the process back as it was."""
+    """Connect to the other ranks, and return the group and this rank's memory.
+
+    Args:
+        stack: Closing it leaves the group, and restores the settings of the process.
+        distributed: The `distributed.*` settings.
+        device: The `device` setting.
+        limits: The `memory.*` settings. The cap is not applied yet.
+    """
     set_library_defaults()
     group = Group(distributed, device)
     memory = Memory(group.device, limits.limit_for(group.rank, group.size))

@@ -19,12 +19,19 @@ from asr_core.system import processes
 
 log = logging.getLogger(__name__)
 MB = 1 << 20
-_MARGIN, _LEAST_MARGIN_MB = 0.02, 16
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+_MARGIN_FRACTION = 0.02
+_MIN_MARGIN_MB = 16
+
+# These are parameters of glibc's `mallopt`.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+_M_MMAP_MAX = -4
 
 
 @dataclass
 class MemoryConfig:
+    """The `memory.*` settings."""
+
     limit_mb: Any = None  # a number, or a list by rank with None for no cap
     preflight: bool = True
     wait_seconds: float = 60.0
@@ -32,11 +39,12 @@ class MemoryConfig:
     def __post_init__(self) -> None:
         require_not_negative("memory", self, "wait_seconds")
         limits = self.limit_mb if isinstance(self.limit_mb, list) else [self.limit_mb]
-        sane = all(n is None or (type(n) in (int, float) and 0 < n < 1e12) for n in limits)
+        is_valid = all(n is None or (type(n) in (int, float) and 0 < n < 1e12) for n in limits)
         expected = "a number above 0, or a list by rank of such numbers and null"
-        require(sane, "memory.limit_mb", self.limit_mb, expected)
+        require(is_valid, "memory.limit_mb", self.limit_mb, expected)
 
     def limit_for(self, rank: int, size: int) -> float | None:
+        """Return the cap in MB for `rank` of `size` ranks, or None if it has none."""
         limits = self.limit_mb if isinstance(self.limit_mb, list) else [self.limit_mb] * size
         expected = f"one number, or a list of {size}: an entry for each rank"
         require(len(limits) == size, "memory.limit_mb", self.limit_mb, expected)
@@ -45,7 +53,10 @@ class MemoryConfig:
 
 
 def set_library_defaults() -> None:
-    """Call this before any tensor work. The user's own settings win."""
+    """Set the libraries' allocator and cache variables, unless the user has set them.
+
+    Call this before any tensor work.
+    """
     if not {"PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"} & set(os.environ):
         os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"  # less fragmentation
     # oneDNN keeps a kernel for each shape, a thousand by default. Speech hardly ever repeats a
@@ -55,21 +66,21 @@ def set_library_defaults() -> None:
 
 
 class Memory:
-    """This rank's memory, in the measure that the cap limits.
+    """The memory of this rank, in the measure that the cap limits.
 
-    That is the data segment on a CPU, and what the allocator has reserved on a GPU.
+    That is the data segment on a CPU, and what the caching allocator has reserved on a GPU.
     """
 
     def __init__(self, device: torch.device, limit_mb: float | None) -> None:
         self.device = device
         self.limit_mb = limit_mb
-        self.remedy = ""  # a sentence for any refusal for want of memory, if a setting would help
+        self.remedy = ""  # a sentence for OOM refusals, naming a setting that would help
         self._sampled_mb = 0.0
         self._previous_limits = resource.getrlimit(resource.RLIMIT_DATA)
 
     @property
     def capacity_mb(self) -> float | None:
-        """Where allocations start to fail. None: the kernel would kill the process instead."""
+        """The size at which allocations fail, or None if the kernel would kill the process."""
         if self.device.type == "cuda":
             total = torch.cuda.get_device_properties(self.device).total_memory / MB
             return float(min(total, self.limit_mb or math.inf))
@@ -78,15 +89,17 @@ class Memory:
 
     @property
     def host_is_free(self) -> bool:
-        """If not, the host's memory is capped, and a spare copy would take what a batch needs."""
+        """False under a CPU's cap, where a spare copy on the host takes what a batch needs."""
         return self.device.type != "cpu" or self.capacity_mb is None
 
     def describe_limit(self) -> str:
+        """Return the limit in words, for an error message."""
         if self.limit_mb is not None:
             return f"memory.limit_mb={self.limit_mb:g}"
         return f"{self.capacity_mb:.0f} MB" if self.capacity_mb else "what the machine has free"
 
     def apply_cap(self) -> None:
+        """Tune the allocator and enforce `limit_mb`. Refuse a cap that is exceeded already."""
         if self.device.type == "cuda":
             total = torch.cuda.get_device_properties(self.device).total_memory / MB
             fraction = min(1.0, (self.limit_mb or total) / total)
@@ -96,72 +109,82 @@ class Memory:
         if self.capacity_mb is not None:
             _warm_up()
         if self.limit_mb is not None:
-            if (used := self.used_mb()) >= self.limit_mb:
+            used = self.used_mb()
+            if used >= self.limit_mb:
                 raise Refused(
                     f"The model cannot fit in memory.limit_mb={self.limit_mb:g}: Python and its "
                     f"libraries alone take {used:.0f} MB. Raise the limit."
                 )
-            soft, hard = int(self.limit_mb * MB), self._previous_limits[1]
-            unlimited = hard == resource.RLIM_INFINITY
-            resource.setrlimit(resource.RLIMIT_DATA, (soft if unlimited else min(soft, hard), hard))
+            soft = int(self.limit_mb * MB)
+            hard = self._previous_limits[1]
+            if hard != resource.RLIM_INFINITY:
+                soft = min(soft, hard)
+            resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
 
     def avoid_onednn(self) -> None:
-        """Under a CPU's cap. It generates code for each shape, and may crash for want of room."""
+        """Turn oneDNN off under a CPU's cap, as it may crash while it generates a kernel."""
         if not self.host_is_free:
             torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
             log.info("oneDNN is off, since under a cap its convolutions of samples can crash.")
 
     def make_room_to_report(self) -> None:
-        """Lift the cap once the work is over: saying why it ended must not run out of memory."""
+        """Lift a CPU's cap once the work is over, so that reporting cannot run out of memory."""
         if self.device.type == "cpu":
             processes.lift_memory_cap()
 
     def close(self) -> None:
+        """Restore the limit that the process had before."""
         resource.setrlimit(resource.RLIMIT_DATA, self._previous_limits)
 
     def used_mb(self) -> float:
+        """Return the memory in use, in MB."""
         if self.device.type == "cuda":
             return torch.cuda.memory_reserved(self.device) / MB
         with open("/proc/self/status", "rb", buffering=0) as file:
             status = file.read()
         return int(status.partition(b"VmData:")[2].split(maxsplit=1)[0]) / 1024
 
-    def margin(self) -> Tensor:
-        """Memory to hold during a trial, so that what passes it has room to spare from then on."""
+    def allocate_margin(self) -> Tensor:
+        """Return a block to hold during a trial, so that what passes has memory to spare later."""
         return torch.empty(self._margin_bytes, dtype=torch.uint8, device=self.device)
 
     def had_margin(self, utterances: int) -> bool:
-        """On a GPU: whether one of the `utterances` that have just run would leave the margin.
+        """Return whether one of the `utterances` that have just run on a GPU leaves the margin.
 
         Reading the allocator's counters costs nothing, whereas really taking gigabytes and giving
         them back makes it map and unmap memory, which waits for the GPU.
         """
         allocated = torch.cuda.memory_allocated(self.device)
         activations = torch.cuda.max_memory_allocated(self.device) - allocated
-        within_reach = torch.cuda.mem_get_info(self.device)[0] + self.used_mb() * MB
-        room = min(within_reach, (self.capacity_mb or math.inf) * MB) - allocated
-        return room - activations / utterances >= self._margin_bytes
+        reachable = torch.cuda.mem_get_info(self.device)[0] + self.used_mb() * MB
+        free = min(reachable, (self.capacity_mb or math.inf) * MB) - allocated
+        return free - activations / utterances >= self._margin_bytes
 
     @property
     def _margin_bytes(self) -> int:
         capacity = self.capacity_mb
-        return int(max(_LEAST_MARGIN_MB, _MARGIN * capacity) * MB) if capacity else 0
+        return int(max(_MIN_MARGIN_MB, _MARGIN_FRACTION * capacity) * MB) if capacity else 0
 
     def sample(self) -> None:
+        """Count the present use towards the peak. A GPU's allocator tracks its own peak."""
         if self.device.type == "cpu":
             self._sampled_mb = max(self._sampled_mb, self.used_mb())
 
     def take_peak_mb(self) -> float:
-        """The peak since the last call."""
+        """Return the peak use in MB since the last call."""
         if self.device.type == "cuda":
             peak = torch.cuda.max_memory_reserved(self.device) / MB
             torch.cuda.reset_peak_memory_stats(self.device)
             return peak
-        peak, self._sampled_mb = max(self._sampled_mb, self.used_mb()), 0.0
+        peak = max(self._sampled_mb, self.used_mb())
+        self._sampled_mb = 0.0
         return peak
 
     def release(self) -> None:
-        """Call this outside the `except` block, whose traceback holds on to the activations."""
+        """Free what a failed attempt has left.
+
+        Call this outside the `except` block, whose traceback holds on to the activations.
+        """
         gc.collect()
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
@@ -171,11 +194,11 @@ def _tune_malloc(*, capped: bool) -> None:
     if platform.libc_ver()[0] != "glibc" or any(key.startswith("MALLOC_") for key in os.environ):
         return
     mallopt = ctypes.CDLL(None).mallopt
-    if capped:  # return large blocks at once: what fits must not depend on holes in the heap
+    if capped:  # Return large blocks at once: what fits must not depend on holes in the heap.
         mallopt(_M_MMAP_MAX, 1 << 16)
         mallopt(_M_MMAP_THRESHOLD, MB // 32)
         mallopt(_M_TRIM_THRESHOLD, 8 * MB)
-    else:  # keep them: faulting fresh pages in for every activation is slow
+    else:  # Keep them: faulting fresh pages in for every activation is slow.
         mallopt(_M_MMAP_MAX, 0)
         mallopt(_M_TRIM_THRESHOLD, (1 << 31) - 1)
 

@@ -43,10 +43,10 @@ def test_the_limit_settles_with_few_failures_and_grows_back():
             while (
                 COST.of(batch := COST.first_micro_batch(share, budget.limit, math.inf)) > capacity
             ):
-                budget.failed(batch)
+                budget.record_failure(batch)
                 failures += 1
             if len(batch) < len(share):
-                budget.limited()
+                budget.record_split()
         return failures
 
     share, budget = [Item(row, 5, 50) for row in range(40)], Budget(COST)

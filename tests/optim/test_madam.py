@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from asr_core.optim import Madam
 from asr_core.optim.build import OptimConfig, build_optimizer
-from asr_core.optim.shrinkage import _along_each_axis, spare_sizes
+from asr_core.optim.shrinkage import _multiply_by_grams, spare_sizes
 from tests.operations import Operations
 from tests.support import FIXTURES, load_recipe
 
@@ -130,7 +130,7 @@ def test_large_tensors_are_multiplied_by_the_plain_gram_matrices(shape):
             product = expected[row].movedim(axis, -1) @ (unfolded @ unfolded.T)
             expected[row] = product.movedim(-1, axis)
     spares = [x.new_empty(2 * size) for size in spare_sizes(shape)]
-    torch.testing.assert_close(_along_each_axis(x, z, spares), expected)
+    torch.testing.assert_close(_multiply_by_grams(x, z, spares), expected)
 
 
 SHAPES = [(), (3,), (0, 2), (1, 1), (4, 3), (3, 4), (1, 5), (4, 1, 3), (2, 3, 2, 2)]

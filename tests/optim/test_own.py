@@ -99,7 +99,7 @@ def test_state_that_is_still_to_come_has_its_memory_held_also_while_frozen():
     own = CustomOptimizer(model, lambda: torch.optim.Adamax(model.parameters()))
 
     def held():
-        return sum(each.nbytes for each in own._held.values())
+        return sum(each.nbytes for each in own._reserved.values())
 
     assert held() == 2 * 4 * (10_000 + 5000) + 2 * 4
     own.gradients.keep_only(0b01)

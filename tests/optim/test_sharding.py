@@ -13,7 +13,7 @@ from asr_core.errors import Refused
 from asr_core.optim.build import OptimConfig
 from asr_core.optim.optimization import Optimization
 from asr_core.optim.schedules import ScheduleConfig
-from asr_core.optim.sharding import _owners
+from asr_core.optim.sharding import _assign_owners
 from tests.support import Run, assert_identical, assert_same_objective
 
 IN_FLOAT64 = Path(__file__).with_name("float64_train.py")
@@ -119,7 +119,7 @@ def test_each_of_four_ranks_takes_memory_for_a_quarter_of_the_state(name):
 
 @given(st.lists(st.integers(1, 10**6), min_size=1), st.integers(1, 9))
 def test_no_rank_has_more_than_its_share_and_one_parameter(sizes, ranks):
-    owners = _owners(sizes, ranks)
+    owners = _assign_owners(sizes, ranks)
     loads = [sum(x for x, at in zip(sizes, owners, strict=True) if at == n) for n in range(ranks)]
     assert max(loads) <= sum(sizes) / ranks + max(sizes) and loads[0] > 0
 

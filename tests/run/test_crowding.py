@@ -6,7 +6,7 @@ import psutil
 import pytest
 import torch
 
-from asr_core.run.crowding import cores_to_take, giving_way
+from asr_core.run.crowding import choose_cores, giving_way
 from tests.support import wait_until
 
 
@@ -24,7 +24,7 @@ from tests.support import wait_until
     ],
 )
 def test_threads_take_the_cores_that_are_really_free(loads, own, threads, held, expected):
-    assert cores_to_take(dict(enumerate(loads)), own, threads, held) == expected
+    assert choose_cores(dict(enumerate(loads)), own, threads, held) == expected
 
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")

@@ -5,29 +5,37 @@ import pytest
 
 from asr_core.drill.damage import damage
 from asr_core.run.crashes import CrashLog
-from asr_core.run.history import ACCELERATION, HISTORY, TRAINING, VALIDATION, History, Note, review
+from asr_core.run.history import (
+    ACCELERATION,
+    HISTORY_FILE,
+    TRAINING,
+    VALIDATION,
+    Activity,
+    History,
+    review,
+)
 
 
 def after(*notes, history=None):
     history = history or History()
     for note in notes:
-        history.learn(note, note.step)
+        history.record_crash(note, note.step)
     return history
 
 
 def three_deaths(step, cost=8.0, place=None):
-    return [Note(place or f"update {step}", step, cost)] * 3
+    return [Activity(place or f"update {step}", step, cost)] * 3
 
 
 def test_pre_emptions_at_scattered_places_limit_nothing():
-    history = after(*(Note(f"update {n}", n, 8.0) for n in range(50)))
+    history = after(*(Activity(f"update {n}", n, 8.0) for n in range(50)))
     assert not history.isolated and not history.holds
 
 
 def test_a_death_while_idle_clears_the_count_the_suspect_and_the_limits():
-    history = after(*three_deaths(1), Note("update 1", 1, 1.0, "innocent"))
+    history = after(*three_deaths(1), Activity("update 1", 1, 1.0, "innocent"))
     assert history.holds.keys() == {TRAINING, ACCELERATION}
-    after(Note("update 1", 1, idle=True), history=history)
+    after(Activity("update 1", 1, idle=True), history=history)
     assert not history.places and not history.isolated and not history.holds
 
 
@@ -62,7 +70,7 @@ def die(folder, step=4):
 
 @pytest.mark.parametrize("text", ["{}", "[]", "", '{"places": {"x": 1}, "isolated": []}'])
 def test_a_damaged_history_starts_afresh_with_a_warning(tmp_path, text):
-    (tmp_path / HISTORY).write_text(text)
+    (tmp_path / HISTORY_FILE).write_text(text)
     history, (incident,) = review(tmp_path, tmp_path, 0)
     assert history == History() and incident["event"] == "damaged_history"
     assert review(tmp_path, tmp_path, 0) == (History(), [])
@@ -74,7 +82,7 @@ def test_no_damage_to_the_history_or_a_note_ends_a_start(tmp_path):
         die(tmp_path)
         review(tmp_path, tmp_path, 0)
         die(tmp_path)
-        damage(draw.choice([tmp_path / HISTORY, tmp_path / "doing-0"]), draw)
+        damage(draw.choice([tmp_path / HISTORY_FILE, tmp_path / "doing-0"]), draw)
         history, _ = review(tmp_path, tmp_path, 0)
-        history.write(tmp_path / HISTORY)
-        assert History.read(tmp_path / HISTORY) == history and json.dumps(history.wary)
+        history.write(tmp_path / HISTORY_FILE)
+        assert History.read(tmp_path / HISTORY_FILE) == history and json.dumps(history.wary)
