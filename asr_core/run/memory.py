@@ -76,6 +76,7 @@ class Memory:
         self.limit_mb = limit_mb
         self.remedy = ""  # a sentence for OOM refusals, naming a setting that would help
         self._sampled_mb = 0.0
+        self._has_disabled_onednn = False
         self._previous_limits = resource.getrlimit(resource.RLIMIT_DATA)
 
     @property
@@ -120,12 +121,18 @@ class Memory:
             if hard != resource.RLIM_INFINITY:
                 soft = min(soft, hard)
             resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
+        self.avoid_onednn()
 
     def avoid_onednn(self) -> None:
-        """Turn oneDNN off under a CPU's cap, as it may crash while it generates a kernel."""
-        if not self.host_is_free:
+        """Turn oneDNN off if the host's memory is capped.
+
+        It generates a kernel for each new shape of a convolution, and segfaults if memory runs out
+        at some points of that. torch's own convolutions raise an error, and the batch is retried.
+        """
+        if not self.host_is_free and torch.backends.mkldnn.enabled:
             torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
-            log.info("oneDNN is off, since under a cap its convolutions of samples can crash.")
+            self._has_disabled_onednn = True
+            log.info("oneDNN is off, since under a cap its convolutions can crash.")
 
     def make_room_to_report(self) -> None:
         """Lift a CPU's cap once the work is over, so that reporting cannot run out of memory."""
@@ -133,8 +140,10 @@ class Memory:
             processes.lift_memory_cap()
 
     def close(self) -> None:
-        """Restore the limit that the process had before."""
+        """Restore the limit that the process had before, and oneDNN if the cap turned it off."""
         resource.setrlimit(resource.RLIMIT_DATA, self._previous_limits)
+        if self._has_disabled_onednn:
+            torch.backends.mkldnn.enabled = True  # type: ignore[assignment]
 
     def used_mb(self) -> float:
         """Return the memory in use, in MB."""

@@ -1,4 +1,10 @@
-from asr_core.run.memory import set_library_defaults
+from contextlib import closing
+
+import pytest
+import torch
+
+from asr_core.run import memory
+from asr_core.run.memory import Memory, set_library_defaults
 
 
 def test_the_users_own_allocator_settings_win(monkeypatch):
@@ -10,3 +16,14 @@ def test_the_users_own_allocator_settings_win(monkeypatch):
     environment["PYTORCH_ALLOC_CONF"] = "max_split_size_mb:64"
     set_library_defaults()
     assert "PYTORCH_CUDA_ALLOC_CONF" not in environment
+
+
+@pytest.mark.parametrize(("limit_mb", "is_enabled"), [(None, True), (10**6, False)])
+def test_onednn_is_off_for_as_long_as_a_cap_holds(monkeypatch, limit_mb, is_enabled):
+    """Its convolutions can segfault where torch's own raise an error."""
+    monkeypatch.setattr(memory, "_tune_malloc", lambda capped: None)  # which could not be undone
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", True)
+    with closing(Memory(torch.device("cpu"), limit_mb)) as capped:
+        capped.apply_cap()
+        assert torch.backends.mkldnn.enabled == is_enabled
+    assert torch.backends.mkldnn.enabled
