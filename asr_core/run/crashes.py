@@ -97,8 +97,7 @@ class CrashLog:
 
     def wants_save_before(self, place: str) -> bool:
         """Return whether earlier deaths call for a save before `place`, the next update."""
-        has_killed = self.deaths(place) or self.deaths(after_step(self.step + 1))
-        return bool(has_killed) or self.step == self._history.save_at
+        return self.deaths(place) > 0 or self.step == self._history.save_at
 
     def enter(self, place: str) -> None:
         """Record the start of `place`, which runs micro-batches.

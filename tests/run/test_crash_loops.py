@@ -77,11 +77,11 @@ def test_a_save_that_kills_is_made_earlier_and_without_a_copy(tmp_path, corpus, 
     assert_identical(run, unbroken)
 
 
-def test_a_death_in_the_recipes_own_loop_leads_to_a_save_before_it(tmp_path, corpus):
+def test_a_death_in_the_recipes_own_loop_leads_to_a_save_halfway_there(tmp_path, corpus):
     run = Run(tmp_path, corpus)
     for _ in range(2):
         run.train(faults=[{"at": "loop", "do": "kill", "step": 7}], expect=-9)
-    assert run.steps == [3, 6]
+    assert run.steps == [3]
 
 
 def test_an_isolated_utterance_is_tried_again_once_its_file_has_changed(
