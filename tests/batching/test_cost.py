@@ -15,7 +15,8 @@ ITEMS = st.lists(st.tuples(st.floats(0.1, 60), st.integers(0, 600)), min_size=1,
 
 
 def test_cost_knows_padding_and_the_square_of_the_length():
-    long, short = Item(0, 60, 0), Item(1, 6, 0)
+    long = Item(0, 60, 0)
+    short = Item(1, 6, 0)
     assert COST.of([long, short]) == COST.of([long, long])
     assert COST.of([long]) > 2 * COST.of([short] * 10)
 
@@ -49,7 +50,8 @@ def test_the_limit_settles_with_few_failures_and_grows_back():
                 budget.record_split()
         return failures
 
-    share, budget = [Item(row, 5, 50) for row in range(40)], Budget(COST)
+    share = [Item(row, 5, 50) for row in range(40)]
+    budget = Budget(COST)
     run(60, 20)
     assert 1 <= run(60, 280) <= 4
     reloaded = Budget(COST)

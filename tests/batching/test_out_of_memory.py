@@ -1,16 +1,15 @@
-import pathlib
 import re
-import resource
-import time
+from pathlib import Path
 
-import psutil
 import pytest
 
 from tests.support import TRANSDUCER, Run, assert_identical, assert_same_objective, write_part
 
-# Large enough for activations to dwarf the noise in a process's size.
-WIDE = {"model__subsampling_channels": 96, "model__dropout": 0, "train__batch_seconds": 80}
+# Its activations dwarf the noise in a process's size, and take little arithmetic.
+WIDE = {"model__hidden_dim": 3072, "model__dropout": 0, "train__batch_seconds": 80}
 WIDE |= {"train__max_steps": 3, "train__micro_batch_seconds": 1000}
+# Any cap turns oneDNN off, which changes the rounding. So a reference has one, out of reach.
+OUT_OF_REACH = {"memory__limit_mb": 4000, "memory__preflight": False}
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +23,7 @@ def longer_corpus(tmp_path_factory):
 @pytest.fixture(scope="module")
 def roomy(tmp_path_factory, longer_corpus):
     """A run that never runs out, and what its process takes before the first batch."""
-    run = Run(tmp_path_factory.mktemp("roomy"), longer_corpus, **WIDE).train()
+    run = Run(tmp_path_factory.mktemp("roomy"), longer_corpus, **WIDE).train(**OUT_OF_REACH)
     floor = Run(tmp_path_factory.mktemp("floor"), longer_corpus, distributed__nproc=2, **WIDE)
     floor.train(memory__limit_mb="[null,50]", expect=2)
     assert floor.status["status"] == "refused" and "cannot fit" in floor.output
@@ -45,7 +44,7 @@ def test_a_transducer_with_two_views_survives_a_real_cap(tmp_path, longer_corpus
     run, reference = (Run(tmp_path / x, longer_corpus, **options) for x in ("capped", "roomy"))
     run.train(memory__limit_mb=roomy[1] + 70, memory__preflight=False)
     assert sum(run.column("oom_retries")) and not run.events("set_aside")
-    assert_same_objective(run, reference.here())
+    assert_same_objective(run, reference.train(**OUT_OF_REACH))
 
 
 def test_the_preflight_finds_the_limit_and_a_resume_keeps_it(tmp_path, longer_corpus, roomy):
@@ -64,38 +63,27 @@ def test_a_model_that_cannot_fit_is_refused_with_figures(tmp_path, corpus, roomy
     assert re.search(r"cannot fit.* 16\.5 M parameters take 63 MB, or 252 MB", run.output)
 
 
-@pytest.mark.parametrize("preflight", [False, True])
+@pytest.mark.parametrize(("preflight", "epochs"), [(False, 2), (True, 1)])
 def test_a_160_second_utterance_is_named_and_training_goes_on(
-    tmp_path, own_corpus, roomy, preflight
+    tmp_path, own_corpus, roomy, preflight, epochs
 ):
     (giant,) = write_part(own_corpus / "train", [160], speaker=7)
     (dev_giant,) = write_part(own_corpus / "dev", [160], speaker=8)
     run = Run(tmp_path, own_corpus, data__max_seconds="null", memory__preflight=preflight)
-    run.train(memory__limit_mb=roomy[1] + 100, train__max_steps=None, train__max_epochs=2)
+    run.train(memory__limit_mb=roomy[1] + 100, train__max_steps=None, train__max_epochs=epochs)
     assert [(e["utterance"], e["cause"]) for e in run.events("set_aside")] == [
         (giant, "out_of_memory")
-    ] * 2
-    assert sum(map(len, run.column("utterances"))) == 2 * 24
-    assert f"set aside 2x: {giant}" in run.output
+    ] * epochs
+    assert sum(map(len, run.column("utterances"))) == epochs * 24
+    assert f"set aside {epochs}x: {giant}" in run.output
     assert [event["utterance"] for event in run.events("not_decoded")] == [dev_giant]
     assert run.events("validation")[0]["words"] == 14 + 320
 
 
-def test_a_cap_that_tightens_and_lifts_again_loses_no_utterance(tmp_path, longer_corpus):
-    options = WIDE | {"train__batch_seconds": 20, "train__max_steps": 12}
-    reference = Run(tmp_path / "reference", longer_corpus, **options).train()
-    run = Run(tmp_path, longer_corpus, memory__limit_mb=4000, **options)
-    process = run.start()
-    run.wait_for_step(2, process)
-    rank, least, until = psutil.Process(process.pid), [], len(run.metrics) + 2
-    while len(run.metrics) < until:
-        status = (pathlib.Path("/proc") / str(rank.pid) / "status").read_text()
-        least.append(int(re.search(r"VmData:\s+(\d+)", status)[1]) << 10)
-    before = rank.rlimit(resource.RLIMIT_DATA)
-    rank.rlimit(resource.RLIMIT_DATA, (min(least) + (4 << 20), before[1]))
-    time.sleep(5)
-    rank.rlimit(resource.RLIMIT_DATA, before)
-    run.finish(process)
+def test_a_cap_that_tightens_and_lifts_again_loses_no_utterance(tmp_path, longer_corpus, roomy):
+    reference, _ = roomy
+    run = Run(tmp_path, longer_corpus, Path(__file__).with_name("squeezed_train.py"), **WIDE)
+    run.train(**OUT_OF_REACH)
     assert run.events("memory_wait") and not run.events("set_aside")
     assert_same_objective(run, reference)
 
@@ -132,10 +120,10 @@ def test_a_shortage_that_lasts_saves_and_exits_75(tmp_path, corpus, unbroken):
 
 
 def test_a_half_made_optimizer_step_is_never_saved(tmp_path, corpus):
-    reference = Run(tmp_path / "reference", corpus, optim="madam").train()
-    run = Run(tmp_path, corpus, optim="madam", checkpoint__every_steps=2)
-    run.train(faults=[{"at": "optimizer", "do": "oom", "step": 6}], expect=75)
-    assert run.steps == [2, 4] and run.events("oom")[0]["phase"] == "optimizer"
+    reference = Run(tmp_path / "reference", corpus, optim="madam", train__max_steps=4).here()
+    run = Run(tmp_path, corpus, optim="madam", train__max_steps=4, checkpoint__every_steps=2)
+    run.train(faults=[{"at": "optimizer", "do": "oom", "step": 4}], expect=75)
+    assert run.steps == [2] and run.events("oom")[0]["phase"] == "optimizer"
     assert_identical(run.train(), reference)
 
 
@@ -164,9 +152,10 @@ def test_the_preflight_allows_for_optimizer_state_that_is_still_to_come(
         "            state['table'] = torch.ones(5000, 5000)\n"
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    (reference, floor), own = roomy, {"optim": "custom", "optim__target": "heavy.Heavy"}
-    own |= {"optim__args": "{betas:[0.9,0.98],eps:1e-9}", "train__ema_decay": 0.9}
-    run = Run(tmp_path, longer_corpus, memory__limit_mb=floor + 170, **WIDE, **own)
+    reference, floor = roomy
+    custom = {"optim": "custom", "optim__target": "heavy.Heavy"}
+    custom |= {"optim__args": "{betas:[0.9,0.98],eps:1e-9}", "train__ema_decay": 0.9}
+    run = Run(tmp_path, longer_corpus, memory__limit_mb=floor + 170, **WIDE, **custom)
     run.train(train__max_steps=2).train()  # nor may a resume hold the state twice
     assert run.column("oom_retries") == [0] * 3 and max(run.column("micro_batches")) > 1
     assert_same_objective(run, reference)

@@ -21,12 +21,12 @@ def peak_bytes(work):
 
 
 def test_the_cost_follows_the_real_peak_from_a_slow_talker_to_a_fast_one():
-    recipe, sizes = (
-        load_recipe("librispeech"),
-        {"dim": 32, "heads": 2, "hidden_dim": 64, "layers": 2},
-    )
+    recipe = load_recipe("librispeech")
+    sizes = {"dim": 32, "heads": 2, "hidden_dim": 64, "layers": 2}
     config = recipe.ModelConfig(**sizes, subsampling_channels=4, decoder_layers=0, joiner_dim=32)
-    model, with_tokens, without = recipe.build_model(config, 20, 30), [], []
+    model = recipe.build_model(config, 20, 30)
+    with_tokens = []
+    without = []
     for seconds, tokens in [(3, 5), (3, 60), (12, 20), (12, 250)]:
         example = Example("", np.zeros((100 * seconds, 20), np.float32), [3, 4] * (tokens // 2))
         batch = pack([example] * 4).batch(torch.device("cpu"), 1)
@@ -49,10 +49,8 @@ def test_a_micro_batch_is_padded_to_its_most_tokens():
 
 def test_a_run_counts_tokens_and_not_characters(tmp_path, own_corpus):
     """The longer recording has a piece a word, and the other is spelt out."""
-    listing, texts = (
-        own_corpus / "train/1/1/1-1.trans.txt",
-        ["DO RE MI FA DO RE", "OD ER IM AF OF EM"],
-    )
+    listing = own_corpus / "train/1/1/1-1.trans.txt"
+    texts = ["DO RE MI FA DO RE", "OD ER IM AF OF EM"]
     lines = listing.read_text().splitlines()
     lines[-2:] = f"1-1-0022 {texts[1]}", f"1-1-0023 {texts[0]}"
     listing.write_text("\n".join(lines))

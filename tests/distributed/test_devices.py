@@ -24,7 +24,8 @@ def machine(monkeypatch, tmp_path):
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
         monkeypatch.setattr(torch.version, "cuda", cuda)
         gpu = SimpleNamespace(is_available=starts, device_count=count, get_arch_list=built)
-        gpu.get_device_capability, gpu.get_device_name = capability, "Tesla"
+        gpu.get_device_capability = capability
+        gpu.get_device_name = "Tesla"
         for name, value in vars(gpu).items():
             monkeypatch.setattr(torch.cuda, name, lambda *_, value=value: value)
 

@@ -28,9 +28,10 @@ def test_the_cause_of_a_failure_outlives_a_hang_in_leaving_the_group(tmp_path, c
     output = Rank(run, {}, HANGS, faults=BUG).finish(expect=1, traceback=True)
     assert "Failed: Rank 1: RuntimeError: a bug in the model" in output
     assert run.status["message"] == "Rank 1: RuntimeError: a bug in the model"
+    assert run.status["status"] == "failed" and len(run.metrics) == 1
 
 
-def test_that_hang_holds_no_rank_that_has_no_launcher_to_end_it(tmp_path, corpus):
+def test_a_hang_in_leaving_the_group_holds_no_rank_that_has_no_launcher(tmp_path, corpus):
     run = Run(tmp_path, corpus, distributed__timeout_seconds=4)
     ranks = [Rank(run, place, HANGS, faults=BUG) for place in places(2)]
     assert "a bug in the model" in ranks[1].finish(expect=1, traceback=True)
@@ -38,7 +39,7 @@ def test_that_hang_holds_no_rank_that_has_no_launcher_to_end_it(tmp_path, corpus
     assert run.status["message"] == "Rank 1: RuntimeError: a bug in the model"
 
 
-def test_nor_does_it_keep_a_finished_job_from_exiting_0(tmp_path, corpus):
+def test_a_hang_in_leaving_the_group_lets_a_finished_job_exit_0(tmp_path, corpus):
     run = Run(tmp_path, corpus, distributed__timeout_seconds=1, distributed__join_seconds=60)
     hangs = HANGS | {"rank": 1, "only_joins": True}
     # A forked process skips Python's teardown, so the rank that hangs is a cold one.
@@ -47,7 +48,8 @@ def test_nor_does_it_keep_a_finished_job_from_exiting_0(tmp_path, corpus):
 
 
 def test_the_cause_in_the_last_lines_of_an_nccl_error_is_kept(tmp_path, corpus):
-    run, cause = Run(tmp_path, corpus, distributed__nproc=2), "Cuda failure 'invalid argument'"
+    run = Run(tmp_path, corpus, distributed__nproc=2)
+    cause = "Cuda failure 'invalid argument'"
     error = {"at": "all_reduce", "call": 3, "do": "raise", "text": NCCL.format(cause)}
     output = Rank(run, {}, error).finish(expect=1)
     assert cause in output and cause in run.status["message"] and "frame #0" not in output
@@ -73,7 +75,8 @@ def test_on_a_gpu_the_wait_for_a_sum_counts_as_waiting_for_the_other_ranks(monke
     def synchronize():
         raise RuntimeError(f"NCCL communicator was aborted, with is_waiting={group.is_waiting}")
 
-    group, stream = Group(DistributedConfig(), "cpu"), SimpleNamespace(synchronize=synchronize)
+    group = Group(DistributedConfig(), "cpu")
+    stream = SimpleNamespace(synchronize=synchronize)
     group.size = 2
     monkeypatch.setattr(dist, "all_reduce", lambda piece: None)  # as NCCL, which only queues it
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stream)
@@ -82,7 +85,8 @@ def test_on_a_gpu_the_wait_for_a_sum_counts_as_waiting_for_the_other_ranks(monke
 
 
 def test_slow_work_gets_ten_timeouts_and_no_more(tmp_path):
-    group, verdicts = Group(DistributedConfig(), "cpu"), []
+    group = Group(DistributedConfig(), "cpu")
+    verdicts = []
     with group.slowly(), closing(Watchdog(tmp_path, group, 0.25, verdicts.append)):
         time.sleep(1.5)
         assert not verdicts

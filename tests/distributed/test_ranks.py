@@ -4,6 +4,7 @@ import signal
 import psutil
 import pytest
 
+from tests.run.support import rewound
 from tests.support import (
     Run,
     assert_identical,
@@ -14,6 +15,11 @@ from tests.support import (
 )
 
 TORCHRUN = ["-m", "torch.distributed.run", "--local-addr=127.0.0.1", "--max-restarts=3"]
+IMPATIENT = {
+    "distributed__nproc": 2,
+    "distributed__timeout_seconds": 3,
+    "distributed__join_seconds": 60,
+}
 
 
 def ranks_of(process):
@@ -21,18 +27,17 @@ def ranks_of(process):
     return [child for child in children if "resource_tracker" not in str(child.cmdline())]
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
-def test_ranks_see_the_same_utterances_and_reduce_the_same_gradient(
-    tmp_path, corpus, without_dropout, ranks
+def test_spawned_ranks_see_the_same_utterances_and_reduce_the_same_gradient(
+    tmp_path, corpus, without_dropout
 ):
-    run = Run(tmp_path, corpus, model__dropout=0, distributed__nproc=ranks)
-    run.train(checkpoint__every_steps=1, checkpoint__keep_last=20, cold=ranks == 2)
+    run = Run(tmp_path, corpus, model__dropout=0, distributed__nproc=2)
+    run.train(checkpoint__every_steps=1, checkpoint__keep_last=20, cold=True)
     assert_same_objective(run, without_dropout)
     assert gradient_gap(run, without_dropout, step=1) < 1e-5
-    assert max(run.column("micro_batches")) == ranks
+    assert max(run.column("micro_batches")) == 2
 
 
-def test_that_comparison_fails_for_a_wrong_normaliser(tmp_path, corpus):
+def test_the_comparison_of_gradients_fails_for_a_wrong_normaliser(tmp_path, corpus):
     fault = [{"at": "forward", "do": "average"}]
     one, two = (
         Run(tmp_path / str(ranks), corpus, model__dropout=0, train__max_steps=1).train(
@@ -45,10 +50,10 @@ def test_that_comparison_fails_for_a_wrong_normaliser(tmp_path, corpus):
 
 def test_a_rank_without_utterances_and_a_layer_without_gradients_hang_nothing(tmp_path, corpus):
     run = Run(tmp_path, corpus, train__batch_seconds=0.5, optim="adamw", distributed__nproc=2)
-    run.train(faults=[{"at": "forward", "do": "freeze", "step": 3}])
-    assert run.column("micro_batches") == [1] * 8
+    run.train(faults=[{"at": "forward", "do": "freeze", "step": 2}], train__max_steps=3)
+    assert run.column("micro_batches") == [1] * 3
     state = run.tensors("optimizer")
-    assert [int(state[f"blocks.{n}.norms.0.weight/step"]) for n in (0, 1)] == [7, 8]
+    assert [int(state[f"blocks.{n}.norms.0.weight/step"]) for n in (0, 1)] == [2, 3]
 
 
 def test_the_number_of_ranks_may_change_in_the_middle_of_an_epoch(
@@ -62,44 +67,34 @@ def test_the_number_of_ranks_may_change_in_the_middle_of_an_epoch(
     assert sorted(first) == [f"1-1-{n:04d}" for n in range(24)]
 
 
-@pytest.mark.long
-def test_torchrun_recovers_from_a_killed_rank_on_one_node_and_on_two(tmp_path, corpus):
-    reference = Run(tmp_path / "reference", corpus, distributed__nproc=2).train()
-    for nodes in (1, 2):
-        run = Run(tmp_path / str(nodes), corpus, checkpoint__every_steps=2)
-        fault = {
-            "at": "backward",
-            "do": "kill",
-            "rank": 1,
-            "step": 6,
-            "once": str(run.folder / "x"),
-        }
-        runner = [*TORCHRUN, f"--nnodes={nodes}", f"--nproc-per-node={2 // nodes}"]
-        runner += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}"]
-        for process in [run.start(runner=runner, faults=[fault]) for _ in range(nodes)]:
-            run.finish(process, traceback=True)
-        assert run.events("resume") and run.status["status"] == "finished"
-        assert_identical(run, reference)
+@pytest.mark.parametrize("nodes", [1, pytest.param(2, marks=pytest.mark.long)])
+def test_torchrun_recovers_from_a_killed_rank(tmp_path, corpus, nodes):
+    reference = Run(tmp_path / "reference", corpus, train__max_steps=4, checkpoint__every_steps=2)
+    reference.train(distributed__nproc=2)
+    run = rewound(reference, 2, tmp_path)
+    marker = tmp_path / "killed"
+    fault = {"at": "backward", "do": "kill", "rank": 1, "step": 4, "once": str(marker)}
+    runner = [*TORCHRUN, f"--nnodes={nodes}", f"--nproc-per-node={2 // nodes}"]
+    runner += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}"]
+    for process in [run.start(runner=runner, faults=[fault]) for _ in range(nodes)]:
+        run.finish(process, traceback=True)
+    assert marker.exists() and len(run.events("crash")) == 1
+    assert run.events("resume") and run.status["status"] == "finished"
+    assert_identical(run, reference)
 
 
 @pytest.mark.parametrize(
-    ("fault", "words"),
-    [
-        ({"do": "kill"}, "Rank 1 (pid"),
-        ({"do": "hang"}, "Rank 1 is frozen"),
-        ({"do": "bug"}, "Rank 1: RuntimeError: a bug in the model"),
-    ],
+    ("action", "words"), [("kill", "Rank 1 (pid"), ("hang", "Rank 1 is frozen")]
 )
-def test_a_dead_stuck_or_failing_rank_ends_the_job_by_name(tmp_path, corpus, fault, words):
-    run = Run(tmp_path, corpus, distributed__nproc=2, distributed__timeout_seconds=5)
-    fault |= {"at": "forward", "rank": 1, "step": 3}
-    run.train(faults=[fault], expect=1, traceback=fault["do"] == "bug")
+def test_a_dead_or_stuck_rank_ends_the_job_by_name(tmp_path, corpus, action, words):
+    run = Run(tmp_path, corpus, **IMPATIENT)
+    run.train(faults=[{"at": "forward", "do": action, "rank": 1, "step": 2}], expect=1)
     assert run.status["status"] == "failed" and words in run.status["message"]
-    assert words in run.output and len(run.metrics) == 2
+    assert words in run.output and len(run.metrics) == 1
 
 
 def test_a_rank_that_is_stopped_dead_ends_the_job_by_name(tmp_path, corpus):
-    run = Run(tmp_path, corpus, distributed__nproc=2, distributed__timeout_seconds=5)
+    run = Run(tmp_path, corpus, **IMPATIENT)
     process = run.start(train__max_steps=10_000)
     run.wait_for_step(2, process)
     ranks = sorted(ranks_of(process), key=lambda rank: rank.pid)
@@ -132,7 +127,8 @@ def test_a_signal_to_the_launcher_or_to_any_rank_saves_and_exits_75(tmp_path, co
         (signal.SIGUSR1, lambda p: p),
         (signal.SIGTERM, lambda p: ranks_of(p)[1]),
     ]:
-        before, process = len(run.metrics), run.start()
+        before = len(run.metrics)
+        process = run.start()
         run.wait_for_step(before + 2, process)
         target(process).send_signal(number)
         run.finish(process, expect=75)

@@ -16,10 +16,8 @@ def test_a_rank_that_freezes_while_the_ranks_connect_is_named(tmp_path, corpus, 
 
 
 @pytest.mark.parametrize(("decodes", "call"), [(False, 2), (False, 3), (True, 2), (True, 3)])
-def test_the_watchdog_takes_over_with_no_gap(tmp_path, corpus, decodes, call):
-    run = Run(tmp_path, corpus, train__max_steps=1)
-    if decodes:
-        run.train()
+def test_the_watchdog_takes_over_with_no_gap(tmp_path, corpus, unbroken, decodes, call):
+    run = unbroken.copy(tmp_path) if decodes else Run(tmp_path, corpus)
     trouble = {"at": "gather", "call": call, "do": "freeze", "rank": 1, "decodes": decodes}
     ranks = [Rank(run, place, trouble, distributed__timeout_seconds=2) for place in places(2)]
     expected = "at the start for rank 1. " if call == 2 else "Rank 1 is dead or frozen"
@@ -34,7 +32,7 @@ def test_ranks_that_all_wait_in_a_collective_end_the_job(tmp_path, corpus):
 
 
 @pytest.mark.parametrize("at", ["connect", "init_process_group"])
-def test_so_is_the_rank_that_holds_the_store(tmp_path, corpus, at):
+def test_a_frozen_rank_that_holds_the_store_is_named(tmp_path, corpus, at):
     run = Run(tmp_path, corpus, distributed__join_seconds=2)
     ranks = [Rank(run, place, {"at": at, "do": "freeze", "rank": 0}) for place in places(2)]
     assert "at the start for rank 0 at 127.0.0.1:" in ranks[1].finish(expect=1)

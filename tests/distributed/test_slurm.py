@@ -51,10 +51,10 @@ def test_only_the_tasks_of_one_node_share_its_cores(tmp_path, corpus):
     ],
 )
 def test_tasks_meet_on_the_first_node_at_a_port_of_their_step(nodes, first):
-    ours = [task | {"SLURM_STEP_NODELIST": nodes} for task in tasks([0, 1], port=False)]
-    one, other = map(adopted, ours)
+    variables = [task | {"SLURM_STEP_NODELIST": nodes} for task in tasks([0, 1], port=False)]
+    one, other = map(adopted, variables)
     assert one["MASTER_ADDR"] == first and one["MASTER_PORT"] == other["MASTER_PORT"]
-    assert adopted(ours[0] | {"SLURM_STEP_ID": 1})["MASTER_PORT"] != one["MASTER_PORT"]
+    assert adopted(variables[0] | {"SLURM_STEP_ID": 1})["MASTER_PORT"] != one["MASTER_PORT"]
 
 
 def test_an_address_that_the_job_exports_is_kept():

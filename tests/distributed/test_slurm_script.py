@@ -17,7 +17,9 @@ class Job:
     """What `srun` does is a line of shell, in which `ends` puts a status in place."""
 
     def __init__(self, folder):
-        self.folder, self.exp_dir, self.attempt = folder, folder / "my exp", 0
+        self.folder = folder
+        self.exp_dir = folder / "my exp"
+        self.attempt = 0
         self.exp_dir.mkdir()
         for name, body in {
             "srun": 'ends() { cp "$1"/status.json "my exp"; }; eval "$STEP"',

@@ -23,7 +23,7 @@ TROUBLE = json.loads(os.environ["TROUBLE"])
 calls = []
 
 
-def strike(*arguments):
+def inject(*arguments):
     calls.append(None)
     if TROUBLE.get("rank") not in (None, int(os.environ["RANK"])):
         return
@@ -41,7 +41,7 @@ def only_join(cfg):
         join(stack, cfg.distributed, cfg.device, cfg.memory)
 
 
-patch(Group if hasattr(Group, TROUBLE["at"]) else dist, TROUBLE["at"], strike)
+patch(Group if hasattr(Group, TROUBLE["at"]) else dist, TROUBLE["at"], inject)
 
 if __name__ == "__main__" and TROUBLE.get("decodes"):
     runpy.run_path(str(RECIPE / "decode.py"), run_name="__main__")

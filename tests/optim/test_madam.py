@@ -41,12 +41,14 @@ def test_matches_the_reference_vectors_across_reloads(case, dtype, tolerance):
         optimizer.param_groups[0]["lr"] = each.get("lr", options["lr"])
         optimizer.step()
         torch.testing.assert_close(params, tensors(each["params"]), rtol=0, atol=tolerance)
-        saved, optimizer = copy.deepcopy(optimizer.state_dict()), Madam(params, **options)
+        saved = copy.deepcopy(optimizer.state_dict())
+        optimizer = Madam(params, **options)
         optimizer.load_state_dict(saved)
 
 
 def test_a_group_without_gradients_is_skipped():
-    idle, active = torch.ones(2, 2), torch.ones(2, 2)
+    idle = torch.ones(2, 2)
+    active = torch.ones(2, 2)
     step(Madam([{"params": [idle]}, {"params": [active]}]), active, 1.0)
     assert idle.eq(1).all() and active.lt(1).all()
 
@@ -67,7 +69,8 @@ def test_without_the_limiter_a_nan_gradient_is_skipped():
 
 def test_the_twentieth_non_finite_step_is_fatal_and_the_count_is_saved():
     param = torch.ones(2)
-    optimizer, other = Madam([param]), Madam([param])
+    optimizer = Madam([param])
+    other = Madam([param])
     for _ in range(19):
         step(optimizer, param, math.inf)
     step(other, param, math.inf)  # the count belongs to one optimizer
@@ -78,7 +81,8 @@ def test_the_twentieth_non_finite_step_is_fatal_and_the_count_is_saved():
 
 def test_gradients_and_pythons_generator_are_left_alone():
     param = torch.ones(2, 2)
-    optimizer, before = Madam([param]), random.getstate()
+    optimizer = Madam([param])
+    before = random.getstate()
     for gradient in (1.0, 100.0):
         step(optimizer, param, gradient)
     assert param.grad.eq(100).all() and random.getstate() == before
@@ -87,8 +91,10 @@ def test_gradients_and_pythons_generator_are_left_alone():
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
 def test_a_large_kernel_does_not_overflow(dtype):
     torch.manual_seed(0)
-    start, gradient = torch.randn(64, 64, 3, 3) / 20, torch.randn(64, 64, 3, 3)
-    param, exact = start.to(dtype).clone(), start.double()
+    start = torch.randn(64, 64, 3, 3) / 20
+    gradient = torch.randn(64, 64, 3, 3)
+    param = start.to(dtype).clone()
+    exact = start.double()
     for each in (param, exact):
         step(Madam([each], lr=0.01), each, gradient)
     torch.testing.assert_close(param.double(), exact, rtol=0, atol=2e-3)
@@ -139,11 +145,13 @@ SHAPES = [(), (3,), (0, 2), (1, 1), (4, 3), (3, 4), (1, 5), (4, 1, 3), (2, 3, 2,
 @given(st.lists(st.sampled_from(SHAPES), min_size=1, max_size=4), st.integers(1, 3), st.integers())
 def test_a_tensor_moves_in_a_stack_as_it_does_alone(shapes, period, seed):
     """Also where others of its stack have no gradient, or have made fewer steps."""
-    draw, options = random.Random(seed), {"l2_period": period, "limit_grad_factor": math.inf}
+    draw = random.Random(seed)
+    options = {"l2_period": period, "limit_grad_factor": math.inf}
     torch.manual_seed(draw.getrandbits(32))
     params = [torch.randn(shape, dtype=torch.float64) for shape in shapes * 4]
     twins = [param.clone() for param in params]
-    together, alone = Madam(params, 0.1, **options), [Madam([x], 0.1, **options) for x in twins]
+    together = Madam(params, 0.1, **options)
+    alone = [Madam([x], 0.1, **options) for x in twins]
     for _ in range(6):
         for param, twin in zip(params, twins, strict=True):
             param.grad = twin.grad = torch.randn_like(param) if draw.random() < 0.7 else None

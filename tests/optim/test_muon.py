@@ -10,7 +10,8 @@ SHAPES = [(48, 16), (16, 40), (16, 40), (20, 4, 2, 2), (30,), (30, 1, 7)]
 def stepped(build, shapes, steps=3):
     torch.manual_seed(0)
     params = [nn.Parameter(torch.randn(shape)) for shape in shapes]
-    before, optimizer = [each.detach().clone() for each in params], build(params)
+    before = [each.detach().clone() for each in params]
+    optimizer = build(params)
     for _ in range(steps):
         for each in params:
             each.grad = torch.randn_like(each)
@@ -20,20 +21,20 @@ def stepped(build, shapes, steps=3):
 
 @pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="needs torch 2.9")
 def test_matrices_move_as_with_torchs_muon_but_for_its_bf16():
-    ours = stepped(lambda x: Muon(x, lr=0.1), SHAPES[:3])
-    theirs = stepped(
+    found = stepped(lambda x: Muon(x, lr=0.1), SHAPES[:3])
+    expected = stepped(
         lambda x: torch.optim.Muon(x, lr=0.1, adjust_lr_fn="match_rms_adamw"), SHAPES[:3]
     )
-    assert all((a - b).norm() < 0.03 * b.norm() for a, b in zip(ours, theirs, strict=True))
+    assert all((a - b).norm() < 0.03 * b.norm() for a, b in zip(found, expected, strict=True))
 
 
 def test_a_convolution_is_a_matrix_and_what_is_narrow_gets_adam():
     moves = stepped(lambda x: Muon(x, lr=0.1, weight_decay=0), SHAPES, 1)
     values = torch.linalg.svdvals(moves[3].flatten(1))
     assert values.max() < 2 * values.min()
-    ours = stepped(lambda x: Muon(x, lr=0.1), SHAPES[4:])
-    theirs = stepped(lambda x: torch.optim.Adam(x, lr=0.1, betas=(0.9, 0.98)), SHAPES[4:])
-    torch.testing.assert_close(ours, theirs)
+    found = stepped(lambda x: Muon(x, lr=0.1), SHAPES[4:])
+    expected = stepped(lambda x: torch.optim.Adam(x, lr=0.1, betas=(0.9, 0.98)), SHAPES[4:])
+    torch.testing.assert_close(found, expected)
 
 
 def test_a_gradient_of_zero_or_none_moves_nothing():

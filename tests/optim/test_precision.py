@@ -69,7 +69,8 @@ def test_a_run_keeps_its_precision_until_told_otherwise_and_a_new_one_chooses(tm
 
 
 def test_cudnn_attention_is_off_during_a_run_alone(tmp_path, corpus, monkeypatch):
-    step, seen = Trainer.step, []
+    step = Trainer.step
+    seen = []
     is_enabled = torch.backends.cuda.cudnn_sdp_enabled
     monkeypatch.setattr(Trainer, "step", lambda *x: seen.append(is_enabled()) or step(*x))
     Run(tmp_path, corpus).here(train__max_steps=1)

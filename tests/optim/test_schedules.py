@@ -11,7 +11,8 @@ SCHEDULES = json.loads((FIXTURES / "madam_vectors.json").read_text())["schedules
 @pytest.mark.parametrize("case", SCHEDULES, ids=lambda case: case["name"])
 def test_matches_the_reference_points(case):
     options = dict(case["args"])
-    peak, warmup = options.pop("max_lrate", 1.0), options.pop("warm_step")
+    peak = options.pop("max_lrate", 1.0)
+    warmup = options.pop("warm_step")
     config = ScheduleConfig(case["name"], warmup, **options)
     for step, epoch, rate in case["points"]:
         assert learning_rate(config, peak, step, epoch) == pytest.approx(rate, rel=1e-12)

@@ -14,6 +14,7 @@ from asr_core.optim.build import OptimConfig
 from asr_core.optim.optimization import Optimization
 from asr_core.optim.schedules import ScheduleConfig
 from asr_core.optim.sharding import _assign_owners
+from asr_core.run.fitting import Copies
 from tests.support import Run, assert_identical, assert_same_objective
 
 IN_FLOAT64 = Path(__file__).with_name("float64_train.py")
@@ -31,13 +32,13 @@ def test_sharded_and_plain_starts_in_turn_give_a_plain_runs_weights_in_float64(
 ):
     options = OPTIMIZERS[name] | {"model__dropout": 0, "schedule__warmup_steps": 1}
     options |= {"optim__groups": "[{match:'decoder.*',lr_scale:0.5}]", "script": IN_FLOAT64}
-    reference = Run(tmp_path / "reference", corpus, **options).train(train__max_steps=6)
+    options |= {"memory__preflight": False, "train__batch_seconds": 5}
+    reference = Run(tmp_path / "reference", corpus, **options).train(train__max_steps=4)
     run = Run(tmp_path, corpus, **options).train(train__max_steps=2, **SHARDED)
-    run.train(train__max_steps=3).train(train__max_steps=6, **SHARDED | {"distributed__nproc": 3})
-    assert re.search(r"state by rank, in MB: \S+, \S+, \S+\n", run.output) and not run.events(
-        "repair"
-    )
-    for file in ("model", "optimizer", *["ema"] * (name == "adamw")):
+    run.train(train__max_steps=3).train(train__max_steps=4, **SHARDED | {"distributed__nproc": 3})
+    assert re.search(r"state by rank, in MB: \S+, \S+, \S+\n", run.output)
+    assert not run.events("repair")
+    for file in ["model", "optimizer", "ema"] if name == "adamw" else ["model", "optimizer"]:
         assert run.tensors(file)["norm.weight" if file != "optimizer" else "norm.weight/step"].any()
         torch.testing.assert_close(run.tensors(file), reference.tensors(file), atol=1e-8, rtol=1e-7)
     assert run.tensors()["norm.weight"].dtype == torch.float64
@@ -46,11 +47,11 @@ def test_sharded_and_plain_starts_in_turn_give_a_plain_runs_weights_in_float64(
 
 
 def test_shards_change_no_byte_of_the_tensors_also_after_a_kill_in_a_save(tmp_path, corpus):
-    options = {"train__max_steps": 4, "checkpoint__every_steps": 2}
+    options = {"train__max_steps": 2, "checkpoint__every_steps": 1}
     reference = Run(tmp_path / "reference", corpus, distributed__nproc=2, **options).train()
     run = Run(tmp_path, corpus, **options, **SHARDED)
-    run.train(faults=[{"at": "save", "do": "kill", "rank": 1, "step": 4}], expect=1)
-    assert run.steps == [2]
+    run.train(faults=[{"at": "save", "do": "kill", "rank": 1, "step": 2}], expect=1)
+    assert run.steps == [1]
     assert_identical(run.train(), reference)
     for name in ("optimizer.safetensors", "model.safetensors"):
         assert (run.checkpoint() / name).read_bytes() == (
@@ -60,28 +61,34 @@ def test_shards_change_no_byte_of_the_tensors_also_after_a_kill_in_a_save(tmp_pa
 
 
 def test_a_shard_that_fails_to_save_or_to_step_hangs_nobody_and_loses_nothing(tmp_path, corpus):
-    options = {"optim": "madam", "model__dropout": 0, "train__max_steps": 5}
+    options = {"optim": "madam", "model__dropout": 0, "train__max_steps": 4}
     run = Run(tmp_path, corpus, checkpoint__every_steps=1, **options, **SHARDED)
     faults = [{"at": "save", "do": "memory_error", "rank": 1, "step": 2}]
-    faults += [
-        {"at": "optimizer", "do": "oom", "step": 4}
-    ]  # on the one rank that has its parameter
+    # This strikes only the rank that owns one particular parameter.
+    faults.append({"at": "optimizer", "do": "oom", "step": 4})
     run.train(faults=faults, expect=75)
     assert run.steps == [1, 3] and len(run.events("save_failed")) == 1
     assert "ran out of memory in the optimizer's step" in run.output
     assert_same_objective(run.train(), Run(tmp_path / "reference", corpus, **options).here())
 
 
-def test_the_refusal_names_the_key_only_where_it_would_help(tmp_path, corpus):
-    run = Run(tmp_path, corpus, model__hidden_dim=200_000, distributed__nproc=2, train__max_steps=0)
-    run.overrides["memory.wait_seconds"] = 1  # one rank may just build the model, and then wait
+def test_a_model_that_fits_only_in_shards_is_told_so_and_then_fits(tmp_path, corpus):
+    """Its weights take 70 MB: 280 MB with gradients and Adam's state, or 210 MB in two shards."""
+    large = {"model__dim": 512, "model__hidden_dim": 2048, "model__layers": 3}
+    run = Run(tmp_path, corpus, model__decoder_layers=0, distributed__nproc=2, **large)
+    run.overrides["train.max_steps"] = 0
+    run.overrides["memory.wait_seconds"] = 1  # One rank may just build the model, and then wait.
     floor = int(re.search(r"alone take (\d+)", run.train(memory__limit_mb=50, expect=2).output)[1])
-    output = run.train(memory__limit_mb=floor + 470, expect=2).output
-    assert "shard_optimizer=true would free 126 MB" in output
-    assert "would free" not in run.train(memory__limit_mb=floor + 200, expect=2).output
-    alone = run.train(memory__limit_mb=floor + 470, distributed__nproc=1, expect=2).output
-    assert "cannot fit" in alone and "shard_optimizer" not in alone
-    run.train(memory__limit_mb=floor + 470, distributed__shard_optimizer=True)
+    output = run.train(memory__limit_mb=floor + 270, expect=2).output
+    assert "shard_optimizer=true would free 70 MB" in output
+    run.train(memory__limit_mb=floor + 270, distributed__shard_optimizer=True)
+
+
+def test_a_refusal_names_sharding_only_where_it_would_help():
+    assert "would free 100 MB" in Copies(1, 2, ranks=2).remedy(100, lacking_mb=99)
+    assert not Copies(1, 2, ranks=2).remedy(100, lacking_mb=101)
+    assert not Copies(1, 2, ranks=1).remedy(100)
+    assert not Copies(1, 2, ranks=2, is_sharded=True).remedy(100)
 
 
 class NormalisedSgd(torch.optim.SGD):

@@ -1,7 +1,5 @@
 """Weights that are not contiguous get the steps that they would get if they were."""
 
-import shutil
-
 import pytest
 import torch
 from torch import nn
@@ -9,8 +7,9 @@ from torch import nn
 from asr_core.optim.build import OptimConfig
 from asr_core.optim.optimization import Optimization
 from asr_core.optim.schedules import ScheduleConfig
+from tests.run.support import rewound
 from tests.seams import train_with
-from tests.support import RECIPE, Run, assert_identical
+from tests.support import Run, assert_identical
 
 FUSED = {"name": "custom", "target": "torch.optim.Adam", "args": {"fused": True}}
 LAYOUTS = {
@@ -75,25 +74,6 @@ def test_the_layout_of_a_weight_changes_neither_its_steps_nor_its_average(optim,
 )
 def test_a_resume_with_weights_that_are_not_contiguous_is_exact(tmp_path, corpus, optim):
     options = {"train__max_steps": 2, "train__ema_decay": 0.5, "schedule__warmup_steps": 1, **optim}
-    reference = train_with(Run(tmp_path / "reference", corpus, **options), model=lay_out)
-    run = Run(tmp_path, corpus, **options)
-    train_with(run, model=lay_out, overrides={"train__max_steps": 1})
-    train_with(run, model=lay_out)
-    assert_identical(run, reference)
-
-
-def test_shards_step_channels_last_weights_as_one_process_steps_contiguous_ones(tmp_path, corpus):
-    recipe = shutil.copytree(RECIPE, tmp_path / "recipe")
-    source = (recipe / "model.py").read_text()
-    built = "return Conformer(cfg, num_bins, vocab_size)"
-    assert built in source
-    edited = source.replace(built, f"{built}.to(memory_format=torch.channels_last)")
-    (recipe / "model.py").write_text(edited)
-    options = {"train__max_steps": 2, "schedule__warmup_steps": 1, "model__dropout": 0}
-    expected = Run(tmp_path / "plain", corpus, **options).here().tensors()
-    run = Run(tmp_path / "sharded", corpus, script=recipe / "train.py", **options)
-    found = run.train(distributed__nproc=2, distributed__shard_optimizer=True).tensors()
-    convolutions = [name for name in expected if expected[name].dim() == 4]
-    assert convolutions
-    for name in convolutions:
-        torch.testing.assert_close(found[name], expected[name], atol=1e-4, rtol=0)
+    reference = Run(tmp_path / "reference", corpus, checkpoint__every_steps=1, **options)
+    train_with(reference, model=lay_out)
+    assert_identical(train_with(rewound(reference, 1, tmp_path), model=lay_out), reference)

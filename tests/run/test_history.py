@@ -16,10 +16,10 @@ from asr_core.run.history import (
 )
 
 
-def after(*notes, history=None):
+def after(*activities, history=None):
     history = history or History()
-    for note in notes:
-        history.record_crash(note, note.step)
+    for activity in activities:
+        history.record_crash(activity, activity.step)
     return history
 
 
@@ -41,17 +41,17 @@ def test_a_death_while_idle_clears_the_count_the_suspect_and_the_limits():
 
 def test_limits_do_not_outlast_their_cause_however_they_have_compounded():
     history = after(*three_deaths(2), *three_deaths(4, cost=4.0))
-    assert history.hold(TRAINING, 23).ceiling == 2.0
-    assert not history.hold(TRAINING, 24) and not history.hold(ACCELERATION, 24)
+    assert history.active_limit(TRAINING, 23).ceiling == 2.0
+    assert not history.active_limit(TRAINING, 24) and not history.active_limit(ACCELERATION, 24)
 
 
 def test_a_cause_that_lasts_costs_ever_fewer_deaths_and_is_forgotten_in_the_end():
-    history, step, episodes = History(), 0, 0
+    history = History()
+    step = 0
+    episodes = 0
     while step < 100_000:
-        step, episodes = (
-            after(*three_deaths(step), history=history).holds[TRAINING].until,
-            episodes + 1,
-        )
+        step = after(*three_deaths(step), history=history).holds[TRAINING].until
+        episodes += 1
     assert episodes == 7
     assert after(*three_deaths(10**8), history=history).holds[TRAINING].updates == 20
 
@@ -68,6 +68,24 @@ def die(folder, step=4):
     log.close(as_death=True)
 
 
+def test_a_start_idles_where_two_have_died_so_that_a_pre_emption_shows(tmp_path):
+    class PreEmpted(Exception):
+        pass
+
+    def pre_empt():
+        raise PreEmpted
+
+    after(*three_deaths(0)[:2]).write(tmp_path / HISTORY_FILE)
+    log = CrashLog(pre_empt)
+    log.open(tmp_path, tmp_path, 0, History.read(tmp_path / HISTORY_FILE), 0)
+    log.enter("update 1")
+    with pytest.raises(PreEmpted):
+        log.enter("update 0")
+    log.close(as_death=True)
+    history, _ = review(tmp_path, tmp_path, 0)
+    assert not history.places and not history.holds
+
+
 @pytest.mark.parametrize("text", ["{}", "[]", "", '{"places": {"x": 1}, "isolated": []}'])
 def test_a_damaged_history_starts_afresh_with_a_warning(tmp_path, text):
     (tmp_path / HISTORY_FILE).write_text(text)
@@ -76,7 +94,7 @@ def test_a_damaged_history_starts_afresh_with_a_warning(tmp_path, text):
     assert review(tmp_path, tmp_path, 0) == (History(), [])
 
 
-def test_no_damage_to_the_history_or_a_note_ends_a_start(tmp_path):
+def test_no_damage_to_the_history_or_an_activity_file_ends_a_start(tmp_path):
     draw = random.Random(0)
     for _ in range(300):
         die(tmp_path)

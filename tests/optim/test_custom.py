@@ -14,6 +14,7 @@ from asr_core.errors import Refused
 from asr_core.optim import Madam
 from asr_core.optim.custom import CustomOptimizer
 from asr_core.storage import state_dicts
+from tests.run.support import rewound
 from tests.seams import train_with
 from tests.support import Run, assert_identical
 
@@ -79,31 +80,35 @@ def test_any_optimizer_steps_as_by_itself_also_across_a_save(kind):
 
     torch.manual_seed(0)
     plain = nn.Sequential(nn.Linear(4, 3), nn.Linear(3, 2))
-    ours, reference = copy.deepcopy(plain), kind(plain.parameters(), lr=0.01)
-    own = CustomOptimizer(ours, lambda: kind(ours.parameters(), lr=0.01))
+    wrapped_model = copy.deepcopy(plain)
+    reference = kind(plain.parameters(), lr=0.01)
+    custom = CustomOptimizer(wrapped_model, lambda: kind(wrapped_model.parameters(), lr=0.01))
     for number in range(6):
         if number == 3:
-            outline, tensors = state_dicts.split(own.state_dict(), "it")
-            outline, tensors = json.loads(json.dumps(outline)), copy.deepcopy(tensors)
-            own = CustomOptimizer(ours, lambda: kind(ours.parameters(), lr=0.01))
-            own.load_state_dict(partial(state_dicts.join, outline, tensors.get))
+            outline, tensors = state_dicts.split(custom.state_dict(), "it")
+            outline = json.loads(json.dumps(outline))
+            tensors = copy.deepcopy(tensors)
+            custom = CustomOptimizer(
+                wrapped_model, lambda: kind(wrapped_model.parameters(), lr=0.01)
+            )
+            custom.load_state_dict(partial(state_dicts.join, outline, tensors.get))
         step(plain, reference, number)
-        step(ours, own, number)
+        step(wrapped_model, custom, number)
         reference.zero_grad()
-        own.gradients.zero()
-    torch.testing.assert_close(ours.state_dict(), plain.state_dict(), rtol=0, atol=0)
+        custom.gradients.zero()
+    torch.testing.assert_close(wrapped_model.state_dict(), plain.state_dict(), rtol=0, atol=0)
 
 
 def test_state_that_is_still_to_come_has_its_memory_held_also_while_frozen():
     model = nn.Sequential(nn.Linear(100, 100, bias=False), nn.Linear(100, 50, bias=False))
-    own = CustomOptimizer(model, lambda: torch.optim.Adamax(model.parameters()))
+    custom = CustomOptimizer(model, lambda: torch.optim.Adamax(model.parameters()))
 
     def held():
-        return sum(each.nbytes for each in own._reserved.values())
+        return sum(each.nbytes for each in custom._reserved.values())
 
     assert held() == 2 * 4 * (10_000 + 5000) + 2 * 4
-    own.gradients.keep_only(0b01)
-    own.step()
+    custom.gradients.keep_only(0b01)
+    custom.step()
     assert held() == 2 * 4 * 5000 + 4
 
 
@@ -124,10 +129,10 @@ def test_an_optimizer_that_cannot_serve_is_refused_at_the_start(build, words):
 
 
 def test_an_optimizer_that_draws_resumes_exactly(tmp_path, corpus):
-    own = {"build_optimizer": lambda model: Awkward(model.parameters(), 1e-2)}
-    reference, run = train_with(Run(tmp_path / "reference", corpus), **own), Run(tmp_path, corpus)
-    train_with(run, overrides={"train__max_steps": 3}, **own)
-    assert_identical(train_with(run, **own), reference)
+    seams = {"build_optimizer": lambda model: Awkward(model.parameters(), 1e-2)}
+    reference = Run(tmp_path / "reference", corpus, train__max_steps=4, checkpoint__every_steps=2)
+    train_with(reference, **seams)
+    assert_identical(train_with(rewound(reference, 2, tmp_path), **seams), reference)
 
 
 def test_other_state_is_refused_at_load_and_reset_optimizer_drops_it(tmp_path, corpus):
@@ -152,6 +157,11 @@ def test_other_state_is_refused_at_load_and_reset_optimizer_drops_it(tmp_path, c
     )
 
 
+@pytest.fixture(scope="module")
+def initial_weights(tmp_path_factory, corpus):
+    return Run(tmp_path_factory.mktemp("initial"), corpus, train__max_steps=0).here().tensors()
+
+
 @pytest.mark.parametrize(
     "options",
     [
@@ -161,18 +171,17 @@ def test_other_state_is_refused_at_load_and_reset_optimizer_drops_it(tmp_path, c
     ],
     ids=lambda options: options["optim"],
 )
-def test_groups_scale_the_rate_and_the_first_match_wins(tmp_path, corpus, options):
-    options = options | {"schedule": "constant", "optim__lr": 1e-3, "checkpoint__keep_last": 9}
+def test_groups_scale_the_rate_and_the_first_match_wins(tmp_path, corpus, initial_weights, options):
+    options = options | {"schedule": "constant", "optim__lr": 1e-3, "checkpoint__every_steps": 1}
     groups = "[{match:'subsampling.*',lr_scale:0},{match:'*.bias',lr_scale:2}]"
-    run = Run(tmp_path, corpus, optim__groups=groups, **options)
-    run.here(train__max_steps=0).here(train__max_steps=1)
-    moved = {k: float((x - run.tensors(step=0)[k]).abs().max()) for k, x in run.tensors().items()}
+    run = Run(tmp_path / "reference", corpus, optim__groups=groups, train__max_steps=2, **options)
+    stepped = run.here().tensors(step=1)
+    moved = {name: float((x - initial_weights[name]).abs().max()) for name, x in stepped.items()}
     assert not any(x for name, x in moved.items() if name.startswith("subsampling."))
     # Adam's first step is the learning rate itself.
     assert [moved["norm.bias"], moved["norm.weight"]] == pytest.approx([2e-3, 1e-3], rel=0.11)
-    assert run.column("lr") == [1e-3]
-    reference = Run(tmp_path / "reference", corpus, optim__groups=groups, **options).here()
-    assert_identical(run.here(), reference)
+    assert run.column("lr") == [1e-3, 1e-3]
+    assert_identical(rewound(run, 1, tmp_path).here(), run)
 
 
 def test_a_groups_weight_decay_replaces_the_optimizers(tmp_path, corpus):
@@ -185,7 +194,8 @@ def test_a_groups_weight_decay_replaces_the_optimizers(tmp_path, corpus):
 
 
 def test_the_rates_of_a_recipes_own_groups_are_their_peaks(tmp_path, corpus):
-    built, rates = [], []
+    built = []
+    rates = []
 
     def build(model):
         first, *rest = model.parameters()
