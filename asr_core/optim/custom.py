@@ -161,7 +161,7 @@ class CustomOptimizer:
                 part.state.pop(param, None)
 
     def _run_trial_step(self) -> None:
-        """Learn the state's layout from one step on noise. Then undo it, and drop the optimizers."""
+        """Learn the state's layout from one step on noise. Undo it, and drop the optimizers."""
         local = set(self._named.values()) - self.shard.elsewhere - self._frozen.keys()
         weights = {param: param.detach().to("cpu", copy=True) for param in local}
         self._drop_unneeded_state()

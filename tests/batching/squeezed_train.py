@@ -5,6 +5,7 @@ The shortage is a real cap. It is lifted once the batcher has waited for memory.
 
 import resource
 import runpy
+import sys
 
 from asr_core.batching.batcher import Batcher
 from asr_core.run.memory import MB
@@ -32,4 +33,5 @@ def wait_and_lift(self, *arguments):
 if __name__ == "__main__":
     Batcher.run = run_squeezed
     Batcher._wait = wait_and_lift
+    sys.path.insert(0, str(RECIPE))
     runpy.run_path(str(RECIPE / "train.py"), run_name="__main__")

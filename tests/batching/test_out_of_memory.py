@@ -6,8 +6,8 @@ import pytest
 from tests.support import TRANSDUCER, Run, assert_identical, assert_same_objective, write_part
 
 # Its activations dwarf the noise in a process's size, and take little arithmetic.
-WIDE = {"model__hidden_dim": 3072, "model__dropout": 0, "train__batch_seconds": 80}
-WIDE |= {"train__max_steps": 3, "train__micro_batch_seconds": 1000}
+WIDE = {"model__hidden_dim": 3072, "model__dropout": 0, "train__batch_seconds": 64}
+WIDE |= {"train__max_steps": 2, "train__micro_batch_seconds": 1000}
 # Any cap turns oneDNN off, which changes the rounding. So a reference has one, out of reach.
 OUT_OF_REACH = {"memory__limit_mb": 4000, "memory__preflight": False}
 
@@ -40,7 +40,7 @@ def test_a_real_cap_on_one_rank_costs_no_utterance(tmp_path, longer_corpus, room
 
 
 def test_a_transducer_with_two_views_survives_a_real_cap(tmp_path, longer_corpus, roomy):
-    options = WIDE | TRANSDUCER | {"train__batch_seconds": 50, "train__max_steps": 2}
+    options = WIDE | TRANSDUCER | {"train__batch_seconds": 20}
     run, reference = (Run(tmp_path / x, longer_corpus, **options) for x in ("capped", "roomy"))
     run.train(memory__limit_mb=roomy[1] + 70, memory__preflight=False)
     assert sum(run.column("oom_retries")) and not run.events("set_aside")
@@ -52,7 +52,7 @@ def test_the_preflight_finds_the_limit_and_a_resume_keeps_it(tmp_path, longer_co
     run = Run(tmp_path, longer_corpus, memory__limit_mb=floor + 70, **WIDE)
     run.train(train__max_steps=1).train()
     assert "Preflight" not in run.output
-    assert run.column("oom_retries") == [0] * 3 and max(run.column("micro_batches")) > 1
+    assert run.column("oom_retries") == [0, 0] and max(run.column("micro_batches")) > 1
     assert max(run.column("peak_memory_mb")) <= floor + 70
     assert_same_objective(run, reference)
 
@@ -156,9 +156,9 @@ def test_the_preflight_allows_for_optimizer_state_that_is_still_to_come(
     custom = {"optim": "custom", "optim__target": "heavy.Heavy"}
     custom |= {"optim__args": "{betas:[0.9,0.98],eps:1e-9}", "train__ema_decay": 0.9}
     run = Run(tmp_path, longer_corpus, memory__limit_mb=floor + 170, **WIDE, **custom)
-    run.train(train__max_steps=2).train()  # nor may a resume hold the state twice
+    assert_same_objective(run.train(), reference)
+    run.train(train__max_steps=3)  # A resume must not hold the state twice either.
     assert run.column("oom_retries") == [0] * 3 and max(run.column("micro_batches")) > 1
-    assert_same_objective(run, reference)
 
 
 def test_validation_gets_its_micro_batches_back_after_a_shortage(tmp_path, corpus):

@@ -12,7 +12,11 @@ from torch import nn
 
 from asr_core.errors import Refused
 from asr_core.optim import Madam
+from asr_core.optim.build import OptimConfig
 from asr_core.optim.custom import CustomOptimizer
+from asr_core.optim.groups import GroupConfig
+from asr_core.optim.optimization import Optimization
+from asr_core.optim.schedules import ScheduleConfig
 from asr_core.storage import state_dicts
 from tests.run.support import rewound
 from tests.seams import train_with
@@ -216,11 +220,21 @@ def test_the_rates_of_a_recipes_own_groups_are_their_peaks(tmp_path, corpus):
     seams["after_step"] = lambda *_: built[-1].param_groups[0].update(lr=0.5)
     train_with(run, overrides={"train__max_steps": 9}, expect=2, **seams)
     assert "changed from outside" in run.output and run.steps[-1] == 5
-    train_with(run, overrides={"optim__groups": "[{match:'*'}]"}, expect=2, **seams)
-    assert "would ignore optim.groups" in run.output
-    factor = {"schedule": "noam", "schedule__factor": 2}
-    train_with(run, overrides=factor, expect=2, build_optimizer=seams["build_optimizer"])
-    assert "schedule.factor would replace" in run.output
+
+
+@pytest.mark.parametrize(
+    ("optim", "schedule", "words"),
+    [
+        (OptimConfig(groups=[GroupConfig("*")]), ScheduleConfig(), "would ignore optim.groups"),
+        (OptimConfig(), ScheduleConfig(factor=2), "schedule.factor would replace"),
+    ],
+)
+def test_settings_that_clash_with_a_recipes_own_optimizer_are_refused(optim, schedule, words):
+    def build(model):
+        return torch.optim.SGD(model.parameters())
+
+    with pytest.raises(Refused, match=words):
+        Optimization(nn.Linear(2, 2), optim, schedule, precision="fp32", build=build)
 
 
 def test_a_schedule_by_config_may_lie_beside_the_recipe(tmp_path, corpus, monkeypatch):

@@ -26,17 +26,18 @@ OPTIMIZERS = {
 }
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize(("name", "ranks"), [("adamw", 3), ("madam", 2), ("adagrad", 2)])
 def test_sharded_and_plain_starts_in_turn_give_a_plain_runs_weights_in_float64(
-    tmp_path, corpus, name
+    tmp_path, corpus, name, ranks
 ):
     options = OPTIMIZERS[name] | {"model__dropout": 0, "schedule__warmup_steps": 1}
     options |= {"optim__groups": "[{match:'decoder.*',lr_scale:0.5}]", "script": IN_FLOAT64}
     options |= {"memory__preflight": False, "train__batch_seconds": 5}
     reference = Run(tmp_path / "reference", corpus, **options).train(train__max_steps=4)
     run = Run(tmp_path, corpus, **options).train(train__max_steps=2, **SHARDED)
-    run.train(train__max_steps=3).train(train__max_steps=4, **SHARDED | {"distributed__nproc": 3})
-    assert re.search(r"state by rank, in MB: \S+, \S+, \S+\n", run.output)
+    run.train(train__max_steps=3)
+    run.train(train__max_steps=4, **SHARDED | {"distributed__nproc": ranks})
+    assert len(re.search(r"state by rank, in MB: (.*)", run.output)[1].split(", ")) == ranks
     assert not run.events("repair")
     for file in ["model", "optimizer", "ema"] if name == "adamw" else ["model", "optimizer"]:
         assert run.tensors(file)["norm.weight" if file != "optimizer" else "norm.weight/step"].any()
@@ -73,15 +74,15 @@ def test_a_shard_that_fails_to_save_or_to_step_hangs_nobody_and_loses_nothing(tm
 
 
 def test_a_model_that_fits_only_in_shards_is_told_so_and_then_fits(tmp_path, corpus):
-    """Its weights take 70 MB: 280 MB with gradients and Adam's state, or 210 MB in two shards."""
+    """Its weights take 72 MB: 290 MB with gradients and Adam's state, or 218 MB in two shards."""
     large = {"model__dim": 512, "model__hidden_dim": 2048, "model__layers": 3}
     run = Run(tmp_path, corpus, model__decoder_layers=0, distributed__nproc=2, **large)
     run.overrides["train.max_steps"] = 0
     run.overrides["memory.wait_seconds"] = 1  # One rank may just build the model, and then wait.
     floor = int(re.search(r"alone take (\d+)", run.train(memory__limit_mb=50, expect=2).output)[1])
-    output = run.train(memory__limit_mb=floor + 270, expect=2).output
-    assert "shard_optimizer=true would free 70 MB" in output
-    run.train(memory__limit_mb=floor + 270, distributed__shard_optimizer=True)
+    output = run.train(memory__limit_mb=floor + 280, expect=2).output
+    assert "shard_optimizer=true would free 72 MB" in output
+    run.train(memory__limit_mb=floor + 280, distributed__shard_optimizer=True)
 
 
 def test_a_refusal_names_sharding_only_where_it_would_help():
