@@ -1,93 +1,90 @@
-"""Weights in files that other programs have written. None of their code is ever run."""
+"""Loading weights from other programs' files, without ever running code in them."""
 
-import pickle
 import re
-import warnings
-import zipfile
-from collections import OrderedDict
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import safetensors
-import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from asr_core.checkpoint.pickles import SETTINGS, holds_code
+from asr_core.checkpoint import pickles
 from asr_core.checkpoint.tensors import listed, model_tensors
 from asr_core.errors import Refused
 from asr_core.system.oom import is_out_of_memory
 
-_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")  # from DistributedDataParallel and compile
+# DistributedDataParallel and torch.compile put these before each name.
+_WRAPPER_PREFIX = re.compile(r"^(module\.|_orig_mod\.)+")
 
 
-class Report(NamedTuple):
+class LoadReport(NamedTuple):
+    """The names of the tensors, by what loading has done with them."""
+
     loaded: list[str]
-    skipped: list[str]  # the file's
-    fresh: list[str]  # the model's
+    skipped: list[str]  # in the file, and not used
+    fresh: list[str]  # in the model, and left as initialised
 
 
-class _Inert:
-    def __init__(self, *arguments: Any) -> None:
-        pass
-
-    def __setstate__(self, state: Any) -> None:
-        pass
-
-
-class _InertMapping:
-    def __new__(cls, *arguments: Any) -> Any:
-        return OrderedDict()  # torch lets items be set on nothing else
-
-
-def load_foreign(path: Path, model: nn.Module, skip: Collection[str] = ()) -> Report:
-    """Load the tensors that fit by name and shape, but for those in `skip`."""
-    saved, targets = _read(path), model_tensors(model)
-    loaded = [n for n, t in targets.items() if n in saved and saved[n].shape == t.shape]
-    loaded = [name for name in loaded if name not in skip]
+def load_foreign(path: Path, model: nn.Module, skip: Collection[str] = ()) -> LoadReport:
+    """Load the tensors at `path` that fit `model` by name and shape, except those in `skip`."""
+    saved = _find_tensors(path)
+    targets = model_tensors(model)
+    loaded = [
+        name
+        for name, target in targets.items()
+        if name in saved and saved[name].shape == target.shape and name not in skip
+    ]
     if not loaded:
         raise Refused(
             f"Not one tensor of {path} fits the model. The file has {listed(saved, 3)}, and the "
             f"model has {listed(targets, 3)}. Rename the tensors, or change the model's settings."
         )
     for name in loaded:
-        if not saved[name].isfinite().all():
+        tensor = saved[name]
+        if isinstance(tensor, pickles.Unread):
+            tensor = tensor.read()
+        if not tensor.isfinite().all():
             raise Refused(f"{name} in {path} is not finite. Take another file.")
-        targets[name].copy_(saved[name])
-    return Report(loaded, *([x for x in side if x not in loaded] for side in (saved, targets)))
+        targets[name].copy_(tensor)
+    skipped = [name for name in saved if name not in loaded]
+    fresh = [name for name in targets if name not in loaded]
+    return LoadReport(loaded, skipped, fresh)
 
 
-def _read(path: Path) -> dict[str, Tensor]:
-    try:
-        contents = load_file(path) if path.suffix == ".safetensors" else _unpickle(path)
-    except Exception as error:  # a damaged pickle raises all kinds
-        if isinstance(error, Refused) or is_out_of_memory(error):
-            raise
-        cause = type(error).__name__ + f": {error}" * isinstance(error, safetensors.SafetensorError)
-        raise Refused(
-            f"{path} cannot be read as weights alone ({cause}). Restore it, or write it with "
-            "torch.save(model.state_dict(), path)."
-        ) from error
-    if isinstance(contents, dict) and isinstance(contents.get("model"), dict):
-        contents = contents["model"]
-    items = contents.items() if isinstance(contents, dict) else ()
-    if not (tensors := {_WRAPPERS.sub("", str(k)): v for k, v in items if isinstance(v, Tensor)}):
+def _find_tensors(path: Path) -> dict[str, Tensor | pickles.Unread]:
+    contents = _as_dict(_open(path)) or {}
+    nested = _as_dict(contents.get("model"))
+    state_dict = contents if nested is None else nested
+    tensors = {
+        _WRAPPER_PREFIX.sub("", str(name)): value
+        for name, value in state_dict.items()
+        if isinstance(value, Tensor | pickles.Unread)
+    }
+    if not tensors:
         raise Refused(f'{path} has no tensors. It must be a state dict, or hold one under "model".')
     return tensors
 
 
-def _unpickle(path: Path) -> Any:
-    stand_ins: dict[str, Any] = {}
-    while True:
-        allowed: Any = [(kind, name) for name, kind in stand_ins.items()]
-        try:
-            with torch.serialization.safe_globals(allowed), warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                return torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-        except pickle.UnpicklingError as error:
-            if not (match := re.search(r"GLOBAL (\S+)", str(error))) or match[1] in stand_ins:
-                raise
-            if not SETTINGS.fullmatch(match[1]):
-                raise holds_code(path, match[1]) from error
-            stand_ins[match[1]] = _InertMapping if match[1].lower().endswith("dict") else _Inert
+def _open(path: Path) -> Any:
+    try:
+        if path.suffix == ".safetensors":
+            return load_file(path)
+        return pickles.parse(path, verify=False)
+    except Exception as error:
+        if isinstance(error, Refused) or is_out_of_memory(error):
+            raise
+        cause = type(error).__name__
+        if isinstance(error, safetensors.SafetensorError):
+            cause += f": {error}"
+        raise Refused(
+            f"{path} cannot be read as weights alone ({cause}). Restore it, or write it with "
+            "torch.save(model.state_dict(), path)."
+        ) from error
+
+
+def _as_dict(value: Any) -> dict[Any, Any] | None:
+    """Return the items of a dict or of a subclass, such as icefall's AttributeDict; else None."""
+    if isinstance(value, pickles.StandIn):
+        return value.entries or None
+    return value if isinstance(value, dict) else None

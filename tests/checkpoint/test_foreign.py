@@ -1,4 +1,5 @@
 import argparse
+import collections
 import os
 import pathlib
 
@@ -29,6 +30,23 @@ def test_weights_load_beside_the_settings_that_trainers_keep(tmp_path, zipped):
     torch.save(saved, tmp_path / "a.pt", _use_new_zipfile_serialization=zipped)
     assert load_foreign(tmp_path / "a.pt", model) == (["weight", "bias"], [], [])
     assert model.weight.equal(source.weight.half().float())
+
+
+def test_tensors_of_any_type_and_layout_load_from_a_subclass_of_dict(tmp_path):
+    kinds = (torch.bool, torch.int8, torch.int16, torch.uint16, torch.complex64, torch.float8_e5m2)
+    weights = {f"type{n}": torch.arange(4.0).to(kind) for n, kind in enumerate(kinds)}
+    weights["view"] = torch.arange(12.0).view(3, 4).T[1:]
+    weights["scalar"] = torch.tensor(3)
+    weights["parameter"] = torch.nn.Parameter(torch.ones(2))
+    weights["parameter"].note = weights["view"].note = "an attribute"
+    model = torch.nn.Module()
+    for name, tensor in weights.items():
+        model.register_buffer(name, torch.zeros(tensor.shape, dtype=tensor.dtype))
+    saved = {"model": collections.defaultdict(list, weights), "dtype": torch.bfloat16}
+    torch.save(saved, tmp_path / "a.pt")
+    assert load_foreign(tmp_path / "a.pt", model).loaded == list(weights)
+    for name, tensor in weights.items():
+        assert model.get_buffer(name).tolist() == tensor.tolist()
 
 
 @pytest.mark.parametrize(
