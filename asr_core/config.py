@@ -1,4 +1,4 @@
-"""A run's whole configuration. A recipe's subclass adds its model and its loss."""
+"""The configuration of a run. A recipe subclasses it to add its model and its loss."""
 
 import logging
 from collections.abc import Collection
@@ -24,13 +24,15 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class TrainConfig:
-    batch_seconds: float = 800.0
-    micro_batch_seconds: float | None = None
+    """The `train` settings: batch size, length of the run, validation and logging."""
+
+    batch_seconds: float = 800.0  # audio in one update, over all ranks and micro-batches
+    micro_batch_seconds: float | None = None  # padded audio in one pass; learnt by default
     max_steps: int | None = None
     max_epochs: int | None = 60
     max_minutes: float | None = None
     clip_norm: float | None = 5.0
-    max_set_aside: float = 0.1
+    max_set_aside: float = 0.1  # the share of utterances that may be skipped as faulty
     validate_every_steps: int | None = None
     validate_every_epochs: int | None = 1
     log_every_steps: int = 50
@@ -49,31 +51,35 @@ class TrainConfig:
         require(decay is None or 0 < decay < 1, "train.ema_decay", decay, "above 0 and below 1")
         is_known = isinstance(self.accelerate, bool) or self.accelerate in (None, "auto")
         require(is_known, "train.accelerate", self.accelerate, "false, auto or true")
-        ends = self.max_steps is not None or self.max_epochs is not None
-        require(ends, "train.max_steps", "null", "set when train.max_epochs is not")
+        has_end = self.max_steps is not None or self.max_epochs is not None
+        require(has_end, "train.max_steps", "null", "set when train.max_epochs is not")
 
 
 @dataclass(frozen=True)
 class Given:
-    """What the commands of a run have named, which its later commands may then leave out."""
+    """The settings that a run's commands have named, which later commands may leave out."""
 
     keys: list[str]
     groups: dict[str, str]  # such as {"exp": "tiny"}
-    kept: list[str] = field(default_factory=list)  # what this command has left out, as key=value
+    inherited: list[str] = field(default_factory=list)  # what this command left out, as key=value
 
     def state_dict(self) -> dict[str, Any]:
+        """Return what a checkpoint stores of this, for the next command to inherit."""
         return {"keys": self.keys, "groups": self.groups}
 
     def announce(self) -> None:
-        if self.kept:
+        """Log the settings that this command has inherited from earlier ones."""
+        if self.inherited:
             log.info(
-                f"The run keeps what this command leaves out: {' '.join(self.kept)}. "
+                f"The run keeps what this command leaves out: {' '.join(self.inherited)}. "
                 "To change a setting, or to go back to its default, name it."
             )
 
 
 @dataclass
 class RunConfig:
+    """The settings of a run, with one section for each part of the library."""
+
     recipe: str = "recipe"  # the launcher sets the folder's name; default paths are made from it
     exp_dir: str = "exp/${recipe}/default"
     seed: int = 42
@@ -91,26 +97,31 @@ class RunConfig:
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     decode: DecodeConfig = field(default_factory=DecodeConfig)
 
-    given = cast(Given | None, None)  # no setting, but the launcher's word on the others
+    # The launcher sets this. It has no annotation, since that would make it a setting.
+    given = cast(Given | None, None)
 
     def __post_init__(self) -> None:
         require(bool(self.exp_dir), "exp_dir", "''", "a folder")
         require_choice("device", self.device, ("auto", "cpu", "cuda"))
         require_choice("precision", self.precision, ("auto", "fp32", "bf16", "fp16"))
-        if self.decode.checkpoint in ("last", "best"):  # retention keeps what averaging needs
-            key = f"keep_{self.decode.checkpoint}"
-            if self.decode.average > 1:
-                setattr(
-                    self.checkpoint, key, max(getattr(self.checkpoint, key), self.decode.average)
-                )
+        # Pruning must leave as many checkpoints as decoding is going to average.
+        count = self.decode.average
+        if count > 1 and self.decode.checkpoint == "last":
+            self.checkpoint.keep_last = max(self.checkpoint.keep_last, count)
+        if count > 1 and self.decode.checkpoint == "best":
+            self.checkpoint.keep_best = max(self.checkpoint.keep_best, count)
 
     def check_installed(self, stage: str) -> None:
-        """Refuse now what would fail later for want of a package. The launcher calls this."""
+        """Refuse settings that need a package which is not installed.
+
+        The launcher calls this before any work, with the `stage` "prepare", "train" or "decode".
+        """
         if self.decode.method == "hlg":
             require_k2("decode.method=hlg", self.device)
 
 
 def to_yaml(cfg: RunConfig) -> str:
+    """Return `cfg` as the text of a config.yaml."""
     return yaml.safe_dump(asdict(cfg), sort_keys=False, allow_unicode=True)
 
 
@@ -119,17 +130,25 @@ def flatten(
     prefix: str = "",
     whole: Collection[str] = ("optim.args", "schedule.args"),
 ) -> dict[str, Any]:
-    """Nested settings under their dotted keys. Those in `whole` are dicts with keys of any name."""
+    """Return nested settings as one dict with dotted keys.
+
+    Args:
+        settings: The nested dicts.
+        prefix: Put before each key.
+        whole: The dotted keys of dicts that stay single values, as their keys may have any name.
+    """
     flat: dict[str, Any] = {}
     for key, value in settings.items():
-        is_section = isinstance(value, dict) and f"{prefix}{key}" not in whole
-        flat |= (
-            flatten(value, f"{prefix}{key}.", whole) if is_section else {f"{prefix}{key}": value}
-        )
+        dotted = f"{prefix}{key}"
+        if isinstance(value, dict) and dotted not in whole:
+            flat |= flatten(value, f"{dotted}.", whole)
+        else:
+            flat[dotted] = value
     return flat
 
 
-def differences(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> list[str]:
-    """`key: old -> new` for each setting that both have, with different values."""
-    old, new = flatten(old, prefix), flatten(new, prefix)
+def differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    """List as "key: a -> b" each setting that `old` and `new` both have, with other values."""
+    old = flatten(old)
+    new = flatten(new)
     return [f"{key}: {old[key]} -> {new[key]}" for key in new if old.get(key, new[key]) != new[key]]

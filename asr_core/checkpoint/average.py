@@ -1,4 +1,4 @@
-"""Averaging a run's checkpoints into a model: a checkpoint without optimizer state."""
+"""Checkpoint averaging. The result is a checkpoint without optimizer state."""
 
 import os
 from pathlib import Path
@@ -17,86 +17,108 @@ from asr_core.storage import files
 def select(
     exp_dir: Path, by: str, count: int, best_by: str | None = None
 ) -> tuple[list[Checkpoint], dict[Path, str]]:
-    """Up to `count` whole checkpoints, the "last" or the "best"; and any that were passed over.
+    """Choose the checkpoints of a run that are to be averaged.
 
-    The best are those by the run's own train.best_by, unless `best_by` names another score.
     Those from before an accepted change of the model are of another model, and are left out.
+
+    Args:
+        exp_dir: The run's folder.
+        by: Either "last" or "best".
+        count: The greatest number to choose.
+        best_by: The score that ranks them. By default it is the run's own train.best_by.
+
+    Returns:
+        The verified checkpoints by step, and the problem of each damaged one that was skipped.
     """
-    store, chosen, damaged = Store(exp_dir), list[Checkpoint](), {}
+    store = Store(exp_dir)
     steps = store.steps()
-    newest = store.newest_whole()[0] if by == "best" else None
+    newest = store.newest_intact()[0] if by == "best" else None
     if newest:
-        ranking = Ranking.of(newest.state, best_by)
-        steps = [each.step for each in store.scores(newest.state["meters"]["since_step"], ranking)]
+        steps = store.best_steps(newest.state, best_by)
         if not steps:
-            raise Refused(
-                f"No checkpoint in {exp_dir} is validated by {ranking.label}. Take the last one."
-            )
-    for checkpoint in (Checkpoint(store.path(step)) for step in steps):
+            label = Ranking.of(newest.state, best_by).label
+            raise Refused(f"No checkpoint in {exp_dir} is validated by {label}. Take the last one.")
+    chosen: list[Checkpoint] = []
+    damaged = {}
+    for step in steps:
         if len(chosen) == count:
             break
-        if problem := checkpoint.damage():
+        checkpoint = Checkpoint(store.path(step))
+        problem = checkpoint.damage()
+        if problem:
             damaged[checkpoint.folder] = problem
             continue
         newest = newest or checkpoint
-        if checkpoint.state["model_since_step"] == newest.state["model_since_step"]:
+        if checkpoint.is_same_model(newest):
             chosen.append(checkpoint)
     if newest and not chosen:
         raise Refused(
             f"{exp_dir} has no whole, validated checkpoint of its present model. Take the last."
         )
     if not chosen:
-        store.newest_whole()  # which says so if all are damaged
+        store.newest_intact()  # This raises a more exact refusal if all are damaged.
         raise Refused(f"There is no checkpoint in {exp_dir}. Name a run that has saved one.")
     return sorted(chosen, key=lambda checkpoint: checkpoint.step), damaged
 
 
 def too_few(exp_dir: Path, by: str, count: int, found: int) -> Refused:
+    """Return the refusal to raise for a run that has too few checkpoints to average.
+
+    Args:
+        exp_dir: The run's folder.
+        by: Either "last" or "best".
+        count: The number that was asked for.
+        found: The number that the run has.
+    """
     return Refused(
         f"{exp_dir} has only {found} checkpoints to take the {by} {count} from. Average fewer, or "
         f"train with decode.average={count} decode.checkpoint={by}, which keeps enough."
     )
 
 
-def inputs_of(checkpoints: list[Checkpoint]) -> list[dict[str, Any]]:
+def describe_inputs(checkpoints: list[Checkpoint]) -> list[dict[str, Any]]:
+    """Return the step and digest of each of `checkpoints`, as an average records them."""
     return [{"step": each.step, "digest": each.digest} for each in checkpoints]
 
 
 def write_average(checkpoints: list[Checkpoint], folder: Path) -> Checkpoint:
-    """Write the mean of the weights, with all else from the newest checkpoint.
+    """Write the mean weights of `checkpoints` to `folder`, with all else from the newest.
 
-    It takes the memory of the result and of one tensor's sum. An earlier average of the run in
-    `folder` is replaced, and other files there stay. The caller holds the folder's lock.
+    This takes the memory of the result and of one tensor's sum. An earlier average of the run in
+    `folder` is replaced, and other files there stay. The caller must hold the folder's lock.
     """
-    *_, newest = checkpoints = sorted(checkpoints, key=lambda checkpoint: checkpoint.step)
-    _check_one_run(checkpoints)
-    if problem := obstacle(folder, checkpoints):
+    checkpoints = sorted(checkpoints, key=lambda checkpoint: checkpoint.step)
+    newest = checkpoints[-1]
+    _require_one_run(checkpoints)
+    problem = why_not_writable(folder, checkpoints)
+    if problem:
         raise Refused(f"{folder} is in use: {problem}. Name a new or an empty folder.")
-    earlier = _files_of(Checkpoint(folder)) if files.is_in_use(folder) else []
-    state = public_state(newest) | {"dev": None, "averaged": inputs_of(checkpoints)}
-    more = {}
+    earlier = _list_files(Checkpoint(folder)) if files.is_in_use(folder) else []
+    state = public_state(newest) | {"dev": None, "averaged": describe_inputs(checkpoints)}
+    optional = {}
     if all(each.has(EMA) for each in checkpoints):
-        more[EMA] = _mean(checkpoints, EMA)
+        optional[EMA] = _mean(checkpoints, EMA)
     else:
         state.pop("ema_updates", None)
-    contents = Contents(_mean(checkpoints, MODEL), {}, state, public_attachments(newest), more)
+    contents = Contents(_mean(checkpoints, MODEL), {}, state, public_attachments(newest), optional)
     _write(contents, folder, earlier)
     return Checkpoint(folder)
 
 
-def obstacle(folder: Path, checkpoints: list[Checkpoint]) -> str | None:
+def why_not_writable(folder: Path, checkpoints: list[Checkpoint]) -> str | None:
     """Say why an average of `checkpoints` may not be written to `folder`, if it may not."""
     if not files.is_in_use(folder):
         return None
     found = Checkpoint(folder)
     if not (folder / CHECKSUMS).is_file():
         return "it holds no average"
-    if problem := found.damage():
+    problem = found.damage()
+    if problem:
         return f"its model has been edited or damaged ({problem})"
     if "averaged" not in found.state or found.state.get("exported"):
         return "it holds a checkpoint or an export"
-    shares_an_input = any(each in found.state["averaged"] for each in inputs_of(checkpoints))
-    if _run_of(found) != _run_of(checkpoints[-1]) and not shares_an_input:
+    shares_an_input = any(each in found.state["averaged"] for each in describe_inputs(checkpoints))
+    if _identify_run(found) != _identify_run(checkpoints[-1]) and not shares_an_input:
         return "it holds a model of another run"
     return None
 
@@ -104,8 +126,15 @@ def obstacle(folder: Path, checkpoints: list[Checkpoint]) -> str | None:
 def write_weights(
     checkpoint: Checkpoint, weights: dict[str, torch.Tensor], folder: Path, *, is_ema: bool
 ) -> None:
-    """Write an export, which is stored as an average of that one checkpoint."""
-    state = {"averaged": inputs_of([checkpoint]), "exported": True} | public_state(checkpoint)
+    """Write an export, which is stored as an average of one checkpoint.
+
+    Args:
+        checkpoint: The source of the settings, the tokenizer and the model's code.
+        weights: The tensors to write.
+        folder: The folder to write to.
+        is_ema: Whether `weights` are the moving average.
+    """
+    state = {"averaged": describe_inputs([checkpoint]), "exported": True} | public_state(checkpoint)
     if not is_ema:
         state.pop("ema_updates", None)
     _write(Contents(weights, {}, state, public_attachments(checkpoint)), folder, [])
@@ -113,18 +142,18 @@ def write_weights(
 
 def _write(contents: Contents, folder: Path, replaces: list[str]) -> None:
     with files.adding_to(folder, replaces) as scratch:
-        write_checkpoint(scratch / "whole", contents)
-        for path in list((scratch / "whole").iterdir()):
+        write_checkpoint(scratch / "checkpoint", contents)
+        for path in list((scratch / "checkpoint").iterdir()):
             path.rename(scratch / path.name)
-        (scratch / "whole").rmdir()
+        (scratch / "checkpoint").rmdir()
 
 
-def _files_of(checkpoint: Checkpoint) -> list[str]:
+def _list_files(checkpoint: Checkpoint) -> list[str]:
     return [CHECKSUMS, *filter(checkpoint.has, os.listdir(checkpoint.folder))]
 
 
-def _run_of(checkpoint: Checkpoint) -> object:
-    """Without an id, a run is known by the exp_dir that its checkpoints and averages are in."""
+def _identify_run(checkpoint: Checkpoint) -> object:
+    """Return the run's id, or without one the exp_dir that holds the checkpoint or average."""
     return checkpoint.state["run"] or checkpoint.folder.resolve().parent.parent
 
 
@@ -139,15 +168,16 @@ def _mean(checkpoints: list[Checkpoint], file: str) -> dict[str, torch.Tensor]:
     return weights
 
 
-def _check_one_run(checkpoints: list[Checkpoint]) -> None:
-    newest, steps = checkpoints[-1], [each.step for each in checkpoints]
+def _require_one_run(checkpoints: list[Checkpoint]) -> None:
+    newest = checkpoints[-1]
+    steps = [each.step for each in checkpoints]
     for each in checkpoints:
         problem = None
         if "averaged" in each.state:
             problem = "is an average itself"
-        elif _run_of(each) != _run_of(newest):
+        elif _identify_run(each) != _identify_run(newest):
             problem = f"is from another run than {newest}"
-        elif each.state["model_since_step"] != newest.state["model_since_step"]:
+        elif not each.is_same_model(newest):
             problem = f"is from before the model was changed, unlike {newest}"
         elif each.shapes(MODEL) != newest.shapes(MODEL):
             problem = f"has another shape than {newest}"

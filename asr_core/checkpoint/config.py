@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from asr_core.errors import Refused, require_not_negative, require_positive
 
 RESETS = ("reset_optimizer", "reset_lr_scheduler", "reset_dataloader", "reset_meters")
-# What a command asks of one start. Later commands do not inherit these.
+# These settings apply to a single start, so later commands do not inherit them.
 REQUESTS = (
     "restore_file",
     "finetune_from_model",
@@ -18,6 +18,8 @@ REQUESTS = (
 
 @dataclass
 class CheckpointConfig:
+    """When to save checkpoints, how many to keep, and what to restore or reset."""
+
     every_steps: int | None = None
     every_minutes: float | None = 15.0
     keep_last: int = 3
@@ -41,7 +43,6 @@ class CheckpointConfig:
                 "checkpoint.restore_file and checkpoint.finetune_from_model are both set. Keep the "
                 "first to go on with a run, or the second to start a new one from its weights."
             )
-
         if self.new_vocabulary and not self.finetune_from_model:
             raise Refused(
                 "checkpoint.new_vocabulary has no effect without checkpoint.finetune_from_model."
@@ -49,4 +50,5 @@ class CheckpointConfig:
 
     @property
     def resets(self) -> list[str]:
+        """The names of the `reset_` flags that are set."""
         return [name for name in RESETS if getattr(self, name)]

@@ -1,4 +1,4 @@
-"""The state of what a recipe brings: its optimizer, and other objects with a `state_dict`."""
+"""Saving and loading a recipe's custom optimizer, and its other objects with a `state_dict`."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from asr_core.checkpoint.format import DROP_OPTIMIZER, EXTRA, OPTIMIZER, Checkpoint
-from asr_core.checkpoint.tensors import SkippedParams, listed, other_optimizer
+from asr_core.checkpoint.tensors import SkippedParams, listed, optimizer_mismatch
 from asr_core.errors import Failed, Refused
 from asr_core.optim.custom import REST, CustomOptimizer
 from asr_core.storage import state_dicts
@@ -16,106 +16,136 @@ from asr_core.system.oom import is_out_of_memory
 
 
 class Stateful(Protocol):
-    def state_dict(self) -> Any: ...
+    """An object whose state a checkpoint can hold."""
 
-    def load_state_dict(self, state: Any, /) -> object: ...
+    def state_dict(self) -> Any:
+        """Return tensors, arrays, numbers, strings and None, in dicts, lists and tuples."""
+
+    def load_state_dict(self, state: Any, /) -> object:
+        """Restore a `state` that `state_dict` has returned."""
 
 
 def split_optimizer(optimizer: CustomOptimizer) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """Tensors that belong to no parameter are left to the first shard."""
+    """Split the state of `optimizer` into a description for JSON and named tensors.
+
+    Tensors that belong to no parameter are left to the first shard.
+    """
     outline, tensors = state_dicts.split(optimizer.state_dict(), f"The state of {optimizer.name}")
-    if (group := optimizer.shard.group) and not group.is_main:
+    group = optimizer.shard.group
+    if group and not group.is_main:
         tensors = {key: x for key, x in tensors.items() if not key.startswith(REST)}
     return {"name": optimizer.name, "layout": optimizer.layout, "outline": outline}, tensors
 
 
-def joined(shards: Sequence[dict[str, Any] | None]) -> dict[str, Any] | None:
-    """One description from each rank's, as `split_optimizer` gives them."""
-    if not (described := list(filter(None, shards))):
+def merge_descriptions(shards: Sequence[dict[str, Any] | None]) -> dict[str, Any] | None:
+    """Merge the descriptions that `split_optimizer` has given for each of the ranks' `shards`."""
+    descriptions = [each for each in shards if each]
+    if not descriptions:
         return None
-    outlines = [dict(each["outline"]["dict"]) for each in described]
+    outlines = [dict(each["outline"]["dict"]) for each in descriptions]
     if any(repr(each[REST]) != repr(outlines[0][REST]) for each in outlines):
         raise Failed(
-            f"{described[0]['name']} keeps figures for whole groups, and they differ between its "
-            "shards. Set distributed.shard_optimizer=false."
+            f"{descriptions[0]['name']} keeps figures for whole groups, and they differ between "
+            "its shards. Set distributed.shard_optimizer=false."
         )
-    layout = {name: x for each in described for name, x in each["layout"].items()}
-    items = {name: x for each in outlines for name, x in each.items()}.items()
-    return described[0] | {"layout": layout, "outline": {"dict": list(map(list, items))}}
+    layout: dict[str, Any] = {}
+    merged: dict[str, Any] = {}
+    for description, outline in zip(descriptions, outlines, strict=True):
+        layout |= description["layout"]
+        merged |= outline
+    items = [list(item) for item in merged.items()]
+    return descriptions[0] | {"layout": layout, "outline": {"dict": items}}
 
 
-def load_own_optimizer(
-    checkpoint: Checkpoint, optimizer: CustomOptimizer, apart: SkippedParams
+def load_custom_optimizer(
+    checkpoint: Checkpoint, optimizer: CustomOptimizer, skipped: SkippedParams
 ) -> list[str]:
-    """Load this rank's state; return the repairs, also those on other ranks."""
+    """Load this rank's state of `optimizer` from `checkpoint`, but for `skipped` parameters.
+
+    Returns a description of each repair that was needed, on this rank or on another.
+    """
     if "averaged" in checkpoint.state:
         return ["the optimizer's state starts fresh, as an average has none"]
-    if (saved := checkpoint.state.get("optimizer", {})).get("name") != optimizer.name:
-        raise other_optimizer(checkpoint, optimizer.name)
-    theirs, ours = saved["layout"], optimizer.layout
-    usable = theirs.keys() - set(apart.fresh)
-    for name in ours.keys() & usable:
-        if ours[name] != theirs[name]:
+    saved = checkpoint.state.get("optimizer", {})
+    if saved.get("name") != optimizer.name:
+        raise optimizer_mismatch(checkpoint, optimizer.name)
+    saved_layout = saved["layout"]
+    layout = optimizer.layout
+    usable = saved_layout.keys() - set(skipped.fresh)
+    for name in layout.keys() & usable:
+        if layout[name] != saved_layout[name]:
             raise Refused(
-                f"With its options of today, {optimizer.name} keeps {ours[name]} for {name}, but "
-                f"{checkpoint} has {theirs[name]}. Put the options back. Or: {DROP_OPTIMIZER}"
+                f"With its options of today, {optimizer.name} keeps {layout[name]} for {name}, but "
+                f"{checkpoint} has {saved_layout[name]}. Put the options back. Or: {DROP_OPTIMIZER}"
             )
 
     def read() -> dict[str, Any]:
-        names = {REST, *ours.keys() & usable}
+        names = {REST, *layout.keys() & usable}
         outline = {"dict": [item for item in saved["outline"]["dict"] if item[0] in names]}
-        each = checkpoint.read_each(OPTIMIZER, set(state_dicts.names_in(outline)))
-        tensors = {key: tensor.to(optimizer.device_for(key)) for key, tensor in each}
+        stored = checkpoint.read_each(OPTIMIZER, set(state_dicts.names_in(outline)))
+        tensors = {key: tensor.to(optimizer.device_for(key)) for key, tensor in stored}
         return state_dicts.join(outline, tensors.__getitem__)
 
-    with _refusing(checkpoint, optimizer.name):
+    with _refusing_failures(checkpoint, optimizer.name):
         optimizer.load_state_dict(read)
-    wanted = {*ours, *apart.elsewhere} if ours else set()
+    wanted = {*layout, *skipped.elsewhere} if layout else set()
     repairs = {
         "state starts fresh for": wanted - usable,
-        "state that is no longer needed is dropped for": theirs.keys() - {*wanted, *apart.frozen},
+        "state that is no longer needed is dropped for": saved_layout.keys()
+        - {*wanted, *skipped.frozen},
     }
     return [f"{repair} {listed(sorted(names))}" for repair, names in repairs.items() if names]
 
 
 def split_extras(extras: Mapping[str, Stateful]) -> tuple[Any, dict[str, Tensor]]:
+    """Split the state of the objects `extras` into an outline for JSON and named tensors."""
     return state_dicts.split(
         {name: x.state_dict() for name, x in extras.items()}, "The recipe's state"
     )
 
 
 def saved_extras(checkpoint: Checkpoint) -> dict[str, Any]:
-    """The state of each object by its name, without the tensors."""
+    """Return the outline of each object's state in `checkpoint`, by the object's name."""
     return dict(checkpoint.state["extra"]["dict"]) if checkpoint.has(EXTRA) else {}
 
 
 def load_extras(
     checkpoint: Checkpoint, extras: Mapping[str, Stateful], device: torch.device
 ) -> list[str]:
-    """Returns the repairs. Tensors are read into those that are there, so none is held twice."""
-    saved = saved_extras(checkpoint)
-    current, tensors = split_extras(extras)[1], dict[str, Tensor]()
+    """Load the objects `extras` from `checkpoint`, and describe each repair that was needed.
 
-    def tensor(key: str) -> Tensor:
+    Tensors are read into the existing ones where they fit, so that none is held twice. New ones go
+    to `device`.
+    """
+    saved = saved_extras(checkpoint)
+    _, current = split_extras(extras)
+    tensors: dict[str, Tensor] = {}
+
+    def load_tensor(key: str) -> Tensor:
         if key not in tensors:
-            read, here = checkpoint.read(EXTRA, key), current.get(key)
-            if here is None:
-                tensors[key] = read.to(device)
-            elif (here.shape, here.dtype) == (read.shape, read.dtype) and here.is_contiguous():
-                tensors[key] = here.copy_(read)
+            stored = checkpoint.read(EXTRA, key)
+            target = current.get(key)
+            if target is None:
+                tensors[key] = stored.to(device)
+            elif _fits(stored, target):
+                tensors[key] = target.copy_(stored)
             else:
-                tensors[key] = read.to(here.device)
+                tensors[key] = stored.to(target.device)
         return tensors[key]
 
     for name in extras.keys() & saved.keys():
-        with _refusing(checkpoint, name):
-            extras[name].load_state_dict(state_dicts.join(saved[name], tensor))
+        with _refusing_failures(checkpoint, name):
+            extras[name].load_state_dict(state_dicts.join(saved[name], load_tensor))
     new = [f"the state of {name} starts fresh" for name in extras if name not in saved]
     return new + [f"the state of {name} is dropped" for name in saved if name not in extras]
 
 
+def _fits(stored: Tensor, target: Tensor) -> bool:
+    return target.shape == stored.shape and target.dtype == stored.dtype and target.is_contiguous()
+
+
 @contextmanager
-def _refusing(checkpoint: Checkpoint, name: str) -> Iterator[None]:
+def _refusing_failures(checkpoint: Checkpoint, name: str) -> Iterator[None]:
     try:
         yield
     except (LookupError, RuntimeError, TypeError, ValueError) as error:

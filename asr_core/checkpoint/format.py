@@ -1,4 +1,4 @@
-"""One checkpoint on disk: a self-describing folder without pickles."""
+"""The format of a checkpoint: a self-describing folder without pickles."""
 
 import os
 import re
@@ -18,11 +18,16 @@ from asr_core.errors import Refused
 from asr_core.storage import files
 from asr_core.tokenizer import Tokenizer
 
-MODEL, OPTIMIZER = "model.safetensors", "optimizer.safetensors"
-EMA, EXTRA = "ema.safetensors", "extra.safetensors"  # the moving average; a recipe's own state
-STATE, CONFIG, TOKENIZER, SOURCE = "state.json", "config.yaml", "tokenizer.model", "model.py"
+MODEL = "model.safetensors"
+OPTIMIZER = "optimizer.safetensors"
+EMA = "ema.safetensors"  # the moving average of the weights
+EXTRA = "extra.safetensors"  # the tensors of the recipe's own state
+STATE = "state.json"
+CONFIG = "config.yaml"
+TOKENIZER = "tokenizer.model"
+SOURCE = "model.py"
 MODULES = "modules.zip"  # the neighbours that SOURCE imports, if any
-DESCRIPTION = "pretrained.json"  # so that a pretrained model needs neither hub nor folder again
+DESCRIPTION = "pretrained.json"  # a pretrained model's architecture, so that no hub is needed
 CODEC = "tokenizer.bin"  # a model family's own tokenizer, whose pieces are in TOKENIZER
 CHECKSUMS = "checksums.sha256"
 DROP_OPTIMIZER = "Set checkpoint.reset_optimizer=true to go on with fresh optimizer state."
@@ -43,24 +48,29 @@ _ALL_FILES = (
 
 @dataclass(frozen=True)
 class Contents:
+    """Everything that is written into one checkpoint."""
+
     model: dict[str, Tensor]
     optimizer: dict[str, Tensor]  # under "<parameter>/<entry>"
     state: dict[str, Any]
     attachments: dict[str, bytes]  # the config, the tokenizer and the model's source
-    more: dict[str, dict[str, Tensor]] = field(default_factory=dict)  # EMA and EXTRA, if any
+    optional: dict[str, dict[str, Tensor]] = field(default_factory=dict)  # EMA and EXTRA, if any
     optimizer_parts: Sequence[Path] = ()  # the ranks' own files, in place of `optimizer`
 
     @property
     def tensor_files(self) -> dict[str, dict[str, Tensor]]:
-        return {MODEL: self.model, OPTIMIZER: self.optimizer} | self.more
+        """The tensors, by the name of the file that they go to."""
+        return {MODEL: self.model, OPTIMIZER: self.optimizer} | self.optional
 
     @property
     def size(self) -> int:
+        """The bytes that the tensors and attachments take."""
         tensors = [tensor for file in self.tensor_files.values() for tensor in file.values()]
         return sum(t.nbytes for t in tensors) + sum(map(len, self.attachments.values()))
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
+    """Write `tensors` to the safetensors file `path`. A failure raises `OSError`."""
     try:
         save_file({key: t.contiguous() for key, t in tensors.items()}, path)
     except safetensors.SafetensorError as error:
@@ -68,22 +78,26 @@ def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
 
 
 def write_checkpoint(folder: Path, contents: Contents) -> None:
-    with files.whole_folder(folder) as partial:
+    """Write `contents` and their checksums to `folder`, atomically."""
+    with files.whole_folder(folder) as scratch:
         names = sorted([STATE, *contents.tensor_files, *contents.attachments])
-        files.write_json(partial / STATE, upgrade.stamped(contents.state) | {"files": names})
+        files.write_json(scratch / STATE, upgrade.with_version(contents.state) | {"files": names})
         for name, tensors in contents.tensor_files.items():
             if name == OPTIMIZER and contents.optimizer_parts:
-                parts.join(contents.optimizer_parts, partial / name)
+                parts.join(contents.optimizer_parts, scratch / name)
             else:
-                write_tensors(partial / name, tensors)
-            os.chmod(partial / name, (partial / STATE).stat().st_mode)  # it ignores the umask
+                write_tensors(scratch / name, tensors)
+            # safetensors ignores the umask.
+            os.chmod(scratch / name, (scratch / STATE).stat().st_mode)
         for name, content in contents.attachments.items():
-            (partial / name).write_bytes(content)
-        sums = [f"{files.sha256(path)}  {path.name}\n" for path in sorted(partial.iterdir())]
-        (partial / CHECKSUMS).write_text("".join(sums))
+            (scratch / name).write_bytes(content)
+        sums = [f"{files.sha256(path)}  {path.name}\n" for path in sorted(scratch.iterdir())]
+        (scratch / CHECKSUMS).write_text("".join(sums))
 
 
 class Checkpoint:
+    """A checkpoint on disk, which is read lazily. Call `damage` before relying on it."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
@@ -91,11 +105,12 @@ class Checkpoint:
         return str(self.folder)
 
     def damage(self, *, in_tensors: bool = True) -> str | None:
-        """What is wrong with the files, if anything. A newer format is refused outright.
+        """Verify the files, and return what is wrong with them, or None.
 
-        So is a file that the system will not read just now, since it may well be whole.
+        The tensor files are verified only with `in_tensors`. A newer format is refused. So is a
+        file that the system cannot read at the moment, since it may well be intact.
         """
-        upgrade.refuse_a_newer_format(self.folder / STATE)
+        upgrade.check_version(self.folder / STATE)
         try:
             sums = self._checksums()
             if STATE not in sums or not all(map(_FILE_NAME.fullmatch, sums)):
@@ -114,71 +129,85 @@ class Checkpoint:
 
     @cached_property
     def state(self) -> dict[str, Any]:
+        """The contents of state.json, in the newest format."""
         return upgrade.read_state(self.folder / STATE)
 
     @property
     def step(self) -> int:
+        """The number of updates that the weights have had."""
         return int(self.state["progress"]["step"])
 
     @cached_property
     def config(self) -> dict[str, Any]:
+        """The settings that it was trained with, in the newest format."""
         return upgrade.read_config(self.folder / CONFIG)
 
     @cached_property
     def digest(self) -> str:
-        """Identifies the contents, wherever the folder is moved."""
+        """A digest that identifies the contents, wherever the folder is moved."""
         return files.sha256(self.folder / CHECKSUMS)
 
+    def is_same_model(self, other: "Checkpoint") -> bool:
+        """Return whether no accepted change of the model lies between this and `other`."""
+        return bool(self.state["model_since_step"] == other.state["model_since_step"])
+
     def added_files(self) -> list[Path]:
-        """What has been put into its folder since it was written."""
-        own = {*_ALL_FILES, "__pycache__"}
+        """Return the files that someone has put into the folder since it was written."""
+        expected = {*_ALL_FILES, "__pycache__"}
         with suppress(OSError):
-            own |= self._checksums().keys()
-        return sorted(path for path in self.folder.iterdir() if path.name not in own)
+            expected |= self._checksums().keys()
+        return sorted(path for path in self.folder.iterdir() if path.name not in expected)
 
     def has(self, name: str) -> bool:
+        """Return whether the checkpoint was written with the file `name`."""
         return name in self._checksums()
 
     @property
     def pieces(self) -> list[str]:
-        """Those of its tokenizer, if it has one."""
+        """The tokenizer's vocabulary, which is empty without a tokenizer."""
         return self.tokenizer.pieces if self.has(TOKENIZER) else []
 
     @property
     def tokenizer(self) -> Tokenizer:
+        """The stored tokenizer. A checkpoint without one is refused."""
         if not self.has(TOKENIZER):
             raise Refused(f"{self} was trained without a tokenizer, so it gives no text.")
         return Tokenizer((self.folder / TOKENIZER).read_bytes())
 
     @property
     def attachments(self) -> dict[str, bytes]:
+        """The contents of all files but the state and the tensors, by name."""
         names = self._checksums().keys() - {STATE, *_TENSOR_FILES}
         return {name: (self.folder / name).read_bytes() for name in names}
 
     def read(self, name: str, key: str) -> Tensor:
+        """Read the tensor `key` from the file `name`."""
         return dict(self.read_each(name, [key]))[key]
 
     def read_each(self, name: str, keys: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
+        """Yield each of `keys` with its tensor from the file `name`, one at a time."""
         with self._open(name) as file:
             for key in keys:
                 yield key, file.get_tensor(key)
 
     def shapes(self, name: str) -> dict[str, tuple[int, ...]]:
+        """Return the shape of each tensor in the file `name`, without reading any."""
         with self._open(name) as file:
             return {key: tuple(file.get_slice(key).get_shape()) for key in list(file.keys())}
 
     def read_into(self, name: str, targets: dict[str, Tensor]) -> None:
-        """Fill `targets` one at a time, so that loading takes the memory of one tensor."""
+        """Fill `targets` in place from the file `name`, in the memory of one tensor."""
         for key, tensor in self.read_each(name, targets):
             targets[key].detach().copy_(tensor)
 
     def _checksums(self) -> dict[str, str]:
         lines = (self.folder / CHECKSUMS).read_bytes().decode("ascii", "replace").splitlines()
-        return {name: digest for digest, _, name in (line.partition("  ") for line in lines)}
+        columns = [line.partition("  ") for line in lines]
+        return {name: digest for digest, _, name in columns}
 
     @contextmanager
     def _open(self, name: str) -> Iterator[Any]:
-        # Not memory-mapped: the mapping would count against a cap on the data segment.
+        # A memory mapping would count against a cap on the data segment, so pread is used.
         with safetensors.safe_open(self.folder / name, "pt", backend="pread") as file:
             yield file
 

@@ -1,4 +1,4 @@
-"""Telling apart what is named in place of a checkpoint, so that a refusal says what it is."""
+"""Recognising what a user has named in place of a checkpoint, so that a refusal can say so."""
 
 import os
 from pathlib import Path
@@ -12,8 +12,9 @@ _TRANSFORMERS_FILES = (_TRANSFORMERS_CONFIG, MODEL, "pytorch_model.bin")
 def transformers_folder(path: Path) -> Path | None:
     """Return the folder of `save_pretrained` that `path` is, or whose main file it is."""
     folder = path.parent if path.name in _TRANSFORMERS_FILES and path.is_file() else path
-    is_ours = os.path.exists(folder / STATE) or os.path.exists(folder / "checkpoints")
-    if os.path.exists(folder / _TRANSFORMERS_CONFIG) and not is_ours and not _is_onnx(folder):
+    is_checkpoint_or_run = os.path.exists(folder / STATE) or os.path.exists(folder / "checkpoints")
+    has_config = os.path.exists(folder / _TRANSFORMERS_CONFIG)
+    if has_config and not is_checkpoint_or_run and not _is_onnx(folder):
         return folder
     return None
 
@@ -39,7 +40,8 @@ def describe(path: Path) -> str:
     names = sorted(each.name for each in path.glob("*"))
     if not names:
         return "That folder is empty."
-    return f"That folder holds {', '.join(names[:3])}{' and more' if names[3:] else ''}."
+    more = " and more" if len(names) > 3 else ""
+    return f"That folder holds {', '.join(names[:3])}{more}."
 
 
 def _is_onnx(path: Path) -> bool:

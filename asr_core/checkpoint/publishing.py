@@ -1,4 +1,4 @@
-"""What an average or an export keeps of a checkpoint: nothing that names a path, user or host."""
+"""Removing paths, users and hosts from what an average or an export takes of a checkpoint."""
 
 import json
 import os
@@ -29,7 +29,7 @@ _STATE_KEYS = (
 )
 # The weights cannot be used without these sections.
 _NEEDED_SECTIONS = ("model", "features", "text")
-# Elsewhere any text may be a relative path, so only texts that are known to be none stay.
+# In other sections any string may be a relative path, so only these, which cannot be one, stay.
 _PLAIN_KEYS = (
     "precision",
     "tokenizer.kind",
@@ -51,12 +51,14 @@ _PLAIN_VALUES = {
 
 
 def public_state(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Return the state of `checkpoint` without the entries that may hold a path."""
     state = {key: value for key, value in checkpoint.state.items() if key in _STATE_KEYS}
     state["plan"] = {key: value for key, value in state["plan"].items() if key != "parts"}
     return state | {"given": None, "requests": {"source": None, "resets": []}}
 
 
 def public_attachments(checkpoint: Checkpoint) -> dict[str, bytes]:
+    """Return the attachments of `checkpoint`, with the paths in them removed."""
     attachments = checkpoint.attachments
     config = yaml.safe_dump(_public_config(checkpoint), sort_keys=False, allow_unicode=True)
     attachments[CONFIG] = config.encode()
@@ -70,11 +72,11 @@ def public_attachments(checkpoint: Checkpoint) -> dict[str, bytes]:
 
 
 def describe_needed_paths(checkpoint: Checkpoint) -> str:
-    """Return a sentence on the paths that a recipe's own model is built from, or "" if none."""
+    """Return a sentence on the paths that the model of `checkpoint` is built from, or ""."""
     config = _public_config(checkpoint)
     keys = [
         key
-        for key, text in _texts(config.get("model"), "model")
+        for key, text in _find_strings(config.get("model"), "model")
         if os.path.isabs(os.path.expanduser(text)) or ("/" in text and os.path.exists(text))
     ]
     if not keys:
@@ -83,45 +85,47 @@ def describe_needed_paths(checkpoint: Checkpoint) -> str:
 
 
 def _public_config(checkpoint: Checkpoint) -> dict[str, Any]:
-    """A setting that is left out has its default when the config is read."""
+    """Return the config without paths. A setting that is left out is read as its default."""
     given = checkpoint.config
-    config = _without_places(given)
+    config = _without_paths(given)
     config |= {name: dict(given[name]) for name in _NEEDED_SECTIONS if name in given}
     if checkpoint.has(DESCRIPTION) and config.get("model", {}).get("pretrained"):
-        config["model"]["pretrained"] = DESCRIPTION  # which is read in place of any name
+        config["model"]["pretrained"] = DESCRIPTION  # That file is read in place of any name.
     if given["recipe"] in {path.name for path in RECIPES.iterdir()}:
-        config["recipe"] = given["recipe"]  # a copy is named after the user's folder
-    config["data"].pop("weights", None)  # it has an entry for each path of data.train
+        config["recipe"] = given["recipe"]  # A copy would be named after a user's folder.
+    config["data"].pop("weights", None)  # It has an entry for each path of data.train.
     if "lm" not in config["decode"]:
-        config["decode"].pop("lexicon", None)  # `lm` would stand for the words of no model
+        config["decode"].pop("lexicon", None)  # Its value `lm` needs a language model.
     return config
 
 
-def _without_places(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+def _without_paths(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     public = {}
     for name, value in settings.items():
         key = f"{prefix}{name}"
         if isinstance(value, dict):
-            public[name] = _without_places(value, f"{key}.")
-        elif key in _PLAIN_KEYS or value in _PLAIN_VALUES.get(key, ()) or not [*_texts(value, key)]:
+            public[name] = _without_paths(value, f"{key}.")
+            continue
+        is_known_safe = key in _PLAIN_KEYS or value in _PLAIN_VALUES.get(key, ())
+        if is_known_safe or not any(_find_strings(value, key)):
             public[name] = value
     return public
 
 
-def _texts(value: object, key: str) -> Iterator[tuple[str, str]]:
+def _find_strings(value: object, key: str) -> Iterator[tuple[str, str]]:
     """Yield each string within a setting, with its dotted key."""
     if isinstance(value, str):
         yield key, value
     elif isinstance(value, list):
         for each in value:
-            yield from _texts(each, key)
+            yield from _find_strings(each, key)
     elif isinstance(value, dict):
         for name, each in value.items():
-            yield from _texts(each, f"{key}.{name}")
+            yield from _find_strings(each, f"{key}.{name}")
 
 
 def _public_tokenizer(content: bytes) -> bytes:
-    """SentencePiece notes the files that it was trained from."""
+    """Remove the names of the training files, which SentencePiece stores in its model."""
     from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
     model = ModelProto.FromString(content)

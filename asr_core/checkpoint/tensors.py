@@ -17,19 +17,22 @@ from asr_core.checkpoint.format import (
 )
 from asr_core.errors import Refused, require_choice
 
-_OTHER_TASK = " To train its encoder for another task, use checkpoint.finetune_from_model."
+_OTHER_TASK_HINT = " To train its encoder for another task, use checkpoint.finetune_from_model."
 
 
 class SkippedParams(NamedTuple):
     """The parameters whose optimizer state this rank is not to load."""
 
-    fresh: Collection[str] = ()
+    fresh: Collection[str] = ()  # whose weights have not been loaded either
     elsewhere: Collection[str] = ()  # in the shards of other ranks
     frozen: Collection[str] = ()  # for the whole run
 
 
 def model_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """Parameters and persistent buffers. A tied weight appears once, under its first name."""
+    """Return the parameters and persistent buffers of `model`, detached, by name.
+
+    A tied weight appears once, under its first name.
+    """
     unique: dict[int, tuple[str, Tensor]] = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
         unique.setdefault(id(tensor), (name, tensor.detach()))
@@ -37,6 +40,7 @@ def model_tensors(model: nn.Module) -> dict[str, Tensor]:
 
 
 def optimizer_tensors(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
+    """Return the state that `optimizer` has for `model`, under keys "<parameter>/<entry>"."""
     return {
         f"{name}/{entry}": tensor
         for name, param in model.named_parameters()
@@ -45,6 +49,7 @@ def optimizer_tensors(model: nn.Module, optimizer: torch.optim.Optimizer) -> dic
 
 
 def checksum(tensors: Iterable[Tensor]) -> int:
+    """Return the CRC-32 of the bytes of all `tensors`."""
     total = 0
     for tensor in tensors:
         raw = tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy()
@@ -53,20 +58,31 @@ def checksum(tensors: Iterable[Tensor]) -> int:
 
 
 def first_non_finite(tensors: dict[str, Tensor]) -> str | None:
+    """Return the name of the first of `tensors` that has a NaN or an infinity, or None."""
     # The extremes show any NaN or infinity, and take no memory to find.
-    floats = {name: t for name, t in tensors.items() if t.is_floating_point() and t.numel()}
-    finite = (torch.stack(tensor.aminmax()).isfinite().all() for tensor in floats.values())
-    return next((name for name, ok in zip(floats, finite, strict=True) if not ok), None)
+    for name, tensor in tensors.items():
+        has_floats = tensor.is_floating_point() and tensor.numel() > 0
+        if has_floats and not torch.stack(tensor.aminmax()).isfinite().all():
+            return name
+    return None
 
 
 def load_weights(
     checkpoint: Checkpoint, model: nn.Module, *, partial: bool = False, skip: Collection[str] = ()
 ) -> tuple[list[str], list[str]]:
-    """Load the model; return the names left fresh, and those that only the checkpoint has.
+    """Load a checkpoint's raw weights into a model.
 
-    Names in `skip` are not loaded. Unless `partial`, any other such name is refused.
+    Args:
+        checkpoint: A verified checkpoint.
+        model: The model to fill.
+        partial: Whether to allow tensors that only one side has, or whose shapes differ.
+        skip: Names that are not loaded, and that may differ even without `partial`.
+
+    Returns:
+        The names that are left as initialised, and those that only the checkpoint has.
     """
-    saved, targets = checkpoint.shapes(MODEL), model_tensors(model)
+    saved = checkpoint.shapes(MODEL)
+    targets = model_tensors(model)
     fresh = [name for name, t in targets.items() if saved.get(name) != t.shape or name in skip]
     removed = [name for name in saved if name not in targets]
     if len(fresh) == len(targets):
@@ -77,19 +93,23 @@ def load_weights(
     if {*fresh, *removed} - set(skip) and not partial:
         changes = [
             f"{name} (saved {saved.get(name)}, now {tuple(targets[name].shape)})" for name in fresh
-        ] + [f"{name} (removed)" for name in removed]
+        ]
+        changes += [f"{name} (removed)" for name in removed]
+        hint = _OTHER_TASK_HINT if checkpoint.has(DESCRIPTION) and fresh and removed else ""
         raise Refused(
             f"The model's shape differs from that of {checkpoint}: {listed(changes)}. Put the "
             "model settings back, or set checkpoint.partial_weights=true to load the tensors that "
-            "fit and start the others fresh."
-            + (_OTHER_TASK if checkpoint.has(DESCRIPTION) and fresh and removed else "")
+            f"fit and start the others fresh.{hint}"
         )
     checkpoint.read_into(MODEL, {name: t for name, t in targets.items() if name not in fresh})
     return fresh, removed
 
 
 def uses_average(checkpoint: Checkpoint, weights: str | None) -> bool:
-    """Whether decode.weights=`weights` gives a moving average. An export may have nothing else."""
+    """Return whether decode.weights=`weights` selects the moving average of `checkpoint`.
+
+    A choice that the checkpoint cannot meet is refused. An export may have only the average.
+    """
     if weights is not None:
         require_choice("decode.weights", weights, ("ema", "raw"))
     has_average = "ema_updates" in checkpoint.state
@@ -107,9 +127,10 @@ def uses_average(checkpoint: Checkpoint, weights: str | None) -> bool:
 
 
 def load_for_use(checkpoint: Checkpoint, model: nn.Module, weights: str | None) -> None:
+    """Load `checkpoint` into `model` for inference. `weights` is as decode.weights."""
     is_average = uses_average(checkpoint, weights)
     load_weights(checkpoint, model)
-    if is_average and checkpoint.has(EMA):  # buffers are not averaged
+    if is_average and checkpoint.has(EMA):  # Buffers are not averaged, so they stay as loaded.
         checkpoint.read_into(EMA, dict(model.named_parameters()))
 
 
@@ -118,56 +139,74 @@ def load_optimizer(
     model: nn.Module,
     optimizer: torch.optim.Optimizer,
     name: str,
-    apart: SkippedParams,
+    skipped: SkippedParams,
 ) -> list[str]:
-    """Fill the optimizer's allocated state; return the repairs, also those on other ranks."""
+    """Load the state of one of the built-in optimizers, in place.
+
+    Args:
+        checkpoint: A verified checkpoint.
+        model: The model, whose parameters' names are the keys of the state.
+        optimizer: The optimizer, with its state already allocated.
+        name: Its optim.name.
+        skipped: The parameters whose state this rank does not load.
+
+    Returns:
+        A description of each repair that was needed, on this rank or on another.
+    """
     is_madam = checkpoint.config["optim"]["name"] == "madam"
     if "optimizer" in checkpoint.state or is_madam != (name == "madam"):
-        raise other_optimizer(checkpoint, f"optim={name}")
-    saved, everything = checkpoint.shapes(OPTIMIZER), optimizer_tensors(model, optimizer)
-    entries = {key.rpartition("/")[2] for key in everything}
-    wanted = everything.keys() | {f"{name}/{x}" for name in apart.elsewhere for x in entries}
-    stateful = {_parameter(key) for key in saved} - set(apart.fresh)
-    usable = {key for key in wanted if _parameter(key) in stateful}
-    targets = {key: tensor for key, tensor in everything.items() if key in usable}
-    unfit = [key for key, target in targets.items() if saved.get(key) != target.shape]
-    maxima = [key for key in usable if key.endswith("/max_exp_avg_sq") and key not in saved]
-    histories = [key for key in unfit if key.endswith("/grad_norm_history")]
-    if broken := sorted(set(unfit) - set(maxima) - set(histories)):
+        raise optimizer_mismatch(checkpoint, f"optim={name}")
+    saved = checkpoint.shapes(OPTIMIZER)
+    allocated = optimizer_tensors(model, optimizer)
+    entries = {key.rpartition("/")[2] for key in allocated}
+    wanted = allocated.keys() | {f"{param}/{x}" for param in skipped.elsewhere for x in entries}
+    saved_params = {_parameter_name(key) for key in saved} - set(skipped.fresh)
+    usable = {key for key in wanted if _parameter_name(key) in saved_params}
+    targets = {key: tensor for key, tensor in allocated.items() if key in usable}
+    mismatched = [key for key, target in targets.items() if saved.get(key) != target.shape]
+    missing_maxima = [key for key in usable if key.endswith("/max_exp_avg_sq") and key not in saved]
+    resized_histories = [key for key in mismatched if key.endswith("/grad_norm_history")]
+    broken = sorted(set(mismatched) - set(missing_maxima) - set(resized_histories))
+    if broken:
         raise Refused(
             f"The optimizer state in {checkpoint} is missing or misshapen for {listed(broken)}. "
             + DROP_OPTIMIZER
         )
-    checkpoint.read_into(OPTIMIZER, {key: targets[key] for key in targets.keys() - set(unfit)})
-    for key in targets.keys() & maxima:
-        targets[key].copy_(targets[f"{_parameter(key)}/exp_avg_sq"])
+    checkpoint.read_into(OPTIMIZER, {key: targets[key] for key in targets.keys() - set(mismatched)})
+    for key in targets.keys() & missing_maxima:
+        targets[key].copy_(targets[f"{_parameter_name(key)}/exp_avg_sq"])
     repairs = {
-        "max_exp_avg_sq starts from exp_avg_sq for": maxima,
-        "the limiter's history starts empty for": histories,
+        "max_exp_avg_sq starts from exp_avg_sq for": missing_maxima,
+        "the limiter's history starts empty for": resized_histories,
         "state starts fresh for": wanted - usable,
         "state that is no longer needed is dropped for": [
-            key for key in saved.keys() - wanted if _parameter(key) not in apart.frozen
+            key for key in saved.keys() - wanted if _parameter_name(key) not in skipped.frozen
         ],
     }
     return [
-        f"{repair} {listed(sorted(set(map(_parameter, keys))))}"
+        f"{repair} {listed(sorted({_parameter_name(key) for key in keys}))}"
         for repair, keys in repairs.items()
         if keys
     ]
 
 
-def other_optimizer(checkpoint: Checkpoint, ours: str) -> Refused:
-    own = checkpoint.state.get("optimizer")
-    theirs = own["name"] if own else f"optim={checkpoint.config['optim']['name']}"
+def optimizer_mismatch(checkpoint: Checkpoint, current: str) -> Refused:
+    """Return the refusal for a `checkpoint` whose state the optimizer `current` cannot use."""
+    custom = checkpoint.state.get("optimizer")
+    saved = custom["name"] if custom else f"optim={checkpoint.config['optim']['name']}"
     return Refused(
-        f"{checkpoint} holds the state of {theirs}, which {ours} cannot use. {DROP_OPTIMIZER}"
+        f"{checkpoint} holds the state of {saved}, which {current} cannot use. {DROP_OPTIMIZER}"
     )
 
 
-def listed(names: Iterable[str], most: int = 5) -> str:
+def listed(names: Iterable[str], limit: int = 5) -> str:
+    """Join up to `limit` of `names` for a message, and count the rest."""
     names = list(names)
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
+    text = ", ".join(names[:limit])
+    if len(names) > limit:
+        text += f" and {len(names) - limit} more"
+    return text
 
 
-def _parameter(key: str) -> str:
+def _parameter_name(key: str) -> str:
     return key.rpartition("/")[0]

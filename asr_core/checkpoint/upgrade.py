@@ -1,7 +1,7 @@
-"""The versions of a run's stored files. What a release wrote is brought up to date as it is read.
+"""The versions of a run's stored files. Older ones are upgraded in memory as they are read.
 
-Nothing on the disk changes, and no other module sees anything but today's form. Plans and prepared
-data are upgraded by `asr_core.data.upgrade`.
+Nothing on the disk changes, and other modules see only the newest form. Plans and prepared data are
+upgraded by `asr_core.data.upgrade`.
 """
 
 import copy
@@ -27,7 +27,8 @@ _ADDED_SETTINGS: dict[str, dict[str, Any]] = {
     "checkpoint": {"accept_model_change": False},
     "decode": {"weights": None, "name": None, "chunk_ms": None, "ctc_weight": None},
 }
-_ADDED_TO_THE_STATE: dict[str, Any] = {
+# The same for the keys of state.json.
+_ADDED_STATE: dict[str, Any] = {
     "files": [
         "config.yaml",
         "model.safetensors",
@@ -46,12 +47,13 @@ _ADDED_TO_THE_STATE: dict[str, Any] = {
 }
 
 
-def stamped(state: dict[str, Any]) -> dict[str, Any]:
+def with_version(state: dict[str, Any]) -> dict[str, Any]:
+    """Return `state` with the versions of the format and of the library added."""
     return state | {"format_version": FORMAT_VERSION, "written_by": __version__}
 
 
-def refuse_a_newer_format(path: Path) -> None:
-    """`path` is a checkpoint's state.json, which need not have been verified."""
+def check_version(path: Path) -> None:
+    """Refuse the state.json at `path` if its format is newer. The file may be damaged."""
     state = files.read_json_or(path, None)
     version = state.get("format_version") if isinstance(state, dict) else None
     if isinstance(version, int) and version > FORMAT_VERSION:
@@ -62,11 +64,11 @@ def refuse_a_newer_format(path: Path) -> None:
 
 
 def read_state(path: Path) -> dict[str, Any]:
-    """A checkpoint's state.json. Its `format_version` stays that of the file."""
+    """Read and upgrade the state.json at `path`. Its `format_version` stays as it was."""
     state: dict[str, Any] = files.read_json(path)
     if state["format_version"] == FORMAT_VERSION:
         return state
-    state = copy.deepcopy(_ADDED_TO_THE_STATE) | state
+    state = copy.deepcopy(_ADDED_STATE) | state
     # Versions 1 to 5 have the best WER among the meters, apart from the other scores.
     value = state["meters"].pop("best_wer")
     step = state["meters"].pop("best_step")
@@ -76,18 +78,21 @@ def read_state(path: Path) -> dict[str, Any]:
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    """The config.yaml of a checkpoint or of a run."""
+    """Read and upgrade the config.yaml of a checkpoint or a run, at `path`."""
     config: dict[str, Any] = yaml.safe_load(path.read_bytes())
     for section, added in _ADDED_SETTINGS.items():
         settings = config.setdefault(section, {})
         for key, value in added.items():
             settings.setdefault(key, copy.deepcopy(value))
-    config["data"].pop("text_rules", None)  # every run now has today's rules
+    config["data"].pop("text_rules", None)  # There is only one set of rules.
     return config
 
 
 def read_crashes(path: Path) -> dict[str, Any]:
-    """A run's crashes.json. In 0.1.0 it listed the isolated utterances without their times."""
+    """Read and upgrade a run's crashes.json at `path`.
+
+    Release 0.1.0 listed the isolated utterances without their times.
+    """
     crashes: dict[str, Any] = files.read_json(path)
     if isinstance(crashes["isolated"], list):
         crashes["isolated"] = dict.fromkeys(crashes["isolated"], path.stat().st_mtime)

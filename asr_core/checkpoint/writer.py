@@ -1,4 +1,4 @@
-"""Saving, in the background where memory allows."""
+"""Writing checkpoints on a thread, in the background where memory allows."""
 
 import shutil
 from collections.abc import Callable, Iterator
@@ -17,73 +17,91 @@ from asr_core.system.oom import is_out_of_memory
 
 
 class SaveFailed(Failed):
-    """The disk or the memory was full. A later save may succeed."""
+    """A save that found the disk or the memory full. A later one may succeed."""
 
 
 class Writer:
-    """Writes one checkpoint at a time, and prunes only once it is committed."""
+    """A thread that writes one checkpoint at a time, and prunes only after a complete one."""
 
     def __init__(self, store: Store, config: CheckpointConfig) -> None:
-        self.store, self.config = store, config
+        self.store = store
+        self.config = config
         self._thread = threads.Pool(1, "checkpoint")
-        self._thread.submit(int).result()  # start it now: later there may be no room for a stack
+        # The thread is started at once, since later there may be no memory for its stack.
+        self._thread.submit(int).result()
         self._pending: futures.Future[None] | None = None
 
     def start(self, step: int, contents: Contents, *, may_copy: bool) -> bool:
-        """Begin to save. If this returns False no copy was made, and the caller must `finish`."""
+        """Begin to save `contents` as the checkpoint at `step`.
+
+        With `may_copy` the tensors are copied first if memory allows, and the result is True. After
+        False the caller must call `finish` before it changes them.
+        """
         copy = _snapshot(contents) if may_copy and self.config.background else None
         self._pending = self._thread.submit(self._write, step, copy or contents)
         return copy is not None
 
-    def write_part(
-        self, step: int, rank: int, tensors: dict[str, Tensor], tick: Callable[[], None]
+    def write_shard(
+        self, step: int, rank: int, tensors: dict[str, Tensor], keep_alive: Callable[[], None]
     ) -> None:
-        """Write this rank's shard of the optimizer's state. Raises `SaveFailed`."""
+        """Write this rank's shard of the optimizer's state, or raise `SaveFailed`.
+
+        Args:
+            step: The step of the checkpoint that it is for.
+            rank: This rank.
+            tensors: The shard.
+            keep_alive: Called several times a second while waiting.
+        """
 
         def write() -> None:
-            with self._failing(step, sum(each.nbytes for each in tensors.values())):
-                (path := self.store.part(step, rank)).parent.mkdir(parents=True, exist_ok=True)
+            with self._raising_save_failed(step, sum(each.nbytes for each in tensors.values())):
+                path = self.store.shard_path(step, rank)
+                path.parent.mkdir(parents=True, exist_ok=True)
                 write_tensors(path, tensors)
 
         self._pending = self._thread.submit(write)
-        self.finish(tick)
+        self.finish(keep_alive)
 
-    def drop_parts(self, step: int) -> None:
-        shutil.rmtree(self.store.part(step, 0).parents[1], ignore_errors=True)
+    def delete_shards(self, step: int) -> None:
+        """Delete the ranks' shard files for the checkpoint at `step`."""
+        shutil.rmtree(self.store.shard_path(step, 0).parents[1], ignore_errors=True)
 
     @property
     def is_busy(self) -> bool:
+        """True from the start of a save until `finish` has been called."""
         return self._pending is not None
 
     @property
     def has_result(self) -> bool:
+        """True if a save has ended, so that `finish` would not wait."""
         return self._pending is not None and self._pending.done()
 
-    def finish(self, tick: Callable[[], None]) -> None:
-        """Wait for the save under way, if any. Raises `SaveFailed`."""
+    def finish(self, keep_alive: Callable[[], None]) -> None:
+        """Wait for any save under way, calling `keep_alive` meanwhile. May raise `SaveFailed`."""
         if self._pending is None:
             return
         while not futures.wait([self._pending], timeout=0.25).done:
-            tick()  # slow storage is not a frozen rank
-        pending, self._pending = self._pending, None
+            keep_alive()  # Slow storage must not look like a frozen rank.
+        pending = self._pending
+        self._pending = None
         pending.result()
 
     def close(self) -> None:
+        """Wait for any save under way, and end the thread."""
         self._thread.shutdown()
 
     def _write(self, step: int, contents: Contents) -> None:
         try:
-            size = contents.size + sum(
-                x.stat().st_size for x in contents.optimizer_parts if x.exists()
-            )
-            with self._failing(step, size):
+            shards = [path for path in contents.optimizer_parts if path.exists()]
+            size = contents.size + sum(path.stat().st_size for path in shards)
+            with self._raising_save_failed(step, size):
                 self.store.save(step, contents)
                 self.store.prune(self.config.keep_last, self.config.keep_best, contents.state)
         finally:
-            self.drop_parts(step)
+            self.delete_shards(step)
 
     @contextmanager
-    def _failing(self, step: int, size: int) -> Iterator[None]:
+    def _raising_save_failed(self, step: int, size: int) -> Iterator[None]:
         path = self.store.path(step)
         try:
             yield
@@ -103,18 +121,21 @@ class Writer:
 
 
 def _snapshot(contents: Contents) -> Contents | None:
-    """A copy in host memory, which training cannot change; None if there is no room to spare."""
+    """Copy the tensors to the host, where training cannot change them; None if memory is short."""
     if cgroups.available_bytes() < 3 * contents.size:
         return None
     try:
-        model, optimizer, *more = (
-            {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
-            for tensors in contents.tensor_files.values()
+        return replace(
+            contents,
+            model=_copy_to_host(contents.model),
+            optimizer=_copy_to_host(contents.optimizer),
+            optional={name: _copy_to_host(each) for name, each in contents.optional.items()},
         )
     except Exception as error:
         if is_out_of_memory(error):
             return None
         raise
-    return replace(
-        contents, model=model, optimizer=optimizer, more=dict(zip(contents.more, more, strict=True))
-    )
+
+
+def _copy_to_host(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}

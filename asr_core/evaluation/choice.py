@@ -16,12 +16,16 @@ log = logging.getLogger(__name__)
 
 
 def choose_checkpoint(cfg: RunConfig) -> Checkpoint:
-    choice, count, exp_dir = cfg.decode.checkpoint, cfg.decode.average, Path(cfg.exp_dir)
+    """Return the checkpoint that `cfg` asks to decode, after averaging if it asks for that."""
+    choice = cfg.decode.checkpoint
+    count = cfg.decode.average
+    exp_dir = Path(cfg.exp_dir)
     if choice in ("last", "best"):
         chosen, damaged = average.select(exp_dir, choice, count, cfg.train.best_by)
     else:
         checkpoint, damaged = open_checkpoint(Path(choice), "decode.checkpoint")
-        chosen, count = [checkpoint], 1
+        chosen = [checkpoint]
+        count = 1
     warn_of_damage(damaged)
     changes = differences(chosen[-1].config, {"features": asdict(cfg.features)})
     if changes and not cfg.checkpoint.accept_model_change:
@@ -30,22 +34,25 @@ def choose_checkpoint(cfg: RunConfig) -> Checkpoint:
             "out, or set checkpoint.accept_model_change=true to decode with them all the same."
         )
     if len(chosen) < count:
-        if (
-            getattr(cfg.checkpoint, f"keep_{choice}")
-            > chosen[-1].config["checkpoint"][f"keep_{choice}"]
-        ):
+        key = f"keep_{choice}"
+        if getattr(cfg.checkpoint, key) > chosen[-1].config["checkpoint"][key]:
             raise average.too_few(exp_dir, choice, count, len(chosen))
         log.warning(f"The run has saved too few to average {count}. Taking {len(chosen)}.")
     if len(chosen) == 1:
         return chosen[0]
-    folder = exp_dir / "averages" / f"{choice}-{count}"
+    return _get_or_write_average(chosen, exp_dir / "averages" / f"{choice}-{count}")
+
+
+def _get_or_write_average(chosen: list[Checkpoint], folder: Path) -> Checkpoint:
     files.make_folder(folder.parent, "exp_dir")
     with files.lock_beside(folder):
-        if problem := average.obstacle(folder, chosen):
-            aside = folder.rename(files.free_name(folder))
-            log.warning(f"{folder} is now {aside}, since {problem}.")
-        known = Checkpoint(folder)
-        if not files.is_in_use(folder) or known.state["averaged"] != average.inputs_of(chosen):
+        problem = average.why_not_writable(folder, chosen)
+        if problem:
+            moved = folder.rename(files.free_name(folder))
+            log.warning(f"{folder} is now {moved}, since {problem}.")
+        existing = Checkpoint(folder)
+        inputs = average.describe_inputs(chosen)
+        if not files.is_in_use(folder) or existing.state["averaged"] != inputs:
             log.info(f"Averaging steps {', '.join(str(each.step) for each in chosen)} in {folder}")
             return average.write_average(chosen, folder)
-    return known
+    return existing

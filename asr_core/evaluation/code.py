@@ -11,7 +11,7 @@ from asr_core.models.source import with_neighbours
 
 
 def model_code_digest(attachments: dict[str, bytes]) -> str:
-    """Identify a model's source and its neighbours, whatever their comments and layout."""
+    """Identify the source files in `attachments`, whatever their comments and layout."""
     return hashlib.sha256(ascii(syntax_of(attachments)).encode()).hexdigest()[:16]
 
 

@@ -22,10 +22,15 @@ from asr_core.distributed.group import Group
 from asr_core.errors import Refused
 from asr_core.evaluation import results
 from asr_core.evaluation.choice import choose_checkpoint
-from asr_core.evaluation.inputs import Inputs
+from asr_core.evaluation.inputs import DecodeInputs
 from asr_core.evaluation.overlap import find_overlaps
-from asr_core.evaluation.rating import rate_of
-from asr_core.evaluation.runner import Prediction, evaluating, not_decoded, run_set
+from asr_core.evaluation.runner import (
+    Prediction,
+    choose_rate,
+    evaluating,
+    run_set,
+    undecoded_incidents,
+)
 from asr_core.features.augment import Augmentation
 from asr_core.features.extractor import FeatureExtractor, build_extractor
 from asr_core.losses.tally import Sums
@@ -42,7 +47,7 @@ from asr_core.run.fitting import under_the_cap
 from asr_core.run.heartbeat import RANKS_FOLDER, Heartbeat
 from asr_core.run.incidents import Incident, Incidents
 from asr_core.run.joining import join
-from asr_core.scoring.alignment import count_errors
+from asr_core.scoring.alignment import Transcript, count_errors
 from asr_core.system import processes
 from asr_core.tokenizer import Tokenizer
 
@@ -59,12 +64,24 @@ def decode_sets(
     build_features: Callable[[], FeatureExtractor] | None = None,
     build_tokenizer: Callable[[], Tokenizer | None] = lambda: None,
 ) -> dict[str, float]:
-    """Write `decode/<set>/<method>/` for each set, unless it is current; return the error rates.
+    """Decode and score sets with the run in `cfg.exp_dir`, as one of the job's ranks.
 
-    `prepare_train` gives the text for decode.lm=train, and the set to look for overlaps in if the
-    run's own is no longer prepared. Weights are chosen on the sets that `dev_sets` names, which
-    are those of data.dev by default. `build_features` and `build_tokenizer` are as for
-    `start_training`. Only a `TextCodec` needs the latter.
+    Each result is written to `decode/<set>/<method>/`, unless the one that is there is current.
+
+    Args:
+        cfg: The run's settings. `cfg.decode` chooses the checkpoint and the search.
+        prepare_sets: Returns the sets to decode, by name.
+        build_model: Takes the size of the vocabulary, and returns the model on the CPU.
+        prepare_train: Returns the training set. It gives the text for decode.lm=train, and is
+            searched for overlaps if the run's own training set is no longer prepared.
+        dev_sets: The names of the sets on which the search's weights are tuned. By default they are
+            those of data.dev.
+        build_features: Returns a model family's own feature extractor, as for `start_training`.
+        build_tokenizer: Returns a model family's own tokenizer, as for `start_training`. Only a
+            `TextCodec` needs it.
+
+    Returns:
+        The error rate of each set in per cent, by name. It is empty with decode.stop_after.
     """
     with ExitStack() as stack:
         group, memory = join(stack, cfg.distributed, cfg.device, cfg.memory)
@@ -76,9 +93,10 @@ def decode_sets(
         timeout = cfg.distributed.timeout_seconds
         if checkpoint.has(DESCRIPTION):
             follow_case(cfg.text, tokenizer)
-        pulse, incidents = Heartbeat(group), Incidents(group.rank)
-        beats = Path(cfg.exp_dir, f"{RANKS_FOLDER}-decode{_suffix(cfg)}")
-        stack.enter_context(pulse.watched(beats, timeout))
+        heartbeat = Heartbeat(group)
+        incidents = Incidents(group.rank)
+        heartbeat_folder = Path(cfg.exp_dir, f"{RANKS_FOLDER}-decode{_folder_suffix(cfg)}")
+        stack.enter_context(heartbeat.watched(heartbeat_folder, timeout))
         run_step = group.from_main(lambda: max(Store(Path(cfg.exp_dir)).steps(), default=0))
         cfg.precision = precision.for_decoding(cfg.precision, checkpoint.config["precision"], group)
         language = LanguageResources(
@@ -93,16 +111,16 @@ def decode_sets(
             keys = " and ".join(f"decode.{name}" for name in cfg.decode.free_weights)
             raise Refused(f"There is no dev set here on which to choose {keys}. Set them.")
         prepared_dir = Path(cfg.data.prepared_dir)
-        with group.untimed():  # these read the sets' audio, and may prepare the training set
+        with group.untimed():  # These read the sets' audio, and may prepare the training set.
             identities = group.from_main(lambda: {n: each.identity() for n, each in sets.items()})
             overlaps = group.from_main(
                 partial(find_overlaps, sets, checkpoint, prepared_dir, prepare_train)
             )
         stack.enter_context(processes.handling_signals(at_once=False))
-        crashes = CrashLog(pulse.tick)  # never opened: a decode keeps no history of its deaths
+        crashes = CrashLog(heartbeat.tick)  # It stays unopened: decoding keeps no crash history.
         readers = {
-            n: make_reader(cfg, each, extractor, tokenizer, Augmentation())
-            for n, each in sets.items()
+            name: make_reader(cfg, each, extractor, tokenizer, Augmentation())
+            for name, each in sets.items()
         }
         workers = start_workers([*readers.values()], cfg.data.num_workers, timeout, group, memory)
         stack.enter_context(closing(workers))
@@ -127,10 +145,10 @@ def decode_sets(
                 return model, search, model.search(SearchContext.greedy(tokenizer))
 
         model, search, greedy_search = group.together_untimed(load)
-        batchers = Batchers(cfg, workers, group, memory, crashes, pulse.tick, incidents.report)
+        batchers = Batchers(cfg, workers, group, memory, crashes, heartbeat.tick, incidents.report)
 
         def decode(name: str, weights: list[Weights]) -> list[Prediction]:
-            """Each output is the greedy text, and the search's candidates."""
+            """Decode a set. Each output is the greedy text and the search's candidates."""
 
             def compute(examples: Examples, step: int) -> tuple[list[Any], Sums]:
                 with evaluating(model, step, cfg.precision, group.device):
@@ -144,9 +162,10 @@ def decode_sets(
 
             batcher = batchers.for_evaluation(readers[name], model, compute)
             at_step = partial(compute, step=checkpoint.step)
-            return run_set(at_step, batcher, "decoding", group=group, crashes=crashes)[0]
+            predictions, _ = run_set(at_step, batcher, "decoding", group=group, crashes=crashes)
+            return predictions
 
-        inputs = Inputs(
+        inputs = DecodeInputs(
             cfg,
             checkpoint,
             source=source_files(model, build_model),
@@ -156,15 +175,17 @@ def decode_sets(
             overlaps=overlaps,
             dev_sets=list(dev),
         )
-        job = _Job(cfg, checkpoint, inputs, run_step, dev, decode, group, incidents.take)
-        return {name: job.score(name, manifest) for name, manifest in sets.items()}
+        scorer = _SetScorer(cfg, checkpoint, inputs, run_step, dev, decode, group, incidents.take)
+        return {name: scorer.score(name, manifest) for name, manifest in sets.items()}
 
 
 @dataclass
-class _Job:
+class _SetScorer:
+    """The scoring of one command's sets, which share the weights that are tuned on dev."""
+
     cfg: RunConfig
     checkpoint: Checkpoint
-    inputs: Inputs
+    inputs: DecodeInputs
     run_step: int  # of the run's newest checkpoint, which need not be the one that is decoded
     dev: dict[str, Manifest]
     decode: Callable[[str, list[Weights]], list[Prediction]]
@@ -172,43 +193,50 @@ class _Job:
     take_incidents: Callable[[], list[Incident]]
 
     def score(self, name: str, manifest: Manifest) -> float:
-        """The greedy result costs nothing more, so it is written beside that of any method."""
-        group, method, rate = self.group, self.cfg.decode.method, rate_of(manifest)
-        folder, suffix = Path(self.cfg.exp_dir, "decode", name), _suffix(self.cfg)
-        folders = {each: folder / f"{each}{suffix}" for each in ("greedy", method)}
-        inputs = {m: self.inputs.of(name, m) for m in folders}
-        if not group.from_main(
-            lambda: all(results.is_current(folders[m], inputs[m]) for m in folders)
-        ):
+        """Write a set's results unless they are current, and return its error rate.
+
+        The greedy result costs nothing more, so it is written beside that of any method.
+        """
+        group = self.group
+        rate = choose_rate(manifest)
+        root = Path(self.cfg.exp_dir, "decode", name)
+        methods = ("greedy", self.cfg.decode.method)
+        folders = {method: root / f"{method}{_folder_suffix(self.cfg)}" for method in methods}
+        inputs = {method: self.inputs.describe(name, method) for method in folders}
+
+        def are_current() -> bool:
+            return all(results.is_current(folders[each], inputs[each]) for each in folders)
+
+        if not group.from_main(are_current):
             weights = self._weights
             predictions = self._decode(name, [weights])
-            self._record(name, not_decoded(predictions))
-            searched = [
-                x.transcript(x.output and best_text(x.output[1], weights)) for x in predictions
-            ]
-            greedy = [x.transcript(x.output and x.output[0]) for x in predictions]
-            outputs = {method: searched, "greedy": greedy}
-            if method != "greedy":
-                inputs[method]["weights"] = weights._asdict()
-            for each, folder in folders.items():
-                details = inputs[each] | {"run_step": self.run_step}
-                group.from_main(partial(results.write, folder, outputs[each], rate, details))
+            self._record(name, undecoded_incidents(predictions))
+            for method, folder in folders.items():
+                transcripts = [_to_transcript(each, method, weights) for each in predictions]
+                details = dict(inputs[method])
+                if method != "greedy":
+                    details["weights"] = weights._asdict()
+                details["run_step"] = self.run_step
+                group.from_main(partial(results.write, folder, transcripts, rate, details))
         for folder in folders.values():
-            group.from_main(partial(results.note_run_step, folder, self.run_step))
-        return group.from_main(lambda: [results.announce(each) for each in folders.values()][-1])
+            group.from_main(partial(results.record_run_step, folder, self.run_step))
+        rates = group.from_main(lambda: [results.log_result(each) for each in folders.values()])
+        return rates[-1]
 
     @cached_property
     def _weights(self) -> Weights:
-        """Chosen by ranking one search's candidates anew under each choice."""
+        """The search's weights. Free ones are tuned by reranking the candidates of one dev pass."""
         config = self.cfg.decode
         if not config.free_weights:
             return config.search_weights
-        grid, utterances = weight_grid(config.search_weights, config.free_weights), []
-        rate = rate_of(*self.dev.values())
+        grid = weight_grid(config.search_weights, config.free_weights)
+        utterances = []
+        rate = choose_rate(*self.dev.values())
         for name in self.dev:
             for each in self._decode(name, grid):
-                found = each.output[1] if each.output else []
-                utterances.append((found, [count_errors(each.text, c.text, rate) for c in found]))
+                candidates = each.output[1] if each.output else []
+                errors = [count_errors(each.text, found.text, rate) for found in candidates]
+                utterances.append((candidates, errors))
         weights = choose_weights(utterances, grid)
         chosen = " ".join(f"decode.{key}={getattr(weights, key):g}" for key in config.free_weights)
         log.info(f"Chosen on {'+'.join(self.dev)}: {chosen}, by {rate.label}")
@@ -216,7 +244,8 @@ class _Job:
 
     def _decode(self, name: str, weights: list[Weights]) -> list[Prediction]:
         predictions = self.decode(name, weights)
-        self._record(name, [x for some in self.group.gather(self.take_incidents()) for x in some])
+        by_rank = self.group.gather(self.take_incidents())
+        self._record(name, [each for incidents in by_rank for each in incidents])
         return predictions
 
     def _record(self, name: str, incidents: list[Incident]) -> None:
@@ -224,6 +253,19 @@ class _Job:
             results.record_incidents(Path(self.cfg.exp_dir), name, self.checkpoint.step, incidents)
 
 
-def _suffix(cfg: RunConfig) -> str:
-    parts = cfg.decode.chunk_ms and f"{cfg.decode.chunk_ms}ms", cfg.decode.name
-    return "".join(f"__{part}" for part in parts if part)
+def _to_transcript(prediction: Prediction, method: str, weights: Weights) -> Transcript:
+    if prediction.output is None:
+        return prediction.transcript(None)
+    greedy_text, candidates = prediction.output
+    if method == "greedy":
+        return prediction.transcript(greedy_text)
+    return prediction.transcript(best_text(candidates, weights))
+
+
+def _folder_suffix(cfg: RunConfig) -> str:
+    suffix = ""
+    if cfg.decode.chunk_ms:
+        suffix += f"__{cfg.decode.chunk_ms}ms"
+    if cfg.decode.name:
+        suffix += f"__{cfg.decode.name}"
+    return suffix

@@ -1,4 +1,4 @@
-"""All that a decoding result depends on. `wer.json` has it, and is reused only if it is equal."""
+"""The inputs of a decoding result. `wer.json` records them, and is reused while they are equal."""
 
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -12,21 +12,24 @@ from asr_core.config import RunConfig, differences
 from asr_core.evaluation.code import library_digest, model_code_digest
 
 # These choose the weights and the folder, and do nothing else.
-_NOT_OF_THE_SEARCH = ("checkpoint", "average", "weights", "name", "stop_after")
+_NOT_SEARCH_SETTINGS = ("checkpoint", "average", "weights", "name", "stop_after")
 
 
 @dataclass(frozen=True)
-class Inputs:
+class DecodeInputs:
+    """The model, code, settings and data of one decoding command."""
+
     cfg: RunConfig
     checkpoint: Checkpoint
     source: dict[str, bytes]  # of the model that runs, as a checkpoint would store it
     language: str  # the digest of the n-gram model, the lexicon and the tokenizer
     device: str
     identities: dict[str, str]  # of each set's audio and texts
-    overlaps: dict[str, list[str] | None]
+    overlaps: dict[str, list[str] | None]  # the ids of each set that were trained on, if known
     dev_sets: list[str]
 
-    def of(self, set_name: str, method: str) -> dict[str, Any]:
+    def describe(self, set_name: str, method: str) -> dict[str, Any]:
+        """Return, for JSON, all that the result of `method` on the set `set_name` depends on."""
         checkpoint = self.checkpoint
         inputs = {
             "step": checkpoint.step,
@@ -44,7 +47,8 @@ class Inputs:
             "settings": self._settings(method),
         }
         # An overlap that is on record stays valid when the training set is no longer at hand.
-        if (ids := self.overlaps[set_name]) is not None:
+        ids = self.overlaps[set_name]
+        if ids is not None:
             inputs["overlap"] = {"utterances": len(ids), "ids": ids}
         return inputs
 
@@ -60,14 +64,14 @@ class Inputs:
         }
         if method != "greedy":
             search = asdict(cfg.decode).items()
-            settings["decode"] = {key: x for key, x in search if key not in _NOT_OF_THE_SEARCH}
+            settings["decode"] = {key: x for key, x in search if key not in _NOT_SEARCH_SETTINGS}
             settings["language"] = self.language
             if cfg.decode.free_weights:
                 settings["dev"] = [self.identities[name] for name in self.dev_sets]
         return settings
 
     def _has_model_changed(self) -> bool:
-        """Whether checkpoint.accept_model_change has let other code or settings be decoded."""
+        """Return whether checkpoint.accept_model_change has let other code or settings in."""
         if not self.cfg.checkpoint.accept_model_change:
             return False
         now = {key: x for key, x in asdict(self.cfg).items() if key in ("model", "features")}

@@ -1,4 +1,4 @@
-"""Which utterances of the scored sets the model has been trained on."""
+"""Finding the utterances of the scored sets that the model has been trained on."""
 
 import logging
 from collections.abc import Callable
@@ -19,7 +19,14 @@ def find_overlaps(
     prepared_dir: Path,
     prepare_train: Callable[[], Manifest] | None,
 ) -> dict[str, list[str] | None]:
-    """Return each set's ids that are in the training set, or None where that cannot be told."""
+    """Return each set's ids that are in the training set, or None where that is unknown.
+
+    Args:
+        sets: The sets to be scored, by name.
+        checkpoint: The checkpoint, which identifies its training set.
+        prepared_dir: The folder in which to look for that set.
+        prepare_train: Prepares the training set, in case it is no longer there.
+    """
     fingerprint = checkpoint.state["plan"]["fingerprint"]
     train = find_training_set(prepared_dir, fingerprint)
     problem = f"it is not in {prepared_dir}."

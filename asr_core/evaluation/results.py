@@ -1,4 +1,4 @@
-"""What decoding leaves in `decode/<set>/<method>/`."""
+"""The files that decoding writes to `decode/<set>/<method>/`."""
 
 import json
 import logging
@@ -17,107 +17,136 @@ from asr_core.scoring.scorecard import Scorecard
 from asr_core.storage import files
 
 log = logging.getLogger(__name__)
-_FIGURES = "wer.json"
-_TEXTS = ("hyp.txt", "ref.txt", "report.txt", "utt2spk")
-_SHOWN_IDS = 10
+_SUMMARY_FILE = "wer.json"
+_TEXT_FILES = ("hyp.txt", "ref.txt", "report.txt", "utt2spk")
+_MAX_SHOWN_IDS = 10
 
 
 def is_current(folder: Path, inputs: dict[str, Any]) -> bool:
-    done = files.read_json_or(folder / _FIGURES, {})
-    whole = _unedited(folder) == [*done.get("files", ())]
-    stored = json.loads(json.dumps(inputs))  # a recipe's settings may have tuples
-    return whole and done.get("undecoded") == 0 and all(done.get(k) == stored[k] for k in stored)
+    """Return whether `folder` holds a complete, unedited result that was made from `inputs`."""
+    summary = files.read_json_or(folder / _SUMMARY_FILE, {})
+    is_unedited = _unedited_files(folder) == list(summary.get("files", ()))
+    as_stored = json.loads(json.dumps(inputs))  # A recipe's settings may have tuples.
+    has_same_inputs = all(summary.get(key) == value for key, value in as_stored.items())
+    return is_unedited and summary.get("undecoded") == 0 and has_same_inputs
 
 
-def _unedited(folder: Path) -> list[str]:
+def _unedited_files(folder: Path) -> list[str]:
     """Return the names of the result's text files that are as they were written."""
-    written = files.read_json_or(folder / _FIGURES, {}).get("files", {})
-    present = [name for name in _TEXTS if (folder / name).is_file()]
+    written = files.read_json_or(folder / _SUMMARY_FILE, {}).get("files", {})
+    present = [name for name in _TEXT_FILES if (folder / name).is_file()]
     return [name for name in present if files.sha256(folder / name) == written.get(name)]
 
 
 def write(folder: Path, transcripts: list[Transcript], rate: Rate, details: dict[str, Any]) -> None:
-    """Replace the result's own files. Edited ones, and a result for another set, are kept."""
+    """Score a set's transcripts, and write the result.
+
+    An earlier result is replaced. Its edited files, or all of it if it was for other data, are
+    moved aside.
+
+    Args:
+        folder: The folder `decode/<set>/<method>`.
+        transcripts: The reference and the hypothesis of each utterance.
+        rate: The error rate to report.
+        details: What the result depends on, which is stored in wer.json.
+    """
     card = Scorecard(rate)
     for transcript in transcripts:
         card.add(transcript)
-    figures = {**card.as_dict(), "set": folder.parent.name, "overlap": None, **details}
+    summary = {**card.as_dict(), "set": folder.parent.name, "overlap": None, **details}
     count = len(details["averaged_steps"])
     step = f"step {details['step']}"
     model = f"{count} checkpoints up to {step}" if count > 1 else step
     heading = f"{folder.parent.name}, {folder.name}, {model}: {card}\n"
-    notes = filter(None, [_describe_overlap(figures), f"Text rules: {details['text_rules']}"])
+    notes = filter(None, [_describe_overlap(summary), f"Text rules: {details['text_rules']}"])
     report = "\n".join([heading, *notes, "", *alignments(transcripts, rate)])
     texts = {
-        "hyp.txt": _by_id(transcripts, "hypothesis"),
-        "ref.txt": _by_id(transcripts, "reference"),
+        "hyp.txt": _format_column(transcripts, "hypothesis"),
+        "ref.txt": _format_column(transcripts, "reference"),
         "report.txt": report,
     }
     if card.speakers:
-        texts["utt2spk"] = _by_id(transcripts, "speaker")
+        texts["utt2spk"] = _format_column(transcripts, "speaker")
     folder.parent.mkdir(parents=True, exist_ok=True)
     with files.lock_beside(folder):
-        _keep_that_of_another_set(folder, details["data_identity"])
-        ours = _unedited(folder)
-        for name in texts.keys() - ours:
-            if (path := folder / name).exists():
-                aside = path.rename(files.free_name(path))
-                log.warning(f"{path} is not as decoding wrote it. It is now {aside}")
-        # The figures go first and come last, so they are never beside another result's texts.
-        with files.adding_to(folder, [_FIGURES, *ours]) as partial:
+        _archive_if_other_data(folder, details["data_identity"])
+        unedited = _unedited_files(folder)
+        for name in texts.keys() - unedited:
+            path = folder / name
+            if path.exists():
+                moved = path.rename(files.free_name(path))
+                log.warning(f"{path} is not as decoding wrote it. It is now {moved}")
+        # The summary goes first and comes last, so it is never beside another result's texts.
+        with files.adding_to(folder, [_SUMMARY_FILE, *unedited]) as scratch:
             for name, text in texts.items():
-                files.write_text(partial / name, text)
-            figures["files"] = {name: files.sha256(partial / name) for name in texts}
-            files.write_json(partial / _FIGURES, figures)
+                files.write_text(scratch / name, text)
+            summary["files"] = {name: files.sha256(scratch / name) for name in texts}
+            files.write_json(scratch / _SUMMARY_FILE, summary)
 
 
-def _by_id(transcripts: list[Transcript], column: str) -> str:
-    return "".join(f"{x.id} {getattr(x, column) or ''}".rstrip() + "\n" for x in transcripts)
+def _format_column(transcripts: list[Transcript], column: str) -> str:
+    lines = [f"{each.id} {getattr(each, column) or ''}".rstrip() for each in transcripts]
+    return "".join(f"{line}\n" for line in lines)
 
 
-def note_run_step(folder: Path, step: int) -> None:
-    """Record that the result is still what decoding gives, now that the run is at `step`."""
-    if files.read_json(folder / _FIGURES).get("run_step") != step:
+def record_run_step(folder: Path, step: int) -> None:
+    """Record that the result in `folder` is still current with the run at `step`."""
+    if files.read_json(folder / _SUMMARY_FILE).get("run_step") != step:
         with files.lock_beside(folder):
-            figures = files.read_json(folder / _FIGURES)
-            files.write_json(folder / _FIGURES, figures | {"run_step": step})
+            summary = files.read_json(folder / _SUMMARY_FILE)
+            files.write_json(folder / _SUMMARY_FILE, summary | {"run_step": step})
 
 
-def announce(folder: Path) -> float:
+def log_result(folder: Path) -> float:
+    """Log the heading of the result in `folder`, and return its error rate in per cent."""
     with (folder / "report.txt").open(encoding="utf-8") as report:
         log.info(f"{report.readline().strip()}; see {folder}")
-    figures = files.read_json(folder / _FIGURES)
-    if sentence := _describe_overlap(figures):
+    summary = files.read_json(folder / _SUMMARY_FILE)
+    sentence = _describe_overlap(summary)
+    if sentence:
         log.warning(f"{folder.parent.name}: {sentence}")
-    return float(figures[figures["rate"]])
+    return float(summary[summary["rate"]])
 
 
-def _describe_overlap(figures: dict[str, Any]) -> str:
-    ids = figures["overlap"]["ids"] if figures["overlap"] else []
+def _describe_overlap(summary: dict[str, Any]) -> str:
+    ids = summary["overlap"]["ids"] if summary["overlap"] else []
     if not ids:
         return ""
     return (
-        f"{len(ids)} of its {figures['utterances']} utterances are also in the training set, so "
-        f"this error rate is too good: {listed(ids, _SHOWN_IDS)}"
+        f"{len(ids)} of its {summary['utterances']} utterances are also in the training set, so "
+        f"this error rate is too good: {listed(ids, _MAX_SHOWN_IDS)}"
     )
 
 
-def _keep_that_of_another_set(folder: Path, identity: str) -> None:
-    """Move it to `decode/<set>~<its identity>/`, where `asr report` shows it too."""
-    earlier = files.read_json_or(folder / _FIGURES, {})
-    theirs = earlier.get("data_identity", "unknown")
-    if not earlier or theirs == identity:
+def _archive_if_other_data(folder: Path, identity: str) -> None:
+    """Move a result for other data to `decode/<set>~<identity>/`, where `asr report` shows it."""
+    earlier = files.read_json_or(folder / _SUMMARY_FILE, {})
+    earlier_identity = earlier.get("data_identity", "unknown")
+    if not earlier or earlier_identity == identity:
         return
-    kept = folder.parent.with_name(f"{folder.parent.name}~{theirs[:7]}") / folder.name
-    kept.parent.mkdir(exist_ok=True)
-    if kept.exists() and sorted(os.listdir(kept)) == sorted([_FIGURES, *_unedited(kept)]):
-        shutil.rmtree(kept)  # an older result for that same set, and nothing else
-    kept = folder.rename(files.free_name(kept) if kept.exists() else kept)
-    why = "was for other audio or texts" if theirs != "unknown" else "does not identify its audio"
-    log.warning(f"The earlier result in {folder} {why}. It is now in {kept}")
+    archive = folder.parent.with_name(f"{folder.parent.name}~{earlier_identity[:7]}") / folder.name
+    archive.parent.mkdir(exist_ok=True)
+    if archive.exists():
+        if set(os.listdir(archive)) == {_SUMMARY_FILE, *_unedited_files(archive)}:
+            shutil.rmtree(archive)  # It holds an older result for the same data, and nothing else.
+        else:
+            archive = files.free_name(archive)
+    folder.rename(archive)
+    why = "was for other audio or texts"
+    if earlier_identity == "unknown":
+        why = "does not identify its audio"
+    log.warning(f"The earlier result in {folder} {why}. It is now in {archive}")
 
 
 def record_incidents(exp_dir: Path, name: str, step: int, incidents: list[dict[str, Any]]) -> None:
+    """Write incidents of decoding to the log, events.jsonl and TensorBoard.
+
+    Args:
+        exp_dir: The run's folder.
+        name: The set that was decoded.
+        step: The step of the checkpoint that was decoded.
+        incidents: The incidents of all ranks.
+    """
     with closing(Board(exp_dir / "tensorboard" / "decode")) as board:
         for incident in incidents:
             log.warning(f"{name}: {incident['message']}")

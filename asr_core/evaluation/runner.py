@@ -1,11 +1,12 @@
 """Running a model over a whole set, on all ranks.
 
-No utterance is left out of the result, but for unreadable ones in an automatic dev split.
+Every utterance gets a prediction, except for unreadable ones in an automatic dev split.
 """
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ import torch
 from asr_core.batching.batcher import Batcher
 from asr_core.data.load.batch import Examples
 from asr_core.data.load.plan import Item, items_at
-from asr_core.data.manifest import about
+from asr_core.data.manifest import Manifest, about
 from asr_core.distributed.group import Group
 from asr_core.losses.tally import Sums
 from asr_core.models.base import SpeechModel
@@ -23,29 +24,55 @@ from asr_core.run.crashes import CrashLog
 from asr_core.run.history import VALIDATION
 from asr_core.run.incidents import Incident
 from asr_core.scoring.alignment import Transcript
+from asr_core.scoring.rates import Rate, rate_for
 
-Compute = Callable[[Examples], tuple[Sequence[Any], Sums]]  # an output for each utterance
+# Maps a micro-batch to an output for each utterance, and to its summed losses and metrics.
+Compute = Callable[[Examples], tuple[Sequence[Any], Sums]]
 
 
 class Prediction(NamedTuple):
-    """What the manifest says of an utterance, and what the model has made of it."""
+    """An utterance's entry in the manifest, with the model's output for it.
+
+    Attributes:
+        id: The utterance's id.
+        text: Its normalised reference transcript.
+        speaker: Its speaker, if that is known.
+        language: Its language, if that is known.
+        columns: The manifest's other columns.
+        output: What the model has given for it, or None if there is a `problem`.
+        problem: Why the utterance could not be run, if it could not.
+    """
 
     id: str
     text: str
     speaker: str | None
     language: str | None
     columns: dict[str, Any]
-    output: Any  # None if there is a `problem`
-    problem: str | None = None  # why the utterance could not be run
+    output: Any
+    problem: str | None = None
 
     def transcript(self, hypothesis: str | None) -> Transcript:
+        """Pair the reference with `hypothesis` for scoring. None counts as empty."""
         return Transcript(self.id, self.text, hypothesis or "", self.problem, self.speaker)
+
+
+def choose_rate(*sets: Manifest) -> Rate:
+    """Return the error rate (WER, CER or MER) that suits the texts of `sets`."""
+    return rate_for(chain.from_iterable(each.some_texts() for each in sets))
 
 
 @contextmanager
 def evaluating(
     model: SpeechModel, step: int, precision: str, device: torch.device
 ) -> Iterator[None]:
+    """Put a model in eval mode, and run the block without gradients.
+
+    Args:
+        model: The model, which stays in eval mode afterwards.
+        step: The training step that the model is told.
+        precision: The precision for autocast: "fp32", "bf16" or "fp16".
+        device: The model's device.
+    """
     if model.training:
         model.eval()
     model.set_step(step)
@@ -56,18 +83,45 @@ def evaluating(
 def run_set(
     compute: Compute, batcher: Batcher, activity: str, *, group: Group, crashes: CrashLog
 ) -> tuple[list[Prediction], Sums]:
-    """The predictions by id, and the sums over all ranks. `activity` names the work in reports."""
-    parts = group.gather_from(lambda: _Pass(compute, batcher, activity).run_share(crashes))
-    predictions = [each for some, _ in parts for each in some]
+    """Run a whole set on all ranks together.
+
+    Args:
+        compute: Processes one micro-batch. It may be called again after running out of memory.
+        batcher: Reads the set, and cuts it into micro-batches that fit.
+        activity: Names the work in incidents, such as "validation".
+        group: The ranks.
+        crashes: Records what is running, in case the process dies.
+
+    Returns:
+        All ranks' predictions, sorted by id, and their summed losses and metrics.
+    """
+    by_rank = group.gather_from(
+        lambda: _EvaluationPass(compute, batcher, activity).run_share(crashes)
+    )
+    predictions = [each for share, _ in by_rank for each in share]
     manifest = batcher.loader.manifest
-    for name, details in () if manifest.is_drawn else manifest.unreadable.items():
-        said = details.get("where", {})
-        known = details["text"], said.get("speaker"), said.get("language"), said.get("columns", {})
-        predictions.append(Prediction(name, *known, None, details["reason"]))
-    return sorted(predictions, key=lambda each: each.id), Sums.of(sums for _, sums in parts)
+    if not manifest.is_drawn:
+        predictions += [_unreadable(name, details) for name, details in manifest.unreadable.items()]
+    predictions.sort(key=lambda each: each.id)
+    return predictions, Sums.of(sums for _, sums in by_rank)
 
 
-def not_decoded(predictions: list[Prediction]) -> list[Incident]:
+def _unreadable(name: str, details: dict[str, Any]) -> Prediction:
+    """Return the prediction for an utterance that preparation could not read."""
+    row = details.get("where", {})
+    return Prediction(
+        id=name,
+        text=details["text"],
+        speaker=row.get("speaker"),
+        language=row.get("language"),
+        columns=row.get("columns", {}),
+        output=None,
+        problem=details["reason"],
+    )
+
+
+def undecoded_incidents(predictions: list[Prediction]) -> list[Incident]:
+    """Return an incident for each of `predictions` that could not be run."""
     return [
         {
             "event": "not_decoded",
@@ -79,35 +133,38 @@ def not_decoded(predictions: list[Prediction]) -> list[Incident]:
     ]
 
 
-class _Pass:
-    """One rank's way through its share."""
+class _EvaluationPass:
+    """One rank's pass over its share of a set, as work for a batcher."""
 
     def __init__(self, compute: Compute, batcher: Batcher, activity: str) -> None:
-        self._compute, self._batcher, self._activity = compute, batcher, activity
+        self._compute = compute
+        self._batcher = batcher
+        self._activity = activity
         self._predictions: list[Prediction] = []
         self._sums = Sums()
-        self.phase, self.is_full_size = "loading", True
+        self.phase = "loading"
+        self.is_full_size = True
 
     def run_share(self, crashes: CrashLog) -> tuple[list[Prediction], Sums]:
-        batcher, loader = self._batcher, self._batcher.loader
+        batcher = self._batcher
+        loader = self._batcher.loader
         count = len(loader.manifest)
-        share = loader.share(
-            items_at(loader.manifest, np.arange(count), np.ones(count)), VALIDATION
-        )
+        items = items_at(loader.manifest, np.arange(count), np.ones(count))
+        share = loader.share(items, VALIDATION)
         crashes.enter(VALIDATION)
         parts = deque(map(share.part, batcher.micro_batches(share.items)))
         loader.read_ahead(map(share.part, [part.items for part in parts]))
-        while parts:  # each is dropped, with its features, once it is done
+        while parts:  # Each part is dropped once it is done, which frees its features.
             parts[0].take_head_start()
             batcher.run(parts.popleft(), self)
         batcher.end_evaluation(share.items)
         crashes.note()
-        lost = [
+        failed = [
             self._prediction(item, None, each.reason)
             for item, each in share.set_aside.items()
             if not (loader.manifest.is_drawn and each.cause == "unreadable")
         ]
-        return self._predictions + lost, self._sums
+        return self._predictions + failed, self._sums
 
     def run(self, items: list[Item], examples: Examples) -> None:
         self.phase = self._activity
@@ -117,7 +174,7 @@ class _Pass:
         self._predictions += predictions
 
     def roll_back(self) -> bool:
-        return False  # `run` keeps nothing until it has succeeded
+        return False  # `run` stores nothing until it has succeeded.
 
     def _prediction(self, item: Item, output: Any, problem: str | None = None) -> Prediction:
         entry = self._batcher.loader.manifest.entry(item.row)

@@ -16,7 +16,7 @@ from asr_core.data.load.batch import Batch, Examples
 from asr_core.decoding.candidates import Weights, best_text
 from asr_core.distributed.group import Group
 from asr_core.errors import Refused
-from asr_core.evaluation.runner import Prediction, evaluating, not_decoded, run_set
+from asr_core.evaluation.runner import Prediction, evaluating, run_set, undecoded_incidents
 from asr_core.losses.loss import Metric, Objective
 from asr_core.losses.tally import Sums, Tally, means, merged
 from asr_core.models.base import SpeechModel
@@ -30,16 +30,18 @@ from asr_core.seeds import derive_seed
 from asr_core.system.randomness import seed_all
 from asr_core.tokenizer import Tokenizer
 
-_SAMPLES = 3
+_SHOWN_SAMPLES = 3
 
 
 @dataclass(frozen=True)
 class Validation:
-    """A recipe's own, in place of greedy decoding.
+    """A recipe's own validation, which replaces greedy decoding.
 
-    `predict(model, batch)` gives an output for each utterance. It may be called again for the
-    same ones. `score` is given those of the whole set. Without it they must be texts, and are
-    scored by WER and CER.
+    Attributes:
+        predict: Takes the model and a `Batch`, and returns an output for each utterance. It may be
+            called again for the same utterances.
+        score: Takes a `Prediction` for each utterance of the dev set, and returns a `Metric` for
+            each score's name. Without it the outputs must be texts, and are scored by WER and CER.
     """
 
     predict: Callable[[Any, Batch], Sequence[Any] | Tensor]
@@ -48,9 +50,11 @@ class Validation:
 
 @dataclass
 class ValidationResult:
-    scores: dict[str, float | None]  # None: not finite
+    """The scores of one validation, with what the run's records say about it."""
+
+    scores: dict[str, float | None]  # None stands for a score that is not finite.
     higher_is_better: set[str]
-    counts: dict[str, float] = field(default_factory=dict)  # behind the error rates
+    counts: dict[str, float] = field(default_factory=dict)  # of errors and words
     summary: str = ""
     samples: str = ""
     incidents: list[Incident] = field(default_factory=list)
@@ -59,11 +63,11 @@ class ValidationResult:
 
 @dataclass
 class ValidationStep:
-    """What validation computes for one micro-batch."""
+    """The computation of the loss and the predictions for one micro-batch of the dev set."""
 
     model: SpeechModel
     objective: Objective
-    own: Validation | None
+    custom: Validation | None
     tokenizer: Tokenizer | None
     precision: str
     device: torch.device
@@ -73,35 +77,38 @@ class ValidationStep:
 
     @property
     def gives_text(self) -> bool:
-        return (
-            self.own.score is None if self.own else bool(self.tokenizer and self.model.can_search)
-        )
+        """True if the predictions are texts, which are then scored by error rates."""
+        if self.custom:
+            return self.custom.score is None
+        return bool(self.tokenizer and self.model.can_search)
 
     @property
-    def certain_scores(self) -> list[str]:
-        """Only a validation shows which others there are."""
+    def known_scores(self) -> list[str]:
+        """The names of the scores that are certain to exist. A validation may give more."""
         return ["loss", "wer", "cer", self.rate.name] if self.gives_text else ["loss"]
 
     def __call__(self, examples: Examples, step: int) -> tuple[Sequence[Any], Sums]:
-        model, tally = self.model, Tally()
+        model = self.model
+        tally = Tally()
         seed_all(derive_seed(self.seed, "validation", examples.ids[0]), self.device)
         with evaluating(model, step, self.precision, self.device):
-            batch, too_long = examples.batch(self.device, step), examples.unalignable(model)
-            with _encodings_of(model, batch) as made:
+            batch = examples.batch(self.device, step)
+            too_long = examples.unalignable(model)
+            with _capture_encodings(model, batch) as encodings:
                 if not too_long:
                     tally.add(self.objective(model, batch))
                 elif rest := [n for n in range(len(batch.ids)) if n not in too_long]:
                     tally.add(self.objective(model, examples.select(rest).batch(self.device, step)))
-            outputs = self._predict(batch, made)
+            outputs = self._predict(batch, encodings)
         return outputs, tally.read()
 
-    def _predict(self, batch: Batch, made: list[Any]) -> Sequence[Any]:
-        if self.own:
-            made.clear()
-            return _one_each(self.own.predict(self.model, batch), len(batch.ids))
+    def _predict(self, batch: Batch, encodings: list[Any]) -> Sequence[Any]:
+        if self.custom:
+            encodings.clear()
+            return _per_utterance(self.custom.predict(self.model, batch), len(batch.ids))
         if self._search is None:
             return [None] * len(batch.ids)
-        output = made[0] if made else self.model(batch.features, batch.feature_lengths)
+        output = encodings[0] if encodings else self.model(batch.features, batch.feature_lengths)
         return [best_text(each, Weights()) for each in self._search(output, [Weights()])]
 
     @cached_property
@@ -112,53 +119,68 @@ class ValidationStep:
 
 
 def validate(
-    measure: ValidationStep,
+    validation_step: ValidationStep,
     batcher: Batcher,
-    weights: Callable[[], AbstractContextManager[None]],
+    use_weights: Callable[[], AbstractContextManager[None]],
     step: int,
     *,
     group: Group,
     crashes: CrashLog,
 ) -> ValidationResult:
-    """Within `weights()` the model has those that are to be judged."""
-    with weights():
-        compute = partial(measure, step=step)
+    """Score the dev set on all ranks together, and return the same result on each.
+
+    Args:
+        validation_step: Processes one micro-batch.
+        batcher: Reads the dev set, and cuts it into micro-batches that fit.
+        use_weights: Gives a context in which the model has the weights to be scored, such as their
+            moving average.
+        step: The training step.
+        group: The ranks.
+        crashes: Records what is running, in case the process dies.
+    """
+    with use_weights():
+        compute = partial(validation_step, step=step)
         predictions, sums = run_set(compute, batcher, "validation", group=group, crashes=crashes)
-    return group.from_main(lambda: _judge(measure, predictions, sums))
+    return group.from_main(lambda: _summarize(validation_step, predictions, sums))
 
 
-def require_score(verdict: ValidationResult, name: str) -> None:
-    if name not in verdict.scores:
+def require_score(result: ValidationResult, name: str) -> None:
+    """Refuse train.best_by=`name` unless `result` has such a score."""
+    if name not in result.scores:
         raise Refused(
             f"train.best_by={name} is no score of this recipe's validation. Choose one of "
-            f"{', '.join(verdict.scores)}."
+            f"{', '.join(result.scores)}."
         )
 
 
-def _judge(measure: ValidationStep, predictions: list[Prediction], sums: Sums) -> ValidationResult:
+def _summarize(
+    validation_step: ValidationStep, predictions: list[Prediction], sums: Sums
+) -> ValidationResult:
     metrics = {"loss": Metric(0, 0)} | sums.as_metrics()
-    if measure.own and measure.own.score:
-        metrics = merged(metrics, measure.own.score(predictions))
+    if validation_step.custom and validation_step.custom.score:
+        metrics = merged(metrics, validation_step.custom.score(predictions))
     values = means(metrics)
-    numbers = {k: values.get(k, math.nan) for k in metrics if not isinstance(values.get(k), Tensor)}
-    verdict = ValidationResult(
+    scalars = [name for name in metrics if not isinstance(values.get(name), Tensor)]
+    numbers = {name: values.get(name, math.nan) for name in scalars}
+    result = ValidationResult(
         {name: value if math.isfinite(value) else None for name, value in numbers.items()},
         {name for name, metric in metrics.items() if metric.higher_is_better},
         summary=", ".join(f"{name} {Ranking(name).show(x)}" for name, x in numbers.items()),
-        incidents=not_decoded(predictions),
-        text_rules=measure.text_rules,
+        incidents=undecoded_incidents(predictions),
+        text_rules=validation_step.text_rules,
     )
-    if measure.gives_text:
-        _add_error_rates(verdict, predictions, measure.rate)
+    if validation_step.gives_text:
+        _add_error_rates(result, predictions, validation_step.rate)
     check_names(numbers.keys() - sums.losses.keys() - {"loss"})
-    return verdict
+    return result
 
 
-def _add_error_rates(verdict: ValidationResult, predictions: list[Prediction], rate: Rate) -> None:
-    if odd := [x.output for x in predictions if not isinstance(x.output, str | None)]:
+def _add_error_rates(result: ValidationResult, predictions: list[Prediction], rate: Rate) -> None:
+    not_texts = [each.output for each in predictions if not isinstance(each.output, str | None)]
+    if not_texts:
         raise Refused(
-            f"Validation's predict gives a {type(odd[0]).__name__}. Let it give texts, or give "
-            "Validation a `score` too."
+            f"Validation's predict gives a {type(not_texts[0]).__name__}. Let it give texts, or "
+            "give Validation a `score` too."
         )
     transcripts = [each.transcript(each.output) for each in predictions]
     total = score(transcripts)
@@ -167,17 +189,18 @@ def _add_error_rates(verdict: ValidationResult, predictions: list[Prediction], r
     if rate != WER:
         total = score(transcripts, rate)
         rates[rate.name] = total.wer
-    check_names(verdict.scores, taken=[*rates, *counts])
-    verdict.scores, verdict.counts = verdict.scores | rates, counts
-    verdict.summary += f", {total.describe(rate)}"
-    samples = transcripts[:: -(-len(transcripts) // _SAMPLES)]
-    verdict.samples = "\n".join(
+    check_names(result.scores, taken=[*rates, *counts])
+    result.scores = result.scores | rates
+    result.counts = counts
+    result.summary += f", {total.describe(rate)}"
+    samples = transcripts[:: math.ceil(len(transcripts) / _SHOWN_SAMPLES)]
+    result.samples = "\n".join(
         f"{t.id}\n  ref: {t.reference}\n  hyp: {t.hypothesis}" for t in samples
     )
 
 
-def _one_each(outputs: Sequence[Any] | Tensor, count: int) -> list[Any]:
-    """On the host. Each row is a copy, or it would take its whole batch to the other ranks."""
+def _per_utterance(outputs: Sequence[Any] | Tensor, count: int) -> list[Any]:
+    """Return a list on the host. Rows are copied, or pickling one would send its whole batch."""
     rows = list(outputs.cpu() if isinstance(outputs, Tensor) else outputs)
     if len(rows) != count:
         raise Refused(f"Validation's predict gives {len(rows)} outputs for {count} utterances.")
@@ -185,13 +208,13 @@ def _one_each(outputs: Sequence[Any] | Tensor, count: int) -> list[Any]:
 
 
 @contextmanager
-def _encodings_of(model: SpeechModel, batch: Batch) -> Iterator[list[Any]]:
-    """Collect those that the block makes of `batch`, so that it need not be encoded again."""
-    made: list[Any] = []
+def _capture_encodings(model: SpeechModel, batch: Batch) -> Iterator[list[Any]]:
+    """Collect the model's outputs for `batch` in the block, so that it is encoded only once."""
+    encodings: list[Any] = []
 
-    def keep(_: SpeechModel, inputs: tuple[Any, ...], output: Any) -> None:
+    def capture(_: SpeechModel, inputs: tuple[Any, ...], output: Any) -> None:
         if len(inputs) == 2 and inputs[0] is batch.features:
-            made.append(output)
+            encodings.append(output)
 
-    with model.register_forward_hook(keep):
-        yield made
+    with model.register_forward_hook(capture):
+        yield encodings

@@ -1,13 +1,14 @@
-"""When the ranks take the accelerated path, and when they leave it."""
+"""Deciding when the ranks take the accelerated path, and when they fall back to the plain one."""
 
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from asr_core.accelerate.optimizer import ReplayedStep
-from asr_core.accelerate.runner import NoShapeFits, Runner
+from asr_core.accelerate.runner import NoShapeFits, Runner, Work
 from asr_core.batching.share import Loader, Share
+from asr_core.data.load.plan import Position
 from asr_core.distributed.group import Group
 from asr_core.errors import Refused
 from asr_core.layers.packing import Unsupported
@@ -16,20 +17,31 @@ from asr_core.optim.optimization import Optimization
 from asr_core.run.crashes import CrashLog
 from asr_core.run.history import ACCELERATION, PROOF
 from asr_core.run.incidents import Report
-from asr_core.trainer.backward import Accumulation
-from asr_core.trainer.state import Progress
+
+
+class Progress(Protocol):
+    """How far the run has come. The trainer advances it."""
+
+    step: int
+
+    @property
+    def position(self) -> Position:
+        """The place in the data plan of the next update."""
 
 
 class Obstacle(NamedTuple):
+    """The reason why the accelerated path is off."""
+
     reason: str
-    may_pass: bool = False  # a shortage of memory, or kills that may have been pre-emptions
+    is_temporary: bool = False  # a shortage of memory, or kills that may have been pre-emptions
 
 
 class Accelerator:
-    """It is off until `start`. That, `agree` and the `before_` methods are for all ranks together.
+    """The switch between the accelerated and the plain path. It is off until `start`.
 
-    Running out of memory stays local, as on the plain path. A rank that has to leave the path
-    takes the others with it at the end of the update.
+    All ranks call `start`, `agree` and the `before_` methods together. Running out of memory stays
+    local, as on the plain path. If one rank has to fall back, the others follow at the end of the
+    update.
     """
 
     def __init__(
@@ -46,34 +58,53 @@ class Accelerator:
         report: Report,
     ) -> None:
         self.obstacle: Obstacle | None = Obstacle("it has not been started")
-        self.is_required, self._tf32, self._progress = is_required, tf32, progress
-        self._runner, self._loader, self._optimizer = runner, loader, optimization.optimizer
-        self._group, self._crashes, self._report = group, crashes, report
-        self._step: tuple[int, ReplayedStep] | None = None
-        self._watch = ExitStack()
+        self.is_required = is_required
+        self._tf32 = tf32
+        self._progress = progress
+        self._runner = runner
+        self._loader = loader
+        self._optimizer = optimization.optimizer
+        self._group = group
+        self._crashes = crashes
+        self._report = report
+        self._replayed: ReplayedStep | None = None
+        self._replayed_generation = 0
+        self._crash_watch = ExitStack()
 
     def start(
-        self, watch: AbstractContextManager[None], stack: ExitStack, death: str | None
+        self, watch: AbstractContextManager[None], stack: ExitStack, last_crash: str | None
     ) -> None:
-        """`watch` is kept for as long as the path is on. `death` is that of the last start."""
-        if death:
-            self._turn_off(Obstacle(f"{death}. The next start tries it again"))
+        """Turn the path on, unless earlier starts have crashed on it.
+
+        Args:
+            watch: Records the cause of a crash. It stays entered for as long as the path may be
+                used.
+            stack: Ends `watch` at the end of the run.
+            last_crash: How the last start died on this path, if it did.
+        """
+        if last_crash:
+            self._turn_off(Obstacle(f"{last_crash}. The next start tries it again"))
             return
-        stack.enter_context(self._watch).enter_context(watch)
-        if until := self._crashes.held_until(ACCELERATION):
+        stack.enter_context(self._crash_watch).enter_context(watch)
+        until = self._crashes.held_until(ACCELERATION)
+        if until:
             reason = (
                 f"2 starts have been killed in the same place. It is tried again after step {until}"
             )
-            self._turn_off(Obstacle(reason, may_pass=True))
+            self._turn_off(Obstacle(reason, is_temporary=True))
         else:
             self._turn_on()
 
     def before_update(self) -> None:
+        """Try the path again if a temporary ban after crashes ends at this step."""
         if self._crashes.has_a_hold_ended and self._may_try:
             self._turn_on()
 
-    def run(self, share: Share, work: Accumulation) -> bool:
-        """False if the plain path must do it. Then `work` is rolled back, and the graphs gone."""
+    def run(self, share: Share, work: Work) -> bool:
+        """Run this rank's `share` of an update into `work`, and return whether that was possible.
+
+        After False the plain path must run it. Then `work` is rolled back and the graphs are freed.
+        """
         if self.obstacle:
             return False
         obstacle = None
@@ -81,41 +112,49 @@ class Accelerator:
             if self._runner.run(share, work, self._progress.position):
                 return True
         except Unsupported as error:
-            obstacle = _obstacle(error)
-        self.release()  # outside the handler, whose traceback holds on to the graphs
+            obstacle = _to_obstacle(error)
+        # This is outside the handler, since the exception's traceback keeps the graphs alive.
+        self.release()
         if obstacle:
-            self._leave(obstacle)
+            self._fall_back(obstacle)
         work.roll_back()
         return False
 
     def release(self) -> None:
-        """Give the graphs' memory to the plain path."""
-        self._step = None
+        """Free the graphs' memory for the plain path."""
+        self._replayed = None
         self._runner.release()
 
     def optimizer_step(self, *, all_accelerated: bool) -> Callable[[int], None] | None:
-        """It rounds in its own way, so either all ranks take it or none does."""
+        """Return the replayed optimizer step, or None if the plain one must be used.
+
+        The two round differently, so it is used only with `all_accelerated`: when every rank has
+        run its share on this path.
+        """
         if not all_accelerated or isinstance(self._optimizer, CustomOptimizer):
-            self._step = None
+            self._replayed = None
             return None
-        if not self._step or self._step[0] != self._runner.generation:
-            replayed = ReplayedStep(self._optimizer, self._group.device, tf32=self._tf32)
-            self._step = self._runner.generation, replayed
-        return self._step[1]
+        if self._replayed is None or self._replayed_generation != self._runner.generation:
+            self._replayed = ReplayedStep(self._optimizer, self._group.device, tf32=self._tf32)
+            self._replayed_generation = self._runner.generation
+        return self._replayed
 
     def agree(self, obstacles: list[Obstacle | None]) -> None:
-        """Given each rank's `obstacle`. A lasting one counts before one that may pass."""
-        if found := sorted(filter(None, obstacles), key=lambda each: each.may_pass):
-            self._leave(found[0])
-            self.obstacle = found[0]
+        """Fall back if any of the ranks' `obstacles` is set. A permanent one takes precedence."""
+        found = [each for each in obstacles if each]
+        if found:
+            obstacle = min(found, key=lambda each: each.is_temporary)
+            self._fall_back(obstacle)
+            self.obstacle = obstacle
 
-    def before_validation(self, *, goes_on: bool) -> None:
-        """Prove the graphs that have been in use, and give their memory to the validation.
+    def before_validation(self, *, training_continues: bool) -> None:
+        """Free the graphs' memory for validation.
 
-        Whatever a shortage has cost since the start is tried again.
+        If `training_continues`, the graphs that have been in use are proved first. Whatever a
+        shortage of memory has cost since the start is tried again then.
         """
-        if goes_on and self._may_try:
-            self._prove_together()
+        if training_continues and self._may_try:
+            self._prove_on_all_ranks()
             if self._group.is_main and not self.obstacle:
                 self._report("proved", f"A replay's gradient is {self._runner.finding}.")
         self.release()
@@ -123,21 +162,23 @@ class Accelerator:
     @property
     def _may_try(self) -> bool:
         is_held = self._crashes.held_until(ACCELERATION) is not None
-        return not is_held and (not self.obstacle or self.obstacle.may_pass)
+        return not is_held and (not self.obstacle or self.obstacle.is_temporary)
 
     def _turn_on(self) -> None:
-        started, runner = time.monotonic(), self._runner
-        self._prove_together()
+        started = time.monotonic()
+        runner = self._runner
+        self._prove_on_all_ranks()
         if self._group.is_main and not self.obstacle:
             seconds = round(time.monotonic() - started, 1)
-            room, maker = runner.rooms[0], "device" if runner.decoding else "workers"
+            shape = runner.rooms[0]
+            source = "device" if runner.decoding else "workers"
             message = (
-                f"Accelerated after {seconds:.0f} s, in a shape of {room.seconds:.0f} s, with "
-                f"features from the {maker}. A replay's gradient is {runner.finding}."
+                f"Accelerated after {seconds:.0f} s, in a shape of {shape.seconds:.0f} s, with "
+                f"features from the {source}. A replay's gradient is {runner.finding}."
             )
-            self._report("accelerated", message, start_seconds=seconds, **room._asdict())
+            self._report("accelerated", message, start_seconds=seconds, **shape._asdict())
 
-    def _prove_together(self) -> None:
+    def _prove_on_all_ranks(self) -> None:
         def prove() -> Obstacle | None:
             obstacle = None
             self._crashes.enter(PROOF)
@@ -145,7 +186,7 @@ class Accelerator:
                 self._runner.take_the_best_room(self._group.size)
                 self._runner.prove(self._progress.position, self._progress.step + 1)
             except Unsupported as error:
-                obstacle = _obstacle(error)
+                obstacle = _to_obstacle(error)
             self._crashes.leave()
             self._crashes.passed(PROOF)
             return obstacle
@@ -153,11 +194,11 @@ class Accelerator:
         self.obstacle = None
         self.agree(self._group.gather_from(prove))
 
-    def _leave(self, obstacle: Obstacle) -> None:
+    def _fall_back(self, obstacle: Obstacle) -> None:
         if self.obstacle:
             return
-        if not obstacle.may_pass:
-            self._watch.close()
+        if not obstacle.is_temporary:
+            self._crash_watch.close()
             if self.is_required:
                 raise Refused(
                     f"train.accelerate=true cannot be met: {obstacle.reason}. With "
@@ -166,11 +207,12 @@ class Accelerator:
         self._turn_off(obstacle)
 
     def _turn_off(self, obstacle: Obstacle) -> None:
-        self.obstacle, self._loader.ahead = obstacle, self._loader.reader
+        self.obstacle = obstacle
+        self._loader.ahead = self._loader.reader
         self.release()
         if self._group.is_main:
             self._report("not_accelerated", f"The accelerated path is off: {obstacle.reason}.")
 
 
-def _obstacle(error: Unsupported) -> Obstacle:
-    return Obstacle(str(error), may_pass=isinstance(error, NoShapeFits))
+def _to_obstacle(error: Unsupported) -> Obstacle:
+    return Obstacle(str(error), is_temporary=isinstance(error, NoShapeFits))

@@ -1,4 +1,4 @@
-"""Wiring a trainer. This is the one place that sees all its parts."""
+"""Building a trainer from its parts. No other module sees all of them."""
 
 import logging
 import math
@@ -19,36 +19,34 @@ from asr_core.batching.limits import Limits
 from asr_core.batching.sets import Batchers, make_reader
 from asr_core.batching.share import start_workers
 from asr_core.checkpoint import format as layout
-from asr_core.checkpoint.store import Store
+from asr_core.checkpoint.store import Store, passed_over
 from asr_core.checkpoint.writer import Writer
 from asr_core.config import RunConfig, to_yaml
 from asr_core.data.load.reader import Reader
 from asr_core.data.prepare.preparation import TrainingData
 from asr_core.distributed.group import Group
-from asr_core.evaluation.rating import rate_of
+from asr_core.evaluation.runner import choose_rate
 from asr_core.evaluation.validation import ValidationStep, require_score, validate
 from asr_core.features.augment import Augmentation
-from asr_core.models.base import SpeechModel
 from asr_core.models.saved import tokenizer_files
-from asr_core.models.source import source_files
 from asr_core.records.journal import Records
 from asr_core.records.timing import Adviser
 from asr_core.run.clock import DeviceClock
 from asr_core.run.crashes import CrashLog
 from asr_core.run.crowding import giving_way
 from asr_core.run.heartbeat import RANKS_FOLDER, Heartbeat
+from asr_core.run.history import History, review
 from asr_core.run.incidents import Incidents
 from asr_core.run.memory import MB, Memory
+from asr_core.storage import files
 from asr_core.tokenizer import Tokenizer
 from asr_core.trainer.accelerator import Accelerator
 from asr_core.trainer.backward import Backward
 from asr_core.trainer.milestones import Milestones
-from asr_core.trainer.recipe import Recipe
 from asr_core.trainer.reporter import Reporter
-from asr_core.trainer.saver import Saver, compare_ranks
+from asr_core.trainer.saver import Saver, require_ranks_agree
 from asr_core.trainer.startup.allocation import allocate
-from asr_core.trainer.startup.opening import open_records
-from asr_core.trainer.startup.plan import StartupPlan, resolve_startup
+from asr_core.trainer.startup.plan import Recipe, StartupPlan, resolve_startup
 from asr_core.trainer.state import RunState
 from asr_core.trainer.train_state import TrainState
 from asr_core.trainer.trainer import Trainer
@@ -65,44 +63,64 @@ def assemble(
     *,
     group: Group,
     memory: Memory,
-    pulse: Heartbeat,
+    heartbeat: Heartbeat,
     crashes: CrashLog,
     incidents: Incidents,
     records: Records,
     started: float,
 ) -> tuple[Trainer, RunState, Milestones]:
-    """The run's records and checkpoints are left as they are until the model has been restored."""
-    beginning = resolve_startup(cfg, recipe, prepare_data, group)
-    data, state = beginning.data, beginning.state
-    exp_dir, report = records.exp_dir, incidents.report
+    """Restore or initialise a run, and return its trainer, its state and its milestones.
+
+    The run's records and checkpoints are left as they are until the model has been restored.
+
+    Args:
+        cfg: The run's settings.
+        recipe: The recipe's functions.
+        prepare_data: Returns the recipe's data.
+        stack: Closes the workers, threads and files at the end of the run.
+        group: The ranks, which all call this together.
+        memory: This rank's device and its cap.
+        heartbeat: Shows the other ranks that this one is alive.
+        crashes: The crash log, which is opened here.
+        incidents: Collects this rank's incidents.
+        records: The run's metrics and events, which are opened here.
+        started: The `time.monotonic()` from which train.max_minutes counts.
+    """
+    startup = resolve_startup(cfg, recipe, prepare_data, group)
+    data = startup.data
+    state = startup.state
+    exp_dir = records.exp_dir
+    report = incidents.report
     loss = group.together_untimed(lambda: recipe.build_loss(data))
-    own = group.together_untimed(
+    custom_validation = group.together_untimed(
         lambda: recipe.build_validation(data) if recipe.build_validation else None
     )
 
-    # Workers and threads come before the cap and the model.
-    reader = make_reader(cfg, data.train, beginning.extractor, data.tokenizer, data.augmentation)
-    dev_reader = make_reader(cfg, data.dev, beginning.extractor, data.tokenizer, Augmentation())
-    count, timeout = cfg.data.num_workers, cfg.distributed.timeout_seconds
+    # Workers and threads are started before the cap is set and the model is built.
+    reader = make_reader(cfg, data.train, startup.extractor, data.tokenizer, data.augmentation)
+    dev_reader = make_reader(cfg, data.dev, startup.extractor, data.tokenizer, Augmentation())
+    count = cfg.data.num_workers
+    timeout = cfg.distributed.timeout_seconds
     is_gpu = group.device.type == "cuda"
     accelerates = cfg.train.accelerate is True or (cfg.train.accelerate == "auto" and is_gpu)
-    decoding = _only_decoding(reader) if accelerates else None
-    readers = [each for each in (reader, dev_reader, decoding) if each]
+    decoding_reader = _make_decoding_reader(reader) if accelerates else None
+    readers = [each for each in (reader, dev_reader, decoding_reader) if each]
     workers = start_workers(readers, count, timeout, group, memory)
     stack.enter_context(closing(workers))
     stack.enter_context(giving_way(group.device, is_capped=not memory.host_is_free))
     writer = stack.enter_context(closing(Writer(Store(exp_dir), cfg.checkpoint)))
     clock = stack.enter_context(closing(DeviceClock.of(group.device)))
 
-    trained, events = group.together_untimed(
-        lambda: allocate(cfg, recipe, beginning, memory, group)
+    train_state, events, sources = group.together_untimed(
+        lambda: allocate(cfg, recipe, startup, memory, group)
     )
-    model, objective = trained.model, partial(loss, **trained.extra.objects)
-    rate = rate_of(data.dev)
-    measure = ValidationStep(
+    model = train_state.model
+    objective = partial(loss, **train_state.extra.objects)
+    rate = choose_rate(data.dev)
+    validation_step = ValidationStep(
         model,
         objective,
-        own,
+        custom_validation,
         data.tokenizer,
         cfg.precision,
         group.device,
@@ -111,41 +129,49 @@ def assemble(
         text_rules=cfg.text.description,
     )
     if state.best_by == "auto":
-        state.best_by = cfg.train.best_by = rate.name if measure.gives_text else "wer"
-    compare_ranks(group, trained, "at the start")
-    milestones = Milestones(cfg, model, trained.optimization, beginning.plan, state.progress)
-    _introduce(cfg, trained, milestones, data.tokenizer, group, workers.count)
-    attachments = _attachments(cfg, data.tokenizer, model, recipe.build_model)
-    if finished := _left_as_it_is(cfg, beginning, events):
+        state.best_by = cfg.train.best_by = rate.name if validation_step.gives_text else "wer"
+    require_ranks_agree(group, train_state, "at the start")
+    milestones = Milestones(cfg, model, train_state.optimization, startup.plan, state.progress)
+    _log_setup(cfg, train_state, milestones, data.tokenizer, group, workers.count)
+    config = to_yaml(cfg)
+    attachments = {layout.CONFIG: config.encode()}
+    if data.tokenizer:
+        attachments |= tokenizer_files(data.tokenizer)
+    attachments |= sources | model.attachments()
+    finished = _finished_checkpoint(cfg, startup, events)
+    if finished:
         attachments = finished.attachments
         state.given = finished.state["given"]
         state.recipe_code = finished.state["recipe_code"]
-        events = list(map(_without_effect, events))
+        events = [_mark_ignored(event) for event in events]
     history = group.from_main(
-        lambda: open_records(records, to_yaml(cfg), beginning, events, will_train=not finished)
+        lambda: open_records(records, config, startup, events, will_train=not finished)
     )
     crashes.open(exp_dir, exp_dir / RANKS_FOLDER, group.rank, history, state.progress.step)
 
     passes = Backward(
-        model, objective, trained.optimization, clock, memory, cfg.precision, cfg.seed
+        model, objective, train_state.optimization, clock, memory, cfg.precision, cfg.seed
     )
-    batchers = Batchers(cfg, workers, group, memory, crashes, pulse.tick, report)
+    batchers = Batchers(cfg, workers, group, memory, crashes, heartbeat.tick, report)
     train = batchers.for_training(reader, model, passes.probe)
-    dev = batchers.for_evaluation(dev_reader, model, measure)
-    limits = _limits(train, dev, trained, memory, cfg.precision)
-    # Only the plain path lets a limit grow back, so the other finds its own at each start.
-    if (origin := beginning.origin).kind == "resume" and origin.checkpoint and not accelerates:
+    dev = batchers.for_evaluation(dev_reader, model, validation_step)
+    limits = _make_limits(train, dev, train_state, memory, cfg.precision)
+    origin = startup.origin
+    # Only the plain path lets a limit grow back, so the accelerated one finds its own each time.
+    if origin.kind == "resume" and origin.checkpoint and not accelerates:
         by_rank = origin.checkpoint.state["memory"]
         limits.load_state_dict(by_rank[group.rank % len(by_rank)])
-    average = trained.optimization.average if cfg.decode.weights != "raw" else None
-    weights = average.in_place_of_the_weights if average else nullcontext
-    validation = partial(validate, measure, dev, weights, group=group, crashes=crashes)
-    compiler = Compiler.for_rank(exp_dir, group, pulse.tick)
-    proof = Proof(model, objective, trained.optimization, cfg.precision, cfg.seed, pulse.tick)
+    average = train_state.optimization.average if cfg.decode.weights != "raw" else None
+    use_weights = average.in_place_of_the_weights if average else nullcontext
+    validation = partial(validate, validation_step, dev, use_weights, group=group, crashes=crashes)
+    compiler = Compiler.for_rank(exp_dir, group, heartbeat.tick)
+    proof = Proof(
+        model, objective, train_state.optimization, cfg.precision, cfg.seed, heartbeat.tick
+    )
     accelerator = Accelerator(
-        Runner(proof, train, decoding, beginning.plan, compiler, memory, report),
+        Runner(proof, train, decoding_reader, startup.plan, compiler, memory, report),
         train.loader,
-        trained.optimization,
+        train_state.optimization,
         state.progress,
         is_required=cfg.train.accelerate is True,
         tf32=cfg.precision != "fp32",
@@ -155,36 +181,39 @@ def assemble(
     )
     if not state.progress.is_finished(cfg.train):
         group.together(lambda: batchers.preflight(train, dev))
-        if state.best is None and state.best_by not in measure.certain_scores:
-            require_score(validation(state.progress.step), state.best_by)  # now, not in a day
+        if state.best is None and state.best_by not in validation_step.known_scores:
+            # A trial validation finds a misspelt score before any time is spent on training.
+            require_score(validation(state.progress.step), state.best_by)
         if accelerates:
             stack.enter_context(compiler.cached())
-            memory.release()  # what the preflight has left
+            memory.release()  # This frees what the preflight has left.
             memory.take_peak_mb()
-            notes = exp_dir / RANKS_FOLDER
-            death = group.from_main(lambda: deaths.last_death(notes))
-            accelerator.start(deaths.watched(notes, group.rank), stack, death)
+            ranks_folder = exp_dir / RANKS_FOLDER
+            last_crash = group.from_main(lambda: deaths.last_death(ranks_folder))
+            accelerator.start(deaths.watched(ranks_folder, group.rank), stack, last_crash)
 
-    saver = Saver(writer, state, trained, limits, attachments, group, memory, pulse.alive, report)
-    if beginning.origin.kind == "resume":
+    saver = Saver(
+        writer, state, train_state, limits, attachments, group, memory, heartbeat.alive, report
+    )
+    if origin.kind == "resume":
         saver.mark_saved()
     adviser = Adviser(group.device, workers.count, group.cores, group.size)
     reporter = Reporter(records, adviser, cfg.data.dev_name, cfg.train, group, incidents, memory)
     if accelerates:
         reporter.flush_incidents(state.progress.step)
     clip_norm = cfg.train.clip_norm
-    begin = partial(
-        Transaction, passes, train, accelerator, clip_norm, group, crashes, pulse.tick, report
+    begin_transaction = partial(
+        Transaction, passes, train, accelerator, clip_norm, group, crashes, heartbeat.tick, report
     )
     trainer = Trainer(
         model,
-        trained.extra,
+        train_state.extra,
         state,
         cfg.train,
-        plan=beginning.plan,
+        plan=startup.plan,
         loader=train.loader,
         accelerator=accelerator,
-        begin=begin,
+        begin_transaction=begin_transaction,
         validate=validation,
         saver=saver,
         reporter=stack.enter_context(closing(reporter)),
@@ -195,81 +224,111 @@ def assemble(
     return trainer, state, milestones
 
 
-def _only_decoding(reader: Reader) -> Reader | None:
-    """A reader that leaves the features to the device, if that can make them."""
-    if reason := front_end.why_not(reader.manifest, reader.extractor, reader.augmentation):
+def open_records(
+    records: Records,
+    config: str,
+    startup: StartupPlan,
+    events: list[dict[str, Any]],
+    *,
+    will_train: bool,
+) -> History:
+    """Open the run's records, make this start's first entries, and return the crash history.
+
+    Args:
+        records: The run's metrics and events.
+        config: The text of config.yaml for this start.
+        startup: The start's decisions.
+        events: The events of the restore.
+        will_train: Whether this start trains. If not, an existing config.yaml stays.
+    """
+    origin = startup.origin
+    step = startup.state.progress.step
+    exp_dir = records.exp_dir
+    if origin.kind == "resume" and origin.checkpoint:
+        # The checkpoint's settings stay in force until the next one is saved.
+        config = (origin.checkpoint.folder / layout.CONFIG).read_text(encoding="utf-8")
+    if will_train or not (exp_dir / layout.CONFIG).exists():
+        files.write_text(exp_dir / layout.CONFIG, config)
+    records.open(step, validates=startup.state.progress.validation_due)
+    for path, problem in (origin.damaged | origin.damaged_source).items():
+        location = Store(exp_dir).quarantine(path) if path in origin.damaged else path
+        message = f"{passed_over(path, problem)} It is kept as {location}."
+        records.event(step, event="damaged_checkpoint", message=message)
+    history, incidents = review(exp_dir, exp_dir / RANKS_FOLDER, step)
+    for event in (*events, *incidents):
+        records.event(step, **event)
+    if origin.kind != "resume":
+        for each in startup.left_out:
+            records.set_aside(step, *each)
+    return history
+
+
+def _make_decoding_reader(reader: Reader) -> Reader | None:
+    """Return a reader that leaves the features to the device, or None if that is impossible."""
+    reason = front_end.why_not(reader.manifest, reader.extractor, reader.augmentation)
+    if reason:
         log.info(f"The workers make the features, since {reason}.")
         return None
     return replace(reader, only_decodes=True)
 
 
-def _introduce(
+def _log_setup(
     cfg: RunConfig,
-    trained: TrainState,
+    train_state: TrainState,
     milestones: Milestones,
     tokenizer: Tokenizer | None,
     group: Group,
     workers: int,
 ) -> None:
-    schedule = "its own schedule" if trained.optimization.schedule.factor else cfg.schedule.name
+    schedule = "its own schedule" if train_state.optimization.schedule.factor else cfg.schedule.name
     log.info(
         f"{milestones.describe_parameters()}, "
         f"{len(tokenizer) if tokenizer else 'no'} tokens, "
-        f"{trained.optimization.name} with {schedule}, "
+        f"{train_state.optimization.name} with {schedule}, "
         f"{cfg.train.batch_seconds:g} s an update; "
         f"{cfg.precision} on {group.size} x {group.device.type}, {torch.get_num_threads()} threads "
         f"and {workers} loader workers each; writing to {cfg.exp_dir}"
     )
-    if trained.optimization.shard.group:
-        sizes = (f"{x / MB:.1f}" for x in group.gather(trained.optimization.state_bytes))
+    if train_state.optimization.shard.group:
+        sizes = (f"{x / MB:.1f}" for x in group.gather(train_state.optimization.state_bytes))
         log.info(f"The optimizer's state by rank, in MB: {', '.join(sizes)}")
-    if group.is_main and (shortfall := milestones.expected_shortfall()):
+    shortfall = milestones.expected_shortfall() if group.is_main else ""
+    if shortfall:
         log.warning(shortfall)
 
 
-def _left_as_it_is(
-    cfg: RunConfig, beginning: StartupPlan, events: list[dict[str, Any]]
+def _finished_checkpoint(
+    cfg: RunConfig, startup: StartupPlan, events: list[dict[str, Any]]
 ) -> layout.Checkpoint | None:
-    """The last checkpoint of a run that this start will not train, though it may validate it."""
+    """Return the last checkpoint if this start will not train, though it may validate."""
     is_rebuilt = any(each["event"] in ("repair", "model_changed") for each in events)
-    if beginning.origin.kind != "resume" or is_rebuilt:
+    if startup.origin.kind != "resume" or is_rebuilt:
         return None
-    return beginning.origin.checkpoint if beginning.state.progress.is_finished(cfg.train) else None
+    return startup.origin.checkpoint if startup.state.progress.is_finished(cfg.train) else None
 
 
-def _without_effect(event: dict[str, Any]) -> dict[str, Any]:
+def _mark_ignored(event: dict[str, Any]) -> dict[str, Any]:
     if event["event"] != "config_changed":
         return event
     message = f"{event['message']}\nThis start trains nothing, so the run keeps its own settings."
     return {"event": "config_ignored", "message": message}
 
 
-def _limits(
-    train: Batcher, dev: Batcher, trained: TrainState, memory: Memory, precision: str
+def _make_limits(
+    train: Batcher, dev: Batcher, train_state: TrainState, memory: Memory, precision: str
 ) -> Limits:
-    optimization = trained.optimization
+    """Return the micro-batch limits, with the conditions under which saved ones still hold."""
+    optimization = train_state.optimization
     shards = optimization.shard.group
-    cost = trained.model.utterance_cost(10.0, 100) + trained.model.token_cost(10.0, 100)
+    cost = train_state.model.utterance_cost(10.0, 100) + train_state.model.token_cost(10.0, 100)
     conditions: dict[str, Any] = {
         "device": memory.device.type,
         "capacity_mb": memory.capacity_mb,
         "precision": precision,
         "gradients": optimization.gradients.flat.numel(),
         "threads": torch.get_num_threads(),
-        "beside": [optimization.name, bool(optimization.average), list(trained.extra.objects)],
+        "beside": [optimization.name, bool(optimization.average), list(train_state.extra.objects)],
         "shards": shards.size if shards else 1,
         "cost": float(cost),
     }
     return Limits({"train": train.budget, "dev": dev.budget}, conditions)
-
-
-def _attachments(
-    cfg: RunConfig,
-    tokenizer: Tokenizer | None,
-    model: SpeechModel,
-    build: Callable[..., SpeechModel],
-) -> dict[str, bytes]:
-    attachments = {layout.CONFIG: to_yaml(cfg).encode()}
-    if tokenizer:
-        attachments |= tokenizer_files(tokenizer)
-    return attachments | source_files(model, build) | model.attachments()

@@ -16,7 +16,7 @@ from asr_core.system.randomness import seed_all
 
 
 class Backward:
-    """Adds the gradient of a micro-batch's summed loss to the gradient buffer."""
+    """The forward and backward pass of a micro-batch, which adds to the gradient buffer."""
 
     def __init__(
         self,
@@ -28,66 +28,85 @@ class Backward:
         precision: str,
         seed: int,
     ) -> None:
-        self.model, self.optimization, self.clock = model, optimization, clock
-        self._objective, self._memory = objective, memory
-        self._precision, self._seed, self._rank = precision, seed, current_rank()
+        self.model = model
+        self.optimization = optimization
+        self.clock = clock
+        self._objective = objective
+        self._memory = memory
+        self._precision = precision
+        self._seed = seed
+        self._rank = current_rank()
 
-    def forward(self, examples: Examples, step: int, number: int) -> Loss:
-        """`number` counts this rank's micro-batches within the step."""
+    def forward(self, examples: Examples, step: int, micro_batch: int) -> Loss:
+        """Return the summed loss of `examples` in training mode.
+
+        Dropout is seeded by `step`, the rank and `micro_batch`, which counts this rank's
+        micro-batches within the step.
+        """
         device = self._memory.device
         batch = examples.batch(device, step)
-        seed_all(derive_seed(self._seed, step, self._rank, number), device)
+        seed_all(derive_seed(self._seed, step, self._rank, micro_batch), device)
         if not self.model.training:
             self.model.train()
         self.model.set_step(step)
         with self.clock.running(), autocast(self._precision, device):
             loss = self._objective(self.model, batch)
-        self._memory.sample()  # the activations are at their most
+        self._memory.sample()  # The activations are at their peak here.
         return loss
 
     def backward(self, loss: Loss) -> None:
+        """Add the gradient of `loss`, times the loss scale, to the gradient buffer."""
         with self.clock.running():
             (loss.total * self.optimization.scale.factor).backward()
 
-    def seed_alike(self, step: int) -> None:
-        """After the passes, what an optimizer or the recipe draws must be alike on all ranks."""
+    def seed_for_optimizer(self, step: int) -> None:
+        """Seed all ranks alike for what the optimizer or the recipe draws at the end of `step`."""
         seed_all(derive_seed(self._seed, step, "optimizer"), self._memory.device)
 
     def probe(self, examples: Examples, step: int) -> None:
+        """Run both passes on `examples` as at `step`, to find out whether they fit in memory."""
         self.backward(self.forward(examples, step, 0))
 
 
 class Accumulation:
-    """One attempt at a share, as work for a batcher."""
+    """Gradient accumulation over a rank's share of one update, as work for a batcher."""
 
     def __init__(self, passes: Backward, share: Share, step: int) -> None:
-        self._passes, self._share, self.step = passes, share, step
+        self._passes = passes
+        self._share = share
+        self.step = step
         self._optimization = passes.optimization
         self.phase = "loading"
         self.is_full_size = step > passes.model.freeze_updates
         self.roll_back()
 
     def roll_back(self) -> bool:
+        """Discard the gradients and sums so far. The result True has the whole share redone."""
         # A failed backward pass has left part of its gradient, which cannot be taken out again.
         self._optimization.gradients.zero()
-        self.tally, self.micro_batches, self.padded_seconds = Tally(), 0, 0.0
+        self.tally = Tally()
+        self.micro_batches = 0
+        self.padded_seconds = 0.0
         return True
 
     def run(self, items: list[Item], examples: Examples) -> None:
+        """Accumulate one micro-batch: the plan's `items`, which were read as `examples`."""
         items, examples = self.alignable(items, examples)
         if items:
             self.add(examples, len(items) * max(item.seconds for item in items))
 
     def alignable(self, items: list[Item], examples: Examples) -> tuple[list[Item], Examples]:
-        """The others are set aside."""
+        """Return the `items` and `examples` whose transcripts fit, and set the others aside."""
         if problems := examples.unalignable(self._passes.model):
-            for place, problem in problems.items():
-                self._share.drop(items[place], "too_long", problem)
-            kept = [place for place in range(len(items)) if place not in problems]
-            items, examples = [items[place] for place in kept], examples.select(kept)
+            for index, problem in problems.items():
+                self._share.drop(items[index], "too_long", problem)
+            usable = [index for index in range(len(items)) if index not in problems]
+            items = [items[index] for index in usable]
+            examples = examples.select(usable)
         return items, examples
 
     def add(self, examples: Examples, padded_seconds: float) -> None:
+        """Run both passes on `examples`, which hold `padded_seconds` of audio with padding."""
         self.phase = "forward"
         loss = self._passes.forward(examples, self.step, self.micro_batches)
         self.phase = "backward"
@@ -97,15 +116,16 @@ class Accumulation:
         self.padded_seconds += padded_seconds
 
 
-class Trace(Accumulation):
-    """Runs single utterances, and sets aside each whose loss or gradient is not finite."""
+class NonFiniteSearch(Accumulation):
+    """A pass over single utterances that sets aside each with a non-finite loss or gradient."""
 
     def roll_back(self) -> bool:
         super().roll_back()
         return False
 
     def run(self, items: list[Item], examples: Examples) -> None:
-        (item,), gradients = items, self._optimization.gradients
+        (item,) = items
+        gradients = self._optimization.gradients
         gradients.zero()
         self.tally = Tally()
         super().run(items, examples)

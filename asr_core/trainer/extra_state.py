@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from types import MappingProxyType
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,11 +11,19 @@ from torch import Tensor, nn
 from asr_core.checkpoint.custom_state import Stateful, split_extras
 from asr_core.errors import Failed, Refused
 
-_Look = tuple[str, dict[str, tuple[Tensor, int]]]  # the outline; each tensor with its version
+
+class _Snapshot(NamedTuple):
+    outline: str  # all but the tensors, as JSON
+    tensors: dict[str, Tensor]
+    versions: dict[str, int]  # torch's count of the writes to each tensor
 
 
 class ExtraState:
-    """Retries, probes and resumes repeat work, so what that work changed would be by chance."""
+    """The objects of a recipe's `build_state`, guarded against changes outside an update.
+
+    Retries, probes and resumes repeat work, so any change that such work made could not be
+    reproduced.
+    """
 
     def __init__(self, objects: Mapping[str, Stateful], device: torch.device) -> None:
         if not isinstance(objects, Mapping):
@@ -26,17 +35,19 @@ class ExtraState:
             if isinstance(each, nn.Module):
                 each.to(device).requires_grad_(False)
         self.objects = MappingProxyType(dict(objects))
-        self._seen: dict[str, _Look] = {}
+        self._snapshots: dict[str, _Snapshot] = {}
 
-    def may_change(self) -> None:
-        """Until the next `check`."""
-        self._seen = {}
+    def allow_change(self) -> None:
+        """Accept whatever state the next `check` finds."""
+        self._snapshots = {}
 
     def check(self) -> None:
+        """End the run if an object has changed since the last check, unless that was allowed."""
         for name, each in self.objects.items():
             outline, tensors = split_extras({name: each})
-            look = json.dumps(outline), {key: (x, x._version) for key, x in tensors.items()}
-            if not _is_same(self._seen.setdefault(name, look), look):
+            versions = {key: tensor._version for key, tensor in tensors.items()}
+            now = _Snapshot(json.dumps(outline), tensors, versions)
+            if not _is_unchanged(self._snapshots.setdefault(name, now), now):
                 raise Failed(
                     f"The state {name} has changed though no update has been made, which a resume "
                     "could not repeat. Change it right after `trainer.step`, and nowhere else. "
@@ -44,12 +55,15 @@ class ExtraState:
                 )
 
 
-def _is_same(before: _Look, now: _Look) -> bool:
-    """torch counts the writes to a tensor, so values are compared only where there is a new one."""
-
-    def is_same(old: Tensor, old_version: int, new: Tensor, version: int) -> bool:
+def _is_unchanged(before: _Snapshot, now: _Snapshot) -> bool:
+    """Compare two snapshots. Values are read only where a tensor has been replaced by another."""
+    if before.outline != now.outline:
+        return False
+    for key, new in now.tensors.items():
+        old = before.tensors[key]
         if old.data_ptr() == new.data_ptr():
-            return old_version == version
-        return old.shape == new.shape and bool((old.eq(new) | (old.isnan() & new.isnan())).all())
-
-    return before[0] == now[0] and all(is_same(*before[1][k], *now[1][k]) for k in now[1])
+            if before.versions[key] != now.versions[key]:
+                return False
+        elif old.shape != new.shape or not (old.eq(new) | (old.isnan() & new.isnan())).all():
+            return False
+    return True

@@ -8,11 +8,11 @@ from asr_core.optim.schedules import SCHEDULE_KEYS
 from asr_core.trainer.state import Progress
 
 # A decay that is this far along has done its work, and a length in epochs is only an estimate.
-_NEARLY = 0.95
+_NEARLY_DECAYED = 0.95
 
 
 class Milestones:
-    """Compares the run's length with what its model, schedule, loss and average wait for."""
+    """A comparison of the run's length with its warm-ups, decays and other timed settings."""
 
     def __init__(
         self,
@@ -30,50 +30,59 @@ class Milestones:
 
     @property
     def last_step(self) -> int:
+        """The step at which the run will end. It is an estimate if train.max_epochs ends it."""
         return self._progress.last_step(self._cfg.train, self._plan)
 
     def describe_parameters(self) -> str:
         """Count the model's parameters, and those that the run trains before it ends."""
         total = sum(param.numel() for param in self._model.parameters())
         trained = self._count_trained(self.last_step)
-        details = [f"{_millions(trained)} trained"] if trained < total else []
-        if self._progress.step < (frozen := self._model.freeze_updates) < self.last_step:
+        details = [f"{_format_count(trained)} trained"] if trained < total else []
+        frozen = self._model.freeze_updates
+        if self._progress.step < frozen < self.last_step:
             at_first = self._count_trained(frozen)
             if at_first < trained:
-                details.append(f"only {_millions(at_first)} trained up to step {frozen}")
-        return f"{_millions(total)} parameters" + (f" ({'; '.join(details)})" if details else "")
+                details.append(f"only {_format_count(at_first)} trained up to step {frozen}")
+        description = f"{_format_count(total)} parameters"
+        if details:
+            description += f" ({'; '.join(details)})"
+        return description
 
     def expected_shortfall(self) -> str:
         """Say what the run will not reach, for its start. Empty if it will reach everything."""
         if self._progress.is_finished(self._cfg.train):
             return ""
-        last = self.last_step
-        about = "" if last == self._cfg.train.max_steps else "about "
-        return self._shortfall(f"This run will end at {about}step {last}", last)
+        last_step = self.last_step
+        about = "" if last_step == self._cfg.train.max_steps else "about "
+        return self._shortfall(f"This run will end at {about}step {last_step}", last_step)
 
     def shortfall(self) -> str:
         """Say what the run has not reached, for its closing summary. Empty if there is nothing."""
         step = self._progress.step
         return self._shortfall(f"This run has ended at step {step}", step)
 
-    def _shortfall(self, ending: str, last: int) -> str:
-        if last == 0:  # which asks for the untrained model
+    def _shortfall(self, ending: str, last_step: int) -> str:
+        if last_step == 0:  # The user has asked for the untrained model.
             return ""
-        missed = self._of_model(last) + self._of_schedule(last) + self._of_average(last)
+        missed = [
+            *self._missed_by_model(last_step),
+            *self._missed_by_schedule(last_step),
+            *self._missed_by_average(last_step),
+        ]
         if not missed:
             return ""
         train = self._cfg.train
-        is_by_steps = train.max_epochs is None or last == train.max_steps
+        is_by_steps = train.max_epochs is None or last_step == train.max_steps
         length = "train.max_steps" if is_by_steps else "train.max_epochs"
         heading = f"{ending}, too soon for these settings. Lower them, or raise {length}:"
         return "\n  ".join([heading, *missed])
 
-    def _of_model(self, last: int) -> list[str]:
+    def _missed_by_model(self, last_step: int) -> list[str]:
         missed = []
         frozen = self._model.freeze_updates
-        if frozen >= last:
+        if frozen >= last_step:
             missed.append(f"model.freeze_updates={frozen}: the encoder never thaws")
-        # The loss's settings are the recipe's. Those of ours warm up only these two terms.
+        # The loss's settings are the recipe's. The shipped recipes warm up only these two terms.
         loss = getattr(self._cfg, "loss", None)
         warmup = getattr(loss, "warmup_steps", 0)
         terms = []
@@ -81,26 +90,26 @@ class Milestones:
             terms.append("the pruned transducer loss")
         if getattr(loss, "consistency_weight", 0):
             terms.append("the consistency loss")
-        if terms and warmup > last:
+        if terms and warmup > last_step:
             missed.append(
                 f"loss.warmup_steps={warmup}: the warm-up of {' and '.join(terms)} stops at "
-                f"{_percent(last / warmup)}"
+                f"{_format_percent(last_step / warmup)}"
             )
         return missed
 
-    def _of_schedule(self, last: int) -> list[str]:
+    def _missed_by_schedule(self, last_step: int) -> list[str]:
         schedule = self._optimization.schedule
         if schedule.factor:
             return []
         config = schedule.config
         keys = SCHEDULE_KEYS[config.name]
-        left = last - self._progress.step
-        steps = schedule.steps + left  # a reset schedule counts apart from the run
+        remaining = last_step - self._progress.step
+        steps = schedule.steps + remaining  # After a reset this differs from the run's step.
         missed = []
         if "warmup_steps" in keys and config.warmup_steps > steps:
             missed.append(
                 f"schedule.warmup_steps={config.warmup_steps}: the learning rate's warm-up stops "
-                f"at {_percent(steps / config.warmup_steps)}"
+                f"at {_format_percent(steps / config.warmup_steps)}"
             )
         if "decay_steps" in keys and config.final_scale < 1:
             stages = [key for key in ("hold_steps", "decay_steps") if key in keys]
@@ -109,10 +118,12 @@ class Milestones:
             done = (steps - start) / config.decay_steps
             if done <= 0:
                 missed.append(f"{named}: the learning rate never decays")
-            elif done < _NEARLY:
-                missed.append(f"{named}: the learning rate's decay stops at {_percent(done)}")
+            elif done < _NEARLY_DECAYED:
+                missed.append(
+                    f"{named}: the learning rate's decay stops at {_format_percent(done)}"
+                )
         if "first_decay_epoch" in keys and config.decay_per_epoch < 1:
-            last_epoch = schedule.epoch + self._epochs_entered(left)
+            last_epoch = schedule.epoch + self._epochs_entered(remaining)
             if last_epoch < config.first_decay_epoch * config.epoch_length:
                 missed.append(
                     f"schedule.first_decay_epoch={config.first_decay_epoch}, schedule.epoch_length="
@@ -120,13 +131,13 @@ class Milestones:
                 )
         return missed
 
-    def _of_average(self, last: int) -> list[str]:
+    def _missed_by_average(self, last_step: int) -> list[str]:
         average = self._optimization.average
         decay = self._cfg.train.ema_decay
         if average is None or decay is None:
             return []
         span = round(1 / (1 - decay))
-        if span <= average.updates + last - self._progress.step:
+        if span <= average.updates + last_step - self._progress.step:
             return []
         return [
             f"train.ema_decay={decay}: the moving average spans {span} updates, so it is still "
@@ -146,7 +157,7 @@ class Milestones:
         if not model.freeze_updates and all(param.requires_grad for param in params):
             return sum(param.numel() for param in params)
         current_step = model.current_step
-        model.set_step(step)  # in which a model may freeze or thaw its layers
+        model.set_step(step)  # The model may freeze or unfreeze layers here.
         waiting = set(model.waiting_parameters() if step <= model.freeze_updates else ())
         count = sum(x.numel() for x in params if x.requires_grad and x not in waiting)
         model.set_step(current_step)
@@ -155,9 +166,9 @@ class Milestones:
         return count
 
 
-def _millions(count: int) -> str:
+def _format_count(count: int) -> str:
     return f"{count / 1e6:.2f} M" if count >= 10_000 else f"{count:,}"
 
 
-def _percent(share: float) -> str:
+def _format_percent(share: float) -> str:
     return f"{100 * share:.3g} %"

@@ -1,4 +1,4 @@
-"""From what the ranks have done to the lines of the run's records."""
+"""Turning the ranks' work into metrics, events and the progress display."""
 
 import logging
 from typing import Any
@@ -14,12 +14,14 @@ from asr_core.records.display import Display
 from asr_core.records.journal import Records
 from asr_core.run.incidents import Incident, Incidents
 from asr_core.run.memory import Memory
-from asr_core.trainer.transaction import Outcome
+from asr_core.trainer.transaction import LocalResult
 
 log = logging.getLogger(__name__)
 
 
 class Reporter:
+    """The trainer's link to the run's records. Only rank 0 writes them."""
+
     def __init__(
         self,
         records: Records,
@@ -33,70 +35,88 @@ class Reporter:
         self._dev_name = dev_name
         self.records = records
         self.report = incidents.report
-        self.make_room = memory.make_room_to_report
-        self._adviser, self._config = adviser, config
-        self._group, self._incidents, self._memory = group, incidents, memory
+        self.free_memory_for_report = memory.make_room_to_report
+        self._adviser = adviser
+        self._config = config
+        self._group = group
+        self._incidents = incidents
+        self._memory = memory
         self._display: Display | None = None
 
     def show_progress(self, step: int, last_step: int) -> None:
+        """Start the progress display at `step`, for a run that ends at `last_step`."""
         self._display = Display(step, last_step, self._config.log_every_steps, self._group.is_main)
 
     def close(self) -> None:
+        """End the progress display."""
         if self._display:
             self._display.close()
 
-    def take_figures(self) -> dict[str, Any]:
+    def take_stats(self) -> dict[str, Any]:
+        """Return this rank's peak memory and incidents since the last call."""
         return {"peak_mb": self._memory.take_peak_mb(), "incidents": self._incidents.take()}
 
     def flush_incidents(self, step: int) -> None:
-        """A collective."""
-        self.incidents(step, *self._group.gather(self._incidents.take()))
+        """Record the pending incidents of all ranks at `step`. All ranks must call this."""
+        self.record_incidents(step, self._group.gather(self._incidents.take()))
 
-    def incidents(self, step: int, *by_rank: list[Incident]) -> None:
+    def record_incidents(self, step: int, by_rank: list[list[Incident]]) -> None:
+        """Record the incidents in `by_rank`, which has a list for each rank, at `step`."""
         for incidents in by_rank:
             for incident in incidents:
                 self.records.event(step, **incident)
 
-    def validation(self, step: int, verdict: ValidationResult, ranking: Ranking) -> None:
-        self.incidents(step, verdict.incidents)
+    def record_validation(self, step: int, result: ValidationResult, ranking: Ranking) -> None:
+        """Record the `result` of the validation at `step`, and the `ranking` that is in use."""
+        self.record_incidents(step, [result.incidents])
         details = {
-            **verdict.counts,
+            **result.counts,
             "best_by": ranking.by,
             "higher_is_better": ranking.higher_is_better,
-            "text_rules": verdict.text_rules,
+            "text_rules": result.text_rules,
         }
-        message = f"step {step}  {self._dev_name}: {verdict.summary}"
-        self.records.validation(step, verdict.scores, details, message, verdict.samples)
+        message = f"step {step}  {self._dev_name}: {result.summary}"
+        self.records.validation(step, result.scores, details, message, result.samples)
 
-    def update(
+    def record_update(
         self,
         line: dict[str, Any],
-        outcomes: list[Outcome],
-        figures: list[dict[str, Any]],
+        results: list[LocalResult],
+        stats: list[dict[str, Any]],
         wall_seconds: float,
     ) -> float:
-        """Complete a step's line from all ranks' work, and record it; return its audio seconds."""
-        used = sorted(item for outcome in outcomes for item in outcome.used)
+        """Record an update in metrics.jsonl, and return its seconds of audio.
+
+        Args:
+            line: The step, the epoch and the metrics. Those that are tensors are left out.
+            results: The local work of each rank.
+            stats: The timings, retries and peak memory of each rank.
+            wall_seconds: The time that the update has taken.
+        """
+        used = sorted(item for result in results for item in result.used)
         audio_seconds = sum(item.seconds for item in used)
-        seconds = [each["seconds"] for each in figures]
-        line = {name: value for name, value in line.items() if not isinstance(value, Tensor)} | {
+        seconds = [each["seconds"] for each in stats]
+        padded_seconds = sum(result.padded_seconds for result in results)
+        line = {name: value for name, value in line.items() if not isinstance(value, Tensor)}
+        line |= {
             "audio_seconds": round(audio_seconds, 3),
             "wall_seconds": round(wall_seconds, 6),
             "data_wait_seconds": round(max(parts["loading"] for parts in seconds), 6),
             **timing.split(wall_seconds, seconds),
-            "padding": round(abs(1 - audio_seconds / sum(e.padded_seconds for e in outcomes)), 4),
-            "micro_batches": sum(outcome.micro_batches for outcome in outcomes),
-            "oom_retries": sum(each["retries"] for each in figures),
-            "peak_memory_mb": round(max(each["peak_mb"] for each in figures), 1),
+            "padding": round(abs(1 - audio_seconds / padded_seconds), 4),
+            "micro_batches": sum(result.micro_batches for result in results),
+            "oom_retries": sum(each["retries"] for each in stats),
+            "peak_memory_mb": round(max(each["peak_mb"] for each in stats), 1),
         }
-        # Unlike our other names, this is one that a recipe may have for a metric of its own.
-        line.setdefault("accelerated", all(outcome.accelerated for outcome in outcomes))
+        # Unlike the names above, this one is not reserved, so a recipe's metric takes precedence.
+        line.setdefault("accelerated", all(result.accelerated for result in results))
         if self._config.log_utterances:
-            ids = {item: name for outcome in outcomes for item, name in outcome.ids.items()}
+            ids = {item: name for result in results for item, name in result.ids.items()}
             line["utterances"] = [ids[item] for item in used]
         self.records.update(line)
         if self._display:
             self._display.update(line)
-        if advice := self._adviser.advice(line):
+        advice = self._adviser.advice(line)
+        if advice:
             log.warning(advice)
         return audio_seconds

@@ -1,4 +1,4 @@
-"""When the ranks save, and what they check first."""
+"""Saving checkpoints on all ranks together, and the checks that come before a save."""
 
 import logging
 import time
@@ -15,148 +15,185 @@ from asr_core.distributed.group import Group
 from asr_core.errors import Failed
 from asr_core.run.incidents import Report
 from asr_core.run.memory import Memory
-from asr_core.trainer.state import RunState, falls_on
+from asr_core.trainer.state import RunState, is_multiple
 from asr_core.trainer.train_state import TrainState
 from asr_core.trainer.transaction import Diverged
 
 log = logging.getLogger(__name__)
-_FAILURES_IN_A_ROW = 3
+_MAX_FAILURES_IN_A_ROW = 3
 
 
-def compare_ranks(group: Group, trained: TrainState, when: str) -> None:
-    """Each rank loads its weights itself, so they check that theirs are the same."""
+def require_ranks_agree(group: Group, train_state: TrainState, when: str) -> None:
+    """End the run unless all ranks of `group` have the same `train_state`.
+
+    Each rank loads its weights itself, so they could differ. `when` names the moment in the
+    message.
+    """
     if group.size > 1:
-        sums = group.gather(trained.checksum())
-        if odd := [number for number, checksum in enumerate(sums) if checksum != sums[0]]:
-            what = "weights or the recipe's state" if trained.extra.objects else "weights"
+        sums = group.gather(train_state.checksum())
+        differing = [rank for rank, checksum in enumerate(sums) if checksum != sums[0]]
+        if differing:
+            what = "weights or the recipe's state" if train_state.extra.objects else "weights"
             raise Failed(
-                f"The {what} of ranks {odd} differ from those of rank 0 {when}. Check that all "
-                "ranks run the same code on the same kind of device, and share exp_dir."
+                f"The {what} of ranks {differing} differ from those of rank 0 {when}. Check that "
+                "all ranks run the same code on the same kind of device, and share exp_dir."
             )
 
 
-class _Part(NamedTuple):
-    described: dict[str, Any] | None
+class _Version(NamedTuple):
+    """What a checkpoint holds. A step is saved a second time only to add its scores."""
+
+    step: int
+    is_validated: bool
+
+
+class _Shard(NamedTuple):
+    description: dict[str, Any] | None
     failure: str | None
 
 
 def _require_finite(step: int, saved: dict[str, Tensor]) -> None:
-    if name := tensors.first_non_finite(saved):
+    name = tensors.first_non_finite(saved)
+    if name:
         raise Diverged(step, f"{name} is not finite, so it has not been saved")
 
 
 class Saver:
-    """`save` is a collective; rank 0 writes the checkpoint."""
+    """The saving of checkpoints. All ranks take part in `save`, and rank 0 writes the files."""
 
     def __init__(
         self,
         writer: Writer,
         state: RunState,
-        trained: TrainState,
+        train_state: TrainState,
         limits: Limits,
         attachments: dict[str, bytes],
         group: Group,
         memory: Memory,
-        alive: Callable[[], None],
+        keep_alive: Callable[[], None],
         report: Report,
     ) -> None:
-        self._writer, self._state, self._trained, self._limits = writer, state, trained, limits
-        self._attachments, self._group, self._may_copy = attachments, group, memory.host_is_free
-        self._alive, self._report, self._config = alive, report, writer.config
+        self._writer = writer
+        self._state = state
+        self._train_state = train_state
+        self._limits = limits
+        self._attachments = attachments
+        self._group = group
+        self._may_copy = memory.host_is_free
+        self._keep_alive = keep_alive
+        self._report = report
+        self._config = writer.config
         self._saved_at = time.monotonic()
-        self._saved: tuple[int, bool] | None = None
+        self._saved_version: _Version | None = None
         self._failures = 0
 
     def mark_saved(self) -> None:
-        self._saved = self._version
+        """Note that the current state is on the disk already."""
+        self._saved_version = self._current_version
 
     @property
     def lacks_scores(self) -> bool:
-        """Whether this step has been saved before its validation. Only rank 0 knows."""
-        return self._saved == (self._state.progress.step, False) != self._version
+        """True if this step was saved before it was validated. Only rank 0 knows this."""
+        step, is_validated = self._current_version
+        return is_validated and self._saved_version == _Version(step, is_validated=False)
 
-    def falls_on(self, step: int) -> bool:
-        return falls_on(step, self._config.every_steps)
+    def is_due_at(self, step: int) -> bool:
+        """Return whether checkpoint.every_steps asks for a checkpoint at `step`."""
+        return is_multiple(step, self._config.every_steps)
 
     @property
     def is_overdue(self) -> bool:
-        """By this rank's clock."""
+        """True if checkpoint.every_minutes have passed since the last save, on this rank."""
         minutes = self._config.every_minutes
         return minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes
 
     def is_among_best(self, value: float) -> bool:
-        """By what is on the disk, so only rank 0 should ask."""
+        """Return whether the score `value` would be among the best checkpoints that are kept.
+
+        This reads the disk, so only rank 0 should ask.
+        """
         self.collect(wait=True)
-        ranking, most = self._state.ranking, self._config.keep_best
-        best = self._writer.store.scores(self._state.meters.since_step, ranking)[:most]
-        return len(best) < most or any(ranking.badness(value) < each.badness for each in best)
+        ranking = self._state.ranking
+        count = self._config.keep_best
+        best = self._writer.store.ranked(self._state.meters.since_step, ranking)[:count]
+        return len(best) < count or any(ranking.badness(value) < each.sort_key for each in best)
 
     def save(self, *, wait: bool, last: bool) -> None:
-        """A failure is only an incident, unless it keeps happening or this is the `last` save."""
-        group, step = self._group, self._state.progress.step
-        if group.from_main(lambda: self.collect(wait=True)) == self._version:
+        """Save the current step, unless it is saved already. With `wait`, not in the background.
+
+        A failure is only an incident, unless it keeps happening or this is the `last` save.
+        """
+        group = self._group
+        step = self._state.progress.step
+        if group.from_main(lambda: self.collect(wait=True)) == self._current_version:
             return
         started = time.perf_counter()
-        compare_ranks(group, self._trained, f"at step {step}")
+        require_ranks_agree(group, self._train_state, f"at step {step}")
         memory = group.gather(self._limits.state_dict())
-        parts = self._write_parts(step) if self._trained.optimization.shard.group else []
-        how = group.from_main(lambda: self._write(memory, parts, wait, last))
+        shards = self._write_shards(step) if self._train_state.optimization.shard.group else []
+        verb = group.from_main(lambda: self._write(memory, shards, wait, last))
         self._saved_at = time.monotonic()
-        if how:
+        if verb:
             stall = time.perf_counter() - started
-            log.info(f"{how} {self._writer.store.path(step)} (training paused for {stall:.2f} s)")
+            log.info(f"{verb} {self._writer.store.path(step)} (training paused for {stall:.2f} s)")
 
-    def collect(self, *, wait: bool, last: bool = False) -> tuple[int, bool] | None:
-        """Take in the result of the save under way; return the version that is on the disk."""
+    def collect(self, *, wait: bool, last: bool = False) -> _Version | None:
+        """Handle the result of the save under way, and return the version that is on the disk.
+
+        With `wait` an unfinished save is waited for. The failure of the `last` save is raised.
+        """
         if self._writer.has_result or (wait and self._writer.is_busy):
             try:
-                self._writer.finish(self._alive)
+                self._writer.finish(self._keep_alive)
                 self._failures = 0
             except SaveFailed as failure:
-                self._fail(failure, last=last)
-        return self._saved
+                self._handle_failure(failure, last=last)
+        return self._saved_version
 
     @property
-    def _version(self) -> tuple[int, bool]:
-        """A step is saved a second time only to add its scores."""
-        return self._state.progress.step, self._state.dev is not None
+    def _current_version(self) -> _Version:
+        return _Version(self._state.progress.step, self._state.dev is not None)
 
-    def _fail(self, failure: SaveFailed, *, last: bool) -> None:
-        self._failures, self._saved = self._failures + 1, None
-        if last or self._failures >= _FAILURES_IN_A_ROW:
+    def _handle_failure(self, failure: SaveFailed, *, last: bool) -> None:
+        self._failures = self._failures + 1
+        self._saved_version = None
+        if last or self._failures >= _MAX_FAILURES_IN_A_ROW:
             raise failure
         self._report("save_failed", str(failure))
 
-    def _write_parts(self, step: int) -> list[_Part]:
-        """Each rank writes its own shard of the optimizer's state, so that none holds it all."""
+    def _write_shards(self, step: int) -> list[_Shard]:
+        """Have each rank write its own optimizer shard, so that none holds all of the state."""
 
-        def write() -> _Part:
-            described, moments = self._trained.optimizer_state()
-            _require_finite(step, {} if described else moments)
+        def write() -> _Shard:
+            description, moments = self._train_state.optimizer_state()
+            if not description:  # A custom optimizer may have infinities on purpose.
+                _require_finite(step, moments)
             try:
-                self._writer.write_part(step, self._group.rank, moments, self._alive)
+                self._writer.write_shard(step, self._group.rank, moments, self._keep_alive)
             except SaveFailed as failure:
-                return _Part(described, str(failure))
-            return _Part(described, None)
+                return _Shard(description, str(failure))
+            return _Shard(description, None)
 
         return self._group.gather_from(write)
 
     def _write(
-        self, memory: list[dict[str, Any]], parts: list[_Part], wait: bool, last: bool
+        self, memory: list[dict[str, Any]], shards: list[_Shard], wait: bool, last: bool
     ) -> str | None:
+        """Start the save on rank 0. Return the verb for the log, or None if it has failed."""
         step = self._state.progress.step
-        if failure := next((part.failure for part in parts if part.failure), None):
-            self._writer.drop_parts(step)
-            self._fail(SaveFailed(failure), last=last)
+        failures = [shard.failure for shard in shards if shard.failure]
+        if failures:
+            self._writer.delete_shards(step)
+            self._handle_failure(SaveFailed(failures[0]), last=last)
             return None
         state = self._state.state_dict() | {"memory": memory}
-        contents = self._trained.contents(state, self._attachments, [x.described for x in parts])
-        paths = [self._writer.store.part(step, rank) for rank in range(len(parts))]
+        descriptions = [shard.description for shard in shards]
+        contents = self._train_state.contents(state, self._attachments, descriptions)
+        paths = [self._writer.store.shard_path(step, rank) for rank in range(len(shards))]
         contents = replace(contents, optimizer_parts=paths)
-        # In the state of a recipe's own optimizer an infinity may have a meaning.
-        _require_finite(
-            step, contents.model | ({} if "optimizer" in contents.state else contents.optimizer)
-        )
+        _require_finite(step, contents.model)
+        if "optimizer" not in contents.state:  # A custom optimizer may have infinities on purpose.
+            _require_finite(step, contents.optimizer)
         self.mark_saved()
         if self._writer.start(step, contents, may_copy=self._may_copy and not wait):
             return "Saving"

@@ -1,4 +1,4 @@
-"""The life of one start: claiming `exp_dir`, and saying how it ended."""
+"""The entry point of training: claiming `exp_dir`, and recording how the start has ended."""
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -32,7 +32,7 @@ from asr_core.system import logs, processes
 from asr_core.system.oom import describe_shortage, is_out_of_memory
 from asr_core.tokenizer import Tokenizer
 from asr_core.trainer.assemble import assemble
-from asr_core.trainer.recipe import Recipe
+from asr_core.trainer.startup.plan import Recipe
 from asr_core.trainer.state import RunState
 from asr_core.trainer.trainer import Trainer
 
@@ -56,24 +56,39 @@ def start_training(
 ) -> Iterator[Trainer]:
     """Start or resume the run in `cfg.exp_dir`, as one of the job's ranks.
 
+    When the block ends without an error, the last step is validated and saved.
+
     Args:
-        build_model: is given the size of the vocabulary, which is 0 without a tokenizer.
-            It is called more than once, as a first copy gives the model's signature.
-        compute_loss: is given the model, a micro-batch, and each of `build_state`'s objects by
-            its name. It may be called again for the same utterances, so it must keep no state.
-        build_loss: returns `compute_loss`, for one that depends on the training data.
-        build_tokenizer: may give a pretrained model's own, to start with in place of the data's.
-        build_optimizer: replaces `cfg.optim`. Each group's `lr` is its peak. It is called twice,
-            as a first copy takes a trial step.
-        schedule: replaces `cfg.schedule`. It is given the step from 1 and the epoch from 0, and
-            returns the factor on the peaks.
-        build_state: returns objects with `state_dict` and `load_state_dict`, which checkpoints
-            then keep. The model that it is given has the weights that this start begins with.
-        build_validation: replaces greedy search.
-        build_features: returns a model family's own extractor, in place of `features.kind`.
+        cfg: The run's settings: a `RunConfig`, or the recipe's subclass of it.
+        prepare_data: Returns the training set, the dev set, the tokenizer and the augmentation.
+        build_model: Takes the size of the vocabulary, which is 0 without a tokenizer, and returns
+            the model on the CPU. It is called more than once, since a first copy gives the model's
+            signature.
+        compute_loss: Takes the model, a micro-batch, and each object of `build_state` by its name,
+            and returns the summed `Loss`. It may be called again for the same utterances, so it
+            must keep no state.
+        build_loss: Takes the training data and returns `compute_loss`, for a loss that depends on
+            the data. Give exactly one of the two.
+        build_tokenizer: Returns a pretrained model's own tokenizer, which a new run then uses in
+            place of the data's, or None.
+        build_optimizer: Takes the model and returns one or several torch optimizers, which replace
+            `cfg.optim`. Each group's `lr` is its peak. It is called twice, since a first copy takes
+            a trial step.
+        schedule: Takes the step from 1 and the epoch from 0, and returns the factor on the peak
+            learning rates. It replaces `cfg.schedule`.
+        build_state: Takes the model, with the weights that this start begins with, and returns a
+            dict of objects with `state_dict` and `load_state_dict`. Checkpoints then hold their
+            state.
+        build_validation: Takes the training data and returns a `Validation`, which replaces greedy
+            search.
+        build_features: Returns a model family's own feature extractor, which replaces
+            `features.kind`.
+
+    Yields:
+        The `Trainer` that the recipe's loop drives.
     """
     if compute_loss and not build_loss:
-        build_loss = partial(_constant, compute_loss)
+        build_loss = partial(_ignore_data, compute_loss)
     elif compute_loss or not build_loss:
         raise TypeError("start_training takes either compute_loss or build_loss.")
     recipe = Recipe(
@@ -86,19 +101,23 @@ def start_training(
         build_validation,
         build_features or partial(build_extractor, cfg.features),
     )
-    exp_dir, state, started = Path(cfg.exp_dir), None, time.monotonic()
+    exp_dir = Path(cfg.exp_dir)
+    state = None
+    started = time.monotonic()
     with ExitStack() as stack:
         stack.enter_context(processes.handling_signals(at_once=False))
         group, memory = _claim(stack, cfg)
-        pulse, incidents = Heartbeat(group), Incidents(group.rank)
-        crashes = stack.enter_context(closing(CrashLog(pulse.tick)))
+        heartbeat = Heartbeat(group)
+        incidents = Incidents(group.rank)
+        crashes = stack.enter_context(closing(CrashLog(heartbeat.tick)))
         records = stack.enter_context(closing(Records(exp_dir)))
         stack.enter_context(logs.also_to_file(exp_dir / "train.log"))
         if cfg.given:
             cfg.given.announce()
         try:
-            timeout, on_freeze = cfg.distributed.timeout_seconds, partial(record_freeze, exp_dir)
-            stack.enter_context(pulse.watched(exp_dir / RANKS_FOLDER, timeout, on_freeze))
+            timeout = cfg.distributed.timeout_seconds
+            on_freeze = partial(record_freeze, exp_dir)
+            stack.enter_context(heartbeat.watched(exp_dir / RANKS_FOLDER, timeout, on_freeze))
             trainer, state, milestones = assemble(
                 cfg,
                 recipe,
@@ -106,7 +125,7 @@ def start_training(
                 stack,
                 group=group,
                 memory=memory,
-                pulse=pulse,
+                heartbeat=heartbeat,
                 crashes=crashes,
                 incidents=incidents,
                 records=records,
@@ -118,7 +137,7 @@ def start_training(
         except Exception as error:
             memory.make_room_to_report()
             crashes.close()
-            ending = _as_ending(error, exp_dir, group.rank, pulse, incidents.report)
+            ending = _explain_error(error, exp_dir, group.rank, heartbeat, incidents.report)
             step = state.progress.step if state else None
             record_error(records, ending or error, incidents.take(), group.rank, step)
             if ending is None or ending is error:
@@ -131,7 +150,7 @@ def start_training(
             )
 
 
-def _constant(loss: Callable[..., Loss], data: TrainingData) -> Callable[..., Loss]:
+def _ignore_data(loss: Callable[..., Loss], data: TrainingData) -> Callable[..., Loss]:
     return loss
 
 
@@ -154,14 +173,15 @@ def _claim(stack: ExitStack, cfg: RunConfig) -> tuple[Group, Memory]:
     return group, memory
 
 
-def _as_ending(
-    error: Exception, exp_dir: Path, rank: int, pulse: Heartbeat, report: Report
+def _explain_error(
+    error: Exception, exp_dir: Path, rank: int, heartbeat: Heartbeat, report: Report
 ) -> Ended | None:
-    """What a person should be told; None for a bug, which keeps its traceback."""
+    """Return the message and exit status for an error; None for a bug, to keep its traceback."""
     if isinstance(error, PeerLost):
-        return pulse.name_the_lost(error)
+        return heartbeat.name_the_lost(error)
     if not isinstance(error, Ended):
-        if name := processes.stop_signal():  # a library may have wrapped the signal's exception
+        name = processes.stop_signal()
+        if name:  # A library may have wrapped the signal's exception in one of its own.
             error = Stopped(f"Rank {rank} received {name}.")
         elif is_out_of_memory(error):
             message = describe_shortage(rank, error)
@@ -179,7 +199,9 @@ def _as_ending(
 def _announce_finish(
     exp_dir: Path, state: RunState, dev_name: str, was_finished: bool, shortfall: str
 ) -> None:
-    step, best, ranking = state.progress.step, state.best, state.ranking
+    step = state.progress.step
+    best = state.best
+    ranking = state.ranking
     message = f"Finished at step {step}."
     if was_finished:
         message = (
@@ -192,8 +214,8 @@ def _announce_finish(
         )
     wer = state.meters.best.get("wer")
     scores = {
-        "best_wer": wer and wer.value,
+        "best_wer": wer.value if wer else None,
         "best_by": ranking.by,
-        "best_score": best and best.value,
+        "best_score": best.value if best else None,
     }
     record_finish(exp_dir, message, shortfall, step=step, **scores)

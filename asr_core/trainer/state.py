@@ -1,4 +1,7 @@
-"""How far a run has come, apart from its tensors."""
+"""The progress and the scores of a run: what a checkpoint holds besides tensors.
+
+The names of the fields here are the keys of state.json.
+"""
 
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -10,6 +13,8 @@ from asr_core.data.load.plan import Plan, Position, Update
 
 @dataclass
 class Progress:
+    """The number of updates made, and the position in the data plan."""
+
     step: int = 0
     epoch: int = 0
     update: int = 0  # with `epoch`, the position in the plan
@@ -17,14 +22,20 @@ class Progress:
 
     @property
     def position(self) -> Position:
+        """The place in the plan of the next update."""
         return Position(self.epoch, self.update)
 
     def is_finished(self, train: TrainConfig) -> bool:
-        limits = ((self.step, train.max_steps), (self.epoch, train.max_epochs))
-        return any(limit is not None and count >= limit for count, limit in limits)
+        """Return whether the run has reached the end that the settings `train` give."""
+        if train.max_steps is not None and self.step >= train.max_steps:
+            return True
+        return train.max_epochs is not None and self.epoch >= train.max_epochs
 
     def last_step(self, train: TrainConfig, plan: Plan) -> int:
-        """The step at which the run ends; an estimate if epochs end it, as their sizes vary."""
+        """Return the step at which the settings `train` end a run over `plan`.
+
+        It is an estimate if epochs end the run, since their sizes vary.
+        """
         if self.is_finished(train):
             return self.step
         ends = [] if train.max_steps is None else [train.max_steps]
@@ -36,6 +47,8 @@ class Progress:
 
 @dataclass
 class Best:
+    """The best value of one score, and the step that has reached it."""
+
     value: float
     step: int
     higher_is_better: bool = False
@@ -43,32 +56,40 @@ class Best:
 
 @dataclass
 class Meters:
+    """The totals and best scores since the start, or since checkpoint.reset_meters."""
+
     since_step: int = 0  # when they were last reset
     audio_seconds: float = 0.0
     wall_seconds: float = 0.0
     best: dict[str, Best] = field(default_factory=dict)  # of each score, so best_by may change
 
-    def note(self, name: str, candidate: Best) -> None:
-        badness, known = Ranking(name, candidate.higher_is_better).badness, self.best.get(name)
-        if known is None or badness(candidate.value) < badness(known.value):
+    def update_best(self, name: str, candidate: Best) -> None:
+        """Make `candidate` the best of the score `name`, if it beats the best so far."""
+        ranking = Ranking(name, candidate.higher_is_better)
+        best = self.best.get(name)
+        if best is None or ranking.badness(candidate.value) < ranking.badness(best.value):
             self.best[name] = candidate
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the entries "meters" and "best" of state.json."""
         meters = asdict(self)
         best = meters.pop("best")
         return {"meters": meters, "best": best}
 
     @classmethod
-    def of(cls, state: dict[str, Any]) -> "Meters":
+    def from_state_dict(cls, state: dict[str, Any]) -> "Meters":
+        """Return the meters in a checkpoint's `state`."""
         best = {name: Best(**each) for name, each in state["best"].items()}
         return cls(**state["meters"], best=best)
 
 
 @dataclass
 class RunState:
-    plan: dict[str, Any]  # what the position is a position in
+    """The part of a run's state that is no tensor and is the same on all ranks."""
+
+    plan: dict[str, Any]  # identifies the data plan that the position refers to
     requests: dict[str, Any]  # the restore and the resets that have been carried out
-    run: str | None  # shared by the checkpoints of one run, wherever they are moved
+    run: str | None  # an id that the run's checkpoints share, wherever they are moved
     best_by: str
     progress: Progress = field(default_factory=Progress)
     meters: Meters = field(default_factory=Meters)
@@ -81,13 +102,19 @@ class RunState:
 
     @property
     def best(self) -> Best | None:
+        """The best value so far of the score that ranks checkpoints, if it has had one."""
         return self.meters.best.get(self.best_by)
 
     @property
     def ranking(self) -> Ranking:
+        """The score that ranks checkpoints, with its direction."""
         return Ranking(self.best_by, self.best is not None and self.best.higher_is_better)
 
     def advance(self, update: Update, train: TrainConfig, *, is_step: bool) -> None:
+        """Move past `update`, and decide by the settings `train` whether validation is due.
+
+        `is_step` is False if all its utterances were set aside, so that the weights are unchanged.
+        """
         progress = self.progress
         progress.epoch, progress.update = update.following
         if is_step:
@@ -95,13 +122,15 @@ class RunState:
             self.dev = None
         progress.validation_due = self.dev is None and (
             progress.is_finished(train)
-            or falls_on(progress.step, train.validate_every_steps)
-            or (update.ends_epoch and falls_on(progress.epoch, train.validate_every_epochs))
+            or is_multiple(progress.step, train.validate_every_steps)
+            or (update.ends_epoch and is_multiple(progress.epoch, train.validate_every_epochs))
         )
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the state as state.json holds it."""
         return asdict(self) | self.meters.state_dict()
 
 
-def falls_on(count: int, every: int | None) -> bool:
+def is_multiple(count: int, every: int | None) -> bool:
+    """Return whether `count` is a multiple of `every`. None stands for never."""
     return every is not None and count % every == 0

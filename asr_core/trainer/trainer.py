@@ -21,11 +21,14 @@ from asr_core.trainer.extra_state import ExtraState
 from asr_core.trainer.reporter import Reporter
 from asr_core.trainer.saver import Saver
 from asr_core.trainer.state import Best, RunState
-from asr_core.trainer.transaction import Diverged, Transaction, place_of
+from asr_core.trainer.transaction import Diverged, Transaction, describe_update
 
 
 class Trainer:
-    """Made by `start_training`. All ranks must call its methods in the same order."""
+    """The updates, validations and checkpoints of a run, as `start_training` yields them.
+
+    All ranks must call its methods in the same order.
+    """
 
     def __init__(
         self,
@@ -37,7 +40,7 @@ class Trainer:
         plan: Plan,
         loader: Loader,
         accelerator: Accelerator,
-        begin: Callable[[Update, int], Transaction],
+        begin_transaction: Callable[[Update, int], Transaction],
         validate: Callable[[int], ValidationResult],
         saver: Saver,
         reporter: Reporter,
@@ -45,39 +48,54 @@ class Trainer:
         crashes: CrashLog,
         deadline: float,
     ) -> None:
-        self._model, self._config, self._accelerator = model, config, accelerator
-        self._state, self._progress = state, state.progress
-        self._plan, self._loader, self._begin, self._validate = plan, loader, begin, validate
-        self._saver, self._reporter, self._group, self._crashes = saver, reporter, group, crashes
-        self._deadline, self._tolerance = deadline, Tolerance(config.max_set_aside)
-        self._extra, self._checkpoint_due, self._out_of_time = extra, False, False
-        self._unvalidated_step: int | None = None
+        self._model = model
+        self._config = config
+        self._accelerator = accelerator
+        self._state = state
+        self._progress = state.progress
+        self._plan = plan
+        self._loader = loader
+        self._begin_transaction = begin_transaction
+        self._validate = validate
+        self._saver = saver
+        self._reporter = reporter
+        self._group = group
+        self._crashes = crashes
+        self._deadline = deadline
+        self._tolerance = Tolerance(config.max_set_aside)
+        self._extra = extra
+        self._checkpoint_due = False
+        self._out_of_time = False
+        self._skipped_validation_step: int | None = None
 
     @property
     def model(self) -> SpeechModel:
+        """The model that `build_model` has returned, on its device."""
         return self._model
 
     @property
     def state(self) -> Mapping[str, Any]:
-        """What `build_state` has returned. Change it right after `step`, and nowhere else."""
+        """The objects of `build_state`, by name. Change them right after `step`, and only there."""
         return self._extra.objects
 
     @property
     def scores(self) -> dict[str, Any] | None:
-        """Those of the current step, if it has been validated, also by an earlier start."""
-        return self._state.dev and dict(self._state.dev)
+        """The dev scores of the current step, or None if no start has validated it."""
+        return None if self._state.dev is None else dict(self._state.dev)
 
     @property
     def validation_due(self) -> bool:
+        """True if the settings ask for a validation at this step, and none has been made."""
         return self._progress.validation_due
 
     @property
     def checkpoint_due(self) -> bool:
+        """True if the settings or a new best score ask for a checkpoint at this step."""
         return self._checkpoint_due
 
     @property
     def best_wer(self) -> float:
-        """The lowest dev WER so far, in per cent."""
+        """The lowest dev WER so far, in per cent. It is infinite before the first."""
         best = self._state.meters.best.get("wer")
         return best.value if best else math.inf
 
@@ -87,10 +105,11 @@ class Trainer:
         return self._state.best.value if self._state.best else math.nan
 
     def updates(self) -> Iterator[Update]:
-        """The updates still to be made. Pass each to `step`."""
-        progress, config = self._progress, self._config
-        if self.validation_due and not self._passes_validation_over():
-            self.validate()  # the last start has ended before it could
+        """Yield the updates that are still to be made. Pass each to `step`."""
+        progress = self._progress
+        config = self._config
+        if self.validation_due and not self._skip_unfinishable_validation():
+            self.validate()  # The last start has ended before it could.
             self.save()
         else:
             self._read_ahead()
@@ -101,64 +120,76 @@ class Trainer:
                 with self._saving_if_ended():
                     raise Stopped(f"The time of train.max_minutes={config.max_minutes:g} is up.")
             update = self._plan.update(progress.position)
-            if self._crashes.wants_save_before(place_of(update)):
+            if self._crashes.wants_save_before(describe_update(update)):
                 self._save(wait=True)
             yield update
             if progress.position == update.position:
                 raise RuntimeError("Each update must be passed to `step` before the next is drawn.")
 
     def step(self, update: Update) -> dict[str, Any] | None:
-        """Make the update, however many attempts and micro-batches it takes.
+        """Make one update, in as many attempts and micro-batches as that takes.
 
-        Returns its step, epoch, losses, metrics, lr and grad_norm, which are alike on all ranks;
-        or None if all its utterances were set aside, so that no step was made.
+        Args:
+            update: The update that `updates` has just yielded.
+
+        Returns:
+            A dict of the step, the epoch, the losses, the metrics, `lr` and `grad_norm`, which is
+            the same on all ranks. It is None if all utterances were set aside, so that no step was
+            made.
         """
         self._extra.check()
-        started, number, reporter = time.perf_counter(), self._progress.step + 1, self._reporter
-        work = self._begin(update, number)
+        started = time.perf_counter()
+        number = self._progress.step + 1
+        reporter = self._reporter
+        transaction = self._begin_transaction(update, number)
         with self._saving_if_ended():
             self._accelerator.before_update()
-            outcomes = work.prepare()
-            set_aside = [each for outcome in outcomes for each in outcome.set_aside]
-            self._tolerance.add(sum(len(outcome.used) for outcome in outcomes), set_aside)
+            results = transaction.prepare()
+            set_aside = [each for result in results for each in result.set_aside]
+            self._tolerance.add(sum(len(result.used) for result in results), set_aside)
         self._extra.check()
-        metrics = work.commit(outcomes)
-        self._extra.may_change()
-        self._crashes.step += metrics is not None
+        metrics = transaction.commit(results)
+        self._extra.allow_change()
+        if metrics is not None:
+            self._crashes.step += 1
         self._crashes.leave()
-        self._crashes.passed(place_of(update), after_step(number - 1), PREFLIGHT)
-        figures = self._group.gather_from(lambda: self._figures(work))
-        reporter.incidents(number, *(each["incidents"] for each in figures))
+        self._crashes.passed(describe_update(update), after_step(number - 1), PREFLIGHT)
+        stats = self._group.gather_from(lambda: self._take_stats(transaction))
+        reporter.record_incidents(number, [each["incidents"] for each in stats])
         for each in set_aside:
             reporter.records.set_aside(number, *each)
         self._state.advance(update, self._config, is_step=metrics is not None)
-        self._accelerator.agree([each["obstacle"] for each in figures])
+        self._accelerator.agree([each["obstacle"] for each in stats])
         if self._loader.has_new_reader:
             self._read_ahead()
-        self._checkpoint_due |= figures[0]["overdue"]
-        self._out_of_time = figures[0]["out_of_time"]
+        self._checkpoint_due |= stats[0]["overdue"]
+        self._out_of_time = stats[0]["out_of_time"]
         if metrics is None:
             return None
-        self._checkpoint_due |= self._saver.falls_on(number)
+        self._checkpoint_due |= self._saver.is_due_at(number)
         line = {"step": number, "epoch": update.position.epoch, **metrics}
-        meters, wall_seconds = self._state.meters, time.perf_counter() - started
-        meters.audio_seconds += reporter.update(line, outcomes, figures, wall_seconds)
+        meters = self._state.meters
+        wall_seconds = time.perf_counter() - started
+        meters.audio_seconds += reporter.record_update(line, results, stats, wall_seconds)
         meters.wall_seconds += wall_seconds
         return line
 
     def validate(self) -> float:
         """Score the dev set; return the score that train.best_by names, or NaN if it has none."""
-        state, step = self._state, self._progress.step
+        state = self._state
+        step = self._progress.step
         self._extra.check()
-        verdict = self._run_validation()
+        result = self._run_validation()
         self._read_ahead()
         self._reporter.flush_incidents(step)
-        state.dev, self._progress.validation_due = verdict.scores | verdict.counts, False
-        for name, value in verdict.scores.items():
+        state.dev = result.scores | result.counts
+        self._progress.validation_due = False
+        for name, value in result.scores.items():
             if value is not None:
-                state.meters.note(name, Best(value, step, name in verdict.higher_is_better))
-        self._reporter.validation(step, verdict, state.ranking)
-        score, saver = verdict.scores.get(state.best_by), self._saver
+                state.meters.update_best(name, Best(value, step, name in result.higher_is_better))
+        self._reporter.record_validation(step, result, state.ranking)
+        score = result.scores.get(state.best_by)
+        saver = self._saver
         self._checkpoint_due |= self._group.from_main(
             lambda: saver.lacks_scores or (score is not None and saver.is_among_best(score))
         )
@@ -174,33 +205,34 @@ class Trainer:
         self._reporter.close()
         if not self._progress.step and self._config.max_steps != 0:
             raise Refused("No update was made. See events.jsonl for utterances set aside.")
-        if self._state.dev is None and self._unvalidated_step != self._progress.step:
+        if self._state.dev is None and self._skipped_validation_step != self._progress.step:
             self.validate()
         self._save(wait=True, last=True)
 
     def _run_validation(self) -> ValidationResult:
         crashes = self._crashes
-        if self._state.dev is None:  # so that a resume makes up for one that was not due, too
+        if self._state.dev is None:  # A resume then makes up for it, even if it was not due.
             self._progress.validation_due = True
         if crashes.is_wary_of(VALIDATION) or crashes.is_wary_of(PROOF):
             self._save(wait=True)
         with self._saving_if_ended():
             try:
-                goes_on = not self._progress.is_finished(self._config)
-                self._accelerator.before_validation(goes_on=goes_on)
-                verdict = self._validate(self._progress.step)
+                training_continues = not self._progress.is_finished(self._config)
+                self._accelerator.before_validation(training_continues=training_continues)
+                result = self._validate(self._progress.step)
             except Stopped:
                 crashes.stop_in_validation()
                 raise
         crashes.leave()
         crashes.passed(VALIDATION)
-        return verdict
+        return result
 
-    def _passes_validation_over(self) -> bool:
-        """One that is longer than the job's slots must not keep the run from training."""
+    def _skip_unfinishable_validation(self) -> bool:
+        """Skip a validation that outlasts the job's time slots, so that the run can train."""
         if not self._crashes.gives_up_validation():
             return False
-        self._progress.validation_due, self._unvalidated_step = False, self._progress.step
+        self._progress.validation_due = False
+        self._skipped_validation_step = self._progress.step
         if self._group.is_main:
             message = (
                 "Start after start has ended in validation, so this one is passed over. Give the "
@@ -213,7 +245,8 @@ class Trainer:
     def _save(self, *, wait: bool, last: bool = False) -> None:
         self._extra.check()
         self._reporter.records.sync()
-        if self._progress.step or self._config.max_steps == 0:  # which asks for the untrained model
+        # Step 0 is saved only for train.max_steps=0, which asks for the untrained model.
+        if self._progress.step or self._config.max_steps == 0:
             self._crashes.turn_to(SAVE)
             # The copy for a save in the background may be what has killed an earlier start.
             self._saver.save(wait=wait or self._crashes.is_wary_of(SAVE), last=last)
@@ -224,27 +257,38 @@ class Trainer:
 
     @contextmanager
     def _saving_if_ended(self) -> Iterator[None]:
-        """Around work that leaves the model as it is, and that ends on all ranks together."""
+        """Save if the block ends the run.
+
+        The block must leave the model as it is, and must end on all ranks together.
+        """
         try:
             yield
         except (PeerLost, Diverged):
             raise
         except Ended:
             self._crashes.leave()
-            self._reporter.make_room()
-            self._reporter.flush_incidents(self._progress.step + (not self.validation_due))
+            self._reporter.free_memory_for_report()
+            step = self._progress.step
+            # Outside a validation, the incidents belong to the update that was being made.
+            self._reporter.flush_incidents(step if self.validation_due else step + 1)
             self._save(wait=True, last=True)
             raise
 
     def _read_ahead(self) -> None:
-        """Have the workers read the updates to come. A validation takes them off that."""
+        """Have the workers read the coming updates. A validation interrupts that."""
         if not self._progress.is_finished(self._config):
             updates = self._plan.updates_from(self._progress.position)
-            self._loader.read_ahead(self._loader.share(x.items, place_of(x)) for x in updates)
+            self._loader.read_ahead(
+                self._loader.share(x.items, describe_update(x)) for x in updates
+            )
 
-    def _figures(self, work: Transaction) -> dict[str, Any]:
-        """What this rank tells the others after each update. Rank 0's clock decides."""
+    def _take_stats(self, transaction: Transaction) -> dict[str, Any]:
+        """Return what this rank tells the others after each update. Rank 0's clock decides."""
         self._saver.collect(wait=False)
-        due = {"overdue": self._saver.is_overdue, "out_of_time": time.monotonic() >= self._deadline}
-        path = {"obstacle": self._accelerator.obstacle}
-        return work.take_figures() | self._reporter.take_figures() | due | path
+        return {
+            "overdue": self._saver.is_overdue,
+            "out_of_time": time.monotonic() >= self._deadline,
+            "obstacle": self._accelerator.obstacle,
+            **transaction.take_stats(),
+            **self._reporter.take_stats(),
+        }

@@ -5,7 +5,7 @@ import operator
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 from asr_core.batching.batcher import Batcher
@@ -20,13 +20,13 @@ from asr_core.run.crashes import CrashLog
 from asr_core.run.incidents import Report
 from asr_core.system.oom import is_out_of_memory
 from asr_core.trainer.accelerator import Accelerator
-from asr_core.trainer.backward import Accumulation, Backward, Trace
+from asr_core.trainer.backward import Accumulation, Backward, NonFiniteSearch
 
-_MOST_TRACES = 3
+_MAX_SEARCHES = 3
 
 
 class Diverged(Failed):
-    """Nothing is saved after this, since it would push good checkpoints out."""
+    """The end of a run that is no longer finite. A save would push good checkpoints out."""
 
     def __init__(self, step: int, finding: str) -> None:
         super().__init__(
@@ -36,12 +36,12 @@ class Diverged(Failed):
 
 
 @dataclass
-class Outcome:
-    """One rank's local work, as all ranks get to see it."""
+class LocalResult:
+    """The result of one rank's forward and backward passes, which all ranks get to see."""
 
     sums: Sums
     gradient_norm: float
-    touched: int
+    touched: int  # a bit for each parameter that has had a gradient
     micro_batches: int
     padded_seconds: float
     used: list[Item]
@@ -51,14 +51,18 @@ class Outcome:
 
     @property
     def is_finite(self) -> bool:
+        """True if both the loss and the gradient are finite."""
         return self.sums.is_finite and math.isfinite(self.gradient_norm)
 
 
-def place_of(update: Update) -> str:
+def describe_update(update: Update) -> str:
+    """Return the name by which messages and the crash log know `update`."""
     return f"update {update.position.update + 1} of epoch {update.position.epoch}"
 
 
 class Transaction:
+    """A single update, for which all ranks call `prepare` and then `commit`."""
+
     def __init__(
         self,
         passes: Backward,
@@ -67,48 +71,64 @@ class Transaction:
         clip_norm: float | None,
         group: Group,
         crashes: CrashLog,
-        tick: Callable[[], None],
+        on_progress: Callable[[], None],
         report: Report,
         update: Update,
         step: int,
     ) -> None:
-        self._passes, self._optimization, self._batcher = passes, passes.optimization, batcher
-        self._group, self._crashes, self._tick, self._report = group, crashes, tick, report
-        self._update, self._step, self._clip_norm = update, step, clip_norm or math.inf
-        self._share = batcher.loader.share(update.items, place_of(update))
-        self._accelerator, self._singly = accelerator, False
-        self._optimizer_seconds, self._collective_seconds = 0.0, group.collective_seconds
-        passes.clock.take_seconds()  # those of any probes
+        self._passes = passes
+        self._optimization = passes.optimization
+        self._batcher = batcher
+        self._group = group
+        self._crashes = crashes
+        self._on_progress = on_progress
+        self._report = report
+        self._update = update
+        self._step = step
+        self._clip_norm = clip_norm or math.inf
+        self._share = batcher.loader.share(update.items, describe_update(update))
+        self._accelerator = accelerator
+        self._singly = False
+        self._optimizer_seconds = 0.0
+        self._collective_seconds = group.collective_seconds
+        passes.clock.take_seconds()  # This discards the time of any probes.
 
-    def prepare(self) -> list[Outcome]:
-        """Compute finite gradients on every rank. Whatever this raises, the model is untouched."""
+    def prepare(self) -> list[LocalResult]:
+        """Compute finite gradients on every rank, and return each rank's result.
+
+        Whatever this raises, the model is untouched.
+        """
         scale = self._optimization.scale
         before = scale.state_dict()
         self._optimization.set_rates()
         try:
-            outcomes = self._group.gather_from(self._first_attempt)
-            if not all(outcome.is_finite for outcome in outcomes):
-                outcomes = self._recover(outcomes, before)
+            results = self._group.gather_from(self._first_attempt)
+            if not all(result.is_finite for result in results):
+                results = self._recover(results, before)
         except BaseException:
             scale.load_state_dict(before)
             raise
         finally:
             self._share.loaded = None
-        check_names(Sums.of(outcome.sums for outcome in outcomes).as_metrics())
-        return outcomes
+        check_names(Sums.of(result.sums for result in results).as_metrics())
+        return results
 
-    def commit(self, outcomes: list[Outcome]) -> dict[str, Any] | None:
-        """Reduce, and step the optimizer; return the update's metrics.
+    def commit(self, results: list[LocalResult]) -> dict[str, Any] | None:
+        """Sum the gradients behind `results`, step the optimizer, and return the metrics.
 
-        An update that has lost all its utterances is no step, and has none.
+        An update that has lost all its utterances makes no step, and gives None.
         """
-        sums = Sums.of(outcome.sums for outcome in outcomes)
-        metrics = self._step_on(outcomes, sums) if sums.frames else None
-        self._optimization.schedule.epoch += self._update.ends_epoch
+        sums = Sums.of(result.sums for result in results)
+        metrics = self._reduce_and_step(results, sums) if sums.frames else None
+        if self._update.ends_epoch:
+            self._optimization.schedule.epoch += 1
         return metrics
 
-    def take_figures(self) -> dict[str, Any]:
-        """This rank's retries, and what it has spent on each part of the update but the host's."""
+    def take_stats(self) -> dict[str, Any]:
+        """Return this rank's OOM retries, and its seconds in each part of the update.
+
+        The host's time is not among them, since it is the remainder.
+        """
         seconds = {
             "loading": self._share.loading_seconds,
             "device": self._passes.clock.take_seconds(),
@@ -117,13 +137,13 @@ class Transaction:
         }
         return {"seconds": seconds, "retries": self._batcher.end_round()}
 
-    def _first_attempt(self) -> Outcome:
-        self._tick()
-        self._crashes.enter(place_of(self._update))
+    def _first_attempt(self) -> LocalResult:
+        self._on_progress()
+        self._crashes.enter(describe_update(self._update))
         self._share.take_head_start()
         return self._attempt()
 
-    def _attempt(self) -> Outcome:
+    def _attempt(self) -> LocalResult:
         work = Accumulation(self._passes, self._share, self._step)
         gradients = self._optimization.gradients
         if self._singly or self._share.one_by_one:
@@ -135,9 +155,10 @@ class Transaction:
             self._batcher.run(self._share, work, singly=self._singly)
         with self._passes.clock.running():
             norm = gradients.norm()
-            sums, gradient_norm = work.tally.read(), float(norm)
+            sums = work.tally.read()
+            gradient_norm = float(norm)
         self._crashes.note()
-        return Outcome(
+        return LocalResult(
             sums=sums,
             gradient_norm=gradient_norm,
             touched=gradients.touched,
@@ -149,29 +170,40 @@ class Transaction:
             accelerated=accelerated,
         )
 
-    def _recover(self, outcomes: list[Outcome], scale_before: dict[str, Any]) -> list[Outcome]:
+    def _recover(
+        self, results: list[LocalResult], scale_before: dict[str, Any]
+    ) -> list[LocalResult]:
         """Redo the update at a lower scale, or without the utterances at fault, until it is finite.
 
         Every branch depends on gathered values alone, so all ranks take the same.
         """
-        group, scale = self._group, self._optimization.scale
-        if name := first_non_finite(model_tensors(self._passes.model)):
+        group = self._group
+        scale = self._optimization.scale
+        name = first_non_finite(model_tensors(self._passes.model))
+        if name:
             raise Diverged(self._step, f"the weights of {name} are not finite")
-        count, blamed, traces = sum(len(outcome.used) for outcome in outcomes), 0, 0
-        while not all(outcome.is_finite for outcome in outcomes):
-            if scale.can_lower and all(outcome.sums.is_finite for outcome in outcomes):
+        count = sum(len(result.used) for result in results)
+        blamed = 0
+        searches = 0
+        while not all(result.is_finite for result in results):
+            if scale.can_lower and all(result.sums.is_finite for result in results):
                 scale.lower()
-            elif (traces := traces + 1) > _MOST_TRACES:
+            elif searches == _MAX_SEARCHES:
                 raise Diverged(self._step, "the gradient is not finite, though no utterance's is")
-            elif found := sum(group.gather_from(self._tracer(outcomes[group.rank]))):
-                scale.load_state_dict(scale_before)  # the scale was not at fault
-                if (blamed := blamed + found) > max(1, count / 2):
-                    finding = f"{blamed} of {count} utterances give a non-finite loss or gradient"
-                    finding += " at any loss scale" if scale.enabled else ""
-                    raise Diverged(self._step, finding)
             else:
-                self._singly = True  # as in the trace, where all was finite
-            outcomes = group.gather_from(self._attempt)
+                searches += 1
+                found = sum(group.gather_from(partial(self._search, results[group.rank])))
+                blamed += found
+                if found:
+                    scale.load_state_dict(scale_before)  # The scale was not at fault.
+                else:
+                    self._singly = True  # One by one, as in the search, all were finite.
+                if blamed > max(1, count / 2):
+                    finding = f"{blamed} of {count} utterances give a non-finite loss or gradient"
+                    if scale.enabled:
+                        finding += " at any loss scale"
+                    raise Diverged(self._step, finding)
+            results = group.gather_from(self._attempt)
         if scale.enabled and not scale.can_lower:
             raise Diverged(self._step, f"the fp16 loss scale has collapsed to {scale.value:g}")
         if group.is_main and scale.value < scale_before["value"]:
@@ -179,39 +211,39 @@ class Transaction:
             self._report("overflow", message, loss_scale=scale.value)
         elif group.is_main and not blamed:
             self._report("non_finite_retry", "Not finite at first, but finite when redone.")
-        return outcomes
+        return results
 
-    def _tracer(self, mine: Outcome) -> Callable[[], int]:
-        def trace() -> int:
-            before = len(self._share.set_aside)
-            if not mine.is_finite:
-                self._accelerator.release()
-                work = Trace(self._passes, self._share, self._step)
-                self._batcher.run(self._share, work, singly=True)
-            return len(self._share.set_aside) - before
+    def _search(self, result: LocalResult) -> int:
+        """Set aside the utterances that make this rank's result non-finite, and count them."""
+        before = len(self._share.set_aside)
+        if not result.is_finite:
+            self._accelerator.release()
+            work = NonFiniteSearch(self._passes, self._share, self._step)
+            self._batcher.run(self._share, work, singly=True)
+        return len(self._share.set_aside) - before
 
-        return trace
-
-    def _step_on(self, outcomes: list[Outcome], sums: Sums) -> dict[str, Any]:
+    def _reduce_and_step(self, results: list[LocalResult], sums: Sums) -> dict[str, Any]:
         gradients = self._optimization.gradients
         normaliser = sums.frames * self._optimization.scale.factor
         self._group.sum_(gradients.flat)
-        norm = outcomes[0].gradient_norm if len(outcomes) == 1 else float(gradients.norm())
-        if not math.isfinite(norm := norm / normaliser):
+        norm = results[0].gradient_norm if len(results) == 1 else float(gradients.norm())
+        norm /= normaliser
+        if not math.isfinite(norm):
             raise Diverged(self._step, "the ranks' gradients overflow when they are added")
         factor = (self._clip_norm / norm if norm > self._clip_norm else 1) / normaliser
-        touched = reduce(operator.or_, (outcome.touched for outcome in outcomes))
-        accelerated = all(outcome.accelerated for outcome in outcomes)
-        started, waited = time.perf_counter(), self._group.collective_seconds
-        self._passes.seed_alike(self._step)
+        touched = reduce(operator.or_, (result.touched for result in results))
+        accelerated = all(result.accelerated for result in results)
+        started = time.perf_counter()
+        waited = self._group.collective_seconds
+        self._passes.seed_for_optimizer(self._step)
         replayed = self._accelerator.optimizer_step(all_accelerated=accelerated)
-        stepped = self._optimization.step(factor, touched, replayed, self._together)
+        stepped = self._optimization.step(factor, touched, replayed, self._run_optimizer_phase)
         waited = self._group.collective_seconds - waited
         self._optimizer_seconds = time.perf_counter() - started - waited
         return means(sums.as_metrics()) | stepped | {"grad_norm": norm}
 
-    def _together(self, work: Callable[[], object]) -> None:
-        """For a part of the optimizer's step."""
+    def _run_optimizer_phase(self, work: Callable[[], object]) -> None:
+        """Run a part of the optimizer's step on all ranks. Running out of memory stops the run."""
 
         def attempt() -> None:
             try:

@@ -1,1 +1,1 @@
-"""What a start resumes from, and building and restoring all that it trains."""
+"""The start of a run: finding what it resumes from, then building and restoring the model."""

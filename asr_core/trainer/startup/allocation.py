@@ -1,9 +1,9 @@
-"""Building and restoring all that lasts for a whole start, under the memory cap."""
+"""Building and restoring the model and its optimizer, under the memory cap."""
 
 import logging
 from dataclasses import asdict
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -22,35 +22,53 @@ from asr_core.run.memory import MB, Memory
 from asr_core.seeds import derive_seed
 from asr_core.system.randomness import seed_all
 from asr_core.trainer.extra_state import ExtraState
-from asr_core.trainer.recipe import Recipe
 from asr_core.trainer.startup import restore
 from asr_core.trainer.startup.origin import Origin
-from asr_core.trainer.startup.plan import StartupPlan
+from asr_core.trainer.startup.plan import Recipe, StartupPlan
 from asr_core.trainer.train_state import TrainState
 
 log = logging.getLogger(__name__)
 
 
+class Allocation(NamedTuple):
+    """The result of `allocate`."""
+
+    train_state: TrainState
+    events: list[dict[str, Any]]  # what was restored, reset and repaired
+    sources: dict[str, bytes]  # the model's source files, as checkpoints store them
+
+
 def allocate(
-    cfg: RunConfig, recipe: Recipe, beginning: StartupPlan, memory: Memory, group: Group
-) -> tuple[TrainState, list[dict[str, Any]]]:
-    """Build and restore all that lasts, under the cap; also return the events that say how.
+    cfg: RunConfig, recipe: Recipe, startup: StartupPlan, memory: Memory, group: Group
+) -> Allocation:
+    """Build and restore everything that stays in memory for the whole start.
 
     The weights come first, since an optimizer, an average or a teacher may start from them.
+
+    Args:
+        cfg: The run's settings.
+        recipe: The recipe's functions.
+        startup: The start's decisions. Its `state` is filled in place.
+        memory: This rank's device and its cap.
+        group: The ranks, among which the optimizer may be sharded.
     """
-    origin, tokenizer, device = beginning.origin, beginning.data.tokenizer, memory.device
+    origin = startup.origin
+    tokenizer = startup.data.tokenizer
+    device = memory.device
     folder = origin.checkpoint.folder if origin.checkpoint else None
     build_model = building_for(folder)(recipe.build_model)
     pieces = tokenizer.pieces if tokenizer else []
     build = partial(build_model, len(pieces))
-    if not beginning.extractor.is_spectral:  # Each waveform brings many new shapes.
+    if not startup.extractor.is_spectral:  # Each waveform brings many new shapes.
         memory.avoid_onednn()
     is_sharded = cfg.distributed.shard_optimizer and group.size > 1
-    copies = Copies(1 + bool(cfg.train.ema_decay), 2 + cfg.optim.amsgrad, group.size, is_sharded)
+    weight_copies = 2 if cfg.train.ema_decay else 1
+    optimizer_moments = 3 if cfg.optim.amsgrad else 2
+    copies = Copies(weight_copies, optimizer_moments, group.size, is_sharded)
     recipe_code = recipe_code_digest()
     with under_the_cap(memory, build, copies):
-        candidate = BuiltModel.of(build(), recipe.build_model, asdict(cfg), beginning.extractor)
-        accepted = _check_sameness(cfg, origin, candidate)
+        candidate = BuiltModel.of(build(), recipe.build_model, asdict(cfg), startup.extractor)
+        accepted = _check_model_change(cfg, origin, candidate)
         seed_all(derive_seed(cfg.seed, "weights"), device)
         model = build().to(device)
         _check_model(model, cfg.features.sampling_rate)
@@ -69,26 +87,27 @@ def allocate(
             shards=group if is_sharded else None,
         )
     memory.remedy = copies.remedy(optimization.gradients.flat.nbytes / MB)
-    trained = TrainState(model, optimization, extra)
+    train_state = TrainState(model, optimization, extra)
     events = restore.restore_the_rest(
-        cfg, origin, weights, trained, beginning.state, beginning.data_change
+        cfg, origin, weights, train_state, startup.state, startup.data_change
     )
-    extra.check()  # which also finds what no checkpoint could hold
-    state = beginning.state
+    extra.check()  # This also refuses any state that a checkpoint could not hold.
+    state = startup.state
     state.given = cfg.given.state_dict() if cfg.given else None
     state.recipe_code = recipe_code
     state.model_signature = candidate.signature
     if accepted:
         state.model_since_step = state.progress.step
         events.append({"event": "model_changed", "message": f"Accepted: {accepted}"})
-    elif origin.goes_on:
-        state.model_since_step = origin.goes_on.state["model_since_step"]
-    return trained, events
+    elif origin.continued:
+        state.model_since_step = origin.continued.state["model_since_step"]
+    return Allocation(train_state, events, candidate.sources)
 
 
-def _check_sameness(cfg: RunConfig, origin: Origin, candidate: BuiltModel) -> str | None:
+def _check_model_change(cfg: RunConfig, origin: Origin, candidate: BuiltModel) -> str | None:
     """Refuse a change of the run's model, or else return the one that has been accepted."""
-    if (checkpoint := origin.goes_on) is None:
+    checkpoint = origin.continued
+    if checkpoint is None:
         return None
     change = describe_change(checkpoint, candidate)
     if change is None:
