@@ -18,7 +18,7 @@ from asr_core.features.extractor import build_extractor
 from tests.accelerate.parts import CPU, make_path
 from tests.data.test_reader import make_reader
 
-ROOM = StaticShape(frames=320, tokens=64, utterances=8, longest=192, most_tokens=64)
+SHAPE = StaticShape(frames=320, tokens=64, utterances=8, longest=192, most_tokens=64)
 SAMPLES = [40_000, 300, 801, 16_079, 16_080, 5_000]
 
 
@@ -46,20 +46,20 @@ def test_it_makes_the_features_that_a_worker_would(reader, speeds, features, mas
     extractor = build_extractor(FeatureConfig(**features))
     reader = replace(reader, extractor=extractor, augmentation=Augmentation(speeds, features=apply))
     assert why_not(reader.manifest, extractor, reader.augmentation) is None
-    path = make_path(nn.Module(), ROOM, reader)
+    path = make_path(nn.Module(), SHAPE, reader)
     for epoch in range(3):
         rows = range(len(reader.manifest))
         items = [
             item_at(reader.manifest, n, speeds[(n + epoch) % len(speeds)], epoch) for n in rows
         ]
-        theirs = load(reader, items, int).examples
+        expected = load(reader, items, int).examples
         samples = load(replace(reader, only_decodes=True), items, int).examples
         places = [5, 0, 1, 2, 3] if epoch else [4, 1]
-        with path.running(samples.select(places), 1) as ours:
-            ours = ours.batch(CPU, 1)
-            theirs = theirs.select(places).batch(CPU, 1)
-        assert ours.feature_lengths.equal(theirs.feature_lengths)
-        gap = (ours.features - theirs.features).abs()
+        with path.running(samples.select(places), 1) as actual:
+            actual = actual.batch(CPU, 1)
+            expected = expected.select(places).batch(CPU, 1)
+        assert actual.feature_lengths.equal(expected.feature_lengths)
+        gap = (actual.features - expected.features).abs()
         assert gap.mean() < 2e-4 and gap.max() < 0.1
 
 
@@ -92,6 +92,6 @@ def test_a_share_with_stored_features_among_its_audio_is_made_by_the_worker(
     )
     assert "stored features" in why_not(reader.manifest, reader.extractor, Augmentation())
     items = [item_at(reader.manifest, row) for row in (3, 0)]
-    ours, theirs = (load(replace(reader, only_decodes=x), items, int) for x in (True, False))
-    assert ours.examples.left_to_do is None
-    assert ours.examples.features.rows.equal(theirs.examples.features.rows)
+    actual, expected = (load(replace(reader, only_decodes=x), items, int) for x in (True, False))
+    assert actual.examples.left_to_do is None
+    assert actual.examples.features.rows.equal(expected.examples.features.rows)

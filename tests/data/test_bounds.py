@@ -11,6 +11,7 @@ from tests.support import FIXTURES, ROOT, Run, audio_of
 
 CHARACTERS = TokenizerConfig("char")
 IN_DEV = "1-1-0012"
+SMALL = {"model__layers": 1, "model__decoder_layers": 0}
 
 
 def tones(corpus, texts):
@@ -30,7 +31,7 @@ def table_run(folder, corpus, recipe=ROOT / "recipes/custom", blank=0):
     rows = (f"{x[:8]}.flac,{x[9:] if n >= blank else ''}\n" for n, x in enumerate(lines))
     (folder / "tones/all.csv").write_text("path,text\n" + "".join(rows))
     lists = {"data__train": "[tones/all.csv]", "data__dev": None, "data__test": None}
-    return Run(folder, None, recipe / "train.py", train__max_steps=1, **lists)
+    return Run(folder, None, recipe / "train.py", train__max_steps=1, **lists, **SMALL)
 
 
 def test_empty_texts_are_refused_above_their_bound_unless_no_text_is_used(tmp_path, corpus):
@@ -81,7 +82,7 @@ def test_missing_audio_is_left_out_of_a_drawn_dev_set(tmp_path, corpus, recipe):
 
 
 def test_the_best_score_of_a_former_dev_set_does_not_stay_best(tmp_path, corpus):
-    run = Run(tmp_path, corpus).here(train__max_steps=1)
+    run = Run(tmp_path, corpus, **SMALL).here(train__max_steps=1)
     run.here(train__max_steps=2, data__dev="[train]")
     assert {best["step"] for best in run.state()["best"].values()} == {2}
     assert len(run.events("data_changed")) == 1 and run.state()["progress"]["update"] == 2

@@ -88,14 +88,14 @@ def test_a_legacy_encoding_is_refused_by_line(tmp_path):
 
 
 @needs_speech
-def test_an4s_dev_speakers_are_held_out(tmp_path):
+def test_an4s_dev_speakers_are_held_out(tmp_path, monkeypatch):
     an4 = load_recipe("an4")
     config = an4.DataConfig(str(SPEECH / "an4"), str(tmp_path))
-    data = an4.training_data(config, TextConfig(), TokenizerConfig("char"))
-    train, dev = (
-        {each.cut(row).supervisions[0].speaker for row in range(len(each))}
-        for each in (data.train, data.dev)
-    )
-    assert (len(train), len(dev), train & dev) == (67, 7, set())
-    assert len(data.train) + len(data.dev) == 948
-    assert not any("<" in text for text in data.train.texts())
+    monkeypatch.setattr("asr_core.data.prepare_training", lambda *_, train, dev, **__: (train, dev))
+    train, dev = an4.training_data(config, TextConfig(), None)
+    train_speakers = {utterance.speaker for utterance in train}
+    dev_speakers = {utterance.speaker for utterance in dev}
+    assert (len(train_speakers), len(dev_speakers)) == (67, 7)
+    assert not train_speakers & dev_speakers
+    assert len(train) + len(dev) == 948
+    assert not any("<" in utterance.text for utterance in train)
