@@ -6,6 +6,7 @@ import pytest
 
 from tests.run.support import rewound
 from tests.support import (
+    RECIPE,
     Run,
     assert_identical,
     assert_same_objective,
@@ -31,7 +32,8 @@ def test_spawned_ranks_see_the_same_utterances_and_reduce_the_same_gradient(
     tmp_path, corpus, without_dropout
 ):
     run = Run(tmp_path, corpus, model__dropout=0, distributed__nproc=2)
-    run.train(checkpoint__every_steps=1, checkpoint__keep_last=20, cold=True)
+    # A launcher in this process starts fresh interpreters, where a warm one would fork.
+    run.here(checkpoint__every_steps=1, checkpoint__keep_last=20)
     assert_same_objective(run, without_dropout)
     assert gradient_gap(run, without_dropout, step=1) < 1e-5
     assert max(run.column("micro_batches")) == 2
@@ -94,7 +96,13 @@ def test_a_dead_or_stuck_rank_ends_the_job_by_name(tmp_path, corpus, action, wor
 
 
 def test_a_rank_that_is_stopped_dead_ends_the_job_by_name(tmp_path, corpus):
-    run = Run(tmp_path, corpus, **IMPATIENT)
+    script = tmp_path / "short_grace.py"  # The launcher waits in vain for the stopped rank to end.
+    script.write_text(
+        "import runpy, sys; from asr_core.launcher import spawn; spawn._GRACE_SECONDS = 1\n"
+        f"sys.path.insert(0, {str(RECIPE)!r})\n"
+        f"runpy.run_path({str(RECIPE / 'train.py')!r}, run_name='__main__')\n"
+    )
+    run = Run(tmp_path, corpus, script, **IMPATIENT)
     process = run.start(train__max_steps=10_000)
     run.wait_for_step(2, process)
     ranks = sorted(ranks_of(process), key=lambda rank: rank.pid)
