@@ -91,10 +91,10 @@ def _read_sets(args: argparse.Namespace) -> tuple[list[Utterance], list[Utteranc
 
 def _make_aligner(recognizer: Recognizer, samples: np.ndarray) -> Aligner:
     """Do what `Recognizer.align` does, but run the model only once for all texts."""
-    listener = recognizer._listener
-    windows = listener.windows_of(samples, RATE, None, whole_if_short=False)
-    timeline = Timeline.of(listener.hear(windows))
-    return lambda lines: align_lines(timeline, read_transcript(lines), recognizer._speller)
+    runner = recognizer._runner
+    windows = runner.read_windows(samples, RATE, None, whole_if_short=False)
+    timeline = Timeline.of(runner.run(windows))
+    return lambda lines: align_lines(timeline, read_transcript(lines), recognizer._text_encoder)
 
 
 def _format_as_interview(segments: list[Segment], random: np.random.Generator) -> list[str]:

@@ -123,7 +123,10 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
 
 def measure_in_subprocess(python: str | Path, name: str) -> dict[str, Any]:
     """Measure the loss `name` in a new process of the interpreter `python`."""
-    command = [python, "-m", "benchmarks.transducer", *sys.argv[1:], "--only", name]
+    program = "from benchmarks.transducer import main; main()"
+    if python != sys.executable:  # k2's old torch needs stand-ins before the library is imported.
+        program = f"import tests.old_torch; {program}"
+    command = [python, "-c", program, *sys.argv[1:], "--only", name]
     environment = os.environ | {"PYTHONPATH": str(ROOT)}
     process = subprocess.run(command, stdout=subprocess.PIPE, env=environment)
     if process.returncode:
