@@ -23,7 +23,7 @@ from tests.campaign import report
 from tests.campaign.job import warm_up, write_corpus
 from tests.campaign.plan import KINDS, Series, plan_series
 from tests.campaign.series import run_series
-from tools.campaign.job import can_mount
+from tests.campaign.disk import can_mount
 
 
 def _parse() -> argparse.Namespace:

@@ -17,7 +17,7 @@ from tests.campaign.attempt import Attempt
 from tests.campaign.faults import inject, intact_checkpoints
 from tests.campaign.job import CampaignJob
 from tests.campaign.plan import Fault, Series, Setup
-from tools.campaign.job import small_disk
+from tests.campaign.disk import small_disk
 
 _MAX_TRIES = 6
 # Over a whole run, rounding now and then puts one of a small model's ReLUs on the other side of 0.

@@ -1,4 +1,4 @@
-"""srun's tasks, with the variables that SLURM 22.05 gives them. `tools/slurm_check.py` has srun."""
+"""srun's tasks, with the variables that SLURM 22.05 gives them. `tests/slurm` has srun."""
 
 import json
 import os

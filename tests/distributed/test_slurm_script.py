@@ -1,4 +1,4 @@
-"""`recipes/slurm.sh`, with stand-ins for SLURM's commands. `tools/slurm_check.py` has real ones."""
+"""`recipes/slurm.sh`, with stand-ins for SLURM's commands. `tests/slurm` has real ones."""
 
 import os
 import re

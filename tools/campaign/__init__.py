@@ -1,1 +1,0 @@
-"""The small disk of the fault campaign."""
