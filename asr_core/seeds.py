@@ -12,7 +12,9 @@ def derive_seed(*parts: int | str) -> int:
     return int.from_bytes(digest[:8], "little") >> 1
 
 
-def mixed(seeds: NDArray[np.uint64] | np.uint64, numbers: NDArray[np.uint64]) -> NDArray[np.uint64]:
+def splitmix64(
+    seeds: NDArray[np.uint64] | np.uint64, numbers: NDArray[np.uint64]
+) -> NDArray[np.uint64]:
     """Return the draws of SplitMix64 that have the given `numbers` in the streams of `seeds`.
 
     `seeds` is broadcast to the shape of `numbers`. NumPy's own generators would not do, since it

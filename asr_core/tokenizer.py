@@ -84,7 +84,7 @@ class Tokenizer:
         return cls(model.getvalue())
 
     @classmethod
-    def of_symbols(cls, symbols: Sequence[str], *, leading_space: bool = False) -> "Tokenizer":
+    def from_symbols(cls, symbols: Sequence[str], *, leading_space: bool = False) -> "Tokenizer":
         """Build a tokenizer that has exactly the pieces `symbols` after the special ones.
 
         A space is a piece of its own. With `leading_space`, one comes before the first word too.
@@ -164,7 +164,7 @@ class TextCodec(Tokenizer):
     """
 
     def __init__(self, pieces: Sequence[str]) -> None:
-        super().__init__(Tokenizer.of_symbols(pieces).model)
+        super().__init__(Tokenizer.from_symbols(pieces).model)
 
     def encode(self, text: str) -> list[int]:
         """Return the tokens of `text`, with `UNKNOWN` for what it cannot spell."""

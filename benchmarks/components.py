@@ -103,12 +103,12 @@ def _write_arpa(path: Path, num_words: int, num_ngrams: int) -> None:
 
 def _open_arpa(path: Path, lexicon: str | None) -> str:
     """Load all that a search needs to score a first word, and describe the cost."""
-    tokenizer = Tokenizer.of_symbols(_LETTERS)
+    tokenizer = Tokenizer.from_symbols(_LETTERS)
     config = DecodeConfig("prefix_beam", lm=str(path), lexicon=lexicon)
     bytes_before = psutil.Process().memory_info().data
     started = time.perf_counter()
     words = LanguageResources(config, tokenizer, TextConfig()).words()
-    assert not words.is_by_characters and words.outlook("A") < 0
+    assert not words.is_by_characters and words.lookahead("A") < 0
     words.score(words.start, next(iter(words.ids)))
     seconds = time.perf_counter() - started
     private_mb = (psutil.Process().memory_info().data - bytes_before) / 1e6
@@ -119,7 +119,7 @@ def reading(args: argparse.Namespace) -> None:
     """Time reading all segments of a long compressed recording, in a random order."""
     logging.disable(logging.WARNING)
     samples, rate = soundfile.read(args.speech, dtype="float32")
-    speech = audio.resample(audio.mono(samples.T), rate, RATE)
+    speech = audio.resample(audio.to_mono(samples.T), rate, RATE)
     rows = []
     with tempfile.TemporaryDirectory() as folder:
         for suffix, rate, channels in _FORMATS:

@@ -18,7 +18,7 @@ from asr_core.batching.sets import CPU_MICRO_BATCH_SECONDS, make_reader
 from asr_core.data import TrainingData
 from asr_core.data.load.loading import load
 from asr_core.data.load.plan import Plan, Position, Update
-from asr_core.data.load.workers import Workers, default_count
+from asr_core.data.load.workers import Workers, default_num_workers
 from asr_core.distributed.group import DistributedConfig, Group
 from asr_core.features.extractor import build_extractor
 from asr_core.layers import Encoding
@@ -199,7 +199,7 @@ def _plain_loop(setup: Setup, *, is_ours: bool) -> Loop:
     )
     count = cfg.data.num_workers
     if count is None:
-        count = default_count(device, cgroups.usable_cores(), setup.threads)
+        count = default_num_workers(device, cgroups.usable_cores(), setup.threads)
     workers = Workers([reader], count, cfg.distributed.timeout_seconds, device)
     workers.follow(reader, (cost.costliest_first(x.items) for x in plan.updates_from(Position())))
 

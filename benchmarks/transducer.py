@@ -20,7 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from asr_core.kernels.transducer import Arcs, accelerated
-from asr_core.losses.pruned import Grid, band_of, pruned_loss, simple_loss
+from asr_core.losses.pruned import Grid, pruned_loss, select_band, simple_loss
 from asr_core.system.tables import format_table
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -54,7 +54,7 @@ class Losses(nn.Module):
         """Return the simple loss plus the pruned one."""
         grid = self._grid()
         simple, shares = simple_loss(*self._project(self.simple), grid, _LM_SCALE)
-        band = band_of(shares, grid, _WIDTH)
+        band = select_band(shares, grid, _WIDTH)
         return (simple + pruned_loss(*self._project(self.inner), self._join, band, grid)).sum()
 
     def unpruned(self) -> Tensor:
@@ -82,7 +82,7 @@ class Losses(nn.Module):
         return simple + k2.rnnt_loss_pruned(logits, ranges=ranges, **shared)
 
     def _grid(self) -> Grid:
-        return Grid.of(self.tokens, self.counts, self.lengths, self.encoded.size(1))
+        return Grid.from_tokens(self.tokens, self.counts, self.lengths, self.encoded.size(1))
 
     def _project(self, layers: nn.ModuleList) -> tuple[Tensor, Tensor]:
         return layers[0](self.encoded), layers[1](self.decoded)

@@ -21,7 +21,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "recipes" / "lib
 from asr_core.checkpoint import format as layout
 from asr_core.checkpoint import writer
 from asr_core.data.load.reader import Reader
-from asr_core.drill.patching import before as patch
+from asr_core.drill.patching import before
 from asr_core.launcher import launch
 from asr_core.optim import Madam
 from asr_core.trainer import Trainer
@@ -150,10 +150,10 @@ def in_save(_, path):
 
 
 recipe.compute_loss = compute_loss
-patch(Reader, "_features", in_reader)
-patch(Madam, "_update", in_madam)
-patch(layout, "save_file", in_save)
-patch(writer, "_snapshot", lambda _: inject("snapshot"))
+before(Reader, "_augment_features", in_reader)
+before(Madam, "_update", in_madam)
+before(layout, "save_file", in_save)
+before(writer, "_snapshot", lambda _: inject("snapshot"))
 Trainer.checkpoint_due = property(lambda self: inject("loop") or self._checkpoint_due)
 
 if __name__ == "__main__":

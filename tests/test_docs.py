@@ -12,7 +12,8 @@ from asr_core.trainer import Validation
 from tests.seams import train_with
 from tests.support import ROOT, Run
 
-PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("recipes/*/README.md")]
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("recipes/*/README.md")]
+PAGES.append(ROOT / "benchmarks" / "README.md")
 REFERENCE = (ROOT / "docs" / "reference.md").read_text()
 MODULES = dict(each.split("`\n", 1) for each in REFERENCE.split("\n## `")[1:])
 

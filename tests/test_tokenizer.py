@@ -47,7 +47,7 @@ def test_normalisation_follows_its_settings(options, text, expected):
 
 
 def test_a_tokenizer_of_given_symbols_keeps_their_order_and_has_no_leading_space():
-    tokenizer = Tokenizer.of_symbols(["</s>", "\u2581", "B", "A", "CH"])
+    tokenizer = Tokenizer.from_symbols(["</s>", "\u2581", "B", "A", "CH"])
     assert tokenizer.encode("AB CHA?") == [6, 5, 4, 7, 6, 2]
     assert tokenizer.decode([4, 6, 3, 4, 4, 7, 4]) == "A CH"
 

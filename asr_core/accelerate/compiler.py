@@ -71,7 +71,7 @@ class Compiler:
         """
         backend = "inductor" if group.device.type == "cuda" else None
         folder = exp_dir / "compiled" / f"rank-{group.rank}"
-        return cls(backend, folder, group.cores, group.slowly, tick)
+        return cls(backend, folder, group.cores, group.with_long_timeout, tick)
 
     def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
         if not self._backend:
@@ -112,7 +112,7 @@ class Compiler:
             yield
 
     @contextmanager
-    def cached(self) -> Iterator[None]:
+    def use_run_cache(self) -> Iterator[None]:
         """Keep the compiler's cache in `folder` within this context, unless the user has set one.
 
         The default is in the machine's /tmp, which is lost when a job is requeued.

@@ -46,7 +46,7 @@ class Slots(NamedTuple):
     owner: Tensor  # (slots,); the spare ones belong to the last utterance, which is never real
 
 
-def why_not(
+def explain_unsupported(
     manifest: Manifest, extractor: FeatureExtractor, augmentation: Augmentation
 ) -> str | None:
     """Return the reason that the features must be computed in the workers, or None.
@@ -120,10 +120,10 @@ class FrontEnd:
                 x = _warp(x, lengths, draws[:, :1], draws[:, 1:2]).masked_fill_(padding, 0)
             x = apply_masks(x, lengths, draws[:, 2:], self._spec_augment.frequency_masks)
         features = Ragged(x.flatten(0, 1), len(times) * np.arange(count), num_frames.copy())
-        return replace(examples, features=features, left_to_do=None)
+        return replace(examples, features=features, deferred=None)
 
     def _make_table(self, examples: Examples, num_rows: int) -> Tensor:
-        deferred = examples.left_to_do
+        deferred = examples.deferred
         assert deferred is not None
         resampling = [self._resampling_columns[rate] for rate in deferred["source_rate"].tolist()]
         columns = (

@@ -13,7 +13,7 @@ from asr_core.kernels import spans
 from asr_core.kernels.spans import Spans
 from asr_core.layers.packing import Compile, Packing
 from asr_core.layers.subsampling import ConvSubsampling
-from asr_core.seeds import derive_seed, mixed
+from asr_core.seeds import derive_seed, splitmix64
 
 _COLUMNS = 1 << 16
 _REGIONS_PER_CALL = 1 << 12
@@ -173,4 +173,4 @@ def _gather(x: Tensor, places: _Index) -> Tensor:
 
 
 def _hash_keys(seeds: np.ndarray, places: np.ndarray) -> np.ndarray:
-    return mixed(seeds.astype(np.uint64), places.astype(np.uint64)).astype(np.int32)
+    return splitmix64(seeds.astype(np.uint64), places.astype(np.uint64)).astype(np.int32)

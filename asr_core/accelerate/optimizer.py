@@ -45,7 +45,7 @@ class ReplayedStep:
         values: Sequence[Sequence[float]]
         if self._planner:
             moves, values = self._planner.next_step(touched)
-            variant = touched, *((len(move.stack.params), move.form) for move in moves)
+            variant = touched, *((len(move.stack.params), move.kind) for move in moves)
             work = partial(self._step_madam, moves)
         else:
             values = [[group["lr"]] for group in self._optimizer.param_groups]
@@ -76,11 +76,11 @@ class ReplayedStep:
                 raise
             work()  # A capture that has failed has run nothing.
 
-    def _step_madam(self, moves: list[madam.Move], scalars: Tensor) -> None:
+    def _step_madam(self, moves: list[madam.StackUpdate], scalars: Tensor) -> None:
         assert self._planner
         with _tf32(self._tf32):
             for move, row in zip(moves, scalars, strict=True):
-                self._planner.carry_out(move, row)
+                self._planner.apply(move, row)
 
     def _step_adam(self, rates: Tensor) -> None:
         is_capturing = rates.is_cuda and torch.cuda.is_current_stream_capturing()

@@ -45,7 +45,7 @@ class PackedPath:
             as_trial: Whether this is a check against the plain path, as in `Layout.load`.
         """
         self._layout.load(examples, step, as_trial=as_trial)
-        if examples.left_to_do is not None:
+        if examples.deferred is not None:
             with nullcontext() if self._has_made_features else self._compiler.compiling():
                 examples = self._front_end(examples, self._layout.slots)
             self._has_made_features = True

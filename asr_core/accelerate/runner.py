@@ -9,13 +9,13 @@ from typing import Protocol
 import torch
 
 from asr_core.accelerate.compiler import Compiler, check_machine
+from asr_core.accelerate.equivalence import EquivalenceCheck
 from asr_core.accelerate.path import PackedPath
-from asr_core.accelerate.proof import Proof
 from asr_core.accelerate.stages import check_model, errors_as_unsupported
 from asr_core.accelerate.static_shape import StaticShape, choose_shape
 from asr_core.accelerate.trials import Trial, draw_trials
 from asr_core.batching.batcher import Batcher
-from asr_core.batching.share import Share
+from asr_core.batching.share import RankBatch
 from asr_core.data.load.batch import Examples
 from asr_core.data.load.plan import Item, Plan, Position
 from asr_core.data.load.reader import Reader
@@ -55,12 +55,12 @@ class Runner:
     """The accelerated path of one rank.
 
     Its methods hold no collective, and raise `Unsupported` if the plain path must take over.
-    `decoding` is the workers' reader for as long as the device makes the features.
+    `sample_reader` is the workers' reader for as long as the device makes the features.
     """
 
     def __init__(
         self,
-        checker: Proof,
+        checker: EquivalenceCheck,
         batcher: Batcher,
         decoding: Reader | None,
         plan: Plan,
@@ -68,9 +68,9 @@ class Runner:
         memory: Memory,
         report: Report,
     ) -> None:
-        self.decoding = decoding
-        self.finding = ""  # how near a replay came to the plain path in the last check
-        self.rooms: list[StaticShape] = []  # the one in use, and then the smaller ones
+        self.sample_reader = decoding
+        self.check_summary = ""  # how near a replay came to the plain path in the last check
+        self.shapes: list[StaticShape] = []  # the one in use, and then the smaller ones
         self.generation = 0  # It rises whenever weights or gradients may have moved in memory.
         self._checker = checker
         self._batcher = batcher
@@ -84,7 +84,7 @@ class Runner:
         self._full_shape: StaticShape | None = None
         self._max_seconds = 0.0  # the limit that the preflight has found
 
-    def take_the_best_room(self, ranks: int) -> None:
+    def select_shape(self, ranks: int) -> None:
         """Choose the largest shape within the limits on memory, for one of so many `ranks`.
 
         It is sized on the plan's first updates, so that each start of a run gets the same shape.
@@ -94,15 +94,19 @@ class Runner:
             check_model(self._checker.model)
             updates = islice(self._plan.updates_from(Position()), _SAMPLED_UPDATES)
             early = takewhile(lambda update: update.position.epoch < _SAMPLED_EPOCHS, updates)
-            shares = (share for x in early for share in self._loader.cost.share_out(x.items, ranks))
+            shares = (
+                share
+                for x in early
+                for share in self._loader.cost.split_among_ranks(x.items, ranks)
+            )
             self._full_shape = choose_shape(shares, self._loader.reader)
             self._max_seconds = min(self._batcher.max_seconds, self._batcher.budget.limit)
         shapes = self._full_shape.fallbacks(min(self._max_seconds, self._batcher.ceiling))
-        if shapes[:1] != self.rooms[:1]:
+        if shapes[:1] != self.shapes[:1]:
             self.release()
-        self.rooms = shapes
+        self.shapes = shapes
 
-    def prove(self, position: Position, step: int) -> None:
+    def check_equivalence(self, position: Position, step: int) -> None:
         """Check the path at `step`, on utterances from `position` on.
 
         The check uses the graphs that are in use, if there are any.
@@ -111,7 +115,7 @@ class Runner:
             pass
         self._memory.release()
 
-    def run(self, share: Share, work: Work, position: Position) -> bool:
+    def run(self, share: RankBatch, work: Work, position: Position) -> bool:
         """Add the gradient of `share` to `work`, or return False if an utterance is too long.
 
         If memory runs out, a smaller shape is checked on the utterances from `position` on, and the
@@ -119,7 +123,7 @@ class Runner:
         """
         try:
             while not self._try_shape(partial(self._run, share, work)):
-                self.prove(position, work.step)
+                self.check_equivalence(position, work.step)
                 work.roll_back()
         except _TooLarge:
             return False
@@ -134,10 +138,10 @@ class Runner:
 
     def _try_shape(self, work: Callable[[PackedPath], None]) -> bool:
         """Run `work` in the current shape. If memory runs out, drop that shape and return False."""
-        if not self.rooms:
+        if not self.shapes:
             raise NoShapeFits("memory does not hold its smallest shape")
         try:
-            error = self._batcher.failure(lambda: work(self._current_path()), with_margin=False)
+            error = self._batcher.catch_oom(lambda: work(self._current_path()), with_margin=False)
         except Unsupported as unsupported:
             if self._memory.device.type == "cuda":
                 torch.cuda.synchronize()  # This raises if the GPU is lost, which is a crash.
@@ -148,7 +152,7 @@ class Runner:
         if error:
             self.release()
             self._batcher.retries += 1
-            seconds = self.rooms.pop(0).seconds
+            seconds = self.shapes.pop(0).seconds
             message = f"Out of memory on the accelerated path, in a shape of {seconds:.0f} s."
             self._report("oom", message, phase="accelerated", seconds=seconds, error=error)
         return not error
@@ -158,7 +162,7 @@ class Runner:
             reader = self._loader.reader
             device = self._memory.device
             self._path = PackedPath(
-                self._checker.model, self.rooms[0], reader, self._compiler, device
+                self._checker.model, self.shapes[0], reader, self._compiler, device
             )
         return self._path
 
@@ -167,22 +171,24 @@ class Runner:
             updates = self._plan.updates_from(position)
             return draw_trials(updates, self._loader, self._checker.model, path.shape)
 
-        trial = next(trials(), None) if self.decoding else None
+        trial = next(trials(), None) if self.sample_reader else None
         if trial:
-            samples = self._loader.read(trial.items, self.decoding).examples
+            samples = self._loader.read(trial.items, self.sample_reader).examples
             try:
                 if samples and samples.ids == trial.examples.ids:
                     self._checker.check_front_end(path, samples, trial.examples)
             except Unsupported as error:
-                self.decoding = None
+                self.sample_reader = None
                 self._report("front_end", f"The workers make the features, since {error}.")
-        self._loader.ahead = self.decoding or self._loader.reader
+        self._loader.prefetch_reader = self.sample_reader or self._loader.reader
         finding = self._checker.check_model(path, trials(), step)
-        if not (finding or self.finding):  # After the first check, the trainer's guards handle it.
+        if not (
+            finding or self.check_summary
+        ):  # After the first check, the trainer's guards handle it.
             raise Unsupported("no micro-batch gives a finite gradient to prove it on")
-        self.finding = finding or "not known, as the plain path's is not finite"
+        self.check_summary = finding or "not known, as the plain path's is not finite"
 
-    def _run(self, share: Share, work: Work, path: PackedPath) -> None:
+    def _run(self, share: RankBatch, work: Work, path: PackedPath) -> None:
         usable = share.examples(share.items, or_samples=True) if share.items else None
         if not usable:
             return

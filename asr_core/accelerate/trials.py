@@ -42,7 +42,7 @@ def draw_trials(
         examples = loaded.examples
         if not examples:
             continue
-        unusable = examples.unalignable(model)
+        unusable = examples.find_unalignable(model)
         usable = [n for n in range(len(examples.ids)) if n not in unusable]
         pieces = shape.cut(examples.select(usable)) if usable else None
         if pieces:

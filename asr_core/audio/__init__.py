@@ -1,8 +1,8 @@
 """Audio files of any format, and the one way in which their samples become a model's input."""
 
-from asr_core.audio.header import Header, Route, Undecodable, Unreadable, is_fault_of_the_file
-from asr_core.audio.reading import blocks, claim, load_ffmpeg, read, survey
-from asr_core.audio.samples import Samples, Weights, mono, polarities, resample
+from asr_core.audio.header import Header, Route, Undecodable, Unreadable, is_file_error
+from asr_core.audio.reading import load_ffmpeg, read, read_blocks, read_header, scan
+from asr_core.audio.samples import Samples, Weights, detect_polarities, resample, to_mono
 from asr_core.audio.source import Source
 from asr_core.storage.suffixes import SUFFIXES
 
@@ -15,13 +15,13 @@ __all__ = [
     "Undecodable",
     "Unreadable",
     "Weights",
-    "blocks",
-    "claim",
-    "is_fault_of_the_file",
+    "detect_polarities",
+    "is_file_error",
     "load_ffmpeg",
-    "mono",
-    "polarities",
     "read",
+    "read_blocks",
+    "read_header",
     "resample",
-    "survey",
+    "scan",
+    "to_mono",
 ]

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from asr_core.audio.downmix import compute_weights
-from asr_core.audio.samples import Samples, mono
+from asr_core.audio.samples import Samples, to_mono
 
 Frame = Any
 # For each of FFmpeg's sample formats: NumPy's type, its silence, and its full scale.
@@ -99,4 +99,4 @@ def _channel_rows(frame: Frame, channels: int) -> Sequence[np.ndarray] | np.ndar
         rows = (np.array(rows, np.float32) - np.float32(silence)) / np.float32(scale)
     if len(rows) == channels:
         return rows
-    return [mono(np.array(rows), compute_weights(frame.layout.name))] * channels
+    return [to_mono(np.array(rows), compute_weights(frame.layout.name))] * channels

@@ -26,7 +26,7 @@ class Undecodable(OSError):
     """The failure of a decoder on a file."""
 
 
-def is_fault_of_the_file(error: Exception) -> bool:
+def is_file_error(error: Exception) -> bool:
     """Return whether `error` is not from a requested stop, a full disk or a lack of memory."""
     return not (isinstance(error, Ended) or is_out_of_memory(error) or disk.as_failure(error))
 
@@ -37,7 +37,7 @@ def as_file_errors() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if isinstance(error, OSError) or not is_fault_of_the_file(error):
+        if isinstance(error, OSError) or not is_file_error(error):
             raise
         if isinstance(error, soundfile.LibsndfileError):  # Its text names a file descriptor.
             raise Undecodable(error.error_string) from error
@@ -69,7 +69,7 @@ class Unreadable:
     cause: str = field(default="unreadable audio", kw_only=True)
 
     @classmethod
-    def of(cls, error: OSError, file: object) -> "Unreadable":
+    def from_error(cls, error: OSError, file: object) -> "Unreadable":
         """Describe the `error` that reading `file` has raised."""
         cause = "missing audio" if isinstance(error, FileNotFoundError) else "unreadable audio"
         return cls(f"{file}: {error.strerror or error}", cause=cause)
@@ -152,7 +152,7 @@ class Header(NamedTuple):
         """The length of the sound track by itself, without the silence of its gaps."""
         return to_decoded_sample(self.ffmpeg.edits, self.frames) if self.ffmpeg else self.frames
 
-    def route(self, first: int, count: int) -> Route | None:
+    def find_route(self, first: int, count: int) -> Route | None:
         """Return how FFmpeg reaches `count` samples from the time `first`.
 
         The result is None if libsndfile is to read them, as it does unless it is wrong or slow.

@@ -19,7 +19,7 @@ from asr_core.audio.edits import to_player_time
 from asr_core.audio.frames import Frame, to_samples
 from asr_core.audio.header import Damage, Header, Index, SeekPoint, Undecodable, Unreadable
 from asr_core.audio.samples import Samples, Weights
-from asr_core.audio.source import Source, Span, joined_parts
+from asr_core.audio.source import Source, Span, find_parts
 
 log = logging.getLogger(__name__)
 LONG_SECONDS = 30  # A shorter recording is decoded from its start.
@@ -43,7 +43,7 @@ def build_index(source: Source) -> tuple[Header, float | None] | Unreadable:
     """Decode `source`, and return its header and the seconds that its last part states, if any."""
     builder = _IndexBuilder()
     with source.open() as file:
-        parts = joined_parts(file)
+        parts = find_parts(file)
     problem = "Format not recognised, or it has no samples"  # FFmpeg also goes by the suffix.
     for span in parts:
         part = Source(source.path, span)
@@ -198,7 +198,7 @@ def _seeks_correctly(source: Source, builder: _IndexBuilder) -> bool:
     excerpts = list(builder.excerpts.values())
     stride = 1 + len(excerpts) // 3
     for _, sample, expected in excerpts[::-stride]:
-        route = header.route(sample, 1)
+        route = header.find_route(sample, 1)
         if not route or not route["marks"]:
             continue
         start, target = route["marks"]

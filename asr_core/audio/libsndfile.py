@@ -11,7 +11,7 @@ import soundfile
 
 from asr_core.audio.header import Damage, Header, Unreadable
 from asr_core.audio.samples import Samples
-from asr_core.audio.source import Source, is_unfinished_wav, joined_parts
+from asr_core.audio.source import Source, find_parts, is_unfinished_wav
 
 # libsndfile reads a truncated WAV file as a shorter one, and mentions that only in its log.
 _WAV_SIZES = re.compile(r"^data\s*: (\d+) \(should be (\d+)\)", re.MULTILINE)
@@ -48,7 +48,7 @@ def verify(source: Source, header: Header) -> Header | None:
             return None
         if file.format != "FLAC" and re.match("PCM|.LAW", file.subtype):
             return header  # Any bytes are samples, and libsndfile has counted them.
-        if len(joined_parts(raw)) > 1:
+        if len(find_parts(raw)) > 1:
             return None
         try:
             done = 0

@@ -13,7 +13,7 @@ from asr_core.audio.clock import Clock
 from asr_core.audio.edits import apply_edits_to_blocks
 from asr_core.audio.frames import to_samples
 from asr_core.audio.header import Undecodable, as_file_errors, describe_bad_rate
-from asr_core.audio.samples import Samples, mono
+from asr_core.audio.samples import Samples, to_mono
 from asr_core.audio.source import choose_splitter
 
 log = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ _PROGRAM_STREAM = b"\x00\x00\x01\xba"
 _CHUNK = 1 << 15
 
 
-def pieces(pipe: BinaryIO, raw_rate: int | None) -> Iterator[tuple[Samples, int]]:
+def decode_pipe(pipe: BinaryIO, raw_rate: int | None) -> Iterator[tuple[Samples, int]]:
     """Yield pieces of (channels, time) on the player's clock, each with its rate.
 
     A known layout of more than two channels comes mixed down. `raw_rate` is for bare 16-bit mono
@@ -73,7 +73,7 @@ class _PipeReader:
                     for frame in frames:
                         samples = to_samples(frame, self._channels)
                         if decoder.downmix:
-                            samples = mono(samples, decoder.downmix)[None]
+                            samples = to_mono(samples, decoder.downmix)[None]
                         yield samples
                 if decoder.failure:
                     log.warning(f"The rest of the live input cannot be read ({decoder.failure}).")

@@ -16,17 +16,17 @@ def find_skippable_clusters(file: SourceFile, position: int) -> Span | None:
 
     The result is None for a file of another format, or if no cluster is found.
     """
-    if file.at(0, len(EBML)) != EBML:
+    if file.read_at(0, len(EBML)) != EBML:
         return None
     for size in _SEARCH_BYTES:
-        first = _CLUSTER.search(file.at(0, size))
+        first = _CLUSTER.search(file.read_at(0, size))
         if first:
             break
     else:
         return None
     for size in _SEARCH_BYTES:
         start = max(0, position - size)
-        clusters = list(_CLUSTER.finditer(file.at(start, position - start)))
+        clusters = list(_CLUSTER.finditer(file.read_at(start, position - start)))
         if clusters:
             return first.start(), start + clusters[-1].start() - first.start()
     return None

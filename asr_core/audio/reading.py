@@ -17,7 +17,7 @@ from asr_core.audio.header import (
     Unreadable,
     as_file_errors,
     describe_bad_rate,
-    is_fault_of_the_file,
+    is_file_error,
 )
 from asr_core.audio.samples import Samples, Weights
 from asr_core.audio.source import Source
@@ -33,30 +33,30 @@ _LENGTH_TOLERANCE_SECONDS = 0.05  # Two decoders may differ by the padding of a 
 _MIN_OGG_GAP_SECONDS = 0.1
 
 
-def survey(source: Source) -> Header | Unreadable:
+def scan(source: Source) -> Header | Unreadable:
     """Decode `source` to find its true length, any damage, and how to seek in it."""
     try:
         with as_file_errors():
             header = _survey(source)
     except OSError as error:
-        if not is_fault_of_the_file(error):
+        if not is_file_error(error):
             raise
-        return Unreadable.of(error, source)
+        return Unreadable.from_error(error, source)
     problem = describe_bad_rate(header.rate) if isinstance(header, Header) else None
     return Unreadable(f"{source}: {problem}") if problem else header
 
 
-def claim(source: Source) -> Header | Unreadable:
+def read_header(source: Source) -> Header | Unreadable:
     """Return what libsndfile reads in the header of `source`. That is quick, and may be wrong."""
     try:
         return libsndfile.read_header(source)
     except OSError as error:
-        return Unreadable.of(error, source)
+        return Unreadable.from_error(error, source)
 
 
 def _survey(source: Source) -> Header | Unreadable:
     with source.open() as file:
-        start = file.at(0, 8)
+        start = file.read_at(0, 8)
     if start.startswith(_MP3 + _VOC_OR_W64):
         return _try_ffmpeg_first(source, start.startswith(_MP3))
     header = _try_libsndfile_first(source, start)
@@ -179,7 +179,7 @@ def read(
         return apply_edits(samples, edits, first, count) if edits else samples
 
 
-def blocks(source: Source, header: Header) -> Iterator[Samples]:
+def read_blocks(source: Source, header: Header) -> Iterator[Samples]:
     """Yield all of `source`, which has `header`, in blocks of (channels, time).
 
     The memory that this takes is bounded. A file that cannot be read or decoded raises OSError.

@@ -9,7 +9,7 @@ Weights = tuple[float, ...]  # The weight of each channel in a downmix.
 _INVERTED_CORRELATION = -0.3  # Two microphones in one room hardly fall below this.
 
 
-def mono(audio: np.ndarray, downmix: Weights | None = None) -> Samples:
+def to_mono(audio: np.ndarray, downmix: Weights | None = None) -> Samples:
     """Mix `audio` of (channels, time) or (time,) down to (time,).
 
     Without the `downmix` of a known layout this is the mean, once channels of opposite polarity
@@ -19,13 +19,13 @@ def mono(audio: np.ndarray, downmix: Weights | None = None) -> Samples:
     if downmix:
         return np.einsum("c,ct->t", np.array(downmix, np.float32), audio)
     if min(audio.shape) > 1:
-        signs = polarities(audio)
+        signs = detect_polarities(audio)
         if signs.min() < 0:
             audio = audio * signs[:, None]
     return audio.mean(axis=0, dtype=np.float32)
 
 
-def polarities(audio: np.ndarray) -> Samples:
+def detect_polarities(audio: np.ndarray) -> Samples:
     """Return 1 or -1 for each channel of `audio`, which is (channels, time).
 
     Each channel follows the earlier one that is most like it.

@@ -59,7 +59,7 @@ class SourceFile(io.RawIOBase):
         self._skipped = span
         self.size -= span[1]
 
-    def at(self, position: int, count: int) -> bytes:
+    def read_at(self, position: int, count: int) -> bytes:
         """Return up to `count` bytes from `position`, without moving the file's position."""
         assert self._file is not None
         count = max(0, min(count, self.size - position))
@@ -70,7 +70,7 @@ class SourceFile(io.RawIOBase):
         return head + os.pread(descriptor, count - before, start + before + self._skipped[1])
 
     def readinto(self, buffer: Any) -> int:
-        content = self.at(self._position, len(buffer))
+        content = self.read_at(self._position, len(buffer))
         buffer[: len(content)] = content
         self._position += len(content)
         return len(content)
@@ -92,19 +92,19 @@ class SourceFile(io.RawIOBase):
         super().close()
 
 
-def joined_parts(file: SourceFile) -> list[Span]:
+def find_parts(file: SourceFile) -> list[Span]:
     """Return the spans of `file` that must each be opened by themselves. Most files have one.
 
     They are files that have been joined, as with `cat`, or the parts of a broadcast.
     """
-    start = file.at(0, mpegts.SIGNATURE_BYTES)
+    start = file.read_at(0, mpegts.SIGNATURE_BYTES)
     pattern = next((each for each in _SIGNATURES if each.match(start)), None)
     splitter = choose_splitter(start)
     starts = [0]
     if pattern:
         starts = list(_find_all(file, pattern))
     elif splitter:
-        chunks = (file.at(position, _CHUNK) for position in range(0, file.size, _CHUNK))
+        chunks = (file.read_at(position, _CHUNK) for position in range(0, file.size, _CHUNK))
         position = 0
         for chunk in splitter(chunks):
             position += len(chunk)
@@ -122,7 +122,7 @@ def choose_splitter(start: bytes) -> Callable[[Iterable[bytes]], Iterator[bytes]
 
 def _find_all(file: SourceFile, pattern: re.Pattern[bytes]) -> Iterator[int]:
     for position in range(0, file.size, _CHUNK):
-        for match in pattern.finditer(file.at(position, _CHUNK + _OVERLAP)):
+        for match in pattern.finditer(file.read_at(position, _CHUNK + _OVERLAP)):
             if match.start() < _CHUNK:
                 yield position + match.start()
 
@@ -132,9 +132,9 @@ def is_unfinished_wav(file: SourceFile) -> bool:
 
     A recorder that has been stopped before it could close the file leaves such a header.
     """
-    start = file.at(0, 8)
+    start = file.read_at(0, 8)
     if not start.startswith(b"RIFF"):
         return False
     size = int.from_bytes(start[4:], "little")
-    rest = file.at(8 + size, _CHUNK).lstrip(b"\0")
+    rest = file.read_at(8 + size, _CHUNK).lstrip(b"\0")
     return len(rest) > 256 and not rest.startswith(_WAV_TRAILERS)

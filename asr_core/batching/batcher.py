@@ -11,7 +11,7 @@ from typing import Protocol
 import torch
 
 from asr_core.batching.budget import Budget
-from asr_core.batching.share import Loader, Share
+from asr_core.batching.share import Loader, RankBatch
 from asr_core.data.load.batch import Examples
 from asr_core.data.load.plan import Item, item_at
 from asr_core.distributed.group import current_rank
@@ -104,7 +104,7 @@ class Batcher:
         """Cut `items` into consecutive micro-batches, under the present limits."""
         return self.cost.micro_batches(items, self.limit, self.max_seconds)
 
-    def run(self, share: Share, work: Work, *, singly: bool = False) -> None:
+    def run(self, share: RankBatch, work: Work, *, singly: bool = False) -> None:
         """Put each utterance of `share` through `work`, or set it aside.
 
         With `singly`, each micro-batch has one utterance.
@@ -144,7 +144,7 @@ class Batcher:
             self.budget.double()
         self.retries = 0
 
-    def end_round(self) -> int:
+    def end_update(self) -> int:
         """Close an update, and return its number of retries."""
         if self._was_limited and not self.retries:
             self.budget.record_split()
@@ -158,15 +158,15 @@ class Batcher:
 
         `recompute` turns activation checkpointing on.
         """
-        self._crashes.note(self.cost.of(items))
+        self._crashes.record_micro_batch(self.cost.of(items))
         with recomputing(recompute):
-            error = self.failure(lambda: self._probe(items), with_margin=self._is_unproven(items))
+            error = self.catch_oom(lambda: self._probe(items), with_margin=self._is_unproven(items))
         return error is None
 
     def can_load(self, item: Item) -> bool:
         """Return whether there is memory to read the audio of `item` now."""
         read = partial(replace(self.loader.reader, retry_seconds=0).read, item, self._heartbeat)
-        return self.failure(read, with_margin=self._is_unproven([item])) is None
+        return self.catch_oom(read, with_margin=self._is_unproven([item])) is None
 
     def explain_shortage(self) -> Refused:
         """Return the refusal for a model beside which not even the shortest utterance fits."""
@@ -186,7 +186,7 @@ class Batcher:
         wanted = self.cost.first_micro_batch(items, self.ceiling, self.max_seconds)
         return self.cost.of(wanted) > self.budget.limit
 
-    def _attempt(self, share: Share, work: Work, batch: list[Item], recompute: bool) -> bool:
+    def _attempt(self, share: RankBatch, work: Work, batch: list[Item], recompute: bool) -> bool:
         def load_and_run() -> None:
             usable = share.examples(batch)
             if usable:
@@ -194,10 +194,12 @@ class Batcher:
 
         work.phase = "loading"
         suspect = self.loader.manifest.id(batch[0].row) if share.one_by_one else None
-        self._crashes.note(self.cost.of(batch), suspect)
+        self._crashes.record_micro_batch(self.cost.of(batch), suspect)
         is_gpu = self._memory.device.type == "cuda"
         with recomputing(recompute):
-            error = self.failure(load_and_run, with_margin=not is_gpu and self._is_unproven(batch))
+            error = self.catch_oom(
+                load_and_run, with_margin=not is_gpu and self._is_unproven(batch)
+            )
         if error is None:
             ran = [item for item in batch if item not in share.set_aside]
             is_record = work.is_full_size and self._is_unproven(ran)
@@ -225,7 +227,7 @@ class Batcher:
         """
         return bool(items) and not self.budget.has_fitted(items[0])
 
-    def failure(self, action: Callable[[], object], *, with_margin: bool) -> str | None:
+    def catch_oom(self, action: Callable[[], object], *, with_margin: bool) -> str | None:
         """Run `action`. Return the error's text if it ran out of memory, or else None.
 
         `with_margin` holds some spare memory meanwhile.

@@ -27,7 +27,7 @@ class Cost:
         """Return the cost of `item` without padding."""
         return self._utterance_cost(item.seconds, item.characters)
 
-    def share_out(self, items: Sequence[Item], ranks: int) -> list[list[Item]]:
+    def split_among_ranks(self, items: Sequence[Item], ranks: int) -> list[list[Item]]:
         """Divide `items` into a share for each of the `ranks`, of about equal cost.
 
         The costliest item left goes to the least loaded rank, so each share is sorted by cost.

@@ -67,7 +67,7 @@ def preflight(
             _find_largest_micro_batch(batcher, longest, share_seconds)
         del margin
     crashes.leave()
-    crashes.passed(PREFLIGHT)
+    crashes.mark_passed(PREFLIGHT)
     split = f"; micro-batches of up to about {train.limit:.0f} s" if train.limit < math.inf else ""
     log.info(
         f"Preflight passed in {time.monotonic() - started:.1f} s, at a peak of "

@@ -13,7 +13,7 @@ from asr_core.data.load.batch import Examples
 from asr_core.data.load.loading import Loaded, load
 from asr_core.data.load.plan import Item
 from asr_core.data.load.reader import Reader
-from asr_core.data.load.workers import WorkerLost, Workers, default_count
+from asr_core.data.load.workers import WorkerLost, Workers, default_num_workers
 from asr_core.distributed.group import Group
 from asr_core.errors import Failed
 from asr_core.run.crashes import CrashLog
@@ -42,12 +42,12 @@ def start_workers(
         group: The ranks of the job.
         memory: The memory of this rank.
     """
-    if not memory.host_is_free:  # Under a cap, importing the resampler could hang.
+    if not memory.host_is_uncapped:  # Under a cap, importing the resampler could hang.
         for reader in readers:
             reader.load_resampler()
     if count is None:
-        count = default_count(group.device, group.cores, torch.get_num_threads())
-    return Workers(readers, count, timeout, group.device, receives_ahead=memory.host_is_free)
+        count = default_num_workers(group.device, group.cores, torch.get_num_threads())
+    return Workers(readers, count, timeout, group.device, receives_ahead=memory.host_is_uncapped)
 
 
 class Loader:
@@ -67,7 +67,7 @@ class Loader:
         self.reader = reader
         self.manifest = reader.manifest
         self.cost = cost
-        self.ahead = reader  # The workers use this reader from the next `read_ahead` on.
+        self.prefetch_reader = reader  # The workers use this reader from the next `read_ahead` on.
         self._workers_reader = reader
         self._workers = workers
         self._group = group
@@ -75,7 +75,7 @@ class Loader:
         self._heartbeat = heartbeat
         self._report = report
 
-    def share(self, items: Sequence[Item], place: str) -> "Share":
+    def share(self, items: Sequence[Item], place: str) -> "RankBatch":
         """Return this rank's part of `items`, with isolated utterances already set aside.
 
         `place` is the name of the work in the crash log.
@@ -85,8 +85,8 @@ class Loader:
         if one_by_one:  # Rank 0 runs them all, so that a death can be traced to one utterance.
             assigned = self.cost.costliest_first(items) if group.is_main else []
         else:
-            assigned = self.cost.share_out(items, group.size)[group.rank]
-        share = Share(self, assigned, one_by_one=one_by_one)
+            assigned = self.cost.split_among_ranks(items, group.size)[group.rank]
+        share = RankBatch(self, assigned, one_by_one=one_by_one)
         isolated = self._crashes.isolated
         if isolated:
             for item in assigned:
@@ -95,10 +95,12 @@ class Loader:
                     share.drop(item, "crash", f"it has killed the process (see {HISTORY_FILE})")
         return share
 
-    def read_ahead(self, shares: Iterator["Share"]) -> None:
-        """Have the workers prefetch `shares`. Each must then call `take_head_start`, in order."""
-        self._workers_reader = self.ahead
-        self._workers.follow(self.ahead, ([] if x.one_by_one else x.items for x in shares))
+    def read_ahead(self, shares: Iterator["RankBatch"]) -> None:
+        """Have the workers prefetch `shares`. Each must then call `take_prefetched`, in order."""
+        self._workers_reader = self.prefetch_reader
+        self._workers.follow(
+            self.prefetch_reader, ([] if x.one_by_one else x.items for x in shares)
+        )
 
     def take(self) -> Loaded | None:
         """Return the next share that the workers have prefetched, if they have."""
@@ -111,8 +113,8 @@ class Loader:
 
     @property
     def has_new_reader(self) -> bool:
-        """True if `ahead` has changed since the last `read_ahead`."""
-        return self.ahead is not self._workers_reader
+        """True if `prefetch_reader` has changed since the last `read_ahead`."""
+        return self.prefetch_reader is not self._workers_reader
 
     def read(self, items: Sequence[Item], reader: Reader | None = None) -> Loaded:
         """Read `items` in this process, with `reader` or else with the loader's own."""
@@ -135,7 +137,7 @@ def _has_changed(path: Path, since: float) -> bool:
         return False
 
 
-class Share:
+class RankBatch:
     """The utterances of one rank, which the workers prefetch or which are read on demand."""
 
     def __init__(self, loader: Loader, items: list[Item], *, one_by_one: bool) -> None:
@@ -152,7 +154,7 @@ class Share:
         """The utterances that have not been set aside, costliest first."""
         return [item for item in self._items if item not in self.set_aside]
 
-    def part(self, items: list[Item]) -> "Share":
+    def subset(self, items: list[Item]) -> "RankBatch":
         """Return a view with only `items`. What it sets aside shows in this share too."""
         part = copy.copy(self)
         part._items = items
@@ -162,7 +164,7 @@ class Share:
         """Set `item` aside, with a `cause` and a `reason` as in `SetAside`."""
         self.set_aside[item] = SetAside(self._loader.manifest.id(item.row), cause, reason)
 
-    def take_head_start(self) -> None:
+    def take_prefetched(self) -> None:
         """Take what the workers have prefetched for this share, and wait for it if need be."""
         started = time.perf_counter()
         self.loaded = self._loader.take()
@@ -176,11 +178,11 @@ class Share:
         With `or_samples` the examples may hold raw samples, of which the caller makes features.
         """
         loaded = self.loaded
-        if loaded and loaded.examples and loaded.examples.left_to_do is not None and not or_samples:
+        if loaded and loaded.examples and loaded.examples.deferred is not None and not or_samples:
             loaded = None
         if not loaded or not all(x in loaded.places or x in loaded.unusable for x in items):
             started = time.perf_counter()
-            loaded = self._loader.read(items, self._loader.ahead if or_samples else None)
+            loaded = self._loader.read(items, self._loader.prefetch_reader if or_samples else None)
             self.loading_seconds += time.perf_counter() - started
         for item in items:
             if item in loaded.unusable:

@@ -17,7 +17,7 @@ _ADVICE = {
 }
 
 
-class Tolerance:
+class SetAsideMonitor:
     """A check of the fraction that was set aside among the last thousand utterances."""
 
     def __init__(self, max_fraction: float) -> None:
@@ -34,10 +34,12 @@ class Tolerance:
         self._recent.extend(set_aside)
         if set_aside:
             recent = [each for each in self._recent if each]
-            check_share(recent, len(self._recent), self._max_fraction)
+            check_set_aside_fraction(recent, len(self._recent), self._max_fraction)
 
 
-def check_share(set_aside: Sequence[SetAside], total: int, max_fraction: float) -> None:
+def check_set_aside_fraction(
+    set_aside: Sequence[SetAside], total: int, max_fraction: float
+) -> None:
     """Refuse if `set_aside` are more than `max_fraction` of `total`, counted as 100 at least."""
     if len(set_aside) > max_fraction * max(total, _MIN_WINDOW):
         ((cause, _),) = Counter(each.cause for each in set_aside).most_common(1)

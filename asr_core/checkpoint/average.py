@@ -36,7 +36,7 @@ def select(
     if newest:
         steps = store.best_steps(newest.state, best_by)
         if not steps:
-            label = Ranking.of(newest.state, best_by).label
+            label = Ranking.from_state(newest.state, best_by).label
             raise Refused(f"No checkpoint in {exp_dir} is validated by {label}. Take the last one.")
     chosen: list[Checkpoint] = []
     damaged = {}
@@ -44,7 +44,7 @@ def select(
         if len(chosen) == count:
             break
         checkpoint = Checkpoint(store.path(step))
-        problem = checkpoint.damage()
+        problem = checkpoint.find_damage()
         if problem:
             damaged[checkpoint.folder] = problem
             continue
@@ -61,7 +61,7 @@ def select(
     return sorted(chosen, key=lambda checkpoint: checkpoint.step), damaged
 
 
-def too_few(exp_dir: Path, by: str, count: int, found: int) -> Refused:
+def too_few_error(exp_dir: Path, by: str, count: int, found: int) -> Refused:
     """Return the refusal to raise for a run that has too few checkpoints to average.
 
     Args:
@@ -112,7 +112,7 @@ def why_not_writable(folder: Path, checkpoints: list[Checkpoint]) -> str | None:
     found = Checkpoint(folder)
     if not (folder / CHECKSUMS).is_file():
         return "it holds no average"
-    problem = found.damage()
+    problem = found.find_damage()
     if problem:
         return f"its model has been edited or damaged ({problem})"
     if "averaged" not in found.state or found.state.get("exported"):
@@ -141,7 +141,7 @@ def write_weights(
 
 
 def _write(contents: Contents, folder: Path, replaces: list[str]) -> None:
-    with files.adding_to(folder, replaces) as scratch:
+    with files.add_files_to(folder, replaces) as scratch:
         write_checkpoint(scratch / "checkpoint", contents)
         for path in list((scratch / "checkpoint").iterdir()):
             path.rename(scratch / path.name)

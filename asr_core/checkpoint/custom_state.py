@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from asr_core.checkpoint.format import DROP_OPTIMIZER, EXTRA, OPTIMIZER, Checkpoint
-from asr_core.checkpoint.tensors import SkippedParams, listed, optimizer_mismatch
+from asr_core.checkpoint.tensors import SkippedParams, format_names, optimizer_mismatch
 from asr_core.errors import Failed, Refused
 from asr_core.optim.custom import REST, CustomOptimizer
 from asr_core.storage import state_dicts
@@ -82,7 +82,7 @@ def load_custom_optimizer(
     def read() -> dict[str, Any]:
         names = {REST, *layout.keys() & usable}
         outline = {"dict": [item for item in saved["outline"]["dict"] if item[0] in names]}
-        stored = checkpoint.read_each(OPTIMIZER, set(state_dicts.names_in(outline)))
+        stored = checkpoint.read_each(OPTIMIZER, set(state_dicts.tensor_names(outline)))
         tensors = {key: tensor.to(optimizer.device_for(key)) for key, tensor in stored}
         return state_dicts.join(outline, tensors.__getitem__)
 
@@ -94,7 +94,7 @@ def load_custom_optimizer(
         "state that is no longer needed is dropped for": saved_layout.keys()
         - {*wanted, *skipped.frozen},
     }
-    return [f"{repair} {listed(sorted(names))}" for repair, names in repairs.items() if names]
+    return [f"{repair} {format_names(sorted(names))}" for repair, names in repairs.items() if names]
 
 
 def split_extras(extras: Mapping[str, Stateful]) -> tuple[Any, dict[str, Tensor]]:

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from asr_core.checkpoint import pickles
-from asr_core.checkpoint.tensors import listed, model_tensors
+from asr_core.checkpoint.tensors import format_names, model_tensors
 from asr_core.errors import Refused
 from asr_core.system.oom import is_out_of_memory
 
@@ -37,12 +37,13 @@ def load_foreign(path: Path, model: nn.Module, skip: Collection[str] = ()) -> Lo
     ]
     if not loaded:
         raise Refused(
-            f"Not one tensor of {path} fits the model. The file has {listed(saved, 3)}, and the "
-            f"model has {listed(targets, 3)}. Rename the tensors, or change the model's settings."
+            f"Not one tensor of {path} fits the model. The file has {format_names(saved, 3)}, and "
+            f"the model has {format_names(targets, 3)}. Rename the tensors, or change the model's "
+            "settings."
         )
     for name in loaded:
         tensor = saved[name]
-        if isinstance(tensor, pickles.Unread):
+        if isinstance(tensor, pickles.LazyTensor):
             tensor = tensor.read()
         if not tensor.isfinite().all():
             raise Refused(f"{name} in {path} is not finite. Take another file.")
@@ -52,14 +53,14 @@ def load_foreign(path: Path, model: nn.Module, skip: Collection[str] = ()) -> Lo
     return LoadReport(loaded, skipped, fresh)
 
 
-def _find_tensors(path: Path) -> dict[str, Tensor | pickles.Unread]:
+def _find_tensors(path: Path) -> dict[str, Tensor | pickles.LazyTensor]:
     contents = _as_dict(_open(path)) or {}
     nested = _as_dict(contents.get("model"))
     state_dict = contents if nested is None else nested
     tensors = {
         _WRAPPER_PREFIX.sub("", str(name)): value
         for name, value in state_dict.items()
-        if isinstance(value, Tensor | pickles.Unread)
+        if isinstance(value, Tensor | pickles.LazyTensor)
     }
     if not tensors:
         raise Refused(f'{path} has no tensors. It must be a state dict, or hold one under "model".')

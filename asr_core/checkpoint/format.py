@@ -79,7 +79,7 @@ def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
 
 def write_checkpoint(folder: Path, contents: Contents) -> None:
     """Write `contents` and their checksums to `folder`, atomically."""
-    with files.whole_folder(folder) as scratch:
+    with files.atomic_folder(folder) as scratch:
         names = sorted([STATE, *contents.tensor_files, *contents.attachments])
         files.write_json(scratch / STATE, upgrade.with_version(contents.state) | {"files": names})
         for name, tensors in contents.tensor_files.items():
@@ -96,7 +96,7 @@ def write_checkpoint(folder: Path, contents: Contents) -> None:
 
 
 class Checkpoint:
-    """A checkpoint on disk, which is read lazily. Call `damage` before relying on it."""
+    """A checkpoint on disk, which is read lazily. Call `find_damage` before relying on it."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -104,7 +104,7 @@ class Checkpoint:
     def __str__(self) -> str:
         return str(self.folder)
 
-    def damage(self, *, in_tensors: bool = True) -> str | None:
+    def find_damage(self, *, in_tensors: bool = True) -> str | None:
         """Verify the files, and return what is wrong with them, or None.
 
         The tensor files are verified only with `in_tensors`. A newer format is refused. So is a

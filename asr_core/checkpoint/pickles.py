@@ -59,7 +59,7 @@ class _Storage:
 
 
 @dataclass(frozen=True)
-class Unread:
+class LazyTensor:
     """A tensor that is still in its file."""
 
     storage: _Storage
@@ -76,13 +76,13 @@ class Unread:
             file.seek(storage.position + self.offset * storage.dtype.itemsize)
             size = file.readinto(values.view(torch.uint8).numpy().data)
         if size != values.nbytes:
-            raise damaged(storage.path, "a tensor is cut short")
+            raise damaged_file_error(storage.path, "a tensor is cut short")
         return values.as_strided(self.shape, self.stride)
 
-    def part(self, start: int, shape: tuple[int, ...]) -> "Unread":
+    def part(self, start: int, shape: tuple[int, ...]) -> "LazyTensor":
         """Return the piece of a flat tensor that begins at element `start`, with `shape`."""
         stride = tuple(math.prod(shape[n + 1 :]) for n in range(len(shape)))
-        return Unread(self.storage, self.offset + start, math.prod(shape), shape, stride)
+        return LazyTensor(self.storage, self.offset + start, math.prod(shape), shape, stride)
 
 
 class StandIn:
@@ -133,7 +133,7 @@ class _Unpickler(pickle.Unpickler):
         return self._storages.setdefault(key, _Storage(self._path, dtype, count * dtype.itemsize))
 
 
-def _rebuild_tensor(storage: _Storage, offset: int, shape: Any, stride: Any, *_: Any) -> Unread:
+def _rebuild_tensor(storage: _Storage, offset: int, shape: Any, stride: Any, *_: Any) -> LazyTensor:
     axes = [(int(size), int(step)) for size, step in zip(shape, stride, strict=True)]
     count = 0
     if math.prod(shape):
@@ -141,7 +141,7 @@ def _rebuild_tensor(storage: _Storage, offset: int, shape: Any, stride: Any, *_:
     end = (offset + count) * storage.dtype.itemsize
     if min(offset, *shape, *stride, 0) < 0 or end > storage.size:
         raise ValueError("a tensor lies outside its storage")
-    return Unread(storage, offset, count, shape, stride)
+    return LazyTensor(storage, offset, count, shape, stride)
 
 
 def _rebuild_from_bytes(storage: _Storage, offset: int, shape: Any, stride: Any, *rest: Any) -> Any:
@@ -163,7 +163,7 @@ _KNOWN: dict[str, Any] = {
 
 
 def parse(path: Path, *, verify: bool) -> Any:
-    """Return what is saved at `path`, with an `Unread` for a tensor and a `StandIn` for an object.
+    """Return the contents of `path`, with each tensor a `LazyTensor` and each object a `StandIn`.
 
     With `verify`, the file's checksums are compared, if it has any. A file that holds code is
     refused, and a damaged one may raise an exception of any kind.
@@ -183,7 +183,7 @@ def read_outline(path: Path, *, verify: bool) -> Any:
     except Exception as error:
         if isinstance(error, Refused) or is_out_of_memory(error):
             raise
-        raise damaged(path, f"{type(error).__name__}: {str(error)[:200]}") from error
+        raise damaged_file_error(path, f"{type(error).__name__}: {str(error)[:200]}") from error
 
 
 def _parse_zip(file: IO[bytes], path: Path, verify: bool) -> Any:
@@ -223,7 +223,7 @@ def _parse_legacy(file: IO[bytes], path: Path) -> Any:
     return outline
 
 
-def damaged(path: Path, problem: str) -> Refused:
+def damaged_file_error(path: Path, problem: str) -> Refused:
     """Return the refusal to raise for the file at `path`, which has `problem`."""
     return Refused(
         f"{path} is damaged, or is no file of torch.save ({problem}). Copy or download it again."

@@ -12,13 +12,13 @@ class Ranking(NamedTuple):
     higher_is_better: bool = False
 
     @classmethod
-    def of(cls, state: dict[str, Any], by: str | None = None) -> "Ranking":
+    def from_state(cls, state: dict[str, Any], by: str | None = None) -> "Ranking":
         """Return the ranking in a checkpoint's `state`, or that for its score named `by`."""
         if by is None or by == "auto":
             by = str(state["best_by"])
         return cls(by, state["best"].get(by, {}).get("higher_is_better", False))
 
-    def badness(self, value: float) -> float:
+    def sort_key(self, value: float) -> float:
         """Return a key for the score `value` that sorts better scores first."""
         return -value if self.higher_is_better else value
 
@@ -32,6 +32,6 @@ class Ranking(NamedTuple):
         """The score's name as messages print it."""
         return self.by.upper() if self.is_percentage else self.by
 
-    def show(self, value: float) -> str:
+    def format_score(self, value: float) -> str:
         """Format the score `value` for a message."""
         return f"{value:.2f} %" if self.is_percentage else f"{value:.4f}"

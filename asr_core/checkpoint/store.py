@@ -63,7 +63,7 @@ class Store:
                 state = Checkpoint(self.path(step)).state
                 if state["meters"]["since_step"] == since_step:
                     score = float(state["dev"][ranking.by])
-                    ranked.append(RankedStep(ranking.badness(score), step))
+                    ranked.append(RankedStep(ranking.sort_key(score), step))
         return sorted(ranked)
 
     def best_steps(self, newest: dict[str, Any], best_by: str | None = None) -> list[int]:
@@ -71,7 +71,7 @@ class Store:
 
         `newest` is the state of the newest checkpoint, which says what counts as best.
         """
-        ranked = self.ranked(newest["meters"]["since_step"], Ranking.of(newest, best_by))
+        ranked = self.ranked(newest["meters"]["since_step"], Ranking.from_state(newest, best_by))
         return [each.step for each in ranked]
 
     def newest_intact(self) -> tuple[Checkpoint | None, dict[Path, str]]:
@@ -79,7 +79,7 @@ class Store:
         damaged: dict[Path, str] = {}
         for step in self.steps():
             checkpoint = Checkpoint(self.path(step))
-            problem = checkpoint.damage()
+            problem = checkpoint.find_damage()
             if problem is None:
                 return checkpoint, damaged
             damaged[checkpoint.folder] = problem
@@ -91,7 +91,7 @@ class Store:
             )
         return None, damaged
 
-    def newest_with_whole_settings(self) -> Checkpoint | None:
+    def newest_with_intact_settings(self) -> Checkpoint | None:
         """Return the newest checkpoint that verifies apart from its tensors, which is quick."""
         return next(_with_intact_settings(map(self.path, self.steps())), None)
 
@@ -104,8 +104,8 @@ class Store:
             path = Path(choice).expanduser()
             run = Store(path.parent if path.name == "checkpoints" else path)
             named = _with_intact_settings([path.parent if path.is_file() else path])
-            return next(named, None) or run.newest_with_whole_settings()
-        newest = self.newest_with_whole_settings()
+            return next(named, None) or run.newest_with_intact_settings()
+        newest = self.newest_with_intact_settings()
         if newest is None or choice == "last":
             return newest
         best = _with_intact_settings(map(self.path, self.best_steps(newest.state, best_by)))
@@ -167,7 +167,7 @@ class Store:
 
 def _with_intact_settings(folders: Iterable[Path]) -> Iterator[Checkpoint]:
     checkpoints = (Checkpoint(folder) for folder in folders if folder.is_dir())
-    return (each for each in checkpoints if not each.damage(in_tensors=False))
+    return (each for each in checkpoints if not each.find_damage(in_tensors=False))
 
 
 def open_checkpoint(path: Path, key: str) -> tuple[Checkpoint, dict[Path, str]]:
@@ -179,7 +179,7 @@ def open_checkpoint(path: Path, key: str) -> tuple[Checkpoint, dict[Path, str]]:
     folder = path.parent if path.is_file() and (path.parent / CHECKSUMS).exists() else path
     has_checkpoint_files = any((folder / name).exists() for name in (CHECKSUMS, STATE, OPTIMIZER))
     if has_checkpoint_files and not other_folders.transformers_folder(folder):
-        problem = Checkpoint(folder).damage()
+        problem = Checkpoint(folder).find_damage()
         if problem:
             raise Refused(f"{key}: {folder} is damaged: {problem}. Name another checkpoint.")
         return Checkpoint(folder), {}
@@ -194,7 +194,7 @@ def open_checkpoint(path: Path, key: str) -> tuple[Checkpoint, dict[Path, str]]:
     return checkpoint, damaged
 
 
-def passed_over(path: Path, problem: str) -> str:
+def describe_skipped(path: Path, problem: str) -> str:
     """Return the message for the checkpoint at `path`, which is skipped because of `problem`."""
     return f"{path} is damaged ({problem}), and is passed over."
 
@@ -202,4 +202,4 @@ def passed_over(path: Path, problem: str) -> str:
 def warn_of_damage(damaged: dict[Path, str]) -> None:
     """Log a warning for each checkpoint in `damaged`, which maps folders to their problems."""
     for path, problem in damaged.items():
-        log.warning(passed_over(path, problem))
+        log.warning(describe_skipped(path, problem))

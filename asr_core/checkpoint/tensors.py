@@ -97,9 +97,9 @@ def load_weights(
         changes += [f"{name} (removed)" for name in removed]
         hint = _OTHER_TASK_HINT if checkpoint.has(DESCRIPTION) and fresh and removed else ""
         raise Refused(
-            f"The model's shape differs from that of {checkpoint}: {listed(changes)}. Put the "
-            "model settings back, or set checkpoint.partial_weights=true to load the tensors that "
-            f"fit and start the others fresh.{hint}"
+            f"The model's shape differs from that of {checkpoint}: {format_names(changes)}. Put "
+            "the model settings back, or set checkpoint.partial_weights=true to load the tensors "
+            f"that fit and start the others fresh.{hint}"
         )
     checkpoint.read_into(MODEL, {name: t for name, t in targets.items() if name not in fresh})
     return fresh, removed
@@ -126,7 +126,7 @@ def uses_average(checkpoint: Checkpoint, weights: str | None) -> bool:
     return weights != "raw" and has_average
 
 
-def load_for_use(checkpoint: Checkpoint, model: nn.Module, weights: str | None) -> None:
+def load_for_inference(checkpoint: Checkpoint, model: nn.Module, weights: str | None) -> None:
     """Load `checkpoint` into `model` for inference. `weights` is as decode.weights."""
     is_average = uses_average(checkpoint, weights)
     load_weights(checkpoint, model)
@@ -169,8 +169,8 @@ def load_optimizer(
     broken = sorted(set(mismatched) - set(missing_maxima) - set(resized_histories))
     if broken:
         raise Refused(
-            f"The optimizer state in {checkpoint} is missing or misshapen for {listed(broken)}. "
-            + DROP_OPTIMIZER
+            f"The optimizer state in {checkpoint} is missing or misshapen for "
+            f"{format_names(broken)}. " + DROP_OPTIMIZER
         )
     checkpoint.read_into(OPTIMIZER, {key: targets[key] for key in targets.keys() - set(mismatched)})
     for key in targets.keys() & missing_maxima:
@@ -184,7 +184,7 @@ def load_optimizer(
         ],
     }
     return [
-        f"{repair} {listed(sorted({_parameter_name(key) for key in keys}))}"
+        f"{repair} {format_names(sorted({_parameter_name(key) for key in keys}))}"
         for repair, keys in repairs.items()
         if keys
     ]
@@ -199,7 +199,7 @@ def optimizer_mismatch(checkpoint: Checkpoint, current: str) -> Refused:
     )
 
 
-def listed(names: Iterable[str], limit: int = 5) -> str:
+def format_names(names: Iterable[str], limit: int = 5) -> str:
     """Join up to `limit` of `names` for a message, and count the rest."""
     names = list(names)
     text = ", ".join(names[:limit])

@@ -8,7 +8,7 @@ from typing import Any
 from asr_core.cli.recognition import load_recognizer, progress_bar, share_cpu
 from asr_core.errors import Refused, require
 from asr_core.inference import Row
-from asr_core.inference.align.result import LONGEST_ROW_SECONDS, MIN_CONFIDENCE
+from asr_core.inference.align.result import MAX_ROW_SECONDS, MIN_CONFIDENCE
 from asr_core.inference.table import as_csv
 
 
@@ -64,7 +64,7 @@ def _describe_left_out(counts: Counter[str | None], min_confidence: float) -> st
         "missing": "not found",
         "doubtful": f"with a confidence below {min_confidence:g} (--min-confidence)",
         "unspelt": "with numbers or letters that the model cannot spell (--keep unspelt)",
-        "long": f"over {LONGEST_ROW_SECONDS:g} s long (split those lines, or --keep long)",
+        "long": f"over {MAX_ROW_SECONDS:g} s long (split those lines, or --keep long)",
     }
     parts = [f"{counts[problem]} {cause}" for problem, cause in causes.items() if counts[problem]]
     return f" Left out: {'; '.join(parts)}." if parts else ""

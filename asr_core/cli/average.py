@@ -5,7 +5,7 @@ from pathlib import Path
 
 from asr_core.checkpoint import average
 from asr_core.checkpoint.publishing import describe_needed_paths
-from asr_core.checkpoint.store import open_checkpoint, passed_over
+from asr_core.checkpoint.store import describe_skipped, open_checkpoint
 from asr_core.errors import Refused, require
 from asr_core.storage import files
 
@@ -36,7 +36,7 @@ def average_checkpoints(
         chosen, damaged = average.select(paths[0], by, count)
         _warn_of_damage(damaged)
         if len(chosen) < count:
-            raise average.too_few(paths[0], by, count, len(chosen))
+            raise average.too_few_error(paths[0], by, count, len(chosen))
         output = output or paths[0] / "averages" / f"{by}-{count}"
     else:
         raise Refused(
@@ -54,4 +54,4 @@ def average_checkpoints(
 
 def _warn_of_damage(damaged: dict[Path, str]) -> None:
     for path, problem in damaged.items():
-        print(f"Warning: {passed_over(path, problem)}", file=sys.stderr)
+        print(f"Warning: {describe_skipped(path, problem)}", file=sys.stderr)

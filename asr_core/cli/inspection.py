@@ -40,7 +40,7 @@ def inspect_path(path: Path) -> None:
 
 
 def _show_checkpoint(checkpoint: Checkpoint) -> None:
-    problem = checkpoint.damage()
+    problem = checkpoint.find_damage()
     if problem:
         raise Refused(f"{checkpoint} is damaged: {problem}. A resume passes over it.")
     state = checkpoint.state
@@ -69,7 +69,7 @@ def _show_checkpoint(checkpoint: Checkpoint) -> None:
         "plan": ", ".join(f"{key} {str(value)[:16]}" for key, value in state["plan"].items()),
         "trained on": f"{meters['audio_seconds'] / 3600:.2f} h of audio in "
         f"{meters['wall_seconds'] / 60:.1f} min, since step {meters['since_step']}",
-        f"dev {Ranking.of(state).label}": _describe_dev_score(checkpoint),
+        f"dev {Ranking.from_state(state).label}": _describe_dev_score(checkpoint),
         "origin": f"{source['kind']} from {source['path']}" if source else "from scratch",
         "resets done": ", ".join(state["requests"]["resets"]) or "none",
         "files (MB)": ", ".join(sizes),
@@ -118,12 +118,12 @@ def _show_run(exp_dir: Path) -> None:
     print("\nCheckpoints:" if store.steps() else "\nCheckpoints: none")
     for step in reversed(store.steps()):
         checkpoint = Checkpoint(store.path(step))
-        problem = checkpoint.damage()
+        problem = checkpoint.find_damage()
         if problem:
             damaged.append(checkpoint.folder.name)
             health = f"DAMAGED: {problem}"
         else:
-            label = Ranking.of(checkpoint.state).label
+            label = Ranking.from_state(checkpoint.state).label
             health = f"whole, dev {label} {_describe_dev_score(checkpoint)}"
         print(f"  {checkpoint.folder.name}  {health}")
     for path in sorted(store.folder.glob("*.damaged*")):
@@ -138,7 +138,9 @@ def _show_run(exp_dir: Path) -> None:
 
 
 def _describe_dev_score(checkpoint: Checkpoint) -> str:
-    ranking = Ranking.of(checkpoint.state)
+    ranking = Ranking.from_state(checkpoint.state)
     sets = "+".join(checkpoint.config["data"].get("dev", ())) or "dev"
     value = (checkpoint.state["dev"] or {}).get(ranking.by)
-    return "not measured at this step" if value is None else f"{ranking.show(value)} on {sets}"
+    return (
+        "not measured at this step" if value is None else f"{ranking.format_score(value)} on {sets}"
+    )

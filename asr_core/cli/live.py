@@ -71,7 +71,7 @@ def _recognize_stream(recognizer: Recognizer, raw_rate: int | None) -> _Partials
     previous = signal.signal(signal.SIGINT, stop)
     try:
         with open(sys.stdin.fileno(), "rb", buffering=0, closefd=False) as pipe:
-            for samples, rate in live.pieces(pipe, raw_rate):
+            for samples, rate in live.decode_pipe(pipe, raw_rate):
                 stream = stream or recognizer.stream(rate)
                 yield stream.feed(samples.T), stream.seconds
                 if is_stopped:

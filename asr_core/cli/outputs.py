@@ -133,7 +133,7 @@ class OutputFolder:
 
     def _shorten_name(self, name: str) -> str:
         """Fit `name` to the file system, as its suffix may be longer than its recording's."""
-        return str(Path(name).with_name(files.fitting(self._folder / name).name))
+        return str(Path(name).with_name(files.shorten_name(self._folder / name).name))
 
     def _state(self, name: str, audio: Path) -> str:
         """Return "missing", "edited", "outdated" or "done". Refuse another recording's file."""

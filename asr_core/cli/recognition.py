@@ -10,7 +10,7 @@ from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
 from asr_core.inference import Recognizer
-from asr_core.run.crowding import giving_way
+from asr_core.run.cpu_contention import adapt_affinity
 
 _PERCENTAGE_FORMAT = "{l_bar}{bar}| {elapsed}, {remaining} left{postfix}"
 
@@ -24,7 +24,7 @@ def load_recognizer(model: Path, options: dict[str, Any]) -> Recognizer:
 @contextmanager
 def share_cpu() -> Iterator[None]:
     """Keep the threads to the cores that other programs leave free. With a GPU, do nothing."""
-    with giving_way(torch.device("cuda" if torch.cuda.is_available() else "cpu")):
+    with adapt_affinity(torch.device("cuda" if torch.cuda.is_available() else "cpu")):
         yield
 
 

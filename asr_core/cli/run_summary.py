@@ -55,7 +55,7 @@ class RunSummary:
 
 def summarize(run: Path) -> RunSummary:
     """Read the summary of the exp_dir `run`, which may be unfinished or damaged."""
-    checkpoint = Store(run).newest_with_whole_settings()
+    checkpoint = Store(run).newest_with_intact_settings()
     config: dict[str, Any] = {}
     if checkpoint:
         config = checkpoint.config | {MODEL_CODE: "unknown"}
@@ -88,7 +88,7 @@ def _best_validation(run: Path, checkpoint: Checkpoint | None) -> Score | None:
     if not scores:
         return None
     steps = [step for step in scores if step > since] or list(scores)[-1:]
-    step = min(steps, key=lambda step: ranking.badness(scores[step]))
+    step = min(steps, key=lambda step: ranking.sort_key(scores[step]))
     rules = {each["step"]: each.get("text_rules") for each in events}
     return Score(ranking, scores[step], step, rules[step])
 

@@ -12,13 +12,13 @@ from shutil import copyfileobj
 from asr_core.corpora import ReadOptions
 from asr_core.errors import Refused
 from asr_core.scoring import bootstrap
-from asr_core.scoring.alignment import alignments
-from asr_core.scoring.choosing import Chooser
+from asr_core.scoring.alignment import format_alignments
+from asr_core.scoring.choosing import TranscriptBuilder
 from asr_core.scoring.formats import Source
-from asr_core.scoring.joining import Joined
-from asr_core.scoring.mismatch import Mismatch
+from asr_core.scoring.joining import JoinedUtterances
+from asr_core.scoring.mismatch import StyleMismatch
 from asr_core.scoring.normalizing import Normalizer
-from asr_core.scoring.rates import RATES, rate_for
+from asr_core.scoring.rates import RATES, choose_rate
 from asr_core.scoring.scorecard import Scorecard
 
 
@@ -69,11 +69,13 @@ def score_files(
         closing(sqlite3.connect("")) as database,
         tempfile.TemporaryFile("w+", encoding="utf-8") as alignment_text,
     ):
-        joined = Joined(database, references, sources, speakers)
-        scored_rate = RATES[rate] if rate else rate_for(joined.references())
-        chooser = Chooser(scored_rate, rules, optional_words, removes_markers=markers == "remove")
+        joined = JoinedUtterances(database, references, sources, speakers)
+        scored_rate = RATES[rate] if rate else choose_rate(joined.references())
+        chooser = TranscriptBuilder(
+            scored_rate, rules, optional_words, removes_markers=markers == "remove"
+        )
         cards = [Scorecard(scored_rate) for _ in systems]
-        mismatches = [Mismatch() for _ in systems]
+        mismatches = [StyleMismatch() for _ in systems]
         for utterance in joined:
             transcripts = [
                 transcript._replace(alignment=transcript.align(scored_rate))
@@ -86,7 +88,7 @@ def score_files(
             for mismatch, transcript in zip(mismatches, transcripts, strict=True):
                 mismatch.add(transcript)
             if len(systems) == 1 and not as_json:
-                for alignment in alignments(transcripts, scored_rate):
+                for alignment in format_alignments(transcripts, scored_rate):
                     alignment_text.write(f"\n{alignment}")
         if not cards[0].total.words:
             raise Refused(f"{reference} has no words. Each line must be an id and its words.")
@@ -100,7 +102,7 @@ def score_files(
             copyfileobj(alignment_text, sys.stdout)
 
 
-def _warn_of_mismatches(systems: list[Path], mismatches: list[Mismatch]) -> None:
+def _warn_of_mismatches(systems: list[Path], mismatches: list[StyleMismatch]) -> None:
     for path, mismatch in zip(systems, mismatches, strict=True):
         if mismatch.remedies:
             print(

@@ -46,7 +46,7 @@ def synthesise_corpus(folder: Path) -> None:
             return
         synthesiser = _Synthesiser()
         print(f"Synthesising a corpus in {folder}", flush=True)
-        with files.whole_folder(folder) as partial:
+        with files.atomic_folder(folder) as partial:
             voices = []
             for part, (names, count) in PARTS.items():
                 voices += [(part, voice, count) for voice in names.split()]

@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from asr_core.cli.outputs import OutputFolder, output_names
 from asr_core.cli.recognition import load_recognizer, progress_bar, share_cpu
-from asr_core.corpora.folder import recordings_in
+from asr_core.corpora.folder import list_recordings
 from asr_core.errors import Refused
 from asr_core.inference import Recognizer, Transcript
 from asr_core.inference.transcript import ctm_name
@@ -103,7 +103,7 @@ def _find_recordings(given: Path, failures: _Failures) -> list[tuple[Path, Path]
     """Return the recordings at `given`, each with its path within that."""
     if not os.path.isdir(given):
         return [(given, Path(given.name))]
-    paths = list(recordings_in(given, lambda error: failures.add(error.filename, error.strerror)))
+    paths = list(list_recordings(given, lambda error: failures.add(error.filename, error.strerror)))
     if not paths:
         failures.add(given, "it holds no file with the suffix of a recording. Name the files.")
     return [(path, path.relative_to(given)) for path in paths]
@@ -179,7 +179,7 @@ def _recognize_with_progress(
     recognizer: Recognizer, paths: list[Path]
 ) -> Iterator[tuple[Path, Transcript | Refused]]:
     """Yield each path with its result. The bar takes sizes for durations, which are unknown."""
-    stamps = [files.stamp(path) for path in paths]
+    stamps = [files.size_and_mtime(path) for path in paths]
     sizes = [1 + stamp[0] if stamp else 1 for stamp in stamps]
     current = 0
 

@@ -43,12 +43,12 @@ _NOTE_WORDS = {"original", "orig", "source", "note", "date", "year", "day"}
 
 
 @lru_cache(1024)
-def plain(name: str) -> str:
+def normalize_name(name: str) -> str:
     """Return a column's `name` in lower case, without spaces and punctuation."""
     return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold())
 
 
-def by_role(names: Iterable[str]) -> dict[str, list[str]]:
+def group_by_role(names: Iterable[str]) -> dict[str, list[str]]:
     """Group the `names` by the role that each could have, in the order given."""
     groups: dict[str, list[str]] = {}
     for name in names:
@@ -76,7 +76,7 @@ def rank(name: str) -> int:
 
 def is_in_milliseconds(name: str) -> bool:
     """Return True if a time column's `name` gives that unit, as `start_ms` does."""
-    match = _TIME_COLUMN.fullmatch(plain(name))
+    match = _TIME_COLUMN.fullmatch(normalize_name(name))
     return bool(match and match["milliseconds"])
 
 
@@ -87,11 +87,11 @@ def looks_like_a_time(name: str) -> bool:
     words = {word.lower() for word in _WORD.findall(name)}
     if role or words & _NOTE_WORDS:
         return False
-    return bool(words & _TIME_WORDS or _UNSUPPORTED_TIME_COLUMN.fullmatch(plain(name)))
+    return bool(words & _TIME_WORDS or _UNSUPPORTED_TIME_COLUMN.fullmatch(normalize_name(name)))
 
 
 @lru_cache(1024)
 def _look_up(name: str) -> tuple[str | None, int]:
     """Return the name's role and its rank."""
-    time = None if _PLURAL.fullmatch(name) else _TIME_COLUMN.fullmatch(plain(name))
-    return _ROLES_AND_RANKS.get(time["name"] if time else plain(name), (None, 0))
+    time = None if _PLURAL.fullmatch(name) else _TIME_COLUMN.fullmatch(normalize_name(name))
+    return _ROLES_AND_RANKS.get(time["name"] if time else normalize_name(name), (None, 0))

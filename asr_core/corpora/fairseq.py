@@ -14,7 +14,7 @@ from asr_core.storage.lines import numbered_lines, read_lines
 _ROW = re.compile(r'("?)([^\t]+)\1 *\t+ *"?\d[\d\s.,Ee+]*"?')
 
 
-def transcripts_of(path: Path) -> Path:
+def find_transcripts(path: Path) -> Path:
     """Return the `.wrd` file of the manifest at `path`, or its `.ltr` file if it has only that."""
     words = path.with_suffix(".wrd")
     letters = path.with_suffix(".ltr")
@@ -23,7 +23,7 @@ def transcripts_of(path: Path) -> Path:
 
 def is_fairseq(path: Path) -> bool:
     """Return True if `path` has fairseq's transcripts beside it, or begins as its manifests do."""
-    if path.suffix == ".tsv" and transcripts_of(path).is_file():
+    if path.suffix == ".tsv" and find_transcripts(path).is_file():
         return True
     lines = [line for _, line in islice(read_lines(path), 2)]
     return len(lines) == 2 and "\t" not in lines[0] and bool(_ROW.fullmatch(lines[1]))
@@ -36,7 +36,7 @@ def read_fairseq(path: Path, needs_text: bool) -> Iterator[Entry]:
     if not root or _ROW.fullmatch(root):
         raise Refused(f"{where} must be the folder of the audio, as in any fairseq manifest.")
     texts = _read_transcripts(path) if needs_text else repeat("")
-    if transcripts_of(path).suffix == ".ltr":
+    if find_transcripts(path).suffix == ".ltr":
         texts = (letters.replace(" ", "").replace("|", " ") for letters in texts)
     for (where, line), text in zip(rows, texts, strict=False):
         match = _ROW.fullmatch(line)
@@ -51,7 +51,7 @@ def _read_transcripts(path: Path) -> Iterator[str]:
     Lines are matched by position, so a blank one is non-speech if the counts agree that way.
     """
     num_files = sum(1 for _ in read_lines(path)) - 1
-    transcripts = transcripts_of(path)
+    transcripts = find_transcripts(path)
     if not transcripts.is_file():
         raise Refused(
             f"{path} is a fairseq manifest, and its transcripts, {transcripts}, are missing."

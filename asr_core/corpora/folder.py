@@ -9,7 +9,7 @@ from asr_core.errors import Refused
 from asr_core.storage.suffixes import SUFFIXES
 
 
-def recordings_in(
+def list_recordings(
     folder: Path, on_error: Callable[[OSError], object] | None = None
 ) -> Iterator[Path]:
     """Yield the audio files at any depth under `folder`, in a fixed order.
@@ -32,7 +32,7 @@ def recordings_in(
 
 def read_folder(folder: Path) -> Iterator[Entry]:
     """Yield an entry without a transcript for each recording under `folder`."""
-    for path in recordings_in(folder):
+    for path in list_recordings(folder):
         yield Entry(str(path), str(path), None)
 
 

@@ -32,7 +32,7 @@ def list_files(path: Path) -> list[Path]:
         files = _list_shards(path) or [path / name for name in (*kaldi.FILES, kaldi.SIDES)]
     else:
         pair = _find_lhotse_pair(path, is_required=False)
-        files = list(pair) if pair else [path, fairseq.transcripts_of(path)]
+        files = list(pair) if pair else [path, fairseq.find_transcripts(path)]
     return [file for file in files if file.is_file()]
 
 
@@ -74,7 +74,7 @@ def read_entries(path: Path, options: ReadOptions) -> Iterator[Entry]:
 
 
 def _list_shards(folder: Path) -> list[Path]:
-    return [] if (folder / "wav.scp").exists() else lhotse.shards_in(folder)
+    return [] if (folder / "wav.scp").exists() else lhotse.list_shards(folder)
 
 
 def _find_lhotse_pair(path: Path, *, is_required: bool) -> tuple[Path, Path] | None:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from asr_core.corpora.entry import Entry, duration_between, parse_seconds, parse_side
 from asr_core.errors import Refused
-from asr_core.storage.keyed_lines import keyed_rows, load_table
+from asr_core.storage.keyed_lines import load_table, read_keyed_rows
 
 FILES = ("wav.scp", "text", "segments", "utt2spk")
 SIDES = "reco2file_and_channel"
@@ -40,7 +40,7 @@ def read_kaldi(folder: Path, needs_text: bool) -> Iterator[Entry]:
     with closing(sqlite3.connect("")) as database:
         for table, name in _TABLES.items():
             path = folder / name
-            load_table(database, table, keyed_rows(path if path.exists() else None))
+            load_table(database, table, read_keyed_rows(path if path.exists() else None))
         utterances = "segments" if (folder / "segments").exists() else "audio"
         if needs_text:
             _require_texts(database, utterances, folder)

@@ -12,7 +12,7 @@ from typing import Any
 
 from asr_core.corpora.archives import ArchiveIndex
 from asr_core.corpora.entry import Entry, parse_seconds
-from asr_core.corpora.records import Record, name_of, read_records, text_of
+from asr_core.corpora.records import Record, parse_name, parse_text, read_records
 from asr_core.corpora.utterance import ARCHIVE_STORAGE_TYPE
 from asr_core.errors import Refused
 
@@ -35,7 +35,7 @@ def is_cut(record: Record) -> bool:
     return str(record.get("type")).endswith("Cut")
 
 
-def shards_in(folder: Path) -> list[Path]:
+def list_shards(folder: Path) -> list[Path]:
     """Return the manifests of the Shar shards in `folder`, in order."""
     return sorted(path for path in folder.glob("cuts.*") if _SHARD.fullmatch(path.name))
 
@@ -254,9 +254,9 @@ class CutReader:
 
 
 def _make_entry(where: str, name: str, cut: Record, supervision: Record) -> Entry:
-    entry = Entry(where, "", text_of(supervision.get("text"), where), name)
-    entry.speaker = name_of(supervision.get("speaker"))
-    entry.language = name_of(supervision.get("language"))
+    entry = Entry(where, "", parse_text(supervision.get("text"), where), name)
+    entry.speaker = parse_name(supervision.get("speaker"))
+    entry.language = parse_name(supervision.get("language"))
     entry.columns = _get_custom(cut) | _get_custom(supervision)
     if supervision.get("gender"):
         entry.columns["gender"] = supervision["gender"]

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from asr_core.corpora import formats
 from asr_core.corpora.entry import NOTE, Entry, ReadOptions, UntranscribedOptions
-from asr_core.corpora.folder import recordings_in
+from asr_core.corpora.folder import list_recordings
 from asr_core.corpora.ids import UniqueIds
 from asr_core.corpora.paths import choose_base, locate
 from asr_core.corpora.spans import read_header_seconds, resolve_span
@@ -22,7 +22,7 @@ from asr_core.corpora.utterance import LeftOut, Listing, Place, Utterance, featu
 from asr_core.errors import Refused
 from asr_core.storage import files
 from asr_core.text import TextConfig
-from asr_core.text.markers import recurring_tags
+from asr_core.text.markers import find_recurring_tags
 
 _REVISION = 3  # Raise it when the same files give other utterances, so that sets are made again.
 _SAMPLED_ENTRIES = 50
@@ -52,7 +52,9 @@ def read_corpus(
     manifests = [formats.resolve_manifest(Path(path).expanduser().absolute()) for path in paths]
     digests = [files.sha256(file) for path in manifests for file in formats.list_files(path)]
     digests += [_hash_names(path) for path in manifests if formats.is_audio_folder(path, options)]
-    stamps = [files.stamp(file) for path in manifests for file in formats.list_archives(path)]
+    stamps = [
+        files.size_and_mtime(file) for path in manifests for file in formats.list_archives(path)
+    ]
     bases = [_choose_bases(path, options) for path in manifests]
     rules = (text.key, text.language) if text else None
     # The home folder is where a path that begins with ~ leads.
@@ -151,7 +153,7 @@ class _RecurringTags:
 
     @cached_property
     def _tags(self) -> set[str]:
-        return recurring_tags(self._read_texts())
+        return find_recurring_tags(self._read_texts())
 
     def _read_texts(self) -> Iterator[str]:
         for path in self._manifests:
@@ -161,7 +163,7 @@ class _RecurringTags:
 
 def _hash_names(folder: Path) -> str:
     digest = hashlib.sha256()
-    for path in recordings_in(folder):
+    for path in list_recordings(folder):
         digest.update(bytes(path) + b"\0")
     return digest.hexdigest()
 

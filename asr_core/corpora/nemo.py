@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from asr_core.corpora.archives import ArchiveIndex, Member
-from asr_core.corpora.columns import by_role, looks_like_a_time, plain, rank
+from asr_core.corpora.columns import group_by_role, looks_like_a_time, normalize_name, rank
 from asr_core.corpora.entry import Entry, ReadOptions, parse_seconds, parse_side
-from asr_core.corpora.records import Record, name_of, text_of
+from asr_core.corpora.records import Record, parse_name, parse_text
 from asr_core.corpora.spans import read_span
 from asr_core.errors import Refused
 
@@ -51,13 +51,13 @@ class NemoReader:
         text_key = self._options.text_column or keys.get("text", "text")
         is_nemo = audio_key == _NEMO_AUDIO_KEY
         audio, *more_audio = _read_paths(record, audio_key, where)
-        entry = Entry(where, audio, text_of(record.get(text_key), where))
+        entry = Entry(where, audio, parse_text(record.get(text_key), where))
         entry.more_audio = tuple(more_audio)
-        entry.id = name_of(values.get(keys.get("id", "id")))
+        entry.id = parse_name(values.get(keys.get("id", "id")))
         if not (entry.id or is_nemo):
-            entry.id = name_of(record.get("key"))  # as WeNet calls it
-        entry.speaker = name_of(values.get(keys.get("speaker", "speaker")))
-        entry.language = name_of(values.get(keys.get("language", "language")))
+            entry.id = parse_name(record.get("key"))  # as WeNet calls it
+        entry.speaker = parse_name(values.get(keys.get("speaker", "speaker")))
+        entry.language = parse_name(values.get(keys.get("language", "language")))
         used_keys = {audio_key, text_key, *_KNOWN_KEYS}
         entry.columns = {key: value for key, value in record.items() if key not in used_keys}
         _add_span(entry, values, keys, is_nemo=is_nemo)
@@ -98,11 +98,13 @@ class NemoReader:
 @lru_cache(256)
 def _choose_keys(keys: tuple[str, ...]) -> dict[str, str]:
     """Return the key for each role that an object with these keys has."""
-    candidates = by_role(keys)
+    candidates = group_by_role(keys)
     chosen = {role: min(names, key=rank) for role, names in candidates.items()}
     if candidates.get("audio") and _NEMO_AUDIO_KEY not in keys:
         chosen["audio"] = candidates["audio"][0]
-    texts = [key for key in keys if key in candidates.get("text", ()) or plain(key) == "txt"]
+    texts = [
+        key for key in keys if key in candidates.get("text", ()) or normalize_name(key) == "txt"
+    ]
     if texts and "text" not in keys:
         chosen["text"] = texts[0]
     if chosen.get("start") == "offset" and ("duration" in chosen or len(candidates["start"]) > 1):

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from asr_core.errors import Refused
-from asr_core.storage.lines import opened, read_lines, read_text
+from asr_core.storage.lines import open_text, read_lines, read_text
 
 Record = dict[str, Any]
 _JSON_SUFFIXES = {".json", ".jsonl"}
@@ -45,7 +45,7 @@ def read_records(path: Path) -> Iterator[tuple[str, Record]]:
                 yield where, record
 
 
-def text_of(value: object, where: str) -> str | None:
+def parse_text(value: object, where: str) -> str | None:
     """Return `value` as a transcript, or None if it is missing. `where` is for errors."""
     if isinstance(value, list | dict | bool):
         raise Refused(f"{where}: the transcript must be a string.")
@@ -58,7 +58,7 @@ def text_of(value: object, where: str) -> str | None:
     return None if value is None else str(value)
 
 
-def name_of(value: object) -> str | None:
+def parse_name(value: object) -> str | None:
     """Return `value` as an id or a name, or None if it is missing or empty."""
     return None if value is None or value == "" else str(value)
 
@@ -68,7 +68,7 @@ def _suffixes(path: Path) -> set[str]:
 
 
 def _read_start(path: Path) -> str:
-    with opened(path) as text:
+    with open_text(path) as text:
         return text.read(1000).lstrip("\ufeff").lstrip()
 
 

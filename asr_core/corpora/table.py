@@ -9,7 +9,13 @@ from itertools import islice
 from pathlib import Path
 
 from asr_core.corpora.cells import Cell, split_cells, split_rows
-from asr_core.corpora.columns import NAMES, TIME_ROLES, by_role, is_in_milliseconds, plain
+from asr_core.corpora.columns import (
+    NAMES,
+    TIME_ROLES,
+    group_by_role,
+    is_in_milliseconds,
+    normalize_name,
+)
 from asr_core.corpora.entry import NOTE, Entry, ReadOptions, UntranscribedOptions
 from asr_core.corpora.numbers import ChannelParser, TimeParser
 from asr_core.corpora.spans import read_span
@@ -75,7 +81,7 @@ def _read_rows(path: Path, header: _Header) -> Iterator[tuple[str, list[str]]]:
     for number, cells in split_rows(lines, header.delimiter, header.is_row):
         values = _unquote(cells, header)
         # The header comes again where files have been joined.
-        if any(values) and list(map(plain, values)) != header.names:
+        if any(values) and list(map(normalize_name, values)) != header.names:
             yield f"{path}:{number}", values
 
 
@@ -92,9 +98,9 @@ def _get_cell(values: list[str], column: int | None) -> str:
 def _find_header(path: Path, options: ReadOptions) -> _Header | None:
     accepted = {role: NAMES[role].split() for role in _MAIN_ROLES}
     if options.audio_column:
-        accepted["audio"] = [plain(options.audio_column)]
+        accepted["audio"] = [normalize_name(options.audio_column)]
     if options.text_column:
-        accepted["text"] = [plain(options.text_column)]
+        accepted["text"] = [normalize_name(options.text_column)]
     header = next(_find_headers(path, accepted, _MAIN_ROLES), None)
     if header or not isinstance(options, UntranscribedOptions):
         return header
@@ -114,7 +120,7 @@ def _find_headers(
         for delimiter in _DELIMITERS:
             cells = split_cells(line, delimiter)
             written = [unicodedata.normalize("NFC", cell.value) for cell in cells]
-            names = list(map(plain, written))
+            names = list(map(normalize_name, written))
             matches = {}
             for role, role_names in accepted.items():
                 matches[role] = [index for index, name in enumerate(names) if name in role_names]
@@ -136,14 +142,16 @@ def _make_header(
     line: int, delimiter: str, written: list[str], main_columns: dict[str, int]
 ) -> _Header:
     optional = {
-        role: names[0] for role, names in by_role(written).items() if role not in _MAIN_ROLES
+        role: names[0] for role, names in group_by_role(written).items() if role not in _MAIN_ROLES
     }
     columns = main_columns | {role: written.index(name) for role, name in optional.items()}
     other_columns = {
         name: index for index, name in enumerate(written) if name and index not in columns.values()
     }
     time_names = {role: optional[role] for role in TIME_ROLES if role in optional}
-    return _Header(line, delimiter, list(map(plain, written)), columns, other_columns, time_names)
+    return _Header(
+        line, delimiter, list(map(normalize_name, written)), columns, other_columns, time_names
+    )
 
 
 def _missing_header_error(path: Path, options: ReadOptions) -> Refused:

@@ -12,7 +12,7 @@ DOWNMIX = "downmix"  # the weights that make the one channel of a surround recor
 Cut = dict[str, Any]
 
 
-def file_of(cut: Cut) -> Path:
+def get_main_file(cut: Cut) -> Path:
     """Return the first file of the audio of `cut`, or else the file of its features."""
     if "recording" in cut:
         return Path(cut["recording"]["sources"][0]["source"])
@@ -23,7 +23,7 @@ def list_files(cut: Cut) -> list[Path]:
     """Return all files of `cut`. It has several if its channels are stored separately."""
     if "recording" in cut:
         return [Path(source["source"]) for source in cut["recording"]["sources"]]
-    return [file_of(cut)]
+    return [get_main_file(cut)]
 
 
 def list_routes(cut: Cut) -> list[Route]:

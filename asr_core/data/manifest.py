@@ -17,7 +17,7 @@ import numpy as np
 from lhotse.cut.data import DataCut
 from numpy.lib import format as npy
 
-from asr_core.data.cuts import Cut, file_of, list_files, locate_in_file
+from asr_core.data.cuts import Cut, get_main_file, list_files, locate_in_file
 from asr_core.data.sources import to_lhotse
 from asr_core.errors import Stopped
 from asr_core.storage import files
@@ -133,7 +133,7 @@ class Manifest:
         for cut in self.entries():
             audio = [hash_file(path) for path in list_files(cut)]
             span = cut["start"], cut["duration"]
-            row = [cut["id"], about(cut), locate_in_file(cut), span, audio]
+            row = [cut["id"], get_utterance_info(cut), locate_in_file(cut), span, audio]
             digest.update(json.dumps(row).encode())
         return digest.hexdigest()
 
@@ -143,7 +143,7 @@ class Manifest:
 
     def about(self, index: int) -> UtteranceInfo:
         """Return the text, the speaker, the language and the columns of the row `index`."""
-        return about(self.entry(index))
+        return get_utterance_info(self.entry(index))
 
     def id(self, index: int) -> str:
         """Return the id of the row `index`."""
@@ -159,13 +159,13 @@ class Manifest:
 
     def audio_path(self, index: int) -> Path:
         """Return the file with the audio, or the stored features, of the row `index`."""
-        return file_of(self.entry(index))
+        return get_main_file(self.entry(index))
 
     def texts(self) -> Iterator[str]:
         """Yield the transcripts of all rows, in order."""
         return map(self.text, range(len(self)))
 
-    def some_texts(self) -> Iterator[str]:
+    def sample_texts(self) -> Iterator[str]:
         """Yield all transcripts, or an even sample of them if the set is large."""
         return map(self.text, range(0, len(self), 1 + len(self) // _SAMPLED_TEXTS))
 
@@ -236,7 +236,7 @@ def count_rows(folder: Path) -> int:
         return sum(1 for _ in lines)
 
 
-def about(cut: Cut) -> UtteranceInfo:
+def get_utterance_info(cut: Cut) -> UtteranceInfo:
     """Return the text, the speaker, the language and the columns of `cut`."""
     supervision = cut["supervisions"][0]
     return UtteranceInfo(

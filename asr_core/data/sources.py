@@ -42,12 +42,12 @@ def to_lhotse(entry: Cut, *, plain_if_possible: bool = False) -> DataCut:
     return cut
 
 
-def decoded(load: Callable[[], np.ndarray]) -> np.ndarray | Unreadable:
+def try_decode(load: Callable[[], np.ndarray]) -> np.ndarray | Unreadable:
     """Call `load`. An error that is the file's fault is returned, and any other is raised."""
     try:
         return load()
     except Exception as error:  # Decoders raise all kinds of errors.
-        if not audio.is_fault_of_the_file(error):
+        if not audio.is_file_error(error):
             raise
         return Unreadable(str(error).partition("\n")[0] or type(error).__name__)
 
@@ -62,8 +62,8 @@ def _find_route(
     """
     if stored is None or cut_first <= first <= first + count <= cut_first + cut_count + 1:
         return stored
-    header = audio.survey(source)
-    return header.route(first, count) if isinstance(header, Header) else stored
+    header = audio.scan(source)
+    return header.find_route(first, count) if isinstance(header, Header) else stored
 
 
 @register_reader
@@ -80,7 +80,7 @@ class _ArchiveFeaturesReader(FeaturesReader):
 
         offset, size = key.split(",")
         with Source(self._path).open() as archive:
-            content = archive.at(int(offset), int(size))
+            content = archive.read_at(int(offset), int(size))
         is_numpy = content.startswith(b"\x93NUMPY")
         features = np.load(io.BytesIO(content)) if is_numpy else lilcom.decompress(content)
         return np.asarray(features[left_offset_frames:right_offset_frames])

@@ -126,7 +126,7 @@ class Beam:
         self.hypotheses = hypotheses
 
 
-def choices_of(log_probs: Tensor, max_tokens: int) -> list[Choices]:
+def select_choices(log_probs: Tensor, max_tokens: int) -> list[Choices]:
     """Return for each row of `log_probs` (rows, vocabulary) the tokens that are worth trying.
 
     Those are the blank, and up to `max_tokens` of the likeliest others.

@@ -54,14 +54,14 @@ _GRID = {
 }
 
 
-def best_of(candidates: Sequence[Candidate], weights: Weights) -> Candidate:
+def best_candidate(candidates: Sequence[Candidate], weights: Weights) -> Candidate:
     """Return the best of `candidates` under `weights`, or an empty one if there are none."""
     return max(candidates, key=lambda each: each.total(weights), default=Candidate("", 0.0))
 
 
 def best_text(candidates: Sequence[Candidate], weights: Weights) -> str:
     """Return the text of the best of `candidates` under `weights`."""
-    return best_of(candidates, weights).text
+    return best_candidate(candidates, weights).text
 
 
 def weight_grid(start: Weights, free: Iterable[str]) -> list[Weights]:

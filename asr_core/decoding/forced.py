@@ -16,8 +16,8 @@ from asr_core.decoding.spool import Spool
 from asr_core.tokenizer import BLANK, UNKNOWN
 
 Floats = NDArray[np.floating]
-MOST_COST = 12.0  # for a frame, so that one bad frame cannot outweigh a line
-LONGEST_LOOSE_LINE = 150  # in tokens, since the band must always hold a whole line
+MAX_FRAME_COST = 12.0  # for a frame, so that one bad frame cannot outweigh a line
+MAX_SKIPPABLE_LINE_TOKENS = 150  # in tokens, since the band must always hold a whole line
 _TOP_TOKENS = 16
 _WILDCARD_COSTS = 0.05, 1.0  # of a blank frame, and of any other
 _BLOCK_FRAMES = 256
@@ -31,7 +31,7 @@ class Scores(NamedTuple):
     log_probs: NDArray[np.float32]  # of those tokens
 
     @classmethod
-    def of_batch(cls, log_probs: Tensor, lengths: list[int]) -> list["Scores"]:
+    def from_batch(cls, log_probs: Tensor, lengths: list[int]) -> list["Scores"]:
         """Split `log_probs` (batch, frames, vocabulary) into utterances of `lengths` frames."""
         best = log_probs.topk(min(_TOP_TOKENS, log_probs.size(-1)))
         tokens = np.insert(best.indices.int().cpu().numpy(), best.indices.size(-1), BLANK, -1)
@@ -42,11 +42,11 @@ class Scores(NamedTuple):
     @property
     def costs(self) -> Floats:
         """The log probability that each of `tokens` loses against its frame's best, with a cap."""
-        return (self.log_probs[:, :1] - self.log_probs).clip(max=MOST_COST)
+        return (self.log_probs[:, :1] - self.log_probs).clip(max=MAX_FRAME_COST)
 
-    def least_cost(self, is_allowed: NDArray[np.bool_]) -> Floats:
+    def min_cost(self, is_allowed: NDArray[np.bool_]) -> Floats:
         """Return each frame's lowest cost among the `tokens` where `is_allowed` is true."""
-        return np.where(is_allowed, self.costs, MOST_COST).min(axis=1)
+        return np.where(is_allowed, self.costs, MAX_FRAME_COST).min(axis=1)
 
     def blocks(self) -> Iterator["Scores"]:
         """Yield the frames in blocks that are small enough to expand to the whole vocabulary."""
@@ -55,7 +55,7 @@ class Scores(NamedTuple):
             yield Scores(self.tokens[frames], self.log_probs[frames])
 
 
-class Looseness(NamedTuple):
+class DeviationCosts(NamedTuple):
     """The costs of departing from the text, as negative log probabilities."""
 
     other_speech: float = 1.0  # for each frame between two lines that is not blank
@@ -75,24 +75,24 @@ class Path(NamedTuple):
     log_probs: Floats  # (frames,)
 
     @classmethod
-    def even(cls, frames: int, tokens: int) -> "Path":
+    def uniform(cls, frames: int, tokens: int) -> "Path":
         """Spread `tokens` evenly over `frames` at the highest cost, for a text that has no path."""
         firsts = np.arange(tokens) * frames // tokens
-        costs = np.full(frames, MOST_COST)
+        costs = np.full(frames, MAX_FRAME_COST)
         return cls(np.column_stack([firsts, firsts + 1]), costs, -costs)
 
 
-def greedy(scores: Iterable[Scores]) -> tuple[Integers, Integers]:
+def greedy_tokens(scores: Iterable[Scores]) -> tuple[Integers, Integers]:
     """Return the tokens of the greedy path through `scores`, and the frame at which each begins."""
     best = np.concatenate([part.tokens[:, 0].astype(np.int64) for part in scores])
     frames = np.flatnonzero(find_token_starts(best))
     return best[frames], frames
 
 
-def force(
+def force_align(
     scores: Sequence[Scores] | Spool[Scores],
     lines: Sequence[Sequence[int]],
-    looseness: Looseness | None = None,
+    looseness: DeviationCosts | None = None,
 ) -> Path | None:
     """Find the likeliest path that spells the lines.
 
@@ -116,7 +116,7 @@ def force(
         frame_count += len(part.tokens)
     gap = 1 + highest  # a label that no token has
     labels[gaps] = gap
-    band = find_band(*greedy(scores), tokens, frame_count)
+    band = find_band(*greedy_tokens(scores), tokens, frame_count)
     skips = None
     if looseness:
         prices = looseness.unspoken * np.diff(gaps) / 2
@@ -141,7 +141,7 @@ def _score_path(scores: Iterable[Scores], path: Integers) -> tuple[Floats, Float
     for part in scores:
         span = slice(start, start + len(part.tokens))
         wildcard = part.costs[:, -1].clip(*_WILDCARD_COSTS)
-        exact = part.least_cost(part.tokens == path[span, None])
+        exact = part.min_cost(part.tokens == path[span, None])
         costs[span] = np.where(path[span] == UNKNOWN, wildcard, exact)
         log_probs[span] = part.log_probs[:, 0] - costs[span]
         start = span.stop
@@ -149,7 +149,7 @@ def _score_path(scores: Iterable[Scores], path: Integers) -> tuple[Floats, Float
 
 
 def _costs_by_label(
-    scores: Iterable[Scores], gap: int, looseness: Looseness | None
+    scores: Iterable[Scores], gap: int, looseness: DeviationCosts | None
 ) -> Iterator[Floats]:
     """Yield each frame's cost by label, with a row before and after that allows only a gap."""
     outside = np.where(np.arange(gap + 1) == gap, 0.0, np.inf)
@@ -157,7 +157,7 @@ def _costs_by_label(
     pauses = np.array(looseness.pauses if looseness else (), np.int64)
     start = 0
     for block in (block for part in scores for block in part.blocks()):
-        rows = np.full((len(block.tokens), gap + 1), MOST_COST)
+        rows = np.full((len(block.tokens), gap + 1), MAX_FRAME_COST)
         np.put_along_axis(rows, block.tokens, block.costs, axis=1)
         rows[:, UNKNOWN] = rows[:, BLANK].clip(*_WILDCARD_COSTS)
         rows[:, gap] = rows[:, BLANK]

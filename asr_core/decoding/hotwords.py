@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from asr_core.errors import Refused
-from asr_core.text.scripts import set_apart, split_mixed
+from asr_core.text.scripts import space_out_characters, split_mixed
 from asr_core.tokenizer import UNKNOWN, WORD_START, Tokenizer
 
 log = logging.getLogger(__name__)
@@ -57,7 +57,9 @@ class Hotwords:
         # In sorted order the phrases with one beginning are neighbours, so no beginning is stored.
         self._sorted = sorted(self._weights)
         self._sorted_weights = np.array([self._weights[phrase] for phrase in self._sorted])
-        self._surfaces = [set_apart(x.replace(WORD_START, " ")) for x in tokenizer.surfaces]
+        self._surfaces = [
+            space_out_characters(x.replace(WORD_START, " ")) for x in tokenizer.surfaces
+        ]
         self._step = lru_cache(1 << 18)(self._consume)
 
     def __bool__(self) -> bool:

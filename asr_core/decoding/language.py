@@ -63,7 +63,7 @@ class LanguageResources:
             raise Refused("There is no training text here to estimate from. Name an ARPA model.")
         train = self._prepare_train()
         # A graph spells each word with the space before it, so it cannot go by characters.
-        by_characters = self.config.method != "hlg" and lacks_word_spaces(train.some_texts())
+        by_characters = self.config.method != "hlg" and lacks_word_spaces(train.sample_texts())
         split = split_mixed if by_characters else str.split
 
         def write(path: Path) -> None:

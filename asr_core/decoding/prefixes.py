@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from asr_core.decoding.candidates import Candidate, Weights
 from asr_core.decoding.hotwords import NO_MATCH, Hotwords, Match
 from asr_core.lm.words import History, WordModel
-from asr_core.text.scripts import set_apart
+from asr_core.text.scripts import space_out_characters
 from asr_core.tokenizer import BLANK, WORD_START, Tokenizer
 
 LOG_ZERO = -math.inf
@@ -54,7 +54,7 @@ class Prefixes:
         self._hotwords = hotwords
         self.surfaces = tokenizer.surfaces
         if words.is_by_characters:
-            self.surfaces = [set_apart(each, WORD_START) for each in self.surfaces]
+            self.surfaces = [space_out_characters(each, WORD_START) for each in self.surfaces]
 
     def empty(self) -> Prefix:
         """Return the root of a new tree."""
@@ -88,7 +88,7 @@ class Prefixes:
             log_prob, child.history = self._words.score(child.history, word)
             child.lm += log_prob
             child.words += 1
-        lm = child.lm + self._words.outlook(letters)
+        lm = child.lm + self._words.lookahead(letters)
         if lm == LOG_ZERO:
             return None
         words = child.words + 1 if letters else child.words

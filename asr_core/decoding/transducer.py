@@ -5,7 +5,7 @@ from itertools import islice
 
 import torch
 
-from asr_core.decoding.beam import Beam, choices_of
+from asr_core.decoding.beam import Beam, select_choices
 from asr_core.layers import Encoding, Transducer
 from asr_core.tokenizer import FIRST_PIECE
 
@@ -38,6 +38,6 @@ def advance(transducer: Transducer, encoding: Encoding, beams: Sequence[Beam]) -
         rows = [(row, *x.context) for row in active for x in beams[row].hypotheses]
         table = torch.tensor(rows).to(frames.device, non_blocking=True)
         logits = transducer.joiner(frames[table[:, 0], time], transducer.predict(table[:, 1:]))
-        choices = iter(choices_of(logits.float().log_softmax(1), beams[0].size + 1))
+        choices = iter(select_choices(logits.float().log_softmax(1), beams[0].size + 1))
         for row in active:
             beams[row].advance(list(islice(choices, len(beams[row].hypotheses))))

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from asr_core.distributed import native, rendezvous
-from asr_core.distributed.devices import select_device as select_device
+from asr_core.distributed.devices import select_device
 from asr_core.distributed.members import Member, require_one_job
 from asr_core.distributed.roll_call import RollCall
 from asr_core.errors import BY_STATUS, Ended, Failed, Stopped, require_positive
@@ -108,11 +108,11 @@ class Group:
                     f"Rank {self.rank} ran out of memory while connecting to the others. Is "
                     f"another process using its {self.device}? {_summarise_error(error)}"
                 ) from error
-        with self.promptly():
+        with self.with_join_timeout():
             self._share_cores()
 
     @contextmanager
-    def promptly(self) -> Iterator[None]:
+    def with_join_timeout(self) -> Iterator[None]:
         """Give each `gather` in the block the time limit of `connect`.
 
         This is for short work before the watchdog has started.
@@ -209,7 +209,7 @@ class Group:
             if self.device.type == "cuda":
                 torch.cuda.current_stream(self.device).synchronize()
 
-    def gather_from(self, work: Callable[[], T]) -> list[T]:
+    def run_and_gather(self, work: Callable[[], T]) -> list[T]:
         """Run `work` on each rank, and return all results on all ranks.
 
         If it raises an `Ended` on any rank, that is raised on all of them.
@@ -225,15 +225,15 @@ class Group:
             raise BY_STATUS[status](message)
         return list(results)
 
-    def together(self, work: Callable[[], T]) -> T:
-        """Run `work` as `gather_from` does, but return this rank's result and send it nowhere."""
+    def run_on_all(self, work: Callable[[], T]) -> T:
+        """Run `work` as `run_and_gather` does, but return only this rank's result."""
         results: list[T] = []
-        self.gather_from(lambda: results.append(work()))
+        self.run_and_gather(lambda: results.append(work()))
         return results[0]
 
-    def together_untimed(self, work: Callable[[], T]) -> T:
-        """Run `work` as `together` does, with no limit on its time."""
-        return self.together(self.untimed()(work))
+    def run_on_all_untimed(self, work: Callable[[], T]) -> T:
+        """Run `work` as `run_on_all` does, with no limit on its time."""
+        return self.run_on_all(self.untimed()(work))
 
     @contextmanager
     def untimed(self) -> Iterator[None]:
@@ -246,7 +246,7 @@ class Group:
             self.is_waiting = before
 
     @contextmanager
-    def slowly(self) -> Iterator[None]:
+    def with_long_timeout(self) -> Iterator[None]:
         """Extend the watchdog's timeout tenfold, for slow but finite work such as compiling."""
         before = self.timeout_factor
         self.timeout_factor = _SLOW_TIMEOUT_FACTOR
@@ -255,9 +255,9 @@ class Group:
         finally:
             self.timeout_factor = before
 
-    def from_main(self, work: Callable[[], T]) -> T:
+    def run_on_main(self, work: Callable[[], T]) -> T:
         """Run `work` on rank 0, and return its small result or raise its `Ended` on all ranks."""
-        return cast(T, self.gather_from(lambda: work() if self.is_main else None)[0])
+        return cast(T, self.run_and_gather(lambda: work() if self.is_main else None)[0])
 
     @contextmanager
     def _collective(self) -> Iterator[None]:

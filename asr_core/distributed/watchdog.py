@@ -49,7 +49,7 @@ class Watchdog:
         self._closed = threading.Event()
         self._thread = threads.start(self._watch, "watchdog")
 
-    def tick(self) -> None:
+    def record_progress(self) -> None:
         """Record that the main thread has made progress."""
         self._progress += 1
 

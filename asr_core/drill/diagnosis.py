@@ -65,7 +65,7 @@ def pick_short_pair(loader: Loader, model: SpeechModel) -> Examples:
     items = [item_at(loader.manifest, int(row)) for row in rows[np.unique(places)]]
     examples = loader.read(items).examples
     if examples:
-        too_long = examples.unalignable(model)
+        too_long = examples.find_unalignable(model)
         usable = [place for place in range(len(examples.ids)) if place not in too_long]
         if usable:
             return examples.select([usable[len(usable) // 2], usable[-1]])

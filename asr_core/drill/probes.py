@@ -236,8 +236,8 @@ class _Probes:
         for place, name in enumerate(examples.ids):
             rows = features.rows.narrow(0, features.starts[place], features.lengths[place])
             checksum = zlib.crc32(rows.cpu().contiguous().numpy().data)
-            if examples.left_to_do is not None:  # The rows are samples, not yet augmented.
-                checksum = zlib.crc32(examples.left_to_do[place].tobytes(), checksum)
+            if examples.deferred is not None:  # The rows are samples, not yet augmented.
+                checksum = zlib.crc32(examples.deferred[place].tobytes(), checksum)
                 name = f"the samples of {name}"
             self._record["features"][name] = checksum
         return alignable(accumulation, items, examples)

@@ -7,7 +7,7 @@ from pathlib import Path
 from asr_core.checkpoint import average
 from asr_core.checkpoint.format import Checkpoint
 from asr_core.checkpoint.store import open_checkpoint, warn_of_damage
-from asr_core.checkpoint.tensors import listed
+from asr_core.checkpoint.tensors import format_names
 from asr_core.config import RunConfig, differences
 from asr_core.errors import Refused
 from asr_core.storage import files
@@ -30,13 +30,14 @@ def choose_checkpoint(cfg: RunConfig) -> Checkpoint:
     changes = differences(chosen[-1].config, {"features": asdict(cfg.features)})
     if changes and not cfg.checkpoint.accept_model_change:
         raise Refused(
-            f"{chosen[-1]} was trained on other features ({listed(changes)}). Leave these settings "
-            "out, or set checkpoint.accept_model_change=true to decode with them all the same."
+            f"{chosen[-1]} was trained on other features ({format_names(changes)}). Leave these "
+            "settings out, or set checkpoint.accept_model_change=true to decode with them all the "
+            "same."
         )
     if len(chosen) < count:
         key = f"keep_{choice}"
         if getattr(cfg.checkpoint, key) > chosen[-1].config["checkpoint"][key]:
-            raise average.too_few(exp_dir, choice, count, len(chosen))
+            raise average.too_few_error(exp_dir, choice, count, len(chosen))
         log.warning(f"The run has saved too few to average {count}. Taking {len(chosen)}.")
     if len(chosen) == 1:
         return chosen[0]

@@ -6,19 +6,19 @@ from functools import cache
 from pathlib import Path
 
 import asr_core
-from asr_core.models.compatibility import syntax_of
-from asr_core.models.source import with_neighbours
+from asr_core.models.compatibility import normalized_syntax
+from asr_core.models.source import read_with_neighbours
 
 
 def model_code_digest(attachments: dict[str, bytes]) -> str:
     """Identify the source files in `attachments`, whatever their comments and layout."""
-    return hashlib.sha256(ascii(syntax_of(attachments)).encode()).hexdigest()[:16]
+    return hashlib.sha256(ascii(normalized_syntax(attachments)).encode()).hexdigest()[:16]
 
 
 def recipe_code_digest() -> str | None:
     """Identify the running script and its neighbours, which hold the loss and the loop."""
     script = getattr(sys.modules["__main__"], "__file__", None)
-    sources = with_neighbours(Path(script).resolve()) if script else {}
+    sources = read_with_neighbours(Path(script).resolve()) if script else {}
     return model_code_digest(sources) if sources else None
 
 

@@ -12,7 +12,7 @@ from asr_core.batching.sets import Batchers, make_reader
 from asr_core.batching.share import start_workers
 from asr_core.checkpoint.format import DESCRIPTION, Checkpoint
 from asr_core.checkpoint.store import Store
-from asr_core.checkpoint.tensors import load_for_use
+from asr_core.checkpoint.tensors import load_for_inference
 from asr_core.config import RunConfig
 from asr_core.data.load.batch import Examples
 from asr_core.data.manifest import Manifest
@@ -26,7 +26,7 @@ from asr_core.evaluation.inputs import DecodeInputs
 from asr_core.evaluation.overlap import find_overlaps
 from asr_core.evaluation.runner import (
     Prediction,
-    choose_rate,
+    choose_rate_for_sets,
     evaluating,
     run_set,
     undecoded_incidents,
@@ -41,9 +41,9 @@ from asr_core.models.saved import building_for, load_tokenizer
 from asr_core.models.source import source_files
 from asr_core.models.vocabulary import follow_case
 from asr_core.optim import precision
+from asr_core.run.cpu_contention import adapt_affinity
 from asr_core.run.crashes import CrashLog
-from asr_core.run.crowding import giving_way
-from asr_core.run.fitting import under_the_cap
+from asr_core.run.fitting import build_under_cap
 from asr_core.run.heartbeat import RANKS_FOLDER, Heartbeat
 from asr_core.run.incidents import Incident, Incidents
 from asr_core.run.joining import join
@@ -85,8 +85,8 @@ def decode_sets(
     """
     with ExitStack() as stack:
         group, memory = join(stack, cfg.distributed, cfg.device, cfg.memory)
-        with group.promptly():
-            checkpoint = Checkpoint(group.from_main(lambda: choose_checkpoint(cfg).folder))
+        with group.with_join_timeout():
+            checkpoint = Checkpoint(group.run_on_main(lambda: choose_checkpoint(cfg).folder))
         tokenizer = load_tokenizer(checkpoint, build_tokenizer)
         with building_for(checkpoint.folder):
             extractor = build_features() if build_features else build_extractor(cfg.features)
@@ -96,39 +96,41 @@ def decode_sets(
         heartbeat = Heartbeat(group)
         incidents = Incidents(group.rank)
         heartbeat_folder = Path(cfg.exp_dir, f"{RANKS_FOLDER}-decode{_folder_suffix(cfg)}")
-        stack.enter_context(heartbeat.watched(heartbeat_folder, timeout))
-        run_step = group.from_main(lambda: max(Store(Path(cfg.exp_dir)).steps(), default=0))
+        stack.enter_context(heartbeat.start_watchdog(heartbeat_folder, timeout))
+        run_step = group.run_on_main(lambda: max(Store(Path(cfg.exp_dir)).steps(), default=0))
         cfg.precision = precision.for_decoding(cfg.precision, checkpoint.config["precision"], group)
         language = LanguageResources(
             cfg.decode, tokenizer, cfg.text, Path(cfg.data.prepared_dir), prepare_train
         )
-        group.together_untimed(lambda: language.prepare(cfg.decode.stop_after))
+        group.run_on_all_untimed(lambda: language.prepare(cfg.decode.stop_after))
         if cfg.decode.stop_after:
             return {}
-        sets = group.together_untimed(prepare_sets)
+        sets = group.run_on_all_untimed(prepare_sets)
         dev = {name: sets[name] for name in dev_sets or cfg.data.dev if name in sets}
         if cfg.decode.free_weights and not dev:
             keys = " and ".join(f"decode.{name}" for name in cfg.decode.free_weights)
             raise Refused(f"There is no dev set here on which to choose {keys}. Set them.")
         prepared_dir = Path(cfg.data.prepared_dir)
         with group.untimed():  # These read the sets' audio, and may prepare the training set.
-            identities = group.from_main(lambda: {n: each.identity() for n, each in sets.items()})
-            overlaps = group.from_main(
+            identities = group.run_on_main(lambda: {n: each.identity() for n, each in sets.items()})
+            overlaps = group.run_on_main(
                 partial(find_overlaps, sets, checkpoint, prepared_dir, prepare_train)
             )
-        stack.enter_context(processes.handling_signals(at_once=False))
-        crashes = CrashLog(heartbeat.tick)  # It stays unopened: decoding keeps no crash history.
+        stack.enter_context(processes.catch_stop_signals(at_once=False))
+        crashes = CrashLog(
+            heartbeat.beat_or_stop
+        )  # It stays unopened: decoding keeps no crash history.
         readers = {
             name: make_reader(cfg, each, extractor, tokenizer, Augmentation())
             for name, each in sets.items()
         }
         workers = start_workers([*readers.values()], cfg.data.num_workers, timeout, group, memory)
         stack.enter_context(closing(workers))
-        stack.enter_context(giving_way(group.device, is_capped=not memory.host_is_free))
+        stack.enter_context(adapt_affinity(group.device, is_capped=not memory.host_is_uncapped))
 
         def load() -> tuple[SpeechModel, Search, Search]:
             build = partial(build_model, len(tokenizer))
-            with building_for(checkpoint.folder), under_the_cap(memory, build):
+            with building_for(checkpoint.folder), build_under_cap(memory, build):
                 model = build()
                 require_as_trained(
                     checkpoint,
@@ -139,13 +141,15 @@ def decode_sets(
                     accepted=cfg.checkpoint.accept_model_change,
                 )
                 model = model.to(group.device)
-                load_for_use(checkpoint, model, cfg.decode.weights)
+                load_for_inference(checkpoint, model, cfg.decode.weights)
                 model.set_chunk_ms(cfg.decode.chunk_ms)
                 search = model.search(SearchContext(cfg.decode, tokenizer, language))
                 return model, search, model.search(SearchContext.greedy(tokenizer))
 
-        model, search, greedy_search = group.together_untimed(load)
-        batchers = Batchers(cfg, workers, group, memory, crashes, heartbeat.tick, incidents.report)
+        model, search, greedy_search = group.run_on_all_untimed(load)
+        batchers = Batchers(
+            cfg, workers, group, memory, crashes, heartbeat.beat_or_stop, incidents.report
+        )
 
         def decode(name: str, weights: list[Weights]) -> list[Prediction]:
             """Decode a set. Each output is the greedy text and the search's candidates."""
@@ -198,7 +202,7 @@ class _SetScorer:
         The greedy result costs nothing more, so it is written beside that of any method.
         """
         group = self.group
-        rate = choose_rate(manifest)
+        rate = choose_rate_for_sets(manifest)
         root = Path(self.cfg.exp_dir, "decode", name)
         methods = ("greedy", self.cfg.decode.method)
         folders = {method: root / f"{method}{_folder_suffix(self.cfg)}" for method in methods}
@@ -207,7 +211,7 @@ class _SetScorer:
         def are_current() -> bool:
             return all(results.is_current(folders[each], inputs[each]) for each in folders)
 
-        if not group.from_main(are_current):
+        if not group.run_on_main(are_current):
             weights = self._weights
             predictions = self._decode(name, [weights])
             self._record(name, undecoded_incidents(predictions))
@@ -217,10 +221,10 @@ class _SetScorer:
                 if method != "greedy":
                     details["weights"] = weights._asdict()
                 details["run_step"] = self.run_step
-                group.from_main(partial(results.write, folder, transcripts, rate, details))
+                group.run_on_main(partial(results.write, folder, transcripts, rate, details))
         for folder in folders.values():
-            group.from_main(partial(results.record_run_step, folder, self.run_step))
-        rates = group.from_main(lambda: [results.log_result(each) for each in folders.values()])
+            group.run_on_main(partial(results.record_run_step, folder, self.run_step))
+        rates = group.run_on_main(lambda: [results.log_result(each) for each in folders.values()])
         return rates[-1]
 
     @cached_property
@@ -231,7 +235,7 @@ class _SetScorer:
             return config.search_weights
         grid = weight_grid(config.search_weights, config.free_weights)
         utterances = []
-        rate = choose_rate(*self.dev.values())
+        rate = choose_rate_for_sets(*self.dev.values())
         for name in self.dev:
             for each in self._decode(name, grid):
                 candidates = each.output[1] if each.output else []

@@ -8,10 +8,10 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from asr_core.checkpoint.tensors import listed
+from asr_core.checkpoint.tensors import format_names
 from asr_core.records.board import Board
 from asr_core.records.journal import append_event
-from asr_core.scoring.alignment import Transcript, alignments
+from asr_core.scoring.alignment import Transcript, format_alignments
 from asr_core.scoring.rates import Rate
 from asr_core.scoring.scorecard import Scorecard
 from asr_core.storage import files
@@ -59,7 +59,7 @@ def write(folder: Path, transcripts: list[Transcript], rate: Rate, details: dict
     model = f"{count} checkpoints up to {step}" if count > 1 else step
     heading = f"{folder.parent.name}, {folder.name}, {model}: {card}\n"
     notes = filter(None, [_describe_overlap(summary), f"Text rules: {details['text_rules']}"])
-    report = "\n".join([heading, *notes, "", *alignments(transcripts, rate)])
+    report = "\n".join([heading, *notes, "", *format_alignments(transcripts, rate)])
     texts = {
         "hyp.txt": _format_column(transcripts, "hypothesis"),
         "ref.txt": _format_column(transcripts, "reference"),
@@ -77,7 +77,7 @@ def write(folder: Path, transcripts: list[Transcript], rate: Rate, details: dict
                 moved = path.rename(files.free_name(path))
                 log.warning(f"{path} is not as decoding wrote it. It is now {moved}")
         # The summary goes first and comes last, so it is never beside another result's texts.
-        with files.adding_to(folder, [_SUMMARY_FILE, *unedited]) as scratch:
+        with files.add_files_to(folder, [_SUMMARY_FILE, *unedited]) as scratch:
             for name, text in texts.items():
                 files.write_text(scratch / name, text)
             summary["files"] = {name: files.sha256(scratch / name) for name in texts}
@@ -114,7 +114,7 @@ def _describe_overlap(summary: dict[str, Any]) -> str:
         return ""
     return (
         f"{len(ids)} of its {summary['utterances']} utterances are also in the training set, so "
-        f"this error rate is too good: {listed(ids, _MAX_SHOWN_IDS)}"
+        f"this error rate is too good: {format_names(ids, _MAX_SHOWN_IDS)}"
     )
 
 
@@ -151,4 +151,4 @@ def record_incidents(exp_dir: Path, name: str, step: int, incidents: list[dict[s
         for incident in incidents:
             log.warning(f"{name}: {incident['message']}")
             append_event(exp_dir, step, set=name, **incident)
-            board.text(step, f"incidents/{name}", incident["message"])
+            board.add_text(step, f"incidents/{name}", incident["message"])

@@ -15,7 +15,7 @@ import torch
 from asr_core.batching.batcher import Batcher
 from asr_core.data.load.batch import Examples
 from asr_core.data.load.plan import Item, items_at
-from asr_core.data.manifest import Manifest, about
+from asr_core.data.manifest import Manifest, get_utterance_info
 from asr_core.distributed.group import Group
 from asr_core.losses.tally import Sums
 from asr_core.models.base import SpeechModel
@@ -24,7 +24,7 @@ from asr_core.run.crashes import CrashLog
 from asr_core.run.history import VALIDATION
 from asr_core.run.incidents import Incident
 from asr_core.scoring.alignment import Transcript
-from asr_core.scoring.rates import Rate, rate_for
+from asr_core.scoring.rates import Rate, choose_rate
 
 # Maps a micro-batch to an output for each utterance, and to its summed losses and metrics.
 Compute = Callable[[Examples], tuple[Sequence[Any], Sums]]
@@ -56,9 +56,9 @@ class Prediction(NamedTuple):
         return Transcript(self.id, self.text, hypothesis or "", self.problem, self.speaker)
 
 
-def choose_rate(*sets: Manifest) -> Rate:
+def choose_rate_for_sets(*sets: Manifest) -> Rate:
     """Return the error rate (WER, CER or MER) that suits the texts of `sets`."""
-    return rate_for(chain.from_iterable(each.some_texts() for each in sets))
+    return choose_rate(chain.from_iterable(each.sample_texts() for each in sets))
 
 
 @contextmanager
@@ -95,7 +95,7 @@ def run_set(
     Returns:
         All ranks' predictions, sorted by id, and their summed losses and metrics.
     """
-    by_rank = group.gather_from(
+    by_rank = group.run_and_gather(
         lambda: _EvaluationPass(compute, batcher, activity).run_share(crashes)
     )
     predictions = [each for share, _ in by_rank for each in share]
@@ -103,7 +103,7 @@ def run_set(
     if not manifest.is_drawn:
         predictions += [_unreadable(name, details) for name, details in manifest.unreadable.items()]
     predictions.sort(key=lambda each: each.id)
-    return predictions, Sums.of(sums for _, sums in by_rank)
+    return predictions, Sums.combine(sums for _, sums in by_rank)
 
 
 def _unreadable(name: str, details: dict[str, Any]) -> Prediction:
@@ -152,13 +152,13 @@ class _EvaluationPass:
         items = items_at(loader.manifest, np.arange(count), np.ones(count))
         share = loader.share(items, VALIDATION)
         crashes.enter(VALIDATION)
-        parts = deque(map(share.part, batcher.micro_batches(share.items)))
-        loader.read_ahead(map(share.part, [part.items for part in parts]))
+        parts = deque(map(share.subset, batcher.micro_batches(share.items)))
+        loader.read_ahead(map(share.subset, [part.items for part in parts]))
         while parts:  # Each part is dropped once it is done, which frees its features.
-            parts[0].take_head_start()
+            parts[0].take_prefetched()
             batcher.run(parts.popleft(), self)
         batcher.end_evaluation(share.items)
-        crashes.note()
+        crashes.record_micro_batch()
         failed = [
             self._prediction(item, None, each.reason)
             for item, each in share.set_aside.items()
@@ -170,7 +170,7 @@ class _EvaluationPass:
         self.phase = self._activity
         outputs, sums = self._compute(examples)
         predictions = list(map(self._prediction, items, outputs))
-        self._sums = Sums.of([self._sums, sums])
+        self._sums = Sums.combine([self._sums, sums])
         self._predictions += predictions
 
     def roll_back(self) -> bool:
@@ -178,4 +178,4 @@ class _EvaluationPass:
 
     def _prediction(self, item: Item, output: Any, problem: str | None = None) -> Prediction:
         entry = self._batcher.loader.manifest.entry(item.row)
-        return Prediction(entry["id"], *about(entry), output, problem)
+        return Prediction(entry["id"], *get_utterance_info(entry), output, problem)

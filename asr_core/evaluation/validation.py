@@ -18,7 +18,7 @@ from asr_core.distributed.group import Group
 from asr_core.errors import Refused
 from asr_core.evaluation.runner import Prediction, evaluating, run_set, undecoded_incidents
 from asr_core.losses.loss import Metric, Objective
-from asr_core.losses.tally import Sums, Tally, means, merged
+from asr_core.losses.tally import Sums, Tally, compute_means, merge_metrics
 from asr_core.models.base import SpeechModel
 from asr_core.models.interfaces import Search, SearchContext
 from asr_core.records.journal import check_names
@@ -93,7 +93,7 @@ class ValidationStep:
         seed_all(derive_seed(self.seed, "validation", examples.ids[0]), self.device)
         with evaluating(model, step, self.precision, self.device):
             batch = examples.batch(self.device, step)
-            too_long = examples.unalignable(model)
+            too_long = examples.find_unalignable(model)
             with _capture_encodings(model, batch) as encodings:
                 if not too_long:
                     tally.add(self.objective(model, batch))
@@ -141,7 +141,7 @@ def validate(
     with use_weights():
         compute = partial(validation_step, step=step)
         predictions, sums = run_set(compute, batcher, "validation", group=group, crashes=crashes)
-    return group.from_main(lambda: _summarize(validation_step, predictions, sums))
+    return group.run_on_main(lambda: _summarize(validation_step, predictions, sums))
 
 
 def require_score(result: ValidationResult, name: str) -> None:
@@ -158,14 +158,14 @@ def _summarize(
 ) -> ValidationResult:
     metrics = {"loss": Metric(0, 0)} | sums.as_metrics()
     if validation_step.custom and validation_step.custom.score:
-        metrics = merged(metrics, validation_step.custom.score(predictions))
-    values = means(metrics)
+        metrics = merge_metrics(metrics, validation_step.custom.score(predictions))
+    values = compute_means(metrics)
     scalars = [name for name in metrics if not isinstance(values.get(name), Tensor)]
     numbers = {name: values.get(name, math.nan) for name in scalars}
     result = ValidationResult(
         {name: value if math.isfinite(value) else None for name, value in numbers.items()},
         {name for name, metric in metrics.items() if metric.higher_is_better},
-        summary=", ".join(f"{name} {Ranking(name).show(x)}" for name, x in numbers.items()),
+        summary=", ".join(f"{name} {Ranking(name).format_score(x)}" for name, x in numbers.items()),
         incidents=undecoded_incidents(predictions),
         text_rules=validation_step.text_rules,
     )

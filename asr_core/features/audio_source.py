@@ -44,10 +44,10 @@ class DecodedSource(AudioSource):
         if duration is None:  # With more, lhotse notices a file that was replaced by a longer one.
             count += rate
         samples = audio.read(self._source, route, rate, channels, first, count)
-        return audio.mono(samples, self._downmix)[None] if self._downmix else samples
+        return audio.to_mono(samples, self._downmix)[None] if self._downmix else samples
 
 
 def make_recording(path: Path, header: Header) -> Recording:
     """Return the recording of the whole file at `path`, which `header` describes."""
-    source = DecodedSource(Source(path), header, list(range(header.channels)), header.route)
+    source = DecodedSource(Source(path), header, list(range(header.channels)), header.find_route)
     return Recording(path.stem, [source], header.rate, header.frames, header.seconds)

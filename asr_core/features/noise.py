@@ -34,8 +34,8 @@ class NoiseMixer:
         paths = (path for path in folder.rglob("*") if path.suffix.lower() in audio.SUFFIXES)
         for path in sorted(paths):
             # This happens at each start, and noise need not be complete, so headers mostly do.
-            claim = path.suffix in _LOSSLESS_SUFFIXES and audio.claim(Source(path))
-            header = claim if isinstance(claim, Header) else audio.survey(Source(path))
+            claim = path.suffix in _LOSSLESS_SUFFIXES and audio.read_header(Source(path))
+            header = claim if isinstance(claim, Header) else audio.scan(Source(path))
             if isinstance(header, Header):
                 self.paths.append(path)
                 if header.frames != header.decoded_frames:

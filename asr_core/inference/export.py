@@ -65,7 +65,7 @@ def export_model(
             write_weights(checkpoint, model_tensors(loaded.model), folder.resolve(), is_ema=is_ema)
             needed_paths = describe_needed_paths(checkpoint)
             return f"Wrote {description} to {folder}, without optimizer state.{needed_paths}"
-    with files.adding_to(folder.resolve()) as staging:
+    with files.add_files_to(folder.resolve()) as staging:
         request = ExportRequest(
             format,
             staging,

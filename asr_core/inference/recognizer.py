@@ -10,7 +10,7 @@ from asr_core.decoding.config import DecodeConfig
 from asr_core.decoding.hotword_list import read_hotwords
 from asr_core.decoding.hotwords import Hotwords
 from asr_core.decoding.language import LanguageResources
-from asr_core.distributed.group import select_device
+from asr_core.distributed.devices import select_device
 from asr_core.errors import Refused, require, require_choice
 from asr_core.inference.align import Alignment, align, read_transcript
 from asr_core.inference.align.audit import Auditor, Finding, rank_worst_first

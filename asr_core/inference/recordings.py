@@ -31,7 +31,7 @@ class Recording(NamedTuple):
 
 
 @contextmanager
-def opened(audio: Audio, rate: int | None) -> Iterator[Recording]:
+def open_recording(audio: Audio, rate: int | None) -> Iterator[Recording]:
     """Open `audio`, which is a file, or samples at `rate` Hz.
 
     Bad audio is refused, but perhaps only when its blocks are read.
@@ -41,7 +41,7 @@ def opened(audio: Audio, rate: int | None) -> Iterator[Recording]:
         return
     with _seekable(Path(os.path.expanduser(audio))) as path:
         source = audio_files.Source(path)
-        header = audio_files.survey(source)
+        header = audio_files.scan(source)
         if isinstance(header, audio_files.Unreadable):
             raise Refused(f"Cannot read {header.reason.replace(str(path), str(audio))}")
         if header.damage:
@@ -53,7 +53,7 @@ def wrap_samples(audio: ArrayLike, rate: int | None) -> Recording:
     """Return the recording of the samples in `audio`, which are at `rate` Hz."""
     channels = as_channels(audio)
     rate = validate_rate(rate)
-    mono = audio_files.mono(channels)
+    mono = audio_files.to_mono(channels)
     return Recording(
         np.split(mono, range(_BLOCK_SAMPLES, len(mono), _BLOCK_SAMPLES)), rate, len(mono)
     )
@@ -63,12 +63,12 @@ def _read_mono_blocks(
     source: audio_files.Source, header: audio_files.Header, name: str
 ) -> Iterator[Samples]:
     try:
-        for block in audio_files.blocks(source, header):
-            samples = audio_files.mono(block, header.downmix)
+        for block in audio_files.read_blocks(source, header):
+            samples = audio_files.to_mono(block, header.downmix)
             require_finite(samples)
             yield samples
     except OSError as error:
-        if not audio_files.is_fault_of_the_file(error):
+        if not audio_files.is_file_error(error):
             raise
         raise Refused(f"Cannot read {name}: {error}") from error
 

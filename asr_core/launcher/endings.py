@@ -9,7 +9,7 @@ from asr_core.errors import Ended, Failed, Stopped
 from asr_core.records import status
 from asr_core.storage import disk
 from asr_core.system import processes
-from asr_core.system.oom import describe_shortage, is_out_of_memory
+from asr_core.system.oom import describe_oom, is_out_of_memory
 
 
 @contextmanager
@@ -25,7 +25,7 @@ def translate_errors() -> Iterator[None]:
             raise Stopped(f"Received {signal_name}.") from error
         if is_out_of_memory(error):
             processes.lift_memory_cap()
-            raise Stopped(describe_shortage(current_rank(), error)) from error
+            raise Stopped(describe_oom(current_rank(), error)) from error
         failure = disk.as_failure(error)
         if failure:
             raise failure from error

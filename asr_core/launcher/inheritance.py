@@ -73,7 +73,7 @@ def for_training(composed: DictConfig, schema: type[C], command: Command) -> C:
     The config's `given` records all such keys for the next start.
     """
     given = Given(sorted(key for key in command.keys if _belongs_to_run(key)), command.groups)
-    checkpoint = Store(_exp_dir(composed)).newest_with_whole_settings()
+    checkpoint = Store(_exp_dir(composed)).newest_with_intact_settings()
     if checkpoint is None:
         cfg = settings.to_config(composed, schema, command.names)
         cfg.given = given
@@ -129,7 +129,7 @@ def for_decoding(composed: DictConfig, schema: type[C], command: Command) -> C:
             if name in _MODEL_SECTIONS:
                 config[name] = section
 
-    earlier = _read_given(store.newest_with_whole_settings())
+    earlier = _read_given(store.newest_with_intact_settings())
     saved = _without_lost_folders(flatten(config, whole=settings.dict_keys(schema)), earlier)
     unknown = sorted(saved.keys() - settings.known_keys(schema))
     if unknown:

@@ -26,7 +26,7 @@ from asr_core.errors import Ended, Failed, Refused, require_linux
 from asr_core.launcher import remote_jobs, settings
 from asr_core.launcher.endings import translate_errors
 from asr_core.launcher.jobs import HydraBypass, Job
-from asr_core.launcher.quoting import add_pluses, with_quotes
+from asr_core.launcher.quoting import add_pluses, add_quotes
 from asr_core.launcher.settings import C
 from asr_core.launcher.task import Task
 from asr_core.system import logs, processes
@@ -82,7 +82,7 @@ def _run_under_hydra(recipe: Task[C], folder: Path, defaults: str) -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then lets errors through to this function.
     argv = sys.argv
     dict_keys = settings.dict_keys(schema)
-    command = [add_pluses(with_quotes(word), dict_keys) for word in argv[1:]]
+    command = [add_pluses(add_quotes(word), dict_keys) for word in argv[1:]]
     job = Job(recipe.run, stage, command, current_rank())
     sys.argv = [argv[0], *command]
 

@@ -13,7 +13,7 @@ _REGEX_OVERRIDE = re.compile(r"(\+*text\.remove=)(.+)", re.DOTALL)
 _ITEM = re.compile(r"""\s*(?:('[^']*'|"[^"]*")|([^,]+?))\s*(?:,|\Z)""")
 
 
-def with_quotes(argument: str) -> str:
+def add_quotes(argument: str) -> str:
     """Quote the values in `argument` if Hydra would reject them for a ~, an accent or the like.
 
     A regular expression is quoted as one value, since Hydra would interpret its backslashes.

@@ -64,7 +64,7 @@ class RelativeAttention(nn.Module):
         content_query = query + self.content_bias[:, None].to(query.dtype)
         position_query = (query + self.position_bias[:, None]) * query.size(-1) ** -0.5
         inputs = content_query, position_query, key, value, codes, self._penalties(codes, x.size(1))
-        if not (portable.is_on() or step or chunks) and _suits_blocks(x, padding):
+        if not (portable.is_enabled() or step or chunks) and _suits_blocks(x, padding):
             attended = BlockedAttention.apply(*inputs, (~padding).sum(dim=1).tolist())
         else:
             attended = _attend(*inputs, is_masked)
@@ -116,7 +116,7 @@ def _attend(
     bias = position_query @ codes.mT
     if penalties is not None:
         bias -= penalties
-    if portable.is_on():
+    if portable.is_enabled():
         rows, columns = (torch.arange(count, device=key.device) for count in (time, keys))
         bias = bias.gather(3, (time - 1 - rows[:, None] + columns).expand(batch, heads, -1, -1))
     elif time > 1:
@@ -124,6 +124,6 @@ def _attend(
         bias = bias.flatten(2)[:, :, time - 1 : -1].view(batch, heads, time, -1)[..., :keys]
     # A finite value gives no NaN for an utterance without frames, and this one cannot overflow.
     bias = bias.masked_fill(is_masked[:, None], torch.finfo(bias.dtype).min / 2)
-    if portable.is_on():
+    if portable.is_enabled():
         return ((content_query * size**-0.5) @ key.mT + bias).softmax(-1) @ value
     return F.scaled_dot_product_attention(content_query, key, value, attn_mask=bias)

@@ -63,7 +63,7 @@ class ConvolutionModule(nn.Module):
 
     def _convolve(self, x: Tensor) -> Tensor:
         conv = self.depthwise
-        if x.device.type != "cpu" or portable.is_on():
+        if x.device.type != "cpu" or portable.is_enabled():
             return conv(x.transpose(1, 2)).transpose(1, 2)
         if x.element_size() < 4:
             # In bf16, oneDNN's code generator never returns from a narrow layer with a long kernel.

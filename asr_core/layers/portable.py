@@ -9,13 +9,13 @@ from contextlib import contextmanager
 _is_on = False  # Compiled code could not read a ContextVar.
 
 
-def is_on() -> bool:
+def is_enabled() -> bool:
     """True while the layers are to compute in their exportable form."""
     return _is_on
 
 
 @contextmanager
-def switched_on() -> Iterator[None]:
+def enabled() -> Iterator[None]:
     """Make the layers compute in their exportable form within this context."""
     global _is_on
     _is_on = True

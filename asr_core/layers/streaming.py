@@ -56,7 +56,7 @@ class Chunking:
             require(is_valid, f"model.{key}", list(values), f"a list of multiples of {FRAME_MS}")
         self.chunk_ms = list(chunk_ms)
         self._left_frames = [x // FRAME_MS for x in left_context_ms]
-        self.chosen: Chunks | None = None
+        self.decode_chunks: Chunks | None = None
         self._seed = torch.initial_seed()  # It seeds the first weights, so it is the run's.
 
     def chunks(self, step: int, training: bool) -> Chunks | None:
@@ -71,9 +71,9 @@ class Chunking:
         if packing.current():
             raise packing.Unsupported("its attention kernels have no mask for model.streaming")
         if not training:
-            return self.chosen
+            return self.decode_chunks
         if step == PROBE_STEP:  # A mask takes more memory than none.
-            return self.of(self.chunk_ms[0])
+            return self.for_decoding(self.chunk_ms[0])
         left, size = divmod(derive_seed(self._seed, step, "chunks"), len(self.chunk_ms) + 1)
         if size == len(self.chunk_ms):
             return None
@@ -81,7 +81,7 @@ class Chunking:
             self.chunk_ms[size] // FRAME_MS, self._left_frames[left % len(self._left_frames)]
         )
 
-    def of(self, chunk_ms: int) -> Chunks:
+    def for_decoding(self, chunk_ms: int) -> Chunks:
         """Return the chunks for decoding with `chunk_ms`, or refuse a size that was not trained."""
         trained = f"one that the model was trained with: {', '.join(map(str, self.chunk_ms))}"
         require(chunk_ms in self.chunk_ms, "decode.chunk_ms", chunk_ms, trained)
@@ -93,7 +93,7 @@ def can_stream(model: nn.Module) -> bool:
     return isinstance(getattr(model, "chunking", None), Chunking)
 
 
-def chunking_of(model: nn.Module) -> Chunking:
+def get_chunking(model: nn.Module) -> Chunking:
     """Return the `Chunking` of `model`, or refuse one that cannot stream."""
     if can_stream(model):
         return cast(Chunking, model.chunking)
@@ -105,8 +105,8 @@ def chunking_of(model: nn.Module) -> Chunking:
 def choose_chunks(model: nn.Module, chunk_ms: int | None) -> None:
     """Make `model` decode whole recordings as a stream of `chunk_ms` would, if that is set."""
     if chunk_ms is not None:
-        chunking = chunking_of(model)
-        chunking.chosen = chunking.of(chunk_ms)
+        chunking = get_chunking(model)
+        chunking.decode_chunks = chunking.for_decoding(chunk_ms)
 
 
 @dataclass

@@ -47,10 +47,10 @@ class ConvSubsampling(Recomputable):
         if packing.current():
             return self._forward_packed(features[0])[None]
         missing = torch.sym_max(0, _RECEPTIVE_FIELD - features.size(1))
-        if portable.is_on() or missing:
+        if portable.is_enabled() or missing:
             features = F.pad(features, (0, 0, 0, missing))
         is_wide = self.first.out_channels >= _MIN_PRODUCT_CHANNELS
-        if is_wide and features.device.type == "cpu" and not portable.is_on():
+        if is_wide and features.device.type == "cpu" and not portable.is_enabled():
             return self._forward_as_products(features)
         x = self.second(self.first(features[:, None]).relu_()).relu_()
         return self.project(x.transpose(1, 2).flatten(2))

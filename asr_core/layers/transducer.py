@@ -111,7 +111,7 @@ class Transducer(nn.Module):
         return frames * per_frame + (tokens + 1) * (per_token + frames * _FLOATS_PER_NODE)
 
 
-def transducer_of(model: nn.Module) -> Transducer | None:
+def get_transducer(model: nn.Module) -> Transducer | None:
     """Return the transducer head of `model`, or None if it has none."""
     head = getattr(model, "transducer", None)
     return head if isinstance(head, Transducer) else None

@@ -53,7 +53,7 @@ class WordModel:
         if ngram and not ids:
             self.ids = word_ids(ngram, text)
         cache_size = 1 << 18 if ngram or self.lexicon else 0
-        self.outlook = lru_cache(cache_size)(self._estimate_lookahead)
+        self.lookahead = lru_cache(cache_size)(self._estimate_lookahead)
 
     @cached_property
     def is_by_characters(self) -> bool:

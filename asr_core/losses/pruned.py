@@ -26,7 +26,7 @@ class Grid(NamedTuple):
     modified: bool  # whether a token uses up its frame, as in the searches
 
     @classmethod
-    def of(
+    def from_tokens(
         cls, tokens: Tensor, counts: Tensor, lengths: Tensor, frames: int, *, modified: bool = False
     ) -> "Grid":
         """Build the lattices of a batch.
@@ -98,7 +98,7 @@ def simple_loss(
     return -totals, shares
 
 
-def band_of(shares: Arcs, grid: Grid, width: int) -> Tensor:
+def select_band(shares: Arcs, grid: Grid, width: int) -> Tensor:
     """Choose the rows that each frame keeps: k2's prune ranges.
 
     The band lies where most paths are, and is moved as little as it takes for a path to run within

@@ -21,7 +21,7 @@ class Sums:
     metrics: dict[str, Metric] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, parts: Iterable["Sums"]) -> "Sums":
+    def combine(cls, parts: Iterable["Sums"]) -> "Sums":
         """Add up `parts`, such as the sums of all ranks."""
         sums = cls()
         for part in parts:
@@ -39,7 +39,7 @@ class Sums:
     def as_metrics(self) -> dict[str, Metric]:
         """Return the metrics, and each loss as a metric whose count is the number of frames."""
         losses = {name: Metric(loss, self.frames) for name, loss in self.losses.items()}
-        return merged(losses, self.metrics)
+        return merge_metrics(losses, self.metrics)
 
 
 class Tally:
@@ -70,14 +70,14 @@ class Tally:
         return Sums(losses, self._frames, metrics)
 
 
-def merged(first: Mapping[str, Metric], second: Mapping[str, Metric]) -> dict[str, Metric]:
+def merge_metrics(first: Mapping[str, Metric], second: Mapping[str, Metric]) -> dict[str, Metric]:
     """Return the metrics of `first` and of the recipe's `second`. A name in both is refused."""
     for name in first.keys() & second.keys():
         raise Refused(f"There is a metric named {name} already. Give the recipe's another name.")
     return {**first, **{name: _require_metric(name, metric) for name, metric in second.items()}}
 
 
-def means(metrics: Mapping[str, Metric]) -> dict[str, Any]:
+def compute_means(metrics: Mapping[str, Metric]) -> dict[str, Any]:
     """Divide each of `metrics` by its count, and leave out those whose count is zero.
 
     A mean is a number, or a tensor where the total has dimensions and no summary.

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from asr_core.layers import Encoding, Transducer
-from asr_core.losses.pruned import Grid, band_of, pruned_loss, simple_loss
+from asr_core.losses.pruned import Grid, pruned_loss, select_band, simple_loss
 
 
 class TransducerLosses(NamedTuple):
@@ -47,12 +47,14 @@ def transducer_loss(
     hidden = encoding.hidden
     decoder = transducer.decoder
     joiner = transducer.joiner
-    grid = Grid.of(tokens, token_lengths, encoding.lengths, hidden.size(1), modified=modified)
+    grid = Grid.from_tokens(
+        tokens, token_lengths, encoding.lengths, hidden.size(1), modified=modified
+    )
     decoded = decoder(decoder.contexts(tokens))
     simple, shares = simple_loss(
         transducer.simple_encoder(hidden), transducer.simple_decoder(decoded), grid, lm_scale
     )
-    band = band_of(shares, grid, transducer.prune_range)
+    band = select_band(shares, grid, transducer.prune_range)
     pruned = pruned_loss(
         joiner.from_encoder(hidden), joiner.from_decoder(decoded), joiner, band, grid
     )

@@ -11,7 +11,7 @@ from asr_core.features.extractor import FeatureExtractor
 from asr_core.layers import streaming
 from asr_core.layers.probing import PROBE_STEP
 from asr_core.layers.subsampling import FRAME_MS
-from asr_core.layers.transducer import transducer_of
+from asr_core.layers.transducer import get_transducer
 from asr_core.models.heads.onnx.export import write_onnx
 from asr_core.models.heads.search import beam_method, build_search
 from asr_core.models.heads.streaming import ChunkedStreams
@@ -101,7 +101,7 @@ class SpeechModel(nn.Module):
     def can_search(self) -> bool:
         """True if the model gives text, as a classifier does not."""
         has_own_search = type(self).search is not SpeechModel.search
-        return has_own_search or self.has_ctc or transducer_of(self) is not None
+        return has_own_search or self.has_ctc or get_transducer(self) is not None
 
     @property
     def beam_method(self) -> str:

@@ -7,11 +7,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from asr_core.checkpoint.format import MODEL, MODULES, SOURCE, Checkpoint
-from asr_core.checkpoint.tensors import listed, model_tensors
+from asr_core.checkpoint.tensors import format_names, model_tensors
 from asr_core.errors import Refused
 from asr_core.features.extractor import FeatureExtractor
 from asr_core.models.base import SpeechModel
-from asr_core.models.signature import FEATURES, Signature, differing_parts, signature_of
+from asr_core.models.signature import FEATURES, Signature, compute_signature, differing_parts
 from asr_core.models.source import build_stored_model, is_trusted, source_files
 
 # These play no part in what weights compute, once they are loaded and no longer trained.
@@ -53,7 +53,7 @@ class BuiltModel(NamedTuple):
             extractor: The model's features.
         """
         shapes = {name: tuple(tensor.shape) for name, tensor in model_tensors(model).items()}
-        signature = signature_of(model, extractor)
+        signature = compute_signature(model, extractor)
         sources = source_files(model, build)
         return cls(signature, shapes, sources, config.get("model") or {}, extractor)
 
@@ -95,7 +95,7 @@ def describe_change(checkpoint: Checkpoint, built: BuiltModel) -> str | None:
         return None  # these are other weights, as loading them will say
     causes = _changed_settings(checkpoint, built)
     stored = {name: x for name, x in checkpoint.attachments.items() if name in (SOURCE, MODULES)}
-    is_edited = bool(stored) and syntax_of(stored) != syntax_of(built.sources)
+    is_edited = bool(stored) and normalized_syntax(stored) != normalized_syntax(built.sources)
     if is_edited:
         causes.append(f"the model's code differs from {checkpoint.folder / SOURCE}")
     trained = checkpoint.state["model_signature"] or {}
@@ -107,20 +107,20 @@ def describe_change(checkpoint: Checkpoint, built: BuiltModel) -> str | None:
         parts = differing_parts(trained, built.signature)
         if not parts:
             return None
-        cause = listed(causes) or "code that the model imports has changed"
+        cause = format_names(causes) or "code that the model imports has changed"
         return (
             f"The weights of {checkpoint} would compute something else than they were trained "
-            f"to, in the {listed(parts)} ({cause})."
+            f"to, in the {format_names(parts)} ({cause})."
         )
     if not causes:
         return None
     return (
         f"The weights of {checkpoint} may compute something else than they were trained to "
-        f"({listed(causes)}), and there is no record of its output to compare with."
+        f"({format_names(causes)}), and there is no record of its output to compare with."
     )
 
 
-def syntax_of(sources: dict[str, bytes]) -> list[str]:
+def normalized_syntax(sources: dict[str, bytes]) -> list[str]:
     """Return the code of a model's `sources`, without its comments, docstrings and layout."""
     texts = [sources[SOURCE]] if SOURCE in sources else []
     if MODULES in sources:
@@ -149,4 +149,4 @@ def _compute_stored_signature(checkpoint: Checkpoint, extractor: FeatureExtracto
         model = build_stored_model(checkpoint, trust_code=True).model
     except Refused:  # only its recipe's script knows how to build it
         return {}
-    return signature_of(model, extractor)
+    return compute_signature(model, extractor)

@@ -8,7 +8,7 @@ from pathlib import Path
 from asr_core.checkpoint.format import Checkpoint, ImportedCheckpoint
 from asr_core.checkpoint.other_folders import transformers_folder
 from asr_core.checkpoint.store import open_checkpoint, warn_of_damage
-from asr_core.checkpoint.tensors import load_for_use
+from asr_core.checkpoint.tensors import load_for_inference
 from asr_core.errors import Refused
 from asr_core.models import hub
 from asr_core.models.base import LoadedModel, SpeechModel
@@ -40,7 +40,7 @@ class StoredModel:
     def load(self, *, trust_code: bool, weights: str | None) -> LoadedModel:
         """Load the model in eval mode. `trust_code` and `weights` are as for `load_model`."""
         loaded = build_stored_model(self.checkpoint, trust_code=trust_code)
-        load_for_use(self.checkpoint, loaded.model, weights)
+        load_for_inference(self.checkpoint, loaded.model, weights)
         loaded.model.eval()
         return loaded
 

@@ -19,8 +19,8 @@ from asr_core.checkpoint.tensors import model_tensors
 from asr_core.features.extractor import BuiltInExtractor, FeatureExtractor
 from asr_core.layers import AttentionDecoder, Encoding
 from asr_core.layers.probing import PROBE_STEP
-from asr_core.layers.streaming import can_stream, chunking_of
-from asr_core.layers.transducer import transducer_of
+from asr_core.layers.streaming import can_stream, get_chunking
+from asr_core.layers.transducer import get_transducer
 from asr_core.models.base import SpeechModel
 from asr_core.system.oom import is_out_of_memory
 
@@ -37,7 +37,7 @@ _DIRECTIONS = 8  # each output is projected on so many
 _TOLERANCE = 2e-4  # rounding in float32 stays below a tenth of this
 
 
-def signature_of(model: SpeechModel, extractor: FeatureExtractor) -> Signature:
+def compute_signature(model: SpeechModel, extractor: FeatureExtractor) -> Signature:
     """Compute the signature of `model`, on noise in the shape that `extractor` gives.
 
     This overwrites the model's weights. A model that takes no such input has no parts of its own.
@@ -102,14 +102,14 @@ def _compute_parts(
     decoder = getattr(model, "decoder", None)
     if isinstance(decoder, AttentionDecoder):
         yield "attention decoder", _project(decoder(tokens, output))
-    transducer = transducer_of(model)
+    transducer = get_transducer(model)
     if transducer:
         predicted = transducer.predict(transducer.decoder.contexts(tokens))
         encoded = transducer.joiner.from_encoder(output.hidden[:, :1])
         yield "transducer", _project(transducer.joiner(encoded, predicted))
     if can_stream(model):
-        chunking = chunking_of(model)
-        yield "left context", [chunking.of(chunking.chunk_ms[0]).left]
+        chunking = get_chunking(model)
+        yield "left context", [chunking.for_decoding(chunking.chunk_ms[0]).left]
 
 
 def _float_tensors(output: Any) -> Iterator[Tensor]:

@@ -49,10 +49,10 @@ def source_files(model: SpeechModel, build: Callable[..., SpeechModel]) -> dict[
         path = Path(inspect.getfile(build if is_library_model else type(model)))
     except (OSError, TypeError):  # a model typed in at a prompt has no file
         return {}
-    return with_neighbours(path)
+    return read_with_neighbours(path)
 
 
-def with_neighbours(path: Path) -> dict[str, bytes]:
+def read_with_neighbours(path: Path) -> dict[str, bytes]:
     """Return the source file at `path`, and an archive of the files beside it that it imports."""
     if not path.is_file():
         return {}

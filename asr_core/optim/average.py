@@ -18,10 +18,10 @@ class MovingAverage:
     def __init__(self, model: nn.Module, decay: float) -> None:
         frozen = permanently_frozen(model)
         named = dict(model.named_parameters())
-        # `moving` has the averages alone, and `tensors` has the frozen weights too.
-        self.moving = {name: x.detach().clone() for name, x in named.items() if x not in frozen}
-        self.tensors = {name: self.moving.get(name, x.detach()) for name, x in named.items()}
-        self._params = [named[name] for name in self.moving]
+        # `averages` has the averages alone, and `tensors` has the frozen weights too.
+        self.averages = {name: x.detach().clone() for name, x in named.items() if x not in frozen}
+        self.tensors = {name: self.averages.get(name, x.detach()) for name, x in named.items()}
+        self._params = [named[name] for name in self.averages]
         self._decay = decay
         self.updates = 0
 
@@ -30,17 +30,17 @@ class MovingAverage:
         """Add the model's present weights to the average."""
         self.updates += 1
         weight = (1 - self._decay) / (1 - self._decay**self.updates)
-        torch._foreach_lerp_(list(self.moving.values()), list(self._params), weight)
+        torch._foreach_lerp_(list(self.averages.values()), list(self._params), weight)
 
     @contextmanager
-    def in_place_of_the_weights(self) -> Iterator[None]:
+    def swapped_in(self) -> Iterator[None]:
         """Swap the average into the model during the block.
 
         Nothing is copied, so this takes no memory and cannot fail half-way.
         """
         raw = [param.data for param in self._params]
         try:
-            for param, averaged in zip(self._params, self.moving.values(), strict=True):
+            for param, averaged in zip(self._params, self.averages.values(), strict=True):
                 param.data = averaged
             yield
         finally:

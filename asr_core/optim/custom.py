@@ -157,12 +157,12 @@ class CustomOptimizer:
     def _drop_unneeded_state(self) -> None:
         """Drop any state that the constructor made for frozen or other ranks' parameters."""
         for part in self.parts:
-            for param in [*self.shard.elsewhere, *self._frozen]:
+            for param in [*self.shard.remote, *self._frozen]:
                 part.state.pop(param, None)
 
     def _run_trial_step(self) -> None:
         """Learn the state's layout from one step on noise. Undo it, and drop the optimizers."""
-        local = set(self._named.values()) - self.shard.elsewhere - self._frozen.keys()
+        local = set(self._named.values()) - self.shard.remote - self._frozen.keys()
         weights = {param: param.detach().to("cpu", copy=True) for param in local}
         self._drop_unneeded_state()
         self.gradients.keep_only(self.shard.bits)
@@ -181,7 +181,7 @@ class CustomOptimizer:
         if None in rates or rates != [group["lr"] for group in self.param_groups]:
             raise Refused(f"The schedule sets each group's lr, so {self.name} must not set it too.")
         state = self.state_dict()
-        if any(state.get(name) for name, x in self._named.items() if x in self.shard.elsewhere):
+        if any(state.get(name) for name, x in self._named.items() if x in self.shard.remote):
             raise explain_inseparable(self.name, "keeps state for parameters that have no gradient")
         tensors = state_dicts.split(state, f"The state of {self.name}")[1]
         self._devices = {key: tensor.device for key, tensor in tensors.items()}

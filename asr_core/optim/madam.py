@@ -148,12 +148,12 @@ class UpdateKind(NamedTuple):
     shrinks: bool
 
 
-class Move(NamedTuple):
+class StackUpdate(NamedTuple):
     """The update of one stack, without the coefficients that change from step to step."""
 
     stack: Stack
     group: dict[str, Any]
-    form: UpdateKind
+    kind: UpdateKind
 
 
 class Planner:
@@ -167,7 +167,7 @@ class Planner:
         self._stacks: list[list[Stack]] = []
         self._touched: int | None = None
 
-    def next_step(self, touched: int) -> tuple[list[Move], list[Coefficients]]:
+    def next_step(self, touched: int) -> tuple[list[StackUpdate], list[Coefficients]]:
         """Do the host's half of a step. Return the moves, and the coefficients of each.
 
         `touched` is the bit mask of the parameters that have gradients.
@@ -183,11 +183,11 @@ class Planner:
             scale = self._optimizer._scale(stacks, group) if is_limited else 1.0
             for stack in stacks:
                 form, values = _count_step(stack, scale or 0.0, group)
-                moves.append(Move(stack, group, form._replace(is_scaled=is_limited)))
+                moves.append(StackUpdate(stack, group, form._replace(is_scaled=is_limited)))
                 coefficients.append(values)
         return moves, coefficients
 
-    def carry_out(self, move: Move, coefficients: Tensor) -> None:
+    def apply(self, move: StackUpdate, coefficients: Tensor) -> None:
         """Do the device's half of `move`, with its `coefficients` as a tensor of shape (4,)."""
         self._optimizer._update(*move, coefficients.unbind())
 

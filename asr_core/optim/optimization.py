@@ -73,7 +73,7 @@ class Optimization:
             self.name = optim.name
             self.gradients = Gradients(trained)
             self.shard = Shard(trained, shards)
-            self.optimizer = build_optimizer(model, optim, self.shard.own)
+            self.optimizer = build_optimizer(model, optim, self.shard.local)
             self._parts = [self.optimizer]
             self.schedule = Schedule(schedule, optim.lr, factor)
             scales = [1.0, *(rule.lr_scale for rule in optim.groups)]

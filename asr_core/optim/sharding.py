@@ -34,8 +34,8 @@ class Shard:
         )
         indices = [n for n, owner in enumerate(self._owners) if not group or owner == group.rank]
         self.bits = sum(1 << index for index in indices)  # a mask like `Gradients.touched`
-        self.own = {self.params[index] for index in indices}
-        self.elsewhere = set(self.params) - self.own
+        self.local = {self.params[index] for index in indices}
+        self.remote = set(self.params) - self.local
 
     def pool_gradient_norms(self, optimizers: Sequence[Optimizer], together: RunOnAllRanks) -> None:
         """Give each Madam among `optimizers` the gradient norms of all shards, for its limiter.

@@ -28,7 +28,7 @@ class Board:
         if first_step is not None:
             self._write(step=first_step, session_log=SessionLog(status=SessionLog.START))
 
-    def scalars(self, step: int, section: str, values: dict[str, Any]) -> None:
+    def add_scalars(self, step: int, section: str, values: dict[str, Any]) -> None:
         """Add a point at `step` for each number among `values`, tagged `<section>/<name>`."""
         points = [
             Summary.Value(tag=f"{section}/{name}", simple_value=value)
@@ -37,7 +37,7 @@ class Board:
         ]
         self._write(step=step, summary=Summary(value=points))
 
-    def text(self, step: int, tag: str, text: str) -> None:
+    def add_text(self, step: int, tag: str, text: str) -> None:
         """Add `text` under `tag` at `step`, indented so that it is not read as Markdown."""
         self._write(step=step, summary=text_pb(tag, "    " + text.replace("\n", "\n    ")))
 

@@ -163,8 +163,8 @@ class Records:
             }
             scalars = metrics | speed
             parts = {part: scalars.pop(f"{part}_seconds") for part in PARTS}
-            self._board.scalars(metrics["step"], "train", scalars)
-            self._board.scalars(metrics["step"], "seconds", parts)
+            self._board.add_scalars(metrics["step"], "train", scalars)
+            self._board.add_scalars(metrics["step"], "seconds", parts)
 
     def validation(
         self, step: int, scores: dict[str, Any], details: dict[str, Any], message: str, samples: str
@@ -180,10 +180,10 @@ class Records:
         """
         if self._board:
             self.event(step, event="validation", message=message, **scores, **details)
-            self._board.scalars(step, "dev", scores)
+            self._board.add_scalars(step, "dev", scores)
             if samples:
                 log.info(samples)
-                self._board.text(step, "dev/samples", samples)
+                self._board.add_text(step, "dev/samples", samples)
 
     def set_aside(self, step: int, utterance: str, cause: str, reason: str) -> None:
         """Record that an utterance has been left out of an update.
@@ -217,8 +217,8 @@ class Records:
             rank = f", rank {details['rank']}" if "rank" in details else ""
             log.warning(f"step {step}{rank}: {message}")
         self._incident_counts[event] += 1
-        self._board.scalars(step, "incidents", {event: self._incident_counts[event]})
-        self._board.text(step, "incidents/log", message)
+        self._board.add_scalars(step, "incidents", {event: self._incident_counts[event]})
+        self._board.add_text(step, "incidents/log", message)
 
     def sync(self) -> None:
         """Force the records to the disk, which must happen before their checkpoint gets there."""

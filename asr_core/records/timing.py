@@ -13,7 +13,7 @@ _MAX_GPU_IDLE_SHARE = 0.25
 _MAX_CPU_IDLE_SHARE = 0.5  # On a CPU, loading is work for the same cores, and no mere wait.
 
 
-def split(wall_seconds: float, by_rank: list[dict[str, float]]) -> dict[str, float]:
+def split_update_time(wall_seconds: float, by_rank: list[dict[str, float]]) -> dict[str, float]:
     """Return an update's `<part>_seconds` metrics, for the rank that the others have waited for.
 
     `by_rank` has each rank's seconds in all parts but `host`, which is the rest of `wall_seconds`.
@@ -42,7 +42,7 @@ class Adviser:
         self._has_advised = False
         self._sums: Counter[str] = Counter()
 
-    def advice(self, metrics: Mapping[str, Any]) -> str | None:
+    def advise(self, metrics: Mapping[str, Any]) -> str | None:
         """Take the `metrics` of each update, and return the advice to log when there is any."""
         self._num_updates += 1
         if self._has_advised or self._num_updates <= 0:

@@ -29,7 +29,7 @@ class DeviceClock:
             threads.start(lambda: self._sample(is_busy), "clock")
 
     @classmethod
-    def of(cls, device: torch.device) -> "DeviceClock":
+    def for_device(cls, device: torch.device) -> "DeviceClock":
         """Return a clock for `device`. On a GPU it watches the current stream."""
         if device.type != "cuda":
             return cls()

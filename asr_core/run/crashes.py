@@ -26,7 +26,7 @@ _IDLE_SECONDS = (2.0, 4.0)
 _MAX_UNFINISHED_VALIDATIONS = 6  # Five are enough to isolate an utterance that kills.
 
 
-def after_step(step: int) -> str:
+def place_after_step(step: int) -> str:
     """Return the name of the place between `step` and the next update, in the recipe's loop."""
     return f"the loop after step {step}"
 
@@ -72,12 +72,12 @@ class CrashLog:
         return limit.ceiling if limit else math.inf
 
     @property
-    def has_a_hold_ended(self) -> bool:
+    def batch_limit_expired(self) -> bool:
         """True if a temporary limit on training or on acceleration ends at this step."""
         limits = self._history.holds
         return any(limits[name].until == self.step for name in limits if name != VALIDATION)
 
-    def held_until(self, name: str) -> int | None:
+    def limited_until(self, name: str) -> int | None:
         """Return the step at which the limit on `name` ends, or None if none is in force."""
         limit = self._history.active_limit(name, self.step)
         return limit.until if limit else None
@@ -87,7 +87,7 @@ class CrashLog:
         record = self._history.places.get(place)
         return record.deaths if record else 0
 
-    def is_wary_of(self, place: str) -> bool:
+    def crashed_recently_in(self, place: str) -> bool:
         """Return whether a start has died in `place` lately, even if it was passed since."""
         return place in self._history.wary
 
@@ -95,7 +95,7 @@ class CrashLog:
         """Return whether `place` must run an utterance at a time, to find the one that kills."""
         return self.deaths(place) >= ONE_BY_ONE_AFTER
 
-    def wants_save_before(self, place: str) -> bool:
+    def should_save_before(self, place: str) -> bool:
         """Return whether earlier deaths call for a save before `place`, the next update."""
         return self.deaths(place) > 0 or self.step == self._history.save_at
 
@@ -112,23 +112,23 @@ class CrashLog:
             while time.monotonic() < until:
                 time.sleep(0.1)
                 self._heartbeat()
-        self.note()
+        self.record_micro_batch()
 
-    def note(self, cost: float = 0.0, utterance: str | None = None) -> None:
+    def record_micro_batch(self, cost: float = 0.0, utterance: str | None = None) -> None:
         """Record the `cost` of the next micro-batch, and its `utterance` if they run one by one."""
         if self._place is not None:
             self._write_activity(Activity(self._place, self.step, cost, utterance))
 
-    def turn_to(self, place: str) -> None:
+    def enter_unbatched(self, place: str) -> None:
         """Record the start of `place`, which runs no micro-batches."""
         self._place = None
         self._write_activity(Activity(place, self.step, computes=False))
 
     def leave(self) -> None:
         """Record the return to the recipe's loop."""
-        self.turn_to(after_step(self.step))
+        self.enter_unbatched(place_after_step(self.step))
 
-    def passed(self, *places: str) -> None:
+    def mark_passed(self, *places: str) -> None:
         """Forget the deaths in `places`, since the run has got past them."""
         history = self._history
         has_changed = False
@@ -146,12 +146,12 @@ class CrashLog:
         if has_changed:
             self._save_history()
 
-    def stop_in_validation(self) -> None:
+    def record_stop_in_validation(self) -> None:
         """Record that this start has been stopped during a validation."""
         self._history.record_unfinished_validation(self.step)
         self._save_history()
 
-    def gives_up_validation(self) -> bool:
+    def should_skip_validation(self) -> bool:
         """Return whether to skip this step's validation, as too many starts have ended in one.
 
         The answer is true only once for each step.

@@ -15,7 +15,7 @@ from asr_core.run.memory import MB, Memory
 from asr_core.system.oom import is_out_of_memory
 
 
-class Copies(NamedTuple):
+class ParameterCopies(NamedTuple):
     """The number of tensors like each trained parameter that a rank needs beside it."""
 
     replicated: int = 0  # the gradient, and any moving average
@@ -40,8 +40,8 @@ class Copies(NamedTuple):
 
 
 @contextmanager
-def under_the_cap(
-    memory: Memory, build: Callable[[], nn.Module], copies: Copies | None = None
+def build_under_cap(
+    memory: Memory, build: Callable[[], nn.Module], copies: ParameterCopies | None = None
 ) -> Iterator[None]:
     """Apply the memory cap, and turn an OOM in the block into a refusal with figures.
 
@@ -50,7 +50,7 @@ def under_the_cap(
         build: The function that builds the model. It is called here on the meta device only.
         copies: The copies of the parameters that the block allocates too.
     """
-    if not memory.host_is_free:
+    if not memory.host_is_uncapped:
         # Building may import libraries, and under a cap OpenBLAS then retries for ever. Any error
         # will show in the real build.
         with suppress(Exception), torch.device("meta"):
@@ -61,14 +61,14 @@ def under_the_cap(
         yield
     except Exception as error:
         if is_out_of_memory(error):
-            raise _explain_shortage(memory, build, baseline, copies or Copies()) from error
+            raise _explain_shortage(memory, build, baseline, copies or ParameterCopies()) from error
         raise
 
 
 def _explain_shortage(
-    memory: Memory, build: Callable[[], nn.Module], baseline: float, copies: Copies
+    memory: Memory, build: Callable[[], nn.Module], baseline: float, copies: ParameterCopies
 ) -> Refused:
-    memory.make_room_to_report()
+    memory.lift_cap()
     with torch.device("meta"):
         model = build()
     count = sum(param.numel() for param in model.parameters())

@@ -23,7 +23,7 @@ class Heartbeat:
         self._group = group
         self._watchdog: Watchdog | None = None
 
-    def watched(
+    def start_watchdog(
         self, folder: Path, timeout_seconds: float, on_freeze: Callable[[str], None] | None = None
     ) -> closing[Watchdog]:
         """Start the watchdog, which ends the job if a rank freezes. Closing the result stops it.
@@ -47,19 +47,19 @@ class Heartbeat:
         self._watchdog = Watchdog(folder, self._group, timeout_seconds, end)
         return closing(self._watchdog)
 
-    def alive(self) -> None:
+    def beat(self) -> None:
         """Give a sign of life, at a point where the work must not be interrupted."""
         if self._watchdog:
-            self._watchdog.tick()
+            self._watchdog.record_progress()
 
-    def tick(self) -> None:
+    def beat_or_stop(self) -> None:
         """Give a sign of life, and raise `Stopped` if a stop signal has arrived."""
-        self.alive()
+        self.beat()
         name = processes.stop_signal()
         if name:
             raise Stopped(f"Rank {self._group.rank} received {name}.")
 
-    def name_the_lost(self, error: PeerLost) -> PeerLost:
+    def identify_lost_ranks(self, error: PeerLost) -> PeerLost:
         """Return an error that names the ranks which are gone, or `error` if none is silent."""
         silent = self._watchdog.silent_ranks() if self._watchdog else []
         return PeerLost(f"Rank {', '.join(map(str, silent))} is gone.") if silent else error

@@ -82,7 +82,7 @@ class History:
 
     @classmethod
     def read(cls, path: Path) -> "History":
-        """Load the file at `path`. Damage raises one of the errors that `review` catches."""
+        """Load the file at `path`. Damage raises an error that `review_last_start` catches."""
         saved = upgrade.read_crashes(path)
         return cls(
             places={
@@ -178,7 +178,9 @@ class History:
             self.holds.pop(ACCELERATION, None)
 
 
-def review(exp_dir: Path, folder: Path, saved_step: int) -> tuple[History, list[Incident]]:
+def review_last_start(
+    exp_dir: Path, folder: Path, saved_step: int
+) -> tuple[History, list[Incident]]:
     """Add the last start's crash, if any, to the history. Return it and the incidents to report.
 
     Args:

@@ -89,7 +89,7 @@ class Memory:
         return self.limit_mb or (None if soft == resource.RLIM_INFINITY else soft / MB)
 
     @property
-    def host_is_free(self) -> bool:
+    def host_is_uncapped(self) -> bool:
         """False under a CPU's cap, where a spare copy on the host takes what a batch needs."""
         return self.device.type != "cpu" or self.capacity_mb is None
 
@@ -129,12 +129,12 @@ class Memory:
         It generates a kernel for each new shape of a convolution, and segfaults if memory runs out
         at some points of that. torch's own convolutions raise an error, and the batch is retried.
         """
-        if not self.host_is_free and torch.backends.mkldnn.enabled:
+        if not self.host_is_uncapped and torch.backends.mkldnn.enabled:
             torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
             self._has_disabled_onednn = True
             log.info("oneDNN is off, since under a cap its convolutions can crash.")
 
-    def make_room_to_report(self) -> None:
+    def lift_cap(self) -> None:
         """Lift a CPU's cap once the work is over, so that reporting cannot run out of memory."""
         if self.device.type == "cpu":
             processes.lift_memory_cap()

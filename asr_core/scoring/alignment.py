@@ -174,7 +174,7 @@ def _number_words(*texts: list[str]) -> list[list[int]]:
     return [[numbers.setdefault(word, len(numbers)) for word in words] for words in texts]
 
 
-def alignments(transcripts: Iterable[Transcript], rate: Rate = WER) -> Iterator[str]:
+def format_alignments(transcripts: Iterable[Transcript], rate: Rate = WER) -> Iterator[str]:
     """Yield a listing for each of `transcripts` that has an error in the units of `rate`.
 
     It shows the reference above the hypothesis, word under word.

@@ -24,7 +24,7 @@ class Comparison(NamedTuple):
     p_value: float  # two-sided
 
 
-def interval(tally: Tally) -> tuple[float, float]:
+def confidence_interval(tally: Tally) -> tuple[float, float]:
     """Return the 95 % confidence interval of the WER of `tally`, in per cent."""
     return _central_interval(_resample_rates(tally))
 

@@ -20,7 +20,7 @@ _OPTIONAL_WORD = re.compile(r"(?<!\S)\((\S+)\)(?!\S)")
 
 
 @dataclass
-class Chooser:
+class TranscriptBuilder:
     """A converter from an utterance to a normalised transcript for each system.
 
     The notation is read first, and each stretch of text is normalised by itself. So no normaliser
@@ -82,7 +82,7 @@ class Chooser:
 
 def _remove_markers(wording: Wording, keep: Container[str] = ()) -> Wording:
     return [
-        markers.remove(markers.without_html(part), keep=keep) if isinstance(part, str) else part
+        markers.remove(markers.strip_html(part), keep=keep) if isinstance(part, str) else part
         for part in wording
     ]
 

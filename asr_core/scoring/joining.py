@@ -26,7 +26,7 @@ class Utterance(NamedTuple):
     hypotheses: list[Wording | None]
 
 
-class Joined:
+class JoinedUtterances:
     """The utterances of a reference, each with what the systems have recognised.
 
     If a system has one text for a recording that the reference has in segments, the segments are

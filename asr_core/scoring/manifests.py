@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from asr_core.corpora import ReadOptions, fairseq, lhotse, nemo, read_corpus, table
-from asr_core.corpora.columns import NAMES, by_role, plain
-from asr_core.corpora.records import Record, has_records, name_of, read_records, text_of
+from asr_core.corpora.columns import NAMES, group_by_role, normalize_name
+from asr_core.corpora.records import Record, has_records, parse_name, parse_text, read_records
 from asr_core.corpora.utterance import Utterance
 from asr_core.errors import Refused
 from asr_core.scoring import wording
@@ -29,16 +29,16 @@ def is_manifest(path: Path, options: ReadOptions) -> bool:
     """Return whether training with `options` takes the file or folder `path` for a manifest."""
     if path.is_dir():
         has_index = (path / "wav.scp").exists() or (path / nemo.TARRED_MANIFEST).exists()
-        return has_index or bool(lhotse.shards_in(path))
+        return has_index or bool(lhotse.list_shards(path))
     if has_records(path):
         _, first = next(read_records(path), ("", {}))
-        names_audio = "audio" in by_role(map(str, first)) or options.audio_column in first
+        names_audio = "audio" in group_by_role(map(str, first)) or options.audio_column in first
         return names_audio or lhotse.is_cut(first) or bool(_LHOTSE_KEYS & first.keys())
     if table.has_header(path, options):
         return True
     # An empty transcript and then a number would look like fairseq's, but for the first line's tab.
     has_tab = any("\t" in line for _, line in islice(numbered_lines(path), 1))
-    return fairseq.is_fairseq(path) and (not has_tab or fairseq.transcripts_of(path).is_file())
+    return fairseq.is_fairseq(path) and (not has_tab or fairseq.find_transcripts(path).is_file())
 
 
 def read_manifest(path: Path, options: ReadOptions, *, is_hypothesis: bool) -> Iterator[Item]:
@@ -99,7 +99,7 @@ def read_objects(path: Path, options: ReadOptions, *, is_hypothesis: bool) -> It
         options: The names of its columns, where they are unusual.
         is_hypothesis: Whether a column of predictions, if there is one, wins over the transcript.
     """
-    text_names = (plain(options.text_column),) if options.text_column else _TEXT_NAMES
+    text_names = (normalize_name(options.text_column),) if options.text_column else _TEXT_NAMES
     if is_hypothesis:
         text_names = (*_PREDICTION_NAMES, *text_names)
     live_words: list[str] | None = None
@@ -108,15 +108,15 @@ def read_objects(path: Path, options: ReadOptions, *, is_hypothesis: bool) -> It
             live_words = live_words or []
             live_words += _settled_words(record, where)
             continue
-        name = name_of(_find_value(record, _ID_NAMES))
-        text = text_of(_find_value(record, text_names), where)
+        name = parse_name(_find_value(record, _ID_NAMES))
+        text = parse_text(_find_value(record, text_names), where)
         if name is None or text is None:
             keys = ", ".join(map(str, record))[:200]
             raise Refused(
                 f"{where} must have a `text`, and an `id`, a `name` or an `audio_filepath`. Its "
                 f"keys are: {keys}."
             )
-        speaker = name_of(_find_value(record, tuple(NAMES["speaker"].split())))
+        speaker = parse_name(_find_value(record, tuple(NAMES["speaker"].split())))
         yield Item(name, wording.from_text(text), where, speaker=speaker)
     if live_words is not None:
         yield Item(LIVE_ID, wording.from_text(" ".join(live_words)), str(path))
@@ -141,8 +141,8 @@ def _to_item(utterance: Utterance, where: str, *, is_hypothesis: bool) -> Item:
 
 def _find_prediction(columns: Mapping[str, Any] | None, where: str) -> str | None:
     for key, value in (columns or {}).items():
-        if plain(str(key)) in _PREDICTION_NAMES:
-            return text_of(value, where) or ""
+        if normalize_name(str(key)) in _PREDICTION_NAMES:
+            return parse_text(value, where) or ""
     return None
 
 
@@ -155,5 +155,5 @@ def _settled_words(record: Record, where: str) -> list[str]:
 
 def _find_value(record: Record, names: tuple[str, ...]) -> Any:
     """Return the value under the first of these names, however the record spells it."""
-    values = {plain(str(key)): value for key, value in record.items()}
+    values = {normalize_name(str(key)): value for key, value in record.items()}
     return next((values[name] for name in names if name in values), None)

@@ -25,7 +25,7 @@ class _Style:
         self.has_punctuation |= bool(_PUNCTUATION.search(text))
 
 
-class Mismatch:
+class StyleMismatch:
     """A comparison of how the references and one system's hypotheses are written."""
 
     def __init__(self) -> None:

@@ -31,7 +31,7 @@ MER = Rate("mer", "characters of unspaced scripts and words of others", split_mi
 RATES = {rate.name: rate for rate in (WER, CER, MER)}
 
 
-def rate_for(references: Iterable[str]) -> Rate:
+def choose_rate(references: Iterable[str]) -> Rate:
     """Return the rate that suits the scripts of `references`.
 
     That is the CER for Chinese, Japanese, Thai and the like, the mixed error rate if they are mixed

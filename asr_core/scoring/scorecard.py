@@ -59,7 +59,7 @@ class Scorecard:
         return self._words.as_dict() | {
             "correct": self._words.correct,
             "rate": self.rate.name,
-            "interval": bootstrap.interval(self._tally),
+            "interval": bootstrap.confidence_interval(self._tally),
             "cer": 100 * self._character_errors / max(1, self._characters),
             "character_errors": self._character_errors,
             "characters": self._characters,

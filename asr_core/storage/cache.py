@@ -41,19 +41,19 @@ def get_or_create(
     path = folder / name
     problem = verify(folder, name)
     if problem or not is_current(path):
-        with writing(folder, problem or "its inputs have changed"):
+        with write_lock(folder, problem or "its inputs have changed"):
             problem = verify(folder, name)
             if problem and folder.exists():
                 warn_of_damage(folder, problem)
             if problem or not is_current(path):
-                with files.whole_folder(folder) as partial:
+                with files.atomic_folder(folder) as partial:
                     write(partial / name)
                     write_checksums(partial)
     return path
 
 
 @contextmanager
-def writing(folder: Path, why: str) -> Iterator[None]:
+def write_lock(folder: Path, why: str) -> Iterator[None]:
     """Hold the lock for making `folder`. Readers take none, so they need no right to write.
 
     If the cache is read-only, this raises `Unwritable`, whose message quotes the reason `why`.

@@ -23,7 +23,7 @@ _LEASE_BYTES = 64  # A lock's lease, and the files with which filelock breaks th
 _CHUNK_BYTES = 1 << 18
 
 
-def fitting(path: Path, *, spare: int = 0) -> Path:
+def shorten_name(path: Path, *, spare: int = 0) -> Path:
     """Return `path`, with its name shortened if the file system would find it too long.
 
     A shortened name keeps its suffix, and has a digest of the full name in place of the end of its
@@ -39,9 +39,9 @@ def fitting(path: Path, *, spare: int = 0) -> Path:
     return path.with_name(start + ending)
 
 
-def hidden_beside(path: Path, suffix: str, *, spare: int = 0) -> Path:
+def hidden_sibling(path: Path, suffix: str, *, spare: int = 0) -> Path:
     """Return `.<name><suffix>` in the folder of `path`, shortened to leave `spare` bytes free."""
-    return fitting(path.with_name(f".{path.name}{suffix}"), spare=spare)
+    return shorten_name(path.with_name(f".{path.name}{suffix}"), spare=spare)
 
 
 def _max_name_bytes(folder: Path) -> int:
@@ -69,7 +69,7 @@ def write_text(path: Path, text: str) -> None:
 
 def write_bytes(path: Path, content: bytes) -> None:
     """Write `content` to `path` atomically: a crash leaves either the old file or the new one."""
-    temporary = hidden_beside(path, f".{uuid.uuid4().hex}")
+    temporary = hidden_sibling(path, f".{uuid.uuid4().hex}")
     try:
         temporary.write_bytes(content)
         sync(temporary)
@@ -124,7 +124,7 @@ def _read_chunks(path: Path) -> Iterator[bytes]:
             yield chunk
 
 
-def stamp(path: Path) -> tuple[int, int] | None:
+def size_and_mtime(path: Path) -> tuple[int, int] | None:
     """Return the size of `path` and its modification time in ns, or None if it is not there.
 
     The pair shows that a file has changed without reading it.
@@ -154,7 +154,7 @@ def require_unused(folder: Path) -> None:
 
 def free_name(path: Path) -> Path:
     """Return the first of `path~1`, `path~2`, ... that is not taken."""
-    names = (fitting(path.with_name(f"{path.name}~{number}")) for number in itertools.count(1))
+    names = (shorten_name(path.with_name(f"{path.name}~{number}")) for number in itertools.count(1))
     return next(name for name in names if not os.path.lexists(name))
 
 
@@ -166,7 +166,7 @@ def is_in_use(folder: Path) -> bool:
 
 
 @contextmanager
-def adding_to(folder: Path, replaces: Collection[str] = ()) -> Iterator[Path]:
+def add_files_to(folder: Path, replaces: Collection[str] = ()) -> Iterator[Path]:
     """Yield an empty folder, whose files move to `folder` if the block succeeds and writes any.
 
     This is for folders in which users may keep files too. Of the files that are there, only those
@@ -207,25 +207,25 @@ def _move_files(scratch: Path, folder: Path, replaces: list[str]) -> None:
 
 def lock_beside(path: Path) -> Lock:
     """Return a lock for making `path`, not yet acquired. It does not outlive its holder."""
-    return Lock(hidden_beside(path, ".lock", spare=_LEASE_BYTES))
+    return Lock(hidden_sibling(path, ".lock", spare=_LEASE_BYTES))
 
 
 @contextmanager
-def whole_folder(folder: Path) -> Iterator[Path]:
+def atomic_folder(folder: Path) -> Iterator[Path]:
     """Yield an empty folder that is synced and renamed to `folder` if the block succeeds.
 
     The caller must be the only writer, and all that `folder` holds is lost. For a folder that a
-    user names or looks into, see `adding_to`.
+    user names or looks into, see `add_files_to`.
     """
-    with scratch_for(folder) as partial:
+    with scratch_folder(folder) as partial:
         yield partial
         publish(partial, folder)
 
 
 @contextmanager
-def scratch_for(folder: Path) -> Iterator[Path]:
+def scratch_folder(folder: Path) -> Iterator[Path]:
     """Yield an empty hidden folder beside `folder`, which is removed unless it is published."""
-    partial = hidden_beside(folder, ".partial")
+    partial = hidden_sibling(folder, ".partial")
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(parents=True)
     try:
@@ -240,7 +240,7 @@ def publish(partial: Path, folder: Path) -> None:
     An existing `folder` is first renamed to `.<name>.replaced`, which is still there, intact, if
     the process dies between the two renames.
     """
-    replaced = hidden_beside(folder, ".replaced")
+    replaced = hidden_sibling(folder, ".replaced")
     for path in [*partial.iterdir(), partial]:
         sync(path)
     if folder.exists():

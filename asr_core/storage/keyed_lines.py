@@ -10,7 +10,7 @@ from asr_core.storage.lines import read_lines
 Row = tuple[str, str, str]  # the id, the value, and the place as file:line
 
 
-def keyed_rows(path: Path | None) -> Iterator[Row]:
+def read_keyed_rows(path: Path | None) -> Iterator[Row]:
     """Yield a row for each line of the file at `path`, and none if that is None."""
     if path is None:
         return

@@ -12,7 +12,7 @@ from xopen import xopen
 
 from asr_core.errors import Ended, Refused
 
-LONGEST_LINE = 1_000_000  # characters, which is some twenty hours of speech
+MAX_LINE_LENGTH = 1_000_000  # characters, which is some twenty hours of speech
 # Concatenating files leaves byte-order marks in the middle, and DOS ends a file with Ctrl-Z.
 _STRAY_MARKS = "\ufeff\x1a"
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # NUL, and the escapes of bytes that do not decode
@@ -33,9 +33,9 @@ def read_lines(path: Path) -> Iterator[tuple[str, str]]:
 
 def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
     """Yield the number, from 1, and the text of every line of `path`, without its line ending."""
-    with opened(path) as file:
+    with open_text(path) as file:
         number = 1
-        while line := file.readline(LONGEST_LINE + 1):
+        while line := file.readline(MAX_LINE_LENGTH + 1):
             yield number, _clean_line(line.removesuffix("\n"), path, number)
             number += 1
 
@@ -45,10 +45,10 @@ def numbered_blocks(path: Path) -> Iterator[tuple[int, str]]:
 
     For a very long file this is quicker than `numbered_lines`.
     """
-    with opened(path) as file:
+    with open_text(path) as file:
         number = 1
-        while block := file.read(LONGEST_LINE):
-            block = (block + file.readline(LONGEST_LINE + 1)).removesuffix("\n")
+        while block := file.read(MAX_LINE_LENGTH):
+            block = (block + file.readline(MAX_LINE_LENGTH + 1)).removesuffix("\n")
             if not _is_clean(block):
                 lines = enumerate(block.split("\n"), number)
                 block = "\n".join(_clean_line(line, path, n) for n, line in lines)
@@ -58,7 +58,7 @@ def numbered_blocks(path: Path) -> Iterator[tuple[int, str]]:
 
 def read_text(path: Path) -> str:
     """Return all the text of `path`, for a format such as JSON whose lines may have any length."""
-    with opened(path) as file:
+    with open_text(path) as file:
         text = file.read()
     if match := _NOT_TEXT.search(text):
         _refuse_non_text(match[0], path, text.count("\n", 0, match.start()) + 1)
@@ -66,7 +66,7 @@ def read_text(path: Path) -> str:
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[io.TextIOWrapper]:
+def open_text(path: Path) -> Iterator[io.TextIOWrapper]:
     """Open `path` as UTF-8, UTF-16 or UTF-32 text, perhaps compressed with gzip, bzip2, xz or zstd.
 
     Bytes that do not decode come as surrogate escapes, so that the caller can name their line.
@@ -93,7 +93,7 @@ def _is_clean(block: str) -> bool:
         block.encode()
     except UnicodeEncodeError:
         return False
-    is_too_long = len(block) - block.rfind("\n") > LONGEST_LINE
+    is_too_long = len(block) - block.rfind("\n") > MAX_LINE_LENGTH
     return not is_too_long and not any(mark in block for mark in "\0" + _STRAY_MARKS)
 
 
@@ -101,9 +101,9 @@ def _clean_line(line: str, path: Path, number: int) -> str:
     """Return `line` without stray marks, or refuse it if it is too long or is not text."""
     if _NOT_TEXT.search(line):
         _refuse_non_text(line, path, number)
-    if len(line) > LONGEST_LINE:
+    if len(line) > MAX_LINE_LENGTH:
         raise Refused(
-            f"{path}:{number} is longer than the limit of {LONGEST_LINE:,} characters. Put each "
+            f"{path}:{number} is longer than the limit of {MAX_LINE_LENGTH:,} characters. Put each "
             "entry on a line of its own."
         )
     return line.strip(_STRAY_MARKS)

@@ -68,20 +68,20 @@ def join(outline: Any, load_tensor: Callable[[str], Tensor]) -> Any:
     return items if kind == "list" else tuple(items)
 
 
-def names_in(outline: Any) -> Iterator[str]:
+def tensor_names(outline: Any) -> Iterator[str]:
     """Yield the names of the tensors that `join` will load for `outline`."""
     if isinstance(outline, list):
         for item in outline:
-            yield from names_in(item)
+            yield from tensor_names(item)
     elif isinstance(outline, dict):
         ((kind, content),) = outline.items()
         if kind in ("tensor", "array"):
             yield content
         else:
-            yield from names_in(content)
+            yield from tensor_names(content)
 
 
-def apart(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+def clone_overlapping(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Return `tensors` with a copy of each that overlaps another, as safetensors refuses those."""
     result = dict(tensors)
     end_address = 0

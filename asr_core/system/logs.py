@@ -57,7 +57,7 @@ def log_to_screen(rank: int) -> None:
 
 
 @contextmanager
-def also_to_file(path: Path) -> Iterator[None]:
+def log_to_file(path: Path) -> Iterator[None]:
     """Append the log to the file at `path` too, for the length of the block."""
     handler = _FileHandler(path)
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))

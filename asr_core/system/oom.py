@@ -40,7 +40,7 @@ def is_out_of_memory(error: BaseException) -> bool:
     return is_onednn_failure(error) or (cause is not None and is_out_of_memory(cause))
 
 
-def describe_shortage(rank: int, error: BaseException) -> str:
+def describe_oom(rank: int, error: BaseException) -> str:
     """Return the message for an OOM `error` that `rank` has met outside a batch."""
     detail = str(error).partition("\n")[0][:200] or type(error).__name__
     return f"Rank {rank} ran out of memory outside a batch ({detail})."

@@ -37,7 +37,7 @@ def stop_on_signals(first: Callable[[], None] = lambda: None) -> None:
 
 
 @contextmanager
-def handling_signals(*, at_once: bool) -> Iterator[None]:
+def catch_stop_signals(*, at_once: bool) -> Iterator[None]:
     """Catch the stop signals for the length of the block.
 
     With `at_once` a signal raises `Stopped`, as does one that has arrived earlier. Otherwise it

@@ -95,7 +95,7 @@ class TextConfig:
         if self.remove:
             matches = [match[0] for match in re.finditer(self.remove, draft.text)]
             draft.apply("text.remove", re.sub(self.remove, " ", draft.text), matches)
-        draft.apply("HTML", markers.without_html(draft.text))
+        draft.apply("HTML", markers.strip_html(draft.text))
         if self.replace:
             draft.apply("text.replace", *self._replacer(draft.text))
         found = markers.split(draft.text, recurring)
@@ -108,19 +108,21 @@ class TextConfig:
             parts[::2] = [punctuation.remove(speech, code) for speech in parts[::2]]
             draft.apply("text.punctuation", " ".join(parts))
         if self.case != "keep":
-            draft.apply("text.case", self.in_case(draft.text, language))
+            draft.apply("text.case", self.apply_case(draft.text, language))
         return draft.finish(self.key, found)
 
-    def in_case(self, text: str, language: str | None = None) -> str:
+    def apply_case(self, text: str, language: str | None = None) -> str:
         """Return `text` in the chosen case. Its own `language` wins over that of the settings."""
         if self.case == "keep":
             return text
         convert = case.upper if self.case == "upper" else case.lower
         return convert(text, self._language_code(language))
 
-    def symbols_in_case(self, symbols: list[str]) -> list[str]:
+    def apply_case_to_symbols(self, symbols: list[str]) -> list[str]:
         """Return `symbols` with single letters in the chosen case, unless two would become one."""
-        cased = [self.in_case(x) if len(x) == len(self.in_case(x)) == 1 else x for x in symbols]
+        cased = [
+            self.apply_case(x) if len(x) == len(self.apply_case(x)) == 1 else x for x in symbols
+        ]
         return cased if len(set(cased)) == len(cased) else symbols
 
     def _language_code(self, language: str | None) -> str | None:

@@ -76,7 +76,7 @@ def _read_events(events: pysubs2.SSAFile) -> Iterator[Cue]:
         if event.is_text:
             # The SRT of `asr transcribe` has a joiner in words like <unk>, so they are no tags.
             text = event.plaintext.replace("\N{WORD JOINER}", "")
-            yield Cue(markers.without_html(text), event.name or None)
+            yield Cue(markers.strip_html(text), event.name or None)
 
 
 def _read_webvtt(content: str, num_timings: int) -> Iterator[Cue]:

@@ -41,7 +41,7 @@ _MAX_WORDS_IN_A_SENTENCE = 3
 _CONTEXT_CHARACTERS = 200  # So much of the text before a tag is looked at.
 
 
-def without_html(text: str) -> str:
+def strip_html(text: str) -> str:
     """Drop the formatting tags from `text`, and write `&amp;` and the like as characters."""
     if "&" in text:
         text = _ENTITY.sub(lambda entity: html.unescape(entity[0]), text)
@@ -53,7 +53,7 @@ def without_html(text: str) -> str:
 def split(text: str, recurring: Container[str] = ()) -> list[str]:
     """Cut `text` into speech and markers, which alternate. The first and last part are speech.
 
-    `recurring` holds the corpus's `recurring_tags`.
+    `recurring` holds the corpus's `find_recurring_tags`.
     """
     parts = []
     position = 0
@@ -77,7 +77,7 @@ def remove(text: str, recurring: Container[str] = (), *, keep: Container[str] = 
 
     Args:
         text: A transcript.
-        recurring: The corpus's `recurring_tags`.
+        recurring: The corpus's `find_recurring_tags`.
         keep: The markers that count as speech, with their brackets.
     """
     parts = split(text, recurring)
@@ -94,7 +94,7 @@ def find_stray_brackets(speech: str) -> list[str]:
     return _STRAY_BRACKET.findall(speech)
 
 
-def recurring_tags(texts: Iterable[str]) -> set[str]:
+def find_recurring_tags(texts: Iterable[str]) -> set[str]:
     """Find the short tags in parentheses that different `texts` share.
 
     A sentence that several speakers have read counts once.

@@ -54,9 +54,9 @@ _APOSTROPHES = {0x2018: "'", 0x2019: "'"}
 def remove(text: str, language: str | None) -> str:
     """Replace the punctuation in `text` with spaces, by the rules of the `language` code if any."""
     between = _BETWEEN_NORDIC_WORDS if language in ("fi", "sv") else _BETWEEN_WORDS
-    return between.sub(" ", plain(text))
+    return between.sub(" ", simplify(text))
 
 
-def plain(text: str) -> str:
+def simplify(text: str) -> str:
     """Return `text` with straight apostrophes, and without the signs that leave no gap."""
     return _WITHOUT_A_GAP.sub("", text).translate(_APOSTROPHES)

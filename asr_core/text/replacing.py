@@ -65,4 +65,4 @@ def _pad(before: str, spoken: str, after: str) -> str:
 
 def fold_for_matching(text: str) -> str:
     """Return `text` in the form in which words are compared."""
-    return " ".join(punctuation.plain(text).replace("\u0130", "i").casefold().split())
+    return " ".join(punctuation.simplify(text).replace("\u0130", "i").casefold().split())

@@ -16,14 +16,14 @@ _MAX_MEAN_WORD_LENGTH = 5  # This many characters suit Thai. Words of Chinese ha
 _LETTER = regex.compile(r"\p{L}")
 
 
-def set_apart(text: str, mark: str = " ") -> str:
+def space_out_characters(text: str, mark: str = " ") -> str:
     """Return `text` with `mark` on both sides of each character of an unspaced script."""
     return text if text.isascii() else mark.join(_AROUND_CHARACTERS.split(text))
 
 
 def split_mixed(text: str) -> list[str]:
     """Split `text` into single characters of unspaced scripts, and words of all other scripts."""
-    return set_apart(text).split()
+    return space_out_characters(text).split()
 
 
 def word_spans(text: str) -> list[tuple[int, int]]:

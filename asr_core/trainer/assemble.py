@@ -10,37 +10,37 @@ from typing import Any
 
 import torch
 
-from asr_core.accelerate import deaths, front_end
+from asr_core.accelerate import crash_markers, front_end
 from asr_core.accelerate.compiler import Compiler
-from asr_core.accelerate.proof import Proof
+from asr_core.accelerate.controller import Accelerator
+from asr_core.accelerate.equivalence import EquivalenceCheck
 from asr_core.accelerate.runner import Runner
 from asr_core.batching.batcher import Batcher
 from asr_core.batching.limits import Limits
 from asr_core.batching.sets import Batchers, make_reader
 from asr_core.batching.share import start_workers
 from asr_core.checkpoint import format as layout
-from asr_core.checkpoint.store import Store, passed_over
+from asr_core.checkpoint.store import Store, describe_skipped
 from asr_core.checkpoint.writer import Writer
 from asr_core.config import RunConfig, to_yaml
 from asr_core.data.load.reader import Reader
 from asr_core.data.prepare.preparation import TrainingData
 from asr_core.distributed.group import Group
-from asr_core.evaluation.runner import choose_rate
+from asr_core.evaluation.runner import choose_rate_for_sets
 from asr_core.evaluation.validation import ValidationStep, require_score, validate
 from asr_core.features.augment import Augmentation
 from asr_core.models.saved import tokenizer_files
 from asr_core.records.journal import Records
 from asr_core.records.timing import Adviser
 from asr_core.run.clock import DeviceClock
+from asr_core.run.cpu_contention import adapt_affinity
 from asr_core.run.crashes import CrashLog
-from asr_core.run.crowding import giving_way
 from asr_core.run.heartbeat import RANKS_FOLDER, Heartbeat
-from asr_core.run.history import History, review
+from asr_core.run.history import History, review_last_start
 from asr_core.run.incidents import Incidents
 from asr_core.run.memory import MB, Memory
 from asr_core.storage import files
 from asr_core.tokenizer import Tokenizer
-from asr_core.trainer.accelerator import Accelerator
 from asr_core.trainer.backward import Backward
 from asr_core.trainer.milestones import Milestones
 from asr_core.trainer.reporter import Reporter
@@ -91,8 +91,8 @@ def assemble(
     state = startup.state
     exp_dir = records.exp_dir
     report = incidents.report
-    loss = group.together_untimed(lambda: recipe.build_loss(data))
-    custom_validation = group.together_untimed(
+    loss = group.run_on_all_untimed(lambda: recipe.build_loss(data))
+    custom_validation = group.run_on_all_untimed(
         lambda: recipe.build_validation(data) if recipe.build_validation else None
     )
 
@@ -107,16 +107,16 @@ def assemble(
     readers = [each for each in (reader, dev_reader, decoding_reader) if each]
     workers = start_workers(readers, count, timeout, group, memory)
     stack.enter_context(closing(workers))
-    stack.enter_context(giving_way(group.device, is_capped=not memory.host_is_free))
+    stack.enter_context(adapt_affinity(group.device, is_capped=not memory.host_is_uncapped))
     writer = stack.enter_context(closing(Writer(Store(exp_dir), cfg.checkpoint)))
-    clock = stack.enter_context(closing(DeviceClock.of(group.device)))
+    clock = stack.enter_context(closing(DeviceClock.for_device(group.device)))
 
-    train_state, events, sources = group.together_untimed(
+    train_state, events, sources = group.run_on_all_untimed(
         lambda: allocate(cfg, recipe, startup, memory, group)
     )
     model = train_state.model
     objective = partial(loss, **train_state.extra.objects)
-    rate = choose_rate(data.dev)
+    rate = choose_rate_for_sets(data.dev)
     validation_step = ValidationStep(
         model,
         objective,
@@ -144,7 +144,7 @@ def assemble(
         state.given = finished.state["given"]
         state.recipe_code = finished.state["recipe_code"]
         events = [_mark_ignored(event) for event in events]
-    history = group.from_main(
+    history = group.run_on_main(
         lambda: open_records(records, config, startup, events, will_train=not finished)
     )
     crashes.open(exp_dir, exp_dir / RANKS_FOLDER, group.rank, history, state.progress.step)
@@ -152,7 +152,7 @@ def assemble(
     passes = Backward(
         model, objective, train_state.optimization, clock, memory, cfg.precision, cfg.seed
     )
-    batchers = Batchers(cfg, workers, group, memory, crashes, heartbeat.tick, report)
+    batchers = Batchers(cfg, workers, group, memory, crashes, heartbeat.beat_or_stop, report)
     train = batchers.for_training(reader, model, passes.probe)
     dev = batchers.for_evaluation(dev_reader, model, validation_step)
     limits = _make_limits(train, dev, train_state, memory, cfg.precision)
@@ -162,11 +162,11 @@ def assemble(
         by_rank = origin.checkpoint.state["memory"]
         limits.load_state_dict(by_rank[group.rank % len(by_rank)])
     average = train_state.optimization.average if cfg.decode.weights != "raw" else None
-    use_weights = average.in_place_of_the_weights if average else nullcontext
+    use_weights = average.swapped_in if average else nullcontext
     validation = partial(validate, validation_step, dev, use_weights, group=group, crashes=crashes)
-    compiler = Compiler.for_rank(exp_dir, group, heartbeat.tick)
-    proof = Proof(
-        model, objective, train_state.optimization, cfg.precision, cfg.seed, heartbeat.tick
+    compiler = Compiler.for_rank(exp_dir, group, heartbeat.beat_or_stop)
+    proof = EquivalenceCheck(
+        model, objective, train_state.optimization, cfg.precision, cfg.seed, heartbeat.beat_or_stop
     )
     accelerator = Accelerator(
         Runner(proof, train, decoding_reader, startup.plan, compiler, memory, report),
@@ -180,20 +180,22 @@ def assemble(
         report=report,
     )
     if not state.progress.is_finished(cfg.train):
-        group.together(lambda: batchers.preflight(train, dev))
+        group.run_on_all(lambda: batchers.preflight(train, dev))
         if state.best is None and state.best_by not in validation_step.known_scores:
             # A trial validation finds a misspelt score before any time is spent on training.
             require_score(validation(state.progress.step), state.best_by)
         if accelerates:
-            stack.enter_context(compiler.cached())
+            stack.enter_context(compiler.use_run_cache())
             memory.release()  # This frees what the preflight has left.
             memory.take_peak_mb()
             ranks_folder = exp_dir / RANKS_FOLDER
-            last_crash = group.from_main(lambda: deaths.last_death(ranks_folder))
-            accelerator.start(deaths.watched(ranks_folder, group.rank), stack, last_crash)
+            last_crash = group.run_on_main(lambda: crash_markers.take_last_crash(ranks_folder))
+            accelerator.start(
+                crash_markers.record_crashes(ranks_folder, group.rank), stack, last_crash
+            )
 
     saver = Saver(
-        writer, state, train_state, limits, attachments, group, memory, heartbeat.alive, report
+        writer, state, train_state, limits, attachments, group, memory, heartbeat.beat, report
     )
     if origin.kind == "resume":
         saver.mark_saved()
@@ -203,7 +205,15 @@ def assemble(
         reporter.flush_incidents(state.progress.step)
     clip_norm = cfg.train.clip_norm
     begin_transaction = partial(
-        Transaction, passes, train, accelerator, clip_norm, group, crashes, heartbeat.tick, report
+        Transaction,
+        passes,
+        train,
+        accelerator,
+        clip_norm,
+        group,
+        crashes,
+        heartbeat.beat_or_stop,
+        report,
     )
     trainer = Trainer(
         model,
@@ -252,9 +262,9 @@ def open_records(
     records.open(step, validates=startup.state.progress.validation_due)
     for path, problem in (origin.damaged | origin.damaged_source).items():
         location = Store(exp_dir).quarantine(path) if path in origin.damaged else path
-        message = f"{passed_over(path, problem)} It is kept as {location}."
+        message = f"{describe_skipped(path, problem)} It is kept as {location}."
         records.event(step, event="damaged_checkpoint", message=message)
-    history, incidents = review(exp_dir, exp_dir / RANKS_FOLDER, step)
+    history, incidents = review_last_start(exp_dir, exp_dir / RANKS_FOLDER, step)
     for event in (*events, *incidents):
         records.event(step, **event)
     if origin.kind != "resume":
@@ -265,11 +275,11 @@ def open_records(
 
 def _make_decoding_reader(reader: Reader) -> Reader | None:
     """Return a reader that leaves the features to the device, or None if that is impossible."""
-    reason = front_end.why_not(reader.manifest, reader.extractor, reader.augmentation)
+    reason = front_end.explain_unsupported(reader.manifest, reader.extractor, reader.augmentation)
     if reason:
         log.info(f"The workers make the features, since {reason}.")
         return None
-    return replace(reader, only_decodes=True)
+    return replace(reader, defers_features=True)
 
 
 def _log_setup(

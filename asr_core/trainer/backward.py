@@ -1,6 +1,6 @@
 """The local half of an update: forward and backward over one rank's micro-batches."""
 
-from asr_core.batching.share import Share
+from asr_core.batching.share import RankBatch
 from asr_core.data.load.batch import Examples
 from asr_core.data.load.plan import Item
 from asr_core.distributed.group import current_rank
@@ -71,7 +71,7 @@ class Backward:
 class Accumulation:
     """Gradient accumulation over a rank's share of one update, as work for a batcher."""
 
-    def __init__(self, passes: Backward, share: Share, step: int) -> None:
+    def __init__(self, passes: Backward, share: RankBatch, step: int) -> None:
         self._passes = passes
         self._share = share
         self.step = step
@@ -97,7 +97,7 @@ class Accumulation:
 
     def alignable(self, items: list[Item], examples: Examples) -> tuple[list[Item], Examples]:
         """Return the `items` and `examples` whose transcripts fit, and set the others aside."""
-        if problems := examples.unalignable(self._passes.model):
+        if problems := examples.find_unalignable(self._passes.model):
             for index, problem in problems.items():
                 self._share.drop(items[index], "too_long", problem)
             usable = [index for index in range(len(items)) if index not in problems]

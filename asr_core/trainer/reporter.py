@@ -35,7 +35,7 @@ class Reporter:
         self._dev_name = dev_name
         self.records = records
         self.report = incidents.report
-        self.free_memory_for_report = memory.make_room_to_report
+        self.free_memory_for_report = memory.lift_cap
         self._adviser = adviser
         self._config = config
         self._group = group
@@ -102,7 +102,7 @@ class Reporter:
             "audio_seconds": round(audio_seconds, 3),
             "wall_seconds": round(wall_seconds, 6),
             "data_wait_seconds": round(max(parts["loading"] for parts in seconds), 6),
-            **timing.split(wall_seconds, seconds),
+            **timing.split_update_time(wall_seconds, seconds),
             "padding": round(abs(1 - audio_seconds / padded_seconds), 4),
             "micro_batches": sum(result.micro_batches for result in results),
             "oom_retries": sum(each["retries"] for each in stats),
@@ -116,7 +116,7 @@ class Reporter:
         self.records.update(line)
         if self._display:
             self._display.update(line)
-        advice = self._adviser.advice(line)
+        advice = self._adviser.advise(line)
         if advice:
             log.warning(advice)
         return audio_seconds

@@ -79,7 +79,7 @@ class Saver:
         self._limits = limits
         self._attachments = attachments
         self._group = group
-        self._may_copy = memory.host_is_free
+        self._may_copy = memory.host_is_uncapped
         self._keep_alive = keep_alive
         self._report = report
         self._config = writer.config
@@ -116,7 +116,7 @@ class Saver:
         ranking = self._state.ranking
         count = self._config.keep_best
         best = self._writer.store.ranked(self._state.meters.since_step, ranking)[:count]
-        return len(best) < count or any(ranking.badness(value) < each.sort_key for each in best)
+        return len(best) < count or any(ranking.sort_key(value) < each.sort_key for each in best)
 
     def save(self, *, wait: bool, last: bool) -> None:
         """Save the current step, unless it is saved already. With `wait`, not in the background.
@@ -125,13 +125,13 @@ class Saver:
         """
         group = self._group
         step = self._state.progress.step
-        if group.from_main(lambda: self.collect(wait=True)) == self._current_version:
+        if group.run_on_main(lambda: self.collect(wait=True)) == self._current_version:
             return
         started = time.perf_counter()
         require_ranks_agree(group, self._train_state, f"at step {step}")
         memory = group.gather(self._limits.state_dict())
         shards = self._write_shards(step) if self._train_state.optimization.shard.group else []
-        verb = group.from_main(lambda: self._write(memory, shards, wait, last))
+        verb = group.run_on_main(lambda: self._write(memory, shards, wait, last))
         self._saved_at = time.monotonic()
         if verb:
             stall = time.perf_counter() - started
@@ -174,7 +174,7 @@ class Saver:
                 return _Shard(description, str(failure))
             return _Shard(description, None)
 
-        return self._group.gather_from(write)
+        return self._group.run_and_gather(write)
 
     def _write(
         self, memory: list[dict[str, Any]], shards: list[_Shard], wait: bool, last: bool

@@ -29,7 +29,7 @@ from asr_core.run.joining import join
 from asr_core.run.memory import Memory
 from asr_core.storage import disk
 from asr_core.system import logs, processes
-from asr_core.system.oom import describe_shortage, is_out_of_memory
+from asr_core.system.oom import describe_oom, is_out_of_memory
 from asr_core.tokenizer import Tokenizer
 from asr_core.trainer.assemble import assemble
 from asr_core.trainer.startup.plan import Recipe
@@ -105,19 +105,21 @@ def start_training(
     state = None
     started = time.monotonic()
     with ExitStack() as stack:
-        stack.enter_context(processes.handling_signals(at_once=False))
+        stack.enter_context(processes.catch_stop_signals(at_once=False))
         group, memory = _claim(stack, cfg)
         heartbeat = Heartbeat(group)
         incidents = Incidents(group.rank)
-        crashes = stack.enter_context(closing(CrashLog(heartbeat.tick)))
+        crashes = stack.enter_context(closing(CrashLog(heartbeat.beat_or_stop)))
         records = stack.enter_context(closing(Records(exp_dir)))
-        stack.enter_context(logs.also_to_file(exp_dir / "train.log"))
+        stack.enter_context(logs.log_to_file(exp_dir / "train.log"))
         if cfg.given:
             cfg.given.announce()
         try:
             timeout = cfg.distributed.timeout_seconds
             on_freeze = partial(record_freeze, exp_dir)
-            stack.enter_context(heartbeat.watched(exp_dir / RANKS_FOLDER, timeout, on_freeze))
+            stack.enter_context(
+                heartbeat.start_watchdog(exp_dir / RANKS_FOLDER, timeout, on_freeze)
+            )
             trainer, state, milestones = assemble(
                 cfg,
                 recipe,
@@ -135,7 +137,7 @@ def start_training(
             yield trainer
             trainer._finish()
         except Exception as error:
-            memory.make_room_to_report()
+            memory.lift_cap()
             crashes.close()
             ending = _explain_error(error, exp_dir, group.rank, heartbeat, incidents.report)
             step = state.progress.step if state else None
@@ -143,7 +145,7 @@ def start_training(
             if ending is None or ending is error:
                 raise
             raise ending from error
-        memory.make_room_to_report()
+        memory.lift_cap()
         if group.is_main:
             _announce_finish(
                 exp_dir, state, cfg.data.dev_name, was_finished, milestones.shortfall()
@@ -158,7 +160,7 @@ def _claim(stack: ExitStack, cfg: RunConfig) -> tuple[Group, Memory]:
     """Join the other ranks, and hold `exp_dir` until `stack` is closed."""
     exp_dir = Path(cfg.exp_dir)
     try:
-        with processes.handling_signals(at_once=True):
+        with processes.catch_stop_signals(at_once=True):
             group, memory = join(stack, cfg.distributed, cfg.device, cfg.memory)
     except Ended as ending:
         status.write_status_if_free(exp_dir, ending.status, str(ending))
@@ -168,8 +170,8 @@ def _claim(stack: ExitStack, cfg: RunConfig) -> tuple[Group, Memory]:
         stack.callback(status.claim(exp_dir).release)
         status.write_status(exp_dir, status.RUNNING, "Running, unless it has been killed.")
 
-    with group.promptly():
-        group.from_main(lock)
+    with group.with_join_timeout():
+        group.run_on_main(lock)
     return group, memory
 
 
@@ -178,13 +180,13 @@ def _explain_error(
 ) -> Ended | None:
     """Return the message and exit status for an error; None for a bug, to keep its traceback."""
     if isinstance(error, PeerLost):
-        return heartbeat.name_the_lost(error)
+        return heartbeat.identify_lost_ranks(error)
     if not isinstance(error, Ended):
         name = processes.stop_signal()
         if name:  # A library may have wrapped the signal's exception in one of its own.
             error = Stopped(f"Rank {rank} received {name}.")
         elif is_out_of_memory(error):
-            message = describe_shortage(rank, error)
+            message = describe_oom(rank, error)
             report("oom", message, phase="other", error=str(error)[:200])
             error = Stopped(message)
         else:
@@ -209,9 +211,8 @@ def _announce_finish(
             "Raise train.max_steps or train.max_epochs to extend it."
         )
     if best:
-        message += (
-            f" Best {ranking.label} on {dev_name}: {ranking.show(best.value)} at step {best.step}."
-        )
+        score = ranking.format_score(best.value)
+        message += f" Best {ranking.label} on {dev_name}: {score} at step {best.step}."
     wer = state.meters.best.get("wer")
     scores = {
         "best_wer": wer.value if wer else None,

@@ -67,7 +67,7 @@ class Meters:
         """Make `candidate` the best of the score `name`, if it beats the best so far."""
         ranking = Ranking(name, candidate.higher_is_better)
         best = self.best.get(name)
-        if best is None or ranking.badness(candidate.value) < ranking.badness(best.value):
+        if best is None or ranking.sort_key(candidate.value) < ranking.sort_key(best.value):
             self.best[name] = candidate
 
     def state_dict(self) -> dict[str, Any]:
@@ -116,7 +116,7 @@ class RunState:
         `is_step` is False if all its utterances were set aside, so that the weights are unchanged.
         """
         progress = self.progress
-        progress.epoch, progress.update = update.following
+        progress.epoch, progress.update = update.next_position
         if is_step:
             progress.step += 1
             self.dev = None

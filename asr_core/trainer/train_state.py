@@ -32,7 +32,7 @@ class TrainState:
         if not isinstance(optimizer, CustomOptimizer):
             return None, tensors.optimizer_tensors(self.model, optimizer)
         description, moments = custom_state.split_optimizer(optimizer)
-        return description, state_dicts.apart(moments)
+        return description, state_dicts.clone_overlapping(moments)
 
     def contents(
         self, state: dict[str, Any], attachments: dict[str, bytes], shards: Sequence[Any] = ()
@@ -61,7 +61,7 @@ class TrainState:
             optional[EMA] = average.tensors
         if self.extra.objects:
             state["extra"], extra_tensors = custom_state.split_extras(self.extra.objects)
-            optional[EXTRA] = state_dicts.apart(extra_tensors)
+            optional[EXTRA] = state_dicts.clone_overlapping(extra_tensors)
         return Contents(tensors.model_tensors(self.model), moments, state, attachments, optional)
 
     def checksum(self) -> int:
@@ -80,7 +80,7 @@ class TrainState:
         optimization = self.optimization
         device = self.optimization.gradients.flat.device
         named = self.model.named_parameters()
-        elsewhere = {name for name, param in named if param in optimization.shard.elsewhere}
+        elsewhere = {name for name, param in named if param in optimization.shard.remote}
         skipped = tensors.SkippedParams(fresh, elsewhere, set(optimization.frozen.values()))
         optimizer = optimization.optimizer
         if isinstance(optimizer, CustomOptimizer):
@@ -93,7 +93,7 @@ class TrainState:
         average = optimization.average
         if average and checkpoint.has(EMA):
             known = checkpoint.shapes(EMA).keys() - set(fresh)
-            checkpoint.read_into(EMA, {k: x for k, x in average.moving.items() if k in known})
+            checkpoint.read_into(EMA, {k: x for k, x in average.averages.items() if k in known})
             average.updates = checkpoint.state["ema_updates"]
         elif average or checkpoint.has(EMA):
             repairs.append(f"the moving average {'starts here' if average else 'is dropped'}")

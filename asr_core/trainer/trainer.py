@@ -6,17 +6,17 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from asr_core.accelerate.controller import Accelerator
 from asr_core.batching.share import Loader
-from asr_core.batching.tolerance import Tolerance
+from asr_core.batching.tolerance import SetAsideMonitor
 from asr_core.config import TrainConfig
 from asr_core.data.load.plan import Plan, Update
 from asr_core.distributed.group import Group, PeerLost
 from asr_core.errors import Ended, Refused, Stopped
 from asr_core.evaluation.validation import ValidationResult
 from asr_core.models.base import SpeechModel
-from asr_core.run.crashes import CrashLog, after_step
+from asr_core.run.crashes import CrashLog, place_after_step
 from asr_core.run.history import PREFLIGHT, PROOF, SAVE, VALIDATION
-from asr_core.trainer.accelerator import Accelerator
 from asr_core.trainer.extra_state import ExtraState
 from asr_core.trainer.reporter import Reporter
 from asr_core.trainer.saver import Saver
@@ -62,7 +62,7 @@ class Trainer:
         self._group = group
         self._crashes = crashes
         self._deadline = deadline
-        self._tolerance = Tolerance(config.max_set_aside)
+        self._tolerance = SetAsideMonitor(config.max_set_aside)
         self._extra = extra
         self._checkpoint_due = False
         self._out_of_time = False
@@ -120,7 +120,7 @@ class Trainer:
                 with self._saving_if_ended():
                     raise Stopped(f"The time of train.max_minutes={config.max_minutes:g} is up.")
             update = self._plan.update(progress.position)
-            if self._crashes.wants_save_before(describe_update(update)):
+            if self._crashes.should_save_before(describe_update(update)):
                 self._save(wait=True)
             yield update
             if progress.position == update.position:
@@ -153,8 +153,8 @@ class Trainer:
         if metrics is not None:
             self._crashes.step += 1
         self._crashes.leave()
-        self._crashes.passed(describe_update(update), after_step(number - 1), PREFLIGHT)
-        stats = self._group.gather_from(lambda: self._take_stats(transaction))
+        self._crashes.mark_passed(describe_update(update), place_after_step(number - 1), PREFLIGHT)
+        stats = self._group.run_and_gather(lambda: self._take_stats(transaction))
         reporter.record_incidents(number, [each["incidents"] for each in stats])
         for each in set_aside:
             reporter.records.set_aside(number, *each)
@@ -190,7 +190,7 @@ class Trainer:
         self._reporter.record_validation(step, result, state.ranking)
         score = result.scores.get(state.best_by)
         saver = self._saver
-        self._checkpoint_due |= self._group.from_main(
+        self._checkpoint_due |= self._group.run_on_main(
             lambda: saver.lacks_scores or (score is not None and saver.is_among_best(score))
         )
         return math.nan if score is None else score
@@ -213,7 +213,7 @@ class Trainer:
         crashes = self._crashes
         if self._state.dev is None:  # A resume then makes up for it, even if it was not due.
             self._progress.validation_due = True
-        if crashes.is_wary_of(VALIDATION) or crashes.is_wary_of(PROOF):
+        if crashes.crashed_recently_in(VALIDATION) or crashes.crashed_recently_in(PROOF):
             self._save(wait=True)
         with self._saving_if_ended():
             try:
@@ -221,15 +221,15 @@ class Trainer:
                 self._accelerator.before_validation(training_continues=training_continues)
                 result = self._validate(self._progress.step)
             except Stopped:
-                crashes.stop_in_validation()
+                crashes.record_stop_in_validation()
                 raise
         crashes.leave()
-        crashes.passed(VALIDATION)
+        crashes.mark_passed(VALIDATION)
         return result
 
     def _skip_unfinishable_validation(self) -> bool:
         """Skip a validation that outlasts the job's time slots, so that the run can train."""
-        if not self._crashes.gives_up_validation():
+        if not self._crashes.should_skip_validation():
             return False
         self._progress.validation_due = False
         self._skipped_validation_step = self._progress.step
@@ -247,11 +247,11 @@ class Trainer:
         self._reporter.records.sync()
         # Step 0 is saved only for train.max_steps=0, which asks for the untrained model.
         if self._progress.step or self._config.max_steps == 0:
-            self._crashes.turn_to(SAVE)
+            self._crashes.enter_unbatched(SAVE)
             # The copy for a save in the background may be what has killed an earlier start.
-            self._saver.save(wait=wait or self._crashes.is_wary_of(SAVE), last=last)
+            self._saver.save(wait=wait or self._crashes.crashed_recently_in(SAVE), last=last)
             self._crashes.leave()
-            self._crashes.passed(SAVE)
+            self._crashes.mark_passed(SAVE)
         self._checkpoint_due = False
         self._reporter.flush_incidents(self._progress.step)
 

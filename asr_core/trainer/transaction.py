@@ -8,18 +8,18 @@ from dataclasses import dataclass
 from functools import partial, reduce
 from typing import Any
 
+from asr_core.accelerate.controller import Accelerator
 from asr_core.batching.batcher import Batcher
 from asr_core.batching.share import SetAside
 from asr_core.checkpoint.tensors import first_non_finite, model_tensors
 from asr_core.data.load.plan import Item, Update
 from asr_core.distributed.group import Group
 from asr_core.errors import Failed, Stopped
-from asr_core.losses.tally import Sums, means
+from asr_core.losses.tally import Sums, compute_means
 from asr_core.records.journal import check_names
 from asr_core.run.crashes import CrashLog
 from asr_core.run.incidents import Report
 from asr_core.system.oom import is_out_of_memory
-from asr_core.trainer.accelerator import Accelerator
 from asr_core.trainer.backward import Accumulation, Backward, NonFiniteSearch
 
 _MAX_SEARCHES = 3
@@ -102,7 +102,7 @@ class Transaction:
         before = scale.state_dict()
         self._optimization.set_rates()
         try:
-            results = self._group.gather_from(self._first_attempt)
+            results = self._group.run_and_gather(self._first_attempt)
             if not all(result.is_finite for result in results):
                 results = self._recover(results, before)
         except BaseException:
@@ -110,7 +110,7 @@ class Transaction:
             raise
         finally:
             self._share.loaded = None
-        check_names(Sums.of(result.sums for result in results).as_metrics())
+        check_names(Sums.combine(result.sums for result in results).as_metrics())
         return results
 
     def commit(self, results: list[LocalResult]) -> dict[str, Any] | None:
@@ -118,7 +118,7 @@ class Transaction:
 
         An update that has lost all its utterances makes no step, and gives None.
         """
-        sums = Sums.of(result.sums for result in results)
+        sums = Sums.combine(result.sums for result in results)
         metrics = self._reduce_and_step(results, sums) if sums.frames else None
         if self._update.ends_epoch:
             self._optimization.schedule.epoch += 1
@@ -135,12 +135,12 @@ class Transaction:
             "reduction": self._group.collective_seconds - self._collective_seconds,
             "optimizer": self._optimizer_seconds,
         }
-        return {"seconds": seconds, "retries": self._batcher.end_round()}
+        return {"seconds": seconds, "retries": self._batcher.end_update()}
 
     def _first_attempt(self) -> LocalResult:
         self._on_progress()
         self._crashes.enter(describe_update(self._update))
-        self._share.take_head_start()
+        self._share.take_prefetched()
         return self._attempt()
 
     def _attempt(self) -> LocalResult:
@@ -157,7 +157,7 @@ class Transaction:
             norm = gradients.norm()
             sums = work.tally.read()
             gradient_norm = float(norm)
-        self._crashes.note()
+        self._crashes.record_micro_batch()
         return LocalResult(
             sums=sums,
             gradient_norm=gradient_norm,
@@ -192,7 +192,7 @@ class Transaction:
                 raise Diverged(self._step, "the gradient is not finite, though no utterance's is")
             else:
                 searches += 1
-                found = sum(group.gather_from(partial(self._search, results[group.rank])))
+                found = sum(group.run_and_gather(partial(self._search, results[group.rank])))
                 blamed += found
                 if found:
                     scale.load_state_dict(scale_before)  # The scale was not at fault.
@@ -203,7 +203,7 @@ class Transaction:
                     if scale.enabled:
                         finding += " at any loss scale"
                     raise Diverged(self._step, finding)
-            results = group.gather_from(self._attempt)
+            results = group.run_and_gather(self._attempt)
         if scale.enabled and not scale.can_lower:
             raise Diverged(self._step, f"the fp16 loss scale has collapsed to {scale.value:g}")
         if group.is_main and scale.value < scale_before["value"]:
@@ -240,7 +240,7 @@ class Transaction:
         stepped = self._optimization.step(factor, touched, replayed, self._run_optimizer_phase)
         waited = self._group.collective_seconds - waited
         self._optimizer_seconds = time.perf_counter() - started - waited
-        return means(sums.as_metrics()) | stepped | {"grad_norm": norm}
+        return compute_means(sums.as_metrics()) | stepped | {"grad_norm": norm}
 
     def _run_optimizer_phase(self, work: Callable[[], object]) -> None:
         """Run a part of the optimizer's step on all ranks. Running out of memory stops the run."""
@@ -255,4 +255,4 @@ class Transaction:
                 self._report("oom", message, phase="optimizer")
                 raise Stopped(f"{message} The half-made update is discarded, unsaved.") from error
 
-        self._group.together(attempt)
+        self._group.run_on_all(attempt)

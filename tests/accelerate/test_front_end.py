@@ -8,7 +8,7 @@ import soundfile
 from lhotse import Fbank, NumpyFilesWriter, Recording, SupervisionSegment
 from torch import nn
 
-from asr_core.accelerate.front_end import why_not
+from asr_core.accelerate.front_end import explain_unsupported
 from asr_core.accelerate.static_shape import StaticShape
 from asr_core.data import Augmentation, NoiseMixer, SpecAugmentConfig
 from asr_core.data.load.loading import load
@@ -45,7 +45,7 @@ def test_it_makes_the_features_that_a_worker_would(reader, speeds, features, mas
     apply = masks and SpecAugmentConfig(**{"probability": 1, "time_warp": 5} | masks).apply
     extractor = build_extractor(FeatureConfig(**features))
     reader = replace(reader, extractor=extractor, augmentation=Augmentation(speeds, features=apply))
-    assert why_not(reader.manifest, extractor, reader.augmentation) is None
+    assert explain_unsupported(reader.manifest, extractor, reader.augmentation) is None
     path = make_path(nn.Module(), SHAPE, reader)
     for epoch in range(3):
         rows = range(len(reader.manifest))
@@ -53,7 +53,7 @@ def test_it_makes_the_features_that_a_worker_would(reader, speeds, features, mas
             item_at(reader.manifest, n, speeds[(n + epoch) % len(speeds)], epoch) for n in rows
         ]
         expected = load(reader, items, int).examples
-        samples = load(replace(reader, only_decodes=True), items, int).examples
+        samples = load(replace(reader, defers_features=True), items, int).examples
         places = [5, 0, 1, 2, 3] if epoch else [4, 1]
         with path.running(samples.select(places), 1) as actual:
             actual = actual.batch(CPU, 1)
@@ -71,7 +71,7 @@ def test_what_it_cannot_do_stays_in_the_workers(reader, tmp_path):
             return -features
 
     def reason(extractor=reader.extractor, **augmentation):
-        return why_not(reader.manifest, extractor, Augmentation(**augmentation))
+        return explain_unsupported(reader.manifest, extractor, Augmentation(**augmentation))
 
     assert "noise" in reason(waveform=noise)
     assert "of its own" in reason(features=Own().apply) and "of its own" in reason(features=abs)
@@ -90,8 +90,10 @@ def test_a_share_with_stored_features_among_its_audio_is_made_by_the_worker(
     monkeypatch.setattr(
         reader.manifest, "entry", lambda row: entry_of(row) if row else bare.to_dict()
     )
-    assert "stored features" in why_not(reader.manifest, reader.extractor, Augmentation())
+    assert "stored features" in explain_unsupported(
+        reader.manifest, reader.extractor, Augmentation()
+    )
     items = [item_at(reader.manifest, row) for row in (3, 0)]
-    actual, expected = (load(replace(reader, only_decodes=x), items, int) for x in (True, False))
-    assert actual.examples.left_to_do is None
+    actual, expected = (load(replace(reader, defers_features=x), items, int) for x in (True, False))
+    assert actual.examples.deferred is None
     assert actual.examples.features.rows.equal(expected.examples.features.rows)

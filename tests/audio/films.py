@@ -82,9 +82,11 @@ def from_file(folder, content):
     """Return the mono samples at 16 kHz, and the header."""
     (folder / "film").write_bytes(content)
     source = audio.Source(folder / "film")
-    header = audio.survey(source)
+    header = audio.scan(source)
     assert isinstance(header, audio.Header), header
-    samples = audio.mono(np.concatenate(list(audio.blocks(source, header)), 1), header.downmix)
+    samples = audio.to_mono(
+        np.concatenate(list(audio.read_blocks(source, header)), 1), header.downmix
+    )
     assert len(samples) == header.frames
     return samples[:: header.rate // RATE], header
 
@@ -103,7 +105,7 @@ class Trickle(io.RawIOBase):
 
 
 def from_pipe(content):
-    blocks, rates = zip(*live.pieces(Trickle(content), None), strict=True)
+    blocks, rates = zip(*live.decode_pipe(Trickle(content), None), strict=True)
     return np.concatenate(blocks, axis=1).mean(axis=0)[:: rates[0] // RATE]
 
 

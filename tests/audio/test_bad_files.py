@@ -11,10 +11,10 @@ import soundfile
 
 from asr_core import audio
 from asr_core.audio import ffmpeg, live
-from asr_core.data.sources import decoded
+from asr_core.data.sources import try_decode
 from asr_core.errors import Refused, Stopped
 from asr_core.inference import Recognizer
-from asr_core.inference.recordings import opened
+from asr_core.inference.recordings import open_recording
 from tests.audio.encoding import encode, speech
 from tests.audio.films import RATE, Trickle, film, frames_until
 from tests.corpora.support import prepared, table_of
@@ -44,13 +44,13 @@ def test_a_cut_or_corrupted_video_gives_its_stated_samples_or_a_refusal(tmp_path
     for copy in [content, *damaged_copies(content)]:
         (tmp_path / "film").write_bytes(copy)
         try:
-            with opened(tmp_path / "film", None) as recording:
+            with open_recording(tmp_path / "film", None) as recording:
                 assert sum(map(len, recording.blocks)) == recording.samples
                 read += 1
         except Refused as refusal:
             assert "film" in str(refusal)
         try:
-            assert all(block.ndim == 2 for block, _ in live.pieces(Trickle(copy), None))
+            assert all(block.ndim == 2 for block, _ in live.decode_pipe(Trickle(copy), None))
         except audio.Undecodable as error:
             assert str(error)
     assert read
@@ -119,14 +119,14 @@ def test_any_error_of_a_decoder_costs_a_preparation_only_that_row(pair, fail_wit
 def test_a_stop_a_full_disk_and_lack_of_memory_are_not_blamed_on_the_file(pair, fail_with, error):
     cut = prepared(pair).cut(0)
     path = pair.with_name("bad.m4a")
-    with opened(path, None) as recording:
+    with open_recording(path, None) as recording:
         fail_with(error)
         with pytest.raises(type(error)):
             list(recording.blocks)
     with pytest.raises(type(error)):
-        audio.survey(audio.Source(path))
+        audio.scan(audio.Source(path))
     with pytest.raises(type(error)):
-        decoded(cut.load_audio)
+        try_decode(cut.load_audio)
 
 
 @pytest.mark.parametrize("rate", [1, 2_000_000_011])
@@ -134,10 +134,10 @@ def test_an_absurd_sampling_rate_is_refused(tmp_path, rate):
     content = bytearray(encode(SOUND, RATE, "wav", "pcm_s16le"))
     content[24:28] = rate.to_bytes(4, "little")
     (tmp_path / "a.wav").write_bytes(content)
-    assert f"{rate} Hz" in audio.survey(audio.Source(tmp_path / "a.wav")).reason
+    assert f"{rate} Hz" in audio.scan(audio.Source(tmp_path / "a.wav")).reason
 
 
 @pytest.mark.parametrize("name", ["x" * 300, "a\0b", "~nobody-has-this-name/a.wav"])
 def test_a_name_that_cannot_be_opened_is_refused(name):
-    with pytest.raises(Refused, match="Cannot read"), opened(name, None):
+    with pytest.raises(Refused, match="Cannot read"), open_recording(name, None):
         pass

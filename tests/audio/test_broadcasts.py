@@ -98,7 +98,7 @@ def test_the_breaks_do_not_depend_on_how_the_bytes_arrive(size):
 def test_live_video_gives_its_sound_long_before_it_ends(container):
     content = film(np.tile(FIRST, 15), container, picture=frames_until(30), seekable=False)
     pipe = Trickle(content)
-    blocks = live.pieces(pipe, None)
+    blocks = live.decode_pipe(pipe, None)
     first = [next(blocks)[0] for _ in range(20)]
     assert pipe.content.tell() < len(content) / 4
     assert time_of(np.concatenate(first, axis=1)[0], FIRST, 0.5) == pytest.approx(0.5, abs=0.07)

@@ -140,8 +140,8 @@ def test_the_picture_vouches_for_a_long_gap(tmp_path, container, after):
 def test_a_long_gap_comes_in_small_blocks(tmp_path):
     (tmp_path / "a.mka").write_bytes(film(SOUND, "matroska", due=delayed(2, 1000)))
     source = audio.Source(tmp_path / "a.mka")
-    piped = (block for block, _ in live.pieces(Trickle(source.path.read_bytes()), None))
-    for blocks in (audio.blocks(source, audio.survey(source)), piped):
+    piped = (block for block, _ in live.decode_pipe(Trickle(source.path.read_bytes()), None))
+    for blocks in (audio.read_blocks(source, audio.scan(source)), piped):
         sizes = [block.shape[1] for block in blocks]
         assert sum(sizes) / RATE == pytest.approx(1005, abs=0.15)
         assert max(sizes) < 5 * RATE
@@ -284,7 +284,7 @@ def test_a_tables_times_give_the_samples_that_transcription_has_there(
 def test_a_route_keeps_the_layout_that_prepared_sets_store():
     points = np.array([[n * RATE, 10 * n, 100 * n, 7 * n, n] for n in range(5)])
     index = Index([(0, 500)], [0], points, [Edit(sample=5, size=2, time=5)])
-    route = audio.Header(5 * RATE, RATE, 1, index).route(3 * RATE + 9, 1)
+    route = audio.Header(5 * RATE, RATE, 1, index).find_route(3 * RATE + 9, 1)
     assert json.loads(json.dumps(route)) == {
         "parts": [[0, 500]],
         "sample": 0,

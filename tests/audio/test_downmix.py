@@ -8,7 +8,7 @@ import pytest
 import soundfile
 
 from asr_core.inference.align import audit
-from asr_core.inference.recordings import opened
+from asr_core.inference.recordings import open_recording
 from tests.audio.encoding import encode, lag_and_likeness, speech
 from tests.audio.films import RATE, from_file, from_pipe
 from tests.corpora.support import prepared, samples_of, table_of
@@ -31,9 +31,9 @@ def on_each_path(folder, content):
     """Return the samples of training, of an audit and of transcription."""
     (folder / "mix").write_bytes(content)
     manifest = prepared(table_of(folder, {"path": "mix", "text": "A"}))
-    with opened(folder / "mix", None) as recording:
+    with open_recording(folder / "mix", None) as recording:
         transcribed = np.concatenate(list(recording.blocks))
-    audited = np.concatenate(audit.load(manifest.entry(0)).blocks)
+    audited = np.concatenate(audit.load_recording(manifest.entry(0)).blocks)
     return samples_of(manifest), audited, transcribed
 
 

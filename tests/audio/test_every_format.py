@@ -87,18 +87,18 @@ def write_playable(folder, container, codec, rate, layout, seekable):
 
 def check(path, draw, about):
     source = audio.Source(path)
-    header = audio.survey(source)
+    header = audio.scan(source)
     assert isinstance(header, audio.Header) and not header.damage, (about, header)
     assert header.ffmpeg is None or not header.ffmpeg.edits, (about, header.ffmpeg.edits)
     # An encoder adds a delay and fills its last block, and not every container can say so.
     assert -0.04 < header.seconds - SECONDS < 0.3, (about, header.seconds)
 
     def read(first, count):
-        return audio.read(source, header.route(first, count), *header[1:3], first, count)
+        return audio.read(source, header.find_route(first, count), *header[1:3], first, count)
 
     whole = read(0, header.frames)
     assert whole.shape == (header.channels, header.frames), about
-    lag, likeness = lag_and_likeness(audio.mono(whole), cached_speech(SECONDS, header.rate))
+    lag, likeness = lag_and_likeness(audio.to_mono(whole), cached_speech(SECONDS, header.rate))
     max_lag = max(0, header.seconds - SECONDS) + 0.04
     assert likeness > 0.7 and -0.04 <= lag / header.rate <= max_lag, (about, lag, likeness)
     first = draw.randrange(header.frames * 2 // 3, header.frames * 4 // 5)

@@ -215,15 +215,15 @@ def test_a_late_segment_reads_no_more_of_the_file_than_an_early_one(
     content = encode(np.tile(FIRST, 40), 16_000, container, codec, seekable=seekable)
     (tmp_path / "long").write_bytes(content)
     source = audio.Source(tmp_path / "long")
-    header = audio.survey(source)
+    header = audio.scan(source)
     counted = []
-    at = SourceFile.at
-    monkeypatch.setattr(SourceFile, "at", lambda *x: counted.append(len(got := at(*x))) or got)
+    at = SourceFile.read_at
+    monkeypatch.setattr(SourceFile, "read_at", lambda *x: counted.append(len(got := at(*x))) or got)
 
     def cost(second):
         counted.clear()
         first = second * header.rate
-        route = header.route(first, header.rate)
+        route = header.find_route(first, header.rate)
         assert audio.read(source, route, *header[1:3], first, header.rate).shape[1] == header.rate
         return sum(counted)
 
@@ -274,7 +274,7 @@ def test_a_playlist_opens_no_other_file(tmp_path):
     (tmp_path / "list.wav").write_text("ffconcat version 1.0\nfile a.wav\n")
     with av.open(str(tmp_path / "list.wav")) as file:
         assert next(file.decode(audio=0)).samples
-    assert isinstance(audio.survey(audio.Source(tmp_path / "list.wav")), audio.Unreadable)
+    assert isinstance(audio.scan(audio.Source(tmp_path / "list.wav")), audio.Unreadable)
 
 
 @pytest.mark.parametrize("suffix", KINDS)
@@ -286,8 +286,8 @@ def test_damage_anywhere_gives_samples_or_a_reason(tmp_path, suffix):
         start = int(len(content) * random.random() ** 3)
         damaged[start : start + 8] = random.bytes(8)
         (path := tmp_path / f"a.{suffix}").write_bytes(damaged)
-        if isinstance(header := audio.survey(audio.Source(path)), audio.Header):
-            blocks = audio.blocks(audio.Source(path), header)
+        if isinstance(header := audio.scan(audio.Source(path)), audio.Header):
+            blocks = audio.read_blocks(audio.Source(path), header)
             assert sum(block.shape[1] for block in blocks) == header.frames
         else:
             assert path.name in header.reason
@@ -301,19 +301,19 @@ def test_channels_of_opposite_polarity_do_not_cancel(tmp_path):
 @given(st.lists(st.floats(-1, 1).filter(lambda x: abs(x) > 0.1), min_size=2, max_size=6))
 def test_mixing_down_keeps_the_speech_whatever_the_gains_and_the_hum(gains):
     hum = 0.1 * np.sin(np.arange(len(SECOND)) * np.pi / 160) + 0.1
-    mixed = audio.mono(np.outer(gains, SECOND) + hum)
+    mixed = audio.to_mono(np.outer(gains, SECOND) + hum)
     assert abs(mixed @ SECOND / (SECOND @ SECOND)) == pytest.approx(np.abs(gains).mean(), abs=0.03)
 
 
 def test_hiss_does_not_hide_that_channels_are_opposed():
     voice = speech(1, 48_000)
     hiss = np.random.default_rng(0).normal(0, voice.std() / 3, (2, len(voice)))
-    assert audio.mono(np.stack([voice, -voice]) + hiss) @ voice / (voice @ voice) > 0.95
+    assert audio.to_mono(np.stack([voice, -voice]) + hiss) @ voice / (voice @ voice) > 0.95
 
 
 def test_two_speakers_are_mixed_as_they_are():
     call = np.stack([FIRST[: len(SECOND)], SECOND])
-    assert np.array_equal(audio.mono(call), call.mean(axis=0))
+    assert np.array_equal(audio.to_mono(call), call.mean(axis=0))
 
 
 def test_noise_may_be_of_any_format(tmp_path):

@@ -23,7 +23,7 @@ def test_cost_knows_padding_and_the_square_of_the_length():
 
 @given(ITEMS, st.integers(1, 9))
 def test_shares_partition_the_update_and_are_balanced_by_cost(items, ranks):
-    shares = COST.share_out(items, ranks)
+    shares = COST.split_among_ranks(items, ranks)
     assert sorted(item for share in shares for item in share) == items
     loads = [sum(COST.of([item]) for item in share) for share in shares]
     assert max(loads) - min(loads) <= max(COST.of([item]) for item in items) + 1e-9

@@ -20,10 +20,10 @@ from tqdm import tqdm
 from asr_core.storage import files
 from asr_core.system import processes
 from tests.campaign import report
+from tests.campaign.disk import can_mount
 from tests.campaign.job import warm_up, write_corpus
 from tests.campaign.plan import KINDS, Series, plan_series
 from tests.campaign.series import run_series
-from tests.campaign.disk import can_mount
 
 
 def _parse() -> argparse.Namespace:

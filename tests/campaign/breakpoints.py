@@ -32,7 +32,7 @@ TARGETS = {
     "resuming": [
         "asr_core.trainer.startup.plan:_agree_on_origin",
         "asr_core.trainer.startup.restore:restore_weights",
-        "asr_core.trainer.startup.restore:restore_the_rest",
+        "asr_core.trainer.startup.restore:restore_training_state",
         "asr_core.trainer.assemble:open_records",
     ],
     "training": ["asr_core.trainer:Trainer.step"],

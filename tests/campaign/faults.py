@@ -188,4 +188,4 @@ def inject(kind: str, job: CampaignJob, pid: int, rng: Random) -> Effect:
 
 def intact_checkpoints(job: CampaignJob) -> list[Path]:
     """Return the checkpoints of `job` that are not damaged, oldest first."""
-    return [path for path in job.checkpoints if Checkpoint(path).damage() is None]
+    return [path for path in job.checkpoints if Checkpoint(path).find_damage() is None]

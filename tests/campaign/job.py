@@ -22,7 +22,7 @@ from hydra._internal.config_loader_impl import ConfigLoaderImpl
 
 from asr_core.drill.jobs import Job
 from asr_core.drill.patching import around
-from asr_core.launcher.quoting import with_quotes
+from asr_core.launcher.quoting import add_quotes
 from asr_core.storage import files
 from asr_core.system import processes
 from asr_core.system.resources import CONF, RECIPES
@@ -48,7 +48,7 @@ _BY_RECIPE = {
 
 def write_corpus(folder: Path) -> None:
     """Write a corpus in LibriSpeech's layout to `folder`, with a table of its training part."""
-    with files.whole_folder(folder) as partial:
+    with files.atomic_folder(folder) as partial:
         write_part(partial / "train", np.linspace(1, 2.5, 40))
         write_part(partial / "dev", np.linspace(1, 2.5, 8))
         lines = (partial / "train/1/1/1-1.trans.txt").read_text().splitlines()
@@ -65,7 +65,7 @@ def warm_up() -> None:
     with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
         hydra.compose(overrides=["+a.b=[c,1]", "+d=/e/f-1", "+g=${h.i:j}"])
     for override in [*_SETTINGS.split(), *" ".join(_BY_RECIPE.values()).split()]:
-        with_quotes(override)  # This fills the parser's cache.
+        add_quotes(override)  # This fills the parser's cache.
     gc.freeze()
 
 

@@ -14,10 +14,10 @@ from asr_core.records.journal import METRICS, read_records
 from asr_core.storage import files
 from tests.campaign import breakpoints
 from tests.campaign.attempt import Attempt
+from tests.campaign.disk import small_disk
 from tests.campaign.faults import inject, intact_checkpoints
 from tests.campaign.job import CampaignJob
 from tests.campaign.plan import Fault, Series, Setup
-from tests.campaign.disk import small_disk
 
 _MAX_TRIES = 6
 # Over a whole run, rounding now and then puts one of a small model's ReLUs on the other side of 0.

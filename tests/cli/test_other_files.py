@@ -74,11 +74,11 @@ def test_decoding_keeps_what_others_put_among_its_averages_and_results(
 
 
 def test_a_file_that_appears_during_a_long_write_stays(tmp_path):
-    with files.adding_to(tmp_path) as scratch:
+    with files.add_files_to(tmp_path) as scratch:
         (scratch / "model.onnx").write_text("ours")
         add_notes(tmp_path)
     assert has_notes(tmp_path) and (tmp_path / "model.onnx").read_text() == "ours"
-    with pytest.raises(Refused, match="in the way"), files.adding_to(tmp_path) as scratch:
+    with pytest.raises(Refused, match="in the way"), files.add_files_to(tmp_path) as scratch:
         (scratch / "README.md").write_text("ours")
     assert has_notes(tmp_path) and len(list(tmp_path.iterdir())) == 3
 

@@ -54,7 +54,7 @@ class Recordings:
         self.first = self.prepare()
         self.put_back(IN_TRAIN, IN_DEV)
         assert [*self.first.train.unreadable, *self.first.dev.unreadable] == [IN_TRAIN, IN_DEV]
-        known = preparation.records_of(self.first) if recorded else {}
+        known = preparation.get_dataset_records(self.first) if recorded else {}
         return dataset_records.InitialDatasets(self.first.train.fingerprint, known)
 
     def damage(self, name="milliseconds.npy"):
@@ -150,13 +150,15 @@ def test_a_set_that_cannot_be_made_without_some_audio_is_made_once_that_is_back(
 def test_the_dev_set_gets_back_a_file_that_was_away_while_it_was_made_again(tones):
     (tones.folder / "dev.csv").write_text(f"path,text\n{OTHER}.flac,do\n1-1-0004.flac,re\n")
     first = tones.prepare(dev=["dev.csv"])
-    run = dataset_records.InitialDatasets(first.train.fingerprint, preparation.records_of(first))
+    run = dataset_records.InitialDatasets(
+        first.train.fingerprint, preparation.get_dataset_records(first)
+    )
     shutil.rmtree(first.dev.folder)
     tones.take(OTHER)
     meanwhile = tones.prepare(run, dev=["dev.csv"])
     assert (
         list(meanwhile.dev.unreadable) == [OTHER]
-        and preparation.records_of(meanwhile) == run.records
+        and preparation.get_dataset_records(meanwhile) == run.records
     )
     tones.put_back(OTHER)
     assert tones.prepare(run, dev=["dev.csv"]).dev.fingerprint == first.dev.fingerprint

@@ -13,7 +13,7 @@ from asr_core.data import Augmentation
 from asr_core.data.load import transport
 from asr_core.data.load.loading import load
 from asr_core.data.load.plan import item_at, items_at
-from asr_core.data.load.workers import WorkerLost, Workers, default_count
+from asr_core.data.load.workers import WorkerLost, Workers, default_num_workers
 from tests.data.test_reader import make_reader
 from tests.support import ENVIRONMENT, Run, audio_of, wait_until
 from tests.warm import Warm
@@ -183,7 +183,7 @@ def test_a_worker_gives_its_share_up_at_once_when_the_storage_has_gone(own_corpu
     ],
 )
 def test_workers_get_the_cores_that_the_rank_can_spare(device, cores, threads, count):
-    assert default_count(torch.device(device), cores, threads) == count
+    assert default_num_workers(torch.device(device), cores, threads) == count
 
 
 def test_workers_that_an_error_has_left_unclosed_do_not_hold_up_the_exit(tmp_path):

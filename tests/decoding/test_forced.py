@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 
 from asr_core.decoding import forced, spool
 from asr_core.decoding.band import find_band
-from asr_core.decoding.forced import Looseness, Scores, force
+from asr_core.decoding.forced import DeviationCosts, Scores, force_align
 from tests.exhaustive import alignments_by_transcript, random_log_probs
 
 
 def scores_of(log_probs):
-    return Scores.of_batch(log_probs[None], [len(log_probs)])
+    return Scores.from_batch(log_probs[None], [len(log_probs)])
 
 
 def scores_for(tokens, random=None, errors=0.0):
@@ -43,7 +43,7 @@ def first_frames(path, lines):
 def test_the_path_is_the_best_of_all_that_spell_the_text(seed, frames, tokens):
     log_probs = random_log_probs(seed, frames, 6)
     possible = alignments_by_transcript(log_probs, [0, 3, 4, 5]).get(tuple(tokens))
-    path = force(scores_of(log_probs), [tokens] if tokens else [])
+    path = force_align(scores_of(log_probs), [tokens] if tokens else [])
     assert (path is None) == (possible is None)
     if path:
         spelt = np.zeros(frames, int)
@@ -55,7 +55,7 @@ def test_the_path_is_the_best_of_all_that_spell_the_text(seed, frames, tokens):
 
 
 def test_the_unknown_token_stands_for_any_speech():
-    path = force(scores_for([5, 6, 7, 8, 9]), [[5, 2, 9]])
+    path = force_align(scores_for([5, 6, 7, 8, 9]), [[5, 2, 9]])
     assert path.frames.tolist() == [[0, 1], [3, 10], [12, 13]]
 
 
@@ -75,22 +75,24 @@ def test_lines_are_found_among_other_speech_and_unspoken_passages(seed):
                 text.append(line)
                 expected.append(3 * len(speech) if kind == "both" else -1)
             speech += [] if kind == "unspoken" else line
-    path = force(scores_for(speech, random, errors=0.15), text, Looseness())
+    path = force_align(scores_for(speech, random, errors=0.15), text, DeviationCosts())
     assert first_frames(path, text) == expected
 
 
 def test_a_text_that_repeats_itself_is_followed_in_order():
     random = np.random.default_rng(0)
     text = lines_of(random, 3) * 50
-    path = force(scores_for(np.concatenate(text), random, errors=0.1), text, Looseness())
+    path = force_align(scores_for(np.concatenate(text), random, errors=0.1), text, DeviationCosts())
     assert first_frames(path, text) == (3 * np.cumsum([0, *map(len, text[:-1])])).tolist()
 
 
 @pytest.mark.parametrize("spoken", [1, 40, 3000])
 def test_a_text_that_has_nothing_to_do_with_the_audio_still_has_a_path(spoken):
     random = np.random.default_rng(0)
-    text = random.integers(3, 30, (20, forced.LONGEST_LOOSE_LINE)).tolist()
-    assert (force(scores_for(random.integers(3, 30, spoken)), text, Looseness()).frames == -1).all()
+    text = random.integers(3, 30, (20, forced.MAX_SKIPPABLE_LINE_TOKENS)).tolist()
+    assert (
+        force_align(scores_for(random.integers(3, 30, spoken)), text, DeviationCosts()).frames == -1
+    ).all()
 
 
 @pytest.mark.parametrize("is_related", [True, False])
@@ -113,15 +115,20 @@ def test_the_path_is_the_same_in_whatever_parts_the_frames_come(monkeypatch):
     cuts = np.sort(random.choice(len(whole.tokens), 9, replace=False))
     for part in zip(*(np.split(column, cuts) for column in whole), strict=True):
         parts.append(Scores(*part))
-    looseness = Looseness(pauses=cuts.tolist())
-    expected = force([whole], text, looseness)
-    assert all(map(np.array_equal, force(parts, text, looseness), expected))
+    looseness = DeviationCosts(pauses=cuts.tolist())
+    expected = force_align([whole], text, looseness)
+    assert all(map(np.array_equal, force_align(parts, text, looseness), expected))
     assert [first >= 0 for first in first_frames(expected, text)] == [True, False] * 20
 
 
 def test_an_optional_line_is_taken_only_if_it_is_heard():
     lines = [[5, 6, 7], [8, 9], [5, 6, 7], [10, 11]]
     scores = scores_for([5, 6, 7, 8, 9, 5, 6, 12, 10, 11])
-    assert first_frames(force(scores, lines, Looseness(unspoken=9)), lines) == [0, 9, 15, 24]
-    path = force(scores, lines, Looseness(unspoken=9, optional=[0, 2]))
+    assert first_frames(force_align(scores, lines, DeviationCosts(unspoken=9)), lines) == [
+        0,
+        9,
+        15,
+        24,
+    ]
+    path = force_align(scores, lines, DeviationCosts(unspoken=9, optional=[0, 2]))
     assert first_frames(path, lines) == [0, 9, -1, 24]

@@ -43,7 +43,7 @@ def test_each_word_earns_the_letters_of_the_longest_phrase_that_it_ends(phrases,
 
 
 def test_a_phrase_is_found_inside_text_without_spaces():
-    tokenizer = Tokenizer.of_symbols([*"北京大学在", "京大"])
+    tokenizer = Tokenizer.from_symbols([*"北京大学在", "京大"])
     hotwords = Hotwords(["北京"], tokenizer, 1.0)
     assert [bonus(hotwords, tokenizer.encode(x)) for x in ("在北京大学", "在京北")] == [2, 0]
 

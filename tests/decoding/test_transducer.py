@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from asr_core import layers
-from asr_core.decoding.beam import Beam, choices_of
+from asr_core.decoding.beam import Beam, select_choices
 from asr_core.decoding.candidates import Candidate, Weights
 from asr_core.decoding.hotwords import Hotwords
 from asr_core.decoding.prefixes import Prefixes
@@ -133,7 +133,7 @@ def test_on_ctcs_frames_the_beam_merges_repeats():
     prefixes = Prefixes(TOKENIZER, WordModel(None, None, TextConfig()), None)
     beam = Beam(prefixes, 500, Weights(), merges_repeats=True)
     found = defaultdict(float)
-    for choices in choices_of(log_probs, 6):
+    for choices in select_choices(log_probs, 6):
         beam.advance([choices] * len(beam.hypotheses))
     for each in beam.candidates():
         found[each.tokens] += torch.e**each.acoustic

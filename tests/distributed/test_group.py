@@ -87,7 +87,7 @@ def test_on_a_gpu_the_wait_for_a_sum_counts_as_waiting_for_the_other_ranks(monke
 def test_slow_work_gets_ten_timeouts_and_no_more(tmp_path):
     group = Group(DistributedConfig(), "cpu")
     verdicts = []
-    with group.slowly(), closing(Watchdog(tmp_path, group, 0.25, verdicts.append)):
+    with group.with_long_timeout(), closing(Watchdog(tmp_path, group, 0.25, verdicts.append)):
         time.sleep(1.5)
         assert not verdicts
         wait_until(lambda: verdicts)

@@ -14,9 +14,10 @@ from contextlib import ExitStack
 import torch.distributed as dist
 
 from asr_core.distributed.group import Group
+from asr_core.drill.patching import before
 from asr_core.launcher import launch
 from asr_core.run.joining import join
-from tests.faulty_train import patch, recipe
+from tests.faulty_train import recipe
 from tests.support import RECIPE
 
 TROUBLE = json.loads(os.environ["TROUBLE"])
@@ -41,7 +42,7 @@ def only_join(cfg):
         join(stack, cfg.distributed, cfg.device, cfg.memory)
 
 
-patch(Group if hasattr(Group, TROUBLE["at"]) else dist, TROUBLE["at"], inject)
+before(Group if hasattr(Group, TROUBLE["at"]) else dist, TROUBLE["at"], inject)
 
 if __name__ == "__main__" and TROUBLE.get("decodes"):
     runpy.run_path(str(RECIPE / "decode.py"), run_name="__main__")

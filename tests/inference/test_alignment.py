@@ -101,7 +101,7 @@ def test_a_spreadsheet_runs_no_cell_of_a_table_and_training_reads_the_same_text(
 
 
 def test_a_line_is_spelt_with_the_letters_that_the_model_has():
-    text_encoder = TextEncoder(Tokenizer.of_symbols([*"▁adilnostw'"]), TextConfig())
+    text_encoder = TextEncoder(Tokenizer.from_symbols([*"▁adilnostw'"]), TextConfig())
     script = text_encoder("\u201cDon\u2019t\u201d\u2014said Wil\xadson, 42!")
     assert [word.text for word in script.words] == ["don't", "said", "wilson", "42"]
     assert script.tokens.count(UNKNOWN) == 1 and not text_encoder("42 ...").has_known_word
@@ -186,6 +186,6 @@ def test_the_table_has_only_rows_that_are_fit_to_train_on_and_counts_the_others(
 
 
 def test_spaces_and_punctuation_are_silent_tokens_but_spoken_signs_are_not():
-    tokenizer = Tokenizer.of_symbols(["\u2581", ",", "\u2581-", "'", "%", "a", "a."])
+    tokenizer = Tokenizer.from_symbols(["\u2581", ",", "\u2581-", "'", "%", "a", "a."])
     silent = TextEncoder(tokenizer, TextConfig()).silent_tokens
     assert [tokenizer.pieces[token] for token in silent] == ["<blk>", "\u2581", ",", "\u2581-"]

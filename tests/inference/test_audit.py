@@ -92,10 +92,10 @@ def test_a_manifest_without_anything_to_check_is_refused_and_nothing_is_written(
 
 
 def test_a_space_that_the_model_puts_after_its_last_word_is_no_misfit():
-    tokenizer = Tokenizer.of_symbols([*"\u2581NO"])
+    tokenizer = Tokenizer.from_symbols([*"\u2581NO"])
     space, n, o = map(tokenizer.pieces.index, "\u2581NO")
     log_probs = (20.0 * torch.eye(6)[[0, n, o, 0, space, 0]]).log_softmax(-1)
-    (scores,) = Scores.of_batch(log_probs[None], [6])
+    (scores,) = Scores.from_batch(log_probs[None], [6])
     timeline = Timeline.of([WindowOutput(Window(0, 600, 0, np.zeros(600), 1000), scores)])
     auditor = Auditor(None, tokenizer, TextEncoder(tokenizer, TextConfig()))
     right, wrong = (auditor._score(Utterance("a", None, x), timeline) for x in ("NO", "ON"))

@@ -112,7 +112,7 @@ def test_the_layers_give_the_same_with_their_shortcuts_off(frames):
     model = module.build_model(config, 11, 6).eval()
     inputs = torch.randn(2, frames, 11), torch.tensor([frames, frames // 2])
     expected = model(*inputs)
-    with portable.switched_on():
+    with portable.enabled():
         found = model(*inputs)
     for row, length in enumerate(expected.lengths):
         torch.testing.assert_close(found.log_probs[row, :length], expected.log_probs[row, :length])

@@ -25,7 +25,7 @@ from asr_core.inference import Recognizer
 from asr_core.inference.words import join_words
 from asr_core.layers import Chunks
 from asr_core.layers.streaming import choose_chunks
-from asr_core.models.heads.streaming import EncoderStream, check_streams
+from asr_core.models.heads.streaming import EncoderStream, require_streaming_matches
 from tests.inference.beeping import RATE, melodies, say
 from tests.inference.scripted import scripted_recognizer
 from tests.support import ENVIRONMENT, Run, asr, load_recipe
@@ -71,7 +71,7 @@ def test_the_encoder_gives_the_masked_pass_however_the_audio_is_cut(
     assert seconds < 0.1 or (masked.hidden - offline.hidden).abs().max() > 0.01
     for pieces in ([sound], *(cut(sound, seed) for seed in range(3))):
         features = FeatureStream(extractor, rate)
-        encoder = EncoderStream(model, model.chunking.chosen)
+        encoder = EncoderStream(model, model.chunking.decode_chunks)
         found = [x for piece in pieces for x in encoder(features(piece, False), False)]
         found += encoder(features(sound[:0], True), True)
         for name in ("hidden", "log_probs"):
@@ -98,10 +98,10 @@ def test_training_draws_every_size_by_the_seed_and_the_step():
 
 def test_an_edited_model_that_looks_ahead_is_refused():
     model = streaming_model()
-    check_streams(model, build_extractor(FeatureConfig()), Chunks(8, 12))
+    require_streaming_matches(model, build_extractor(FeatureConfig()), Chunks(8, 12))
     model.norm.register_forward_pre_hook(lambda _, x: x[0] - x[0].mean(1, keepdim=True))
     with pytest.raises(Refused, match="other results than on the whole"):
-        check_streams(model, build_extractor(FeatureConfig()), Chunks(8, 12))
+        require_streaming_matches(model, build_extractor(FeatureConfig()), Chunks(8, 12))
 
 
 def feed_all(recognizer, pieces):

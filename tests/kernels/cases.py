@@ -18,7 +18,7 @@ from asr_core.kernels import (
     spans,
     transducer,
 )
-from asr_core.losses.pruned import Grid, band_of
+from asr_core.losses.pruned import Grid, select_band
 
 FRAMES = [70, 1, 33, 64]
 TOKENS = [5, 66, 1, 9]
@@ -94,7 +94,7 @@ def transducer_case(
     counts = torch.tensor(counts)
     lengths = torch.tensor(frames)
     tokens = torch.ones(len(counts), int(counts.max()), dtype=torch.int64, device=device)
-    grid = Grid.of(tokens, counts, lengths, max(frames), modified=modified)
+    grid = Grid.from_tokens(tokens, counts, lengths, max(frames), modified=modified)
     inputs = list(torch.randn(2, *grid.inside.shape).to(device, dtype) - 2)
     inside = grid.inside
 
@@ -102,7 +102,7 @@ def transducer_case(
         return grid.sum_paths(transducer.Arcs(*arcs), inside)
 
     if width:
-        band = band_of(plain(*inputs)[1], grid, width).mT
+        band = select_band(plain(*inputs)[1], grid, width).mT
         inside = inside & torch.zeros_like(inside).scatter(1, band, True)
     return transducer.accelerated()(lambda *x: plain(*x)[0]), lambda *x: plain(*x)[0], inputs
 

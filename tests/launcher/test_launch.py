@@ -19,8 +19,8 @@ from asr_core.errors import Refused
 from asr_core.launcher import settings
 from asr_core.launcher.task import Task
 from asr_core.trainer import Trainer
+from tests.quick_hydra import speed_up_hydra
 from tests.support import RECIPE, Run, load_recipe, wait_until
-from tests.warm import compose_once
 
 recipe = load_recipe("librispeech")
 
@@ -29,7 +29,7 @@ recipe = load_recipe("librispeech")
 def launch_here(tmp_path, corpus, monkeypatch, capsys):
     """Launch the recipe in this process; return its exit status and what it has printed."""
     monkeypatch.chdir(tmp_path)
-    compose_once(monkeypatch.setattr)
+    speed_up_hydra(monkeypatch.setattr)
     monkeypatch.setattr("asr_core.system.logs.log_to_screen", lambda rank: None)
     monkeypatch.setenv("HYDRA_FULL_ERROR", "1")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")

@@ -1,7 +1,7 @@
 import pytest
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
-from asr_core.launcher.quoting import with_quotes
+from asr_core.launcher.quoting import add_quotes
 from tests.support import ROOT, Run, audio_of
 
 
@@ -16,26 +16,26 @@ from tests.support import ROOT, Run, audio_of
     ],
 )
 def test_a_value_reaches_hydra_as_it_was_typed(typed, value):
-    assert OverridesParser.create().parse_override(with_quotes(typed)).value() == value
+    assert OverridesParser.create().parse_override(add_quotes(typed)).value() == value
 
 
 @pytest.mark.parametrize(
     "pattern", [r"\[.*?\]", r"\(\w+\)", "[0-9]", "x{1,3}", r"\\", '"[^"]*"', r"l\'|a b", "1"]
 )
 def test_a_regular_expression_reaches_hydra_as_it_was_typed(pattern):
-    quoted = with_quotes(f"text.remove={pattern}")
+    quoted = add_quotes(f"text.remove={pattern}")
     assert OverridesParser.create().parse_override(quoted).value() == pattern
-    assert with_quotes(quoted) == quoted
+    assert add_quotes(quoted) == quoted
 
 
 @pytest.mark.parametrize("typed", ["text.remove=null", "text.remove='a','b'"])
 def test_a_regular_expression_can_be_unset_and_swept(typed):
-    assert with_quotes(typed) == typed
+    assert add_quotes(typed) == typed
 
 
 @pytest.mark.parametrize("typed", ["-m", "--cfg=job", "~a", "a=1,2", "a=range(1,3)", "a=[b"])
 def test_all_else_is_left_to_hydra(typed):
-    assert with_quotes(typed) == typed
+    assert add_quotes(typed) == typed
 
 
 @pytest.fixture

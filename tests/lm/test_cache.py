@@ -82,7 +82,7 @@ def test_without_a_place_to_keep_it_the_model_is_parsed_with_a_warning(arpa, cap
 def test_neither_the_model_nor_a_faults_line_depends_on_the_blocks(arpa, monkeypatch, block):
     whole = read_arpa(arpa)
     rows = arpa.read_text(encoding="utf-8").split("\n")
-    monkeypatch.setattr(lines, "LONGEST_LINE", block)
+    monkeypatch.setattr(lines, "MAX_LINE_LENGTH", block)
     arpa.write_bytes(gzip.compress(" \r\n\r\n".join(rows).encode("utf-16")))
     assert_same(read_arpa(arpa), whole)
     for wrong, message in (

@@ -5,7 +5,7 @@ from itertools import combinations
 import pytest
 import torch
 
-from asr_core.losses.pruned import Grid, band_of, pruned_loss, simple_loss
+from asr_core.losses.pruned import Grid, pruned_loss, select_band, simple_loss
 
 VOCABULARY = 7
 DIM = 6
@@ -28,14 +28,16 @@ class Case:
         for each in self.leaves:
             each.requires_grad_()
         self.am, self.lm, self.encoded, self.decoded, self.weight = self.leaves
-        self.grid = Grid.of(self.tokens, self.counts, self.lengths, frames, modified=modified)
+        self.grid = Grid.from_tokens(
+            self.tokens, self.counts, self.lengths, frames, modified=modified
+        )
 
     def join(self, frames, rows):
         return (frames + rows).tanh() @ self.weight
 
     def losses(self, width, band=None):
         simple, shares = simple_loss(self.am, self.lm, self.grid, 0.25)
-        band = band_of(shares, self.grid, width) if band is None else band
+        band = select_band(shares, self.grid, width) if band is None else band
         return simple, pruned_loss(self.encoded, self.decoded, self.join, band, self.grid), band
 
     def by_every_path(self, row, log_probs, band=None):
@@ -100,11 +102,11 @@ def test_an_utterance_has_the_same_losses_alone_as_among_others(seed, modified):
     for row, (count, length) in enumerate(zip(case.counts, case.lengths, strict=True)):
         here = slice(row, row + 1)
         own = case.tokens[here, :count], case.counts[here], case.lengths[here]
-        grid = Grid.of(*own, length, modified=modified)
+        grid = Grid.from_tokens(*own, length, modified=modified)
         am, encoded = (x[here, :length] for x in (case.am, case.encoded))
         lm, decoded = (x[here, : count + 1] for x in (case.lm, case.decoded))
         simple, shares = simple_loss(am, lm, grid, 0.25)
-        pruned = pruned_loss(encoded, decoded, case.join, band_of(shares, grid, 4), grid)
+        pruned = pruned_loss(encoded, decoded, case.join, select_band(shares, grid, 4), grid)
         torch.testing.assert_close(torch.cat([simple, pruned]), together[row])
     assert together.isfinite().all()
 

@@ -11,7 +11,7 @@ from asr_core.data.load.batch import Example, pack
 from asr_core.layers import PretrainingConfig
 from asr_core.layers.recompute import recomputing
 from asr_core.losses import CodeUsage, ContrastiveConfig, contrastive_loss
-from asr_core.losses.tally import Tally, means
+from asr_core.losses.tally import Tally, compute_means
 from asr_core.models.wav2vec2 import codebook, contrastive
 from asr_core.models.wav2vec2.feature_encoder import encode_together
 
@@ -39,7 +39,7 @@ def outcome(model, pieces, usage, step=3):
         loss.total.backward()
         tally.add(loss)
     gradients = {name: x.grad.clone() for name, x in model.named_parameters() if x.grad is not None}
-    return means(tally.read().as_metrics()), gradients
+    return compute_means(tally.read().as_metrics()), gradients
 
 
 @pytest.mark.parametrize("style", ["base", "large"])

@@ -14,7 +14,7 @@ from asr_core.errors import Refused
 from asr_core.inference import load_model
 from asr_core.models.wav2vec2 import contrastive
 from asr_core.models.wav2vec2.fairseq import FairseqFile
-from asr_core.models.wav2vec2.fairseq_tensors import our_name
+from asr_core.models.wav2vec2.fairseq_tensors import from_fairseq_name
 from asr_core.tokenizer import TextConfig
 from tests.checkpoint.test_foreign import Payload
 from tests.models.support import FAIRSEQ, SETTINGS, as_fairseq, fp16_run, needs_fairseq
@@ -67,7 +67,7 @@ def test_outputs_loss_terms_gradients_and_the_next_step_are_fairseqs(name, expec
 
     config = contrastive.ContrastiveConfig(**below(options, "loss."))
     batch = SimpleNamespace(features=audio, feature_lengths=LENGTHS, step=1)
-    loss = contrastive.loss_of(config, model, batch, draws, None)
+    loss = contrastive.loss_for_draws(config, model, batch, draws, None)
     ours = {name: x.summary(x.total / 76) for name, x in loss.metrics.items() if "perpl" in name}
     ours |= {"loss": loss.total, "contrastive": loss.parts["contrastive"]}
     ours |= {
@@ -82,7 +82,7 @@ def test_outputs_loss_terms_gradients_and_the_next_step_are_fairseqs(name, expec
     gradients = below(theirs, "grad.")
     assert len(gradients) == 6
     for key, gradient in gradients.items():
-        ours = model.get_parameter(our_name(key)).grad
+        ours = model.get_parameter(from_fairseq_name(key)).grad
         torch.testing.assert_close(ours, gradient, atol=1e-4 * gradient.abs().max(), rtol=0)
     if name == "base-args":
         steps = {file.read(OPTIMIZER, f"{key}/step").item() for key in file.shapes(MODEL)}
@@ -92,14 +92,18 @@ def test_outputs_loss_terms_gradients_and_the_next_step_are_fairseqs(name, expec
     moments = ("exp_avg", "exp_avg_sq")
     for entry in moments:
         assert len(saved := below(theirs, f"{entry}.")) == 11
-        assert all(file.read(OPTIMIZER, f"{our_name(k)}/{entry}").equal(saved[k]) for k in saved)
+        assert all(
+            file.read(OPTIMIZER, f"{from_fairseq_name(k)}/{entry}").equal(saved[k]) for k in saved
+        )
     eps = 1e-6 / (1 - 0.98**21) ** 0.5  # fairseq adds it before the bias correction
     adam = torch.optim.AdamW(model.parameters(), file.last_rate, (0.9, 0.98), eps, 0.01)
     for key, param in model.named_parameters():
         adam.state[param] = {x: file.read(OPTIMIZER, f"{key}/{x}") for x in ("step", *moments)}
     adam.step()
     for key, stepped in below(theirs, "stepped.").items():
-        torch.testing.assert_close(model.get_parameter(our_name(key)), stepped, atol=1e-6, rtol=0)
+        torch.testing.assert_close(
+            model.get_parameter(from_fairseq_name(key)), stepped, atol=1e-6, rtol=0
+        )
 
 
 @needs_fairseq
@@ -131,8 +135,8 @@ def test_flat_moments_are_cut_in_the_files_order_and_half_weights_are_widened(
     ours = layers.PretrainingConfig(pretrained=str(file)).build().state_dict()
     assert len(ours) == len(weights) and "step         7\n" in asr("inspect", file)
     for name, tensor in weights.items():
-        assert ours[our_name(name)].equal(tensor.half().float())
-        assert file.read(OPTIMIZER, f"{our_name(name)}/exp_avg_sq").equal(tensor.square())
+        assert ours[from_fairseq_name(name)].equal(tensor.half().float())
+        assert file.read(OPTIMIZER, f"{from_fairseq_name(name)}/exp_avg_sq").equal(tensor.square())
 
 
 def test_apexs_step_interpolations_and_a_missing_projection_are_understood(tmp_path):

@@ -5,7 +5,7 @@ from asr_core.features.config import FeatureConfig
 from asr_core.features.extractor import build_extractor
 from asr_core.layers import SpeechModel
 from asr_core.models import signature
-from asr_core.models.signature import differing_parts, signature_of
+from asr_core.models.signature import compute_signature, differing_parts
 from tests.support import load_recipe
 
 FEATURES = build_extractor(FeatureConfig())
@@ -20,8 +20,8 @@ def conformer(**settings):
 
 def test_rounding_and_the_first_weights_stay_far_within_the_tolerance(monkeypatch):
     monkeypatch.setattr(signature, "_TOLERANCE", signature._TOLERANCE / 10)
-    first = signature_of(conformer(), FEATURES)
-    second = signature_of(conformer(shallow_start=True, dropout=0.5).double(), FEATURES)
+    first = compute_signature(conformer(), FEATURES)
+    second = compute_signature(conformer(shallow_start=True, dropout=0.5).double(), FEATURES)
     assert list(first) == ["encoder", "CTC output", "attention decoder", "transducer"]
     assert first.keys() == second.keys() and differing_parts(first, second) == []
 
@@ -38,7 +38,9 @@ def test_rounding_and_the_first_weights_stay_far_within_the_tolerance(monkeypatc
 def test_a_small_change_of_one_layer_shows_in_its_part(layer, part):
     changed = conformer()
     changed.get_submodule(layer).register_forward_hook(lambda *call: 1.02 * call[-1])
-    parts = differing_parts(signature_of(conformer(), FEATURES), signature_of(changed, FEATURES))
+    parts = differing_parts(
+        compute_signature(conformer(), FEATURES), compute_signature(changed, FEATURES)
+    )
     assert parts[0] == part
 
 
@@ -52,4 +54,4 @@ def test_it_draws_no_random_number_and_a_model_that_takes_other_input_has_none()
             return torch.rand(1) * features["audio"]
 
     before = torch.get_rng_state()
-    assert signature_of(Other(), FEATURES) == {} and torch.get_rng_state().equal(before)
+    assert compute_signature(Other(), FEATURES) == {} and torch.get_rng_state().equal(before)

@@ -14,7 +14,7 @@ from asr_core.optim.build import OptimConfig
 from asr_core.optim.optimization import Optimization
 from asr_core.optim.schedules import ScheduleConfig
 from asr_core.optim.sharding import _assign_owners
-from asr_core.run.fitting import Copies
+from asr_core.run.fitting import ParameterCopies
 from tests.support import Run, assert_identical, assert_same_objective
 
 IN_FLOAT64 = Path(__file__).with_name("float64_train.py")
@@ -86,10 +86,10 @@ def test_a_model_that_fits_only_in_shards_is_told_so_and_then_fits(tmp_path, cor
 
 
 def test_a_refusal_names_sharding_only_where_it_would_help():
-    assert "would free 100 MB" in Copies(1, 2, ranks=2).remedy(100, lacking_mb=99)
-    assert not Copies(1, 2, ranks=2).remedy(100, lacking_mb=101)
-    assert not Copies(1, 2, ranks=1).remedy(100)
-    assert not Copies(1, 2, ranks=2, is_sharded=True).remedy(100)
+    assert "would free 100 MB" in ParameterCopies(1, 2, ranks=2).remedy(100, lacking_mb=99)
+    assert not ParameterCopies(1, 2, ranks=2).remedy(100, lacking_mb=101)
+    assert not ParameterCopies(1, 2, ranks=1).remedy(100)
+    assert not ParameterCopies(1, 2, ranks=2, is_sharded=True).remedy(100)
 
 
 class NormalisedSgd(torch.optim.SGD):

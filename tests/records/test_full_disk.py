@@ -10,8 +10,8 @@ import pytest
 
 from asr_core.records import status
 from asr_core.storage.disk import Appender
-from tests.support import RECIPE, Run, assert_identical, wait_until
 from tests.campaign.disk import can_mount, small_disk
+from tests.support import RECIPE, Run, assert_identical, wait_until
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from asr_core.records.timing import PARTS, Adviser, split
+from asr_core.records.timing import PARTS, Adviser, split_update_time
 from asr_core.run.clock import DeviceClock
 from tests.support import Run
 
@@ -38,7 +38,7 @@ def test_a_delay_shows_in_its_own_part_and_slow_loading_gets_one_line(tmp_path, 
 def test_the_split_is_that_of_the_rank_which_the_others_wait_for():
     waiting = {"loading": 0.0, "device": 2.0, "reduction": 6.0, "optimizer": 1.0}
     slowest = {"loading": 5.0, "device": 2.0, "reduction": 0.5, "optimizer": 1.0}
-    assert list(split(10.0, [waiting, slowest]).values()) == [5.0, 1.5, 2.0, 0.5, 1.0]
+    assert list(split_update_time(10.0, [waiting, slowest]).values()) == [5.0, 1.5, 2.0, 0.5, 1.0]
 
 
 def test_a_device_that_runs_by_itself_is_timed_only_while_it_is_busy():
@@ -83,5 +83,5 @@ def test_advice_names_the_largest_cause_once(device, workers, seconds, words):
     line = {f"{part}_seconds": seconds.get(part, 0) for part in PARTS}
     line["micro_batches"] = seconds.get("micro_batches", 2)
     first = line | {"loading_seconds": 1000}  # the workers have only just begun
-    said = [advice for each in (first, *[line] * 99) if (advice := adviser.advice(each))]
+    said = [advice for each in (first, *[line] * 99) if (advice := adviser.advise(each))]
     assert len(said) == bool(words) and all(re.search(words, each) for each in said)

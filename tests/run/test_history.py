@@ -12,7 +12,7 @@ from asr_core.run.history import (
     VALIDATION,
     Activity,
     History,
-    review,
+    review_last_start,
 )
 
 
@@ -64,7 +64,7 @@ def die(folder, step=4):
     log = CrashLog(lambda: None)
     log.open(folder, folder, 0, History(), step)
     log.enter(VALIDATION)
-    log.note(3.0)
+    log.record_micro_batch(3.0)
     log.close(as_death=True)
 
 
@@ -82,25 +82,25 @@ def test_a_start_idles_where_two_have_died_so_that_a_pre_emption_shows(tmp_path)
     with pytest.raises(PreEmpted):
         log.enter("update 0")
     log.close(as_death=True)
-    history, _ = review(tmp_path, tmp_path, 0)
+    history, _ = review_last_start(tmp_path, tmp_path, 0)
     assert not history.places and not history.holds
 
 
 @pytest.mark.parametrize("text", ["{}", "[]", "", '{"places": {"x": 1}, "isolated": []}'])
 def test_a_damaged_history_starts_afresh_with_a_warning(tmp_path, text):
     (tmp_path / HISTORY_FILE).write_text(text)
-    history, (incident,) = review(tmp_path, tmp_path, 0)
+    history, (incident,) = review_last_start(tmp_path, tmp_path, 0)
     assert history == History() and incident["event"] == "damaged_history"
-    assert review(tmp_path, tmp_path, 0) == (History(), [])
+    assert review_last_start(tmp_path, tmp_path, 0) == (History(), [])
 
 
 def test_no_damage_to_the_history_or_an_activity_file_ends_a_start(tmp_path):
     draw = random.Random(0)
     for _ in range(300):
         die(tmp_path)
-        review(tmp_path, tmp_path, 0)
+        review_last_start(tmp_path, tmp_path, 0)
         die(tmp_path)
         damage(draw.choice([tmp_path / HISTORY_FILE, tmp_path / "doing-0"]), draw)
-        history, _ = review(tmp_path, tmp_path, 0)
+        history, _ = review_last_start(tmp_path, tmp_path, 0)
         history.write(tmp_path / HISTORY_FILE)
         assert History.read(tmp_path / HISTORY_FILE) == history and json.dumps(history.wary)

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from asr_core.scoring import cost_table
-from asr_core.scoring.alignment import Transcript, alignments, count_errors, score
+from asr_core.scoring.alignment import Transcript, count_errors, format_alignments, score
 from asr_core.scoring.best_path import best_path
 from asr_core.scoring.network import Network, Token
 from asr_core.scoring.wording import parse
@@ -59,6 +59,6 @@ def test_an_undecoded_utterance_counts_as_errors_and_is_named():
     transcripts = [Transcript("a", "X Y", "", "no file"), Transcript("b", "X Y", "X Y")]
     total = score([*transcripts, Transcript("c", "", "")])
     assert (total.wer, total.undecoded) == (50, 1)
-    assert list(alignments(transcripts)) == [
+    assert list(format_alignments(transcripts)) == [
         "a (not decoded: no file)\n  ref: X   Y\n  hyp: *** ***\n"
     ]

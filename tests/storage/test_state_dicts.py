@@ -27,7 +27,7 @@ TREES = st.recursive(
 def stored(tree):
     outline, tensors = state_dicts.split(tree, "it")
     return state_dicts.join(
-        json.loads(json.dumps(outline)), load(save(state_dicts.apart(tensors))).get
+        json.loads(json.dumps(outline)), load(save(state_dicts.clone_overlapping(tensors))).get
     )
 
 

@@ -16,7 +16,7 @@ from asr_core.decoding.prefix_beam import PrefixBeamSearch
 from asr_core.errors import Refused
 from asr_core.lm.kneser_ney import estimate
 from asr_core.lm.words import WordModel
-from asr_core.scoring.rates import RATES, rate_for
+from asr_core.scoring.rates import RATES, choose_rate
 from asr_core.tokenizer import UNKNOWN, TextConfig, Tokenizer, TokenizerConfig
 from tests.corpora.support import prepared, table_of
 from tests.support import ROOT, Run, asr, audio_of
@@ -151,8 +151,8 @@ def test_systems_for_chinese_are_compared_by_characters(tmp_path):
 
 
 def test_a_stray_word_of_another_script_does_not_change_the_rate():
-    assert rate_for(["HE LIVES IN 京"] + ["ONE TWO THREE"] * 9).name == "wer"
-    assert rate_for(["看TV 2024"] + ["今天请输入"] * 9).name == "cer"
+    assert choose_rate(["HE LIVES IN 京"] + ["ONE TWO THREE"] * 9).name == "wer"
+    assert choose_rate(["看TV 2024"] + ["今天请输入"] * 9).name == "cer"
 
 
 def test_a_model_of_characters_guides_a_search_in_text_without_spaces():

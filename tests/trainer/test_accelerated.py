@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 from asr_core.accelerate import compiler, front_end, graphed
+from asr_core.accelerate.controller import Accelerator
 from asr_core.accelerate.stages import Stages
 from asr_core.checkpoint.format import CONFIG
 from asr_core.kernels import depthwise
-from asr_core.trainer.accelerator import Accelerator
 from tests import support
 from tests.seams import train_with
 from tests.support import assert_identical, assert_same_objective, edit, write_part

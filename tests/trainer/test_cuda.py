@@ -167,7 +167,7 @@ def test_a_share_stays_in_pinned_memory_if_the_gpu_is_full():
 def test_the_clock_tells_a_busy_gpu_from_an_idle_one():
     x = torch.eye(8192, device=DEVICE)
     float((x @ x)[0, 0])
-    with closing(DeviceClock.of(DEVICE)) as clock:
+    with closing(DeviceClock.for_device(DEVICE)) as clock:
         with clock.running():
             time.sleep(0.5)
         assert clock.take_seconds() < 0.1

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from asr_core.inference import load_model
-from asr_core.models.wav2vec2.fairseq_tensors import our_name
+from asr_core.models.wav2vec2.fairseq_tensors import from_fairseq_name
 from tests.models.support import FAIRSEQ, as_fairseq, fp16_run, needs_fairseq
 from tests.support import (
     ROOT,
@@ -53,7 +53,7 @@ def test_restore_file_takes_step_schedule_and_moments_and_rebuilds_the_maximum(
     state = run.tensors("optimizer")
     ours = run.tensors()
     for name, tensor in weights.items():
-        assert ours[name := our_name(name)].equal(tensor.half().float())
+        assert ours[name := from_fairseq_name(name)].equal(tensor.half().float())
         assert state[f"{name}/exp_avg"].equal(tensor / 1000) and state[f"{name}/step"] == 7
         assert state[f"{name}/max_exp_avg_sq"].equal(tensor.square())
     for words in ("optim.lr: 0.01 (fairseq: 0.123)", "max_exp_avg_sq starts from exp_avg_sq"):

@@ -1,4 +1,4 @@
-"""A recipe's own state, metrics, validation and rules. tests/optim/test_custom.py has optimizers."""
+"""A recipe's own state, metrics, validation and rules. tests/optim has its optimizers."""
 
 import math
 

@@ -123,14 +123,14 @@ class Examples:
     repeats: NDArray[np.int64]  # how many of each one's tokens equal the one before
     seconds: NDArray[np.float32]
     infos: list[UtteranceInfo]
-    left_to_do: NDArray[np.void] | None = None  # from `stack_deferred`, if `features` are samples
+    deferred: NDArray[np.void] | None = None  # from `stack_deferred`, if `features` are samples
 
     @property
     def feature_lengths(self) -> NDArray[np.int64]:
         """The numbers of frames, also of features that are still to be computed."""
-        if self.left_to_do is None:
+        if self.deferred is None:
             return self.features.lengths
-        return self.left_to_do["num_frames"]
+        return self.deferred["num_frames"]
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -146,7 +146,7 @@ class Examples:
             tokens=replace(self.tokens, rows=tokens),
         )
 
-    def unalignable(self, model: FrameCounter) -> dict[int, str]:
+    def find_unalignable(self, model: FrameCounter) -> dict[int, str]:
         """Return, by index, why `model` has too few frames for the tokens of some examples."""
         frames = model.output_lengths(torch.tensor(self.feature_lengths)).cpu().numpy()
         token_lengths = torch.tensor(self.tokens.lengths)
@@ -165,7 +165,7 @@ class Examples:
             self.repeats[indices],
             self.seconds[indices],
             [self.infos[index] for index in indices],
-            None if self.left_to_do is None else self.left_to_do[indices],
+            None if self.deferred is None else self.deferred[indices],
         )
 
     def batch(self, device: torch.device, step: int) -> Batch:

@@ -65,7 +65,7 @@ def load(
     num_deferred = sum(1 for example in examples if example.deferred)
     if 0 < num_deferred < len(examples):  # Samples cannot be collated with stored features.
         all_items = [*loaded.places, *loaded.unusable]
-        return load(replace(reader, only_decodes=False), all_items, heartbeat, pinned=pinned)
+        return load(replace(reader, defers_features=False), all_items, heartbeat, pinned=pinned)
     if examples:
         loaded.examples = pack(examples, pinned=pinned)
     return loaded

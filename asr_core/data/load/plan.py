@@ -44,13 +44,13 @@ class Update:
     """The utterances of one optimizer step, over all ranks."""
 
     position: Position
-    following: Position  # of the next update
+    next_position: Position  # of the next update
     items: tuple[Item, ...]
 
     @property
     def ends_epoch(self) -> bool:
         """True for the last update of an epoch."""
-        return self.following.epoch > self.position.epoch
+        return self.next_position.epoch > self.position.epoch
 
 
 class _Epoch(NamedTuple):
@@ -125,7 +125,7 @@ class Plan:
         while True:
             update = self.update(position)
             yield update
-            position = update.following
+            position = update.next_position
 
     def _get_epoch(self, epoch: int) -> _Epoch:
         if epoch not in self._epochs:
@@ -137,7 +137,7 @@ class Plan:
     def _draw_epoch(self, epoch: int) -> _Epoch:
         def draw(label: str, count: int) -> NDArray[np.uint64]:
             seed = np.uint64(seeds.derive_seed(self._seed, epoch, label))
-            return seeds.mixed(seed, np.arange(1, count + 1, dtype=np.uint64))
+            return seeds.splitmix64(seed, np.arange(1, count + 1, dtype=np.uint64))
 
         rows = repeats = None
         milliseconds = self._manifest.milliseconds

@@ -20,7 +20,7 @@ from asr_core.data.load.batch import Example
 from asr_core.data.load.deferred import MARGIN, defer_features
 from asr_core.data.load.plan import Item
 from asr_core.data.manifest import Manifest, UtteranceInfo
-from asr_core.data.sources import decoded, to_lhotse
+from asr_core.data.sources import to_lhotse, try_decode
 from asr_core.features.augment import Augmentation
 from asr_core.features.extractor import FeatureExtractor
 from asr_core.seeds import derive_seed
@@ -44,7 +44,7 @@ class Reader:
         augmentation: What is done to the items that have an epoch.
         seed: The run's seed, from which that of each utterance's augmentation is derived.
         retry_seconds: How long to wait for a file that gives an I/O error.
-        only_decodes: Return samples and `DeferredFeatures`, and leave the rest to a `FrontEnd`.
+        defers_features: Return samples and `DeferredFeatures`, and leave the rest to a `FrontEnd`.
             Stored features are still read as usual.
     """
 
@@ -54,7 +54,7 @@ class Reader:
     augmentation: Augmentation
     seed: int
     retry_seconds: float
-    only_decodes: bool = False
+    defers_features: bool = False
 
     def __post_init__(self) -> None:
         if self.manifest.info.get("ffmpeg"):
@@ -116,22 +116,22 @@ class Reader:
         columns = supervision.custom or {}
         info = UtteranceInfo(text, supervision.speaker, supervision.language, columns)
         example = Example(cut.id, features.numpy(), tokens, recovered_from, item.seconds, info)
-        if self.only_decodes and cut.has_recording:
+        if self.defers_features and cut.has_recording:
             deferred = defer_features(len(features), item, self.extractor, self.augmentation)
             return replace(example, features=np.pad(example.features, MARGIN), deferred=deferred)
-        return replace(example, features=self._features(features, item))
+        return replace(example, features=self._augment_features(features, item))
 
     def _load_audio(self, cut: DataCut, item: Item) -> Tensor | Unreadable:
-        """Return the features of the augmented waveform, or with `only_decodes` its samples."""
+        """Return the features of the augmented waveform, or with `defers_features` its samples."""
         rate = self.extractor.config.sampling_rate
-        channels = decoded(cut.load_audio)
+        channels = try_decode(cut.load_audio)
         if isinstance(channels, Unreadable):
             return channels
-        samples = audio.resample(audio.mono(channels), cut.sampling_rate, rate)
+        samples = audio.resample(audio.to_mono(channels), cut.sampling_rate, rate)
         if self.manifest.crop_seconds:
             count = round(self.manifest.crop_seconds * rate)
             samples = _crop(samples, count, at_random=item.epoch is not None)
-        if self.only_decodes:
+        if self.defers_features:
             return torch.from_numpy(samples)
         if item.speed != 1:
             samples = Speed(item.speed)(samples[None], rate)[0]
@@ -139,7 +139,7 @@ class Reader:
             try:
                 samples = self.augmentation.waveform(samples, rate)
             except _FILE_ERRORS as error:
-                if not audio.is_fault_of_the_file(error):
+                if not audio.is_file_error(error):
                     raise
                 return Unreadable("its noise cannot be read: " + str(error).partition("\n")[0])
         return self.extractor(samples)
@@ -148,7 +148,7 @@ class Reader:
         mismatch = self.extractor.stored_mismatch(cut.features)
         if mismatch:
             return Unreadable(mismatch)
-        stored = decoded(cut.load_features)
+        stored = try_decode(cut.load_features)
         if isinstance(stored, Unreadable):
             return stored
         features = torch.tensor(stored, dtype=torch.float32)
@@ -157,7 +157,7 @@ class Reader:
             features = F.interpolate(features.T[None], frames, mode="linear")[0].T
         return self.extractor.normalize(features)
 
-    def _features(self, features: Tensor, item: Item) -> Samples:
+    def _augment_features(self, features: Tensor, item: Item) -> Samples:
         """Return the example's final features, which are augmented if the item has an epoch."""
         if item.epoch is not None and self.augmentation.features and self.extractor.is_spectral:
             features = self.augmentation.features(features)

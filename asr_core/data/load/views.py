@@ -8,7 +8,7 @@ import torch
 from asr_core.data.load.batch import Batch
 from asr_core.data.prepare.preparation import TrainingData
 from asr_core.features.augment import Augmentation, SpecAugmentConfig, apply_masks
-from asr_core.seeds import derive_seed, mixed
+from asr_core.seeds import derive_seed, splitmix64
 
 
 def for_two_views(data: TrainingData) -> TrainingData:
@@ -69,7 +69,7 @@ def _draw_bounds(
     # Three uniform numbers are drawn for each view, utterance and mask.
     counters = np.arange(1, 1 + 3 * 2 * num_masks, dtype=np.uint64).reshape(3, 2, 1, -1)
     counters = np.broadcast_to(counters, (3, 2, len(seeds), num_masks))
-    chance, width, start = (mixed(seeds[:, None], counters) >> np.uint64(11)) / 2.0**53
+    chance, width, start = (splitmix64(seeds[:, None], counters) >> np.uint64(11)) / 2.0**53
     max_frames = config.time_mask_fraction * frames[:, None]
     count = np.minimum(config.time_masks, np.ceil(max_frames / config.time_mask_frames)).clip(min=1)
     max_width = np.minimum(config.time_mask_frames, max_frames // count)

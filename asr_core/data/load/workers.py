@@ -48,7 +48,7 @@ class _Traceback(NamedTuple):
 _Reply = Loaded | _Traceback | None  # None tells the rank to read the share itself.
 
 
-def default_count(device: torch.device, cores: int, threads: int) -> int:
+def default_num_workers(device: torch.device, cores: int, threads: int) -> int:
     """Return the number of workers for a rank on `device` that runs `threads` on its `cores`."""
     if multiprocessing.current_process().daemon:  # A daemon may have no children.
         return 0

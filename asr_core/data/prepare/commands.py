@@ -63,7 +63,7 @@ def run_cached(command: str, cwd: Path, folder: Path) -> Path | Unreadable:
 
 def describe(command: str, cwd: Path, output: Path) -> str:
     """Return the line of a set's list for a `command` that has run in `cwd` and given `output`."""
-    size, time = files.stamp(output) or (0, 0)
+    size, time = files.size_and_mtime(output) or (0, 0)
     inputs = files.read_json_or(output.with_name(_INPUTS), {})
     return json.dumps([command, str(cwd.absolute()), str(output), size, time, inputs]) + "\n"
 
@@ -87,7 +87,10 @@ def repair_outputs(set_folder: Path) -> str | None:
     with (set_folder / LIST).open(encoding="utf-8") as lines:
         for command, cwd, output, size, time, _ in map(json.loads, lines):
             total_bytes += size
-            if total_bytes > cache.ALWAYS_READ_BYTES and files.stamp(Path(output)) == (size, time):
+            if total_bytes > cache.ALWAYS_READ_BYTES and files.size_and_mtime(Path(output)) == (
+                size,
+                time,
+            ):
                 continue
             if not cache.verify(Path(output).parent, _OUTPUT):
                 continue

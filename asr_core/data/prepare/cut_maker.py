@@ -116,7 +116,7 @@ def _make_audio_cut(utterance: Utterance, files: _Files) -> Cut | Unreadable:
         return span
     first, count = span
     custom: dict[str, Any] = {}
-    access = [[source.span, header.route(first, count)] for source, header in files]
+    access = [[source.span, header.find_route(first, count)] for source, header in files]
     if any(archive_span or route for archive_span, route in access):
         custom[ACCESS] = access
     if first_header.downmix and len(files) == 1 and chosen == channels:
@@ -187,7 +187,7 @@ def _repeats_wrong_header(source: Source, stated: float, total: float) -> bool:
     """Return True if a tool has copied a wrong length from the file's header into the manifest."""
     if abs(stated - total) < _ROUNDING_SECONDS:
         return False
-    claim = audio.claim(source)
+    claim = audio.read_header(source)
     return isinstance(claim, Header) and abs(claim.seconds - stated) < 0.006
 
 

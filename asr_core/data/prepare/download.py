@@ -57,7 +57,7 @@ def download_folder(destination: Path, url: str, fetch: Callable[[Path], Path]) 
     """
     if _has_contents(destination):
         return
-    staging = files.hidden_beside(destination, ".download")
+    staging = files.hidden_sibling(destination, ".download")
     timeout = socket.getdefaulttimeout()
     socket.setdefaulttimeout(_TIMEOUT_SECONDS)
     try:

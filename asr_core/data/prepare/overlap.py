@@ -5,7 +5,7 @@ import os
 
 import numpy as np
 
-from asr_core.data.cuts import Cut, file_of, locate_in_file
+from asr_core.data.cuts import Cut, get_main_file, locate_in_file
 from asr_core.data.manifest import Manifest
 
 log = logging.getLogger(__name__)
@@ -55,4 +55,4 @@ def _make_keys(cut: Cut) -> list[tuple[object, ...]]:
     """Return a key that the same audio has too, and one that a copy of the utterance has."""
     span = round(cut["start"], 2), round(cut["duration"], 2)
     text = cut["supervisions"][0]["text"]
-    return [(os.path.normpath(file_of(cut)), locate_in_file(cut)), (cut["id"], text, span)]
+    return [(os.path.normpath(get_main_file(cut)), locate_in_file(cut)), (cut["id"], text, span)]

@@ -138,7 +138,7 @@ def prepare_set(data: DataConfig, name: str, utterances: Sequence[Utterance] | L
     return prepared
 
 
-def records_of(data: TrainingData) -> dict[str, DatasetRecord]:
+def get_dataset_records(data: TrainingData) -> dict[str, DatasetRecord]:
     """Return the records of the sets in `data`, or none if the recipe has made its own set."""
     origin = data._origin
     return origin.records if origin and data.train is origin.result.train else {}
@@ -149,7 +149,7 @@ def match_initial_datasets(data: TrainingData, initial: InitialDatasets | None) 
     origin = data._origin
     if origin is None or origin.prepare_again is None:
         return data
-    if initial == origin.initial or not records_of(data):
+    if initial == origin.initial or not get_dataset_records(data):
         return data
     keeps_both = initial and initial.keeps_train and initial.keeps_dev
     if initial and keeps_both and _fingerprints(initial.records) == _fingerprints(origin.records):

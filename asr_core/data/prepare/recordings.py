@@ -21,7 +21,7 @@ _CHUNK_SIZE = 256
 
 def describe(path: Path) -> str:
     """Return the line of a set's list for the recording at `path`."""
-    size, time = files.stamp(path) or (None, None)
+    size, time = files.size_and_mtime(path) or (None, None)
     return json.dumps([str(path), size, time, _checksum_of_ends(path)]) + "\n"
 
 
@@ -49,7 +49,7 @@ def _check_file(
     name: str, size: int | None, time: int | None, checksum: int | None
 ) -> Change | None:
     path = Path(name)
-    stamp = files.stamp(path)
+    stamp = files.size_and_mtime(path)
     if stamp is None:
         return "gone"
     if stamp == (size, time):

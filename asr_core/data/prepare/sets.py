@@ -108,7 +108,7 @@ class SetCache:
         if prepared:
             return prepared
         try:
-            with cache.writing(self._stem, self._explain_miss()):
+            with cache.write_lock(self._stem, self._explain_miss()):
                 return self._find_current() or self._make_current()
         except cache.Unwritable as refusal:
             for prepared in self._open_intact(self._list_folders()):
@@ -131,7 +131,7 @@ class SetCache:
                 return None
             if other and not os.access(self.root, os.W_OK):
                 return None
-            with cache.writing(self._stem, self._explain_miss()):
+            with cache.write_lock(self._stem, self._explain_miss()):
                 prepared = self._find_recorded(record)
                 prepared = prepared or self._make_recorded(initial, record, retry_seconds)
         if prepared:
@@ -201,7 +201,7 @@ class SetCache:
     def _make_current(self) -> Manifest:
         self._warn_of_damage()
         for passes_left in reversed(range(_MAX_PASSES)):
-            with files.scratch_for(self._stem) as scratch:
+            with files.scratch_folder(self._stem) as scratch:
                 result = self._write(scratch)
                 # Audio that was away for a moment would otherwise be lost to the whole run.
                 if not (passes_left and self._find_readable(result.unreadable)):
@@ -216,7 +216,7 @@ class SetCache:
             log.info(f"{self.name}: preparing the set that this run began with.")
         fallback = None
         for _ in range(_MAX_PASSES):
-            with files.scratch_for(self._stem) as scratch:
+            with files.scratch_folder(self._stem) as scratch:
                 result = self._write(scratch, record.unreadable, fallback)
                 if result.fingerprint == record.fingerprint:
                     return self._publish(scratch, result)

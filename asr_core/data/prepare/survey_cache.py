@@ -18,7 +18,7 @@ _NUM_LOCKS = 256
 
 
 class SurveyCache:
-    """A thread-safe cache of `audio.survey`: recent results in memory, and long ones on the disk.
+    """A thread-safe cache of `audio.scan`: recent results in memory, and long ones on the disk.
 
     Args:
         commands_dir: The folder in which the output of commands is cached.
@@ -56,7 +56,7 @@ class SurveyCache:
         source = self._find_source(path.absolute(), command, within)
         if isinstance(source, Unreadable):
             return Source(path.absolute()), source
-        header = audio.survey(source)
+        header = audio.scan(source)
         if isinstance(header, Header) and header.seconds > _MIN_STORED_SECONDS:
             with self._database_lock:
                 row = key, pickle.dumps((source, header))
@@ -78,9 +78,9 @@ class SurveyCache:
 def _find_in_kaldi_archive(path: Path, offset: int) -> Source | Unreadable:
     try:
         with Source(path).open() as archive:
-            start = archive.at(offset, 16)
+            start = archive.read_at(offset, 16)
     except OSError as error:
-        return Unreadable.of(error, path)
+        return Unreadable.from_error(error, path)
     if start.startswith(b"RIFF"):  # Kaldi stores WAV files.
         return Source(path, (offset, 8 + int.from_bytes(start[4:8], "little")))
     if start.startswith(b"AUDIO") and len(start) == 16:  # ESPnet stores any file, after its size.

@@ -22,7 +22,7 @@ from asr_core.data.prepare import dataset_records
 from asr_core.data.prepare.dataset_records import DatasetRecord, InitialDatasets
 from asr_core.data.prepare.preparation import TrainingData
 from asr_core.data.upgrade.released_run import ReleasedRun
-from asr_core.scoring.rates import WER, rate_for
+from asr_core.scoring.rates import WER, choose_rate
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ def find_corrections(
     run = ReleasedRun(checkpoint, _list_run_dirs(checkpoint, exp_dir), prepared_dir)
     train = run.find_train_correction(settings, data)
     dev = run.find_dev_correction(data.dev, is_likely=train is not None)
-    rate = rate_for(data.dev.some_texts())
+    rate = choose_rate(data.dev.sample_texts())
     was_ranked_by_wer = run.began_with_first_release and checkpoint.state["best_by"] == WER.name
     is_automatic = data.tokenizer and settings["train"]["best_by"] == "auto"
     changes_rate = was_ranked_by_wer and is_automatic and rate.name != WER.name

@@ -13,11 +13,11 @@ from pathlib import Path
 
 from asr_core import audio
 from asr_core.audio import Header, Source, Unreadable, mpegts
-from asr_core.audio.source import joined_parts
-from asr_core.data.cuts import DOWNMIX, Cut, file_of, list_routes, needs_ffmpeg
-from asr_core.data.manifest import Manifest, about
+from asr_core.audio.source import find_parts
+from asr_core.data.cuts import DOWNMIX, Cut, get_main_file, list_routes, needs_ffmpeg
+from asr_core.data.manifest import Manifest, get_utterance_info
 from asr_core.data.prepare import review
-from asr_core.data.sources import decoded, to_lhotse
+from asr_core.data.sources import to_lhotse, try_decode
 from asr_core.storage import files
 
 
@@ -44,12 +44,12 @@ class TranscriptComparer:
 
     def is_unedited(self, old: Cut, new: Cut) -> bool:
         """Return True if one transcript can have given the texts of both `old` and `new`."""
-        old_letters = _keep_letters(about(old).text)
-        new_letters = _keep_letters(about(new).text)
+        old_letters = _keep_letters(get_utterance_info(old).text)
+        new_letters = _keep_letters(get_utterance_info(new).text)
         if not self._knows_originals:  # Rules only remove letters, so this is a subsequence.
             remaining = iter(old_letters)
             return all(letter in remaining for letter in new_letters)
-        written = self._written.get(review.escape_cell(new["id"]), about(new).text)
+        written = self._written.get(review.escape_cell(new["id"]), get_utterance_info(new).text)
         if self._remove:
             written = re.sub(self._remove, " ", written)
         return old_letters in (new_letters, _keep_letters(written))
@@ -63,12 +63,14 @@ def may_be_affected(prepared: Manifest, version: int) -> bool:
     if any(count for cause, count in prepared.info["causes"].items() if cause != "missing audio"):
         return True
     for cut in prepared.entries():
-        info = about(cut)
+        info = get_utterance_info(cut)
         is_plain = is_full_length(cut) and cut["channel"] == 0
-        had_repeated_id = cut["id"].endswith(f"-{file_of(cut).stem}")
+        had_repeated_id = cut["id"].endswith(f"-{get_main_file(cut).stem}")
         if not is_plain or had_repeated_id or info.language or (info.speaker and prepared.is_drawn):
             return True
-        if describe_sample_change(cut) or (needs_ffmpeg(cut) and _changes_tracks(file_of(cut))):
+        if describe_sample_change(cut) or (
+            needs_ffmpeg(cut) and _changes_tracks(get_main_file(cut))
+        ):
             return True
         if version == 1 and (needs_ffmpeg(cut) or not info.text.isascii()):
             return True
@@ -81,12 +83,12 @@ def is_same_audio(old: Cut, new: Cut, version: int) -> bool:
         return True
     old_length = old["recording"]["num_samples"]
     if old_length != new["recording"]["num_samples"]:
-        path = file_of(new)
+        path = get_main_file(new)
         if version == 2:
             return needs_ffmpeg(new) and (
                 _changes_tracks(path) or _count_decoded_frames(path) == old_length
             )
-        claim = audio.claim(Source(path))
+        claim = audio.read_header(Source(path))
         return isinstance(claim, Header) and claim.frames == old_length
     if (old["start"], old["duration"]) == (new["start"], new["duration"]):
         return True
@@ -103,14 +105,16 @@ def has_opposed_channels(cut: Cut) -> bool:
     """Return True if the channels of `cut` cancel when they are averaged, as 0.1.0 did."""
     if not isinstance(cut["channel"], list):
         return False
-    samples = decoded(to_lhotse(dict(cut)).load_audio)
-    return not isinstance(samples, Unreadable) and audio.polarities(samples).min() < 0
+    samples = try_decode(to_lhotse(dict(cut)).load_audio)
+    return not isinstance(samples, Unreadable) and audio.detect_polarities(samples).min() < 0
 
 
 def describe_change(old: Cut, new: Cut) -> str | None:
     """Say how `new` differs from `old` in its text, its length or its samples, if it does."""
-    if about(old).text != about(new).text:
-        return f"{new['id']} says {about(new).text!r}, not {about(old).text!r}"
+    if get_utterance_info(old).text != get_utterance_info(new).text:
+        new_text = get_utterance_info(new).text
+        old_text = get_utterance_info(old).text
+        return f"{new['id']} says {new_text!r}, not {old_text!r}"
     if abs(old["duration"] - new["duration"]) > 0.005:
         return f"{new['id']} lasts {new['duration']:.2f} s, not {old['duration']:.2f} s"
     return describe_sample_change(new)
@@ -129,15 +133,15 @@ def describe_sample_change(cut: Cut) -> str | None:
 def _changes_tracks(path: Path) -> bool:
     """Return True for a transport stream of which earlier releases have read only some parts."""
     with suppress(OSError), Source(path).open() as window:
-        start = window.at(0, mpegts.SIGNATURE_BYTES)
-        return mpegts.is_transport_stream(start) and len(joined_parts(window)) > 1
+        start = window.read_at(0, mpegts.SIGNATURE_BYTES)
+        return mpegts.is_transport_stream(start) and len(find_parts(window)) > 1
     return False
 
 
 @lru_cache(64)
 def _count_decoded_frames(path: Path) -> int | None:
     """Return the length that 0.9.0, which ignored timestamps, gave a recording."""
-    header = audio.survey(Source(path))
+    header = audio.scan(Source(path))
     return header.decoded_frames if isinstance(header, Header) else None
 
 

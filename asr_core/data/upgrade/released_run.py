@@ -13,7 +13,7 @@ from typing import Any
 import yaml
 
 from asr_core.checkpoint.format import CONFIG, DESCRIPTION, Checkpoint
-from asr_core.data.cuts import Cut, file_of, locate_in_file
+from asr_core.data.cuts import Cut, get_main_file, locate_in_file
 from asr_core.data.manifest import CUTS, INFO, LEFT_OUT, Manifest, compute_fingerprint
 from asr_core.data.prepare import dataset_records
 from asr_core.data.prepare.cut_maker import Fallback
@@ -235,7 +235,7 @@ class ReleasedRun:
         for old_cut in old.cuts():
             name = old_cut["id"]
             if name not in unmatched:
-                if name not in left_out and file_of(old_cut).name not in file_names:
+                if name not in left_out and get_main_file(old_cut).name not in file_names:
                     return None
                 continue
             split, row = unmatched.pop(name)

@@ -14,7 +14,7 @@ from asr_core.corpora.entry import NOTE
 from asr_core.corpora.utterance import LeftOut, Utterance
 from asr_core.data.cuts import Cut
 from asr_core.data.prepare.cut_maker import CutMaker
-from asr_core.data.sources import decoded, to_lhotse
+from asr_core.data.sources import to_lhotse, try_decode
 from asr_core.decoding import forced
 from asr_core.errors import Refused
 from asr_core.inference.align.spelling import TextEncoder
@@ -121,7 +121,7 @@ class Auditor:
                 yield Checked(finding._replace(problem="the model can spell none of its words"))
             elif isinstance(cut := make_cut(utterance), Unreadable):
                 yield Checked(finding._replace(problem=cut.reason))
-            elif isinstance(recording := load(cut), Unreadable):
+            elif isinstance(recording := load_recording(cut), Unreadable):
                 yield Checked(finding._replace(problem=recording.reason))
             else:
                 yield from self._runner.cut_windows(recording)
@@ -130,17 +130,19 @@ class Auditor:
     def _score(self, utterance: Utterance, timeline: Timeline) -> Finding:
         tokens = self._text_encoder(utterance.text, utterance.language).tokens
         if not len(timeline.starts):
-            return Finding(utterance.id, forced.MOST_COST if tokens else 0.0, utterance.text, "")
-        greedy = forced.greedy(timeline.scores)[0].tolist()
+            return Finding(
+                utterance.id, forced.MAX_FRAME_COST if tokens else 0.0, utterance.text, ""
+            )
+        greedy = forced.greedy_tokens(timeline.scores)[0].tolist()
         hypothesis = self._tokenizer.decode(greedy)
-        finding = Finding(utterance.id, forced.MOST_COST, utterance.text, hypothesis)
+        finding = Finding(utterance.id, forced.MAX_FRAME_COST, utterance.text, hypothesis)
         # Some models give a space before the first word or after the last, which is no misfit.
         silent = self._text_encoder.silent_tokens
         if tokens and greedy and greedy[0] in silent and greedy[0] != tokens[0]:
             tokens = [greedy[0], *tokens]
         if tokens and greedy and greedy[-1] in silent and greedy[-1] != tokens[-1]:
             tokens = [*tokens, greedy[-1]]
-        path = forced.force(timeline.scores, [tokens] if tokens else [])
+        path = forced.force_align(timeline.scores, [tokens] if tokens else [])
         if path is None:
             return finding
         if path.costs.any():
@@ -148,18 +150,18 @@ class Auditor:
             times = round_inwards(timeline.starts[stretch.start], timeline.ends[stretch.stop - 1])
             finding = finding._replace(worst=times)
         misfit = float(path.costs.sum()) / max(1, len(tokens), len(greedy))
-        return finding._replace(misfit=round(min(misfit, forced.MOST_COST), 4))
+        return finding._replace(misfit=round(min(misfit, forced.MAX_FRAME_COST), 4))
 
 
-def load(cut: Cut) -> Recording | Unreadable:
+def load_recording(cut: Cut) -> Recording | Unreadable:
     """Read the audio of `cut` in one channel, or return the reason why that fails."""
     if "recording" not in cut:
         return Unreadable("it has stored features, and no audio")
     lhotse_cut = to_lhotse(copy.deepcopy(cut))
-    samples = decoded(lhotse_cut.load_audio)
+    samples = try_decode(lhotse_cut.load_audio)
     if isinstance(samples, Unreadable):
         return samples
     try:
-        return wrap_samples(audio.mono(samples), lhotse_cut.sampling_rate)
+        return wrap_samples(audio.to_mono(samples), lhotse_cut.sampling_rate)
     except Refused as refusal:
         return Unreadable(str(refusal))

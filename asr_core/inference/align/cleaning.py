@@ -10,11 +10,11 @@ import numpy as np
 import soundfile
 
 from asr_core.audio import Unreadable
-from asr_core.corpora.columns import is_reserved, plain
+from asr_core.corpora.columns import is_reserved, normalize_name
 from asr_core.corpora.utterance import Utterance
-from asr_core.data.cuts import ACCESS, Cut, file_of
+from asr_core.data.cuts import ACCESS, Cut, get_main_file
 from asr_core.errors import Refused
-from asr_core.inference.align.audit import Checked, load
+from asr_core.inference.align.audit import Checked, load_recording
 from asr_core.inference.table import as_csv
 from asr_core.storage import files
 
@@ -48,13 +48,13 @@ class _Table:
         if location is None:
             location = {"path": self._save(cut)}
         if "channel" in location or utterance._place.side is not None:
-            row = {name: value for name, value in row.items() if plain(name) != "channel"}
+            row = {name: value for name, value in row.items() if normalize_name(name) != "channel"}
         self.rows.append(row | location | {"id": utterance.id, "text": utterance.text})
 
     def _locate(self, cut: Cut) -> _Row | None:
         """Return the cells that point to the audio of `cut`, or None if no cells can."""
         recording = cut["recording"]
-        path = file_of(cut)
+        path = get_main_file(cut)
         is_inside = any(span for span, _ in cut.get("custom", {}).get(ACCESS, ()))
         if is_inside or len(recording["sources"]) > 1 or path.is_relative_to(self._scratch):
             return None
@@ -68,7 +68,7 @@ class _Table:
         return None
 
     def _save(self, cut: Cut) -> str:
-        recording = load(cut)
+        recording = load_recording(cut)
         if isinstance(recording, Unreadable):
             raise Refused(f"The audio of {cut['id']} can no longer be read: {recording.reason}")
         name = f"{len(self.rows):08d}.flac"
@@ -88,11 +88,11 @@ def write_cleaned_table(
         max_misfit: The highest misfit that passes.
         scratch: The temporary folder with the audio that the manifest's commands have written.
     """
-    audio_folder = files.fitting(path.absolute().with_name(f"{path.stem}-audio"))
+    audio_folder = files.shorten_name(path.absolute().with_name(f"{path.stem}-audio"))
     _require_new(path)
     files.require_unused(audio_folder)
     files.make_folder(audio_folder.parent, "the cleaned table")
-    with files.adding_to(audio_folder) as staging:
+    with files.add_files_to(audio_folder) as staging:
         table = _Table(audio_folder, staging, scratch)
         for each in checked:
             if each.utterance and each.cut and (each.finding.misfit or 0) <= max_misfit:

@@ -8,7 +8,13 @@ from itertools import accumulate
 import numpy as np
 
 from asr_core.decoding.band import Integers
-from asr_core.decoding.forced import LONGEST_LOOSE_LINE, Floats, Looseness, Path, force
+from asr_core.decoding.forced import (
+    MAX_SKIPPABLE_LINE_TOKENS,
+    DeviationCosts,
+    Floats,
+    Path,
+    force_align,
+)
 from asr_core.errors import Refused
 from asr_core.inference.align import wildcards
 from asr_core.inference.align.result import Alignment, Line, LineDetails
@@ -72,7 +78,9 @@ def _search(
         if number % 2 == 0:
             optional.append(len(parts))
         parts += _split_line(units[number])
-    path = force(timeline.scores, parts, Looseness(pauses=timeline.pauses, optional=optional))
+    path = force_align(
+        timeline.scores, parts, DeviationCosts(pauses=timeline.pauses, optional=optional)
+    )
     if path is None:
         raise Refused("The model's output is not finite. Take another checkpoint.")
     ends = accumulate(len(units[number].tokens) for number in known)
@@ -83,13 +91,13 @@ def _search(
 
 def _split_line(encoded: EncodedLine) -> Iterator[list[int]]:
     """Split a long line into parts, each of which the search may pass over."""
-    count = math.ceil(len(encoded.tokens) / (LONGEST_LOOSE_LINE * 2 // 3))
+    count = math.ceil(len(encoded.tokens) / (MAX_SKIPPABLE_LINE_TOKENS * 2 // 3))
     starts = np.array([word.first for word in encoded.words])
     first = 0
     for number in range(1, count):
         even = number * len(encoded.tokens) // count
         nearest = int(starts[abs(starts - even).argmin()])
-        cut = nearest if abs(nearest - even) < LONGEST_LOOSE_LINE // 6 else even
+        cut = nearest if abs(nearest - even) < MAX_SKIPPABLE_LINE_TOKENS // 6 else even
         yield encoded.tokens[first:cut]
         first = cut
     yield encoded.tokens[first:]
@@ -136,7 +144,7 @@ class _LineTimer:
         self._frames = frames
         # A frame without a letter should be silent. A space or a comma more or less is no fault.
         self._costs: Floats = np.concatenate(
-            [part.least_cost(np.isin(part.tokens, silent_tokens)) for part in timeline.scores]
+            [part.min_cost(np.isin(part.tokens, silent_tokens)) for part in timeline.scores]
         )
         is_speech = self._costs > 0
         wildcards.widen_wildcards(

@@ -12,7 +12,7 @@ from asr_core.inference.transcript import as_json
 from asr_core.inference.words import Word
 
 MIN_CONFIDENCE = 0.4
-LONGEST_ROW_SECONDS = 40.0  # the default of data.max_seconds
+MAX_ROW_SECONDS = 40.0  # the default of data.max_seconds
 _KEEPABLE = ("unspelt", "long")
 
 
@@ -117,7 +117,7 @@ def _find_problem(
         return "unspelt"
     if line.confidence < min_confidence:
         return "doubtful"
-    if line.end - line.start > LONGEST_ROW_SECONDS and "long" not in keep:
+    if line.end - line.start > MAX_ROW_SECONDS and "long" not in keep:
         return "long"
     return None
 

@@ -64,7 +64,7 @@ class TextEncoder:
         text = self._text.normalize(line, language)
         if all(map(self._is_known, text)):
             return text
-        mapped = "".join(self._map_character(each) for each in punctuation.plain(text))
+        mapped = "".join(self._map_character(each) for each in punctuation.simplify(text))
         return " ".join(mapped.split())
 
     def _map_character(self, character: str) -> str:

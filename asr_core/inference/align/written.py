@@ -66,9 +66,9 @@ def read_transcript(source: str | Path | Iterable[str]) -> WrittenTranscript:
 
 
 def _parse(cues: list[Cue]) -> list[WrittenLine]:
-    texts = [_STAMP.sub(" ", markers.without_html(cue.text)).strip() for cue in cues]
+    texts = [_STAMP.sub(" ", markers.strip_html(cue.text)).strip() for cue in cues]
     unstamped = _remove_bare_stamps(texts)
-    tags = markers.recurring_tags(unstamped)
+    tags = markers.find_recurring_tags(unstamped)
     spoken = [_remove_markers(text, tags) for text in unstamped]
     # Some programs put a name and a time on a line of their own, above each turn.
     is_stamped = [text != rest for text, rest in zip(texts, unstamped, strict=True)] + [True]
@@ -110,7 +110,7 @@ def _parse_seconds(stamp: str) -> int:
 
 def _remove_markers(text: str, recurring_tags: Container[str]) -> str:
     text = _BRACKETED_LABEL.sub(r"\1", _NEW_SPEAKER.sub("", _MUSIC.sub(" ", text).strip()))
-    return " ".join(markers.join_speech(markers.split(text, recurring_tags)[::2]).split())
+    return " ".join(markers.remove(text, recurring_tags).split())
 
 
 def _looks_like_a_name(label: str) -> bool:

@@ -13,7 +13,7 @@ from asr_core import audio
 from asr_core.decoding.forced import Floats, Scores
 from asr_core.errors import Refused
 from asr_core.features.extractor import FeatureExtractor
-from asr_core.inference.recordings import Audio, Recording, opened
+from asr_core.inference.recordings import Audio, Recording, open_recording
 from asr_core.inference.windows import Window, split_window, windows
 from asr_core.models.base import SpeechModel
 from asr_core.system.oom import is_onednn_failure, is_out_of_memory
@@ -63,7 +63,7 @@ class BatchedRunner:
             progress: Called after each window with the fraction of the recording that it covers.
             whole_if_short: Whether a recording that fits in one window is left uncut.
         """
-        with opened(audio, rate) as recording:
+        with open_recording(audio, rate) as recording:
             for window in self.cut_windows(recording, whole_if_short):
                 yield window
                 if progress:
@@ -162,7 +162,7 @@ class BatchedRunner:
             ctc_output = self.model.ctc_log_probs(output)
             if ctc_output:
                 log_probs, lengths = ctc_output
-                scores = Scores.of_batch(log_probs, lengths.tolist())
+                scores = Scores.from_batch(log_probs, lengths.tolist())
             decoded = decode(output) if decode else [None] * len(batch)
         except Exception as error:
             if not is_out_of_memory(error):

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from asr_core.decoding.candidates import Candidate, Emission, Weights, best_of
-from asr_core.decoding.forced import Path, force
+from asr_core.decoding.candidates import Candidate, Emission, Weights, best_candidate
+from asr_core.decoding.forced import Path, force_align
 from asr_core.errors import Refused
 from asr_core.inference.offline.batched_runner import BatchedRunner, Progress, WindowOutput
 from asr_core.inference.offline.strays import split_strays
@@ -94,7 +94,9 @@ class Transcriber:
                 parts = []
 
     def _decode_best(self, output: Any) -> list[Candidate]:
-        return [best_of(each, self._weights) for each in self._search(output, [self._weights])]
+        return [
+            best_candidate(each, self._weights) for each in self._search(output, [self._weights])
+        ]
 
     def _make_part(self, output: WindowOutput) -> _Part:
         window = output.window
@@ -121,7 +123,9 @@ class Transcriber:
         if output.scores:
             # CTC also times a transducer's words: one that is offline may emit them at any time.
             edges = output.frame_edges
-            path = force([output.scores], [tokens]) or Path.even(len(edges) - 1, len(tokens))
+            path = force_align([output.scores], [tokens]) or Path.uniform(
+                len(edges) - 1, len(tokens)
+            )
             return time_by_path(words, path, edges[:-1], edges[1:])
         audio_start, audio_end = output.window.span
         emissions = best.emissions

@@ -6,7 +6,7 @@ from functools import partial
 from torch import Tensor
 
 from asr_core.data import Batch, TrainingData, TwoViews, for_two_views
-from asr_core.layers.transducer import transducer_of
+from asr_core.layers.transducer import get_transducer
 from asr_core.losses import Loss, MmiLoss, consistency_loss, transducer_loss
 from asr_core.models.base import SpeechModel
 from asr_core.models.conformer.config import LossOptions
@@ -45,7 +45,7 @@ def _with_transducer(
     cfg: LossOptions, compute_loss: ComputeLoss, model: SpeechModel, batch: Batch, **state: object
 ) -> Loss:
     loss = compute_loss(model, batch, **state)
-    transducer = transducer_of(model)
+    transducer = get_transducer(model)
     if transducer is None:
         return loss
     assert loss.encoding is not None, "A transducer needs the recipe's Loss to have its encoding."

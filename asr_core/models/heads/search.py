@@ -12,19 +12,19 @@ from asr_core.decoding.prefixes import Prefixes
 from asr_core.decoding.rescoring import add_attention_scores, add_ctc_scores
 from asr_core.errors import Refused
 from asr_core.layers import Encoding, Transducer
-from asr_core.layers.transducer import transducer_of
+from asr_core.layers.transducer import get_transducer
 from asr_core.models.interfaces import Search, SearchContext
 from asr_core.tokenizer import Tokenizer
 
 
 def beam_method(model: nn.Module) -> str:
     """Return the beam search that suits `model`, for a language model or hotwords."""
-    return "modified_beam" if transducer_of(model) else "prefix_beam"
+    return "modified_beam" if get_transducer(model) else "prefix_beam"
 
 
 def select_head(model: nn.Module, method: str) -> Transducer | None:
     """Return the transducer of `model` if `method` reads it, or None if that reads CTC."""
-    head = transducer_of(model)
+    head = get_transducer(model)
     if head and method in ("greedy", "modified_beam"):
         return head
     if method == "modified_beam":

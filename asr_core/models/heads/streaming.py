@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from asr_core.audio import Samples
 from asr_core.decoding import transducer
-from asr_core.decoding.beam import Beam, choices_of
+from asr_core.decoding.beam import Beam, select_choices
 from asr_core.decoding.prefixes import Prefixes
 from asr_core.errors import Refused
 from asr_core.features.extractor import FeatureExtractor, LogMelExtractor
@@ -55,7 +55,9 @@ class EncoderStream:
 
 
 @torch.no_grad()
-def check_streams(model: nn.Module, extractor: FeatureExtractor, chunks: Chunks) -> None:
+def require_streaming_matches(
+    model: nn.Module, extractor: FeatureExtractor, chunks: Chunks
+) -> None:
     """Refuse a model that gives other results a chunk at a time than on the whole.
 
     An edited model may have a layer that mixes frames, and knows nothing of their past.
@@ -70,14 +72,14 @@ def check_streams(model: nn.Module, extractor: FeatureExtractor, chunks: Chunks)
         raise Refused("A model cannot stream unless it has features.normalize=none.")
     time = SUBSAMPLING * (2 * chunks.size + 1) + LOOKAHEAD
     noise = 3 * torch.randn(time, features.num_bins, generator=torch.Generator().manual_seed(0)) - 6
-    chunking = streaming.chunking_of(model)
+    chunking = streaming.get_chunking(model)
     device = next(model.parameters()).device
-    chosen = chunking.chosen
-    chunking.chosen = chunks
+    chosen = chunking.decode_chunks
+    chunking.decode_chunks = chunks
     try:
         whole = model(noise[None].to(device), torch.tensor([time])).hidden
     finally:
-        chunking.chosen = chosen
+        chunking.decode_chunks = chosen
     pieces = torch.cat([each.hidden for each in EncoderStream(model, chunks)(noise, True)], 1)
     if pieces.shape != whole.shape or (pieces - whole).norm() > _MAX_DIFFERENCE * whole.norm():
         raise Refused(
@@ -102,7 +104,7 @@ class ChunkedSearch:
             if self.head:
                 transducer.advance(self.head, encoding, [beam])
             else:
-                for choices in choices_of(encoding.log_probs[0], beam.size + 1):
+                for choices in select_choices(encoding.log_probs[0], beam.size + 1):
                     beam.advance([choices] * len(beam.hypotheses))
             yield
 
@@ -132,9 +134,9 @@ class ChunkedStreams:
 
     @cached_property
     def _chunks(self) -> Chunks:
-        chunking = streaming.chunking_of(self.model)
-        chunks = chunking.chosen or chunking.of(min(chunking.chunk_ms))
-        check_streams(self.model, self.extractor, chunks)
+        chunking = streaming.get_chunking(self.model)
+        chunks = chunking.decode_chunks or chunking.for_decoding(min(chunking.chunk_ms))
+        require_streaming_matches(self.model, self.extractor, chunks)
         return chunks
 
     @cached_property

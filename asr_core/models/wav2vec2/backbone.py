@@ -72,7 +72,7 @@ class WaveformModel(SpeechModel):
 
     def _run_convolutions(self, features: Tensor, lengths: Tensor) -> Tensor:
         """Return the convolutional features, as (batch, frames, channels)."""
-        encode = encode_singly if features.is_cpu and not portable.is_on() else encode_together
+        encode = encode_singly if features.is_cpu and not portable.is_enabled() else encode_together
         normalize = self.description["normalize"]
         floor = self.description.get("variance_floor", VARIANCE_FLOOR)
         return encode(self.wav2vec2.feature_extractor, features[:, :, 0], lengths, normalize, floor)

@@ -72,7 +72,7 @@ def contrastive_loss(
         batch: The micro-batch.
         usage: The use of codes so far. It must be in the run's state, and be updated each step.
     """
-    return loss_of(cfg, model, batch, draw(cfg, seed, model, batch), usage.mean)
+    return loss_for_draws(cfg, model, batch, draw(cfg, seed, model, batch), usage.mean)
 
 
 def draw(cfg: ContrastiveConfig, seed: int, model: PretrainingModel, batch: Batch) -> Draws:
@@ -105,7 +105,7 @@ def draw(cfg: ContrastiveConfig, seed: int, model: PretrainingModel, batch: Batc
     return Draws(masked, negatives, noise, tuple(n for n, x in enumerate(chances) if x < rate))
 
 
-def loss_of(
+def loss_for_draws(
     cfg: ContrastiveConfig,
     model: PretrainingModel,
     batch: Batch,

@@ -19,10 +19,14 @@ from asr_core.checkpoint.format import (
     TOKENIZER,
     ImportedCheckpoint,
 )
-from asr_core.checkpoint.pickles import Unread
+from asr_core.checkpoint.pickles import LazyTensor
 from asr_core.errors import Refused
 from asr_core.models.wav2vec2.fairseq_settings import Settings, Unsupported, plain
-from asr_core.models.wav2vec2.fairseq_tensors import StoredTensor, convert_adam_state, our_name
+from asr_core.models.wav2vec2.fairseq_tensors import (
+    StoredTensor,
+    convert_adam_state,
+    from_fairseq_name,
+)
 from asr_core.storage import files
 from asr_core.storage.lines import read_lines
 from asr_core.text import TextConfig
@@ -65,21 +69,21 @@ class FairseqFile(ImportedCheckpoint):
                 raise Unsupported("no checkpoint of fairseq's")
             self._settings = Settings.of(self._saved.get("cfg") or self._saved.get("args"))
             self.description = self._settings.description()
-            self._stored_weights: dict[str, Unread] = {
-                our_name(name): each for name, each in self._saved["model"].items()
+            self._stored_weights: dict[str, LazyTensor] = {
+                from_fairseq_name(name): each for name, each in self._saved["model"].items()
             }
             self.state = self._read_state()
             self.options = self._read_options()
             self.shapes(MODEL)
         except (AttributeError, LookupError, TypeError, ValueError) as error:
-            raise pickles.damaged(path, f"{type(error).__name__}: {error}") from error
+            raise pickles.damaged_file_error(path, f"{type(error).__name__}: {error}") from error
         except Unsupported as reason:
             raise Refused(
                 f"{path} cannot be used: it is {reason}. Of fairseq's models, those of wav2vec 2.0 "
                 "(with XLSR and XLS-R), HuBERT and WavLM can be read, also with a CTC head."
             ) from None
 
-    def damage(self, *, in_tensors: bool = True) -> str | None:
+    def find_damage(self, *, in_tensors: bool = True) -> str | None:
         return None  # opening it has refused any
 
     def describe_model(self) -> str:
@@ -147,7 +151,9 @@ class FairseqFile(ImportedCheckpoint):
         if not self.has(TOKENIZER):
             raise Refused(f"{self} has not been fine-tuned, so it gives no text.")
         symbols = ["</s>", *(WORD_START if x == "|" else x for x in self._symbols[4:])]
-        return Tokenizer.of_symbols(self._text.symbols_in_case(symbols) if self._text else symbols)
+        return Tokenizer.from_symbols(
+            self._text.apply_case_to_symbols(symbols) if self._text else symbols
+        )
 
     @property
     def attachments(self) -> dict[str, bytes]:
@@ -159,7 +165,7 @@ class FairseqFile(ImportedCheckpoint):
     def read_each(self, name: str, keys: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
         for key in keys:
             saved = self._tensors(name)[key]
-            tensor = saved.read() if isinstance(saved, Unread) else saved
+            tensor = saved.read() if isinstance(saved, LazyTensor) else saved
             if not tensor.isfinite().all():
                 raise Refused(f"{self} is damaged: {key} is not finite. Take another file.")
             if key.startswith("ctc_output.") and tensor.dim():

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from asr_core.checkpoint.pickles import Unread
+from asr_core.checkpoint.pickles import LazyTensor
 
-StoredTensor = Unread | Tensor
+StoredTensor = LazyTensor | Tensor
 _ENCODER = "w2v_encoder.w2v_model."  # in a fine-tuned model
 _LAYER = r"(encoder\.layers\.\d+)\."
 # The first that matches the start of a name counts.
@@ -40,7 +40,7 @@ _NAME_PARTS = {
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 
 
-def our_name(fairseq_name: str) -> str:
+def from_fairseq_name(fairseq_name: str) -> str:
     """Return our name for the tensor `fairseq_name`. One that we have no place for is unchanged."""
     name = ".".join(_NAME_PARTS.get(x, x) for x in fairseq_name.removeprefix(_ENCODER).split("."))
     for pattern, replacement in _NAMES.items():
@@ -50,7 +50,7 @@ def our_name(fairseq_name: str) -> str:
 
 
 def convert_adam_state(
-    saved: dict[str, Any], weights: dict[str, Unread]
+    saved: dict[str, Any], weights: dict[str, LazyTensor]
 ) -> dict[str, StoredTensor]:
     """Return fairseq's optimizer state under our keys, "<parameter>/<entry>".
 
@@ -77,7 +77,7 @@ def convert_adam_state(
             continue
         if not {*_MOMENTS[:2]} <= state.keys() <= {"step", *_MOMENTS}:
             raise ValueError(f"it has {', '.join(state)}, and so is not plain Adam's")
-        step = state["step"].read() if isinstance(state["step"], Unread) else state["step"]
+        step = state["step"].read() if isinstance(state["step"], LazyTensor) else state["step"]
         converted[f"{name}/step"] = torch.tensor(float(step))
         converted |= {f"{name}/{entry}": state[entry] for entry in _MOMENTS if entry in state}
     return converted
@@ -85,7 +85,7 @@ def convert_adam_state(
 
 def _unflatten(state: dict[str, Any], shapes: list[tuple[int, ...]]) -> list[dict[str, Any]]:
     """Split the state of fairseq's fp16 optimizer, which sees all parameters as one vector."""
-    flat = {key: x for key, x in state.items() if key != "step" and isinstance(x, Unread)}
+    flat = {key: x for key, x in state.items() if key != "step" and isinstance(x, LazyTensor)}
     start = 0
     states = []
     for shape in shapes:

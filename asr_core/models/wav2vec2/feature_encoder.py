@@ -49,7 +49,7 @@ def encode_together(
     The valid frames are those of `encode_singly`, and `samples`, `lengths`, `normalize` and `floor`
     are as there. The `encoder` must have `PaddedEncoder` among its classes.
     """
-    longest = samples.size(1) if portable.is_on() else int(lengths.max())
+    longest = samples.size(1) if portable.is_enabled() else int(lengths.max())
     time = torch.sym_max(longest, _receptive_field(encoder))
     samples = F.pad(samples, (0, time - samples.size(1)))
     if normalize:

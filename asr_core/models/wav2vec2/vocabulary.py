@@ -50,11 +50,11 @@ def no_head_refusal(name: str) -> Refused:
 def build_tokenizer(name: str, text: TextConfig) -> Tokenizer:
     """Build the tokenizer of the model `name`, in the case of `text` if that loses no token."""
     symbols = [symbol for symbol, _ in read_tokens(name)][FIRST_PIECE:]
-    recased = text.symbols_in_case(symbols)
-    is_lossless = all(text.in_case(symbol) == symbol for symbol in ordinary_symbols(recased))
+    recased = text.apply_case_to_symbols(symbols)
+    is_lossless = all(text.apply_case(symbol) == symbol for symbol in ordinary_symbols(recased))
     config = hub.read_json(name, "config.json") or {}
     leading_space = bool(config.get(hub.EXPORT_SETTINGS, {}).get("leading_space"))
-    return Tokenizer.of_symbols(recased if is_lossless else symbols, leading_space=leading_space)
+    return Tokenizer.from_symbols(recased if is_lossless else symbols, leading_space=leading_space)
 
 
 def read_text_rules(name: str, config: dict[str, Any], tokenizer: Tokenizer) -> TextConfig:

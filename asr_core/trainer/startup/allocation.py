@@ -17,7 +17,7 @@ from asr_core.models.base import SpeechModel
 from asr_core.models.compatibility import BuiltModel, describe_change
 from asr_core.models.saved import building_for
 from asr_core.optim.optimization import Optimization
-from asr_core.run.fitting import Copies, under_the_cap
+from asr_core.run.fitting import ParameterCopies, build_under_cap
 from asr_core.run.memory import MB, Memory
 from asr_core.seeds import derive_seed
 from asr_core.system.randomness import seed_all
@@ -59,14 +59,12 @@ def allocate(
     build_model = building_for(folder)(recipe.build_model)
     pieces = tokenizer.pieces if tokenizer else []
     build = partial(build_model, len(pieces))
-    if not startup.extractor.is_spectral:  # Each waveform brings many new shapes.
-        memory.avoid_onednn()
     is_sharded = cfg.distributed.shard_optimizer and group.size > 1
     weight_copies = 2 if cfg.train.ema_decay else 1
     optimizer_moments = 3 if cfg.optim.amsgrad else 2
-    copies = Copies(weight_copies, optimizer_moments, group.size, is_sharded)
+    copies = ParameterCopies(weight_copies, optimizer_moments, group.size, is_sharded)
     recipe_code = recipe_code_digest()
-    with under_the_cap(memory, build, copies):
+    with build_under_cap(memory, build, copies):
         candidate = BuiltModel.of(build(), recipe.build_model, asdict(cfg), startup.extractor)
         accepted = _check_model_change(cfg, origin, candidate)
         seed_all(derive_seed(cfg.seed, "weights"), device)
@@ -88,7 +86,7 @@ def allocate(
         )
     memory.remedy = copies.remedy(optimization.gradients.flat.nbytes / MB)
     train_state = TrainState(model, optimization, extra)
-    events = restore.restore_the_rest(
+    events = restore.restore_training_state(
         cfg, origin, weights, train_state, startup.state, startup.data_change
     )
     extra.check()  # This also refuses any state that a checkpoint could not hold.

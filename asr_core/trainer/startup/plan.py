@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from asr_core.batching.share import SetAside
-from asr_core.batching.tolerance import check_share
+from asr_core.batching.tolerance import check_set_aside_fraction
 from asr_core.checkpoint.custom_state import Stateful
 from asr_core.checkpoint.format import CODEC, DESCRIPTION, ImportedCheckpoint
 from asr_core.checkpoint.ranking import Ranking
 from asr_core.checkpoint.store import Store
-from asr_core.checkpoint.tensors import listed
+from asr_core.checkpoint.tensors import format_names
 from asr_core.config import RunConfig, differences
 from asr_core.data import upgrade
 from asr_core.data.load.mix import Mix
@@ -25,8 +25,8 @@ from asr_core.data.prepare import dataset_records
 from asr_core.data.prepare.preparation import (
     TrainingData,
     forget_utterances,
+    get_dataset_records,
     match_initial_datasets,
-    records_of,
     warn_of_characters,
 )
 from asr_core.distributed.group import Group
@@ -99,23 +99,23 @@ def resolve_startup(
     continued = origin.continued
     if origin.imported:
         _check_imported(cfg, origin.imported, keeps_step=origin.kind == "restore")
-    group.together_untimed(lambda: _follow_vocabulary_case(cfg, origin, recipe.build_tokenizer))
-    initial = group.from_main(lambda: _read_initial_datasets(cfg, origin))
+    group.run_on_all_untimed(lambda: _follow_vocabulary_case(cfg, origin, recipe.build_tokenizer))
+    initial = group.run_on_main(lambda: _read_initial_datasets(cfg, origin))
     data = _agree_on_sets(group, prepare_data, initial)
     unreadable = data.train.unreadable.items()
     left_out = [SetAside(name, "unreadable", details["reason"]) for name, details in unreadable]
-    check_share(left_out, len(data.train) + len(left_out), cfg.train.max_set_aside)
+    check_set_aside_fraction(left_out, len(data.train) + len(left_out), cfg.train.max_set_aside)
     earlier_precision = continued.config["precision"] if continued else None
     cfg.precision = precision.for_training(cfg.precision, earlier_precision, group)
     if cfg.train.accelerate is None:
         cfg.train.accelerate = continued.config["train"]["accelerate"] if continued else False
-    recorded = records_of(data)
+    recorded = get_dataset_records(data)
     dev_set = recorded["dev"].fingerprint if recorded else data.dev.fingerprint
     with group.untimed():
-        change = group.from_main(partial(find_data_change, cfg, origin, data, dev_set))
+        change = group.run_on_main(partial(find_data_change, cfg, origin, data, dev_set))
     keeps_ranking = "reset_meters" not in origin.resets and (change.is_idle or not change.rate)
     if cfg.train.best_by == "auto" and continued and keeps_ranking:
-        cfg.train.best_by = Ranking.of(continued.state).by
+        cfg.train.best_by = Ranking.from_state(continued.state).by
     mix = None
     if cfg.data.weights:
         mix = Mix(data.train, cfg.data.train, cfg.data.weights)
@@ -129,7 +129,7 @@ def resolve_startup(
         crop_seconds=data.train.crop_seconds,
     )
     choose = partial(_choose_tokenizer, cfg, origin, data, recipe.build_tokenizer)
-    data = replace(data, tokenizer=group.together_untimed(choose))
+    data = replace(data, tokenizer=group.run_on_all_untimed(choose))
     if data.tokenizer:
         _require_coverage(origin, data.train, data.tokenizer)
     restore.check_compatible(cfg, origin, plan.identity, change)
@@ -142,14 +142,14 @@ def resolve_startup(
     )
     state.dev_set = dev_set
     with building_for(origin.checkpoint.folder if origin.checkpoint else None):
-        extractor = group.together_untimed(recipe.build_features)
+        extractor = group.run_on_all_untimed(recipe.build_features)
     return StartupPlan(origin, plan, data, left_out, state, change, extractor)
 
 
 def _agree_on_origin(group: Group, store: Store, cfg: RunConfig) -> Origin:
     """Have each rank verify the checkpoints as it sees them, and refuse if they differ."""
-    group.from_main(store.clean_up)
-    origin = group.together_untimed(lambda: find_origin(store, cfg.checkpoint, cfg.text))
+    group.run_on_main(store.clean_up)
+    origin = group.run_on_all_untimed(lambda: find_origin(store, cfg.checkpoint, cfg.text))
     checkpoint = origin.checkpoint
     seen = group.gather((checkpoint.step, checkpoint.digest) if checkpoint else None)
     if len(set(seen)) > 1:
@@ -184,14 +184,14 @@ def _agree_on_sets(
     """
 
     def run_on_all(work: Callable[[], TrainingData]) -> TrainingData:
-        return group.together_untimed(processes.handling_signals(at_once=True)(work))
+        return group.run_on_all_untimed(processes.catch_stop_signals(at_once=True)(work))
 
     with dataset_records.using_initial_datasets(initial):
         given = run_on_all(prepare_data)
     # This changes something only if the recipe has prepared its data beforehand.
     local = run_on_all(partial(match_initial_datasets, given, initial))
-    first = group.from_main(
-        lambda: dataset_records.InitialDatasets(local.train.fingerprint, records_of(local))
+    first = group.run_on_main(
+        lambda: dataset_records.InitialDatasets(local.train.fingerprint, get_dataset_records(local))
     )
     agreed = run_on_all(partial(match_initial_datasets, local, first))
     for each in (given, local, agreed):
@@ -263,9 +263,9 @@ def _choose_tokenizer(
             if not cfg.checkpoint.partial_weights:
                 flag = "new_vocabulary" if origin.kind == "finetune" else "partial_weights"
                 raise Refused(
-                    f"The tokenizer differs from that of {checkpoint} ({listed(changes)}). Put the "
-                    f"settings back, or set checkpoint.{flag}=true to start the layers that "
-                    "depend on the vocabulary fresh."
+                    f"The tokenizer differs from that of {checkpoint} ({format_names(changes)}). "
+                    f"Put the settings back, or set checkpoint.{flag}=true to start the layers "
+                    "that depend on the vocabulary fresh."
                 )
             tokenizer = data.tokenizer
     if tokenizer and (data.tokenizer is None or tokenizer.pieces != data.tokenizer.pieces):
@@ -277,7 +277,7 @@ def _require_coverage(origin: Origin, train: Manifest, tokenizer: Tokenizer) -> 
     """Refuse a new run whose vocabulary lacks much of the text. A large set is sampled."""
     if origin.continued:
         return
-    counts = Counter("".join(word for text in train.some_texts() for word in text.split()))
+    counts = Counter("".join(word for text in train.sample_texts() for word in text.split()))
     lacking = [x for x, _ in counts.most_common() if UNKNOWN in tokenizer.encode(x)]
     unknown = sum(counts[character] for character in lacking)
     if unknown <= _MAX_UNKNOWN_SHARE * counts.total():

@@ -16,7 +16,7 @@ from asr_core.checkpoint.format import (
     Checkpoint,
     ImportedCheckpoint,
 )
-from asr_core.checkpoint.tensors import listed, load_weights, model_tensors
+from asr_core.checkpoint.tensors import format_names, load_weights, model_tensors
 from asr_core.config import RunConfig, differences, flatten
 from asr_core.data import upgrade
 from asr_core.errors import Refused
@@ -52,7 +52,7 @@ def describe_feature_change(cfg: RunConfig, checkpoint: Checkpoint) -> str | Non
     changes = differences(checkpoint.config, {"features": asdict(cfg.features)})
     if not changes or cfg.checkpoint.partial_weights:
         return None
-    return f"The features differ from those of {checkpoint} ({listed(changes)})."
+    return f"The features differ from those of {checkpoint} ({format_names(changes)})."
 
 
 def check_compatible(
@@ -87,7 +87,7 @@ def check_compatible(
         for name, key in _PLAN_KEYS.items()
         if saved[name] != plan[name]
     ]
-    changed = f"The batch plan has changed since {checkpoint} ({listed(changes)})"
+    changed = f"The batch plan has changed since {checkpoint} ({format_names(changes)})"
     if saved["fingerprint"] != plan["fingerprint"]:
         changed = (
             f"The training corpus (its ids, durations or texts) has changed since {checkpoint}"
@@ -140,13 +140,13 @@ def restore_weights(
     fresh, removed = load_weights(checkpoint, model, partial=config.partial_weights, skip=skip)
     repairs = []
     if fresh:
-        repairs.append(f"weights start fresh for {listed(fresh)}")
+        repairs.append(f"weights start fresh for {format_names(fresh)}")
     if removed:
-        repairs.append(f"weights are dropped for {listed(removed)}")
+        repairs.append(f"weights are dropped for {format_names(removed)}")
     return RestoredWeights(fresh, repairs, [])
 
 
-def restore_the_rest(
+def restore_training_state(
     cfg: RunConfig,
     origin: Origin,
     weights: RestoredWeights,
@@ -230,7 +230,7 @@ def _load_foreign_weights(path: Path, model: SpeechModel, skip: list[str]) -> di
     for outcome, names in report.items():
         message += f"\n  {outcome}: {len(names)}"
         if names:
-            message += f" ({listed(names)})"
+            message += f" ({format_names(names)})"
     return {"event": "finetune", "message": message, **report}
 
 

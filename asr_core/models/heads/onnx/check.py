@@ -13,7 +13,7 @@ from asr_core.features.config import FeatureConfig
 from asr_core.features.extractor import build_extractor
 from asr_core.layers import Encoding
 from asr_core.layers.subsampling import LOOKAHEAD, SUBSAMPLING
-from asr_core.layers.transducer import transducer_of
+from asr_core.layers.transducer import get_transducer
 from asr_core.models.heads.onnx.graphs import Graph
 from asr_core.models.heads.onnx.modules import Online
 
@@ -77,7 +77,7 @@ def _probabilities(
     found: Tensor, graphs: list[Graph], wanted: Encoding, model: nn.Module
 ) -> tuple[Tensor, Tensor]:
     """Return the graphs' and torch's. A transducer's follow one made-up token for each frame."""
-    head = transducer_of(model)
+    head = get_transducer(model)
     if head is None:
         return found.exp(), wanted.log_probs[0, : len(found)].exp()
     tokens = torch.arange(1, len(found)) * 7 % head.joiner.output.out_features

@@ -10,9 +10,9 @@ from asr_core.errors import Refused
 from asr_core.features.config import FeatureConfig
 from asr_core.features.extractor import BuiltInExtractor, build_extractor
 from asr_core.layers import Transducer
-from asr_core.layers.streaming import choose_chunks, chunking_of
+from asr_core.layers.streaming import choose_chunks, get_chunking
 from asr_core.layers.subsampling import SUBSAMPLING
-from asr_core.layers.transducer import transducer_of
+from asr_core.layers.transducer import get_transducer
 from asr_core.models import lora
 from asr_core.models.heads.onnx.check import compare
 from asr_core.models.heads.onnx.graphs import (
@@ -22,7 +22,7 @@ from asr_core.models.heads.onnx.graphs import (
     write_graph,
 )
 from asr_core.models.heads.onnx.modules import Decoder, Offline, Online
-from asr_core.models.heads.streaming import check_streams
+from asr_core.models.heads.streaming import require_streaming_matches
 from asr_core.models.interfaces import ExportRequest
 from asr_core.storage import files
 
@@ -44,7 +44,7 @@ def write_onnx(model: nn.Module, request: ExportRequest) -> str:
     folder = request.folder
     chunk_ms = request.chunk_ms
     lora.merge_adapters(model)
-    head = transducer_of(model)
+    head = get_transducer(model)
     online = None
     if not (head or model.has_ctc):
         raise Refused("This model has no CTC output or transducer, and the ONNX export needs one.")
@@ -58,8 +58,8 @@ def write_onnx(model: nn.Module, request: ExportRequest) -> str:
     if chunk_ms is None:
         _write_offline(paths[0], model, features)
     elif head:
-        chunks = chunking_of(model).of(chunk_ms)
-        check_streams(model, extractor, chunks)
+        chunks = get_chunking(model).for_decoding(chunk_ms)
+        require_streaming_matches(model, extractor, chunks)
         choose_chunks(model, chunk_ms)
         with refusing_on_error("its caches are not those of a conformer"):
             online = Online(model, head, features.num_bins, chunks)
@@ -89,7 +89,7 @@ def _describe_loader(model: nn.Module, features: FeatureConfig, chunk_ms: int | 
     if features.kind == "waveform":
         return f"ONNX Runtime, with samples at {features.sampling_rate} Hz"
     kind = "OnlineRecognizer" if chunk_ms else "OfflineRecognizer"
-    method = f"{kind}.from_transducer" if transducer_of(model) else "from_zipformer_ctc"
+    method = f"{kind}.from_transducer" if get_transducer(model) else "from_zipformer_ctc"
     settings = f"sample_rate={features.sampling_rate}, feature_dim={features.num_bins}"
     return f"sherpa-onnx's {method}({settings})"
 
@@ -121,7 +121,7 @@ def _write_offline(path: Path, model: nn.Module, features: FeatureConfig) -> Non
     inputs = {"x": (x, [0, 1]), "x_lens": (torch.tensor([time, time // 2]), [0])}
     outputs = ["log_probs", "log_probs_len"]
     metadata = _feature_metadata(features)
-    if transducer_of(model):
+    if get_transducer(model):
         outputs = ["encoder_out", "encoder_out_lens"]
         metadata["model_type"] = "conformer"
     write_graph(path, Offline(model, features), inputs, outputs, metadata)

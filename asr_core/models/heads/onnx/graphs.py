@@ -42,7 +42,7 @@ def write_graph(
     is_large = sum(each.nbytes for each in module.parameters()) > _MAX_FILE_BYTES
     free = torch.export.Dim.DYNAMIC
     with refusing_on_error("it cannot be written as ONNX"), _quiet():
-        with portable.switched_on(), torch.no_grad():
+        with portable.enabled(), torch.no_grad():
             program: Any = torch.onnx.export(
                 module.eval(),
                 tuple(example for example, _ in inputs.values()),

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from asr_core.features.config import FeatureConfig
 from asr_core.layers import Chunks, Transducer, padding_mask, streaming
 from asr_core.layers.subsampling import LOOKAHEAD, SUBSAMPLING
-from asr_core.layers.transducer import transducer_of
+from asr_core.layers.transducer import get_transducer
 
 
 class Offline(nn.Module):
@@ -33,7 +33,7 @@ class Offline(nn.Module):
             variance = x.square().sum((1, 2), keepdim=True) / (frames * x.size(2) - 1).clamp(min=1)
             x = x / variance.sqrt().clamp(min=1e-3)
         encoding = self.model(x, x_lens)
-        head = transducer_of(self.model)
+        head = get_transducer(self.model)
         frames = head.joiner.from_encoder(encoding.hidden) if head else encoding.log_probs
         return frames, encoding.lengths
 

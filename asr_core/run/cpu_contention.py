@@ -65,7 +65,7 @@ def choose_cores(
 
 
 @contextmanager
-def giving_way(device: torch.device, *, is_capped: bool = False) -> Iterator[None]:
+def adapt_affinity(device: torch.device, *, is_capped: bool = False) -> Iterator[None]:
     """Adapt the CPU affinity to the machine's load during the block, if `device` is a CPU.
 
     Enter this after starting the loader workers, which keep all cores. It does nothing if the

@@ -44,7 +44,7 @@ class _Errors(NamedTuple):
 
 
 @dataclass
-class Proof:
+class EquivalenceCheck:
     """The check that the accelerated path computes what the plain path does.
 
     It leaves the model as it was, and the gradient buffer at zero. `heartbeat` is called before

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 from asr_core.accelerate.optimizer import ReplayedStep
 from asr_core.accelerate.runner import NoShapeFits, Runner, Work
-from asr_core.batching.share import Loader, Share
+from asr_core.batching.share import Loader, RankBatch
 from asr_core.data.load.plan import Position
 from asr_core.distributed.group import Group
 from asr_core.errors import Refused
@@ -86,7 +86,7 @@ class Accelerator:
             self._turn_off(Obstacle(f"{last_crash}. The next start tries it again"))
             return
         stack.enter_context(self._crash_watch).enter_context(watch)
-        until = self._crashes.held_until(ACCELERATION)
+        until = self._crashes.limited_until(ACCELERATION)
         if until:
             reason = (
                 f"2 starts have been killed in the same place. It is tried again after step {until}"
@@ -97,10 +97,10 @@ class Accelerator:
 
     def before_update(self) -> None:
         """Try the path again if a temporary ban after crashes ends at this step."""
-        if self._crashes.has_a_hold_ended and self._may_try:
+        if self._crashes.batch_limit_expired and self._may_try:
             self._turn_on()
 
-    def run(self, share: Share, work: Work) -> bool:
+    def run(self, share: RankBatch, work: Work) -> bool:
         """Run this rank's `share` of an update into `work`, and return whether that was possible.
 
         After False the plain path must run it. Then `work` is rolled back and the graphs are freed.
@@ -156,12 +156,12 @@ class Accelerator:
         if training_continues and self._may_try:
             self._prove_on_all_ranks()
             if self._group.is_main and not self.obstacle:
-                self._report("proved", f"A replay's gradient is {self._runner.finding}.")
+                self._report("proved", f"A replay's gradient is {self._runner.check_summary}.")
         self.release()
 
     @property
     def _may_try(self) -> bool:
-        is_held = self._crashes.held_until(ACCELERATION) is not None
+        is_held = self._crashes.limited_until(ACCELERATION) is not None
         return not is_held and (not self.obstacle or self.obstacle.is_temporary)
 
     def _turn_on(self) -> None:
@@ -170,11 +170,11 @@ class Accelerator:
         self._prove_on_all_ranks()
         if self._group.is_main and not self.obstacle:
             seconds = round(time.monotonic() - started, 1)
-            shape = runner.rooms[0]
-            source = "device" if runner.decoding else "workers"
+            shape = runner.shapes[0]
+            source = "device" if runner.sample_reader else "workers"
             message = (
                 f"Accelerated after {seconds:.0f} s, in a shape of {shape.seconds:.0f} s, with "
-                f"features from the {source}. A replay's gradient is {runner.finding}."
+                f"features from the {source}. A replay's gradient is {runner.check_summary}."
             )
             self._report("accelerated", message, start_seconds=seconds, **shape._asdict())
 
@@ -183,16 +183,16 @@ class Accelerator:
             obstacle = None
             self._crashes.enter(PROOF)
             try:
-                self._runner.take_the_best_room(self._group.size)
-                self._runner.prove(self._progress.position, self._progress.step + 1)
+                self._runner.select_shape(self._group.size)
+                self._runner.check_equivalence(self._progress.position, self._progress.step + 1)
             except Unsupported as error:
                 obstacle = _to_obstacle(error)
             self._crashes.leave()
-            self._crashes.passed(PROOF)
+            self._crashes.mark_passed(PROOF)
             return obstacle
 
         self.obstacle = None
-        self.agree(self._group.gather_from(prove))
+        self.agree(self._group.run_and_gather(prove))
 
     def _fall_back(self, obstacle: Obstacle) -> None:
         if self.obstacle:
@@ -208,7 +208,7 @@ class Accelerator:
 
     def _turn_off(self, obstacle: Obstacle) -> None:
         self.obstacle = obstacle
-        self._loader.ahead = self._loader.reader
+        self._loader.prefetch_reader = self._loader.reader
         self.release()
         if self._group.is_main:
             self._report("not_accelerated", f"The accelerated path is off: {obstacle.reason}.")

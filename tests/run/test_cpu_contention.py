@@ -6,7 +6,7 @@ import psutil
 import pytest
 import torch
 
-from asr_core.run.crowding import choose_cores, giving_way
+from asr_core.run.cpu_contention import adapt_affinity, choose_cores
 from tests.support import wait_until
 
 
@@ -38,7 +38,7 @@ def test_beside_busy_processes_they_share_a_core_and_compute_the_same():
         values = torch.randn(1_000_000, generator=torch.Generator().manual_seed(0))
         on_two_cores = values.sum()
         thread_count = psutil.Process().num_threads()
-        with giving_way(torch.device("cpu")):
+        with adapt_affinity(torch.device("cpu")):
             wait_until(lambda: len(os.sched_getaffinity(0)) == 1, seconds=30)
             wait_until(lambda: psutil.Process().num_threads() >= thread_count + 4, seconds=30)
             assert values.sum().equal(on_two_cores)

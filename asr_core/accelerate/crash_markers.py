@@ -17,7 +17,7 @@ from asr_core.system.oom import is_out_of_memory
 _PREFIX = "accelerated-"
 
 
-def last_death(folder: Path) -> str | None:
+def take_last_crash(folder: Path) -> str | None:
     """Describe the crash that the files in `folder` record, if any, and remove those files."""
     causes = []
     for path in folder.glob(f"{_PREFIX}*"):
@@ -27,7 +27,7 @@ def last_death(folder: Path) -> str | None:
 
 
 @contextmanager
-def watched(folder: Path, rank: int) -> Iterator[None]:
+def record_crashes(folder: Path, rank: int) -> Iterator[None]:
     """Record a crash of this `rank` in a file in `folder`, within this context."""
     path = folder / f"{_PREFIX}{rank}"
     was_enabled = faulthandler.is_enabled()
