@@ -35,6 +35,13 @@ def speakers(tmp_path_factory):
 
 
 @pytest.fixture
+def umask():
+    before = os.umask(0o027)
+    yield
+    os.umask(before)
+
+
+@pytest.fixture
 def own_corpus(corpus, tmp_path):
     """A copy that a test may damage."""
     return shutil.copytree(corpus, tmp_path / "corpus")

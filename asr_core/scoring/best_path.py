@@ -70,13 +70,13 @@ def _step_back(table: _Table, reference: Network, hypothesis: Network, cell: _Ce
     table.move_to(cell)
     ref = reference.tokens[cell[0]]
     hyp = hypothesis.tokens[cell[1]]
-    said_before = reference.previous[cell[0]]
-    heard_before = hypothesis.previous[cell[1]]
+    ref_before = reference.previous[cell[0]]
+    hyp_before = hypothesis.previous[cell[1]]
     pair_cost = 0 if ref.text and ref.text == hyp.text else SUBSTITUTION_COST
     steps = [
-        (*table.cheapest(said_before, heard_before), pair_cost),
-        (*table.cheapest([cell[0]], heard_before), hyp.gap_cost),
-        (*table.cheapest(said_before, [cell[1]]), ref.gap_cost),
+        (*table.cheapest(ref_before, hyp_before), pair_cost),
+        (*table.cheapest([cell[0]], hyp_before), hyp.gap_cost),
+        (*table.cheapest(ref_before, [cell[1]]), ref.gap_cost),
     ]
     # Each step holds the earlier cell, its cost, and the cost of going on from there.
     return min(steps, key=lambda step: step[1] + np.float32(step[2]))[0]

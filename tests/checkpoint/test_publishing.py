@@ -1,6 +1,5 @@
 """What is made to be handed on names no path, and still works."""
 
-import os
 import shutil
 import stat
 
@@ -20,13 +19,6 @@ def assert_names_no_path(folder, tmp_path):
     for path in folder.iterdir():
         for name in (SECRET, tmp_path, ROOT, "site-packages"):
             assert str(name).encode() not in path.read_bytes(), (path, name)
-
-
-@pytest.fixture
-def umask():
-    before = os.umask(0o027)
-    yield
-    os.umask(before)
 
 
 def test_an_export_and_an_average_name_no_path_and_still_work(tmp_path, corpus, unbroken):
@@ -93,9 +85,8 @@ def test_no_format_names_a_pretrained_models_folder_or_ignores_the_umask(tmp_pat
     run = Run(tmp_path, corpus, model__pretrained=folder, train__max_steps=1)
     run.here(**{"+exp": "wav2vec2"})
     shutil.rmtree(folder)
-    for kind in ("plain", "transformers", "onnx"):
-        more = ["--int8"] if kind == "onnx" else []
-        asr("export", run.exp_dir, tmp_path / kind, "--format", kind, *more)
+    for kind in ("plain", "transformers"):  # tests/inference/test_export.py has ONNX.
+        asr("export", run.exp_dir, tmp_path / kind, "--format", kind)
         assert_names_no_path(tmp_path / kind, tmp_path)
         assert {stat.S_IMODE(x.stat().st_mode) for x in (tmp_path / kind).iterdir()} == {0o640}
     exported = load_model(tmp_path / "plain")

@@ -13,7 +13,7 @@ resource.setrlimit(resource.RLIMIT_DATA, (used + (12 << 20),) * 2)
 grid = weight_grid(Weights(), Weights._fields[:3])
 candidates = [Candidate("wrong", -1, lm=-3)] * 999 + [Candidate("right", -4, lm=-1)]
 print(choose_weights([(candidates, [1] * 999 + [0])], grid).lm_weight)
-bootstrap.interval({(words, errors): 3 for words in range(1, 20) for errors in range(5)})
+bootstrap.confidence_interval({(words, errors): 3 for words in range(1, 20) for errors in range(5)})
 """
 
 

@@ -1,4 +1,5 @@
 import shutil
+import stat
 import sys
 
 import numpy as np
@@ -17,9 +18,10 @@ from asr_core.inference import Recognizer
 from asr_core.layers import portable
 from asr_core.models import ExportRequest, loading
 from asr_core.tokenizer import TextConfig
+from tests.checkpoint.test_publishing import SECRET, assert_names_no_path
 from tests.exhaustive import small_tokenizer
 from tests.inference.beeping import RATE, melodies, say, sentences
-from tests.support import ROOT, Run, asr, load_recipe, write_wav2vec2
+from tests.support import Run, asr, load_recipe, write_wav2vec2
 
 
 def assert_suits_old_runtimes(folder, count):
@@ -40,10 +42,13 @@ def export_onnx(model, features, folder):
     model.export(ExportRequest("onnx", folder, "it", extractor, small_tokenizer(), TextConfig()))
 
 
+@pytest.mark.usefixtures("umask")
 def test_sherpa_onnx_hears_our_words_with_its_own_features(tmp_path, trained):
     printed = asr("export", trained.exp_dir, tmp_path / "out", "--format=onnx", "--int8")
     assert "from_zipformer_ctc(sample_rate=16000, feature_dim=80)" in printed
     assert_suits_old_runtimes(tmp_path / "out", 2)
+    assert_names_no_path(tmp_path / "out", tmp_path)
+    assert {stat.S_IMODE(x.stat().st_mode) for x in (tmp_path / "out").iterdir()} == {0o640}
     texts = [*sentences(3), *sentences(1, words=(90, 91))]
     ours = [Recognizer(trained.exp_dir, window_seconds=60).transcribe(say(x), RATE) for x in texts]
     for name in ("model.onnx", "model.int8.onnx"):
@@ -55,7 +60,6 @@ def test_sherpa_onnx_hears_our_words_with_its_own_features(tmp_path, trained):
         theirs.decode_streams(streams[:4])
         theirs.decode_stream(streams[4])  # too short for a frame
         assert [each.result.text.strip() for each in streams] == [*ours, ""]
-        assert str(ROOT).encode() not in (tmp_path / "out" / name).read_bytes()
     assert ours[:3] == texts[:3]
     # With more than seven bits, a large model gives nonsense on an x86 processor without VNNI.
     tensors = map(onnx.numpy_helper.to_array, onnx.load(paths[0]).graph.initializer)
@@ -131,7 +135,7 @@ def test_the_layers_give_the_same_with_their_shortcuts_off(frames):
 def test_a_folder_for_transformers_with_adapters_runs_in_onnx_runtime_at_another_length(
     tmp_path, monkeypatch, kind, norm
 ):
-    source = write_wav2vec2(tmp_path / "source", kind, norm, num_hidden_layers=1)
+    source = write_wav2vec2(tmp_path / SECRET, kind, norm, num_hidden_layers=1)
     # One export serves both ends: the folder's model is given adapters, as a LoRA run's has.
     loaded = loading.load_from_transformers(str(source))
     model = layers.Wav2Vec2(str(source), len(loaded.tokenizer), own_head=True, lora_rank=2).eval()
@@ -144,6 +148,7 @@ def test_a_folder_for_transformers_with_adapters_runs_in_onnx_runtime_at_another
 
     asr("export", source, tmp_path / "out", "--format=onnx")
     assert_suits_old_runtimes(tmp_path / "out", 1)
+    assert_names_no_path(tmp_path / "out", tmp_path)
     assert (tmp_path / "out/tokens.txt").read_text().splitlines()[5] == "E 5"
     session = onnxruntime.InferenceSession(tmp_path / "out/model.onnx")
     log_probs, lengths = session.run(None, {"x": x.numpy(), "x_lens": np.array([12_345])})

@@ -103,15 +103,15 @@ class Settings(NamedTuple):
     def as_our_keys(self) -> dict[str, Any]:
         """Return the settings that we have keys for. An odd one is skipped."""
         given = {key: _literal(x) for key, x in (self.model | self.training).items()}
-        found = {ours: given[theirs] for ours, theirs in _OUR_KEYS.items() if theirs in given}
+        found = {our_key: given[key] for our_key, key in _OUR_KEYS.items() if key in given}
         lists = {
             "lr": ["optim.lr"],
             "loss_weights": ["loss.diversity_weight", "loss.feature_weight"],
             "latent_temp": ["loss.gumbel_start", "loss.gumbel_floor", "loss.gumbel_decay"],
         }
-        for theirs, ours in lists.items():
-            if isinstance(given.get(theirs), list):
-                found |= zip(ours, given[theirs], strict=False)
+        for key, our_keys in lists.items():
+            if isinstance(given.get(key), list):
+                found |= zip(our_keys, given[key], strict=False)
         with suppress(KeyError, TypeError, ValueError):
             found["schedule.decay_steps"] = int(given["total_num_update"] - given["warmup_updates"])
         with suppress(KeyError, TypeError):
@@ -162,7 +162,7 @@ def _architecture(name: str, model: dict[str, Any]) -> dict[str, Any]:
         given.get("conv_feature_layers", _CONVOLUTIONS)
     )
     config: dict[str, Any] = {"model_type": name, "hidden_act": _ACTIVATIONS[activation]}
-    config |= {ours: given.get(*theirs) for ours, theirs in _SIZES.items()}
+    config |= {name: given.get(key, default) for name, (key, default) in _SIZES.items()}
     norm = "layer" if given.get("extractor_mode") == "layer_norm" else "group"
     more = {"conv_dim": channels, "conv_kernel": kernels, "conv_stride": strides}
     if name == "wav2vec2":
