@@ -1,7 +1,7 @@
 """Tokens: SentencePiece pieces or characters."""
 
 import io
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -51,12 +51,22 @@ class Tokenizer:
     def train(cls, texts: Iterable[str], config: TokenizerConfig) -> "Tokenizer":
         """Learn pieces from `texts` as `config` says. Too little text gives fewer of them."""
         model = io.BytesIO()
-        # The trainer would skip a marker that is spelt like its own piece, and lack its letters.
-        escaped = (text.replace("<unk>", "<unk >") for text in texts)
+        # SentencePiece would report an error in reading, or a stop signal, as a fault of its own.
+        interruptions: list[BaseException] = []
+
+        def escaped() -> Iterator[str]:
+            try:
+                # It would skip a marker that is spelt like its own piece, and lack its letters.
+                for text in texts:
+                    yield text.replace("<unk>", "<unk >")
+            except BaseException as error:
+                interruptions.append(error)
+                raise
+
         sentencepiece.set_random_generator_seed(0)
         try:
             sentencepiece.SentencePieceTrainer.train(
-                sentence_iterator=escaped,
+                sentence_iterator=escaped(),
                 model_writer=model,
                 model_type=config.kind,
                 vocab_size=100_000 if config.kind == "char" else config.vocab_size,
@@ -76,6 +86,8 @@ class Tokenizer:
                 minloglevel=2,
             )
         except (RuntimeError, ValueError) as error:
+            if interruptions and not isinstance(interruptions[0], GeneratorExit):
+                raise interruptions[0] from None
             raise Refused(
                 f"Cannot learn a {config.kind} tokenizer of tokenizer.vocab_size="
                 f"{config.vocab_size}. The training set needs some text, and the vocabulary needs "

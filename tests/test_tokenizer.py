@@ -1,6 +1,6 @@
 import pytest
 
-from asr_core.errors import Refused
+from asr_core.errors import Refused, Stopped
 from asr_core.tokenizer import FIRST_PIECE, UNKNOWN, TextConfig, Tokenizer, TokenizerConfig
 
 TEXTS = ["THE CAT SAT", "ON THE MAT", "ÉTÉ 日本 IT'S"]
@@ -20,6 +20,18 @@ def test_too_little_text_gives_a_smaller_vocabulary_that_round_trips(kind):
 def test_an_impossible_vocabulary_is_refused(texts, size):
     with pytest.raises(Refused, match=r"tokenizer\.vocab_size"):
         Tokenizer.train(texts, TokenizerConfig("unigram", size))
+
+
+@pytest.mark.parametrize("error", [Stopped("SIGTERM"), MemoryError(), OSError("no storage")])
+@pytest.mark.parametrize("count", [0, 2])
+def test_what_interrupts_the_reading_of_the_texts_is_not_blamed_on_them(error, count):
+    def texts():
+        yield from TEXTS[:count]
+        raise error
+
+    with pytest.raises(type(error)) as raised:
+        Tokenizer.train(texts(), TokenizerConfig("char"))
+    assert raised.value is error
 
 
 def test_text_is_composed_cased_and_spaced():
