@@ -38,7 +38,8 @@ def read_list(corpus: Path, name: str, text: TextConfig) -> list[data.Utterance]
     for where, line in data.read_lines(transcripts):
         if not (match := _LINE.fullmatch(line)) or match["id"] not in stems:
             raise Refused(f"{where} must end in an (id) that {fileids.name} lists. Correct it.")
-        audio, words = Path(f"{stems[match['id']]}{suffix}"), text.normalize(match["words"])
+        audio = Path(f"{stems[match['id']]}{suffix}")
+        words = text.normalize(match["words"])
         utterances.append(data.Utterance(match["id"], audio, words, audio.parent.name))
     if missing := sorted(stems.keys() - {utterance.id for utterance in utterances}):
         raise Refused(f"{transcripts} has no line for {missing[0]}, which {fileids.name} lists.")
@@ -46,7 +47,8 @@ def read_list(corpus: Path, name: str, text: TextConfig) -> list[data.Utterance]
 
 
 def read_parts(cfg: DataConfig, parts: list[str], text: TextConfig) -> list[data.Utterance]:
-    corpus, utterances = Path(cfg.corpus_dir), []
+    corpus = Path(cfg.corpus_dir)
+    utterances = []
     for part, name in enumerate(parts):
         listed = read_list(corpus, "test" if name == "test" else "train", text)
         if name != "test":
@@ -59,7 +61,8 @@ def read_parts(cfg: DataConfig, parts: list[str], text: TextConfig) -> list[data
 def training_data(
     cfg: DataConfig, text: TextConfig, tokenizer: TokenizerConfig | None
 ) -> data.TrainingData:
-    train, dev = read_parts(cfg, cfg.train, text), read_parts(cfg, cfg.dev, text)
+    train = read_parts(cfg, cfg.train, text)
+    dev = read_parts(cfg, cfg.dev, text)
     augmentation = data.Augmentation(cfg.speeds, features=cfg.spec_augment.apply)
     return data.prepare_training(cfg, tokenizer, train=train, dev=dev, augmentation=augmentation)
 

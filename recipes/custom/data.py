@@ -61,7 +61,8 @@ def training_data(
     frame_rate: float | None = None,
 ) -> data.TrainingData:
     """The test sets are prepared too, so that what is wrong with them shows before training."""
-    (train, dev), tests = train_and_dev(cfg, text), _each(cfg, "test", cfg.test, text)
+    (train, dev) = train_and_dev(cfg, text)
+    tests = _each(cfg, "test", cfg.test, text)
     augmentation = data.Augmentation(cfg.speeds, features=cfg.spec_augment.apply)
     prepared = data.prepare_training(
         cfg, tokenizer, train=train, dev=dev, augmentation=augmentation, frame_rate=frame_rate

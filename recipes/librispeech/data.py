@@ -52,7 +52,8 @@ def read_parts(cfg: DataConfig, parts: list[str], text: TextConfig) -> list[data
                 name, *words = line.split()
                 if not words:
                     raise Refused(f"{where} has no transcript. A line is an id and its words.")
-                audio, speaker = path.with_name(f"{name}.flac"), path.parent.parent.name
+                audio = path.with_name(f"{name}.flac")
+                speaker = path.parent.parent.name
                 said = text.normalize(" ".join(words))
                 utterances.append(data.Utterance(name, audio, said, speaker, part=part))
         if len(utterances) == before:
@@ -66,7 +67,8 @@ def read_parts(cfg: DataConfig, parts: list[str], text: TextConfig) -> list[data
 def training_data(
     cfg: DataConfig, text: TextConfig, tokenizer: TokenizerConfig | None
 ) -> data.TrainingData:
-    train, dev = read_parts(cfg, cfg.train, text), read_parts(cfg, cfg.dev, text)
+    train = read_parts(cfg, cfg.train, text)
+    dev = read_parts(cfg, cfg.dev, text)
     noise = None
     if cfg.musan_dir and cfg.augment:
         chance = cfg.musan_probability

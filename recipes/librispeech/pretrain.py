@@ -42,7 +42,8 @@ def untranscribed(cfg: DataConfig) -> TrainingData:
                 raise missing_corpus(folder, "the parts in data.train and data.dev")
         return read_corpus(folders, None, ReadOptions())
 
-    train, dev = read(cfg.train), read(cfg.dev)
+    train = read(cfg.train)
+    dev = read(cfg.dev)
     return prepare_untranscribed(cfg, train=train, dev=dev, crop_seconds=cfg.crop_seconds)
 
 

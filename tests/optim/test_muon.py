@@ -1,4 +1,3 @@
-import pytest
 import torch
 from torch import nn
 
@@ -19,7 +18,6 @@ def stepped(build, shapes, steps=3):
     return [each.detach() - old for each, old in zip(params, before, strict=True)]
 
 
-@pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="needs torch 2.9")
 def test_matrices_move_as_with_torchs_muon_but_for_its_bf16():
     found = stepped(lambda x: Muon(x, lr=0.1), SHAPES[:3])
     expected = stepped(

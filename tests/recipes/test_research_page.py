@@ -67,7 +67,6 @@ def test_an_optimizer_with_matrices_of_its_own(tmp_path, corpus):
     assert "Shampoo: rows" in asr("inspect", run.checkpoint())
 
 
-@pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="needs torch 2.9")
 def test_two_optimizers_under_a_schedule_in_python(tmp_path, corpus):
     title = "Two optimizers, and your own schedule"
     run = survives_kill_9(title, tmp_path, corpus, train__batch_seconds=8)  # into a second epoch
