@@ -20,3 +20,10 @@ def pytest_sessionstart(session):
 def pytest_collection_finish():
     gc.freeze()
     gc.enable()
+
+
+def pytest_runtest_logfinish():
+    # Each start of a run collects garbage. That would otherwise search all of the libraries that
+    # earlier tests have imported, which takes a sixth of a short run.
+    gc.collect()
+    gc.freeze()

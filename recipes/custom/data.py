@@ -61,7 +61,7 @@ def training_data(
     frame_rate: float | None = None,
 ) -> data.TrainingData:
     """The test sets are prepared too, so that what is wrong with them shows before training."""
-    (train, dev) = train_and_dev(cfg, text)
+    train, dev = train_and_dev(cfg, text)
     tests = _each(cfg, "test", cfg.test, text)
     augmentation = data.Augmentation(cfg.speeds, features=cfg.spec_augment.apply)
     prepared = data.prepare_training(
