@@ -33,7 +33,7 @@ class RandomReader:
             id=str,
         )
 
-    def read(self, item, tick):
+    def read(self, item, heartbeat):
         random = np.random.default_rng(item.row)
         features = random.standard_normal((round(25 * item.seconds), NUM_BINS), np.float32)
         return Example(str(item.row), features, random.integers(1, VOCAB_SIZE, 10).tolist())
@@ -71,12 +71,12 @@ def run_update():
     def report(event, message, **details):
         errors.append((event, details.get("error")))
 
-    def tick():
+    def heartbeat():
         pass
 
     reader = RandomReader()
     group = SimpleNamespace(device=CPU, rank=0, size=1)
-    common = {"crashes": CrashLog(tick), "tick": tick, "report": report}
+    common = {"crashes": CrashLog(heartbeat), "heartbeat": heartbeat, "report": report}
     loader = Loader(reader, None, Cost(), group=group, **common)
     limits = {"max_seconds": 1000, "wait_seconds": 0, "memory": Memory(CPU, None)}
     batcher = Batcher(loader, lambda items: None, work="training", **limits, **common)
