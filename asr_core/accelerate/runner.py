@@ -182,9 +182,8 @@ class Runner:
                 self._report("front_end", f"The workers make the features, since {error}.")
         self._loader.prefetch_reader = self.sample_reader or self._loader.reader
         finding = self._checker.check_model(path, trials(), step)
-        if not (
-            finding or self.check_summary
-        ):  # After the first check, the trainer's guards handle it.
+        if not (finding or self.check_summary):
+            # After the first check, the trainer's guards handle it.
             raise Unsupported("no micro-batch gives a finite gradient to prove it on")
         self.check_summary = finding or "not known, as the plain path's is not finite"
 

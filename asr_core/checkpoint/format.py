@@ -95,6 +95,11 @@ def write_checkpoint(folder: Path, contents: Contents) -> None:
         (scratch / CHECKSUMS).write_text("".join(sums))
 
 
+def no_tokenizer_error(source: str) -> Refused:
+    """Return the refusal to get text from the model at `source`, which has no tokenizer."""
+    return Refused(f"{source} was trained without a tokenizer, so it gives no text.")
+
+
 class Checkpoint:
     """A checkpoint on disk, which is read lazily. Call `find_damage` before relying on it."""
 
@@ -171,7 +176,7 @@ class Checkpoint:
     def tokenizer(self) -> Tokenizer:
         """The stored tokenizer. A checkpoint without one is refused."""
         if not self.has(TOKENIZER):
-            raise Refused(f"{self} was trained without a tokenizer, so it gives no text.")
+            raise no_tokenizer_error(str(self))
         return Tokenizer((self.folder / TOKENIZER).read_bytes())
 
     @property

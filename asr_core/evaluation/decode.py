@@ -117,9 +117,8 @@ def decode_sets(
                 partial(find_overlaps, sets, checkpoint, prepared_dir, prepare_train)
             )
         stack.enter_context(processes.catch_stop_signals(at_once=False))
-        crashes = CrashLog(
-            heartbeat.beat_or_stop
-        )  # It stays unopened: decoding keeps no crash history.
+        # It stays unopened: decoding keeps no crash history.
+        crashes = CrashLog(heartbeat.beat_or_stop)
         readers = {
             name: make_reader(cfg, each, extractor, tokenizer, Augmentation())
             for name, each in sets.items()
@@ -143,7 +142,7 @@ def decode_sets(
                 model = model.to(group.device)
                 load_for_inference(checkpoint, model, cfg.decode.weights)
                 model.set_chunk_ms(cfg.decode.chunk_ms)
-                search = model.search(SearchContext(cfg.decode, tokenizer, language))
+                search = model.search(SearchContext(language))
                 return model, search, model.search(SearchContext.greedy(tokenizer))
 
         model, search, greedy_search = group.run_on_all_untimed(load)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from asr_core.checkpoint.format import no_tokenizer_error
 from asr_core.corpora import ReadOptions
 from asr_core.decoding.config import DecodeConfig
 from asr_core.decoding.hotword_list import read_hotwords
@@ -81,7 +82,7 @@ class Recognizer:
         self._model = loaded.model.to(torch_device)
         tokenizer = loaded.tokenizer
         if tokenizer is None:
-            raise Refused(f"{source.name} was trained without a tokenizer, so it gives no text.")
+            raise no_tokenizer_error(source.name)
         if not self._model.can_search:
             raise Refused("This model has no CTC output or search, and a Recognizer needs one.")
         self._model.set_chunk_ms(config.chunk_ms)
@@ -92,7 +93,7 @@ class Recognizer:
         normalized = [(self._text_encoder.normalize(text), score) for text, score in phrases]
         scores = {text: score for text, score in normalized if score is not None}
         boosted = Hotwords((text for text, _ in normalized), tokenizer, hotword_weight, scores)
-        self._context = SearchContext(config, tokenizer, language, boosted)
+        self._context = SearchContext(language, boosted)
         if boosted and (config.is_greedy or config.method == "hlg"):
             remedy = f"Use {self._model.beam_method}."
             raise Refused(f"The method {config.method} takes no hotwords. {remedy}")

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
 from asr_core.audio import Samples
+from asr_core.checkpoint.format import no_tokenizer_error
 from asr_core.decoding.beam import Beam
 from asr_core.decoding.candidates import Candidate, Weights
 from asr_core.decoding.config import DecodeConfig
 from asr_core.decoding.hotwords import Hotwords
 from asr_core.decoding.language import LanguageResources
-from asr_core.errors import Refused
 from asr_core.features.extractor import FeatureExtractor
 from asr_core.tokenizer import TextConfig, Tokenizer
 
@@ -24,18 +24,24 @@ Search: TypeAlias = Callable[[Any, Sequence[Weights]], list[list[Candidate]]]
 class SearchContext:
     """The inputs of a search, apart from the model."""
 
-    config: DecodeConfig
-    tokenizer: Tokenizer
-    language: (
-        LanguageResources  # the n-gram model, the lexicon and the graph, each built on first use
-    )
+    language: LanguageResources  # the n-gram model, the lexicon and the graph
     hotwords: Hotwords | None = None
+
+    @property
+    def config(self) -> DecodeConfig:
+        """The `decode` settings."""
+        return self.language.config
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        """The model's tokenizer."""
+        return self.language.tokenizer
 
     @classmethod
     def greedy(cls, tokenizer: Tokenizer) -> "SearchContext":
         """Return the context of plain greedy search over the tokens of `tokenizer`."""
         config = DecodeConfig(method="greedy")
-        return cls(config, tokenizer, LanguageResources(config, tokenizer, TextConfig()))
+        return cls(LanguageResources(config, tokenizer, TextConfig()))
 
 
 class StreamingSearch(Protocol):
@@ -74,5 +80,5 @@ class ExportRequest:
     def require_tokenizer(self) -> Tokenizer:
         """Return the tokenizer, or refuse a model that has none."""
         if self.tokenizer is None:
-            raise Refused(f"{self.source} was trained without a tokenizer, so it gives no text.")
+            raise no_tokenizer_error(self.source)
         return self.tokenizer

@@ -121,9 +121,9 @@ class Memory:
             if hard != resource.RLIM_INFINITY:
                 soft = min(soft, hard)
             resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
-        self.avoid_onednn()
+        self._avoid_onednn()
 
-    def avoid_onednn(self) -> None:
+    def _avoid_onednn(self) -> None:
         """Turn oneDNN off if the host's memory is capped.
 
         It generates a kernel for each new shape of a convolution, and segfaults if memory runs out

@@ -134,9 +134,8 @@ def _download(url: str, path: Path) -> None:
     except urllib.error.HTTPError as error:
         if error.code != HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE or not offset:
             raise
-        if (
-            error.headers["Content-Range"] != f"bytes */{offset}"
-        ):  # Otherwise all of it is here already.
+        if error.headers["Content-Range"] != f"bytes */{offset}":
+            # Otherwise all of it is here already.
             path.unlink()
             _download(url, path)
         return

@@ -114,9 +114,8 @@ def _make_pauses(
         pause_end = (
             step * (end - _count_margin_steps(after, pause_levels[::-1])) if len(after) else length
         )
-        if (
-            inner_silences
-        ):  # An editor has put this silence between recordings, so its edges are exact.
+        if inner_silences:
+            # An editor has put this silence between recordings, so its edges are exact.
             if pause_start + SMOOTHED_STEPS * step > inner_silences[0][0]:
                 pause_start = inner_silences[0][0]
             if pause_end - SMOOTHED_STEPS * step < inner_silences[-1][1]:
