@@ -24,22 +24,57 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class TrainConfig:
-    """The `train` settings: batch size, length of the run, validation and logging."""
+    """The batch size, the length of the run, validation and logging.
 
-    batch_seconds: float = 800.0  # audio in one update, over all ranks and micro-batches
-    micro_batch_seconds: float | None = None  # padded audio in one pass; learnt by default
+    Attributes:
+        batch_seconds (seconds of audio): The total batch size of one update, over all GPUs:
+            icefall's `max_duration` x GPUs x accumulation steps. Utterances are bucketed by
+            duration. One that is longer than this makes an update by itself.
+        micro_batch_seconds (seconds of padded audio): The most that one forward pass may hold.
+            Gradient accumulation makes up the rest of the batch. With `null` the limit is learnt
+            from out-of-memory errors; it is then at most 50 on a CPU, and at most
+            `train.batch_seconds` in validation and decoding.
+        max_steps (updates): The step at which the run ends. Raise it to extend a finished run. If a
+            command sets only one of this and `train.max_epochs`, the preset's value of the other is
+            dropped.
+        max_epochs (epochs): The number of passes over the training set after which the run ends.
+        max_minutes (minutes): The time limit of one start. After the first update that ends later,
+            the run saves and exits with status 75.
+        clip_norm (L2 norm): Gradient clipping: the bound on the norm of the gradient of the loss
+            per frame. `null` turns it off.
+        max_set_aside (fraction): The largest share of the last 1,000 utterances that may be skipped
+            as faulty during training. Above it, the run saves and exits with status 2. Fewer than
+            100 utterances count as 100.
+        validate_every_steps (updates): The interval between validations. The last step is always
+            validated.
+        validate_every_epochs (epochs): The same interval in epochs. Either or both may be set.
+        log_every_steps (updates): The interval between progress lines in the log. There is also at
+            least one a minute.
+        log_utterances: Whether each line of `metrics.jsonl` lists the ids of its utterances.
+        best_by: The dev score that ranks checkpoints: `wer`, `cer`, `mer`, `loss`, a part of the
+            loss such as `ctc_loss`, or a recipe's own metric. With `auto` a new run takes the error
+            rate that suits the script of its dev set, and a resumed run keeps its own.
+        ema_decay (factor for each update): Keep an exponential moving average (EMA) of the weights
+            with this decay, such as 0.999. Validation, decoding and exports then use the average.
+        accelerate: Whether to train on the accelerated path, with packed batches, `torch.compile`
+            and CUDA graphs. `auto` takes it on a GPU where the model allows, and `true` insists.
+            With `null` a new run takes `false`, and a resumed run keeps its own.
+    """
+
+    batch_seconds: float = 800.0
+    micro_batch_seconds: float | None = None
     max_steps: int | None = None
     max_epochs: int | None = 60
     max_minutes: float | None = None
     clip_norm: float | None = 5.0
-    max_set_aside: float = 0.1  # the share of utterances that may be skipped as faulty
+    max_set_aside: float = 0.1
     validate_every_steps: int | None = None
     validate_every_epochs: int | None = 1
     log_every_steps: int = 50
     log_utterances: bool = False
-    best_by: str = "auto"  # a start replaces this with the run's own, or with the text's rate
+    best_by: str = "auto"
     ema_decay: float | None = None
-    accelerate: Any = None  # false, auto or true. A start replaces None with the run's own.
+    accelerate: Any = None
 
     def __post_init__(self) -> None:
         require_positive("train", self, "batch_seconds", "micro_batch_seconds", "clip_norm")
@@ -78,13 +113,28 @@ class Given:
 
 @dataclass
 class RunConfig:
-    """The settings of a run, with one section for each part of the library."""
+    """The settings of a run, with one section for each part of the library.
 
-    recipe: str = "recipe"  # the launcher sets the folder's name; default paths are made from it
+    Attributes:
+        recipe: The recipe's name, from which default paths are made. The launcher sets it to the
+            name of the recipe's folder.
+        exp_dir: The folder of the run: its checkpoints, logs and results. The same `exp_dir` again
+            resumes the run. Each `+exp=` preset has its own default, `exp/${recipe}/NAME`.
+        seed (number): The seed of the initial weights, the data order, augmentation and dropout.
+        device: `cpu`, `cuda` or `auto`. If there is an NVIDIA GPU that this torch cannot start,
+            `auto` warns and takes the CPU, and `cuda` is refused. Both refuse a GPU for which torch
+            has no kernels.
+        precision: `fp32`; `bf16` or `fp16` for mixed precision (AMP); or `auto`, which is bf16 if
+            every GPU has hardware for it, and else fp32. Under `auto` a resumed or restored run
+            keeps its precision, and decoding uses bf16 only for a model that was trained in it. The
+            run's `config.yaml` records the choice.
+    """
+
+    recipe: str = "recipe"
     exp_dir: str = "exp/${recipe}/default"
     seed: int = 42
     device: str = "auto"
-    precision: str = "auto"  # a start replaces this with what it has chosen
+    precision: str = "auto"
     data: DataConfig = field(default_factory=DataConfig)
     text: TextConfig = field(default_factory=TextConfig)
     tokenizer: TokenizerConfig = field(default_factory=TokenizerConfig)

@@ -20,11 +20,12 @@ WORD_START = "\u2581"  # SentencePiece writes a space as this sign.
 
 @dataclass
 class TokenizerConfig:
-    """The settings `tokenizer.*`.
+    """The SentencePiece tokenizer that is learnt from the training text.
 
     Attributes:
         kind: `unigram` or `bpe` for subwords, or `char` for characters.
-        vocab_size: An upper bound on the number of tokens. `char` ignores it.
+        vocab_size (tokens): The size of the vocabulary. Too little text gives a smaller one, with a
+            warning. `char` ignores it.
     """
 
     kind: str = "unigram"

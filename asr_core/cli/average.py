@@ -52,6 +52,13 @@ def average_checkpoints(
         print(f"Warning:{sentence}", file=sys.stderr)
 
 
+def find_best_checkpoint(exp_dir: Path) -> Path:
+    """Return the folder of the run's whole checkpoint with the best dev score."""
+    (best,), damaged = average.select(exp_dir, "best", 1)
+    _warn_of_damage(damaged)
+    return best.folder
+
+
 def _warn_of_damage(damaged: dict[Path, str]) -> None:
     for path, problem in damaged.items():
         print(f"Warning: {describe_skipped(path, problem)}", file=sys.stderr)

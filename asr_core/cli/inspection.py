@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from itertools import chain
 from pathlib import Path
 
 from asr_core.checkpoint import other_folders
@@ -103,17 +104,18 @@ def _list_optimizer_entries(checkpoint: Checkpoint) -> str:
 
 
 def _show_run(exp_dir: Path) -> None:
-    state = status.describe(exp_dir)
+    store = Store(exp_dir)
+    outcome = status.describe(exp_dir)
     message = status.read_status(exp_dir).get("message")
-    if state == "killed":
+    state = outcome
+    if outcome == "killed":
         state += ": the same command resumes it"
-    elif state != status.RUNNING:
+    elif outcome != status.RUNNING:
         state += f": {message or 'no status'}"
     print(f"run          {exp_dir}\nstatus       {state}")
-    for last in deque(read_records(exp_dir / METRICS), maxlen=1):
-        print(f"last update  step {last['step']}, epoch {last['epoch']}, loss {last['loss']:.4f}")
+    _show_progress(exp_dir, outcome)
 
-    store = Store(exp_dir)
+    best = store.settings_for("best", None)
     damaged = []
     print("\nCheckpoints:" if store.steps() else "\nCheckpoints: none")
     for step in reversed(store.steps()):
@@ -125,6 +127,8 @@ def _show_run(exp_dir: Path) -> None:
         else:
             label = Ranking.from_state(checkpoint.state).label
             health = f"whole, dev {label} {_describe_dev_score(checkpoint)}"
+            if best and best.step == step:
+                health += " (best)"
         print(f"  {checkpoint.folder.name}  {health}")
     for path in sorted(store.folder.glob("*.damaged*")):
         print(f"  {path.name}  found damaged earlier, and kept")
@@ -135,6 +139,38 @@ def _show_run(exp_dir: Path) -> None:
         print(f"  step {event['step']:<7} {event['event']:<15} {message}")
     if damaged:
         raise Refused(f"Damaged: {', '.join(damaged)}. A resume takes the newest that is whole.")
+
+
+def _show_progress(exp_dir: Path, outcome: str) -> None:
+    """Print how far a run has come, and how long it has yet to train. `outcome` is its status."""
+    records = read_records(exp_dir / METRICS)
+    first = next(records, None)
+    if first is None:
+        return
+    last = deque(chain([first], records), maxlen=1).pop()
+    step = last["step"]
+    last_step = last.get("last_step")
+    position = step if last_step is None else f"{step} of {last_step}"
+    print(f"last update  step {position}, epoch {last['epoch']}, loss {last['loss']:.4f}")
+    if outcome == "finished" or last_step is None or last_step == step:
+        return
+    seconds = last["remaining_seconds"]
+    if outcome == status.RUNNING:
+        print(f"time left    about {_format_duration(seconds)}")
+        return
+    # A resume makes the updates after the newest checkpoint again.
+    saved_step = max(Store(exp_dir).steps(), default=first["step"] - 1)
+    seconds *= (last_step - saved_step) / (last_step - step)
+    print(f"time left    about {_format_duration(seconds)}, once it resumes from step {saved_step}")
+
+
+def _format_duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    minutes = round(seconds / 60)
+    if minutes < 60:
+        return f"{minutes} min"
+    return f"{minutes // 60} h {minutes % 60} min"
 
 
 def _describe_dev_score(checkpoint: Checkpoint) -> str:

@@ -24,6 +24,7 @@ def copy_recipe(name: str, folder: Path) -> None:
             files.write_text(folder / path.name, page)
         elif path.suffix in (".py", ".sh", ".yaml"):
             shutil.copyfile(path, folder / path.name)
+    shutil.copyfile(RECIPES / "slurm.sh", folder / "slurm.sh")
     (folder / "run.sh").chmod(0o755)
     print(f"Copied the {name} recipe to {folder}. Edit it, and run {folder / 'run.sh'}.")
 

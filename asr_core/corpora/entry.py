@@ -18,12 +18,13 @@ Span = tuple[float | None, float | None]  # a start and a duration, in seconds
 class ReadOptions:
     """How manifests are read.
 
-    Args:
+    Attributes:
         audio_dir: The first folder in which audio with a relative path is looked for.
-        audio_column: The column or key of the audio's path, if its name is not a usual one.
-        text_column: The column or key of the transcript, likewise.
-        allow_commands: Run the shell commands that a manifest gives in place of files, as
-            Kaldi's `wav.scp` may.
+        audio_column: The manifest's column or key of the audio path, if its name is not a usual
+            one.
+        text_column: The manifest's column or key of the transcript, if its name is not a usual one.
+        allow_commands: Whether to run the shell commands that a manifest gives in place of files,
+            as Kaldi's `wav.scp` may. Each runs once, and its output is kept.
     """
 
     audio_dir: str | None = None

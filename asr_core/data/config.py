@@ -9,24 +9,34 @@ from asr_core.features.augment import SpecAugmentConfig
 
 @dataclass
 class DataConfig:
-    """The settings of the corpus, its filters, its augmentation and its loading.
+    """The corpus, its filters, its augmentation and its loading.
 
-    Args:
-        corpus_dir: The folder of the corpus.
-        prepared_dir: The folder in which prepared sets and tokenizers are cached.
-        train: The parts or manifests to train on.
-        dev: The ones to validate on.
-        test: The ones to decode.
-        min_seconds: Shorter training utterances are left out.
-        max_seconds: Longer training utterances are left out.
-        augment: False switches all augmentation off, including speed perturbation.
-        speeds: The factors of speed perturbation.
-        spec_augment: The settings of SpecAugment.
-        num_workers: The loader workers of each rank. None gives as many as its cores allow.
-        io_retry_seconds: How long to wait for audio that gives an I/O error.
-        weights: The relative share of the audio for each entry of `train`.
-        max_empty: The largest share of the training utterances that may lack a text.
-        max_left_out: The largest share of the training hours that may be left out.
+    Attributes:
+        corpus_dir: The folder of the corpus, which only the download writes to. In the custom
+            recipe, relative paths to manifests start here.
+        prepared_dir: The folder in which prepared sets, tokenizers and language models are cached.
+            Jobs may share it.
+        train: The corpus's parts, or the manifests, to train on. A single one needs no brackets.
+        dev: The parts or manifests to validate on, which validation pools. Decoding scores each by
+            itself, and chooses the weights of its search on them.
+        test: The parts or manifests that only decoding scores.
+        min_seconds (seconds): Shorter training utterances are left out. `null` sets no bound.
+        max_seconds (seconds): Longer training utterances are left out. `null` sets no bound.
+        augment: `false` turns off all augmentation: speed perturbation, SpecAugment and noise.
+        speeds (factors from 0.5 to 2): Speed perturbation. Each epoch uses each utterance at one of
+            these speeds, drawn at random. `[1.0]` turns it off.
+        num_workers (processes for each GPU): The data loader's workers, in training, validation and
+            decoding. With 0 the rank reads its own audio. With `null` they get the rank's spare
+            cores: 1 to 12 beside a GPU, and 0 to 2 on a CPU.
+        io_retry_seconds (seconds): How long audio that gives an I/O error is tried again.
+        weights (relative shares): The share of the training audio, by duration, that each entry of
+            `data.train` gets. With `null` an epoch is one pass over each.
+        max_empty (fraction): The largest share of the training utterances that may have an empty
+            transcript. They are trained as silence. Above it, a new run is refused.
+        max_left_out (fraction): The largest share of the training hours that may be lost to the
+            duration filters, unreadable audio, or transcripts too long for their audio. Above it, a
+            new run is refused. Unreadable audio without a stated duration counts as an average
+            utterance.
     """
 
     corpus_dir: str = "data/${recipe}"

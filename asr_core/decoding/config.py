@@ -16,26 +16,63 @@ MAX_BEAM = 1000  # Time and memory grow with the beam.
 
 @dataclass
 class DecodeConfig:
-    """The settings under `decode`, which docs/decoding.md describes."""
+    """Which checkpoint `decode.py` takes, and how it searches.
+
+    Attributes:
+        method: The search: `greedy`, `ctc_greedy`, `prefix_beam`, `modified_beam`,
+            `attention_rescoring` or `hlg`.
+        checkpoint: `last`, `best` by `train.best_by`, or the path of a checkpoint.
+        average (checkpoints): Decode the mean of so many of the last or the best checkpoints. Given
+            to training too, it raises `checkpoint.keep_last` or `checkpoint.keep_best` to match.
+        lm: The n-gram language model for shallow fusion: an ARPA file, which may be pruned and
+            compressed but not binary; or `train`, to estimate one from the training text. `hlg`
+            takes `null` as `train`.
+        lm_order (words): The order of the model that `decode.lm=train` estimates. It has modified
+            Kneser-Ney smoothing, and is not pruned.
+        lexicon: The only words that may come out: a file, of which the first column is read; or
+            `lm`, for the language model's words. `null` allows any word, but `hlg` takes it as
+            `lm`.
+        beam (hypotheses): The beam size: how many prefixes are kept at each frame, from 1 to 1,000.
+        search_beam (nats): The beam with which `hlg` prunes during its search.
+        lattice_beam (nats): The beam with which `hlg` prunes its lattices.
+        max_active_states (states): The most states that `hlg` keeps at each frame. Lower it to save
+            memory.
+        lm_weight (factor): The weight of the language model's log probability, against an acoustic
+            weight of 1. With `null` it is chosen on the dev sets.
+        word_bonus (nats for each word): The word insertion bonus. With `null` it is chosen on the
+            dev sets.
+        attention_weight (factor): The weight of the attention decoder's score in
+            `attention_rescoring`. With `null` it is chosen on the dev sets.
+        stop_after: End after making the `lm`, the `lexicon` or the `graph`, without decoding. Each
+            is cached in `data.prepared_dir`.
+        weights: `ema` for the moving average of `train.ema_decay`, or `raw` for the trained
+            weights. `null` takes the average if there is one.
+        name: A label that keeps two results of one method apart, in the folder `METHOD__NAME`.
+        chunk_ms (milliseconds): Decode a streaming model in chunks of this size, one of
+            `model.chunk_ms`. The results go to a folder such as `greedy__320ms`. `null` decodes
+            offline.
+        ctc_weight (factor): The weight of CTC's score for the candidates of `modified_beam`. With
+            `null` it is chosen on the dev sets.
+    """
 
     method: str = "greedy"
-    checkpoint: str = "last"  # or "best", or a path
+    checkpoint: str = "last"
     average: int = 1
-    lm: str | None = None  # "train", or an ARPA file
+    lm: str | None = None
     lm_order: int = 3
-    lexicon: str | None = None  # "lm", or a file of words
+    lexicon: str | None = None
     beam: int = 20
     search_beam: float = 20.0
     lattice_beam: float = 8.0
     max_active_states: int = 10_000
-    lm_weight: float | None = None  # None: chosen on the dev sets
+    lm_weight: float | None = None
     word_bonus: float | None = None
     attention_weight: float | None = None
     stop_after: str | None = None
-    weights: str | None = None  # "ema" or "raw"; None: the moving average, if there is one
-    name: str | None = None  # added to the names of the output folders
-    chunk_ms: int | None = None  # one that a streaming model was trained with; None: offline
-    ctc_weight: float | None = None  # of CTC's score for the candidates of modified_beam
+    weights: str | None = None
+    name: str | None = None
+    chunk_ms: int | None = None
+    ctc_weight: float | None = None
 
     def __post_init__(self) -> None:
         require_choice("decode.method", self.method, METHODS)

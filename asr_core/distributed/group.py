@@ -31,12 +31,26 @@ _SLOW_TIMEOUT_FACTOR = 10
 
 @dataclass
 class DistributedConfig:
-    """The `distributed.*` settings."""
+    """Training on several GPUs. A rank is one training process, with one GPU.
+
+    Attributes:
+        nproc (ranks): How many ranks to start on this machine. Leave it out under torchrun, or with
+            several tasks of srun.
+        threads (threads for each rank): torch's CPU threads. With `null` it is `OMP_NUM_THREADS` if
+            that is set; else 1 beside a GPU, and on a CPU the rank's cores, up to 16.
+        timeout_seconds (seconds): How long a rank or a loader worker may show no sign of life
+            before it counts as hung.
+        join_seconds (seconds): How long the ranks wait for each other at the start, from the latest
+            arrival. It also bounds their wait for rank 0 to lock `exp_dir`, or to verify the
+            checkpoint to decode. With `null` it is `distributed.timeout_seconds`.
+        shard_optimizer: Whether to divide the optimizer's state among the ranks, as ZeRO's first
+            stage does.
+    """
 
     nproc: int = 1
     threads: int | None = None
     timeout_seconds: float = 300.0
-    join_seconds: float | None = None  # by default `timeout_seconds`
+    join_seconds: float | None = None
     shard_optimizer: bool = False
 
     def __post_init__(self) -> None:

@@ -41,14 +41,15 @@ class Augmentation:
 class SpecAugmentConfig:
     """The `data.spec_augment` settings, and lhotse's SpecAugment under them.
 
-    Args:
-        probability: The chance that an utterance is augmented at all.
-        time_warp: The most frames by which the warp moves a point. 0 switches it off.
-        frequency_masks: The number of masks over frequency.
-        frequency_mask_bins: The limit on the width of each.
-        time_masks: The largest number of masks over time.
-        time_mask_frames: The limit on the width of each.
-        time_mask_fraction: The largest share of an utterance's frames that they cover together.
+    Attributes:
+        probability (probability): The chance that SpecAugment is applied to an utterance at all.
+        time_warp (frames of 10 ms): The farthest that the time warp moves a point. 0 turns it off.
+        frequency_masks (masks): The number of masks over frequency.
+        frequency_mask_bins (mel bins): The limit on the width of each frequency mask.
+        time_masks (masks): The largest number of masks over time.
+        time_mask_frames (frames of 10 ms): The limit on the width of each time mask.
+        time_mask_fraction (fraction): The largest share of an utterance's frames that the time
+            masks cover together.
     """
 
     probability: float = 0.5

@@ -9,14 +9,15 @@ FRAMES_PER_SECOND = 100  # of log-mel features
 
 @dataclass
 class FeatureConfig:
-    """The settings of a model's input.
+    """The model's input, which is computed on the fly.
 
-    Args:
-        sampling_rate: The rate to which all audio is resampled, in hertz.
-        num_bins: The number of mel filters.
-        normalize: "utterance" removes each bin's mean over the utterance, and scales all to unit
-            variance. "none" does nothing.
-        kind: "fbank" for log-mel features, or "waveform" for the samples themselves.
+    Attributes:
+        sampling_rate (Hz): The rate to which all audio is resampled.
+        num_bins (mel bins): The number of mel filters.
+        normalize: `utterance` removes each bin's mean over the utterance and scales all bins to
+            unit variance together, a form of CMVN. `none` leaves the features as they are.
+        kind: `fbank` for log-mel features, or `waveform` for the samples themselves, which wav2vec
+            2.0 takes.
     """
 
     sampling_rate: int = 16_000

@@ -22,17 +22,38 @@ class ModelConfig:
     """The base of a recipe's `model` settings.
 
     A subclass adds the sizes of its model. Those that are named like the conformer's are checked.
+
+    Attributes:
+        dropout (probability): The dropout rate. 0 turns off all randomness in the model, also a
+            pretrained model's masks and layer drop.
+        pretrained: A wav2vec 2.0, XLS-R, HuBERT or WavLM model to fine-tune in place of the
+            recipe's own: a name on the Hugging Face hub, a folder from `save_pretrained`, a run or
+            checkpoint of asr-core, or a fairseq file.
+        head: For a pretrained model: `new` for a fresh CTC layer over your text's tokens, or `own`
+            to keep the model's layer and vocabulary.
+        freeze_updates (updates): For so long only a pretrained model's head is trained. It is
+            fairseq's `freeze_finetune_updates`.
+        freeze_feature_extractor: Whether a pretrained model's convolutions stay frozen. They then
+            get no gradient buffer and no optimizer state.
+        layer_drop (probability): The chance of skipping each layer of a pretrained model in an
+            update.
+        mask_time (fraction): About the share of a pretrained model's frames that are masked, in
+            spans of 10. These masks take the place of SpecAugment.
+        mask_channels (fraction): About the share of a pretrained model's channels that are masked,
+            in spans of 64.
+        lora_rank (rank): Above 0, a pretrained model's transformer is frozen, and LoRA adapters of
+            this rank are trained, with a scale of 2. It needs the extra `lora`.
     """
 
     dropout: float = 0.1
-    pretrained: str | None = None  # a wav2vec 2.0 model, to fine-tune in place of the recipe's own
-    head: str = "new"  # or "own", with the model's own vocabulary
+    pretrained: str | None = None
+    head: str = "new"
     freeze_updates: int = 0
     freeze_feature_extractor: bool = True
     layer_drop: float = 0.1
     mask_time: float = 0.3
     mask_channels: float = 0.25
-    lora_rank: int = 0  # above 0, adapters of this rank are trained in place of the transformer
+    lora_rank: int = 0
 
     def __post_init__(self) -> None:
         require_choice("model.head", self.head, ("new", "own"))

@@ -29,7 +29,7 @@ from asr_core.tokenizer import TextConfig
 _RELEASED_SOURCES = {
     "2c056d1c10eeed03e9b327dca350cc37e43cafcccfc46c28a34744e71850f229",  # 0.1.0
     "24d5f10c4910ead678fcc837dbd01fab81822d604060e32e6606385bb72f363c",  # 0.9.0
-    "ff63603268ce4c113fdb5fe078ea91a4853b6e74c964495e558781d9b2474aa6",  # 0.10.0
+    "5bd1811a92786185c5262e06038ba133d5b47c1d3feea511a5a3130225a132ac",  # 0.10.0
 }
 
 

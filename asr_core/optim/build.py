@@ -26,10 +26,36 @@ OPTIMIZER_KEYS = {
 
 @dataclass
 class OptimConfig:
-    """The `optim.*` settings. `OPTIMIZER_KEYS` lists those that apply to each optimizer."""
+    """The optimizer, which a command chooses with `optim=NAME`.
+
+    A key that the chosen optimizer does not use is refused.
+
+    Attributes:
+        name: The kind of optimizer. Choose it with `optim=NAME`, which also sets that optimizer's
+            defaults.
+        lr (learning rate): The peak learning rate, which the schedule multiplies.
+        betas (factors for each update): The decay of the first and of the second moment.
+        eps (number): What is added to the denominator.
+        weight_decay (factor): An L2 penalty with `optim=adam`, and decoupled weight decay with
+            `optim=adamw`.
+        amsgrad: Whether to divide by the largest second moment so far (AMSGrad).
+        grad_norm_buffer_size (updates): How many recent gradient norms Madam's limiter averages.
+        limit_grad_factor (factor): Madam's limiter scales a gradient down to this many times the
+            root mean square of its recent norms. `.inf` turns it off.
+        min_target_rms (root mean square): The least size towards which Madam's shrinkage holds a
+            tensor.
+        l2: Whether Madam shrinks weights at all.
+        l2_period (updates): The interval between Madam's shrinkages. A longer one is cheaper.
+        target: The dotted name of a torch optimizer's class, which may be in a file beside the
+            recipe.
+        args: Further arguments of that class, as in `optim.args.momentum=0.9`.
+        groups: Parameter groups, as in `[{match:'*.bias',weight_decay:0}]`. Each has `match`, a
+            glob over the parameters' names, and may have `lr_scale` and `weight_decay`. The first
+            match wins, and a glob that matches nothing is refused.
+    """
 
     name: str = "adam"
-    lr: float = 5e-4  # the schedule's peak
+    lr: float = 5e-4
     betas: list[float] = field(default_factory=lambda: [0.9, 0.98])
     eps: float = 1e-9
     weight_decay: float = 0.0

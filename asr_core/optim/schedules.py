@@ -30,16 +30,41 @@ Factor = Callable[[int, int], float]  # of the step, from 1, and the epoch, from
 
 @dataclass
 class ScheduleConfig:
-    """The `schedule.*` settings. `SCHEDULE_KEYS` lists those that apply to each schedule."""
+    """The learning-rate schedule, which a command chooses with `schedule=NAME`.
+
+    A key that the chosen schedule does not use is refused.
+
+    Attributes:
+        name: The kind of schedule. Choose it with `schedule=NAME`, which also sets that schedule's
+            defaults.
+        warmup_steps (updates): The length of the linear warm-up.
+        factor (factor): If it is set, the peak is `factor / sqrt(model_size * warmup_steps)` in
+            place of `optim.lr`, as in Noam's formula.
+        model_size (channels): The model's width in that formula.
+        knee_factor (multiple of the warm-up): About the step at which Foam's decay turns from an
+            inverse square root into an inverse.
+        decay_per_epoch (factor for each epoch): What the learning rate is multiplied by in each
+            epoch, once the decay has begun.
+        first_decay_epoch (epoch): The first epoch, counted from 0, that has a decayed learning
+            rate.
+        epoch_length (epochs): How many passes over the data the schedule counts as one epoch.
+        hold_steps (updates): How long the learning rate stays at its peak after the warm-up.
+        decay_steps (updates): How long it then takes to fall to `schedule.final_scale`.
+        initial_scale (fraction of the peak): Where the warm-up begins.
+        final_scale (fraction of the peak): Where the decay ends, and the learning rate then stays.
+        target: The dotted name of a function `target(step, epoch, **args)` that returns the factor
+            on the peak.
+        args: Further arguments of that function, as in `schedule.args.half_life=1000`.
+    """
 
     name: str = "noam"
     warmup_steps: int = 25_000
-    factor: float | None = None  # if set, the peak is factor / sqrt(model_size * warmup_steps)
+    factor: float | None = None
     model_size: int = 256
     knee_factor: float = 5.0
     decay_per_epoch: float = 0.85
     first_decay_epoch: int = 1
-    epoch_length: int = 1  # how many passes over the data the schedule counts as one epoch
+    epoch_length: int = 1
     hold_steps: int = 100_000
     decay_steps: int = 125_000
     initial_scale: float = 0.01

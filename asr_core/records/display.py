@@ -40,6 +40,16 @@ class Display:
             disable=not (shown and sys.stderr.isatty()),
         )
 
+    def forecast(self, step: int) -> dict[str, Any]:
+        """Return the run's `last_step`, and the `remaining_seconds` from `step` until then.
+
+        The pace is that of this start so far, with its validations and saves.
+        """
+        seconds_per_step = (time.monotonic() - self._started_at) / (step - self._first_step)
+        last_step = max(step, self._last_step)  # Epochs may have more updates than was estimated.
+        remaining = seconds_per_step * (last_step - step)
+        return {"last_step": last_step, "remaining_seconds": round(remaining, 1)}
+
     def update(self, metrics: dict[str, Any]) -> None:
         """Advance the bar by the update that has these `metrics`, and log a line if one is due."""
         step = metrics["step"]
@@ -50,9 +60,7 @@ class Display:
         self._bar.update()
         is_due = step in (self._first_step + 1, self._last_step) or step % self._every_steps == 0
         if is_due or now - self._logged_at >= _MAX_SILENCE_SECONDS:
-            seconds_per_step = (now - self._started_at) / (step - self._first_step)
-            seconds_left = max(0, seconds_per_step * (self._last_step - step))
-            line = self._format_line(metrics, seconds_left)
+            line = self._format_line(metrics)
             # Beside a bar the line goes to the log file alone.
             log.info(line, extra={"on_screen": self._bar.disable})
             self._recent = []
@@ -62,7 +70,7 @@ class Display:
         """Remove the bar."""
         self._bar.close()
 
-    def _format_line(self, last: dict[str, Any], seconds_left: float) -> str:
+    def _format_line(self, last: dict[str, Any]) -> str:
         def total(key: str) -> float:
             return float(sum(metrics[key] for metrics in self._recent))
 
@@ -75,7 +83,7 @@ class Display:
         ]
         custom = [f"{name} {total(name) / count:.4g}" for name in names[:_MAX_CUSTOM_METRICS]]
         fields = [
-            f"step {last['step']}/{self._last_step}",
+            f"step {last['step']}/{last['last_step']}",
             f"epoch {last['epoch']}",
             f"loss {total('loss') / count:.4f}",
             *custom,
@@ -85,6 +93,6 @@ class Display:
             f"data wait {total('data_wait_seconds') / wall_seconds:.0%}",
             f"device {total('device_seconds') / wall_seconds:.0%}",
             f"{last['peak_memory_mb']:.0f} MB",
-            f"{tqdm.format_interval(seconds_left)} left",
+            f"{tqdm.format_interval(last['remaining_seconds'])} left",
         ]
         return "  ".join(fields)

@@ -48,6 +48,8 @@ _RESERVED_NAMES = frozenset(
         "micro_batches",
         "oom_retries",
         "peak_memory_mb",
+        "last_step",
+        "remaining_seconds",
         "utterances",
         "audio_seconds_per_second",
         "data_wait_share",

@@ -30,9 +30,19 @@ _M_MMAP_MAX = -4
 
 @dataclass
 class MemoryConfig:
-    """The `memory.*` settings."""
+    """How much memory a rank may use, and what it does when there is too little.
 
-    limit_mb: Any = None  # a number, or a list by rank with None for no cap
+    Attributes:
+        limit_mb (MB for each rank): A real cap: one number, or a list by rank with `null` for no
+            cap. On a GPU it caps what torch's allocator reserves. On a CPU it caps the data segment
+            (`RLIMIT_DATA`), which includes Python and its libraries. Loader workers are not capped.
+        preflight: Whether a start first tries made-up batches of the worst case, so that a model
+            which cannot fit is refused at once.
+        wait_seconds (seconds): How long to wait when another program has taken the memory. After
+            that the run saves, and exits with status 75.
+    """
+
+    limit_mb: Any = None
     preflight: bool = True
     wait_seconds: float = 60.0
 

@@ -21,18 +21,26 @@ _PARTICIPLES = {"keep": "kept", "remove": "removed"}
 
 @dataclass
 class TextConfig:
-    """The settings `text.*`, which say how transcripts are normalised.
+    """Text normalisation.
+
+    The rules are stored with the model. They also apply to references, and to the words of a
+    language model, a lexicon and hotwords.
 
     Attributes:
         case: `upper`, `lower` or `keep`.
-        unicode: The normal form, `NFC` or `NFKC`.
-        remove: A regular expression to remove, for what the other rules would leave.
-        punctuation: `keep` or `remove`. Spoken signs, and those that belong to a word, always stay.
-        language: The language of texts that name none, for its rules of case and punctuation.
-        markers: `remove` or `keep`, for markers such as `[noise]` and `(laughs)`.
-        replace: A file of pairs of what is written and what is said for it, or the pairs. A file's
-            pairs take its place here, so that a run keeps them and a model carries them to other
-            machines.
+        unicode: The Unicode normal form. `NFC` composes accents, and `NFKC` also folds widths and
+            ligatures.
+        remove: A regular expression whose matches are deleted, such as one for speakers' labels. It
+            arrives as it was typed.
+        punctuation: `keep`, or `remove` for punctuation that is not spoken. Spoken signs such as
+            `%`, and those inside a word, always stay.
+        language: A BCP 47 tag such as `tr`, for that language's rules of case and punctuation. A
+            manifest's own language wins over it.
+        markers: `remove` or `keep`, for markers such as `[noise]` and `(laughs)`. A kept marker
+            stays whole, with its brackets.
+        replace: A file of pairs, each a word or sign and what is said for it. The pairs take the
+            path's place in the run's settings, so the run and its exports no longer need the file,
+            and an edit of it counts only for a command that names it.
     """
 
     case: str = "upper"

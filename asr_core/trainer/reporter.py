@@ -113,9 +113,10 @@ class Reporter:
         if self._config.log_utterances:
             ids = {item: name for result in results for item, name in result.ids.items()}
             line["utterances"] = [ids[item] for item in used]
-        self.records.update(line)
         if self._display:
+            line |= self._display.forecast(line["step"])
             self._display.update(line)
+        self.records.update(line)
         advice = self._adviser.advise(line)
         if advice:
             log.warning(advice)

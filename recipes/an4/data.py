@@ -14,6 +14,12 @@ _LINE = re.compile(r"(?:<s>)?(?P<words>.*?)(?:</s>)?\s*\((?P<id>[^()\s]+)\)")
 
 @dataclass
 class DataConfig(data.DataConfig):
+    """AN4's settings. Its parts are `train`, `dev` and `test`.
+
+    Attributes:
+        download_url: Where the corpus is downloaded from. Change it to use a mirror.
+    """
+
     corpus_dir: str = "data/an4"
     download_url: str = f"https://github.com/cmusphinx/an4/archive/{_COMMIT}.tar.gz"
 

@@ -1,4 +1,4 @@
-"""Your own recordings, listed in any of the formats that README.md describes."""
+"""Your own recordings, listed in a table or in another toolkit's manifest."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -11,11 +11,19 @@ from asr_core.tokenizer import TextConfig, TokenizerConfig
 
 @dataclass
 class DataConfig(data.DataConfig, corpora.ReadOptions):
-    corpus_dir: str = "."  # relative paths in train, dev and test start here
+    """The settings for a corpus that manifests list.
+
+    Attributes:
+        dev_fraction (fraction): Without `data.dev`, the share of the training utterances that is
+            held out, up to about 2,000. Whole speakers are taken, unless they are unknown or too
+            few.
+    """
+
+    corpus_dir: str = "."
     train: list[str] = field(default_factory=list)
     dev: list[str] = field(default_factory=list)
     test: list[str] = field(default_factory=list)
-    dev_fraction: float = 0.1  # of `train`, if `dev` is empty
+    dev_fraction: float = 0.1
     max_seconds: float | None = 40.0
 
     def __post_init__(self) -> None:

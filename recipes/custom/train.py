@@ -20,9 +20,14 @@ from model import ModelConfig, build_model
 
 @dataclass
 class LossConfig(conformer.LossOptions):
-    """The base class has LF-MMI, the transducer's loss and consistency regularisation."""
+    """The loss's weights. The base class has LF-MMI, the transducer and CR-CTC.
 
-    attention_weight: float = 0.7  # CTC has the rest, or all if the model has no decoder.
+    Attributes:
+        attention_weight (fraction): The attention decoder's share of the loss. CTC has the rest.
+        label_smoothing (probability): The mass that the attention loss gives to wrong tokens.
+    """
+
+    attention_weight: float = 0.7
     label_smoothing: float = 0.1
 
     def __post_init__(self) -> None:

@@ -18,8 +18,20 @@ _FROM_SUBSET = "<subset>"
 
 @dataclass
 class DataConfig(data.DataConfig):
+    """LibriSpeech's settings.
+
+    Attributes:
+        subset: `960h`, `100h` or `mini`. It gives the parts for whichever of `data.train`,
+            `data.dev` and `data.test` is not set. Mini LibriSpeech has no test set, so its dev set
+            stands in.
+        download_url: Where the corpus is downloaded from. Change it to use a mirror.
+        musan_dir: If it is set, MUSAN's noise, music and speech are mixed into the training audio
+            at 10 to 20 dB SNR. The corpus is downloaded there if need be.
+        musan_probability (probability): The chance that an utterance gets such noise.
+    """
+
     corpus_dir: str = "data/LibriSpeech"
-    subset: str | None = None  # gives the parts for whichever of train, dev and test is not set
+    subset: str | None = None
     train: list[str] = field(default_factory=lambda: [_FROM_SUBSET])
     dev: list[str] = field(default_factory=lambda: [_FROM_SUBSET])
     test: list[str] = field(default_factory=lambda: [_FROM_SUBSET])

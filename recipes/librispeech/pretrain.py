@@ -17,6 +17,13 @@ import data
 
 @dataclass
 class DataConfig(data.DataConfig):
+    """The recipe's data settings, for audio without transcripts.
+
+    Attributes:
+        crop_seconds (seconds): A longer utterance is cropped to this length, at a place that is
+            drawn anew in each epoch.
+    """
+
     max_seconds: float | None = None
     crop_seconds: float = 15.6
 

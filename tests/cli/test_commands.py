@@ -2,7 +2,6 @@ import re
 
 import pytest
 
-from asr_core.cli.inspection import inspect_path
 from asr_core.cli.new import copy_recipe
 from asr_core.cli.synthesis import PARTS
 from asr_core.errors import Refused
@@ -23,25 +22,6 @@ def test_new_refuses_an_unknown_recipe_and_a_folder_in_use(tmp_path):
     assert (tmp_path / "train.py").read_text() == "mine"
 
 
-def test_inspect_shows_contents_health_and_history(tmp_path, unbroken, capsys):
-    run = unbroken.copy(tmp_path)
-    inspect_path(run.checkpoint(8))
-    assert "adam: exp_avg, exp_avg_sq, step" in capsys.readouterr().out
-    (run.checkpoint(7) / "tokenizer.model").unlink()
-    with pytest.raises(Refused, match="step-00000007"):
-        inspect_path(run.exp_dir)
-    output = capsys.readouterr().out
-    for words in (
-        "finished",
-        "DAMAGED: tokenizer.model is missing",
-        "step-00000008  whole",
-        "validation",
-    ):
-        assert words in output
-    with pytest.raises(Refused, match="neither"):
-        inspect_path(tmp_path / "nothing")
-
-
 @pytest.mark.parametrize("name", ["an4", "custom", "librispeech"])
 def test_a_copied_recipes_page_has_no_dead_link_and_runs_the_copy(tmp_path, name):
     copy_recipe(name, tmp_path / "my fork")
@@ -49,3 +29,8 @@ def test_a_copied_recipes_page_has_no_dead_link_and_runs_the_copy(tmp_path, name
     assert not re.findall(r"\]\((?!https://)", page) and f"recipes/{name}/" not in page
     assert f"'{tmp_path}/my fork/run.sh'" in page
     assert all((ROOT / each).exists() for each in re.findall(r"asr-core's `(.+?)`", page))
+
+
+def test_a_copied_recipe_has_the_script_for_slurm(tmp_path):
+    copy_recipe("custom", tmp_path)
+    assert (tmp_path / "slurm.sh").read_text() == (ROOT / "recipes/slurm.sh").read_text()

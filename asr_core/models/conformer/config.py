@@ -22,12 +22,28 @@ _WAV2VEC2_FRAME_MS = 20
 
 @dataclass(kw_only=True)
 class ConformerOptions(ModelConfig):
-    """The base of a recipe's `model` settings, to which that adds the conformer's sizes."""
+    """The base of a recipe's `model` settings, to which that adds the conformer's sizes.
 
-    shallow_start: bool = False  # See `ConformerBase.add_options`.
-    joiner_dim: int = 0  # Above 0, there is a transducer (RNN-T) of this width.
-    context_size: int = 2  # the tokens that the transducer's decoder sees
-    prune_range: int = 5  # the tokens that the pruned loss keeps for each frame
+    Attributes:
+        shallow_start: Whether to start from weights that let the audio through to the output and
+            favour the blank. On a small corpus, CTC then finds its alignments much sooner.
+        joiner_dim (channels): Above 0, the model has a transducer (RNN-T), whose decoder and joiner
+            have this width.
+        context_size (tokens): How many earlier tokens the transducer's stateless decoder sees.
+        prune_range (tokens): How many places in the transcript the pruned RNN-T loss keeps for each
+            frame.
+        streaming: Whether attention works in chunks and the convolutions are causal, so that the
+            model can decode live audio. It needs `features.normalize=none`.
+        chunk_ms (milliseconds): The chunk sizes of a streaming model, in multiples of 40. Each
+            update draws one of them, or the whole utterance.
+        left_context_ms (milliseconds): How far a streaming model attends back before its chunk, in
+            multiples of 40. Each update draws one of these, and decoding takes the longest.
+    """
+
+    shallow_start: bool = False
+    joiner_dim: int = 0
+    context_size: int = 2
+    prune_range: int = 5
     streaming: bool = False
     chunk_ms: list[int] = field(default_factory=lambda: [320, 640, 1280])
     left_context_ms: list[int] = field(default_factory=lambda: [1280, 2560, 5120])
@@ -61,17 +77,40 @@ class ConformerOptions(ModelConfig):
 
 @dataclass(kw_only=True)
 class LossOptions:
-    """The base of a recipe's `loss` settings, which `build_objective` reads."""
+    """The base of a recipe's `loss` settings, which `build_objective` reads.
 
-    kind: str = "ctc"  # "mmi" puts LF-MMI in the place of CTC, and needs k2.
-    lattice_beam: float = 8.0  # of the denominator of LF-MMI
-    den_scale: float = 0.9  # The rest is CTC, without which greedy search and validation fail.
-    ctc_weight: float = 0.2  # the weight of the recipe's loss beside a transducer's
-    lm_scale: float = 0.25  # the decoder's own share in the transducer's simple loss
-    modified: bool = False  # whether the transducer's loss allows only one token in a frame
-    consistency_weight: float = 0.0  # Above 0, CTC must agree on two views of each utterance.
-    time_masking: float = 2.5  # of those views, relative to data.spec_augment
-    warmup_steps: int = 2000  # of the pruned loss and of the consistency loss
+    Attributes:
+        kind: `ctc`, or `mmi` for LF-MMI in its place, which needs k2. Either is mixed with the
+            attention loss if the model has a decoder.
+        lattice_beam (nats): The beam that prunes the denominator lattices of LF-MMI.
+        den_scale (factor): The weight of LF-MMI's denominator. 0.9 is nine parts MMI and one part
+            CTC. At 1 nothing ties a frame's best token to the transcript, so greedy search and
+            validation can fail.
+        ctc_weight (factor): Beside a transducer, the weight of the CTC head's loss, with any
+            attention decoder's share in it. Word times and confidences come from that head, so keep
+            it above 0.
+        lm_scale (fraction): The decoder's own share in each score of the transducer's simple loss.
+        modified: Whether the transducer's loss allows at most one token in a frame, as the searches
+            do. Choose it with `model.context_size=1`, where the regular loss cannot make a repeated
+            token likelier than the blank.
+        consistency_weight (factor): Above 0, consistency-regularised CTC (CR-CTC): each utterance
+            is run twice with different masks, and the two outputs must agree. About a fifth of
+            CTC's weight suits it.
+        time_masking (factor): How many times as much time masking each view of CR-CTC gets as
+            `data.spec_augment` gives.
+        warmup_steps (updates): The pruned transducer loss and the consistency loss rise to their
+            full weight over so many updates.
+    """
+
+    kind: str = "ctc"
+    lattice_beam: float = 8.0
+    den_scale: float = 0.9
+    ctc_weight: float = 0.2
+    lm_scale: float = 0.25
+    modified: bool = False
+    consistency_weight: float = 0.0
+    time_masking: float = 2.5
+    warmup_steps: int = 2000
 
     def __post_init__(self) -> None:
         require_choice("loss.kind", self.kind, ("ctc", "mmi"))

@@ -22,17 +22,34 @@ _MIN_SPANS = 2
 
 @dataclass
 class ContrastiveConfig:
-    """The `loss` settings of pretraining. The defaults are those of wav2vec 2.0 base."""
+    """The `loss` settings of pretraining. The defaults are those of wav2vec 2.0 base.
 
-    mask_probability: float = 0.65  # the spans' lengths add up to this share, before they overlap
+    Attributes:
+        mask_probability (fraction): The masked spans' lengths add up to this share of an utterance,
+            before they overlap. It is fairseq's `mask_prob`.
+        mask_span (frames of 20 ms): The length of a masked span, fairseq's `mask_length`.
+        negatives (frames): The distractors for each masked frame, drawn from the utterance's other
+            masked frames. It is fairseq's `num_negatives`.
+        temperature (divisor): What the cosine similarities are divided by, fairseq's `logit_temp`.
+        diversity_weight (factor): The weight of the codebook diversity loss, the first of fairseq's
+            `loss_weights`.
+        feature_weight (factor): The weight of the L2 penalty on the convolutions' output, the
+            second of fairseq's `loss_weights`.
+        gumbel_start (temperature): The Gumbel softmax's temperature at step 0, the first of
+            fairseq's `latent_temp`.
+        gumbel_floor (temperature): The lowest value to which that temperature decays.
+        gumbel_decay (factor for each update): The decay of that temperature.
+    """
+
+    mask_probability: float = 0.65
     mask_span: int = 10
     negatives: int = 100
-    temperature: float = 0.1  # divides the cosines
+    temperature: float = 0.1
     diversity_weight: float = 0.1
     feature_weight: float = 10.0
     gumbel_start: float = 2.0
     gumbel_floor: float = 0.5
-    gumbel_decay: float = 0.999995  # at each update
+    gumbel_decay: float = 0.999995
 
     def __post_init__(self) -> None:
         require_positive("loss", self, "negatives", "temperature", "gumbel_start", "gumbel_floor")

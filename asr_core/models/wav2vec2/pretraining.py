@@ -35,13 +35,33 @@ class PretrainingConfig:
     """The `model` settings of pretraining.
 
     The default sizes are those of wav2vec 2.0 base. A pretrained model or a checkpoint has its own.
+
+    Attributes:
+        pretrained: A model whose weights start the run at step 0: a name on the Hugging Face hub, a
+            folder, a run or a fairseq file. One that lacks its quantiser gets a new one, with a
+            warning.
+        dropout (probability): The dropout rate. 0 also turns layer drop off.
+        layer_drop (probability): The chance of skipping each layer in an update, fairseq's
+            `encoder_layerdrop`.
+        feature_grad_scale (factor): The scale of the convolutions' gradient, fairseq's
+            `feature_grad_mult`. 0 freezes them.
+        style: `base`, or `large` for layer norms in the convolutions and before each block.
+        dim (channels): The width of the transformer.
+        heads (heads): The attention heads of each layer.
+        hidden_dim (channels): The width of the feed-forward layers.
+        layers (layers): The depth of the transformer.
+        conv_channels (channels): The width of the convolutional feature extractor.
+        position_kernel (frames of 20 ms): The kernel size of the convolutional position embedding.
+        codebooks (codebooks): The number of the quantiser's groups.
+        codes (codes): The entries of each codebook.
+        final_dim (channels): The width in which outputs and codes are compared.
     """
 
     pretrained: str | None = None
-    dropout: float = 0.1  # 0 also turns layer drop off
+    dropout: float = 0.1
     layer_drop: float = 0.05
-    feature_grad_scale: float = 0.1  # on the convolutions' gradient; 0 freezes them
-    style: str = "base"  # or "large": layer norms in the convolutions, and before each block
+    feature_grad_scale: float = 0.1
+    style: str = "base"
     dim: int = 768
     heads: int = 12
     hidden_dim: int = 3072
@@ -49,7 +69,7 @@ class PretrainingConfig:
     conv_channels: int = 512
     position_kernel: int = 128
     codebooks: int = 2
-    codes: int = 320  # in each codebook
+    codes: int = 320
     final_dim: int = 256
 
     def __post_init__(self) -> None:
