@@ -72,6 +72,7 @@ setup(
         "wav2vec2": ["transformers>=5,<6"],
         "dev": [
             "build",
+            "griffelib>=2,<3",
             "hypothesis",
             "import-linter>=2.18",
             "kaldi-native-io",
@@ -83,6 +84,8 @@ setup(
             "setuptools>=77",
             "sherpa-onnx",
             "triton>=3.6,<3.8; sys_platform == 'linux'",  # a CUDA torch brings its own
+            "zensical==0.1.6; python_version >= '3.11'",  # builds the manual's site
+            "zensical<0.1; python_version < '3.11'",
         ],
     },
     entry_points={"console_scripts": ["asr = asr_core.cli.__main__:main"]},

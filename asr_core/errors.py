@@ -5,7 +5,10 @@ from collections.abc import Collection
 
 
 class Ended(Exception):
-    """A foreseen end. `status` goes to `status.json`, and `exit_code` to the shell."""
+    """A foreseen end of a command, which prints its message without a traceback.
+
+    `status` goes to `status.json`, and `exit_code` to the shell.
+    """
 
     status = "failed"
     exit_code = 1

@@ -12,10 +12,15 @@ from asr_core.errors import Refused, require, require_choice
 from asr_core.text import TextConfig as TextConfig  # Recipes import it from here.
 
 BLANK = 0
+"""The id of the blank of CTC and of a transducer."""
 SOS_EOS = 1
+"""The id that starts and ends a sentence for an attention decoder."""
 UNKNOWN = 2
+"""The id of what the vocabulary cannot spell."""
 FIRST_PIECE = 3
-WORD_START = "\u2581"  # SentencePiece writes a space as this sign.
+"""The first id that stands for text."""
+WORD_START = "\u2581"
+"""The sign that SentencePiece writes for a space."""
 
 
 @dataclass
@@ -117,6 +122,7 @@ class Tokenizer:
         return cls(model.SerializeToString())
 
     def __len__(self) -> int:
+        """Return the size of the vocabulary, with the three special tokens."""
         return int(self._processor.get_piece_size())
 
     @property

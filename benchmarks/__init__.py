@@ -1,1 +1,1 @@
-"""The benchmarks behind the figures in `docs/`. `README.md` lists their commands."""
+"""The benchmarks behind the figures in `docs/design/results.md`."""

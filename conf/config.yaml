@@ -11,6 +11,11 @@ defaults:
 
 # A run writes to exp_dir alone, and never under a time stamp.
 hydra:
+  help:
+    header: "Usage: python SCRIPT [+exp=PRESET] [KEY=VALUE ...]"
+    footer: |
+      The manual's page "Configuration keys" gives each key's meaning and unit.
+      With -m, a command is a sweep. --hydra-help lists Hydra's own options.
   output_subdir: null
   job:
     chdir: false

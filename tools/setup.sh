@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Create .venv with all that the demo and the tests need. Quick when that is done already.
 # TORCH_INDEX_URL chooses a build of torch other than the default, for an older GPU or driver or
-# for no GPU: see docs/gpu.md. Later calls without it keep that build.
+# for no GPU: see docs/guides/install.md. Later calls without it keep that build.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 

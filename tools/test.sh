@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Lint, type-check and test. Arguments go to pytest.
+# Lint, type-check, build the manual and test. Arguments go to pytest.
 set -euo pipefail
 shopt -s nullglob
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
@@ -10,30 +10,32 @@ unset PYTHONDONTWRITEBYTECODE  # the tests start Python some dozens of times
 ruff check .
 ruff format --check .
 
-check_imports_and_types() {
+check_imports_types_and_manual() {
   local status=0
   lint-imports --no-cache || status=$?
   mypy asr_core setup.py tools/*.py benchmarks/*.py || status=$?
+  mypy --explicit-package-bases tools/manual || status=$?
   for recipe in recipes/*/ examples/*/; do  # one at a time, as their modules have the same names
     mypy "$recipe"*.py || status=$?
   done
+  python -m tools.manual --check || status=$?
   return $status
 }
 
 # These checks use one core, so they run beside the tests, and are shown after them.
 log=$(mktemp)
 trap 'rm -f "$log"' EXIT
-check_imports_and_types >"$log" 2>&1 &
+check_imports_types_and_manual >"$log" 2>&1 &
 checks=$!
 
 status=0
 # One worker more than two cores, since some tests wait for a timeout.
 pytest -p tests.skips --numprocesses 3 --dist worksteal "$@" || status=$?
 if wait $checks; then
-  echo "import-linter and mypy have passed."
+  echo "import-linter, mypy and the manual's build have passed."
 else
   status=$?
   cat "$log"
-  echo "import-linter or mypy has failed: see above."
+  echo "import-linter, mypy or the manual's build has failed: see above."
 fi
 exit $status

@@ -95,6 +95,7 @@ class Manifest:
             raise DamagedSet(folder, f"{type(error).__name__}: {error}") from error
 
     def __len__(self) -> int:
+        """Return the number of rows."""
         return len(self.milliseconds)
 
     def crop(self, seconds: float | None) -> None:

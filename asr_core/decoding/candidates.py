@@ -25,16 +25,27 @@ class Emission(NamedTuple):
 
 
 class Candidate(NamedTuple):
-    """An entry of an n-best list, with the unweighted parts of its score as natural logarithms."""
+    """An entry of an n-best list, with the unweighted parts of its score as natural logarithms.
+
+    Attributes:
+        text: The hypothesis.
+        acoustic: Its log probability, with the bonus for hotwords.
+        lm: The language model's score.
+        words: The number of its words, for `decode.word_bonus`.
+        attention: The attention decoder's score.
+        tokens: Its tokens.
+        emissions: An `Emission` for each token, or none if the search does not know them.
+        ctc: CTC's score for a transducer's candidate.
+    """
 
     text: str
-    acoustic: float  # with the bonus for hotwords
+    acoustic: float
     lm: float = 0.0
     words: int = 0
     attention: float = 0.0
     tokens: tuple[int, ...] = ()
-    emissions: tuple[Emission, ...] = ()  # of the tokens, if the search knows them
-    ctc: float = 0.0  # of a transducer's candidate
+    emissions: tuple[Emission, ...] = ()
+    ctc: float = 0.0
 
     @property
     def parts(self) -> tuple[float, ...]:

@@ -40,8 +40,6 @@ Lines = str | Path | Iterable[str]  # a file, or the lines themselves
 class Recognizer:
     """A trained model that transcribes, streams, aligns and audits.
 
-    >>> Recognizer("exp/an4/default").transcribe("recording.wav")
-
     Args:
         model: A checkpoint, an average, or a run, which stands for its newest checkpoint. It may
             also be a model for transformers, as a folder or a name on the Hugging Face hub.

@@ -12,20 +12,26 @@ FORMATS = ("text", "json", "srt", "vtt", "ctm")
 
 
 class Segment(NamedTuple):
-    """The text of one stretch of a recording."""
+    """The `text` of the stretch of a recording from `start` to `end`, in seconds."""
 
-    start: float  # in seconds
+    start: float
     end: float
     text: str
 
 
 @dataclass(frozen=True)
 class Transcript:
-    """The words that were recognised in a recording."""
+    """The words that were recognised in a recording.
+
+    Attributes:
+        words: The words, in order.
+        duration: The length of the recording, in seconds.
+        strays: The unsure words that were taken for noise, and so are not among `words`.
+    """
 
     words: list[Word]
-    duration: float  # of the recording, in seconds
-    strays: list[Word] = field(default_factory=list)  # taken for noise, and so not among `words`
+    duration: float
+    strays: list[Word] = field(default_factory=list)
 
     @property
     def text(self) -> str:

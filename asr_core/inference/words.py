@@ -16,13 +16,21 @@ _TAIL_SECONDS = 0.1
 
 
 class Word(NamedTuple):
-    """A recognised or aligned word. In a script without spaces, each character is one."""
+    """A recognised or aligned word. In a script without spaces, each character is one.
+
+    Attributes:
+        text: The word.
+        start: Its start, in seconds.
+        end: Its end, in seconds.
+        confidence: The probability of its weakest token, from 0 to 1. It is not calibrated.
+        spaced: Whether a space comes before it, as none does between Chinese characters.
+    """
 
     text: str
-    start: float  # in seconds
+    start: float
     end: float
-    confidence: float  # from 0 to 1
-    spaced: bool = True  # whether a space comes before it, as none does between Chinese characters
+    confidence: float
+    spaced: bool = True
 
 
 class WordSpan(NamedTuple):

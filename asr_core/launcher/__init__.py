@@ -1,4 +1,7 @@
-"""From a command line to running ranks. Only this package knows Hydra."""
+"""From a command line to running ranks.
+
+Only this package knows Hydra.
+"""
 
 from typing import TYPE_CHECKING, Any
 

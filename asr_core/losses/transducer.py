@@ -9,9 +9,14 @@ from asr_core.losses.pruned import Grid, pruned_loss, select_band, simple_loss
 
 
 class TransducerLosses(NamedTuple):
-    """Negative log-likelihoods, summed over the batch."""
+    """Negative log-likelihoods, summed over the batch.
 
-    simple: Tensor  # with a joiner that only adds, whose alignments guide the pruning
+    Attributes:
+        simple: That of a joiner which only adds, and whose alignments guide the pruning.
+        pruned: That of the real joiner, on the places that the pruning keeps.
+    """
+
+    simple: Tensor
     pruned: Tensor
 
     def mixed(self, warmth: float) -> Tensor:
@@ -43,6 +48,9 @@ def transducer_loss(
         lm_scale: The part of the simple loss's scores that comes from the decoder alone.
         modified: Whether a frame emits one token at most, as in the searches. Otherwise it may emit
             `transducer.prune_range` - 1.
+
+    Returns:
+        The two losses as `simple` and `pruned`. Its method `mixed(warmth)` weighs and adds them.
     """
     hidden = encoding.hidden
     decoder = transducer.decoder

@@ -27,15 +27,22 @@ class SpeechModel(nn.Module):
 
     The defaults suit an encoder with a CTC head. They also use the members `transducer`, `decoder`
     and `chunking` of a model that has them. Another family overrides what does not hold for it.
+
+    Attributes:
+        has_ctc: Whether `forward` returns an `Encoding`, or another tuple with its fields, as it
+            does by default. Alignment and the audit need that.
+        frame_seconds: The duration of an encoder frame, by default 0.04.
+        freeze_updates: The number of first updates in which `waiting_parameters` are frozen.
+        current_step: The step that `set_step` was last given.
     """
 
-    has_ctc = True  # whether `forward` gives an `Encoding` that CTC's searches can decode
-    freeze_updates = 0  # For so many updates some layers are frozen, and less memory is needed.
-    sampling_rate: int | None = None  # This is set if the weights depend on it.
-    frame_seconds = FRAME_MS / 1000  # the duration of an encoder frame
+    has_ctc = True
+    freeze_updates = 0
+    sampling_rate: int | None = None
+    frame_seconds = FRAME_MS / 1000
     prefers_long_windows = False  # If so, a long recording is not cut at each of its pauses.
     default_export_format = "plain"
-    current_step = PROBE_STEP  # as last given to `set_step`
+    current_step = PROBE_STEP
 
     def forward(self, features: Tensor, lengths: Tensor) -> Any:
         """Encode padded `features` (batch, time, bins) of the given `lengths` (batch,)."""

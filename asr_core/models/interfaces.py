@@ -15,14 +15,23 @@ from asr_core.decoding.language import LanguageResources
 from asr_core.features.extractor import FeatureExtractor
 from asr_core.tokenizer import TextConfig, Tokenizer
 
-# A search takes what the model's forward pass returns for a batch, and gives the candidates of
-# each utterance. The first weights guide it, and the others may be tried on its candidates.
 Search: TypeAlias = Callable[[Any, Sequence[Weights]], list[list[Candidate]]]
+"""A function from what `forward` returns for a batch to the candidates of each utterance.
+
+It also takes a list of weights. The first guide the search, and the others may be tried on its
+candidates.
+"""
 
 
 @dataclass(frozen=True)
 class SearchContext:
-    """The inputs of a search, apart from the model."""
+    """The inputs of a search, apart from the model.
+
+    Attributes:
+        config: The `decode` settings.
+        tokenizer: The model's tokenizer.
+        hotwords: The phrases to favour, or None.
+    """
 
     language: LanguageResources  # the n-gram model, the lexicon and the graph
     hotwords: Hotwords | None = None
@@ -66,11 +75,22 @@ StreamFactory: TypeAlias = Callable[[int], StreamingSearch]  # It takes the audi
 
 @dataclass(frozen=True)
 class ExportRequest:
-    """The folder, the format and the options that `asr export` gives a model."""
+    """The folder, the format and the options that `asr export` gives a model.
+
+    Attributes:
+        format: The format that was asked for.
+        folder: An empty folder to write to, which is published if the export succeeds.
+        source: The checkpoint's path or the model's name, for messages.
+        extractor: The model's features.
+        tokenizer: The model's tokenizer, if it has one.
+        text: The rules that normalised its transcripts.
+        int8: Whether to write a quantised model too.
+        chunk_ms: The chunk size of a streaming export, or None.
+    """
 
     format: str
-    folder: Path  # an empty one, which is published if the export succeeds
-    source: str  # the checkpoint's path or the model's name, for messages
+    folder: Path
+    source: str
     extractor: FeatureExtractor
     tokenizer: Tokenizer | None
     text: TextConfig

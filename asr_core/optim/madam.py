@@ -22,7 +22,31 @@ NormSums = Sequence[float]  # a group's squared gradient norm, and its recent me
 class Madam(torch.optim.Optimizer):
     """Adam, plus a shrinkage that cancels the growth which gradient noise causes.
 
-    Scalars and vectors get plain Adam. `docs/optimizers.md` has the mathematics.
+    This is Daniel Povey's optimizer of 2021 from icefall. The defaults are the original's, whereas
+    `optim=madam` takes those of the `optim` keys.
+
+    The shrinkage is for tensors with two or more axes. At its first step a tensor x gets a target
+    RMS s: its own, or `min_target_rms` if that is more. The gradient's noise is Z = (g - m) / D,
+    where m is the first moment from before the step, and D is Adam's denominator. Y is x multiplied
+    by Z's Gram matrix along each of its n axes that are longer than 1. With r for the learning rate
+    over 1 - beta1^t, every T = `l2_period` steps x loses a r U, where
+
+        U = Y r T (1 + beta1) / (4 s^2) / (|Z|^(2n - 2) + eps)
+        a = min(1, r <x, U> / (r^2 |U|^2 + eps))
+
+    The limiter scales a group's gradient down to `limit_grad_factor` times the root mean square of
+    its last norms, and counts a non-finite gradient as zero.
+
+    Tensors of one shape are stepped together as a stack, of which each parameter's state is a view.
+    A step allocates nothing large, since it works in scratch memory that is held from the start.
+    In fp32 that is at most a third of the weights, but up to 16 MB for a small model and at most
+    256 MB for a large one; or four to six times the largest tensor, if that is more.
+
+    It differs from the original where that fails. Scalars get plain Adam, and a group without
+    gradients is skipped. A first gradient of zero does not stop the limiter from learning. Without
+    the limiter, a step with a non-finite gradient is skipped. The 20th such gradient raises
+    `FloatingPointError`, by a count that is saved. `min_target_rms` must be above 0. Gradients and
+    Python's random generator are left alone, and half-precision weights get float32 state.
 
     Args:
         params: The parameters, or dicts that define parameter groups.

@@ -19,7 +19,8 @@ class Muon(torch.optim.Optimizer):
     """An optimizer that moves each matrix along its orthogonalised momentum, and the rest by Adam.
 
     A convolution's weight counts as a matrix with a row for each output channel. torch's own Muon
-    takes nothing but matrices, and works in bf16, which is slow on most CPUs.
+    takes nothing but matrices, and works in bf16, which is slow on most CPUs. This one works in
+    fp32. Vectors, and matrices narrower than 16, get Adam without decay.
 
     Args:
         params: The parameters, or dicts that define parameter groups.

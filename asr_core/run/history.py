@@ -1,7 +1,7 @@
 """The crashes of a run's earlier starts, and the precautions that follow from them.
 
 A `place` is an update of the plan, a validation, a save or a part of the start-up. Deaths are
-counted by place until the run gets past it. docs/faults.md has the response to each number of them.
+counted by place until the run gets past it. docs/reference/faults.md has the responses.
 
 The field names of the dataclasses here are the keys of stored files.
 """

@@ -8,7 +8,8 @@ import pytest
 
 from tests.support import ROOT
 
-PROGRAMS = ["ruff", "lint-imports", "mypy", "pytest", "sctk", "tools/setup.sh", "tools/test_k2.sh"]
+PROGRAMS = ["ruff", "lint-imports", "mypy", "pytest", "python", "sctk"]
+PROGRAMS += ["tools/setup.sh", "tools/test_k2.sh"]
 PROGRAM = """#!/bin/bash
 call="$(basename "$0") $*"
 echo "$call" | tee -a calls
@@ -37,7 +38,16 @@ def test_all_sources_are_type_checked_and_skips_are_held_to_their_list(tmp_path)
 
 
 @pytest.mark.parametrize(
-    "call", ["ruff format", "lint-imports", "mypy asr_core", "mypy recipes", "pytest", "test_k2.sh"]
+    "call",
+    [
+        "ruff format",
+        "lint-imports",
+        "mypy asr_core",
+        "mypy recipes",
+        "pytest",
+        "test_k2.sh",
+        "python -m tools.manual --check",
+    ],
 )
 def test_any_check_that_fails_is_shown_and_fails_ci(tmp_path, call):
     done = run_ci(tmp_path, failing=f"{call}*")

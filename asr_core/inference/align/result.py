@@ -17,24 +17,45 @@ _KEEPABLE = ("unspelt", "long")
 
 
 class Line(NamedTuple):
-    """An aligned line. Its times are None, and its confidence is 0, if it has not been found."""
+    """An aligned line of a transcript.
 
-    start: float | None  # in seconds
-    end: float | None
-    confidence: float
-    text: str  # as it was given
-    words: list[Word]  # as the model's transcripts have them
-
-
-class Row(NamedTuple):
-    """An aligned line as training takes it."""
+    Attributes:
+        start: Its start in seconds, with a margin of up to 0.35 s that stops halfway to other
+            speech. It is None if the line was not found.
+        end: Its end, likewise.
+        confidence: exp(-c / 4), where c is the log probability that the text loses against the
+            model's own hypothesis in the line's worst 1.2 s. Speech within 1 s that no line
+            accounts for counts too. It is not calibrated, and is 0 only for a line that was not
+            found. A line of numbers alone gets 0.0001. So does one of over 100 tokens, which is
+            searched in parts, if some part is not found.
+        text: The line as it was given.
+        words: Its words as the model's transcripts would have them, without any that were not
+            found.
+    """
 
     start: float | None
     end: float | None
     confidence: float
-    text: str  # without its label, time stamps and markers
+    text: str
+    words: list[Word]
+
+
+class Row(NamedTuple):
+    """An aligned line as training takes it. Its times and confidence are those of its `Line`.
+
+    Attributes:
+        text: The line without its speaker's label, time stamps and markers.
+        speaker: The speaker, if a label names one.
+        problem: None if it is fit to train on; else "empty", "missing", "doubtful", "unspelt" or
+            "long".
+    """
+
+    start: float | None
+    end: float | None
+    confidence: float
+    text: str
     speaker: str | None
-    problem: str | None  # None if it is fit, or else empty, missing, doubtful, unspelt or long
+    problem: str | None
 
 
 class LineDetails(NamedTuple):

@@ -10,7 +10,13 @@ from asr_core.tokenizer import BLANK
 
 
 class ConformerBase(SpeechModel):
-    """A subclass builds these three members, and then calls `add_options`."""
+    """The base of a recipe's conformer. A subclass builds three members, and calls `add_options`.
+
+    Attributes:
+        subsampling: The `ConvSubsampling` at the input.
+        blocks: The encoder's blocks.
+        ctc_output: The linear layer of the CTC head.
+    """
 
     subsampling: ConvSubsampling
     blocks: nn.ModuleList

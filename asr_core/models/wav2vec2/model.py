@@ -90,6 +90,7 @@ class Wav2Vec2(WaveformModel):
         return super().is_optional(name) or (self._has_adapters and pretrained.ADAPTER in name)
 
     def forward(self, features: Tensor, lengths: Tensor) -> Encoding:
+        """Encode samples as (batch, time, 1), of the given `lengths` (batch,)."""
         frames = self.output_lengths(lengths)
         is_frozen = self.current_step <= self.freeze_updates
         # A memory probe must meet the worst case, in which no layer is dropped.

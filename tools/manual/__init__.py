@@ -1,0 +1,1 @@
+"""The manual: its reference pages, which are generated from the code, and its site."""
