@@ -44,7 +44,7 @@ nav:
           - Resuming and changing a run: docs/guides/checkpoints.md
           - Optimizers and schedules: docs/guides/optimizers.md
           - Speed and mixed precision: docs/guides/speed.md
-          - Several GPUs and SLURM: docs/guides/multi-gpu.md
+          - Multi-GPU training and SLURM: docs/guides/multi-gpu.md
           - Sweeps: docs/guides/sweeps.md
       - Models:
           - Transducers (RNN-T): docs/guides/transducer.md

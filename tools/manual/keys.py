@@ -86,6 +86,8 @@ def describe_fields(schema: Any, defaults: dict[str, Any], prefix: str = "") -> 
 
 
 def _format_value(value: Any) -> str:
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
     text = yaml.safe_dump([value], default_flow_style=True, width=1000).strip()
     return text[1:-1].strip("'")
 
