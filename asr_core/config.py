@@ -38,7 +38,7 @@ class TrainConfig:
             command sets only one of this and `train.max_epochs`, the preset's value of the other is
             dropped.
         max_epochs (epochs): The number of passes over the training set after which the run ends.
-        max_minutes (minutes): The time limit of one start. After the first update that ends later,
+        max_minutes (minutes): The time limit of each job. After the first update that ends later,
             the run saves and exits with status 75.
         clip_norm (L2 norm): Gradient clipping: the bound on the norm of the gradient of the loss
             per frame. `null` turns it off.

@@ -23,7 +23,8 @@ class DecodeConfig:
             `attention_rescoring` or `hlg`.
         checkpoint: `last`, `best` by `train.best_by`, or the path of a checkpoint.
         average (checkpoints): Decode the mean of so many of the last or the best checkpoints. Given
-            to training too, it raises `checkpoint.keep_last` or `checkpoint.keep_best` to match.
+            to training too, it raises `checkpoint.keep_last` or `checkpoint.keep_best` to match. It
+            does not apply if `decode.checkpoint` is a path.
         lm: The n-gram language model for shallow fusion: an ARPA file, which may be pruned and
             compressed but not binary; or `train`, to estimate one from the training text. `hlg`
             takes `null` as `train`.

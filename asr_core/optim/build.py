@@ -33,7 +33,8 @@ class OptimConfig:
     Attributes:
         name: The kind of optimizer. Choose it with `optim=NAME`, which also sets that optimizer's
             defaults.
-        lr (learning rate): The peak learning rate, which the schedule multiplies.
+        lr (learning rate): The peak learning rate, which the schedule multiplies. `schedule.factor`
+            replaces it.
         betas (factors for each update): The decay of the first and of the second moment.
         eps (number): What is added to the denominator.
         weight_decay (factor): An L2 penalty with `optim=adam`, and decoupled weight decay with
@@ -48,7 +49,8 @@ class OptimConfig:
         l2_period (updates): The interval between Madam's shrinkages. A longer one is cheaper.
         target: The dotted name of a torch optimizer's class, which may be in a file beside the
             recipe.
-        args: Further arguments of that class, as in `optim.args.momentum=0.9`.
+        args: Further arguments of that class, or of Muon with `optim=muon`, as in
+            `optim.args.momentum=0.9`.
         groups: Parameter groups, as in `[{match:'*.bias',weight_decay:0}]`. Each has `match`, a
             glob over the parameters' names, and may have `lr_scale` and `weight_decay`. The first
             match wins, and a glob that matches nothing is refused.

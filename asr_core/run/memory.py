@@ -36,7 +36,7 @@ class MemoryConfig:
         limit_mb (MB for each rank): A real cap: one number, or a list by rank with `null` for no
             cap. On a GPU it caps what torch's allocator reserves. On a CPU it caps the data segment
             (`RLIMIT_DATA`), which includes Python and its libraries. Loader workers are not capped.
-        preflight: Whether a start first tries made-up batches of the worst case, so that a model
+        preflight: Whether a job first tries made-up batches of the worst case, so that a model
             which cannot fit is refused at once.
         wait_seconds (seconds): How long to wait when another program has taken the memory. After
             that the run saves, and exits with status 75.

@@ -30,8 +30,8 @@ class TextConfig:
         case: `upper`, `lower` or `keep`.
         unicode: The Unicode normal form. `NFC` composes accents, and `NFKC` also folds widths and
             ligatures.
-        remove: A regular expression whose matches are deleted, such as one for speakers' labels. It
-            arrives as it was typed.
+        remove: A regular expression whose matches are deleted, such as one for speakers' labels.
+            Its backslashes need no escaping for Hydra.
         punctuation: `keep`, or `remove` for punctuation that is not spoken. Spoken signs such as
             `%`, and those inside a word, always stay.
         language: A BCP 47 tag such as `tr`, for that language's rules of case and punctuation. A

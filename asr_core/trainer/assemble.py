@@ -302,9 +302,9 @@ def _log_setup(
     if train_state.optimization.shard.group:
         sizes = (f"{x / MB:.1f}" for x in group.gather(train_state.optimization.state_bytes))
         log.info(f"The optimizer's state by rank, in MB: {', '.join(sizes)}")
-    shortfall = milestones.expected_shortfall() if group.is_main else ""
-    if shortfall:
-        log.warning(shortfall)
+    for warning in (milestones.expected_shortfall(), milestones.expected_standstill()):
+        if warning and group.is_main:
+            log.warning(warning)
 
 
 def _finished_checkpoint(

@@ -1,4 +1,4 @@
-"""Settings that count steps or epochs, and whether the run is long enough to reach them."""
+"""Settings that count steps or epochs, and whether they suit the length of the run."""
 
 from asr_core.config import RunConfig
 from asr_core.data.load.plan import Plan
@@ -55,6 +55,22 @@ class Milestones:
         last_step = self.last_step
         about = "" if last_step == self._cfg.train.max_steps else "about "
         return self._shortfall(f"This run will end at {about}step {last_step}", last_step)
+
+    def expected_standstill(self) -> str:
+        """Say how many updates will come after the learning rate has fallen to 0, if any will."""
+        schedule = self._optimization.schedule
+        config = schedule.config
+        if schedule.factor or config.final_scale > 0:
+            return ""
+        remaining = self.last_step - self._progress.step
+        until_zero = max(0, config.warmup_steps + config.decay_steps - schedule.steps)
+        if remaining <= until_zero:
+            return ""
+        return (
+            f"The learning rate is 0 after step {self._progress.step + until_zero}, so the last "
+            f"{remaining - until_zero} updates will change nothing. Raise schedule.decay_steps or "
+            "schedule.final_scale, or warm up again with checkpoint.reset_lr_scheduler=true."
+        )
 
     def shortfall(self) -> str:
         """Say what the run has not reached, for its closing summary. Empty if there is nothing."""

@@ -75,3 +75,16 @@ def test_a_run_that_epochs_end_is_told_to_raise_those(tmp_path, corpus):
     assert unreached(run) == {"schedule.warmup_steps", *by_epoch}
     assert "train.max_epochs" in shortfall(run)
     assert unreached(run.here(train__max_epochs=2)) == {"schedule.warmup_steps"}
+
+
+def test_a_run_that_is_extended_past_its_decay_to_zero_says_that_it_will_learn_nothing(
+    tmp_path, corpus
+):
+    options = {"schedule": "linear", "schedule__warmup_steps": 1, "schedule__decay_steps": 1}
+    run = DirectRun(tmp_path, corpus, **options).here(train__max_steps=2)
+    assert "learning rate is 0" not in run.output
+    run.here(train__max_steps=4)
+    assert "is 0 after step 2, so the last 2 updates" in run.output
+    assert run.column("lr")[2:] == [0, 0]
+    run.here(train__max_steps=5, schedule__decay_steps=5)
+    assert "learning rate is 0" not in run.output and run.column("lr")[-1] > 0

@@ -25,8 +25,9 @@ class ConformerOptions(ModelConfig):
     """The base of a recipe's `model` settings, to which that adds the conformer's sizes.
 
     Attributes:
-        shallow_start: Whether to start from weights that let the audio through to the output and
-            favour the blank. On a small corpus, CTC then finds its alignments much sooner.
+        shallow_start: Whether to initialise the model so that its input passes through the blocks
+            almost unchanged, and the blank is favoured. On a small corpus, CTC then finds its
+            alignments much sooner.
         joiner_dim (channels): Above 0, the model has a transducer (RNN-T), whose decoder and joiner
             have this width.
         context_size (tokens): How many earlier tokens the transducer's stateless decoder sees.
