@@ -81,7 +81,7 @@ def test_a_run_that_is_extended_past_its_decay_to_zero_says_that_it_will_learn_n
     tmp_path, corpus
 ):
     options = {"schedule": "linear", "schedule__warmup_steps": 1, "schedule__decay_steps": 1}
-    run = DirectRun(tmp_path, corpus, **options).here(train__max_steps=2)
+    run = DirectRun(tmp_path, corpus, schedule__final_scale=0, **options).here(train__max_steps=2)
     assert "learning rate is 0" not in run.output
     run.here(train__max_steps=4)
     assert "is 0 after step 2, so the last 2 updates" in run.output
