@@ -40,7 +40,7 @@ def anchors(path):
 
 def find_dead_links(text, folder):
     dead = []
-    for link in re.findall(r"\]\(([^):]+)\)", prose(text)):
+    for link in re.findall(r'(?:\]\(|src=")([^):"]+)[)"]', prose(text)):
         name, _, anchor = link.partition("#")
         target = folder / name
         if not target.is_file() or (anchor and anchor not in anchors(target)):
@@ -136,6 +136,7 @@ def test_every_key_preset_and_flag_exists(page):
     "text",
     [
         "[a](guides/nowhere.md)",
+        '<img src="nothing.png">',
         "[a](guides/speed.md#no-such-heading)",
         "Set `train.batch_second`.",
         "Take `+exp=huge`.",
