@@ -91,7 +91,7 @@ def _public_config(checkpoint: Checkpoint) -> dict[str, Any]:
     config |= {name: dict(given[name]) for name in _NEEDED_SECTIONS if name in given}
     if checkpoint.has(DESCRIPTION) and config.get("model", {}).get("pretrained"):
         config["model"]["pretrained"] = DESCRIPTION  # That file is read in place of any name.
-    if given["recipe"] in {path.name for path in RECIPES.iterdir()}:
+    if given.get("recipe") in {path.name for path in RECIPES.iterdir()}:
         config["recipe"] = given["recipe"]  # A copy would be named after a user's folder.
     config["data"].pop("weights", None)  # It has an entry for each path of data.train.
     if "lm" not in config["decode"]:

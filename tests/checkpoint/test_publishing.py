@@ -102,3 +102,18 @@ def test_an_export_gives_the_weights_that_are_asked_for_or_refuses(tmp_path, cor
             assert loaded.norm.bias.equal(run.tensors(file)["norm.bias"])
         again = ["export", tmp_path / held, tmp_path / "again", "--weights", other]
         assert "moving average" in asr(*again, expect=2)
+
+
+def test_what_a_copied_recipe_has_published_can_be_exported_again(tmp_path, unbroken):
+    checkpoint = shutil.copytree(unbroken.checkpoint(), tmp_path / "exp/checkpoints/step-00000008")
+
+    def rename_recipe(path):
+        path.write_text(path.read_text().replace("recipe: librispeech", f"recipe: {SECRET}"))
+
+    edit(checkpoint, "config.yaml", rename_recipe)
+    assert Checkpoint(checkpoint).config["recipe"] == SECRET
+    asr("average", tmp_path / "exp", "--last=1", "-o", tmp_path / "average")
+    asr("export", tmp_path / "average", tmp_path / "once")
+    asr("export", tmp_path / "once", tmp_path / "twice")
+    assert Checkpoint(tmp_path / "twice").config == Checkpoint(tmp_path / "average").config
+    assert_names_no_path(tmp_path / "twice", tmp_path)
