@@ -10,7 +10,7 @@ import yaml
 from asr_core.checkpoint.config import CheckpointConfig
 from asr_core.data.config import DataConfig
 from asr_core.decoding.config import DecodeConfig
-from asr_core.distributed.group import DistributedConfig
+from asr_core.distributed.config import DistributedConfig
 from asr_core.errors import require, require_choice, require_not_negative, require_positive
 from asr_core.features.config import FeatureConfig
 from asr_core.lattices.install import require_k2

@@ -19,7 +19,8 @@ from asr_core.data import TrainingData
 from asr_core.data.load.loading import load
 from asr_core.data.load.plan import Plan, Position, Update
 from asr_core.data.load.workers import Workers, default_num_workers
-from asr_core.distributed.group import DistributedConfig, Group
+from asr_core.distributed.config import DistributedConfig
+from asr_core.distributed.group import Group
 from asr_core.features.extractor import build_extractor
 from asr_core.layers import Encoding
 from asr_core.optim import precision

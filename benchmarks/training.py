@@ -25,7 +25,8 @@ import torch
 from tqdm import tqdm
 
 from asr_core.distributed import rendezvous
-from asr_core.distributed.group import DistributedConfig, Group
+from asr_core.distributed.config import DistributedConfig
+from asr_core.distributed.group import Group
 from asr_core.errors import Ended
 from asr_core.optim import precision
 from asr_core.records.journal import METRICS, read_records

@@ -1,8 +1,8 @@
 """The LibriSpeech recipe with faults patched in from outside. The product has no hooks for them.
 
 FAULTS is a JSON list. A fault has `at` (a place below) and `do` (an action), and may be limited
-by `rank`, `step`, `utterance`, `above` (a batch size), `times`, and `once` (a marker file, for
-once over all starts).
+by `rank`, `step`, `utterance`, `above` (a batch size), `times`, `once` (a marker file, for once
+over all starts), and `after` (a marker file that must exist).
 """
 
 import ctypes
@@ -15,12 +15,14 @@ from functools import partial
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "recipes" / "librispeech"))
 
 from asr_core.checkpoint import format as layout
 from asr_core.checkpoint import writer
 from asr_core.data.load.reader import Reader
+from asr_core.distributed.group import Group
 from asr_core.drill.patching import before
 from asr_core.launcher import launch
 from asr_core.optim import Madam
@@ -35,6 +37,7 @@ ACTIONS = {
     "cuda_oom": lambda: _raise(torch.OutOfMemoryError("CUDA out of memory.")),
     "onednn": lambda: _raise(RuntimeError("could not create a primitive")),
     "bug": lambda: _raise(RuntimeError("a bug in the model")),
+    "gpu_fault": lambda: _raise(RuntimeError("CUDA error: uncorrectable ECC error encountered")),
     "segfault": lambda: ctypes.string_at(0),
     "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
     "term": lambda: os.kill(os.getpid(), signal.SIGTERM),
@@ -44,7 +47,7 @@ ACTIONS = {
     "starve": lambda: _outlast_the_work(),
 }
 PLACES = ("probe", "validation", "forward", "loss", "backward", "loading", "optimizer", "save")
-PLACES += ("snapshot", "loop")
+PLACES += ("snapshot", "loop", "reduction", "stats", "start")
 # These actions are carried out by the code of the places that are listed for them.
 LOCAL_ACTIONS = {
     "nan": ("backward", "loss", "optimizer"),
@@ -53,7 +56,7 @@ LOCAL_ACTIONS = {
     "freeze": ("forward",),
     "average": ("forward",),
 }
-LIMITS = {"rank", "step", "utterance", "above", "times", "once"}
+LIMITS = {"rank", "step", "utterance", "above", "times", "once", "after"}
 for each in FAULTS:
     if each["at"] not in LOCAL_ACTIONS.get(each["do"], PLACES if each["do"] in ACTIONS else ()):
         sys.exit(f"No such fault: {each}")
@@ -86,6 +89,7 @@ def inject(at, ids=()):
             and len(ids) > fault.get("above", -1)
             and fault.get("times", 1) > 0
             and not ("once" in fault and Path(fault["once"]).exists())
+            and Path(fault.get("after", ".")).exists()
         ):
             if "times" in fault:
                 fault["times"] -= 1
@@ -153,6 +157,10 @@ recipe.compute_loss = compute_loss
 before(Reader, "_augment_features", in_reader)
 before(Madam, "_update", in_madam)
 before(layout, "save_file", in_save)
+before(dist, "all_reduce", lambda *_, group=None: None if group else inject("reduction"))
+before(Trainer, "step", lambda trainer, _: current.update(step=trainer._progress.step + 1))
+before(Trainer, "_take_stats", lambda *_: inject("stats"))
+before(Group, "connect", lambda _: inject("start"))
 before(writer, "_snapshot", lambda _: inject("snapshot"))
 Trainer.checkpoint_due = property(lambda self: inject("loop") or self._checkpoint_due)
 

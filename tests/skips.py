@@ -13,6 +13,7 @@ import pytest
 
 _SHARED = Path(__file__).resolve().parents[2] / "shared"
 _SPEECH = Path(os.environ.get("ASR_TEST_DATA", _SHARED / "data"))
+_IS_SIMULATED = bool(os.environ.get("ASR_SIMULATED_GPUS"))
 _FAIRSEQ = Path(os.environ.get("ASR_TEST_FAIRSEQ", _SPEECH.parent / "fairseq"))
 
 
@@ -28,9 +29,20 @@ ALLOWED = [
     AllowedSkip(
         "needs a GPU",
         ["tests/kernels/test_on_a_gpu.py", "tests/trainer/test_cuda.py"],
-        "CI has none. tools/gpu_check.sh runs these, and Triton's interpreter checks the kernels.",
+        "tools/test_simulated_gpu.sh runs the second, and Triton's interpreter checks the kernels.",
+        applies=not _IS_SIMULATED,
     ),
-    AllowedSkip("needs two GPUs", ["tests/trainer/test_cuda.py"], "CI has none."),
+    AllowedSkip(
+        "needs two GPUs",
+        ["tests/trainer/test_cuda.py"],
+        "tools/test_simulated_gpu.sh runs these.",
+        applies=not _IS_SIMULATED,
+    ),
+    AllowedSkip(
+        "needs a real GPU",
+        ["tests/trainer/test_cuda.py"],
+        "The simulated one has no timing, and counts its waits in tests/simulated_gpu.",
+    ),
     AllowedSkip("needs bf16", ["tests/trainer/test_cuda.py"], "GPUs before Ampere lack it."),
     AllowedSkip(
         "needs a machine without a GPU",

@@ -52,14 +52,12 @@ class Accelerator:
         progress: Progress,
         *,
         is_required: bool,
-        tf32: bool,
         group: Group,
         crashes: CrashLog,
         report: Report,
     ) -> None:
         self.obstacle: Obstacle | None = Obstacle("it has not been started")
         self.is_required = is_required
-        self._tf32 = tf32
         self._progress = progress
         self._runner = runner
         self._loader = loader
@@ -135,7 +133,7 @@ class Accelerator:
             self._replayed = None
             return None
         if self._replayed is None or self._replayed_generation != self._runner.generation:
-            self._replayed = ReplayedStep(self._optimizer, self._group.device, tf32=self._tf32)
+            self._replayed = ReplayedStep(self._optimizer, self._group.device)
             self._replayed_generation = self._runner.generation
         return self._replayed
 

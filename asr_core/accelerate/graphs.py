@@ -5,7 +5,7 @@ A replay runs no Python. It reads the tensors that the work has read, wherever t
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from typing import Protocol
 
@@ -49,8 +49,7 @@ class _CudaGraphs:
 
     def capture(self, work: Work) -> Work:
         graph = torch.cuda.CUDAGraph()
-        # The loader's thread and NCCL's go on using the GPU meanwhile.
-        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+        with self._capturing(graph):
             results = [each.detach() for each in work()]
 
         def replay() -> Sequence[Tensor]:
@@ -59,6 +58,26 @@ class _CudaGraphs:
 
         replay()
         return replay
+
+    @contextmanager
+    def _capturing(self, graph: torch.cuda.CUDAGraph) -> Iterator[None]:
+        before = torch.cuda.current_stream()
+        try:
+            with ExitStack() as capture:
+                # The loader's thread and NCCL's go on using the GPU meanwhile.
+                mode = "thread_local"
+                capture.enter_context(
+                    torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode=mode)
+                )
+                try:
+                    yield
+                except Exception:
+                    with suppress(RuntimeError):  # This would hide the error that it follows from.
+                        capture.close()
+                    raise
+        finally:
+            # torch stays on the side stream if a capture fails to begin or to end.
+            torch.cuda.set_stream(before)
 
 
 @cache

@@ -1,7 +1,7 @@
 """An optimizer's step as a graph. What changes from step to step goes in as a tensor."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import ExitStack
 from functools import partial
 
 import torch
@@ -26,13 +26,11 @@ class ReplayedStep:
     Args:
         optimizer: The optimizer.
         device: The device of its parameters.
-        tf32: Whether Madam's matrix products may use TF32.
     """
 
-    def __init__(self, optimizer: Optimizer, device: torch.device, *, tf32: bool) -> None:
+    def __init__(self, optimizer: Optimizer, device: torch.device) -> None:
         self._optimizer = optimizer
         self._device = device
-        self._tf32 = tf32
         self._scalars: dict[Hashable, Tensor] = {}
         self._replays: dict[Hashable, Work] = {}
         self._planner = madam.Planner(optimizer) if isinstance(optimizer, Madam) else None
@@ -78,9 +76,8 @@ class ReplayedStep:
 
     def _step_madam(self, moves: list[madam.StackUpdate], scalars: Tensor) -> None:
         assert self._planner
-        with _tf32(self._tf32):
-            for move, row in zip(moves, scalars, strict=True):
-                self._planner.apply(move, row)
+        for move, row in zip(moves, scalars, strict=True):
+            self._planner.apply(move, row)
 
     def _step_adam(self, rates: Tensor) -> None:
         is_capturing = rates.is_cuda and torch.cuda.is_current_stream_capturing()
@@ -89,14 +86,3 @@ class ReplayedStep:
                 stack.callback(group.update, lr=group["lr"], capturable=group["capturable"])
                 group.update(lr=rate, capturable=is_capturing)
             self._optimizer.step()
-
-
-@contextmanager
-def _tf32(allowed: bool) -> Iterator[None]:
-    matmul = torch.backends.cuda.matmul
-    before = matmul.allow_tf32
-    matmul.allow_tf32 = allowed or matmul.allow_tf32
-    try:
-        yield
-    finally:
-        matmul.allow_tf32 = before

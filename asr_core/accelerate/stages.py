@@ -18,8 +18,8 @@ from asr_core.accelerate.compiler import Compiler
 from asr_core.accelerate.graphed import GraphedFunction
 from asr_core.accelerate.layout import Layout
 from asr_core.errors import Ended
-from asr_core.kernels import transducer
 from asr_core.kernels.ctc import ctc
+from asr_core.kernels.failures import describe_cause
 from asr_core.kernels.spans import Spans
 from asr_core.layers import AttentionDecoder, ConvSubsampling, Encoding, packing
 from asr_core.layers.deferred import Deferred, Deferring
@@ -66,7 +66,7 @@ class Stages:
     def patch_forward(self) -> Iterator[None]:
         """Route the model and its decoders through graphs, for one pass over the loaded layout."""
         self._calls.clear()
-        with ExitStack() as stack, transducer.accelerated():
+        with ExitStack() as stack:
             for module in (self._model, *self._decoders):
                 replacement = self._encode if module is self._model else self._decode
                 vars(module)["forward"] = partial(_forward, module, replacement)
@@ -228,5 +228,4 @@ def errors_as_unsupported(what: str) -> Iterator[None]:
     except Exception as error:
         if is_out_of_memory(error):
             raise
-        cause = f"{type(error).__name__}: " + str(error).strip().partition("\n")[0][:200]
-        raise Unsupported(f"{what} fails on it ({cause})") from error
+        raise Unsupported(f"{what} fails on it ({describe_cause(error)})") from error

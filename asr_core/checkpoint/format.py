@@ -14,6 +14,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from asr_core.checkpoint import parts, upgrade
+from asr_core.checkpoint.host_copies import copy_to_host
 from asr_core.errors import Refused
 from asr_core.storage import files
 from asr_core.tokenizer import Tokenizer
@@ -71,6 +72,7 @@ class Contents:
 
 def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
     """Write `tensors` to the safetensors file `path`. A failure raises `OSError`."""
+    tensors = tensors | copy_to_host({key: x for key, x in tensors.items() if x.is_cuda})
     try:
         save_file({key: t.contiguous() for key, t in tensors.items()}, path)
     except safetensors.SafetensorError as error:

@@ -21,6 +21,7 @@ from asr_core.checkpoint.format import (
 from asr_core.checkpoint.ranking import Ranking
 from asr_core.errors import Refused
 from asr_core.storage import files
+from asr_core.storage.locks import Lock
 
 log = logging.getLogger(__name__)
 _FOLDER_NAME = re.compile(r"step-(\d{8,})")
@@ -38,6 +39,13 @@ class Store:
 
     def __init__(self, exp_dir: Path) -> None:
         self.folder = exp_dir / "checkpoints"
+
+    def lock(self) -> Lock:
+        """Return the lock that a process must hold to write or prune.
+
+        That is rank 0, except after the loss of a rank, when each survivor may save.
+        """
+        return Lock(self.folder.with_name(".save.lock"))
 
     def path(self, step: int) -> Path:
         """Return the folder of the checkpoint at `step`, whether or not it exists."""
@@ -143,7 +151,7 @@ class Store:
             shutil.rmtree(path.rename(path.with_name(f".{path.name}.pruned")), ignore_errors=True)
 
     def clean_up(self) -> None:
-        """Clean up after a writer that died. Only the holder of the run's lock may do this."""
+        """Clean up after a writer that died. No other may be at work."""
         for leftover in self.folder.glob(".step-????????*.*"):
             original = leftover.with_name(leftover.stem[1:])
             if leftover.suffix == ".replaced" and not original.exists():

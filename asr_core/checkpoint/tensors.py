@@ -1,6 +1,7 @@
 """Weights and optimizer state by parameter name: listing, checking and loading them."""
 
 import zlib
+from collections import defaultdict
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from asr_core.checkpoint.format import (
     OPTIMIZER,
     Checkpoint,
 )
+from asr_core.checkpoint.host_copies import view_on_host
 from asr_core.errors import Refused, require_choice
 
 _OTHER_TASK_HINT = " To train its encoder for another task, use checkpoint.finetune_from_model."
@@ -51,8 +53,8 @@ def optimizer_tensors(model: nn.Module, optimizer: torch.optim.Optimizer) -> dic
 def checksum(tensors: Iterable[Tensor]) -> int:
     """Return the CRC-32 of the bytes of all `tensors`."""
     total = 0
-    for tensor in tensors:
-        raw = tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy()
+    for tensor in view_on_host(tensors):
+        raw = tensor.flatten().contiguous().view(torch.uint8).numpy()
         total = zlib.crc32(raw.data, total)
     return total
 
@@ -60,11 +62,16 @@ def checksum(tensors: Iterable[Tensor]) -> int:
 def first_non_finite(tensors: dict[str, Tensor]) -> str | None:
     """Return the name of the first of `tensors` that has a NaN or an infinity, or None."""
     # The extremes show any NaN or infinity, and take no memory to find.
+    by_device: dict[torch.device, dict[str, Tensor]] = defaultdict(dict)
     for name, tensor in tensors.items():
-        has_floats = tensor.is_floating_point() and tensor.numel() > 0
-        if has_floats and not torch.stack(tensor.aminmax()).isfinite().all():
-            return name
-    return None
+        if tensor.is_floating_point() and tensor.numel() > 0:
+            by_device[tensor.device][name] = tensor
+    faulty = set()
+    for alike in by_device.values():  # The host waits once for each device.
+        extremes = torch.stack([x for tensor in alike.values() for x in tensor.aminmax()])
+        verdicts = extremes.view(-1, 2).isfinite().all(1).tolist()
+        faulty |= {name for name, is_finite in zip(alike, verdicts, strict=True) if not is_finite}
+    return next((name for name in tensors if name in faulty), None)
 
 
 def load_weights(

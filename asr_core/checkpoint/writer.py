@@ -3,13 +3,14 @@
 import shutil
 from collections.abc import Callable, Iterator
 from concurrent import futures
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 
 from torch import Tensor
 
 from asr_core.checkpoint.config import CheckpointConfig
 from asr_core.checkpoint.format import Contents, write_tensors
+from asr_core.checkpoint.host_copies import copy_to_host
 from asr_core.checkpoint.store import Store
 from asr_core.errors import Failed
 from asr_core.system import cgroups, threads
@@ -38,7 +39,7 @@ class Writer:
         False the caller must call `finish` before it changes them.
         """
         copy = _snapshot(contents) if may_copy and self.config.background else None
-        self._pending = self._thread.submit(self._write, step, copy or contents)
+        self._pending = self._thread.submit(self._write, step, copy or contents, self.store.lock())
         return copy is not None
 
     def write_shard(
@@ -90,11 +91,15 @@ class Writer:
         """Wait for any save under way, and end the thread."""
         self._thread.shutdown()
 
-    def _write(self, step: int, contents: Contents) -> None:
+    def write_now(self, step: int, contents: Contents) -> None:
+        """Save `contents` at `step` on this thread, which holds the store's lock already."""
+        self._write(step, contents, nullcontext())
+
+    def _write(self, step: int, contents: Contents, lock: AbstractContextManager[object]) -> None:
         try:
             shards = [path for path in contents.optimizer_parts if path.exists()]
             size = contents.size + sum(path.stat().st_size for path in shards)
-            with self._raising_save_failed(step, size):
+            with self._raising_save_failed(step, size), lock:
                 self.store.save(step, contents)
                 self.store.prune(self.config.keep_last, self.config.keep_best, contents.state)
         finally:
@@ -127,15 +132,11 @@ def _snapshot(contents: Contents) -> Contents | None:
     try:
         return replace(
             contents,
-            model=_copy_to_host(contents.model),
-            optimizer=_copy_to_host(contents.optimizer),
-            optional={name: _copy_to_host(each) for name, each in contents.optional.items()},
+            model=copy_to_host(contents.model),
+            optimizer=copy_to_host(contents.optimizer),
+            optional={name: copy_to_host(each) for name, each in contents.optional.items()},
         )
     except Exception as error:
         if is_out_of_memory(error):
             return None
         raise
-
-
-def _copy_to_host(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}

@@ -4,6 +4,7 @@ import heapq
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from asr_core.decoding.candidates import Candidate, Emission, Weights
@@ -132,9 +133,11 @@ def select_choices(log_probs: Tensor, max_tokens: int) -> list[Choices]:
     Those are the blank, and up to `max_tokens` of the likeliest others.
     """
     best = log_probs.topk(min(max_tokens, log_probs.size(1)))
-    rows = zip(
-        log_probs[:, BLANK].tolist(), best.indices.tolist(), best.values.tolist(), strict=True
-    )
+    # All comes to the host in one piece, since each copy waits for a GPU.
+    parts = [log_probs[:, BLANK, None], best.indices, best.values]
+    table = torch.cat([each.double() for each in parts], 1).cpu()
+    blanks, indices, scores = table.split([each.size(1) for each in parts], 1)
+    rows = zip(blanks[:, 0].tolist(), indices.long().tolist(), scores.tolist(), strict=True)
     found = []
     for blank, tokens, values in rows:
         pairs = zip(tokens, values, strict=True)

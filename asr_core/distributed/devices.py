@@ -13,6 +13,19 @@ from asr_core.errors import Refused
 log = logging.getLogger(__name__)
 _DEVICE_FILES = Path("/dev")
 _DRIVER = Path("/proc/driver/nvidia/version")
+_DEVICE_FAULT = re.compile(r"CUDA (driver )?error|cuDNN error|HIP error")
+
+
+class TooFewGpus(Refused):
+    """The refusal of more ranks than the machine has GPUs. Its `count` is how many it has."""
+
+    count = 0
+
+
+def is_device_fault(error: BaseException) -> bool:
+    """Return whether `error` says that this rank's GPU has failed, as at an ECC error."""
+    is_runtime_error = isinstance(error, RuntimeError)
+    return is_runtime_error and bool(_DEVICE_FAULT.search(str(error)))
 
 
 def select_device(name: str, local_rank: int, local_size: int) -> torch.device:
@@ -34,11 +47,13 @@ def select_device(name: str, local_rank: int, local_size: int) -> torch.device:
     if not count and name == "auto":
         return torch.device("cpu")
     # srun may show each task its own GPUs alone. The ranks check later that none is shared.
-    if count < (1 if slurm.step() else local_size):
-        raise Refused(
+    if count < (1 if slurm.step() else max(local_size, local_rank + 1)):
+        refusal = TooFewGpus(
             f"device={name} needs a GPU for each of the {local_size} ranks on this machine, and "
             f"torch {torch.__version__} sees {count}. Use fewer ranks, or set device=cpu."
         )
+        refusal.count = count
+        raise refusal
     device = torch.device("cuda", local_rank % count)
     _require_kernels(device)
     return device

@@ -3,21 +3,25 @@
 import logging
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from functools import partial
 from typing import Any, TypeVar, cast
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from asr_core.distributed import native, rendezvous
-from asr_core.distributed.devices import select_device
-from asr_core.distributed.members import Member, require_one_job
+from asr_core.distributed.buckets import Buckets
+from asr_core.distributed.config import DistributedConfig
+from asr_core.distributed.devices import is_device_fault, select_device
+from asr_core.distributed.loss import PeerLost, RankLoss
+from asr_core.distributed.members import Member, find_processes, require_one_job
 from asr_core.distributed.roll_call import RollCall
-from asr_core.errors import BY_STATUS, Ended, Failed, Stopped, require_positive
+from asr_core.errors import BY_STATUS, Ended, Stopped
 from asr_core.system import cgroups
 from asr_core.system.oom import is_out_of_memory
 
@@ -26,39 +30,8 @@ T = TypeVar("T")
 _REDUCE_ELEMENTS = 1 << 24
 _MAX_THREADS = 16
 _CLOSE_SECONDS = 10.0
-_SLOW_TIMEOUT_FACTOR = 10
-
-
-@dataclass
-class DistributedConfig:
-    """Training on several GPUs. A rank is one training process, with one GPU.
-
-    Attributes:
-        nproc (ranks): How many ranks to start on this machine. Leave it out under torchrun, or with
-            several tasks of srun.
-        threads (threads for each rank): torch's CPU threads. With `null` it is `OMP_NUM_THREADS` if
-            that is set; else 1 beside a GPU, and on a CPU the rank's cores, up to 16.
-        timeout_seconds (seconds): How long a rank or a loader worker may show no sign of life
-            before it counts as hung.
-        join_seconds (seconds): How long the ranks wait for each other at the start, from the latest
-            arrival. It also bounds their wait for rank 0 to lock `exp_dir`, or to verify the
-            checkpoint to decode. With `null` it is `distributed.timeout_seconds`.
-        shard_optimizer: Whether to divide the optimizer's state among the ranks, as ZeRO's first
-            stage does.
-    """
-
-    nproc: int = 1
-    threads: int | None = None
-    timeout_seconds: float = 300.0
-    join_seconds: float | None = None
-    shard_optimizer: bool = False
-
-    def __post_init__(self) -> None:
-        require_positive("distributed", self, "nproc", "threads", "timeout_seconds", "join_seconds")
-
-
-class PeerLost(Failed):
-    """The loss of contact with another rank, which has reported the cause itself if it could."""
+_POLL_SECONDS = 0.0005
+SLOW_TIMEOUT_FACTOR = 10
 
 
 def current_rank() -> int:
@@ -71,15 +44,18 @@ def _summarise_error(error: RuntimeError) -> str:
     return " ".join(str(error).partition("\nException raised from")[0].split())
 
 
-def _in_memory_order(tensor: Tensor) -> Tensor:
-    """Return a contiguous view of a dense tensor, such as a channels-last weight."""
-    return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+def _set_nccl_variables() -> None:
+    # NCCL would connect each algorithm at its first use, and allocate for that after the preflight.
+    os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")
+    # Otherwise torch kills the survivors of a lost rank before they can save. torchrun sets it.
+    os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
 
 
 class Group:
     """The process group of the job, which may be this process alone.
 
     On GPUs, gradients go over NCCL. Decisions always go over gloo, so a full GPU cannot block them.
+    Once a rank is lost, each collective raises `PeerLost`, including one that is under way.
     """
 
     def __init__(self, config: DistributedConfig, device: str) -> None:
@@ -95,7 +71,12 @@ class Group:
         self.in_collective_since: float | None = None
         self.collective_seconds = 0.0  # the total time spent in collectives
         self.cores = 1  # this rank's share of the machine's cores, set by `connect`
-        self._config = config
+        self.start_id = ""  # what tells this start of the job from all others, set by `connect`
+        self.local_processes: dict[int, psutil.Process] = {}  # of this machine's other ranks
+        self.config = config
+        self._loss: RankLoss | None = None
+        self._thread: native.CallThread | None = None
+        self._wire: Tensor | None = None  # a piece of the gradient in `reduce_dtype`
         self._control_group: Any = None
         self._gather_has_deadline = False
 
@@ -109,10 +90,11 @@ class Group:
 
         A stop signal interrupts the wait. Each rank then takes its share of the machine's cores.
         """
-        if self.device.type == "cuda":
-            torch.cuda.set_device(self.device)
+        self._select_gpu()
         if self.size > 1:
             rendezvous.require_address()
+            _set_nccl_variables()
+            self._thread = native.CallThread(self._select_gpu)
             try:
                 self._with_roll_call(self._join)
             except RuntimeError as error:
@@ -139,36 +121,47 @@ class Group:
             self._gather_has_deadline = before
 
     def _with_roll_call(self, work: Callable[[], object]) -> None:
-        limit = self._config.join_seconds or self._config.timeout_seconds
+        limit = self.config.join_seconds or self.config.timeout_seconds
         RollCall(self.rank, self.size, limit).run(work)
+
+    def _select_gpu(self) -> None:
+        """Make this rank's GPU the current one, which each thread must do for itself."""
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
 
     def _join(self) -> None:
         member = Member.describe_self(self._machine, self.device)
         backend = "nccl" if self.device.type == "cuda" else "gloo"
-        if backend == "nccl":
-            torch.cuda.set_device(self.device)  # Each thread has its own current device.
+        self._select_gpu()
         # This is long on purpose: a slow rank is no fault, and the watchdog finds a frozen one.
         timeout = rendezvous.TORCH_TIMEOUT
         with self._collective():
             store = rendezvous.open_fresh_store(self.rank, self.size)
-            members = rendezvous.exchange(store, self.rank, self.size, asdict(member))
-            require_one_job([Member(**each) for each in members])
+            described = rendezvous.exchange(store, self.rank, self.size, asdict(member))
+            members = [Member(**each) for each in described]
+            require_one_job(members)
+            self.start_id = f"{members[0].pid}-{members[0].created:.2f}"
+            self.local_processes = find_processes(members, self.rank)
             dist.init_process_group(
                 backend, store=store, rank=self.rank, world_size=self.size, timeout=timeout
             )
             if backend == "nccl":
                 self._control_group = dist.new_group(backend="gloo", timeout=timeout)
         # The communicators allocate on first use, and that must come before memory is probed.
-        self.sum_(torch.zeros(1 << 18, device=self.device))
+        # NCCL chooses its algorithm by the size, so it gets a piece as large as a real one.
+        if self.config.reduce_dtype == "bf16":
+            self._wire = torch.empty(_REDUCE_ELEMENTS, dtype=torch.bfloat16, device=self.device)
+        size = _REDUCE_ELEMENTS if backend == "nccl" else 1 << 18
+        self.sum_(torch.zeros(size, device=self.device))
 
     def _share_cores(self) -> None:
         everyone = self.gather((self._machine, os.sched_getaffinity(0)))
         affinities = [cores for machine, cores in everyone if machine == self._machine]
         self.cores = cgroups.usable_cores(affinities)
-        if self._config.threads or "OMP_NUM_THREADS" not in os.environ:
+        if self.config.threads or "OMP_NUM_THREADS" not in os.environ:
             # Beside a GPU more threads would gain nothing, and fight the loader workers for cores.
             default = min(_MAX_THREADS, self.cores) if self.device.type == "cpu" else 1
-            torch.set_num_threads(self._config.threads or default)
+            torch.set_num_threads(self.config.threads or default)
 
     def close(self, *, has_failed: bool = False) -> None:
         """Destroy the process group, but only wait for that for a limited time.
@@ -176,57 +169,68 @@ class Group:
         NCCL waits for ever for a rank that is in a collective. If the job `has_failed`, the limit
         is well below the time after which the others would take this rank for frozen.
         """
+        if self._thread:
+            self._thread.close()
         if dist.is_initialized() and not native.is_stuck():
-            limit = self._config.timeout_seconds
+            limit = self.config.timeout_seconds
             leaving = native.BackgroundCall(self._destroy)
             leaving.abandon_after(min(_CLOSE_SECONDS, limit / 4) if has_failed else limit)
 
     def _destroy(self) -> None:
         try:
-            if self.device.type == "cuda":
-                torch.cuda.set_device(self.device)
+            self._select_gpu()
             dist.destroy_process_group()
         except RuntimeError as error:  # This must not hide the real reason why the job ends.
             cause = _summarise_error(error)
             log.warning(f"Rank {self.rank} could not close its connections: {cause}")
+
+    def break_off(self, loss: RankLoss) -> None:
+        """Make all collectives raise the error of `loss` from now on. Any thread may call this."""
+        self._loss = self._loss or loss
+        if self._thread:
+            self._thread.interrupt()
+
+    def require_all_ranks(self) -> None:
+        """Raise `PeerLost` if a rank is known to be lost."""
+        if self._loss:
+            raise self._loss.as_error()
 
     def gather(self, value: T) -> list[T]:
         """Return every rank's `value`, on every rank."""
         values = [value] * self.size
         if self.size > 1:
             gather = partial(dist.all_gather_object, values, value, group=self._control_group)
-            with self._collective():
-                if self._gather_has_deadline:
+            if self._gather_has_deadline:
+                with self._collective():
                     self._with_roll_call(gather)
-                else:
-                    gather()
+            else:
+                self._communicate(gather)
         return values
 
     def sum_(self, flat: Tensor) -> None:
         """Sum the one-dimensional tensor `flat` over all ranks, in place."""
-        if self.size > 1:
-            with self._collective():
-                for piece in flat.split(_REDUCE_ELEMENTS):
+
+        def reduce() -> None:
+            for piece in flat.split(_REDUCE_ELEMENTS):
+                if self._wire is None:
                     dist.all_reduce(piece)
-                if flat.is_cuda:  # NCCL has only queued it, and the wait belongs here.
-                    torch.cuda.current_stream(flat.device).synchronize()
+                else:
+                    narrow = self._wire[: len(piece)].copy_(piece)
+                    dist.all_reduce(narrow)
+                    piece.copy_(narrow)
 
-    def broadcast_(self, tensors: Sequence[Tensor], sources: Sequence[int]) -> None:
-        """Overwrite each of `tensors` with its values on the matching rank of `sources`."""
-        with self._collective():
-            transfers = [
-                dist.broadcast(_in_memory_order(tensor), source, async_op=True)
-                for tensor, source in zip(tensors, sources, strict=True)
-            ]
-            for transfer in transfers:
-                transfer.wait()
-            if self.device.type == "cuda":
-                torch.cuda.current_stream(self.device).synchronize()
+        if self.size > 1:
+            self._transfer(reduce)
 
-    def run_and_gather(self, work: Callable[[], T]) -> list[T]:
+    def broadcast_(self, buckets: Buckets) -> None:
+        """Overwrite each tensor of `buckets` with the values that it has on its owner."""
+        self._transfer(partial(buckets.broadcast_, self.rank))
+
+    def run_and_gather(self, work: Callable[[], T], *, or_alone: bool = False) -> list[T]:
         """Run `work` on each rank, and return all results on all ranks.
 
-        If it raises an `Ended` on any rank, that is raised on all of them.
+        If it raises an `Ended` on any rank, that is raised on all of them. With `or_alone`, a lost
+        rank leaves a list of this rank's result alone, and only the next collective raises.
         """
         result: Any = None
         ending = None
@@ -234,7 +238,13 @@ class Group:
             result = work()
         except Ended as error:
             ending = (error.status, str(error))
-        results, endings = zip(*self.gather((result, ending)), strict=True)
+        try:
+            outcomes = self.gather((result, ending))
+        except PeerLost:
+            if not or_alone:
+                raise
+            outcomes = [(result, ending)]
+        results, endings = zip(*outcomes, strict=True)
         for status, message in filter(None, endings):
             raise BY_STATUS[status](message)
         return list(results)
@@ -263,7 +273,7 @@ class Group:
     def with_long_timeout(self) -> Iterator[None]:
         """Extend the watchdog's timeout tenfold, for slow but finite work such as compiling."""
         before = self.timeout_factor
-        self.timeout_factor = _SLOW_TIMEOUT_FACTOR
+        self.timeout_factor = SLOW_TIMEOUT_FACTOR
         try:
             yield
         finally:
@@ -272,6 +282,52 @@ class Group:
     def run_on_main(self, work: Callable[[], T]) -> T:
         """Run `work` on rank 0, and return its small result or raise its `Ended` on all ranks."""
         return cast(T, self.run_and_gather(lambda: work() if self.is_main else None)[0])
+
+    def _transfer(self, work: Callable[[], None]) -> None:
+        """Run `work`, which has collectives on the device, and wait until they are complete."""
+        if self.device.type != "cuda":
+            self._communicate(work)
+            return
+
+        def queue_and_wait() -> None:
+            work()
+            self._wait_for_gpus()
+
+        self.require_all_ranks()
+        try:
+            self._communicate(queue_and_wait)
+        except PeerLost:
+            # NCCL's kernel waits for the lost rank for ever, and with it all later work on the GPU.
+            native.BackgroundCall(self._abort_nccl).abandon_after(_CLOSE_SECONDS)
+            native.mark_stuck()
+            raise
+
+    def _wait_for_gpus(self) -> None:
+        """Wait until the GPUs of all ranks have done what is queued.
+
+        NCCL does not notice that a rank has died, whereas gloo does at once. So the ranks keep
+        asking each other over gloo.
+        """
+        stream = torch.cuda.current_stream(self.device)
+        while True:
+            is_done = torch.tensor(int(stream.query()))
+            self.require_all_ranks()  # An aborted kernel also ends, but with a wrong result.
+            dist.all_reduce(is_done, dist.ReduceOp.MIN, group=self._control_group)
+            if is_done:
+                return
+            time.sleep(_POLL_SECONDS)
+
+    def _abort_nccl(self) -> None:
+        self._select_gpu()
+        cast(dist.ProcessGroup, dist.group.WORLD).abort()
+
+    def _communicate(self, work: Callable[[], object]) -> None:
+        """Run the collectives of `work` on a thread, since a frozen rank blocks them for ever."""
+        assert self._thread
+        self.require_all_ranks()
+        with self._collective():
+            if not self._thread.call(work):
+                self.require_all_ranks()
 
     @contextmanager
     def _collective(self) -> Iterator[None]:
@@ -282,10 +338,13 @@ class Group:
             yield
         except RuntimeError as error:
             log.error(f"On rank {self.rank}, in a collective: {error}", extra={"on_screen": False})
-            if is_out_of_memory(error):  # One rank cannot retry alone, so this ends the job.
+            # These are this rank's own faults, and it cannot retry alone.
+            if is_out_of_memory(error) or is_device_fault(error):
                 raise
             cause = _summarise_error(error)
-            raise PeerLost(f"Rank {self.rank} has lost contact with another: {cause}") from error
+            loss = RankLoss(f"Rank {self.rank} has lost contact with another: {cause}")
+            self.break_off(loss)
+            raise loss.as_error() from error
         finally:
             self.is_waiting = False
             self.in_collective_since = None

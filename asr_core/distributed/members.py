@@ -3,8 +3,10 @@
 import shlex
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
+import psutil
 import torch
 
 from asr_core.distributed import devices, slurm
@@ -18,12 +20,28 @@ class Member:
     machine: int
     gpu: str  # the UUID, or "" for a CPU
     command: str  # Only srun's tasks give theirs, as they may have been meant as separate jobs.
+    pid: int
+    created: float  # when its process was, which tells it from a namesake in another container
 
     @classmethod
     def describe_self(cls, machine: int, device: torch.device) -> "Member":
         """Describe this process, which runs on node number `machine` and computes on `device`."""
         command = shlex.join(sys.argv[1:]) if slurm.step() else ""
-        return cls(machine, devices.get_gpu_uuid(device), command)
+        process = psutil.Process()
+        gpu = devices.get_gpu_uuid(device)
+        return cls(machine, gpu, command, process.pid, process.create_time())
+
+
+def find_processes(members: Sequence[Member], own_rank: int) -> dict[int, psutil.Process]:
+    """Return, by rank, the processes of those other `members` that `own_rank` can see."""
+    found = {}
+    for rank, member in enumerate(members):
+        if rank != own_rank and member.machine == members[own_rank].machine:
+            with suppress(psutil.Error):
+                process = psutil.Process(member.pid)
+                if process.create_time() == member.created:
+                    found[rank] = process
+    return found
 
 
 def require_one_job(members: Sequence[Member]) -> None:

@@ -9,15 +9,16 @@ import os
 import sys
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, wait
 from contextlib import suppress
-from typing import Generic, TypeVar
+from queue import SimpleQueue
+from typing import Any, Generic, TypeVar
 
 from asr_core.errors import Failed
 from asr_core.system import threads
 
 T = TypeVar("T")
-_abandoned_threads: list[threading.Thread] = []
+_stuck = threading.Event()
 
 
 class BackgroundCall(Generic[T]):
@@ -25,7 +26,7 @@ class BackgroundCall(Generic[T]):
 
     def __init__(self, work: Callable[[], T]) -> None:
         self._future: Future[T] = Future()
-        self._thread = threads.start(lambda: self._run(work), "ranks")
+        self._thread = threads.start(lambda: _complete(self._future, work), "ranks")
 
     def wait(self, seconds: float) -> bool:
         """Wait for at most `seconds`, and return whether the call has ended."""
@@ -42,19 +43,65 @@ class BackgroundCall(Generic[T]):
             self._thread.join(seconds)
         finally:  # A stop signal may end the wait too.
             if not self._future.done():
-                _abandoned_threads.append(self._thread)
-                exit_with(Failed.exit_code)
+                mark_stuck()
 
-    def _run(self, work: Callable[[], T]) -> None:
+
+class CallThread:
+    """A lasting thread that makes one call at a time, after it has called `set_up`.
+
+    It is started early, since later there may be no memory for its stack.
+    """
+
+    def __init__(self, set_up: Callable[[], None]) -> None:
+        self._calls: SimpleQueue[tuple[Future[Any], Callable[[], object]] | None] = SimpleQueue()
+        self._interruption: Future[None] = Future()
+        threads.start(self._serve, "collectives")
+        self.call(set_up)
+
+    def call(self, work: Callable[[], object]) -> bool:
+        """Run `work` and return True, or abandon it at an `interrupt` and return False."""
+        future: Future[Any] = Future()
+        self._calls.put((future, work))
         try:
-            self._future.set_result(work())
-        except BaseException as error:
-            self._future.set_exception(error)
+            wait([future, self._interruption], return_when=FIRST_COMPLETED)
+        finally:  # A stop signal may end the wait too.
+            is_done = future.done()
+            if not is_done:
+                mark_stuck()
+        if is_done:
+            future.result()
+        return is_done
+
+    def interrupt(self) -> None:
+        """End the wait for the current call, and for all later ones. Any thread may call this."""
+        with suppress(InvalidStateError):
+            self._interruption.set_result(None)
+
+    def close(self) -> None:
+        """Let the thread end after its current call."""
+        self._calls.put(None)
+
+    def _serve(self) -> None:
+        for future, work in iter(self._calls.get, None):
+            _complete(future, work)
+
+
+def _complete(future: Future[T], work: Callable[[], T]) -> None:
+    try:
+        future.set_result(work())
+    except BaseException as error:
+        future.set_exception(error)
+
+
+def mark_stuck() -> None:
+    """Note that torch's groups can be neither used nor destroyed."""
+    _stuck.set()
+    exit_with(Failed.exit_code)
 
 
 def is_stuck() -> bool:
     """Return whether this process has abandoned a call, which leaves torch's groups unusable."""
-    return bool(_abandoned_threads)
+    return _stuck.is_set()
 
 
 def exit_with(code: int) -> None:

@@ -14,6 +14,10 @@ _POLL_SECONDS = 0.05
 _NOTICE_SECONDS = 20.0
 
 
+class JoinFailed(Failed):
+    """The failure of the ranks to meet in time."""
+
+
 class RollCall:
     """A liveness check for the time before the watchdog runs.
 
@@ -46,7 +50,7 @@ class RollCall:
             while not connecting.wait(_POLL_SECONDS):
                 self._now += _POLL_SECONDS
                 if self._now - self._last_arrival > self._limit_seconds:
-                    raise Failed(self._describe_timeout())
+                    raise JoinFailed(self._describe_timeout())
                 if self._now > next_notice:
                     next_notice += 3 * self._notice_seconds
                     self._log_notice()

@@ -1,17 +1,24 @@
-"""Ending the job when a rank is frozen, instead of waiting for it for ever."""
+"""Finding a rank that is dead or frozen, instead of waiting for it for ever."""
 
 import sys
 import threading
+import time
 import traceback
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
+
 from asr_core.distributed.group import Group
-from asr_core.system import threads
+from asr_core.distributed.loss import Notice, RankLoss
+from asr_core.system import processes, threads
 
 _BEAT_SECONDS = 0.5
+_NAMING_SECONDS = 4 * _BEAT_SECONDS
+# torchrun and SLURM kill a job 30 s after they have asked it to stop, which leaves 20 s to save.
+_TIMEOUT_WHEN_STOPPING = 10.0
 # The last byte of a heartbeat says whether a single collective has outlasted the timeout.
 _BLOCKED = b"!"
 _RUNNING = b"."
@@ -21,13 +28,14 @@ class Watchdog:
     """A thread that watches this rank's progress and the next rank's heartbeat file.
 
     It counts its own beats and not the clock, so a job that is suspended as a whole is not taken
-    for frozen.
+    for frozen. If this rank is frozen, it ends the process. If another is, it tells all ranks,
+    which break off their collectives.
 
     Args:
-        folder: The folder for the heartbeat files, which all ranks must be able to see.
+        folder: The folder of this start's heartbeat files, which all ranks must be able to see.
         group: The ranks of the job.
         timeout_seconds: How long a rank may go without a sign of life.
-        end: The function that ends the job, given a message.
+        end: The function that ends this process, given a message.
     """
 
     def __init__(
@@ -35,7 +43,8 @@ class Watchdog:
     ) -> None:
         self._folder = folder
         self._group = group
-        self._end_job = end
+        self._end_process = end
+        self.notice = Notice(folder / "lost")
         self._timeout_seconds = timeout_seconds
         self._progress = 0  # Only the main thread writes this counter.
         self._checked_progress = -1
@@ -45,6 +54,7 @@ class Watchdog:
         self._collective_start: float | None = None
         self._blocked_seconds = 0.0  # in the current collective
         if group.size > 1:  # Make the file now, so that a disk that fills up cannot silence it.
+            folder.mkdir(exist_ok=True)
             self._path(group.rank).write_bytes(uuid.uuid4().bytes + _RUNNING)
         self._closed = threading.Event()
         self._thread = threads.start(self._watch, "watchdog")
@@ -54,16 +64,33 @@ class Watchdog:
         self._progress += 1
 
     def close(self) -> None:
-        """Stop the thread."""
+        """Stop the thread. The last rank to do so removes the folder, unless it has a notice."""
         self._closed.set()
         self._thread.join(timeout=5)
+        with suppress(OSError):
+            self._path(self._group.rank).unlink()
+            self._folder.rmdir()
 
-    def silent_ranks(self) -> list[int]:
-        """Return the other ranks whose heartbeat has stopped. This takes two seconds."""
+    def explain_loss(self, message: str) -> RankLoss:
+        """Return the loss that has broken a collective, and tell the other ranks of it.
+
+        It names the ranks that are gone, which may take two seconds. If none is, it has `message`.
+        """
         others = [rank for rank in range(self._group.size) if rank != self._group.rank]
         before = {rank: self._read_heartbeat(rank) for rank in others}
-        self._closed.wait(4 * _BEAT_SECONDS)
-        return [rank for rank in others if self._read_heartbeat(rank) == before[rank]]
+        deadline = time.monotonic() + _NAMING_SECONDS
+        gone: list[int] = []
+        while not (gone or self.notice.read()) and time.monotonic() < deadline:
+            time.sleep(0.02)
+            gone = [rank for rank, x in self._group.local_processes.items() if _has_exited(x)]
+        gone = gone or [
+            rank for rank in others if self._read_heartbeat(rank) in (before[rank], b"")
+        ]
+        loss = RankLoss(f"Rank {', '.join(map(str, gone))} is gone." if gone else message)
+        self.notice.post(loss)
+        loss = self.notice.read() or loss
+        self._act_on(loss)
+        return loss
 
     def _watch(self) -> None:
         while not self._closed.wait(_BEAT_SECONDS):
@@ -73,6 +100,7 @@ class Watchdog:
                     self._write_heartbeat()
                     self._check_neighbour()
                     self._check_deadlock()
+                    self._check_notice()
 
     def _check_progress(self) -> None:
         progress = self._progress
@@ -83,7 +111,7 @@ class Watchdog:
         if self._stalled_seconds >= self._timeout_seconds:
             silence = _describe_silence(factor * self._timeout_seconds)
             stack = _format_main_stack()
-            self._end_job(f"Rank {self._group.rank} is frozen: it {silence}, at\n{stack}")
+            self._end_process(f"Rank {self._group.rank} is frozen: it {silence}, at\n{stack}")
 
     def _check_neighbour(self) -> None:
         neighbour = (self._group.rank + 1) % self._group.size
@@ -91,19 +119,40 @@ class Watchdog:
         is_unchanged = heartbeat == self._neighbour_heartbeat
         self._neighbour_heartbeat = heartbeat
         self._silent_seconds = self._silent_seconds + _BEAT_SECONDS if is_unchanged else 0.0
-        if self._silent_seconds >= self._timeout_seconds:
-            silence = _describe_silence(self._timeout_seconds)
-            self._end_job(f"Rank {neighbour} is dead or frozen: it {silence}.")
+        is_frozen = self._silent_seconds >= self._timeout_seconds
+        # Without the neighbour's shard nothing could be saved, so nothing is gained by hurrying.
+        is_in_a_hurry = processes.stop_signal() and not self._group.config.shard_optimizer
+        if is_frozen or (is_in_a_hurry and self._silent_seconds >= _TIMEOUT_WHEN_STOPPING):
+            silence = _describe_silence(self._silent_seconds)
+            message = f"Rank {neighbour} is dead or frozen: it {silence}."
+            frozen = neighbour if is_frozen else None
+            self._declare(RankLoss(message, is_by_watchdog=True, frozen=frozen))
 
     def _check_deadlock(self) -> None:
-        """End the job if all ranks wait at once. Any fewer may wait for a slow one for ever."""
+        """Break off if all ranks wait at once. Any fewer may wait for a slow one for ever."""
         ranks = range(self._group.size)
         if self._group.is_main and all(self._read_heartbeat(n).endswith(_BLOCKED) for n in ranks):
-            self._end_job(
+            message = (
                 f"All ranks have waited for each other for {self._timeout_seconds:g} "
                 "s. The network has failed, or they have called the trainer in "
                 f"different orders. Rank 0 is at\n{_format_main_stack()}"
             )
+            self._declare(RankLoss(message, is_by_watchdog=True))
+
+    def _check_notice(self) -> None:
+        loss = self.notice.read()
+        if loss:
+            self._act_on(loss)
+
+    def _declare(self, loss: RankLoss) -> None:
+        self.notice.post(loss)
+        self._act_on(loss)
+
+    def _act_on(self, loss: RankLoss) -> None:
+        self._group.break_off(loss)
+        if loss.frozen in self._group.local_processes:
+            with suppress(psutil.Error):
+                self._group.local_processes[loss.frozen].kill()
 
     def _write_heartbeat(self) -> None:
         before = self._collective_start
@@ -124,6 +173,13 @@ class Watchdog:
             return self._path(rank).read_bytes()
         except OSError:
             return b""
+
+
+def _has_exited(process: psutil.Process) -> bool:
+    try:
+        return bool(process.status() == psutil.STATUS_ZOMBIE)
+    except psutil.NoSuchProcess:
+        return True
 
 
 def _describe_silence(seconds: float) -> str:

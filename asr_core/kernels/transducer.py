@@ -6,18 +6,24 @@ to (s, t + 1). Each path begins at (0, 0), and ends with the blank of the last n
 This module must load on torch 1.13, since the tests against PyPI's k2 run there.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import logging
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from asr_core.kernels.failures import describe_cause
 from asr_core.kernels.spans import takes_kernels
 
+log = logging.getLogger(__name__)
 _LOG_ZERO = -float("inf")
-_is_accelerated = False
+_MIN_WIDTH = 64
+_TRIAL_TOKENS = 12
+_TOLERANCE = 1e-4  # relative; float32 is a hundred times as near
+Walk = Callable[..., tuple[Tensor, Tensor]]
 
 
 class Arcs(NamedTuple):
@@ -25,20 +31,6 @@ class Arcs(NamedTuple):
 
     tokens: Tensor
     blanks: Tensor
-
-
-@contextmanager
-def accelerated() -> Iterator[None]:
-    """Let `sum_paths` use its kernel within this context.
-
-    Outside it even a GPU takes the plain function, against which a run checks the kernel.
-    """
-    global _is_accelerated
-    _is_accelerated = True
-    try:
-        yield
-    finally:
-        _is_accelerated = False
 
 
 def sum_paths(arcs: Arcs, inside: Tensor, counts: Tensor, lengths: Tensor) -> tuple[Tensor, Arcs]:
@@ -55,9 +47,63 @@ def sum_paths(arcs: Arcs, inside: Tensor, counts: Tensor, lengths: Tensor) -> tu
         The log-likelihoods, which are -inf without a path, and each arc's occupancy. Only the
         log-likelihoods have a gradient.
     """
-    use_kernel = _is_accelerated and takes_kernels(inside)
-    totals, *occupancies = _SumPaths.apply(*arcs, inside, counts, lengths, use_kernel)
+    walk: Walk = plain_walk
+    if takes_kernels(inside) and arcs.tokens.dtype != torch.float64:
+        width = max(_MIN_WIDTH, 1 << (inside.size(2) - 1).bit_length())
+        walk = choose_walk(inside.device, width)
+    totals, *occupancies = _SumPaths.apply(*arcs, inside, counts, lengths, walk)
     return totals, Arcs(*occupancies)
+
+
+@cache
+def choose_walk(device: torch.device, width: int) -> Walk:
+    """Return the kernel, once it has matched `plain_walk` at that `width` on `device`.
+
+    The plain function makes some 16 launches for each token, and the kernel one in all. If the
+    kernel cannot be compiled or differs, this warns and returns the plain function.
+    """
+    trial = _make_trial(device, width)
+    expected = plain_walk(*trial)
+    try:
+        from asr_core.kernels.gpu.transducer import walk
+
+        actual = walk(*trial, width)
+    except torch.cuda.OutOfMemoryError:  # The batch is redone in pieces, and this trial too.
+        raise
+    except Exception as error:
+        problem = f"it cannot run ({describe_cause(error)})"
+    else:
+        pairs = zip(actual, expected, strict=True)
+        if all(x.double().allclose(y, _TOLERANCE, _TOLERANCE) for x, y in pairs):
+            return partial(walk, width=width)
+        problem = "it differs from the plain function"
+    log.warning(f"The transducer loss is slower, without its kernel for {width} frames: {problem}.")
+    return plain_walk
+
+
+def _make_trial(device: torch.device, width: int) -> list[Tensor]:
+    """Return a walk's arguments for two made-up utterances, of which one fills the `width`."""
+    counts = torch.tensor([_TRIAL_TOKENS, _TRIAL_TOKENS // 2])
+    lengths = torch.tensor([width, width // 3])
+    has_token = torch.arange(_TRIAL_TOKENS + 1) <= counts[:, None]
+    has_frame = torch.arange(width) < lengths[:, None]
+    inside = has_token[:, :, None] & has_frame[:, None]
+    generator = torch.Generator().manual_seed(0)
+    arcs = Arcs(*-torch.rand(2, *inside.shape, generator=generator))
+    arguments = [*_mask_arcs(arcs, inside, counts, lengths), counts, lengths]
+    return [each.to(device) for each in arguments]
+
+
+def _mask_arcs(
+    arcs: Arcs, inside: Tensor, counts: Tensor, lengths: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the token, blank and final arcs that a walk takes, with -inf where there is none."""
+    rows = torch.arange(inside.size(1), device=inside.device)[:, None]
+    times = torch.arange(inside.size(2), device=inside.device)
+    is_last = (rows == counts[:, None, None]) & (times == lengths[:, None, None] - 1) & inside
+    token_arcs = torch.where(inside & F.pad(inside[:, 1:], (0, 0, 0, 1)), arcs.tokens, _LOG_ZERO)
+    blank_arcs = torch.where(inside & F.pad(inside[:, :, 1:], (0, 1)), arcs.blanks, _LOG_ZERO)
+    return token_arcs, blank_arcs, torch.where(is_last, arcs.blanks, _LOG_ZERO)
 
 
 class _SumPaths(torch.autograd.Function):
@@ -69,18 +115,11 @@ class _SumPaths(torch.autograd.Function):
         inside: Tensor,
         counts: Tensor,
         lengths: Tensor,
-        use_kernel: bool,
+        walk: Walk,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        walk = plain_walk
-        if use_kernel:
-            from asr_core.kernels.gpu.transducer import walk
-
-        rows = torch.arange(inside.size(1), device=inside.device)[:, None]
-        times = torch.arange(inside.size(2), device=inside.device)
-        is_last = (rows == counts[:, None, None]) & (times == lengths[:, None, None] - 1) & inside
-        token_arcs = torch.where(inside & F.pad(inside[:, 1:], (0, 0, 0, 1)), tokens, _LOG_ZERO)
-        blank_arcs = torch.where(inside & F.pad(inside[:, :, 1:], (0, 1)), blanks, _LOG_ZERO)
-        final_arcs = torch.where(is_last, blanks, _LOG_ZERO)
+        token_arcs, blank_arcs, final_arcs = _mask_arcs(
+            Arcs(tokens, blanks), inside, counts, lengths
+        )
         alpha, beta = walk(token_arcs, blank_arcs, final_arcs, counts, lengths)
         totals = beta[:, 0, 0]
         alpha -= totals.nan_to_num(neginf=0.0)[:, None, None]

@@ -16,13 +16,11 @@ from asr_core.system.oom import describe_oom, is_out_of_memory
 def translate_errors() -> Iterator[None]:
     """Raise an `Ended` in place of an error from a stop signal, an OOM or a full disk."""
     try:
-        yield
+        with processes.ending_as_stop():
+            yield
     except Ended:
         raise
     except Exception as error:
-        signal_name = processes.stop_signal()
-        if signal_name:  # A library has wrapped the signal's exception.
-            raise Stopped(f"Received {signal_name}.") from error
         if is_out_of_memory(error):
             processes.lift_memory_cap()
             raise Stopped(describe_oom(current_rank(), error)) from error

@@ -13,7 +13,7 @@ from omegaconf import DictConfig, OmegaConf
 from asr_core.errors import BY_STATUS, Ended, Refused, Stopped
 from asr_core.launcher import naming
 from asr_core.launcher.remote_jobs import SweepCommand
-from asr_core.system import logs
+from asr_core.system import logs, processes
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +63,8 @@ class Job:
         )
         worst = _worst_score(hydra.sweeper)
         try:
-            result = self._task(composed) if self._task else self._run_in_subprocess(composed)
+            with processes.ending_as_stop():
+                result = self._task(composed) if self._task else self._run_in_subprocess(composed)
         except Stopped as stop:
             if self._task:
                 raise HydraBypass(stop) from None

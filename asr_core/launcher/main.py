@@ -21,7 +21,8 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from asr_core.distributed import native, slurm
-from asr_core.distributed.group import PeerLost, current_rank
+from asr_core.distributed.group import current_rank
+from asr_core.distributed.loss import PeerLost
 from asr_core.errors import Ended, Failed, Refused, require_linux
 from asr_core.launcher import remote_jobs, settings
 from asr_core.launcher.endings import translate_errors
@@ -93,7 +94,7 @@ def _run_under_hydra(recipe: Task[C], folder: Path, defaults: str) -> None:
         _register_configs(schema, folder, folder / defaults)
         hydra.main(config_path=str(CONF), config_name="config", version_base="1.3")(run_job)()
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
-        if recipe.is_running or processes.stop_signal():
+        if recipe.is_running:
             raise
         raise settings.explain_error(error, schema) from None
 

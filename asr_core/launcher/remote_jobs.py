@@ -12,6 +12,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
@@ -25,6 +26,7 @@ from asr_core.system import processes
 
 _JOB_FOLDER_VARIABLE = "ASR_SWEEP_JOB"
 _REQUEUE_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)  # submitit's, near the time limit
+_REQUEUE_WAIT_SECONDS = 900
 _stops: list[Stopped] = []  # A stop ends the sweep, so this process starts no job after one.
 
 
@@ -49,9 +51,10 @@ class SweepCommand:
             raise _stops[0]
         if self.process == (socket.gethostname(), os.getppid()):  # joblib would leave orphans.
             processes.die_with_parent(self.process[1])
-        with tempfile.TemporaryDirectory(prefix="asr-job-") as folder:
+        with tempfile.TemporaryDirectory(prefix="asr-job-") as folder, ExitStack() as handlers:
             Path(folder, "request").write_bytes(pickle.dumps(request))
-            code, signals = self._run_script(folder)
+            signals: list[signal.Signals] = []
+            code = self._run_script(folder, signals, handlers)
             reply = Path(folder, "reply")
             if reply.exists():
                 result = pickle.loads(reply.read_bytes())
@@ -59,6 +62,8 @@ class SweepCommand:
                 result = Stopped(f"Received {signals[0].name}.")
             else:
                 result = Failed(f"Its process {processes.describe_exit(code)}.")
+            if isinstance(result, Stopped):
+                _wait_for_submitit(signals)
         if isinstance(result, Stopped):
             _stops.append(result)
             # submitit's handler requeues the job, which must wait until the job has saved.
@@ -70,9 +75,11 @@ class SweepCommand:
             raise result
         return result
 
-    def _run_script(self, folder: str) -> tuple[int, list[signal.Signals]]:
-        """Return the exit status of the script, and the signals that were passed on to it."""
-        signals: list[signal.Signals] = []
+    def _run_script(self, folder: str, signals: list[signal.Signals], handlers: ExitStack) -> int:
+        """Return the exit status of the script.
+
+        Until `handlers` is closed, each signal stops the script, and is added to `signals`.
+        """
         command = [sys.executable, *self.arguments]
         environment = os.environ | {_JOB_FOLDER_VARIABLE: folder}
         job = subprocess.Popen(command, cwd=self.folder, env=environment)
@@ -81,11 +88,22 @@ class SweepCommand:
             signals.append(signal.Signals(number))
             job.terminate()
 
-        with ExitStack() as stack:
-            for number in {*processes.STOP_SIGNALS, *_REQUEUE_SIGNALS}:
-                previous = signal.signal(number, forward)
-                stack.callback(signal.signal, number, previous)
-            return job.wait(), signals
+        for number in {*processes.STOP_SIGNALS, *_REQUEUE_SIGNALS}:
+            previous = signal.signal(number, forward)
+            handlers.callback(signal.signal, number, previous)
+        return job.wait()
+
+
+def _wait_for_submitit(signals: list[signal.Signals]) -> None:
+    """Wait for the signal at which submitit requeues, if `signals` has only SIGTERM so far.
+
+    SLURM sends SIGTERM for a pre-emption and for scancel alike. After the first it sends submitit's
+    signal, or requeues the job itself if that is still running. After the second it kills the job.
+    """
+    if "SUBMITIT_EXECUTOR" in os.environ:
+        deadline = time.monotonic() + _REQUEUE_WAIT_SECONDS
+        while set(signals) == {signal.SIGTERM} and time.monotonic() < deadline:
+            time.sleep(0.1)
 
 
 def serve(run: Callable[[Any], Any]) -> bool:
@@ -99,7 +117,8 @@ def serve(run: Callable[[Any], Any]) -> bool:
     processes.die_with_parent(os.getppid())
     signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # SLURM may send it to all of a job's processes.
     try:
-        result = run(pickle.loads(Path(folder, "request").read_bytes()))
+        with processes.ending_as_stop():
+            result = run(pickle.loads(Path(folder, "request").read_bytes()))
     except Ended as ending:
         result = ending
     for number in processes.STOP_SIGNALS:

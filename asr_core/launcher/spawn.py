@@ -1,175 +1,187 @@
-"""Starting the ranks of one machine, and ending them together."""
+"""Running this machine's ranks under torch's elastic agent, which restarts them after a loss."""
 
-import gc
-import multiprocessing
-import os
+import copy
 import signal
-import sys
-import tempfile
 import time
-import traceback
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass
-from multiprocessing import resource_tracker
-from multiprocessing.connection import Connection, wait
-from multiprocessing.process import BaseProcess
+from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
-from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
-from asr_core.distributed import rendezvous
-from asr_core.distributed.group import PeerLost
-from asr_core.errors import BY_STATUS, Ended, Failed
-from asr_core.launcher.endings import describe_bug, translate_errors
-from asr_core.launcher.settings import C
-from asr_core.records import status
+import torch
+import torch.distributed as dist
+from torch.distributed.elastic.agent.server import api as elastic
+from torch.distributed.elastic.events import Event, EventSource
+from torch.distributed.elastic.rendezvous import RendezvousInfo, RendezvousStoreInfo
+from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCPRendezvous
+
+from asr_core.checkpoint.store import Store
+from asr_core.config import RunConfig
+from asr_core.distributed.devices import TooFewGpus
+from asr_core.distributed.loss import PeerLost
+from asr_core.distributed.roll_call import JoinFailed
+from asr_core.errors import Ended, Failed, Stopped
+from asr_core.launcher.ranks import RankDied, RankRaised, Ranks
+from asr_core.launcher.restarts import RestartPolicy
+from asr_core.records import recovery, status
+from asr_core.records.journal import last_recorded_step
 from asr_core.system import logs, processes
 
-_GRACE_SECONDS = 10  # for the other ranks to notice that one has gone, and to record it
+_MONITOR_SECONDS = 0.02
 
 
-class _Report(NamedTuple):
-    """What a rank tells its parent before it exits."""
-
-    outcome: str  # "finished", "lost" if a peer has gone, or the status of its ending
-    value: Any  # the task's result if it has finished, and otherwise a message
-
-
-@dataclass
-class _Child:
-    rank: int
-    process: BaseProcess
-    pipe: Connection
-    report: _Report | None = None
-
-    @property
-    def has_finished(self) -> bool:
-        return self.report is not None and self.report.outcome == "finished"
-
-
-def spawn_ranks(task: Callable[[C], Any], cfg: C, *, writes_status: bool) -> Any:
+def spawn_ranks(task: Callable[[Any], Any], cfg: RunConfig, *, trains: bool) -> Any:
     """Run `task` on `cfg` in `distributed.nproc` new processes, and return rank 0's result.
 
-    If any rank ends early, all are ended and the first cause is raised. With `writes_status` that
-    cause also goes to `status.json`.
+    If a rank ends early, the others end too, and the first cause is raised. If the task `trains`,
+    that cause also goes to `status.json`, and after a loss the ranks are started again instead.
     """
-    children: list[_Child] = []
-    received: list[int] = []
-    exp_dir = Path(cfg.exp_dir)
-    before = status.read_status(exp_dir)
-
-    def forward(number: int, frame: FrameType | None) -> None:
-        received.append(number)
-        for child in children:
-            child.process.terminate()
-
+    agent = _Agent(task, cfg, trains=trains)
     with ExitStack() as stack:
-        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="asr-ranks-"))
         for number in processes.STOP_SIGNALS:
-            previous = signal.signal(number, forward)
+            previous = signal.signal(number, lambda number, _: agent.stop(number))
             stack.callback(signal.signal, number, previous)
-        stack.callback(_kill_ranks, children)
-        resource_tracker.ensure_running()  # Started later, it would unblock the signals.
-        # The ranks inherit the mask, so a signal waits until they are ready for it.
-        signal.pthread_sigmask(signal.SIG_BLOCK, processes.STOP_SIGNALS)
-        try:
-            for rank in range(cfg.distributed.nproc):
-                children.append(_start_rank(task, cfg, rank, folder))
-        finally:
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, processes.STOP_SIGNALS)
-        if received:  # The signal may have come before there were ranks to tell.
-            forward(received[0], None)
-        ended = _wait_for_ranks(children)
-    if children[0].report and all(child.has_finished for child in children):
-        return children[0].report.value
-    recorded = status.read_status(exp_dir)
-    ending = _find_first_cause(ended, {} if recorded == before else recorded)
+        outcome = agent.run()
+    ending = agent.ending
+    if ending is None:
+        return outcome.return_values[0]
     # What a rank has recorded may be only a consequence of the first cause.
-    if writes_status and recorded.get("message") != str(ending):
+    exp_dir = Path(cfg.exp_dir)
+    if trains and status.read_status(exp_dir).get("message") != str(ending):
         status.write_status_if_free(exp_dir, ending.status, str(ending))
     raise ending
 
 
-def _start_rank(task: Callable[[C], Any], cfg: C, rank: int, folder: str) -> _Child:
-    context = multiprocessing.get_context("spawn")
-    receiver, sender = context.Pipe(duplex=False)
-    process = context.Process(
-        target=_rank_main, args=(task, cfg, rank, folder, os.getpid(), sender)
-    )
-    process.start()
-    sender.close()
-    return _Child(rank, process, receiver)
+class _OneMachine(StaticTCPRendezvous):
+    """The rendezvous of an agent that has no other to meet, and so opens no port."""
+
+    def __init__(self) -> None:
+        super().__init__("localhost", 0, rank=0, world_size=1, run_id="asr", timeout=0)
+
+    def next_rendezvous(self) -> RendezvousInfo:
+        return RendezvousInfo(dist.HashStore(), 0, 1, RendezvousStoreInfo("localhost", 0))
 
 
-def _rank_main(
-    task: Callable[[C], Any], cfg: C, rank: int, folder: str, parent: int, pipe: Connection
-) -> None:
-    processes.die_with_parent(parent)
-    size = str(cfg.distributed.nproc)
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
-    os.environ[rendezvous.STORE_FILE] = os.path.join(folder, "store")
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    logs.log_to_screen(rank)
-    gc.freeze()
-    try:
-        processes.stop_on_signals()
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, processes.STOP_SIGNALS)
-        with translate_errors():
-            report = _Report("finished", task(cfg))
-    except Ended as ending:
-        report = _Report("lost" if isinstance(ending, PeerLost) else ending.status, str(ending))
-    except Exception as error:
-        traceback.print_exc()
-        report = _Report("failed", f"Rank {rank}: {describe_bug(error)}")
-    signal.pthread_sigmask(signal.SIG_BLOCK, processes.STOP_SIGNALS)
-    for number in processes.STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
-    pipe.send(report)
-    sys.exit(0)
+class _Agent(elastic.SimpleElasticAgent):
+    """torch's agent, with our processes as its workers.
 
+    torchrun's own workers would not do: it kills the survivors after 30 s, even in the middle of a
+    save, and it takes a stop or a refusal for a failure to retry.
+    """
 
-def _wait_for_ranks(children: Sequence[_Child]) -> list[_Child]:
-    """Wait for all ranks, or for a grace period after one ends early. Return those that ended."""
-    ended: list[_Child] = []
-    deadline = None
-    while alive := [child for child in children if child not in ended]:
-        if deadline is not None and time.monotonic() > deadline:
-            break
-        wait([child.process.sentinel for child in alive], timeout=0.2)
-        for child in alive:
-            has_exited = child.process.exitcode is not None
-            with suppress(EOFError):
-                if child.report is None and child.pipe.poll():
-                    child.report = child.pipe.recv()
-            # A rank that has reported an error is not waited for: its exit may hang on the others.
-            if has_exited or (child.report and not child.has_finished):
-                ended.append(child)
-                if deadline is None and not child.has_finished:
-                    deadline = time.monotonic() + _GRACE_SECONDS
-                    for other in alive:
-                        other.process.terminate()
-    return ended
+    def __init__(self, task: Callable[[Any], Any], cfg: RunConfig, *, trains: bool) -> None:
+        spec = elastic.WorkerSpec(
+            role="rank",
+            local_world_size=cfg.distributed.nproc,
+            rdzv_handler=_OneMachine(),
+            entrypoint="asr",
+            max_restarts=cfg.distributed.max_restarts,
+            monitor_interval=_MONITOR_SECONDS,
+        )
+        super().__init__(spec)
+        self.ending: Ended | None = None  # why the job has ended, if it has not finished
+        self._task = task
+        self._cfg = cfg
+        self._exp_dir = Path(cfg.exp_dir)
+        self._may_restart = trains and cfg.distributed.max_restarts > 0
+        self._policy = RestartPolicy(cfg.distributed)
+        self._job_start = time.monotonic()
+        self._has_gpus = cfg.device != "cpu" and torch.cuda.is_available()
+        self._ranks: Ranks | None = None
+        self._saved_steps: list[int] = []  # the newest checkpoint, as the current start found it
+        self._has_restarted = False
+        self._stop_signal: str | None = None
 
+    def stop(self, number: int) -> None:
+        """Pass the stop signal `number` on to the ranks, and start no others."""
+        self._stop_signal = self._stop_signal or signal.Signals(number).name
+        if self._ranks:
+            self._ranks.ask_to_stop()
 
-def _find_first_cause(ended: Sequence[_Child], recorded: dict[str, Any]) -> Ended:
-    """Return the ending of the job, given the status that its ranks have `recorded`."""
-    for child in ended:
-        if child.report is None:
-            if child.process.exitcode == Failed.exit_code and recorded.get("status") == "failed":
-                return Failed(recorded["message"])  # The watchdog has ended the rank.
-            how = processes.describe_exit(child.process.exitcode)
-            return Failed(f"Rank {child.rank} (pid {child.process.pid}) {how}.")
-        if child.report.outcome in BY_STATUS:
-            return BY_STATUS[child.report.outcome](child.report.value)
-    # A rank that has only lost a peer knows the least.
-    for child in ended:
-        if child.report and child.report.outcome == "lost":
-            return Failed(child.report.value)
-    return Failed("A rank did not end.")
+    def _start_workers(self, worker_group: elastic.WorkerGroup) -> dict[int, Any]:
+        self._saved_steps = Store(self._exp_dir).steps()[:1]
+        self._ranks = Ranks(
+            self._task, self._config_for_start(), self._policy.slots, self._job_start
+        )
+        pids = self._ranks.start()
+        if self._stop_signal:  # It has come before there were ranks to tell.
+            self._ranks.ask_to_stop()
+        return pids
 
+    def _monitor_workers(self, worker_group: elastic.WorkerGroup) -> elastic.RunResult:
+        ranks = self._ranks
+        assert ranks
+        if not ranks.has_ended():
+            return elastic.RunResult(elastic.WorkerState.HEALTHY)
+        self._shutdown()
+        if ranks.has_finished:
+            results = dict.fromkeys(range(len(worker_group.workers)), ranks.result)
+            return elastic.RunResult(elastic.WorkerState.SUCCEEDED, results)
+        self.ending = self._end_or_restart(ranks)
+        # torch counts all restarts, whereas the policy counts only those without progress.
+        self._remaining_restarts = 0 if self.ending else 1
+        worker_group.spec.local_world_size = len(self._policy.slots)
+        return elastic.RunResult(elastic.WorkerState.FAILED)
 
-def _kill_ranks(children: Sequence[_Child]) -> None:
-    for child in children:
-        child.process.kill()
-        child.process.join(timeout=_GRACE_SECONDS)
+    def _stop_workers(self, worker_group: elastic.WorkerGroup) -> None:
+        self._shutdown()
+
+    def _shutdown(self, death_sig: signal.Signals = signal.SIGTERM, timeout: int = 30) -> None:
+        if self._ranks:
+            self._ranks.kill()
+
+    def _construct_event(self, state: str, source: EventSource, *args: Any, **kwargs: Any) -> Event:
+        """Return a bare event. Nothing reads it, and torch's own would each wait for the DNS."""
+        return Event(state, source)
+
+    def _config_for_start(self) -> RunConfig:
+        if not self._has_restarted:
+            return self._cfg
+        cfg = copy.deepcopy(self._cfg)
+        if self._has_gpus:  # With device=auto, a failed driver would send the run to the CPU.
+            cfg.device = "cuda"
+        if isinstance(cfg.memory.limit_mb, list):
+            cfg.memory.limit_mb = [cfg.memory.limit_mb[slot] for slot in self._policy.slots]
+        return cfg
+
+    def _end_or_restart(self, ranks: Ranks) -> Ended | None:
+        """Return the ending of the job, or else announce a restart and return None."""
+        cause = ranks.find_first_cause()
+        has_advanced = Store(self._exp_dir).steps()[:1] != self._saved_steps
+        lacks_gpus = isinstance(cause, TooFewGpus) and self._has_restarted
+        # An exception is likely to recur, unless it has struck only some ranks of a healthy run.
+        may_pass = isinstance(cause, RankRaised) and ranks.has_survivors and has_advanced
+        is_loss = isinstance(cause, RankDied | PeerLost | JoinFailed)
+        if self._stop_signal and (is_loss or lacks_gpus):
+            return Stopped(f"Received {self._stop_signal}. {cause}")
+        if self._stop_signal or not (self._may_restart and (is_loss or lacks_gpus or may_pass)):
+            return cause
+        if isinstance(cause, TooFewGpus):
+            self._policy.record_missing_gpus(cause.count)
+            cause = Failed(f"torch now sees only {cause.count} of this machine's GPUs.")
+        else:
+            self._policy.record_loss(ranks.lost_slots, has_advanced=has_advanced)
+        reason = self._policy.explain_giving_up()
+        if reason:
+            return Failed(f"{cause} {reason}")
+        return None if self._announce_restart(cause) else cause
+
+    def _announce_restart(self, cause: Ended) -> bool:
+        """Record the restart after `cause`. Return False if the folder is not this job's to use."""
+        config = self._cfg.distributed
+        slots = self._policy.slots
+        left_out = sorted(set(range(config.nproc)) - set(slots))
+        which = f"all {len(slots)} ranks"
+        if left_out:
+            which = (
+                f"{len(slots)} of {config.nproc} ranks, without the device of the first start's "
+            )
+            which += f"rank {', '.join(map(str, left_out))}"
+        message = f"{cause} Restart {self._policy.restarts} of {config.max_restarts}, with {which}."
+        if not status.write_status_if_free(self._exp_dir, status.RUNNING, message):
+            return False
+        with logs.log_to_file(self._exp_dir / "train.log"):
+            step = max([last_recorded_step(self._exp_dir), *Store(self._exp_dir).steps()])
+            recovery.announce(self._exp_dir, step, recovery.RESTART, message, ranks=len(slots))
+        self._has_restarted = True
+        return True

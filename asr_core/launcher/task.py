@@ -13,7 +13,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from asr_core.distributed import rendezvous, slurm
 from asr_core.distributed.group import current_rank
-from asr_core.errors import Ended, Stopped
+from asr_core.errors import Ended
 from asr_core.launcher import inheritance, settings
 from asr_core.launcher.endings import record_early_ending
 from asr_core.launcher.settings import C
@@ -40,11 +40,9 @@ class Task(Generic[C]):
         self.has_composed = True
         spawns = cfg.distributed.nproc > 1 and self.stage != "prepare" and not rendezvous.is_rank()
         with record_early_ending(Path(cfg.exp_dir) if self._writes_status else None):
-            signal_name = processes.stop_signal()
-            if signal_name:  # Hydra has swallowed the signal's exception.
-                raise Stopped(f"Received {signal_name}.")
+            processes.raise_if_stopped()
             if spawns:
-                result = spawn_ranks(self.function, cfg, writes_status=self._writes_status)
+                result = spawn_ranks(self.function, cfg, trains=self._writes_status)
             else:
                 result = self.function(cfg)
         self.is_running = False
@@ -82,7 +80,7 @@ class Task(Generic[C]):
                 slurm.require_nproc_agrees(cfg.distributed.nproc)
             return cfg
         except (Ended, OmegaConfBaseException) as error:
-            if isinstance(error, OmegaConfBaseException) and processes.stop_signal():
+            if processes.as_stop(error):
                 raise
             if isinstance(error, Ended):
                 ending = error

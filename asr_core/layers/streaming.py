@@ -9,13 +9,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
 from asr_core.errors import Refused, require
-from asr_core.layers import packing
+from asr_core.layers import packing, portable
 from asr_core.layers.probing import PROBE_STEP
 from asr_core.layers.subsampling import FRAME_MS
 from asr_core.seeds import derive_seed
@@ -33,10 +34,23 @@ class Chunks(NamedTuple):
     left: int
 
     def attention_mask(self, time: int, device: torch.device) -> Tensor:
-        """Return a (`time`, `time`) mask on `device`, true where a query may not see a key."""
-        steps = torch.arange(time, device=device)
-        ahead = steps - (steps // self.size * self.size)[:, None]
-        return (ahead >= self.size) | (ahead < -self.left)
+        """Return a (`time`, `time`) mask on `device`, true where a query may not see a key.
+
+        Layers share it, so do not change it in place.
+        """
+        if portable.is_enabled():  # An exporter must see how the mask follows from the length.
+            return _make_mask(self, time, device)
+        return _last_mask(self, time, device)
+
+
+def _make_mask(chunks: Chunks, time: int, device: torch.device) -> Tensor:
+    steps = torch.arange(time, device=device)
+    ahead = steps - (steps // chunks.size * chunks.size)[:, None]
+    return (ahead >= chunks.size) | (ahead < -chunks.left)
+
+
+# All layers ask for the same mask, which costs seven launches on a GPU.
+_last_mask = lru_cache(maxsize=1)(_make_mask)
 
 
 class Chunking:

@@ -1,6 +1,7 @@
 """All that lies between a backward pass and the new weights."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -14,7 +15,7 @@ from asr_core.optim.average import MovingAverage
 from asr_core.optim.build import OptimConfig, build_optimizer
 from asr_core.optim.custom import CustomOptimizer
 from asr_core.optim.gradients import Gradients
-from asr_core.optim.precision import LossScale
+from asr_core.optim.precision import LossScale, tf32_products
 from asr_core.optim.schedules import Factor, Schedule, ScheduleConfig, resolve_factor
 from asr_core.optim.sharding import RunOnAllRanks, Shard
 from asr_core.storage import state_dicts
@@ -31,7 +32,8 @@ class Optimization:
         model: The model, on its device.
         optim: The `optim.*` settings.
         schedule: The `schedule.*` settings.
-        precision: "fp32", "bf16" or "fp16". Only the last has a loss scale.
+        precision: "fp32", "bf16" or "fp16". Only the last has a loss scale. With the last two, the
+            optimizer's matrix products use TF32 on a GPU.
         ema_decay: The decay of the moving average, or None for no average.
         build: The recipe's function from the model to its optimizers, in place of `optim`.
         factor: The recipe's schedule, in place of `schedule`.
@@ -83,6 +85,7 @@ class Optimization:
         self._rates = [group["lr"] for group in self.optimizer.param_groups]
         self._rate = 0.0
         self.scale = LossScale(precision)
+        self._uses_tf32 = precision != "fp32" and self.gradients.flat.is_cuda
         self.average = MovingAverage(model, ema_decay) if ema_decay else None
 
     @property
@@ -137,7 +140,8 @@ class Optimization:
         self.gradients.keep_only(touched)
         self.gradients.flat.mul_(gradient_factor)
         self.shard.pool_gradient_norms(self._parts, together)
-        together(partial(replayed, touched) if replayed else self.optimizer.step)
+        with tf32_products() if self._uses_tf32 else nullcontext():
+            together(partial(replayed, touched) if replayed else self.optimizer.step)
         self.shard.broadcast_weights()
         if self.average:
             self.average.update()

@@ -1,7 +1,7 @@
 """Mixed precision, and the loss scale that fp16 needs."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -37,6 +37,20 @@ def without_cudnn_attention() -> Iterator[None]:
         yield
     finally:
         torch.backends.cuda.enable_cudnn_sdp(was_enabled)
+
+
+@contextmanager
+def tf32_products() -> Iterator[None]:
+    """Let a GPU round the inputs of float32 matrix products to TF32 during the block."""
+    matmul = torch.backends.cuda.matmul
+    before = matmul.fp32_precision
+    with ExitStack() as stack:
+        if before != "tf32":
+            # torch has an older and a newer switch, and refuses to read them while they disagree.
+            stack.callback(setattr, matmul, "fp32_precision", before)
+            stack.callback(setattr, matmul, "allow_tf32", False)
+            matmul.allow_tf32 = True
+        yield
 
 
 def for_training(setting: str, previous: str | None, group: Group) -> str:

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from asr_core.distributed.balance import least_loaded
+from asr_core.distributed.buckets import Buckets
 from asr_core.distributed.group import Group
 from asr_core.errors import Refused
 from asr_core.optim import madam
@@ -29,13 +30,12 @@ class Shard:
     def __init__(self, params: Sequence[Tensor], group: Group | None = None) -> None:
         self.params = list(params)
         self.group = group
-        self._owners = _assign_owners(
-            [param.numel() for param in params], group.size if group else 1
-        )
-        indices = [n for n, owner in enumerate(self._owners) if not group or owner == group.rank]
+        owners = _assign_owners([param.numel() for param in params], group.size if group else 1)
+        indices = [n for n, owner in enumerate(owners) if not group or owner == group.rank]
         self.bits = sum(1 << index for index in indices)  # a mask like `Gradients.touched`
         self.local = {self.params[index] for index in indices}
         self.remote = set(self.params) - self.local
+        self._buckets = Buckets(self.params, owners) if group else None
 
     def pool_gradient_norms(self, optimizers: Sequence[Optimizer], together: RunOnAllRanks) -> None:
         """Give each Madam among `optimizers` the gradient norms of all shards, for its limiter.
@@ -52,8 +52,8 @@ class Shard:
 
     def broadcast_weights(self) -> None:
         """Send each parameter from its owner to the other ranks, once all have stepped."""
-        if self.group:
-            self.group.broadcast_([param.detach() for param in self.params], self._owners)
+        if self.group and self._buckets:
+            self.group.broadcast_(self._buckets)
 
 
 def _assign_owners(sizes: list[int], ranks: int) -> list[int]:

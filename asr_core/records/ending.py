@@ -5,16 +5,15 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-from asr_core.distributed.group import PeerLost
+from asr_core.distributed.loss import PeerLost
 from asr_core.errors import Ended
 from asr_core.records import status
 from asr_core.records.journal import (
-    METRICS,
     Records,
     append_event,
     count_incidents,
     describe_incidents,
-    read_records,
+    last_recorded_step,
 )
 
 log = logging.getLogger(__name__)
@@ -28,8 +27,7 @@ def record_freeze(exp_dir: Path, message: str) -> None:
     if status.read_status(exp_dir).get("status", status.RUNNING) != status.RUNNING:
         return  # A rank has ended the run already, and the hang is only a consequence.
     status.write_status(exp_dir, "failed", message)
-    step = max((line["step"] for line in read_records(exp_dir / METRICS)), default=0)
-    append_event(exp_dir, step, event="frozen", message=message)
+    append_event(exp_dir, last_recorded_step(exp_dir), event="frozen", message=message)
 
 
 def record_error(
@@ -63,9 +61,10 @@ def record_error(
             message = recorded["message"]
     for incident in incidents:
         records.event(step + 1, **incident)
-    records.event(step, event=outcome, message=message)
+    if not isinstance(error, PeerLost):  # That has an event of its own, and a restart may follow.
+        records.event(step, event=outcome, message=message)
     if rank == 0:
-        if has_started:
+        if has_started and not isinstance(error, PeerLost):
             log.info(describe_incidents(exp_dir))
         log.info(f"{outcome.capitalize()}: {message}", extra={"on_screen": False})
     status.write_status(exp_dir, outcome, message, step=step, incidents=count_incidents(exp_dir))

@@ -31,6 +31,8 @@ _NOT_INCIDENTS = (
     "proved",
     "model_changed",
     "config_ignored",
+    "rescued",
+    "recovered",
 )
 _MAX_LISTED_UTTERANCES = 20
 _UNDONE_BY_RESUME = ("validation", "set_aside", "not_decoded")
@@ -86,6 +88,11 @@ def read_records(path: Path) -> Iterator[dict[str, Any]]:
                     yield record
 
 
+def last_recorded_step(exp_dir: Path) -> int:
+    """Return the step of the last update in the metrics of `exp_dir`, or 0 if there is none."""
+    return max((line["step"] for line in read_records(exp_dir / METRICS)), default=0)
+
+
 def append_event(exp_dir: Path, step: int, *, event: str, **details: Any) -> None:
     """Add an `event` at `step`, with its `details`, to the run in `exp_dir`, from any rank."""
     Appender(exp_dir / EVENTS).write(_encode_event(step, event, details))
@@ -104,10 +111,21 @@ def describe_incidents(exp_dir: Path) -> str:
     lines = [f"Incidents: {summary or 'none'}."]
     times_set_aside = Counter[str | None]()
     reasons = {}
+    recoveries = []
     for record in read_records(exp_dir / EVENTS):
         if record.get("event") == "set_aside":
             times_set_aside[record.get("utterance")] += 1
             reasons[record.get("utterance")] = record.get("reason")
+        elif record.get("event") == "recovered":
+            recoveries.append(record)
+    if recoveries:
+        updates = sum(each.get("updates_lost", 0) for each in recoveries)
+        seconds = sum(each.get("seconds", 0) for each in recoveries)
+        lines.append(
+            f"  recovered {len(recoveries)}x from a lost rank, at a cost of {updates} "
+            f"{'update' if updates == 1 else 'updates'} and {seconds:.0f} s; "
+            f"ranks after the last: {recoveries[-1].get('ranks')}"
+        )
     for utterance, count in times_set_aside.most_common(_MAX_LISTED_UTTERANCES):
         lines.append(f"  set aside {count}x: {utterance}: {reasons[utterance]}")
     num_unlisted = len(times_set_aside) - _MAX_LISTED_UTTERANCES
@@ -124,6 +142,7 @@ class Records:
 
     def __init__(self, exp_dir: Path) -> None:
         self.exp_dir = exp_dir
+        self.last_update: dict[str, Any] | None = None  # its metrics, which every rank has
         self._board: Board | None = None
         self._metrics = Appender(exp_dir / METRICS)
         self._events = Appender(exp_dir / EVENTS)
@@ -157,6 +176,7 @@ class Records:
 
     def update(self, metrics: dict[str, Any]) -> None:
         """Record the `metrics` of one update."""
+        self.last_update = metrics
         if self._board:
             self._metrics.write(_to_json_line(metrics).encode())
             speed = {

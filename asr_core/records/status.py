@@ -87,16 +87,18 @@ def write_status(exp_dir: Path, status: str, message: str, **details: Any) -> No
             file.truncate()
 
 
-def write_status_if_free(exp_dir: Path, status: str, message: str) -> None:
+def write_status_if_free(exp_dir: Path, status: str, message: str) -> bool:
     """Write `status` and `message` from a process that does not hold the lock on `exp_dir`.
 
-    This does nothing if a live job holds the lock, or if the folder cannot be used.
+    This does nothing, and returns False, if a live job holds the lock or the folder cannot be used.
     """
     with suppress(OSError, LockBusy, Refused):
         exp_dir.mkdir(parents=True, exist_ok=True)
         _refuse_foreign_folder(exp_dir)
         with _lock(exp_dir).acquire(timeout=_LOCK_TIMEOUT_SECONDS):
             write_status(exp_dir, status, message)
+            return True
+    return False
 
 
 def _refuse_foreign_folder(exp_dir: Path) -> None:

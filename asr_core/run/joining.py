@@ -2,7 +2,8 @@
 
 from contextlib import ExitStack, closing
 
-from asr_core.distributed.group import DistributedConfig, Group
+from asr_core.distributed.config import DistributedConfig
+from asr_core.distributed.group import Group
 from asr_core.optim.precision import without_cudnn_attention
 from asr_core.run.memory import Memory, MemoryConfig, set_library_defaults
 
@@ -20,7 +21,7 @@ def join(
     """
     set_library_defaults()
     group = Group(distributed, device)
-    memory = Memory(group.device, limits.limit_for(group.rank, group.size))
+    memory = Memory(group.device, limits.limit_for(group.rank, group.size), group.size)
     stack.push(lambda kind, error, trace: group.close(has_failed=error is not None))
     group.connect()
     stack.enter_context(closing(memory))

@@ -21,6 +21,8 @@ log = logging.getLogger(__name__)
 MB = 1 << 20
 _MARGIN_FRACTION = 0.02
 _MIN_MARGIN_MB = 16
+_NCCL_RESERVE_MB = 768
+_MAX_CONTEXT_MB = 4096  # What is in use beyond this belongs to other processes, which may leave.
 
 # These are parameters of glibc's `mallopt`.
 _M_TRIM_THRESHOLD = -1
@@ -73,17 +75,22 @@ def set_library_defaults() -> None:
     # shape from one batch to the next, so that would be a leak of hundreds of megabytes.
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(name, "16")
+    # Likewise each thread keeps 10,000 of cuDNN's plans, which take 2 GB of the host's memory.
+    os.environ.setdefault("TORCH_CUDNN_V8_API_LRU_CACHE_LIMIT", "256")
 
 
 class Memory:
     """The memory of this rank, in the measure that the cap limits.
 
-    That is the data segment on a CPU, and what the caching allocator has reserved on a GPU.
+    That is the data segment on a CPU, and what the caching allocator has reserved on a GPU. With
+    several `ranks`, the allocator leaves some of the GPU to NCCL, which cannot ask for it back.
     """
 
-    def __init__(self, device: torch.device, limit_mb: float | None) -> None:
+    def __init__(self, device: torch.device, limit_mb: float | None, ranks: int = 1) -> None:
         self.device = device
         self.limit_mb = limit_mb
+        self._ranks = ranks
+        self._gpu_cap_mb = limit_mb or math.inf
         self.remedy = ""  # a sentence for OOM refusals, naming a setting that would help
         self._sampled_mb = 0.0
         self._has_disabled_onednn = False
@@ -112,9 +119,7 @@ class Memory:
     def apply_cap(self) -> None:
         """Tune the allocator and enforce `limit_mb`. Refuse a cap that is exceeded already."""
         if self.device.type == "cuda":
-            total = torch.cuda.get_device_properties(self.device).total_memory / MB
-            fraction = min(1.0, (self.limit_mb or total) / total)
-            torch.cuda.set_per_process_memory_fraction(fraction, self.device)
+            self._cap_gpu()
             return
         _tune_malloc(capped=self.capacity_mb is not None)
         if self.capacity_mb is not None:
@@ -132,6 +137,14 @@ class Memory:
                 soft = min(soft, hard)
             resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
         self._avoid_onednn()
+
+    def _cap_gpu(self) -> None:
+        free, total = (each / MB for each in torch.cuda.mem_get_info(self.device))
+        if self._ranks > 1:
+            context = min(_MAX_CONTEXT_MB, total - free - self.used_mb())
+            self._gpu_cap_mb = min(self._gpu_cap_mb, total - context - _NCCL_RESERVE_MB)
+        fraction = min(1.0, max(0.0, self._gpu_cap_mb / total))
+        torch.cuda.set_per_process_memory_fraction(fraction, self.device)
 
     def _avoid_onednn(self) -> None:
         """Turn oneDNN off if the host's memory is capped.
@@ -176,7 +189,7 @@ class Memory:
         allocated = torch.cuda.memory_allocated(self.device)
         activations = torch.cuda.max_memory_allocated(self.device) - allocated
         reachable = torch.cuda.mem_get_info(self.device)[0] + self.used_mb() * MB
-        free = min(reachable, (self.capacity_mb or math.inf) * MB) - allocated
+        free = min(reachable, self._gpu_cap_mb * MB) - allocated
         return free - activations / utterances >= self._margin_bytes
 
     @property

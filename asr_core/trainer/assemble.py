@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -31,6 +31,7 @@ from asr_core.evaluation.validation import ValidationStep, require_score, valida
 from asr_core.features.augment import Augmentation
 from asr_core.models.saved import tokenizer_files
 from asr_core.records.journal import Records
+from asr_core.records.recovery import record_recovery
 from asr_core.records.timing import Adviser
 from asr_core.run.clock import DeviceClock
 from asr_core.run.cpu_contention import adapt_affinity
@@ -55,6 +56,15 @@ from asr_core.trainer.transaction import Transaction
 log = logging.getLogger(__name__)
 
 
+class Assembly(NamedTuple):
+    """A trainer, and those of its parts that the end of a start needs."""
+
+    trainer: Trainer
+    state: RunState
+    milestones: Milestones
+    saver: Saver
+
+
 def assemble(
     cfg: RunConfig,
     recipe: Recipe,
@@ -68,8 +78,8 @@ def assemble(
     incidents: Incidents,
     records: Records,
     started: float,
-) -> tuple[Trainer, RunState, Milestones]:
-    """Restore or initialise a run, and return its trainer, its state and its milestones.
+) -> Assembly:
+    """Restore or initialise a run, and return its trainer.
 
     The run's records and checkpoints are left as they are until the model has been restored.
 
@@ -174,7 +184,6 @@ def assemble(
         train_state.optimization,
         state.progress,
         is_required=cfg.train.accelerate is True,
-        tf32=cfg.precision != "fp32",
         group=group,
         crashes=crashes,
         report=report,
@@ -231,7 +240,9 @@ def assemble(
         crashes=crashes,
         deadline=started + 60 * (cfg.train.max_minutes or math.inf),
     )
-    return trainer, state, milestones
+    if group.is_main:
+        record_recovery(records, state.progress.step, group.size)
+    return Assembly(trainer, state, milestones, saver)
 
 
 def open_records(
@@ -303,7 +314,7 @@ def _log_setup(
         sizes = (f"{x / MB:.1f}" for x in group.gather(train_state.optimization.state_bytes))
         log.info(f"The optimizer's state by rank, in MB: {', '.join(sizes)}")
     for warning in (milestones.expected_shortfall(), milestones.expected_standstill()):
-        if warning and group.is_main:
+        if warning:
             log.warning(warning)
 
 

@@ -2,7 +2,8 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from asr_core.batching.limits import Limits
 from asr_core.checkpoint import tensors
+from asr_core.checkpoint.format import Contents
 from asr_core.checkpoint.writer import SaveFailed, Writer
 from asr_core.distributed.group import Group
 from asr_core.errors import Failed
@@ -86,6 +88,16 @@ class Saver:
         self._saved_at = time.monotonic()
         self._saved_version: _Version | None = None
         self._failures = 0
+        self._limits_by_rank: list[dict[str, Any]] = []
+
+    def own_limits(self) -> dict[str, Any]:
+        """Return the micro-batch limits of this rank."""
+        return self._limits.state_dict()
+
+    def note_limits(self, by_rank: list[dict[str, Any]]) -> None:
+        """Remember all ranks' results of `own_limits`, since `save_alone` cannot ask for them."""
+        if len(by_rank) == self._group.size:
+            self._limits_by_rank = by_rank
 
     def mark_saved(self) -> None:
         """Note that the current state is on the disk already."""
@@ -129,13 +141,46 @@ class Saver:
             return
         started = time.perf_counter()
         require_ranks_agree(group, self._train_state, f"at step {step}")
-        memory = group.gather(self._limits.state_dict())
-        shards = self._write_shards(step) if self._train_state.optimization.shard.group else []
+        memory = group.gather(self.own_limits())
+        shards = self._write_shards(step) if self.is_sharded else []
         verb = group.run_on_main(lambda: self._write(memory, shards, wait, last))
         self._saved_at = time.monotonic()
         if verb:
             stall = time.perf_counter() - started
             log.info(f"{verb} {self._writer.store.path(step)} (training paused for {stall:.2f} s)")
+
+    @property
+    def is_sharded(self) -> bool:
+        """True if no rank holds all of the optimizer's state."""
+        return self._train_state.optimization.shard.group is not None
+
+    def save_alone(self, is_superseded: Callable[[], bool]) -> bool:
+        """Save the current step after the loss of a rank, and return False if there was no need.
+
+        The survivors need no agreement. They take the store's lock in turn, so if one dies while it
+        writes, the next one saves. `is_superseded` tells whether a later start owns the run by now.
+        """
+        step = self._state.progress.step
+        store = self._writer.store
+        with suppress(SaveFailed):
+            self._writer.finish(self._keep_alive)
+        self._train_state.extra.check()
+        # This reads the device while the watchdog is timing it, since a GPU may hang.
+        contents = self._contents(self._limits_by_rank or [self.own_limits()] * self._group.size)
+        with self._group.untimed(), store.lock().acquire(self._group.config.timeout_seconds):
+            if is_superseded():
+                return False
+            store.clean_up()
+            if self._newest_version() >= self._current_version:
+                return False
+            self._writer.write_now(step, contents)
+        return True
+
+    def _newest_version(self) -> _Version:
+        newest = self._writer.store.newest_with_intact_settings()
+        if newest is None:
+            return _Version(0, is_validated=True)  # Step 0 is never worth saving.
+        return _Version(newest.step, newest.state["dev"] is not None)
 
     def collect(self, *, wait: bool, last: bool = False) -> _Version | None:
         """Handle the result of the save under way, and return the version that is on the disk.
@@ -186,6 +231,15 @@ class Saver:
             self._writer.delete_shards(step)
             self._handle_failure(SaveFailed(failures[0]), last=last)
             return None
+        contents = self._contents(memory, shards)
+        self.mark_saved()
+        if self._writer.start(step, contents, may_copy=self._may_copy and not wait):
+            return "Saving"
+        return "Saved" if self.collect(wait=True, last=last) else None
+
+    def _contents(self, memory: list[dict[str, Any]], shards: Sequence[_Shard] = ()) -> Contents:
+        """Return what is to be saved, with the ranks' `memory` limits, once it is found finite."""
+        step = self._state.progress.step
         state = self._state.state_dict() | {"memory": memory}
         descriptions = [shard.description for shard in shards]
         contents = self._train_state.contents(state, self._attachments, descriptions)
@@ -194,7 +248,4 @@ class Saver:
         _require_finite(step, contents.model)
         if "optimizer" not in contents.state:  # A custom optimizer may have infinities on purpose.
             _require_finite(step, contents.optimizer)
-        self.mark_saved()
-        if self._writer.start(step, contents, may_copy=self._may_copy and not wait):
-            return "Saving"
-        return "Saved" if self.collect(wait=True, last=last) else None
+        return contents

@@ -1,6 +1,5 @@
 """The entry point of training: claiming `exp_dir`, and recording how the start has ended."""
 
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
@@ -13,8 +12,9 @@ from asr_core.checkpoint.custom_state import Stateful
 from asr_core.checkpoint.store import Store
 from asr_core.config import RunConfig
 from asr_core.data.prepare.preparation import TrainingData
-from asr_core.distributed.group import Group, PeerLost
-from asr_core.errors import Ended, Stopped
+from asr_core.distributed.group import Group
+from asr_core.distributed.loss import PeerLost
+from asr_core.errors import Ended, Failed, Stopped
 from asr_core.evaluation.validation import Validation
 from asr_core.features.extractor import FeatureExtractor, build_extractor
 from asr_core.losses.loss import Loss
@@ -23,15 +23,17 @@ from asr_core.records import status
 from asr_core.records.ending import record_error, record_finish, record_freeze
 from asr_core.records.journal import Records
 from asr_core.run.crashes import CrashLog
-from asr_core.run.heartbeat import RANKS_FOLDER, Heartbeat
+from asr_core.run.heartbeat import RANKS_FOLDER, Heartbeat, supersede_earlier_starts
 from asr_core.run.incidents import Incidents, Report
 from asr_core.run.joining import join
 from asr_core.run.memory import Memory
 from asr_core.storage import disk
+from asr_core.storage.locks import LockBusy
 from asr_core.system import logs, processes
 from asr_core.system.oom import describe_oom, is_out_of_memory
 from asr_core.tokenizer import Tokenizer
 from asr_core.trainer.assemble import assemble
+from asr_core.trainer.rescue import rescue
 from asr_core.trainer.startup.plan import Recipe
 from asr_core.trainer.state import RunState
 from asr_core.trainer.trainer import Trainer
@@ -103,7 +105,8 @@ def start_training(
     )
     exp_dir = Path(cfg.exp_dir)
     state = None
-    started = time.monotonic()
+    saver = None
+    started = processes.job_start_time()
     with ExitStack() as stack:
         stack.enter_context(processes.catch_stop_signals(at_once=False))
         group, memory = _claim(stack, cfg)
@@ -120,7 +123,7 @@ def start_training(
             stack.enter_context(
                 heartbeat.start_watchdog(exp_dir / RANKS_FOLDER, timeout, on_freeze)
             )
-            trainer, state, milestones = assemble(
+            trainer, state, milestones, saver = assemble(
                 cfg,
                 recipe,
                 prepare_data,
@@ -141,7 +144,10 @@ def start_training(
             crashes.close()
             ending = _explain_error(error, exp_dir, group.rank, heartbeat, incidents.report)
             step = state.progress.step if state else None
-            record_error(records, ending or error, incidents.take(), group.rank, step)
+            if isinstance(ending, PeerLost):
+                rescue(ending, step or 0, saver, heartbeat, records)
+            if not heartbeat.is_superseded:
+                record_error(records, ending or error, incidents.take(), group.rank, step)
             if ending is None or ending is error:
                 raise
             raise ending from error
@@ -168,6 +174,7 @@ def _claim(stack: ExitStack, cfg: RunConfig) -> tuple[Group, Memory]:
 
     def lock() -> None:
         stack.callback(status.claim(exp_dir).release)
+        _shut_out_survivors(exp_dir, cfg.distributed.timeout_seconds)
         status.write_status(exp_dir, status.RUNNING, "Running, unless it has been killed.")
 
     with group.with_join_timeout():
@@ -175,17 +182,27 @@ def _claim(stack: ExitStack, cfg: RunConfig) -> tuple[Group, Memory]:
     return group, memory
 
 
+def _shut_out_survivors(exp_dir: Path, timeout_seconds: float) -> None:
+    """Let a rank of the last start finish its rescue, and keep any other from beginning one."""
+    try:
+        with Store(exp_dir).lock().acquire(timeout_seconds):
+            supersede_earlier_starts(exp_dir / RANKS_FOLDER)
+    except LockBusy as error:
+        raise Failed(
+            f"A rank of the last job is still saving in {exp_dir}, or is frozen there. Wait for "
+            "it, or kill it."
+        ) from error
+
+
 def _explain_error(
     error: Exception, exp_dir: Path, rank: int, heartbeat: Heartbeat, report: Report
 ) -> Ended | None:
     """Return the message and exit status for an error; None for a bug, to keep its traceback."""
     if isinstance(error, PeerLost):
-        return heartbeat.identify_lost_ranks(error)
+        return heartbeat.explain_loss(error)
+    error = processes.as_stop(error) or error
     if not isinstance(error, Ended):
-        name = processes.stop_signal()
-        if name:  # A library may have wrapped the signal's exception in one of its own.
-            error = Stopped(f"Rank {rank} received {name}.")
-        elif is_out_of_memory(error):
+        if is_out_of_memory(error):
             message = describe_oom(rank, error)
             report("oom", message, phase="other", error=str(error)[:200])
             error = Stopped(message)

@@ -11,7 +11,8 @@ from asr_core.batching.share import Loader
 from asr_core.batching.tolerance import SetAsideMonitor
 from asr_core.config import TrainConfig
 from asr_core.data.load.plan import Plan, Update
-from asr_core.distributed.group import Group, PeerLost
+from asr_core.distributed.group import Group
+from asr_core.distributed.loss import PeerLost
 from asr_core.errors import Ended, Refused, Stopped
 from asr_core.evaluation.validation import ValidationResult
 from asr_core.models.base import SpeechModel
@@ -148,16 +149,19 @@ class Trainer:
             set_aside = [each for result in results for each in result.set_aside]
             self._tolerance.add(sum(len(result.used) for result in results), set_aside)
         self._extra.check()
+        for each in set_aside:  # Rank 0 may not live to record them after the update.
+            reporter.records.set_aside(number, *each)
         metrics = transaction.commit(results)
         self._extra.allow_change()
         if metrics is not None:
             self._crashes.step += 1
         self._crashes.leave()
         self._crashes.mark_passed(describe_update(update), place_after_step(number - 1), PREFLIGHT)
-        stats = self._group.run_and_gather(lambda: self._take_stats(transaction))
+        # The weights have moved. So if a rank is lost now, the rest of the state and the recipe's
+        # own must follow them before the loss is raised, or they could not be saved.
+        stats = self._group.run_and_gather(lambda: self._take_stats(transaction), or_alone=True)
         reporter.record_incidents(number, [each["incidents"] for each in stats])
-        for each in set_aside:
-            reporter.records.set_aside(number, *each)
+        self._saver.note_limits([each["limits"] for each in stats])
         self._state.advance(update, self._config, is_step=metrics is not None)
         self._accelerator.agree([each["obstacle"] for each in stats])
         if self._loader.has_new_reader:
@@ -190,9 +194,14 @@ class Trainer:
         self._reporter.record_validation(step, result, state.ranking)
         score = result.scores.get(state.best_by)
         saver = self._saver
-        self._checkpoint_due |= self._group.run_on_main(
-            lambda: saver.lacks_scores or (score is not None and saver.is_among_best(score))
-        )
+        try:
+            self._checkpoint_due |= self._group.run_on_main(
+                lambda: saver.lacks_scores or (score is not None and saver.is_among_best(score))
+            )
+        except PeerLost:  # Rank 0 may not have recorded the scores, so the next start validates.
+            state.dev = None
+            self._progress.validation_due = True
+            raise
         return math.nan if score is None else score
 
     def save(self) -> None:
@@ -289,6 +298,7 @@ class Trainer:
             "overdue": self._saver.is_overdue,
             "out_of_time": time.monotonic() >= self._deadline,
             "obstacle": self._accelerator.obstacle,
+            "limits": self._saver.own_limits(),
             **transaction.take_stats(),
             **self._reporter.take_stats(),
         }

@@ -116,7 +116,8 @@ class Transaction:
     def commit(self, results: list[LocalResult]) -> dict[str, Any] | None:
         """Sum the gradients behind `results`, step the optimizer, and return the metrics.
 
-        An update that has lost all its utterances makes no step, and gives None.
+        An update that has lost all its utterances makes no step, and gives None. If a rank is
+        lost, the step is either made whole or not begun, unless the optimizer is sharded.
         """
         sums = Sums.combine(result.sums for result in results)
         metrics = self._reduce_and_step(results, sums) if sums.frames else None
@@ -255,4 +256,5 @@ class Transaction:
                 self._report("oom", message, phase="optimizer")
                 raise Stopped(f"{message} The half-made update is discarded, unsaved.") from error
 
-        self._group.run_on_all(attempt)
+        # After the reduction, an optimizer that is not sharded needs no other rank to finish.
+        self._group.run_and_gather(attempt, or_alone=self._optimization.shard.group is None)

@@ -36,7 +36,7 @@ def test_replayed_steps_equal_plain_ones_and_do_not_depend_on_when_they_began(op
         torch.manual_seed(1)
         for step in range(14):
             if step in begins_at:
-                replayed = ReplayedStep(each.optimizer, device, tf32=False)
+                replayed = ReplayedStep(each.optimizer, device)
             each.set_rates()
             each.gradients.zero()
             each.gradients.flat.normal_(std=10 if step == 11 else 1)

@@ -84,7 +84,7 @@ def test_a_task_of_srun_may_see_all_gpus_of_its_node_or_only_its_own(machine, mo
 
 def test_ranks_that_share_a_gpu_or_lack_one_are_named():
     def ranks(*gpus):
-        return [Member(0, gpu, "") for gpu in gpus]
+        return [Member(0, gpu, "", 1, 0.0) for gpu in gpus]
 
     require_one_job(ranks("a", "b", "c"))
     with pytest.raises(Refused, match="Ranks 1 and 2 have the same GPU"):

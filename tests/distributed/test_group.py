@@ -2,13 +2,11 @@
 
 import time
 from contextlib import closing
-from types import SimpleNamespace
 
 import pytest
-import torch
-import torch.distributed as dist
 
-from asr_core.distributed.group import DistributedConfig, Group, PeerLost
+from asr_core.distributed.config import DistributedConfig
+from asr_core.distributed.group import Group
 from asr_core.distributed.watchdog import Watchdog
 from tests.distributed.support import Rank, places
 from tests.support import Run, wait_until
@@ -20,11 +18,12 @@ Last error:
 Exception raised from create at NCCLUtils.cpp:77 (most recent call first):
 frame #0: c10::Error::Error"""
 HANGS = {"at": "destroy_process_group", "do": "sleep", "seconds": 1000}
+NO_RESTARTS = {"distributed__nproc": 2, "distributed__max_restarts": 0}
 BUG = [{"at": "forward", "do": "bug", "rank": 1, "step": 2}]
 
 
 def test_the_cause_of_a_failure_outlives_a_hang_in_leaving_the_group(tmp_path, corpus):
-    run = Run(tmp_path, corpus, distributed__nproc=2, distributed__timeout_seconds=4)
+    run = Run(tmp_path, corpus, **NO_RESTARTS, distributed__timeout_seconds=4)
     output = Rank(run, {}, HANGS, faults=BUG).finish(expect=1, traceback=True)
     assert "Failed: Rank 1: RuntimeError: a bug in the model" in output
     assert run.status["message"] == "Rank 1: RuntimeError: a bug in the model"
@@ -48,7 +47,7 @@ def test_a_hang_in_leaving_the_group_lets_a_finished_job_exit_0(tmp_path, corpus
 
 
 def test_the_cause_in_the_last_lines_of_an_nccl_error_is_kept(tmp_path, corpus):
-    run = Run(tmp_path, corpus, distributed__nproc=2)
+    run = Run(tmp_path, corpus, **NO_RESTARTS)
     cause = "Cuda failure 'invalid argument'"
     error = {"at": "all_reduce", "call": 3, "do": "raise", "text": NCCL.format(cause)}
     output = Rank(run, {}, error).finish(expect=1)
@@ -66,22 +65,6 @@ def test_an_allocation_that_fails_in_a_collective_ends_the_job_as_a_lack_of_memo
     output = Rank(run, {}, error).finish(expect=75)
     assert "Rank 1 ran out of memory" in output and "lost contact" not in output
     assert run.status["status"] == "stopped" and "Rank 1 ran out of memory" in run.status["message"]
-
-
-def test_on_a_gpu_the_wait_for_a_sum_counts_as_waiting_for_the_other_ranks(monkeypatch):
-    class OnGpu(torch.Tensor):
-        is_cuda = True
-
-    def synchronize():
-        raise RuntimeError(f"NCCL communicator was aborted, with is_waiting={group.is_waiting}")
-
-    group = Group(DistributedConfig(), "cpu")
-    stream = SimpleNamespace(synchronize=synchronize)
-    group.size = 2
-    monkeypatch.setattr(dist, "all_reduce", lambda piece: None)  # as NCCL, which only queues it
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stream)
-    with pytest.raises(PeerLost, match="is_waiting=True"):
-        group.sum_(torch.zeros(4).as_subclass(OnGpu))
 
 
 def test_slow_work_gets_ten_timeouts_and_no_more(tmp_path):

@@ -6,6 +6,8 @@ import pytest
 from tests.distributed.support import Rank, places
 from tests.support import Run, wait_until
 
+NO_RESTARTS = {"distributed__max_restarts": 0}
+
 
 @pytest.mark.parametrize("at", ["connect", "init_process_group", "all_reduce", "_share_cores"])
 def test_a_rank_that_freezes_while_the_ranks_connect_is_named(tmp_path, corpus, at):
@@ -25,7 +27,7 @@ def test_the_watchdog_takes_over_with_no_gap(tmp_path, corpus, unbroken, decodes
 
 
 def test_ranks_that_all_wait_in_a_collective_end_the_job(tmp_path, corpus):
-    run = Run(tmp_path, corpus, distributed__nproc=2, distributed__timeout_seconds=2)
+    run = Run(tmp_path, corpus, distributed__nproc=2, distributed__timeout_seconds=2, **NO_RESTARTS)
     black_hole = {"at": "all_reduce", "call": 3, "do": "sleep", "seconds": 1000, "rank": 1}
     Rank(run, {}, black_hole).finish(expect=1)
     assert run.status["message"].startswith("All ranks have waited for each other for 2 s.")
@@ -39,14 +41,14 @@ def test_a_frozen_rank_that_holds_the_store_is_named(tmp_path, corpus, at):
 
 
 def test_the_launcher_ends_a_job_that_lacks_a_rank_and_names_that_one_alone(tmp_path, corpus):
-    run = Run(tmp_path, corpus, distributed__nproc=3, distributed__timeout_seconds=2)
+    run = Run(tmp_path, corpus, distributed__nproc=3, distributed__timeout_seconds=2, **NO_RESTARTS)
     late = {"at": "connect", "do": "sleep", "seconds": 1000, "rank": 1}
     Rank(run, {}, late).finish(expect=1)
     assert run.status["status"] == "failed" and "for rank 1. " in run.status["message"]
 
 
 def test_ranks_that_live_but_cannot_connect_are_told_to_check_the_network(tmp_path, corpus):
-    run = Run(tmp_path, corpus, distributed__nproc=2, distributed__join_seconds=2)
+    run = Run(tmp_path, corpus, distributed__nproc=2, distributed__join_seconds=2, **NO_RESTARTS)
     cut_off = {"at": "init_process_group", "do": "sleep", "seconds": 1000}
     assert "All of them are alive" in Rank(run, {}, cut_off).finish(expect=1)
 

@@ -13,6 +13,7 @@ from contextlib import ExitStack
 
 import torch.distributed as dist
 
+from asr_core.distributed import watchdog
 from asr_core.distributed.group import Group
 from asr_core.drill.patching import before
 from asr_core.launcher import launch
@@ -31,6 +32,8 @@ def inject(*arguments):
     if len(calls) == TROUBLE.get("call", 1):
         if TROUBLE["do"] == "freeze":
             os.kill(os.getpid(), signal.SIGSTOP)
+        elif TROUBLE["do"] == "hurry":
+            watchdog._TIMEOUT_WHEN_STOPPING = 1.5
         elif TROUBLE["do"] == "sleep":
             time.sleep(TROUBLE["seconds"])
         else:

@@ -7,6 +7,7 @@ from tests.support import RECIPE, Run
 
 SCRIPT = """
 import resource, signal, sys, threading, time
+from asr_core.errors import Refused
 from asr_core.launcher import launch
 sys.path.append({recipe!r})
 from train import Config
@@ -18,8 +19,21 @@ class Finalised:
 def wrapped():
     try:
         signal.raise_signal(signal.SIGUSR1)
-    except Exception as error:
+    except BaseException as error:
         raise ImportError("a library's own words") from error
+
+def blamed_on_the_data():
+    try:
+        signal.raise_signal(signal.SIGUSR1)
+    except BaseException:
+        pass
+    raise Refused("Cannot learn a tokenizer.")
+
+def skipped_as_a_bad_file():
+    try:
+        signal.raise_signal(signal.SIGUSR1)
+    except Exception:
+        print("unreadable")
 
 def thread_under_a_cap():
     threading.stack_size(1 << 30)
@@ -35,10 +49,10 @@ if __name__ == "__main__":
 """
 SWALLOWING = """
 import contextlib, signal
-from asr_core.launcher import settings, spawn
+from asr_core.launcher import ranks, settings
 
 def signalled(*args, function={name}):
-    with contextlib.suppress(Exception):
+    with contextlib.suppress(BaseException):
         signal.raise_signal(signal.SIGUSR1)
     return function(*args)
 
@@ -51,6 +65,8 @@ def signalled(*args, function={name}):
     [
         ("signal.raise_signal(signal.SIGUSR1)", "Received SIGUSR1."),
         ("wrapped()", "Received SIGUSR1."),
+        ("blamed_on_the_data()", "Received SIGUSR1."),
+        ("skipped_as_a_bad_file()", "Received SIGUSR1."),
         ("Finalised()", "Received SIGUSR1."),
         (
             "thread_under_a_cap()",
@@ -68,7 +84,7 @@ def test_it_replaces_the_last_starts_status_wherever_it_lands(tmp_path, corpus, 
     assert (run.status["status"], run.status["message"]) == ("stopped", said)
 
 
-@pytest.mark.parametrize("before", ["settings.to_config", "spawn.resource_tracker.ensure_running"])
+@pytest.mark.parametrize("before", ["settings.to_config", "ranks.resource_tracker.ensure_running"])
 def test_a_signal_is_not_lost_on_the_way_to_the_ranks(tmp_path, corpus, before):
     run = Run(tmp_path, corpus)
     script = tmp_path / "early.py"

@@ -77,7 +77,8 @@ def test_the_choice_of_a_code_passes_the_gradient_of_gumbels_softmax():
 def test_the_noise_is_gumbels_and_validation_has_none_and_the_same_masks_at_each_step():
     model = small_model()
     config = ContrastiveConfig()
-    noise = torch.cat(contrastive.draw(config, 1, model, pack(examples()).batch(CPU, 1)).noise)
+    draws = contrastive.draw(config, 1, model, pack(examples()).batch(CPU, 1))
+    noise = torch.cat([row[: len(x)] for row, x in zip(draws.noise, draws.masked, strict=True)])
     assert (noise.mean(), noise.std()) == pytest.approx((np.euler_gamma, math.pi / 6**0.5), abs=0.1)
     early, late = (
         contrastive.draw(config, 1, model.eval(), pack(examples()).batch(CPU, n)) for n in (1, 9)

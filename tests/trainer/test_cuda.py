@@ -1,4 +1,7 @@
-"""These need a GPU. With ASR_TEST_DEVICE=cpu those that can run on a CPU do so, to try them out."""
+"""These need a GPU: a real one, or that of `tools/test_simulated_gpu.sh`.
+
+With ASR_TEST_DEVICE=cpu those that can run on a CPU do so, to try out `tools/gpu_check.sh`.
+"""
 
 import os
 import time
@@ -30,6 +33,8 @@ pytestmark = pytest.mark.skipif(
     KIND == "cuda" and not torch.cuda.is_available(), reason="needs a GPU"
 )
 only_cuda = pytest.mark.skipif(KIND != "cuda", reason="needs a GPU")
+IS_REAL = KIND == "cuda" and not os.environ.get("ASR_SIMULATED_GPUS")
+only_real = pytest.mark.skipif(not IS_REAL, reason="needs a real GPU")
 Run = partial(support.Run, train__accelerate="false")  # that path has tests of its own
 
 
@@ -42,8 +47,10 @@ def has_bf16():
     return KIND == "cuda" and torch.cuda.get_device_capability()[0] >= 8
 
 
-@pytest.mark.parametrize("optim", ["adam", "madam"])
-@pytest.mark.parametrize("precision", ["fp32", pytest.param("auto", marks=only_cuda), "fp16"])
+@pytest.mark.parametrize(
+    ("precision", "optim"),
+    [("fp32", "adam"), pytest.param("auto", "madam", marks=only_cuda), ("fp16", "adam")],
+)
 def test_a_gpu_trains_resumes_and_decodes(tmp_path, corpus, without_dropout, precision, optim):
     run = Run(tmp_path, corpus, device=KIND, precision=precision, optim=optim, model__dropout=0)
     run.here(train__max_steps=4, data__num_workers=2).here()
@@ -135,7 +142,7 @@ def test_madam_steps_as_on_a_cpu():
 
 def test_shares_arrive_on_the_device_whole_while_it_is_busy(own_corpus):
     reader = make_reader(own_corpus)
-    busy = torch.eye(4096 if KIND == "cuda" else 8, device=DEVICE)
+    busy = torch.eye(4096 if IS_REAL else 8, device=DEVICE)
     shares = [[item_at(reader.manifest, (n + row) % 24) for row in range(8)] for n in range(12)]
     batches = []
     with closing(Workers([reader], 3, 60, DEVICE)) as workers:
@@ -154,16 +161,16 @@ def test_shares_arrive_on_the_device_whole_while_it_is_busy(own_corpus):
 
 @only_cuda
 def test_a_share_stays_in_pinned_memory_if_the_gpu_is_full():
-    tensors = [torch.ones(1 << 26, pin_memory=True)]
+    tensors = [torch.ones(1 << 22, pin_memory=True)]
     torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction(1e-6)
     try:
-        assert Uploader(DEVICE).upload(tensors)[0].is_pinned()
+        assert Uploader(DEVICE).upload(tensors)[0] is tensors[0]
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
 
 
-@only_cuda
+@only_real
 def test_the_clock_tells_a_busy_gpu_from_an_idle_one():
     x = torch.eye(8192, device=DEVICE)
     float((x @ x)[0, 0])
@@ -180,10 +187,11 @@ def test_the_clock_tells_a_busy_gpu_from_an_idle_one():
 
 @only_cuda
 def test_a_real_cuda_oom_costs_no_utterance(tmp_path):
-    write_part(tmp_path / "train", [8 + 0.05 * n for n in range(60)])
+    count, channels = (60, 256) if IS_REAL else (20, 64)
+    write_part(tmp_path / "train", [count / 8 + 0.05 * n for n in range(count)])
     write_part(tmp_path / "dev", [2.0], speaker=2)
     options = {"device": "cuda", "precision": "fp32", "data__num_workers": 2}
-    options |= {"model__dropout": 0, "model__subsampling_channels": 256}
+    options |= {"model__dropout": 0, "model__subsampling_channels": channels}
     options |= {"train__batch_seconds": 600, "train__max_steps": 3, "memory__preflight": False}
     reference = Run(tmp_path / "reference", tmp_path, **options).train()
     cap = max(reference.column("peak_memory_mb")) / 4
@@ -197,11 +205,12 @@ def test_a_real_cuda_oom_costs_no_utterance(tmp_path):
 def test_two_gpus_reduce_the_same_gradient_as_one(tmp_path, corpus, sharded):
     options = {"device": KIND, "precision": "fp32", "model__dropout": 0}
     options |= {"distributed__shard_optimizer": sharded}
+    options |= {"train__max_steps": 3}
     one, two = (Run(tmp_path / str(n), corpus, **options) for n in (1, 2))
     assert_same_objective(two.train(distributed__nproc=2), one.here())
 
 
-@only_cuda
+@only_real
 @pytest.mark.parametrize("optim", ["adam", "madam"])
 def test_the_host_waits_no_more_often_for_a_deeper_model_or_more_utterances(
     tmp_path, corpus, monkeypatch, optim

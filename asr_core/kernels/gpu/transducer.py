@@ -9,7 +9,6 @@ import triton.language as tl
 from torch import Tensor
 
 _LOG_ZERO = tl.constexpr(-1e30)
-_MIN_WIDTH = 64
 
 
 @triton.jit
@@ -66,12 +65,19 @@ def _walk(
 
 
 def walk(
-    token_arcs: Tensor, blank_arcs: Tensor, final_arcs: Tensor, counts: Tensor, lengths: Tensor
+    token_arcs: Tensor,
+    blank_arcs: Tensor,
+    final_arcs: Tensor,
+    counts: Tensor,
+    lengths: Tensor,
+    width: int,
 ) -> tuple[Tensor, Tensor]:
-    """Return alpha and beta in float32, for the arguments of `kernels.transducer.plain_walk`."""
+    """Return alpha and beta in float32, for the arguments of `kernels.transducer.plain_walk`.
+
+    `width` is a power of two that holds the frames. The kernel is compiled once for each.
+    """
     batch, rows, frames = token_arcs.shape
     sums = token_arcs.new_full((2, *token_arcs.shape), -torch.inf, dtype=torch.float32)
     arcs = (each.float().contiguous() for each in (token_arcs, blank_arcs, final_arcs))
-    width = max(_MIN_WIDTH, triton.next_power_of_2(frames))
     _walk[batch, 2](*arcs, counts.int(), lengths.int(), sums, rows, frames, width)
     return sums[0], sums[1]

@@ -69,7 +69,7 @@ class Draws(NamedTuple):
 
     masked: list[Tensor]  # (count,): the frames, in their order
     negatives: list[Tensor]  # (count, negatives): places in `masked`
-    noise: list[Tensor] | None = None  # (count, codebooks, codes), for Gumbel's softmax
+    noise: Tensor | None = None  # (rows, most masked, codebooks, codes), for Gumbel's softmax
     skipped: tuple[int, ...] = ()  # layers
 
 
@@ -102,7 +102,6 @@ def draw(cfg: ContrastiveConfig, seed: int, model: PretrainingModel, batch: Batc
     device = batch.features.device
     masked = []
     negatives = []
-    noise = []
     frames = model.output_lengths(batch.feature_lengths).tolist()
     for name, count in zip(batch.ids, frames, strict=True):
         generator = _generator(derive_seed(seed, step, name, "masks"))
@@ -110,12 +109,10 @@ def draw(cfg: ContrastiveConfig, seed: int, model: PretrainingModel, batch: Batc
         count = len(masked[-1])
         others = torch.randint(count - 1, (count, cfg.negatives), generator=generator)
         negatives.append(others + (others >= torch.arange(count)[:, None]))
-        if model.training:
-            generator = _generator(derive_seed(seed, step, name, "noise"), device)
-            uniform = torch.rand(count, *model.codebook_shape, generator=generator, device=device)
-            noise.append(-uniform.clamp_(min=1e-20).log_().neg_().log_())
     if not model.training:
         return Draws(masked, negatives)
+    seeds = [derive_seed(seed, step, name, "noise") for name in batch.ids]
+    noise = _gumbel_noise(seeds, list(map(len, masked)), model.codebook_shape, device)
     layers = len(model.wav2vec2.encoder.layers)
     chances = torch.rand(layers, generator=_generator(derive_seed(seed, step, "layers"))).tolist()
     rate = 0.0 if batch.is_probe else model.layer_drop  # a probe must meet the worst case
@@ -157,9 +154,8 @@ def loss_for_draws(
     def summed(x: Tensor) -> Tensor:
         return x.where(is_real.view(*is_real.shape, *[1] * (x.dim() - 2)), 0).sum((0, 1))
 
-    noise = pad_sequence(draws.noise, batch_first=True) if draws.noise else None
     temperature = cfg.gumbel_temperature(batch.step)
-    vectors, codes, logits = model.quantise(at_masked(latents.targets), noise, temperature)
+    vectors, codes, logits = model.quantise(at_masked(latents.targets), draws.noise, temperature)
     predictions = model.project_hid(at_masked(latents.hidden))
     scores, is_equal = candidates(predictions, vectors, codes, negatives)
     scores = scores / cfg.temperature
@@ -234,5 +230,16 @@ def _masked_frames(cfg: ContrastiveConfig, frames: int, generator: torch.Generat
     return (starts[:, None] + torch.arange(span)).unique()
 
 
-def _generator(seed: int, device: torch.device | str = "cpu") -> torch.Generator:
-    return torch.Generator(device).manual_seed(seed)
+def _gumbel_noise(
+    seeds: list[int], counts: list[int], shape: tuple[int, ...], device: torch.device
+) -> Tensor:
+    """Return (rows, most counts, *shape), with each row drawn from its seed in a single launch."""
+    uniform = torch.full((len(counts), max(counts), *shape), 0.5, device=device)
+    generator = torch.Generator(device)
+    for row, seed, count in zip(uniform, seeds, counts, strict=True):
+        row[:count].uniform_(generator=generator.manual_seed(seed))
+    return uniform.clamp_(min=1e-20).log_().neg_().log_().neg_()
+
+
+def _generator(seed: int) -> torch.Generator:
+    return torch.Generator().manual_seed(seed)
