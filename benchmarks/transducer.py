@@ -1,7 +1,8 @@
 """Time and memory of the pruned transducer loss with its joiner, forwards and backwards.
 
-Beside it run the unpruned loss; on a GPU the Triton kernel; and on a CPU k2's pruned loss, in the
-environment that tools/test_k2.sh makes. Each has a process of its own. Exit 1 if a goal is missed.
+Beside it run the unpruned loss; on a GPU the pruned one without its Triton kernel; and on a CPU
+k2's, in the environment that tools/test_k2.sh makes. Each has a process of its own. Exit 1 if a
+goal is missed.
 """
 
 import argparse
@@ -12,14 +13,14 @@ import statistics
 import subprocess
 import sys
 import time
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from asr_core.kernels.transducer import Arcs, accelerated
+from asr_core.kernels import transducer
+from asr_core.kernels.transducer import Arcs
 from asr_core.losses.pruned import Grid, pruned_loss, select_band, simple_loss
 from asr_core.system.tables import format_table
 
@@ -102,16 +103,16 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
     torch.set_num_threads(args.threads)
     losses = Losses(args).to(args.device)
     seconds = []
-    is_kernel = args.only == "kernel"
-    compute = losses.pruned if is_kernel else getattr(losses, args.only)
+    if args.only == "plain":
+        vars(transducer)["takes_kernels"] = lambda tensor: False
+    compute = losses.pruned if args.only == "plain" else getattr(losses, args.only)
     before = peak_mb()
     is_slow = args.only == "unpruned" and args.device == "cpu"
     for _ in range(1 if is_slow else 1 + args.passes):
         started = time.perf_counter()
         losses.zero_grad()
-        with accelerated() if is_kernel else nullcontext():
-            loss = compute()
-            loss.backward()
+        loss = compute()
+        loss.backward()
         value = loss.item()  # This waits for the GPU.
         seconds.append(time.perf_counter() - started)
     figures = {
@@ -151,7 +152,7 @@ def main() -> None:
     if args.only:
         print(json.dumps(measure(args)))
         return
-    names = ["pruned", "unpruned", *(["kernel"] if args.device == "cuda" else [])]
+    names = ["pruned", "unpruned", *(["plain"] if args.device == "cuda" else [])]
     results = {name: measure_in_subprocess(sys.executable, name) for name in names}
     pruned = results["pruned"]
     goals = {}

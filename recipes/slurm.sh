@@ -12,7 +12,9 @@ torchrun_ranks=${TORCHRUN_RANKS:-}  # for each node, with --ntasks-per-node=1; e
 # Attempts in a row that may end without a new checkpoint. A run needs up to seven to get past a
 # validation that always dies, so do not go below that.
 most_idle=${MAX_IDLE_ATTEMPTS:-10}
-linger_seconds=${LINGER_SECONDS:-60}  # how long a task may outlive another, as a frozen one would
+# How long a task may outlive another, as a frozen one would. The survivors of a dead one need
+# distributed.timeout_seconds at worst to notice, and then the time for a save.
+linger_seconds=${LINGER_SECONDS:-600}
 
 say() { echo "slurm.sh: $*" >&2; }
 

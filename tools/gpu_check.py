@@ -28,7 +28,8 @@ from gpu_parts import FULL_FLOAT32, Parts, Verdict
 
 # The longest come first.
 _FAST_PARTS = ("compile", "fast_cap", "fast_kill", "fast_curve", "transducer", "kernels")
-PARTS = (*_FAST_PARTS, "tests", "cap", "curves", "kill", "neighbour", "pruning", "benchmark")
+_PLAIN_PARTS = ("tests", "cap", "curves", "kill", "lost_rank", "neighbour", "pruning", "benchmark")
+PARTS = (*_FAST_PARTS, *_PLAIN_PARTS)
 _RUN_ONCE = ("tests", "kernels", "pruning")
 _NEED_A_GPU = ("compile", "kernels")
 _NEED_THE_GPU_ALONE = ("neighbour", "pruning", "benchmark")
@@ -131,6 +132,10 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"torch {torch.__version__} sees no GPU. --device cpu tries the script out.")
     if devices < max(args.ranks):
         parser.error("--ranks 2 needs two GPUs, and torch sees one.")
+    if args.ranks == [1]:
+        args.parts = [name for name in args.parts if name != "lost_rank"]
+    if not args.parts:
+        parser.error("The part lost_rank needs two devices.")
     if args.recipe != "librispeech":
         args.recipe = str(Path(args.recipe).expanduser().absolute())
         if not Path(args.recipe, "train.py").is_file():
@@ -157,6 +162,7 @@ def main() -> None:
     parts = FastParts(folder, args.device, args.recipe, half)
     checks = [(name, ranks) for ranks in args.ranks for name in PARTS if name in args.parts]
     checks = [x for x in checks if x[0] not in _RUN_ONCE or x[1] == args.ranks[0]]
+    checks = [x for x in checks if x != ("lost_rank", 1)]
     results = run_checks(parts, checks, args, started + 60 * args.minutes)
 
     failed = sum(not x["held"] for x in results)

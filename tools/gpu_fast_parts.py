@@ -97,7 +97,7 @@ class FastParts(Parts):
             return Verdict(False, f"{last_line(output)} See {output}")
         figures = json.loads(report.read_text())
         losses = figures["losses"]
-        gap = abs(losses.get("kernel", losses["pruned"])["loss"] / losses["pruned"]["loss"] - 1)
+        gap = abs(losses.get("plain", losses["pruned"])["loss"] / losses["pruned"]["loss"] - 1)
         times = ", ".join(f"{name} {1000 * x['seconds']:.1f} ms" for name, x in losses.items())
         return Verdict(not code and gap < 1e-3, f"{last_line(output)}; {times}", figures)
 

@@ -26,6 +26,7 @@ SAVE_EVERY = 20
 REDONE = 3  # A kill comes so many updates after a checkpoint.
 _CURVE_POINTS = 6
 _KILLED_STEPS = 40
+_FATAL_STEP = 6
 _HEADROOM = 0.25  # A cap or a neighbour leaves memory for this share of a run's activations.
 # cuDNN's convolutions would otherwise round to TF32, by an algorithm that depends on the batch.
 FULL_FLOAT32 = {"NVIDIA_TF32_OVERRIDE": "0"}
@@ -153,6 +154,35 @@ class Parts:
             f"{'the same' if same else 'OTHER'} utterances; losses within {redone:.0e} of those "
             f"before the kill, and {overall:.0e} of an unbroken run's",
             {"redone_gap": redone, "loss_gap": overall},
+        )
+
+    def lost_rank(self, ranks: int) -> Verdict:
+        """Check that a death inside a reduction costs no update, and that the job goes on."""
+        steps = f"train.max_steps={_FATAL_STEP + REDONE}"
+        job = self._job("lost-rank", ranks, *self._learning, steps)
+        job.script = ROOT / "tools" / "die_in_reduction.py"
+        job.output.parent.mkdir()
+        environment = os.environ | {
+            "ASR_CHECKED_RECIPE": str(self._script.parent),
+            "ASR_DEATH_MARKER": str(self._folder / "lost-rank.marker"),
+            "ASR_DEATH_STEP": str(_FATAL_STEP),
+        }
+        command = [sys.executable, *job.arguments()]
+        if self.spawner.start(command, job.output, env=environment).wait():
+            return failed_verdict(job)
+        recoveries = job.events("recovered")
+        if [(x["step"], x["ranks"]) for x in recoveries] != [(_FATAL_STEP - 1, ranks)]:
+            return Verdict(False, f"it did not go on from step {_FATAL_STEP - 1}: see {job.output}")
+        reference = self._curve(ranks, "fp32")
+        made = len(job.metrics)
+        same = job.column("utterances") == reference.column("utterances")[:made]
+        gap = column_gap(job, reference, "loss")
+        seconds = recoveries[0]["seconds"]
+        return Verdict(
+            same and gap <= (1e-2 if self._device == "cuda" else 0),
+            f"no update lost, ready again after {seconds:.0f} s; {'the same' if same else 'OTHER'} "
+            f"utterances, losses within {gap:.0e} of an unbroken run's",
+            {"seconds": seconds, "loss_gap": gap},
         )
 
     def curves(self, ranks: int) -> Verdict:

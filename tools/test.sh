@@ -23,14 +23,21 @@ check_imports_types_and_manual() {
 }
 
 # These checks use one core, so they run beside the tests, and are shown after them.
-log=$(mktemp)
-trap 'rm -f "$log"' EXIT
+log=$(mktemp) gpu_log=$(mktemp)
+trap 'rm -f "$log" "$gpu_log"' EXIT
 check_imports_types_and_manual >"$log" 2>&1 &
 checks=$!
+
+# torch finds a simulated GPU only as it is imported, so those tests need a process of their own.
+# pytest's status 5 means that the arguments select none of them.
+{ tools/test_simulated_gpu.sh --quiet "$@" || (($? == 5)); } >"$gpu_log" 2>&1 &
+gpu_tests=$!
 
 status=0
 # One worker more than two cores, since some tests wait for a timeout.
 pytest -p tests.skips --numprocesses 3 --dist worksteal "$@" || status=$?
+wait $gpu_tests || status=$?
+sed 's/^/simulated GPU: /' "$gpu_log"
 if wait $checks; then
   echo "import-linter, mypy and the manual's build have passed."
 else

@@ -38,6 +38,7 @@ class Attempt:
         self._updates_left = updates
         self.has_sent_stop = False
         self._undo_at = math.inf
+        self._struck_training_at = math.inf  # when the fault struck, if the job was training then
         self._is_pending = False
         self._is_armed = False
         self._status_before = job.status
@@ -88,7 +89,11 @@ class Attempt:
             self.calls.setdefault(message["calls"][0], []).append(message["calls"][1])
         elif "update" in message:
             self._on_update(message["update"])
+        elif self.effect:  # A rank that has been started again also meets the breakpoint again.
+            if self.effect.strikes_again(message):
+                os.kill(message["pid"], signal.SIGKILL)
         elif "breakpoint" in message and inject:
+            self._struck_training_at = time.time() if self.lines else math.inf
             self.effect = inject(message["pid"])
             self._is_armed = False
             self._is_pending = True
@@ -137,9 +142,20 @@ class Attempt:
         is_by_signal = code == Stopped.exit_code and "eceived SIG" in job.status.get("message", "")
         if is_by_signal and self.lines and not self._has_saved(self.lines[-1]["step"]):
             findings.append(f"a stop signal has lost step {self.lines[-1]['step']}")
+        if self.effect and self.effect.costs_no_update:
+            findings += self._check_recovery()
         orphans = _count_survivors(session)
         if orphans:
             findings.append(f"{orphans} processes have outlived the job")
+        return findings
+
+    def _check_recovery(self) -> list[str]:
+        """Check that no update was made twice, by the job's reports and by its own account."""
+        steps = [line["step"] for line in self.lines]
+        findings = [f"it has made the steps {steps}"] if steps != sorted(steps) else []
+        for event in self._job.events("recovered"):
+            if event["time"] > self._struck_training_at and event["updates_lost"]:
+                findings.append(f"a lost rank has cost {event['updates_lost']} updates")
         return findings
 
     def _check_status(self, code: int) -> str | None:

@@ -16,11 +16,13 @@ from itertools import chain
 from pkgutil import resolve_name
 from typing import Any
 
-from asr_core.drill.patching import around
+from asr_core.checkpoint import format as layout
+from asr_core.drill.patching import around, before
 from asr_core.launcher.spawn import spawn_ranks
 from asr_core.trainer import start_training
 
 JOURNAL = "asr_core.records.journal:Records.update"
+RESCUING = "asr_core.checkpoint.writer:Writer.write_now"
 TARGETS = {
     "start-up": [
         "asr_core.launcher.main:_run_under_hydra",
@@ -83,6 +85,8 @@ class Breakpoints:
             if self.watches(target):
                 around(*resolve(target), partial(self._count_calls, target))
         around(*resolve(JOURNAL), self._report_update)
+        around(*resolve(CLAIMING), self._report_start)
+        around(*resolve(RESCUING), self._report_rescue)
 
     def _count_calls(
         self, target: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any
@@ -124,9 +128,18 @@ class Breakpoints:
     def _report_update(
         self, update: Callable[..., Any], records: object, line: dict[str, Any]
     ) -> None:
-        update(records, line)
-        if _rank() == 0:
+        if _rank() == 0:  # This comes first, so that the records have no line that was not sent.
             self._send({"update": line})
+        update(records, line)
+
+    def _report_start(self, claim: Callable[..., Any], *args: Any) -> Any:
+        self._send({"slot": int(os.environ.get("LOCAL_RANK", 0))})
+        return claim(*args)
+
+    def _report_rescue(self, write: Callable[..., Any], *args: Any) -> None:
+        """Report each of a rescue's tensor files, when the checkpoint is half written."""
+        before(layout, "save_file", lambda *_: self._send({"rescuing": True}))
+        write(*args)
 
     def _send(self, message: dict[str, Any]) -> None:
         """Send `message` to the supervisor, and wait until it closes the connection."""

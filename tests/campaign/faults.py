@@ -6,8 +6,10 @@ import signal
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import count
 from pathlib import Path
 from random import Random
+from typing import Any
 
 import psutil
 
@@ -31,6 +33,8 @@ class Effect:
         must_exit: The job must not go on.
         undo: Ends the fault. It is called after `seconds` or `updates`, or when the job exits.
         keeps_waiting: The process at the breakpoint is never released.
+        costs_no_update: The job must restart its ranks, and make no update again.
+        strikes_again: Takes each later message from the job, and says whether to kill its sender.
     """
 
     what: str
@@ -40,6 +44,8 @@ class Effect:
     seconds: float = 0.0
     updates: int = 10**6
     keeps_waiting: bool = False
+    costs_no_update: bool = False
+    strikes_again: Callable[[dict[str, Any]], bool] = lambda message: False
 
 
 @dataclass
@@ -48,6 +54,7 @@ class Injector:
 
     job: CampaignJob
     victim: psutil.Process
+    rank: int
     rng: Random
 
     def kill_the_job(self) -> Effect:
@@ -56,16 +63,35 @@ class Injector:
 
     def kill_a_rank(self) -> Effect:
         self.victim.kill()
-        return Effect("kill -9", {Failed.exit_code, KILLED}, must_exit=True)
+        return Effect("kill -9", costs_no_update=True)
 
     def freeze_a_rank(self) -> Effect:
         self.victim.suspend()
-        return Effect("SIGSTOP", {Failed.exit_code}, must_exit=True)
+        return Effect("SIGSTOP", costs_no_update=True)
 
     def stall_a_rank(self) -> Effect:
-        return Effect(
-            "its main thread waits", {Failed.exit_code}, must_exit=True, keeps_waiting=True
-        )
+        what = "its main thread waits"
+        if self.job.ranks == 1:  # It has no launcher to start it again.
+            return Effect(what, {Failed.exit_code}, must_exit=True, keeps_waiting=True)
+        return Effect(what, keeps_waiting=True, costs_no_update=True)
+
+    def kill_a_rank_and_its_rescuer(self) -> Effect:
+        """The third rank must then save, if there is anything to save."""
+        effect = self.kill_a_rank()
+        files_begun = count()
+        fatal = self.rng.randrange(2)
+        effect.strikes_again = lambda message: "rescuing" in message and next(files_begun) == fatal
+        return effect
+
+    def kill_a_rank_at_each_start(self) -> Effect:
+        """Its device is broken for the rest of the job, which must go on without it."""
+        effect = self.kill_a_rank()
+        effect.strikes_again = lambda message: message.get("slot") == self.rank
+        return effect
+
+    def kill_a_rank_with_a_shard(self) -> Effect:
+        self.victim.kill()
+        return Effect("kill -9")
 
     def suspend_the_job(self) -> Effect:
         os.killpg(self._leader, signal.SIGSTOP)
@@ -173,16 +199,17 @@ class Injector:
         return Effect(what, {KILLED}, must_exit=True)
 
 
-def inject(kind: str, job: CampaignJob, pid: int, rng: Random) -> Effect:
+def inject(kind: str, job: CampaignJob, pid: int, rank: int, rng: Random) -> Effect:
     """Inject one fault, and return its effect.
 
     Args:
         kind: A key of `KINDS`.
         job: The running job.
         pid: Its process that waits at the breakpoint.
+        rank: That process's rank.
         rng: Draws the fault's details.
     """
-    injector = Injector(job, psutil.Process(pid), rng)
+    injector = Injector(job, psutil.Process(pid), rank, rng)
     return getattr(injector, kind.replace(" ", "_"))()
 
 

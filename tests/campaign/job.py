@@ -39,7 +39,7 @@ model.kernel_size=5 model.subsampling_channels=16 model.decoder_layers=1 train.b
 train.max_steps={STEPS} train.validate_every_steps=6 checkpoint.every_steps=2 checkpoint.keep_last=2
 distributed.timeout_seconds={TIMEOUT_SECONDS} data.io_retry_seconds={RETRY_SECONDS}
 memory.wait_seconds=2 distributed.nproc=${{oc.env:RANKS}} distributed.threads=1
-data.num_workers=${{oc.env:WORKERS}}"""
+data.num_workers=${{oc.env:WORKERS}} distributed.shard_optimizer=${{oc.env:SHARDED}}"""
 _BY_RECIPE = {
     "librispeech": "data.train=[train] data.dev=[dev] data.test=[dev]",
     "custom": "data.train=[table.csv] data.dev_fraction=0.2 optim=madam train.ema_decay=0.9",
@@ -129,6 +129,7 @@ class CampaignJob(Job):
         super().__init__(script, disk / "exp", overrides, folder / "output.txt")
         self.ranks = setup.ranks
         self.workers = 1
+        self.is_sharded = False
         self.breakpoints: Breakpoints | None = None
         self.updates: dict[int, dict[str, Any]] = {}  # by step, as each was last made
 
@@ -153,6 +154,7 @@ class CampaignJob(Job):
                 os.dup2(file.fileno(), descriptor)
         os.chdir(self.folder)
         os.environ.update(RANKS=str(self.ranks), WORKERS=str(self.workers), TMPDIR=str(self.folder))
+        os.environ.update(SHARDED=str(self.is_sharded))
         if not self.setup.is_exact:  # A generous cap sets the allocators up as any cap would.
             cap = psutil.Process().memory_info().data + _SPARE_BYTES
             resource.setrlimit(resource.RLIMIT_DATA, (cap, resource.RLIM_INFINITY))

@@ -12,6 +12,9 @@ KINDS = {
     "kill a rank": PHASES,
     "freeze a rank": PHASES,
     "stall a rank": _TIMED,
+    "kill a rank and its rescuer": _TIMED,
+    "kill a rank at each start": _TIMED,
+    "kill a rank with a shard": _TIMED,
     "suspend the job": PHASES,
     "kill a worker": _WITH_WORKERS,
     "freeze a worker": _WITH_WORKERS,
@@ -26,8 +29,10 @@ KINDS = {
     "other ranks": PHASES,
     "other workers": PHASES,
 }
-_NEED_TWO_RANKS = ("kill a rank", "freeze a rank")
-_SPLIT_BATCHES = ("memory cap", "other ranks")
+_RANKS_NEEDED = {"kill a rank": 2, "kill a rank with a shard": 2, "freeze a rank": 3}
+_RANKS_NEEDED |= {"kill a rank and its rescuer": 3, "kill a rank at each start": 3}
+# These split a batch differently, or add its norms up in another order.
+_INEXACT = ("memory cap", "other ranks", "kill a rank at each start", "kill a rank with a shard")
 _FAULTS_PER_SERIES = 8
 
 
@@ -78,8 +83,8 @@ def plan_series(total: int, seed: int, kinds: list[str]) -> list[Series]:
         round_number, index = divmod(number, len(cells))
         kind, phase = cells[index]
         accelerate = (round_number + index) % 2 == 1
-        is_exact = kind not in _SPLIT_BATCHES and rng.random() < 0.85
-        ranks = 2 if kind in _NEED_TWO_RANKS or rng.random() < 0.35 else 1
+        is_exact = kind not in _INEXACT and rng.random() < 0.85
+        ranks = _RANKS_NEEDED.get(kind) or (2 if rng.random() < 0.35 else 1)
         fault = Fault(kind, phase, rng.getrandbits(32))
         groups.setdefault((accelerate, ranks, is_exact), []).append(fault)
     series = []

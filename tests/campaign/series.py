@@ -156,9 +156,11 @@ class _Run:
             shutil.rmtree(job.prepared, ignore_errors=True)
         moment = self._draw_moment(fault, rng)
         attempt = Attempt(job, 3)
+        job.is_sharded = fault.kind == "kill a rank with a shard"
         with job.output.open("a") as output:
             print(f"=== {fault} at {moment}", file=output)
-        self._start(attempt, moment, partial(inject, fault.kind, job, rng=rng))
+        self._start(attempt, moment, partial(inject, fault.kind, job, rank=moment.rank, rng=rng))
+        job.is_sharded = False
         if not (attempt.effect and attempt.effect.what):
             return False
         details: dict[str, Any] = {

@@ -27,6 +27,14 @@ def test_spawned_ranks_see_the_same_utterances_and_reduce_the_same_gradient(
     assert max(run.column("micro_batches")) == 2
 
 
+def test_bf16_on_the_wire_rounds_the_gradient_and_the_ranks_agree(
+    tmp_path, corpus, without_dropout
+):
+    run = Run(tmp_path, corpus, model__dropout=0, train__max_steps=2)
+    run.train(distributed__nproc=2, distributed__reduce_dtype="bf16")
+    assert 1e-4 < gradient_gap(run, without_dropout, step=2) < 1e-2
+
+
 def test_the_comparison_of_gradients_fails_for_a_wrong_normaliser(tmp_path, corpus):
     fault = [{"at": "forward", "do": "average"}]
     one, two = (

@@ -55,14 +55,19 @@ def test_a_stop_lets_joblibs_jobs_save_and_a_refused_job_ends_no_other(tmp_path,
     assert good.steps == [len(good.metrics)]
 
 
-@pytest.mark.long
-def test_a_job_that_submitit_times_out_saves_and_is_requeued(tmp_path, corpus):
+@pytest.mark.parametrize("is_preempted", [True, pytest.param(False, marks=pytest.mark.long)])
+def test_submitits_job_saves_and_is_requeued_also_if_sigterm_comes_first(
+    tmp_path, corpus, is_preempted
+):
     pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
     sweep = Run(tmp_path, corpus, train__max_steps=10_000)
     process = sweep.start("-m", *LAUNCHERS["submitit"])
     sweep.wait_for_step(2, process)
     family = psutil.Process(process.pid).children(recursive=True)
     (task,) = [each for each in family if "submitit.core._submit" in each.cmdline()]
+    if is_preempted:
+        task.terminate()
+        wait_until(lambda: sweep.events("stopped") and not task.children())
     for each in (task, *task.children()):  # SLURM's signal may reach both
         each.send_signal(signal.SIGUSR2)
     (resume,) = wait_until(lambda: sweep.events("resume"))

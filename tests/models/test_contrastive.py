@@ -14,6 +14,7 @@ from asr_core.losses import CodeUsage, ContrastiveConfig, contrastive_loss
 from asr_core.losses.tally import Tally, compute_means
 from asr_core.models.wav2vec2 import codebook, contrastive
 from asr_core.models.wav2vec2.feature_encoder import encode_together
+from asr_core.seeds import derive_seed
 
 CPU = torch.device("cpu")
 SIZES = {"dim": 16, "heads": 2, "hidden_dim": 24, "layers": 4, "conv_channels": 8}
@@ -80,6 +81,10 @@ def test_the_noise_is_gumbels_and_validation_has_none_and_the_same_masks_at_each
     draws = contrastive.draw(config, 1, model, pack(examples()).batch(CPU, 1))
     noise = torch.cat([row[: len(x)] for row, x in zip(draws.noise, draws.masked, strict=True)])
     assert (noise.mean(), noise.std()) == pytest.approx((np.euler_gamma, math.pi / 6**0.5), abs=0.1)
+    # A run that 0.9.0 has begun must go on with the noise that it would have had.
+    seeded = torch.Generator().manual_seed(derive_seed(1, 1, examples()[1].id, "noise"))
+    uniform = torch.rand(len(draws.masked[1]), *model.codebook_shape, generator=seeded)
+    assert draws.noise[1, : len(uniform)].equal(-(-uniform.log()).log())
     early, late = (
         contrastive.draw(config, 1, model.eval(), pack(examples()).batch(CPU, n)) for n in (1, 9)
     )

@@ -9,6 +9,7 @@ import triton
 
 from tests.simulated_gpu.state import gpu, on_host
 
+TRITON_RUN = triton.JITFunction.run  # the real one
 _current = threading.local()
 
 
@@ -55,7 +56,11 @@ class _StreamContext:
 
 
 def _properties(device=None):
+    """Return an H100's."""
     sizes = {"major": 9, "minor": 0, "total_memory": gpu.total_bytes}
+    sizes |= {"multi_processor_count": 132, "warp_size": 32, "regs_per_multiprocessor": 65536}
+    sizes |= {"max_threads_per_multi_processor": 2048, "L2_cache_size": 50 << 20}
+    sizes |= {"gcnArchName": ""}  # Inductor takes a torch without CUDA for one with ROCm.
     return SimpleNamespace(name="simulated GPU", uuid=str(device), **sizes)
 
 

@@ -3,7 +3,7 @@
 import json
 
 from tests.distributed.support import Rank
-from tests.support import ROOT, Run, assert_identical, gradient_gap
+from tests.support import ROOT, Run, assert_identical
 
 ON_GPUS = {"device": "cuda", "train__accelerate": "false", "train__max_steps": 3}
 ON_GPUS |= {"memory__preflight": False, "model__layers": 1, "distributed__nproc": 2}
@@ -60,13 +60,10 @@ def test_the_job_goes_on_without_a_gpu_that_has_gone(tmp_path, corpus):
     assert [each["ranks"] for each in run.events("restart")] == [2, 1]
 
 
-def test_shards_travel_in_a_broadcast_for_each_rank_and_bf16_is_near(tmp_path, corpus):
-    options = ON_GPUS | {"precision": "fp32", "model__dropout": 0, "train__max_steps": 1}
-    run = Run(tmp_path / "run", corpus, distributed__reduce_dtype="bf16", **options)
-    run_script(run, COUNTING, distributed__shard_optimizer=True)
+def test_shards_travel_in_a_broadcast_for_each_rank(tmp_path, corpus):
+    run = Run(tmp_path, corpus, distributed__reduce_dtype="bf16", **ON_GPUS)
+    run_script(run, COUNTING, distributed__shard_optimizer=True, checkpoint__every_steps=1)
     step, save = (json.loads((run.folder / f"{x}-0.json").read_text()) for x in ("step", "save"))
     assert (step["launches"]["nccl all_reduce"], step["launches"]["nccl broadcast"]) == (1, 2)
-    assert step["waits"] <= 20 and save["waits"] <= 50
+    assert step["waits"] <= 11 and save["waits"] <= 50
     assert step["env"]["NCCL_RUNTIME_CONNECT"] == "0"
-    reference = Run(tmp_path / "reference", corpus, **options).here(distributed__nproc=1)
-    assert 1e-4 < gradient_gap(run, reference) < 1e-2

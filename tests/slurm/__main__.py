@@ -35,7 +35,7 @@ SETTINGS = """
     train.batch_seconds=12 train.max_steps=120 train.validate_every_epochs=4
     distributed.timeout_seconds=30 distributed.join_seconds=300
 """
-ENVIRONMENT = {"PYTHON": sys.executable, "OMP_NUM_THREADS": "1", "LINGER_SECONDS": "30"}
+ENVIRONMENT = {"PYTHON": sys.executable, "OMP_NUM_THREADS": "1"}
 ENVIRONMENT |= {"GLOO_SOCKET_IFNAME": "lo", "PET_LOCAL_ADDR": "127.0.0.1"}
 # The LibriSpeech recipe, slowed while a file exists, so that no job ends before its faults.
 PACED = f"""\
@@ -165,12 +165,15 @@ def check_interrupted_run(way: str, folder: Path, command: list[str]) -> None:
     )
     job.wait_for_updates()
     for fault in (signal.SIGKILL, signal.SIGSTOP):
+        recoveries = len(job.events("recovered"))
         if way == "tasks":
             job.wait_for_requeue(partial(job.signal_a_rank, fault))
         else:  # torchrun starts its ranks again itself
             job.signal_a_rank(fault)
         job.wait_for_updates()
-        print(f"held    {way}: it goes on after a rank's {fault.name}", flush=True)
+        # The last checkpoint is at least three updates old, so this needs the survivors' save.
+        costs = [each["updates_lost"] for each in job.events("recovered")[recoveries:]]
+        require(costs == [0], f"{way}: a rank's {fault.name} costs no update")
     slow.unlink()
     code, requeues = job.end()
     require(code == "0:0", f"{way}: it finishes at step {job.steps()}, after {requeues} requeues")

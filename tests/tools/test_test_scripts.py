@@ -8,8 +8,8 @@ import pytest
 
 from tests.support import ROOT
 
-PROGRAMS = ["ruff", "lint-imports", "mypy", "pytest", "python", "sctk"]
-PROGRAMS += ["tools/setup.sh", "tools/test_k2.sh"]
+PROGRAMS = ["ruff", "lint-imports", "mypy", "pytest", "python", "sctk", "g++"]
+PROGRAMS += ["tools/setup.sh", "tools/test_k2.sh", "tools/test_simulated_gpu.sh"]
 PROGRAM = """#!/bin/bash
 call="$(basename "$0") $*"
 echo "$call" | tee -a calls
@@ -46,6 +46,7 @@ def test_all_sources_are_type_checked_and_skips_are_held_to_their_list(tmp_path)
         "mypy recipes",
         "pytest",
         "test_k2.sh",
+        "test_simulated_gpu.sh",
         "python -m tools.manual --check",
     ],
 )
