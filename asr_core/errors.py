@@ -13,6 +13,10 @@ class Ended(Exception):
     status = "failed"
     exit_code = 1
 
+    def as_plain(self) -> "Ended":
+        """Return a copy with the status and the message alone, which any process can unpickle."""
+        return BY_STATUS[self.status](str(self))
+
 
 class Failed(Ended):
     """The end of a run that cannot go on. The message holds the diagnosis."""

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -97,7 +98,8 @@ def transducer(tmp_path_factory):
 
 def _shared(tmp_path_factory, name, corpus, options):
     base = tmp_path_factory.getbasetemp()
-    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / name
+    of_all_workers = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    folder = Path(os.environ.get("ASR_TEST_MODELS", of_all_workers), name)
     with files.lock_beside(folder):
         run = Run(folder, corpus, **options)
         is_trained = run.steps[-1:] == [options["train__max_steps"]]

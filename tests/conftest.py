@@ -4,6 +4,7 @@ xdist's controller runs none, and its workers would have to wait while it import
 """
 
 import gc
+import os
 
 import pytest
 
@@ -15,6 +16,13 @@ def pytest_sessionstart(session):
     if not plugins.has_plugin("dsession"):
         gc.disable()  # Imports make little garbage, and looking for it takes a fifth of their time.
         plugins.import_plugin("tests.common_fixtures")
+
+
+def pytest_collection_modifyitems(items):
+    # tools/test.sh gives its arguments to both runs, and other tests have no use for a GPU.
+    if os.environ.get("ASR_SIMULATED_GPUS"):
+        on_gpu = ("tests/simulated_gpu/", "tests/trainer/test_cuda.py")
+        items[:] = [item for item in items if item.nodeid.startswith(on_gpu)]
 
 
 def pytest_collection_finish():

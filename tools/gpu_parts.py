@@ -90,7 +90,7 @@ class Parts:
         synthetic.write_part(folder / "corpus" / "dev", durations[:4])
         common = ["+exp=tiny", "model.layers=2", "model.decoder_layers=1", f"device={device}"]
         common += [f"data.corpus_dir='{folder / 'corpus'}'", "data.train=[train]", "data.dev=[dev]"]
-        common += ["train.accelerate=false"]
+        common += ["train.accelerate=false", "distributed.max_restarts=0"]  # A crash must show.
         common += ["precision=fp32", "data.num_workers=1", "distributed.threads=1"]
         self._overrides = [f"data.prepared_dir={folder / 'prepared'}", *common]
         self._script = RECIPES / recipe / "train.py"
@@ -159,7 +159,7 @@ class Parts:
     def lost_rank(self, ranks: int) -> Verdict:
         """Check that a death inside a reduction costs no update, and that the job goes on."""
         steps = f"train.max_steps={_FATAL_STEP + REDONE}"
-        job = self._job("lost-rank", ranks, *self._learning, steps)
+        job = self._job("lost-rank", ranks, *self._learning, steps, "distributed.max_restarts=1")
         job.script = ROOT / "tools" / "die_in_reduction.py"
         job.output.parent.mkdir()
         environment = os.environ | {

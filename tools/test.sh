@@ -22,9 +22,12 @@ check_imports_types_and_manual() {
   return $status
 }
 
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+log=$scratch/checks.txt gpu_log=$scratch/gpu.txt
+export ASR_TEST_MODELS=$scratch  # Both runs of pytest use the same trained models.
+
 # These checks use one core, so they run beside the tests, and are shown after them.
-log=$(mktemp) gpu_log=$(mktemp)
-trap 'rm -f "$log" "$gpu_log"' EXIT
 check_imports_types_and_manual >"$log" 2>&1 &
 checks=$!
 

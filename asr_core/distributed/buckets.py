@@ -1,14 +1,16 @@
 """Broadcasting many tensors in few transfers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-_BUCKET_ELEMENTS = 1 << 24
+# The buffer takes a small share of the tensors' memory, within these bounds.
+_BUCKET_SHARE = 1 / 16
+_MIN_ELEMENTS = 1 << 18
+_MAX_ELEMENTS = 1 << 24
 
 
 class _Bucket(NamedTuple):
@@ -27,13 +29,15 @@ class Buckets:
     """
 
     def __init__(self, tensors: Sequence[Tensor], owners: Sequence[int]) -> None:
+        total = sum(x.numel() for x in tensors)
+        capacity = min(_MAX_ELEMENTS, max(_MIN_ELEMENTS, int(_BUCKET_SHARE * total)))
         groups = []
         self._large: list[tuple[int, Tensor]] = []  # These fill a transfer by themselves.
         for owner in sorted(set(owners)):
             own = [x for x, rank in zip(tensors, owners, strict=True) if rank == owner]
-            self._large += [(owner, x) for x in own if x.numel() > _BUCKET_ELEMENTS]
-            small = [x for x in own if x.numel() <= _BUCKET_ELEMENTS]
-            groups += [(owner, group) for group in _fill_buckets(small)]
+            self._large += [(owner, x) for x in own if x.numel() > capacity]
+            small = [x for x in own if x.numel() <= capacity]
+            groups += [(owner, group) for group in _fill_buckets(small, capacity)]
         sizes = [sum(x.numel() for x in group) for _, group in groups]
         buffer = tensors[0].detach().new_empty(max(sizes, default=0))
         self._buckets = [
@@ -42,23 +46,26 @@ class Buckets:
         ]
 
     @torch.no_grad()
-    def broadcast_(self, rank: int) -> None:
-        """Send the tensors of this `rank`, and overwrite all others. Every rank must call this."""
+    def exchange_(self, rank: int, broadcast: Callable[[Tensor, int], None]) -> None:
+        """Send the tensors of this `rank`, and overwrite all others. Every rank must call this.
+
+        `broadcast` overwrites a contiguous tensor with the values that it has on the given rank.
+        """
         for bucket in self._buckets:
             if bucket.owner == rank:
                 torch._foreach_copy_(bucket.views, bucket.tensors)
-            dist.broadcast(bucket.packed, bucket.owner)
+            broadcast(bucket.packed, bucket.owner)
             if bucket.owner != rank:
                 torch._foreach_copy_(bucket.tensors, bucket.views)
         for owner, tensor in self._large:
-            dist.broadcast(tensor.detach().as_strided((tensor.numel(),), (1,)), owner)
+            broadcast(tensor.detach().as_strided((tensor.numel(),), (1,)), owner)
 
 
-def _fill_buckets(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
+def _fill_buckets(tensors: list[Tensor], capacity: int) -> Iterator[list[Tensor]]:
     group: list[Tensor] = []
     size = 0
     for tensor in tensors:
-        if size + tensor.numel() > _BUCKET_ELEMENTS:
+        if size + tensor.numel() > capacity:
             yield group
             group = []
             size = 0

@@ -25,7 +25,7 @@ class DistributedConfig:
             again after one is lost, without a new checkpoint in between. With 0 the others still
             save, and the job fails.
         min_ranks (ranks): The fewest ranks with which `distributed.nproc` goes on, when it leaves
-            out one that is lost at each start.
+            out one that is lost twice without an update in between.
         reduce_dtype: The type in which the ranks add their gradients: `fp32`, or `bf16`, which
             halves the traffic between nodes and rounds each gradient to about three digits.
     """

@@ -42,7 +42,7 @@ def select_device(name: str, local_rank: int, local_size: int) -> torch.device:
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if not count and _has_gpu():
         if name != "auto":
-            raise Refused(f"device={name} cannot be used. {_explain_unusable_gpu()}")
+            raise TooFewGpus(f"device={name} cannot be used. {_explain_unusable_gpu()}")
         log.warning(f"Running on the CPU, though there is a GPU. {_explain_unusable_gpu()}")
     if not count and name == "auto":
         return torch.device("cpu")

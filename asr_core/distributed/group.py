@@ -171,6 +171,8 @@ class Group:
         """
         if self._thread:
             self._thread.close()
+        if self._loss and self.device.type == "cuda":
+            native.mark_stuck()
         if dist.is_initialized() and not native.is_stuck():
             limit = self.config.timeout_seconds
             leaving = native.BackgroundCall(self._destroy)
@@ -209,22 +211,25 @@ class Group:
 
     def sum_(self, flat: Tensor) -> None:
         """Sum the one-dimensional tensor `flat` over all ranks, in place."""
-
-        def reduce() -> None:
+        if self.size == 1:
+            return
+        with self._transferring():
             for piece in flat.split(_REDUCE_ELEMENTS):
                 if self._wire is None:
-                    dist.all_reduce(piece)
+                    self._communicate(partial(dist.all_reduce, piece))
                 else:
                     narrow = self._wire[: len(piece)].copy_(piece)
-                    dist.all_reduce(narrow)
+                    self._communicate(partial(dist.all_reduce, narrow))
                     piece.copy_(narrow)
-
-        if self.size > 1:
-            self._transfer(reduce)
 
     def broadcast_(self, buckets: Buckets) -> None:
         """Overwrite each tensor of `buckets` with the values that it has on its owner."""
-        self._transfer(partial(buckets.broadcast_, self.rank))
+
+        def broadcast(tensor: Tensor, owner: int) -> None:
+            self._communicate(partial(dist.broadcast, tensor, owner))
+
+        with self._transferring():
+            buckets.exchange_(self.rank, broadcast)
 
     def run_and_gather(self, work: Callable[[], T], *, or_alone: bool = False) -> list[T]:
         """Run `work` on each rank, and return all results on all ranks.
@@ -283,23 +288,19 @@ class Group:
         """Run `work` on rank 0, and return its small result or raise its `Ended` on all ranks."""
         return cast(T, self.run_and_gather(lambda: work() if self.is_main else None)[0])
 
-    def _transfer(self, work: Callable[[], None]) -> None:
-        """Run `work`, which has collectives on the device, and wait until they are complete."""
+    @contextmanager
+    def _transferring(self) -> Iterator[None]:
+        """Complete the block's collectives on the device, which NCCL only queues."""
         if self.device.type != "cuda":
-            self._communicate(work)
+            yield
             return
-
-        def queue_and_wait() -> None:
-            work()
-            self._wait_for_gpus()
-
-        self.require_all_ranks()
+        self.require_all_ranks()  # Nothing is queued yet, so nothing needs to be aborted.
         try:
-            self._communicate(queue_and_wait)
+            yield
+            self._communicate(self._wait_for_gpus)
         except PeerLost:
             # NCCL's kernel waits for the lost rank for ever, and with it all later work on the GPU.
             native.BackgroundCall(self._abort_nccl).abandon_after(_CLOSE_SECONDS)
-            native.mark_stuck()
             raise
 
     def _wait_for_gpus(self) -> None:

@@ -23,6 +23,11 @@ def is_rank() -> bool:
     return has_store and "RANK" in os.environ and "WORLD_SIZE" in os.environ
 
 
+def has_agent() -> bool:
+    """Return whether our launcher or torchrun runs this rank, and sends it SIGTERM after a loss."""
+    return STORE_FILE in os.environ or "TORCHELASTIC_RUN_ID" in os.environ
+
+
 def get_address() -> str:
     """Return the path of the store's file, or its host and port."""
     return os.environ.get(STORE_FILE) or "{MASTER_ADDR}:{MASTER_PORT}".format_map(os.environ)

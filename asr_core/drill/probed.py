@@ -37,6 +37,7 @@ _SHORT_RUN = {
     "checkpoint.keep_last": 3,
     "checkpoint.keep_best": 0,
     "checkpoint.background": False,  # This makes it certain which checkpoint a kill leaves.
+    "distributed.max_restarts": 0,  # A recipe that crashes a rank must not pass.
 }
 
 
@@ -136,10 +137,10 @@ def _resolve(path: object) -> Path:
 
 
 def _write_status(
-    options: ProbeOptions, write: Callable[..., None], exp_dir: Path, *args: Any, **kwargs: Any
-) -> None:
+    options: ProbeOptions, write: Callable[..., bool], exp_dir: Path, *args: Any, **kwargs: Any
+) -> bool:
     """Redirect the status of a bad command line, which would go to the exp_dir that it names."""
-    write(Path(options.exp_dir), *args, **kwargs)
+    return write(Path(options.exp_dir), *args, **kwargs)
 
 
 def _spawn_ranks(

@@ -146,8 +146,8 @@ class _Probes:
                 return data
             return replace(data, dev=_SubsampledManifest(data.dev))
 
-        trainer, state, milestones = assemble(cfg, recipe, with_small_dev_set, *args, **parts)
-        self._step = state.progress.step
+        assembly = assemble(cfg, recipe, with_small_dev_set, *args, **parts)
+        self._step = assembly.state.progress.step
         self._write(
             "start",
             device=self._group.device.type,
@@ -157,7 +157,7 @@ class _Probes:
             workers=self._workers.count,
             is_capped=self._memory.capacity_mb is not None,
         )
-        return trainer, state, milestones
+        return assembly
 
     def _before_preflight(self, _: Batchers, batcher: Batcher) -> None:
         passes = self._passes

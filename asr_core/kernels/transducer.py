@@ -17,6 +17,7 @@ from torch.nn import functional as F
 
 from asr_core.kernels.failures import describe_cause
 from asr_core.kernels.spans import takes_kernels
+from asr_core.system.oom import is_out_of_memory
 
 log = logging.getLogger(__name__)
 _LOG_ZERO = -float("inf")
@@ -67,15 +68,16 @@ def choose_walk(device: torch.device, width: int) -> Walk:
     try:
         from asr_core.kernels.gpu.transducer import walk
 
-        actual = walk(*trial, width)
-    except torch.cuda.OutOfMemoryError:  # The batch is redone in pieces, and this trial too.
-        raise
+        kernel: Walk = partial(walk, width=width)
+        actual = kernel(*trial)
     except Exception as error:
+        if is_out_of_memory(error):  # The batch is redone in pieces, and this trial too.
+            raise
         problem = f"it cannot run ({describe_cause(error)})"
     else:
         pairs = zip(actual, expected, strict=True)
         if all(x.double().allclose(y, _TOLERANCE, _TOLERANCE) for x, y in pairs):
-            return partial(walk, width=width)
+            return kernel
         problem = "it differs from the plain function"
     log.warning(f"The transducer loss is slower, without its kernel for {width} frames: {problem}.")
     return plain_walk

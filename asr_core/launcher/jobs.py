@@ -10,7 +10,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from asr_core.errors import BY_STATUS, Ended, Refused, Stopped
+from asr_core.errors import Ended, Refused, Stopped
 from asr_core.launcher import naming
 from asr_core.launcher.remote_jobs import SweepCommand
 from asr_core.system import logs, processes
@@ -72,7 +72,7 @@ class Job:
         except Ended as ending:
             log.warning(f"The job in {composed.exp_dir} has ended: {ending}")
             # Hydra keeps the error while it runs the other jobs, so it must not hold the model.
-            failure = BY_STATUS[ending.status](str(ending))
+            failure = ending.as_plain()
         else:
             is_nan = isinstance(result, float) and math.isnan(result)
             return worst if worst and is_nan else result

@@ -20,15 +20,16 @@ from typing import Any, NamedTuple
 from asr_core.checkpoint.store import Store
 from asr_core.config import RunConfig
 from asr_core.distributed import rendezvous
-from asr_core.distributed.devices import is_device_fault
+from asr_core.distributed.devices import TooFewGpus, is_device_fault
 from asr_core.distributed.group import SLOW_TIMEOUT_FACTOR
 from asr_core.distributed.loss import PeerLost, PeerSilent
-from asr_core.errors import Ended, Failed
+from asr_core.distributed.roll_call import JoinFailed
+from asr_core.errors import Ended, Failed, Stopped
 from asr_core.launcher.endings import describe_bug, translate_errors
 from asr_core.records import status
 from asr_core.system import logs, processes
 
-_GRACE_SECONDS = 5  # for the other ranks to end, once one has ended in an orderly way
+_GRACE_SECONDS = 5  # for the other ranks to end, once nothing is left to save
 
 
 class RankDied(Failed):
@@ -62,11 +63,6 @@ class _Child:
     def ending(self) -> Ended | None:
         return self.report.ending if self.report else None
 
-    @property
-    def is_lost(self) -> bool:
-        """True if it has died, frozen or raised an exception. This holds once the start is over."""
-        return self.report is None or isinstance(self.ending, RankDied | RankRaised)
-
     def poll(self) -> None:
         has_exited = self.process.exitcode is not None
         with suppress(EOFError):
@@ -98,7 +94,9 @@ class Ranks:
         self._status_before = status.read_status(self._exp_dir)
         self._folder = tempfile.TemporaryDirectory(prefix="asr-ranks-")
         self._children: list[_Child] = []
-        self._has_asked_to_stop = False
+        self._timeout_seconds = cfg.distributed.timeout_seconds
+        self._is_stopping = False
+        self._has_terminated = False
 
     def start(self) -> dict[int, int | None]:
         """Start the processes, and return their ids by rank."""
@@ -113,10 +111,9 @@ class Ranks:
         return {child.rank: child.process.pid for child in self._children}
 
     def ask_to_stop(self) -> None:
-        """Have the ranks save and exit."""
-        self._has_asked_to_stop = True
-        for child in self._children:
-            child.process.terminate()
+        """Have the ranks save and exit, since the job has been asked to stop."""
+        self._is_stopping = True
+        self._terminate()
 
     def kill(self) -> None:
         """Kill the ranks that are still there."""
@@ -134,8 +131,8 @@ class Ranks:
             return True
         early = self._ended_early()
         # One that has lost a peer has told the others itself.
-        if not self._has_asked_to_stop and any(not isinstance(x.ending, PeerLost) for x in early):
-            self.ask_to_stop()
+        if not self._has_terminated and any(not isinstance(x.ending, PeerLost) for x in early):
+            self._terminate()
         return bool(early) and self._is_time_up(early)
 
     @property
@@ -154,8 +151,11 @@ class Ranks:
 
     @property
     def lost_slots(self) -> set[int]:
-        """The slots whose ranks have died, frozen or raised an exception."""
-        return {self._slots[child.rank] for child in self._children if child.is_lost}
+        """The slots whose ranks have died or raised an exception, or else have never ended."""
+        early = self._ended_early()
+        lost = [x for x in early if isinstance(x.ending, RankDied | RankRaised | None)]
+        lost = lost or [child for child in self._children if not child.ended_at]
+        return {self._slots[child.rank] for child in lost}
 
     @property
     def has_survivors(self) -> bool:
@@ -179,18 +179,26 @@ class Ranks:
         how = processes.describe_exit(child.process.exitcode)
         return RankDied(f"Rank {child.rank} (pid {child.process.pid}) {how}.")
 
+    def _terminate(self) -> None:
+        self._has_terminated = True
+        for child in self._children:
+            child.process.terminate()
+
     def _ended_early(self) -> list[_Child]:
         early = [child for child in self._children if child.ended_at and not child.has_finished]
         return sorted(early, key=lambda child: child.ended_at or 0)
 
     def _is_time_up(self, early: list[_Child]) -> bool:
-        """Return whether to wait no longer. The survivors of a loss get the time to save."""
+        """Return whether to wait no longer for the ranks that are left, which may have to save."""
         now = time.monotonic()
-        waited = [now - (child.ended_at or now) for child in early]
-        if waited[0] > SLOW_TIMEOUT_FACTOR * self._cfg.distributed.timeout_seconds:
+        if now - (early[0].ended_at or now) > SLOW_TIMEOUT_FACTOR * self._timeout_seconds:
             return True
-        orderly = [x for x, child in zip(waited, early, strict=True) if not child.is_lost]
-        return bool(orderly) and orderly[0] > _GRACE_SECONDS and not self._is_saving()
+        # A survivor has had its turn to save before it ends, and a stop has been saved together.
+        conclusive = (
+            (PeerLost, JoinFailed, Stopped) if self._is_stopping else (PeerLost, JoinFailed)
+        )
+        since = next((x.ended_at for x in early if isinstance(x.ending, conclusive)), None)
+        return since is not None and now - since > _GRACE_SECONDS and not self._is_saving()
 
     def _is_saving(self) -> bool:
         lock = Store(self._exp_dir).lock()
@@ -237,8 +245,10 @@ def _rank_main(
                 report = _Report(result=task(cfg))
             finally:
                 _ignore_stop_signals()
-    except Ended as ending:
+    except (PeerLost, JoinFailed, TooFewGpus) as ending:  # The parent acts on their types.
         report = _Report(ending=ending)
+    except Ended as ending:
+        report = _Report(ending=ending.as_plain())
     except Exception as error:
         traceback.print_exc()
         kind = RankDied if is_device_fault(error) else RankRaised

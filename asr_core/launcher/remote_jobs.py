@@ -120,7 +120,7 @@ def serve(run: Callable[[Any], Any]) -> bool:
         with processes.ending_as_stop():
             result = run(pickle.loads(Path(folder, "request").read_bytes()))
     except Ended as ending:
-        result = ending
+        result = ending.as_plain()
     for number in processes.STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     Path(folder, "reply").write_bytes(pickle.dumps(result))

@@ -2,16 +2,14 @@
 
 from asr_core.distributed.config import DistributedConfig
 
-_LOSSES_BEFORE_LEAVING_OUT = 3
-
 
 class RestartPolicy:
     """The count of restarts without progress, and the slots of the next start.
 
     A slot is a rank's index on the machine, and that of its GPU. A lost rank comes back at first,
     since most deaths are not its GPU's fault, and the same number of ranks gives the same weights.
-    One that is lost at start after start is left out. That is final once the run has advanced
-    without it.
+    One that is lost again before the run has advanced is left out. If the run then advances, that
+    is final. If it does not, the cause lies elsewhere, such as in a batch, and the rank returns.
     """
 
     def __init__(self, config: DistributedConfig) -> None:
@@ -19,27 +17,25 @@ class RestartPolicy:
         self._config = config
         self._usable = self.slots  # those that the run has last advanced with
         self._losses: list[set[int]] = []  # the slots lost in each start since then
+        self._suspects: set[int] = set()  # the first to be lost twice in a row since then
 
     @property
     def restarts(self) -> int:
         """The restarts since the last progress, including the one that is being considered."""
         return len(self._losses)
 
-    @property
-    def suspects(self) -> set[int]:
-        """The slots that have been lost so often in a row that they should be left out."""
-        # The last restart that is allowed should try it, but a single loss proves nothing.
-        count = max(2, min(_LOSSES_BEFORE_LEAVING_OUT, self._config.max_restarts))
-        return set.intersection(*self._losses[-count:]) if self.restarts >= count else set()
-
     def record_loss(self, lost: set[int], *, has_advanced: bool) -> None:
         """Count a start that has `lost` those slots, and choose the next one's."""
         if has_advanced:
             self._usable = self.slots
             self._losses = []
+            self._suspects = set()
+        self.slots = self._usable
+        if self._losses and not self._suspects:
+            self._suspects = lost & self._losses[-1]
+            if self._may_leave_out(self._suspects):
+                self.slots = [slot for slot in self._usable if slot not in self._suspects]
         self._losses.append(lost)
-        remaining = [slot for slot in self._usable if slot not in self.suspects]
-        self.slots = remaining if len(remaining) >= self._config.min_ranks else self._usable
 
     def record_missing_gpus(self, count: int) -> None:
         """Count a start that has found only `count` GPUs, which are then numbered afresh."""
@@ -59,6 +55,9 @@ class RestartPolicy:
             f"The job has used up distributed.max_restarts={config.max_restarts} without a new "
             "checkpoint."
         )
-        if self.suspects and self.suspects < set(self.slots):
+        if self._suspects < set(self._usable) and not self._may_leave_out(self._suspects):
             reason += f" The other ranks are {too_few}."
         return reason
+
+    def _may_leave_out(self, slots: set[int]) -> bool:
+        return not slots or len(self._usable) - len(slots) >= self._config.min_ranks

@@ -24,7 +24,7 @@ from asr_core.errors import Ended, Failed, Stopped
 from asr_core.launcher.ranks import RankDied, RankRaised, Ranks
 from asr_core.launcher.restarts import RestartPolicy
 from asr_core.records import recovery, status
-from asr_core.records.journal import last_recorded_step
+from asr_core.records.journal import count_incidents, last_recorded_step
 from asr_core.system import logs, processes
 
 _MONITOR_SECONDS = 0.02
@@ -48,8 +48,18 @@ def spawn_ranks(task: Callable[[Any], Any], cfg: RunConfig, *, trains: bool) -> 
     # What a rank has recorded may be only a consequence of the first cause.
     exp_dir = Path(cfg.exp_dir)
     if trains and status.read_status(exp_dir).get("message") != str(ending):
-        status.write_status_if_free(exp_dir, ending.status, str(ending))
+        _record_ending(exp_dir, ending)
     raise ending
+
+
+def _record_ending(exp_dir: Path, ending: Ended) -> None:
+    details = {"step": _last_step(exp_dir), "incidents": count_incidents(exp_dir)}
+    status.write_status_if_free(exp_dir, ending.status, str(ending), **details)
+
+
+def _last_step(exp_dir: Path) -> int:
+    """Return the last update that the ranks have recorded or saved."""
+    return max([last_recorded_step(exp_dir), *Store(exp_dir).steps()])
 
 
 class _OneMachine(StaticTCPRendezvous):
@@ -90,6 +100,7 @@ class _Agent(elastic.SimpleElasticAgent):
         self._ranks: Ranks | None = None
         self._saved_steps: list[int] = []  # the newest checkpoint, as the current start found it
         self._has_restarted = False
+        self._had_raised = False  # whether an exception has ended the start before this one
         self._stop_signal: str | None = None
 
     def stop(self, number: int) -> None:
@@ -150,7 +161,9 @@ class _Agent(elastic.SimpleElasticAgent):
         has_advanced = Store(self._exp_dir).steps()[:1] != self._saved_steps
         lacks_gpus = isinstance(cause, TooFewGpus) and self._has_restarted
         # An exception is likely to recur, unless it has struck only some ranks of a healthy run.
-        may_pass = isinstance(cause, RankRaised) and ranks.has_survivors and has_advanced
+        has_raised = isinstance(cause, RankRaised)
+        may_pass = has_raised and ranks.has_survivors and has_advanced and not self._had_raised
+        self._had_raised = has_raised
         is_loss = isinstance(cause, RankDied | PeerLost | JoinFailed)
         if self._stop_signal and (is_loss or lacks_gpus):
             return Stopped(f"Received {self._stop_signal}. {cause}")
@@ -181,7 +194,7 @@ class _Agent(elastic.SimpleElasticAgent):
         if not status.write_status_if_free(self._exp_dir, status.RUNNING, message):
             return False
         with logs.log_to_file(self._exp_dir / "train.log"):
-            step = max([last_recorded_step(self._exp_dir), *Store(self._exp_dir).steps()])
+            step = _last_step(self._exp_dir)
             recovery.announce(self._exp_dir, step, recovery.RESTART, message, ranks=len(slots))
         self._has_restarted = True
         return True

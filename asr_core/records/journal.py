@@ -31,7 +31,7 @@ _NOT_INCIDENTS = (
     "proved",
     "model_changed",
     "config_ignored",
-    "rescued",
+    "rescue",
     "recovered",
 )
 _MAX_LISTED_UTTERANCES = 20

@@ -15,7 +15,7 @@ from asr_core.records.journal import (
 
 log = logging.getLogger(__name__)
 RANK_LOST = "rank_lost"
-RESCUED = "rescued"
+RESCUE = "rescue"
 RESCUE_FAILED = "rescue_failed"
 RESTART = "restart"
 _RECOVERED = "recovered"
@@ -29,7 +29,7 @@ def announce(exp_dir: Path, step: int, event: str, message: str, **details: Any)
         step: The last update that is known to have been made.
         event: One of the names in this module.
         message: Its description.
-        **details: Further keys of its line. `RESCUED` has the metrics of its step as `update`.
+        **details: Further keys of its line. `RESCUE` has the metrics of its step as `update`.
     """
     log.error(f"step {step}: {message}")  # Ranks other than 0 show nothing below an error.
     append_event(exp_dir, step, event=event, message=message, **details)
@@ -44,7 +44,7 @@ def record_recovery(records: Records, step: int, ranks: int) -> None:
     for event in read_records(records.exp_dir / EVENTS):
         if event.get("event") == _RECOVERED:
             events = []
-        elif event.get("event") in (RANK_LOST, RESCUED, RESTART):
+        elif event.get("event") in (RANK_LOST, RESCUE, RESTART):
             events.append(event)
     if not events:
         return

@@ -87,8 +87,8 @@ def write_status(exp_dir: Path, status: str, message: str, **details: Any) -> No
             file.truncate()
 
 
-def write_status_if_free(exp_dir: Path, status: str, message: str) -> bool:
-    """Write `status` and `message` from a process that does not hold the lock on `exp_dir`.
+def write_status_if_free(exp_dir: Path, status: str, message: str, **details: Any) -> bool:
+    """Call `write_status` from a process that does not hold the lock on `exp_dir`.
 
     This does nothing, and returns False, if a live job holds the lock or the folder cannot be used.
     """
@@ -96,7 +96,7 @@ def write_status_if_free(exp_dir: Path, status: str, message: str) -> bool:
         exp_dir.mkdir(parents=True, exist_ok=True)
         _refuse_foreign_folder(exp_dir)
         with _lock(exp_dir).acquire(timeout=_LOCK_TIMEOUT_SECONDS):
-            write_status(exp_dir, status, message)
+            write_status(exp_dir, status, message, **details)
             return True
     return False
 

@@ -154,11 +154,15 @@ class Saver:
         """True if no rank holds all of the optimizer's state."""
         return self._train_state.optimization.shard.group is not None
 
-    def save_alone(self, is_superseded: Callable[[], bool]) -> bool:
-        """Save the current step after the loss of a rank, and return False if there was no need.
+    def save_alone(self, is_superseded: Callable[[], bool], announce: Callable[[], None]) -> None:
+        """Save the current step after the loss of a rank, unless another survivor has.
 
         The survivors need no agreement. They take the store's lock in turn, so if one dies while it
-        writes, the next one saves. `is_superseded` tells whether a later start owns the run by now.
+        writes, the next one saves.
+
+        Args:
+            is_superseded: Tells whether a later start owns the run by now.
+            announce: Called just before this rank writes, if it does.
         """
         step = self._state.progress.step
         store = self._writer.store
@@ -169,12 +173,11 @@ class Saver:
         contents = self._contents(self._limits_by_rank or [self.own_limits()] * self._group.size)
         with self._group.untimed(), store.lock().acquire(self._group.config.timeout_seconds):
             if is_superseded():
-                return False
+                return
             store.clean_up()
-            if self._newest_version() >= self._current_version:
-                return False
-            self._writer.write_now(step, contents)
-        return True
+            if self._newest_version() < self._current_version:
+                announce()
+                self._writer.write_now(step, contents)
 
     def _newest_version(self) -> _Version:
         newest = self._writer.store.newest_with_intact_settings()

@@ -145,7 +145,7 @@ def start_training(
             ending = _explain_error(error, exp_dir, group.rank, heartbeat, incidents.report)
             step = state.progress.step if state else None
             if isinstance(ending, PeerLost):
-                rescue(ending, step or 0, saver, heartbeat, records)
+                ending = rescue(ending, step or 0, saver, heartbeat, records)
             if not heartbeat.is_superseded:
                 record_error(records, ending or error, incidents.take(), group.rank, step)
             if ending is None or ending is error:

@@ -1,5 +1,4 @@
 import torch
-import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 from pytest import MonkeyPatch
@@ -31,9 +30,8 @@ def test_each_tensor_gets_its_owners_values_whatever_its_layout(described):
             transfers.append(tensor.numel())
 
         with MonkeyPatch.context() as patch:
-            patch.setattr(buckets, "_BUCKET_ELEMENTS", 20)
-            patch.setattr(dist, "broadcast", broadcast)
-            buckets.Buckets(by_rank[rank], owners).broadcast_(rank)
+            patch.setattr(buckets, "_MIN_ELEMENTS", 20)
+            buckets.Buckets(by_rank[rank], owners).exchange_(rank, broadcast)
         return transfers
 
     assert run(0) == run(1) == run(0)  # Rank 0 hears from rank 1 at its second turn.

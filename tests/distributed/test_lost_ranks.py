@@ -1,5 +1,6 @@
 """A rank dies or freezes. The others save the last update, and the job goes on by itself."""
 
+import re
 import shutil
 import signal
 
@@ -44,30 +45,31 @@ def steps_of(run, event):
 
 
 def test_a_death_in_any_part_of_an_update_costs_none(tmp_path, corpus, on_three):
-    faults = [("backward", "kill", 1, 2), ("reduction", "segfault", 2, 3)]
+    faults = [("backward", "kill", 2, 2), ("reduction", "segfault", 1, 3)]
     faults += [("validation", "kill", 0, 4), ("optimizer", "kill", 0, 5), ("stats", "kill", 0, 6)]
     faults += [("forward", "bug", 1, 8)]
     run = Run(tmp_path, corpus, **QUICK, distributed__nproc=3)
-    run.train(faults=once(tmp_path, *faults), traceback=True)
-    assert steps_of(run, "rank_lost") == steps_of(run, "rescued") == [1, 2, 4, 5, 6, 7]
+    run.train(faults=once(tmp_path, *faults), checkpoint__keep_last=9, traceback=True)
+    assert len({run.state(step)["run"] for step in run.steps}) == 1
+    assert steps_of(run, "rank_lost") == steps_of(run, "rescue") == [1, 2, 4, 5, 6, 7]
     assert steps_of(run, "recovered") == [1, 2, 4, 5, 6, 7]
     assert steps_of(run, "validation") == [4, 8]
     assert_identical(run, on_three)
     assert [each["message"] for each in run.events("rank_lost")][:2] == [
-        "Rank 1 is gone.",
         "Rank 2 is gone.",
+        "Rank 1 is gone.",
     ]
     assert "SIGSEGV. Restart 1 of 3, with all 3 ranks." in run.events("restart")[1]["message"]
     summary = "recovered 6x from a lost rank, at a cost of 0 updates"
     log = (run.exp_dir / "train.log").read_text()
     assert all(summary in text for text in (run.output, log, asr("inspect", run.exp_dir)))
-    assert log.count("is gone.") == log.count("Restart 1 of 3") == 6
+    assert len(re.findall(r"step \d: Rank \d is gone", log)) == log.count("Restart 1 of 3") == 6
 
 
 def test_a_freeze_costs_no_update(tmp_path, corpus, on_three):
     run = Run(tmp_path, corpus, **QUICK, **IMPATIENT, distributed__nproc=3)
     run.train(faults=once(tmp_path, ("reduction", "pause", 0, 3), ("forward", "hang", 2, 7)))
-    assert steps_of(run, "rescued") == [2, 6]
+    assert steps_of(run, "rescue") == [2, 6]
     stopped, stalled = (each["message"] for each in run.events("restart"))
     assert "Rank 0 is dead or frozen" in stopped and "Rank 2 is frozen" in stalled
     assert_identical(run, on_three)
@@ -78,7 +80,7 @@ def test_a_rank_that_cannot_come_back_is_left_out(tmp_path, corpus, without_drop
     broken = {"at": "start", "do": "gpu_fault", "rank": 2, "after": str(tmp_path / "struck-0")}
     faults = [*once(tmp_path, ("forward", "kill", 2, 4)), broken]
     run.train(faults=faults, distributed__nproc=3, traceback=True)
-    assert [each["ranks"] for each in run.events("restart")] == [3, 3, 2]
+    assert [each["ranks"] for each in run.events("restart")] == [3, 2]
     assert "ranks after the last: 2" in run.output and steps_of(run, "recovered") == [3]
     assert_same_objective(run, without_dropout)
 
@@ -106,6 +108,19 @@ def test_a_bug_on_all_ranks_is_not_retried(tmp_path, corpus):
     assert "a bug in the model" in run.status["message"] and not run.events("restart")
 
 
+def test_a_bug_that_recurs_after_each_update_gets_one_restart(tmp_path, corpus):
+    run = Run(tmp_path, corpus, distributed__nproc=2)
+    run.train(faults=[{"at": "loop", "do": "bug", "rank": 0}], expect=1, traceback=True)
+    assert "a bug in the model" in run.status["message"] and steps_of(run, "restart") == [1]
+
+
+def test_a_divergence_is_no_loss(tmp_path, corpus):
+    run = Run(tmp_path, corpus, distributed__nproc=2)
+    run.train(faults=[{"at": "loss", "do": "nan", "step": 2}], expect=1)
+    assert "diverged at step 2" in run.status["message"] and "Failed: The model has" in run.output
+    assert not run.events("restart") and not run.steps
+
+
 def test_a_restart_does_not_wind_up_the_time_limit(tmp_path, corpus):
     run = Run(tmp_path, corpus, distributed__nproc=2, train__max_steps=10_000, **IMPATIENT)
     run.train(faults=once(tmp_path, ("forward", "pause", 1, 1)), train__max_minutes=0.04, expect=75)
@@ -118,7 +133,7 @@ def test_a_sharded_run_goes_back_to_its_checkpoint_and_says_why(tmp_path, corpus
     (lost,) = run.events("rank_lost")
     assert "distributed.shard_optimizer=true" in lost["message"] and "at step 3" in lost["message"]
     (recovered,) = run.events("recovered")
-    assert (recovered["step"], recovered["updates_lost"]) == (3, 2) and not run.events("rescued")
+    assert (recovered["step"], recovered["updates_lost"]) == (3, 2) and not run.events("rescue")
     assert run.column("loss") == pytest.approx(on_three.column("loss"), rel=1e-5)
 
 
@@ -146,7 +161,7 @@ def test_sruns_tasks_save_when_rank_0_is_lost_on_another_node(tmp_path, corpus, 
     ranks = [Rank(run, task, faults=faults) for task in tasks([0, 1, 1])]
     for rank in ranks[1:]:
         rank.finish(expect=1)
-    assert run.steps == steps_of(run, "rescued") == steps_of(run, "rank_lost") == [3]
+    assert run.steps == steps_of(run, "rescue") == steps_of(run, "rank_lost") == [3]
     assert run.status["status"] == "failed" and "Rank 0 is " in run.status["message"]
 
 
@@ -169,8 +184,8 @@ def test_ranks_that_are_asked_to_stop_do_not_wait_long_for_a_silent_one(tmp_path
     hurry = {"at": "connect", "do": "hurry"}
     faults = once(tmp_path, ("backward", "pause", 1, 3), ("backward", "term", 0, 3))
     ranks = [Rank(run, task, hurry, faults=faults) for task in tasks([0, 1])]
-    ranks[0].finish(expect=1)
-    assert run.steps == [2]
+    ranks[0].finish(expect=75)
+    assert run.steps == [2] and run.status["status"] == "stopped"
 
 
 def test_ranks_without_a_launcher_report_a_rescue_that_fails(tmp_path, corpus):
@@ -189,7 +204,7 @@ def test_torchrun_goes_on_after_a_death_and_a_freeze(tmp_path, corpus, on_three,
     runner += [f"--rdzv-endpoint=127.0.0.1:{free_port()}"]
     for process in [run.start(runner=runner, faults=once(tmp_path, *faults)) for _ in range(nodes)]:
         run.finish(process, traceback=True)
-    assert steps_of(run, "rescued") == steps_of(run, "recovered") == [x[3] - 1 for x in faults]
+    assert steps_of(run, "rescue") == steps_of(run, "recovered") == [x[3] - 1 for x in faults]
     assert_identical(run, on_three)
 
 
@@ -236,12 +251,14 @@ def policy_after(*starts, **settings):
 
 
 def test_which_ranks_start_again():
-    assert policy_after(*[[1]] * 20) == policy_after([1], {1}) == [0, 1, 2, 3]
-    assert policy_after([1], {1}, {1}) == policy_after([1], {1}, max_restarts=2) == [0, 2, 3]
-    assert policy_after([1], {1}, {1}, [0]) == [0, 2, 3]
-    assert policy_after([1, 2], {1, 2}, {1, 2}) == [0, 3]
-    assert policy_after([1], {2}, {1}) == policy_after([1], max_restarts=1) == [0, 1, 2, 3]
-    assert policy_after([1], {1}, {1}, min_ranks=4) == [0, 1, 2, 3]
-    # The losses have gone on without it, so it was not at fault.
-    assert policy_after([1], {1}, {1}, {0}, max_restarts=5) == [0, 1, 2, 3]
-    assert policy_after([1], {1}, {1}, {0}) is None
+    everyone = [0, 1, 2, 3]
+    assert policy_after(*[[1]] * 20) == policy_after([1], {2}, {1}) == everyone
+    assert policy_after([1], {1}) == policy_after([0], {1}, {1}) == [0, 2, 3]
+    assert policy_after([1], {1}, [0]) == [0, 2, 3]
+    assert policy_after([1], {1}, [0], {0}) == [2, 3]
+    assert policy_after([1, 2], {1, 2}) == [0, 3]
+    assert policy_after([1], {1}, min_ranks=4) == everyone
+    # The losses have gone on without it, as with an utterance that kills whichever rank has it.
+    assert policy_after([1], {1}, {0}) == everyone
+    assert policy_after([1], {1}, {0}, {0}, {0}, max_restarts=5) == everyone
+    assert policy_after([1], {1}, {0}, {0}) is policy_after([1], {2}, max_restarts=1) is None

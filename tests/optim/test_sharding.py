@@ -51,7 +51,8 @@ def test_shards_change_no_byte_of_the_tensors_also_after_a_kill_in_a_save(tmp_pa
     options = {"train__max_steps": 2, "checkpoint__every_steps": 1}
     reference = Run(tmp_path / "reference", corpus, distributed__nproc=2, **options).train()
     run = Run(tmp_path, corpus, **options, **SHARDED)
-    run.train(faults=[{"at": "save", "do": "kill", "rank": 1, "step": 2}], expect=1)
+    fault = {"at": "save", "do": "kill", "rank": 1, "step": 2}
+    run.train(faults=[fault], distributed__max_restarts=0, expect=1)
     assert run.steps == [1]
     assert_identical(run.train(), reference)
     for name in ("optimizer.safetensors", "model.safetensors"):

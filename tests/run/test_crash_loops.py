@@ -24,7 +24,10 @@ def restart_until_finished(run, fault, max_starts):
     ("fault", "options"),
     [
         ({"at": "loading", "do": "segfault"}, {"data__num_workers": 1}),
-        ({"at": "backward", "do": "kill"}, {"distributed__nproc": 2}),
+        (
+            {"at": "backward", "do": "kill"},
+            {"distributed__nproc": 2, "distributed__max_restarts": 5},
+        ),
     ],
     ids=["in a loader worker", "on two ranks"],
 )
@@ -34,7 +37,8 @@ def test_an_utterance_that_kills_is_isolated_within_six_starts(
     planned = unbroken.column("utterances")[:2]
     killer = planned[1][1]
     run = Run(tmp_path, corpus, train__max_steps=2, memory__preflight=False, **options)
-    restart_until_finished(run, fault | {"utterance": killer}, max_starts=6)
+    commands = 1 if "distributed__nproc" in options else 6  # The launcher starts its ranks again.
+    restart_until_finished(run, fault | {"utterance": killer}, max_starts=commands)
     assert [event["utterance"] for event in run.events("isolated")] == [killer]
     assert run.column("utterances") == [planned[0], [x for x in planned[1] if x != killer]]
 

@@ -43,12 +43,12 @@ def test_only_the_optimizer_of_a_half_precision_run_uses_tf32(
     assert os.environ["TORCH_CUDNN_V8_API_LRU_CACHE_LIMIT"] == "256"
 
 
-def _off_by_a_little(*arguments, walk=kernel.walk):
-    alpha, beta = walk(*arguments)
+def _off_by_a_little(*arguments, width, walk=kernel.walk):
+    alpha, beta = walk(*arguments, width)
     return alpha, beta + 0.01
 
 
-def _without_a_compiler(*arguments):
+def _without_a_compiler(*arguments, width):
     raise RuntimeError("Failed to find C compiler.")
 
 

@@ -47,7 +47,7 @@ def test_a_death_inside_a_reduction_costs_no_update(tmp_path, corpus):
     run = Run(tmp_path / "run", corpus, **ON_GPUS)
     once = str(tmp_path / "once")
     run.train(faults=[{"at": "reduction", "do": "kill", "rank": 0, "step": 3, "once": once}])
-    assert [(each["step"], each["rank"]) for each in run.events("rescued")] == [(2, 1)]
+    assert [(each["step"], each["rank"]) for each in run.events("rescue")] == [(2, 1)]
     assert_identical(run, reference)
 
 

@@ -35,6 +35,8 @@ pytestmark = pytest.mark.skipif(
 only_cuda = pytest.mark.skipif(KIND != "cuda", reason="needs a GPU")
 IS_REAL = KIND == "cuda" and not os.environ.get("ASR_SIMULATED_GPUS")
 only_real = pytest.mark.skipif(not IS_REAL, reason="needs a real GPU")
+STREAMING_TRANSDUCER = TRANSDUCER | STREAMING | {"model__dropout": 0, "optim": "muon"}
+STREAMING_TRANSDUCER |= {"train__max_steps": 3, "model__layers": 1, "memory__preflight": False}
 Run = partial(support.Run, train__accelerate="false")  # that path has tests of its own
 
 
@@ -53,23 +55,28 @@ def has_bf16():
 )
 def test_a_gpu_trains_resumes_and_decodes(tmp_path, corpus, without_dropout, precision, optim):
     run = Run(tmp_path, corpus, device=KIND, precision=precision, optim=optim, model__dropout=0)
-    run.here(train__max_steps=4, data__num_workers=2).here()
+    run.here(train__max_steps=2, data__num_workers=2).here(train__max_steps=4)
     chosen = {"auto": "bf16" if has_bf16() else "fp32"}.get(precision, precision)
     assert f"{chosen} on 1 x {KIND}" in run.output
-    assert run.column("utterances") == without_dropout.column("utterances")
-    assert run.column("loss") == pytest.approx(without_dropout.column("loss"), rel=0.05)
+    assert run.column("utterances") == without_dropout.column("utterances")[:4]
+    assert run.column("loss") == pytest.approx(without_dropout.column("loss")[:4], rel=0.05)
     run.here("decode.py", data__num_workers=1, decode__method="attention_rescoring")
     assert run.result("attention_rescoring")["undecoded"] == 0
 
 
+@pytest.fixture(scope="module")
+def transducer_on_a_cpu(tmp_path_factory, corpus):
+    return Run(tmp_path_factory.mktemp("cpu"), corpus, **STREAMING_TRANSDUCER).here()
+
+
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-def test_a_streaming_transducer_with_two_views_trains_as_on_a_cpu(tmp_path, corpus, precision):
+def test_a_streaming_transducer_with_two_views_trains_as_on_a_cpu(
+    tmp_path, corpus, transducer_on_a_cpu, precision
+):
     if KIND == "cuda" and precision == "bf16" and not has_bf16():
         pytest.skip("needs bf16")
-    options = TRANSDUCER | STREAMING | {"model__dropout": 0, "optim": "muon", "train__max_steps": 3}
-    run = Run(tmp_path / "gpu", corpus, device=KIND, precision=precision, **options).here()
-    reference = Run(tmp_path / "cpu", corpus, **options).here()
-    assert run.column("loss") == pytest.approx(reference.column("loss"), rel=0.05)
+    run = Run(tmp_path, corpus, device=KIND, precision=precision, **STREAMING_TRANSDUCER).here()
+    assert run.column("loss") == pytest.approx(transducer_on_a_cpu.column("loss"), rel=0.05)
     run.here("decode.py", decode__method="modified_beam", decode__chunk_ms=320)
     assert run.result("modified_beam__320ms")["undecoded"] == 0
 

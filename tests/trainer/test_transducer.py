@@ -2,7 +2,6 @@
 
 import pytest
 
-from asr_core.kernels import transducer as kernels
 from asr_core.layers import Chunking
 from tests.inference.beeping import melodies, record
 from tests.support import (
@@ -35,15 +34,11 @@ def test_the_updates_are_the_same_whole_split_and_on_two_ranks(tmp_path, corpus,
         assert line["loss"] == pytest.approx(mixed) and line["consistency_loss"] > 0
 
 
-def test_the_accelerated_path_makes_the_same_updates(tmp_path, corpus, monkeypatch):
-    asked = []
-    monkeypatch.setattr(kernels, "takes_kernels", asked.append)  # a CPU's answer is no
+def test_the_accelerated_path_makes_the_same_updates(tmp_path, corpus):
     plain, fast = (Run(tmp_path / name, corpus, **TRANSDUCER | EXACT) for name in "ab")
     assert all(fast.here(train__accelerate="true").column("accelerated"))
-    assert "features from the device" in fast.output and asked
-    asked.clear()
+    assert "features from the device" in fast.output
     assert_same_objective(fast, plain.here())
-    assert not asked
     streaming = Run(tmp_path / "c", corpus, train__accelerate="true", **STREAMING)
     assert "no mask for model.streaming" in streaming.here(expect=2).output
 

@@ -137,9 +137,8 @@ def resolve_startup(
     require(has_weights, "decode.weights", "ema", "raw or null without train.ema_decay")
     if group.is_main and not change.is_idle:
         dataset_records.write_records(Path(cfg.exp_dir), data.train.fingerprint, recorded)
-    state = RunState(
-        plan.identity, origin.requests, _choose_run_id(origin, store), cfg.train.best_by
-    )
+    run_id = group.run_on_main(lambda: _choose_run_id(origin, store))  # Any rank may have to save.
+    state = RunState(plan.identity, origin.requests, run_id, cfg.train.best_by)
     state.dev_set = dev_set
     with building_for(origin.checkpoint.folder if origin.checkpoint else None):
         extractor = group.run_on_all_untimed(recipe.build_features)
