@@ -83,9 +83,8 @@ class Watchdog:
         while not (gone or self.notice.read()) and time.monotonic() < deadline:
             time.sleep(0.02)
             gone = [rank for rank, x in self._group.local_processes.items() if _has_exited(x)]
-        gone = gone or [
-            rank for rank in others if self._read_heartbeat(rank) in (before[rank], b"")
-        ]
+        if not gone:  # A rank that has left in an orderly way has removed its heartbeat.
+            gone = [rank for rank in others if self._read_heartbeat(rank) in (before[rank], b"")]
         loss = RankLoss(f"Rank {', '.join(map(str, gone))} is gone." if gone else message)
         self.notice.post(loss)
         loss = self.notice.read() or loss

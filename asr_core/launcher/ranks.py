@@ -137,11 +137,8 @@ class Ranks:
 
     @property
     def has_finished(self) -> bool:
-        """True if rank 0 has a result, and no rank has reported a fault.
-
-        All collectives are over by then, so a rank that has died since has cost nothing.
-        """
-        return self._children[0].has_finished and not any(x.ending for x in self._children)
+        """True if the task has returned on all ranks."""
+        return all(child.has_finished for child in self._children)
 
     @property
     def result(self) -> Any:
@@ -194,9 +191,9 @@ class Ranks:
         if now - (early[0].ended_at or now) > SLOW_TIMEOUT_FACTOR * self._timeout_seconds:
             return True
         # A survivor has had its turn to save before it ends, and a stop has been saved together.
-        conclusive = (
-            (PeerLost, JoinFailed, Stopped) if self._is_stopping else (PeerLost, JoinFailed)
-        )
+        conclusive: tuple[type[Ended], ...] = (PeerLost, JoinFailed)
+        if self._is_stopping:
+            conclusive += (Stopped,)
         since = next((x.ended_at for x in early if isinstance(x.ending, conclusive)), None)
         return since is not None and now - since > _GRACE_SECONDS and not self._is_saving()
 

@@ -4,7 +4,7 @@ import copy
 import signal
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -53,8 +53,9 @@ def spawn_ranks(task: Callable[[Any], Any], cfg: RunConfig, *, trains: bool) -> 
 
 
 def _record_ending(exp_dir: Path, ending: Ended) -> None:
-    details = {"step": _last_step(exp_dir), "incidents": count_incidents(exp_dir)}
-    status.write_status_if_free(exp_dir, ending.status, str(ending), **details)
+    with suppress(OSError):  # The ending may be that the folder cannot be used.
+        details = {"step": _last_step(exp_dir), "incidents": count_incidents(exp_dir)}
+        status.write_status_if_free(exp_dir, ending.status, str(ending), **details)
 
 
 def _last_step(exp_dir: Path) -> int:
@@ -160,7 +161,7 @@ class _Agent(elastic.SimpleElasticAgent):
         cause = ranks.find_first_cause()
         has_advanced = Store(self._exp_dir).steps()[:1] != self._saved_steps
         lacks_gpus = isinstance(cause, TooFewGpus) and self._has_restarted
-        # An exception is likely to recur, unless it has struck only some ranks of a healthy run.
+        # An exception is likely to recur. It gets one restart if it has struck only some ranks.
         has_raised = isinstance(cause, RankRaised)
         may_pass = has_raised and ranks.has_survivors and has_advanced and not self._had_raised
         self._had_raised = has_raised
@@ -183,13 +184,10 @@ class _Agent(elastic.SimpleElasticAgent):
         """Record the restart after `cause`. Return False if the folder is not this job's to use."""
         config = self._cfg.distributed
         slots = self._policy.slots
-        left_out = sorted(set(range(config.nproc)) - set(slots))
+        left_out = ", ".join(str(slot) for slot in range(config.nproc) if slot not in slots)
         which = f"all {len(slots)} ranks"
         if left_out:
-            which = (
-                f"{len(slots)} of {config.nproc} ranks, without the device of the first start's "
-            )
-            which += f"rank {', '.join(map(str, left_out))}"
+            which = f"{len(slots)} of {config.nproc} ranks, leaving out local rank {left_out}"
         message = f"{cause} Restart {self._policy.restarts} of {config.max_restarts}, with {which}."
         if not status.write_status_if_free(self._exp_dir, status.RUNNING, message):
             return False

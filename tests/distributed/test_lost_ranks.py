@@ -210,7 +210,9 @@ def test_torchrun_goes_on_after_a_death_and_a_freeze(tmp_path, corpus, on_three,
 
 @pytest.mark.long
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
-def test_one_of_two_torchrun_agents_leaves_and_joins_again(tmp_path, corpus, how):
+def test_one_of_two_torchrun_agents_leaves_and_joins_again(tmp_path, corpus, monkeypatch, how):
+    # Without this, a torchrun that joins late waits in vain for an address, and so ends the job.
+    monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
     run = Run(tmp_path, corpus, **QUICK, train__max_steps="null", train__max_epochs=40)
     runner = [*TORCHRUN, "--nnodes=1:2", "--nproc-per-node=1", "--max-restarts=9", "--rdzv-id=1"]
     runner += [f"--rdzv-endpoint=127.0.0.1:{free_port()}"]
@@ -236,7 +238,8 @@ def test_one_of_two_torchrun_agents_leaves_and_joins_again(tmp_path, corpus, how
     wait_for_updates_on(2)
     assert staying.wait(300) == 0 and returned.wait(60) == 0
     assert run.column("step") == list(range(1, len(run.metrics) + 1))
-    assert not any(each["updates_lost"] for each in run.events("recovered"))
+    costs = [each["updates_lost"] for each in run.events("recovered")]
+    assert costs == ([0] if how == signal.SIGKILL else [])  # After SIGTERM all stop together.
     for epoch in range(40):
         names = [x for line in run.metrics if line["epoch"] == epoch for x in line["utterances"]]
         assert sorted(names) == [f"1-1-{n:04d}" for n in range(24)]
