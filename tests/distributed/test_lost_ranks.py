@@ -12,11 +12,14 @@ from asr_core.distributed.config import DistributedConfig
 from asr_core.launcher.restarts import RestartPolicy
 from tests.distributed.support import Rank, places, tasks
 from tests.support import (
+    RECIPE,
+    ROOT,
     Run,
     asr,
     assert_identical,
     assert_same_objective,
     free_port,
+    pretraining,
     wait_until,
 )
 
@@ -64,6 +67,21 @@ def test_a_death_in_any_part_of_an_update_costs_none(tmp_path, corpus, on_three)
     log = (run.exp_dir / "train.log").read_text()
     assert all(summary in text for text in (run.output, log, asr("inspect", run.exp_dir)))
     assert len(re.findall(r"step \d: Rank \d is gone", log)) == log.count("Restart 1 of 3") == 6
+
+
+def test_a_recipes_own_state_follows_an_update_that_is_finished_alone(tmp_path, corpus):
+    script = tmp_path / "pretrain.py"  # Its loop updates the codes' usage after each step.
+    script.write_text(
+        f"import runpy, tests.faulty_train; runpy.run_path({str(RECIPE / 'pretrain.py')!r}, "
+        "run_name='__main__')"
+    )
+    options = {"train__max_steps": 3, "memory__preflight": False, "distributed__nproc": 2}
+    reference = pretraining(tmp_path / "reference", corpus, **options).train()
+    run = pretraining(tmp_path / "run", corpus, script, **options)
+    fault = {"at": "stats", "do": "kill", "rank": 0, "once": str(tmp_path / "struck")}
+    Rank(run, {"PYTHONPATH": ROOT}, faults=[fault]).finish()
+    assert steps_of(run, "rescue") == [1] and run.tensors("extra")
+    assert_identical(run, reference)
 
 
 def test_a_freeze_costs_no_update(tmp_path, corpus, on_three):

@@ -25,6 +25,7 @@ FLAGS = {
 # The flags of run.sh, Hydra, the GPU check, sbatch, torchrun and fairseq that pages name alone.
 OTHER_FLAGS = {"--help", "--parts", "--ranks", "--recipe", "--wait", "--time", "--signal"}
 OTHER_FLAGS |= {"--signals-to-handle", "--shutdown-timeout", "--max-restarts", "--reset-optimizer"}
+OTHER_FLAGS |= {"--nnodes"}
 # The changelog names what has been removed, and the generated pages have no commands.
 WRITTEN = [x for x in PAGES if x.name != "CHANGELOG.md" and NOTICE not in x.read_text()]
 
