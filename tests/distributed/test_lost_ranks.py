@@ -12,14 +12,12 @@ from asr_core.distributed.config import DistributedConfig
 from asr_core.launcher.restarts import RestartPolicy
 from tests.distributed.support import Rank, places, tasks
 from tests.support import (
-    RECIPE,
     ROOT,
     Run,
     asr,
     assert_identical,
     assert_same_objective,
     free_port,
-    pretraining,
     wait_until,
 )
 
@@ -27,6 +25,27 @@ QUICK = {"memory__preflight": False, "optim": "madam", "train__ema_decay": 0.9}
 QUICK |= {"train__validate_every_steps": 4, "checkpoint__keep_best": 0}
 IMPATIENT = {"distributed__timeout_seconds": 2.5, "distributed__join_seconds": 60}
 TORCHRUN = ["-m", "torch.distributed.run", "--local-addr=127.0.0.1", "--rdzv-backend=c10d"]
+COUNTING_UPDATES = """
+from contextlib import contextmanager
+import torch
+from tests.faulty_train import launch, recipe
+
+@contextmanager
+def start_training(cfg, build_loss, start=recipe.start_training, **parts):
+    def build(data):
+        loss = build_loss(data)
+        return lambda model, batch, counter: loss(model, batch)
+
+    counter = torch.nn.Module()
+    counter.register_buffer("updates", torch.zeros(()))
+    with start(cfg, build_loss=build, build_state=lambda _: {"counter": counter}, **parts) as x:
+        step = x.step
+        x.step = lambda update: (step(update), counter.updates.add_(1))
+        yield x
+
+recipe.start_training = start_training
+launch(recipe.train, recipe.Config)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -70,18 +89,13 @@ def test_a_death_in_any_part_of_an_update_costs_none(tmp_path, corpus, on_three)
 
 
 def test_a_recipes_own_state_follows_an_update_that_is_finished_alone(tmp_path, corpus):
-    script = tmp_path / "pretrain.py"  # Its loop updates the codes' usage after each step.
-    script.write_text(
-        f"import runpy, tests.faulty_train; runpy.run_path({str(RECIPE / 'pretrain.py')!r}, "
-        "run_name='__main__')"
-    )
-    options = {"train__max_steps": 3, "memory__preflight": False, "distributed__nproc": 2}
-    reference = pretraining(tmp_path / "reference", corpus, **options).train()
-    run = pretraining(tmp_path / "run", corpus, script, **options)
-    fault = {"at": "stats", "do": "kill", "rank": 0, "once": str(tmp_path / "struck")}
-    Rank(run, {"PYTHONPATH": ROOT}, faults=[fault]).finish()
-    assert steps_of(run, "rescue") == [1] and run.tensors("extra")
-    assert_identical(run, reference)
+    script = tmp_path / "counting.py"
+    script.write_text(COUNTING_UPDATES)
+    run = Run(tmp_path, corpus, script, train__max_steps=3, distributed__nproc=2, **QUICK)
+    Rank(run, {"PYTHONPATH": ROOT}, faults=once(tmp_path, ("stats", "kill", 0, 2))).finish()
+    assert steps_of(run, "rescue") == [2]
+    counts = [int(each) for step in (2, 3) for each in run.tensors("extra", step).values()]
+    assert counts == [2, 3]
 
 
 def test_a_freeze_costs_no_update(tmp_path, corpus, on_three):

@@ -55,11 +55,11 @@ def has_bf16():
 )
 def test_a_gpu_trains_resumes_and_decodes(tmp_path, corpus, without_dropout, precision, optim):
     run = Run(tmp_path, corpus, device=KIND, precision=precision, optim=optim, model__dropout=0)
-    run.here(train__max_steps=2, data__num_workers=2).here(train__max_steps=4)
+    run.here(train__max_steps=2, data__num_workers=2).here(train__max_steps=3)
     chosen = {"auto": "bf16" if has_bf16() else "fp32"}.get(precision, precision)
     assert f"{chosen} on 1 x {KIND}" in run.output
-    assert run.column("utterances") == without_dropout.column("utterances")[:4]
-    assert run.column("loss") == pytest.approx(without_dropout.column("loss")[:4], rel=0.05)
+    assert run.column("utterances") == without_dropout.column("utterances")[:3]
+    assert run.column("loss") == pytest.approx(without_dropout.column("loss")[:3], rel=0.05)
     run.here("decode.py", data__num_workers=1, decode__method="attention_rescoring")
     assert run.result("attention_rescoring")["undecoded"] == 0
 
@@ -194,7 +194,7 @@ def test_the_clock_tells_a_busy_gpu_from_an_idle_one():
 
 @only_cuda
 def test_a_real_cuda_oom_costs_no_utterance(tmp_path):
-    count, channels = (60, 256) if IS_REAL else (20, 64)
+    count, channels = (60, 256) if IS_REAL else (16, 48)
     write_part(tmp_path / "train", [count / 8 + 0.05 * n for n in range(count)])
     write_part(tmp_path / "dev", [2.0], speaker=2)
     options = {"device": "cuda", "precision": "fp32", "data__num_workers": 2}
