@@ -49,7 +49,7 @@ def test_an_update_with_ctc_and_attention_and_its_saves(tmp_path, corpus, counte
 
 
 def test_an_update_of_a_streaming_transducer_with_two_views(tmp_path, counted):
-    write_part(tmp_path / "train", [15.0])  # 30 words, which are 90 characters
+    write_part(tmp_path / "train", [15.0, 15.2])  # 30 words, which are 90 characters
     write_part(tmp_path / "dev", [1.0], speaker=2)
     updates = counted(Trainer, "step")
     options = {"+exp": "transducer", "model__decoder_layers": 0, "model__joiner_dim": 24}
