@@ -25,9 +25,14 @@ def roomy(tmp_path_factory, longer_corpus):
     """A run that never runs out, and what its process takes before the first batch."""
     run = Run(tmp_path_factory.mktemp("roomy"), longer_corpus, **WIDE).train(**OUT_OF_REACH)
     floor = Run(tmp_path_factory.mktemp("floor"), longer_corpus, distributed__nproc=2, **WIDE)
-    floor.train(memory__limit_mb="[null,50]", expect=2)
-    assert floor.status["status"] == "refused" and "cannot fit" in floor.output
-    return run, int(re.search(r"alone take (\d+) MB", floor.output)[1])
+    return run, find_floor(floor, memory__limit_mb="[null,50]")
+
+
+def find_floor(run, **overrides):
+    """Return the MB that a process takes before the model, from the refusal of too small a cap."""
+    run.train(expect=2, **overrides)
+    assert run.status["status"] == "refused" and "cannot fit" in run.output
+    return int(re.search(r"alone take (\d+) MB", run.output)[1])
 
 
 def test_a_real_cap_on_one_rank_costs_no_utterance(tmp_path, longer_corpus, roomy):
@@ -152,10 +157,12 @@ def test_the_preflight_allows_for_optimizer_state_that_is_still_to_come(
         "            state['table'] = torch.ones(5000, 5000)\n"
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    reference, floor = roomy
+    reference, _ = roomy
+    # The floor of one of two ranks is some 35 MB higher, and varies with its threads' stacks.
+    floor = find_floor(Run(tmp_path / "floor", longer_corpus, memory__limit_mb=50, **WIDE))
     custom = {"optim": "custom", "optim__target": "heavy.Heavy"}
     custom |= {"optim__args": "{betas:[0.9,0.98],eps:1e-9}", "train__ema_decay": 0.9}
-    run = Run(tmp_path, longer_corpus, memory__limit_mb=floor + 170, **WIDE, **custom)
+    run = Run(tmp_path, longer_corpus, memory__limit_mb=floor + 197, **WIDE, **custom)
     assert_same_objective(run.train(), reference)
     run.train(train__max_steps=3)  # A resume must not hold the state twice either.
     assert run.column("oom_retries") == [0] * 3 and max(run.column("micro_batches")) > 1
