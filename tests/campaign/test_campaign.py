@@ -43,7 +43,7 @@ def test_a_thousand_faults_bring_each_kind_to_each_phase_on_both_paths(seed):
     met = Counter((x.kind, x.phase, each.setup.accelerate) for each in planned for x in each.faults)
     cells = [(kind, phase) for kind, phases in KINDS.items() for phase in phases]
     assert met.total() == 1000 and planned == plan_series(1000, seed, list(KINDS))
-    assert all(met[kind, phase, path] >= 3 for kind, phase in cells for path in (False, True))
+    assert all(met[kind, phase, path] >= 4 for kind, phase in cells for path in (False, True))
 
 
 def start(folder, *program):

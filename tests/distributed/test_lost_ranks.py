@@ -11,6 +11,7 @@ from asr_core.checkpoint.format import Checkpoint
 from asr_core.distributed.config import DistributedConfig
 from asr_core.launcher.restarts import RestartPolicy
 from tests.distributed.support import Rank, places, tasks
+from tests.distributed.test_ranks import ranks_of
 from tests.support import (
     ROOT,
     Run,
@@ -134,6 +135,20 @@ def test_restarts_are_bounded_and_the_update_is_saved_all_the_same(
     assert words in run.output and len(run.events("restart")) == restarts and run.steps == [2]
 
 
+@pytest.mark.parametrize(
+    ("action", "words"), [("hang", "Rank 1 is frozen"), ("pause", "Rank 1 is dead or frozen")]
+)
+def test_without_restarts_a_freeze_ends_the_job_by_name(tmp_path, corpus, action, words):
+    run = Run(tmp_path, corpus, **QUICK, **IMPATIENT, distributed__max_restarts=0)
+    process = run.start(faults=once(tmp_path, ("forward", action, 1, 2)), distributed__nproc=2)
+    run.wait_for_step(1, process)
+    ranks = ranks_of(process)
+    run.finish(process, expect=1)
+    assert run.status["status"] == "failed" and words in run.status["message"]
+    assert words in run.output and len(run.metrics) == 1
+    assert len(ranks) == 2 and not any(rank.is_running() for rank in ranks)
+
+
 def test_a_bug_on_all_ranks_is_not_retried(tmp_path, corpus):
     run = Run(tmp_path, corpus, distributed__nproc=2)
     run.train(faults=[{"at": "forward", "do": "bug", "step": 1}], expect=1, traceback=True)
@@ -237,19 +252,23 @@ def test_torchrun_goes_on_after_a_death_and_a_freeze(tmp_path, corpus, on_three,
     for process in [run.start(runner=runner, faults=once(tmp_path, *faults)) for _ in range(nodes)]:
         run.finish(process, traceback=True)
     assert steps_of(run, "rescue") == steps_of(run, "recovered") == [x[3] - 1 for x in faults]
+    assert len(run.events("crash")) == len(faults) and run.status["status"] == "finished"
     assert_identical(run, on_three)
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
 def test_one_of_two_torchrun_agents_leaves_and_joins_again(tmp_path, corpus, monkeypatch, how):
     # Without this, a torchrun that joins late waits in vain for an address, and so ends the job.
     monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
-    run = Run(tmp_path, corpus, **QUICK, train__max_steps="null", train__max_epochs=40)
+    epochs = 12
+    run = Run(tmp_path, corpus, **QUICK, train__max_steps="null", train__max_epochs=epochs)
+    run.overrides["train.validate_every_steps"] = "null"
     runner = [*TORCHRUN, "--nnodes=1:2", "--nproc-per-node=1", "--max-restarts=9", "--rdzv-id=1"]
     runner += [f"--rdzv-endpoint=127.0.0.1:{free_port()}"]
     timing = "last_call_timeout=2,keep_alive_interval=1"
-    pace = [{"at": "forward", "do": "slow"}] * 3
+    slow = tmp_path / "slow"  # While this exists, the run is too slow to end before the return.
+    slow.touch()
+    pace = [{"at": "forward", "do": "slow", "after": str(slow)}] * 8
 
     def start_agent(is_host):
         conf = f"--rdzv-conf={timing},is_host={is_host}"
@@ -268,11 +287,12 @@ def test_one_of_two_torchrun_agents_leaves_and_joins_again(tmp_path, corpus, mon
     assert not rank.is_running() or rank.status() == psutil.STATUS_ZOMBIE
     returned = start_agent(is_host=False)
     wait_for_updates_on(2)
+    slow.unlink()
     assert staying.wait(300) == 0 and returned.wait(60) == 0
     assert run.column("step") == list(range(1, len(run.metrics) + 1))
     costs = [each["updates_lost"] for each in run.events("recovered")]
     assert costs == ([0] if how == signal.SIGKILL else [])  # After SIGTERM all stop together.
-    for epoch in range(40):
+    for epoch in range(epochs):
         names = [x for line in run.metrics if line["epoch"] == epoch for x in line["utterances"]]
         assert sorted(names) == [f"1-1-{n:04d}" for n in range(24)]
 

@@ -4,6 +4,7 @@ import json
 import re
 import sys
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import torch
@@ -139,7 +140,10 @@ def gaps(name, device, dtype, **sizes):
     """Relative to the plain function in float64."""
     torch.manual_seed(0)
     kernel, plain, inputs = CASES[name](device, dtype, **sizes)
-    pairs = zip(results(kernel, inputs), results(plain, [x.double() for x in inputs]), strict=True)
+    # The transducer warns where it takes the plain function, which would be compared with itself.
+    with mock.patch.object(transducer.log, "warning", side_effect=AssertionError):
+        actual = results(kernel, inputs)
+    pairs = zip(actual, results(plain, [x.double() for x in inputs]), strict=True)
     found = [(ours - exact).norm() / exact.norm() for ours, exact in pairs]
     return torch.stack(found).nan_to_num(1.0).tolist()
 

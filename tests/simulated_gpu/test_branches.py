@@ -2,11 +2,17 @@
 
 import logging
 import os
+from contextlib import closing
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from asr_core.accelerate import graphs
+from asr_core.distributed.config import DistributedConfig
+from asr_core.distributed.group import Group
+from asr_core.distributed.loss import PeerLost
+from asr_core.distributed.native import CallThread
 from asr_core.kernels import transducer
 from asr_core.kernels.gpu import transducer as kernel
 from asr_core.losses.pruned import Grid
@@ -41,6 +47,19 @@ def test_only_the_optimizer_of_a_half_precision_run_uses_tf32(
     Run(tmp_path, corpus, device="cuda", precision=precision, **options).here()
     assert seen == [expected] and not torch.backends.cuda.matmul.allow_tf32
     assert os.environ["TORCH_CUDNN_V8_API_LRU_CACHE_LIMIT"] == "256"
+
+
+def test_the_wait_for_a_sum_counts_as_waiting_for_the_other_ranks(monkeypatch):
+    def query(stream):
+        raise RuntimeError(f"NCCL communicator was aborted, with is_waiting={group.is_waiting}")
+
+    group = Group(DistributedConfig(), "cuda")
+    group.size = 2
+    monkeypatch.setattr(dist, "all_reduce", lambda piece: None)  # as NCCL, which only queues it
+    monkeypatch.setattr(torch.cuda.Stream, "query", query)
+    group._thread = CallThread(lambda: None)
+    with closing(group._thread), pytest.raises(PeerLost, match="is_waiting=True"):
+        group.sum_(torch.zeros(4, device=DEVICE))
 
 
 def _off_by_a_little(*arguments, width, walk=kernel.walk):

@@ -49,17 +49,16 @@ def has_bf16():
     return KIND == "cuda" and torch.cuda.get_device_capability()[0] >= 8
 
 
-@pytest.mark.parametrize(
-    ("precision", "optim"),
-    [("fp32", "adam"), pytest.param("auto", "madam", marks=only_cuda), ("fp16", "adam")],
-)
+@pytest.mark.parametrize("optim", ["adam", "madam"])
+@pytest.mark.parametrize("precision", ["fp32", pytest.param("auto", marks=only_cuda), "fp16"])
 def test_a_gpu_trains_resumes_and_decodes(tmp_path, corpus, without_dropout, precision, optim):
     run = Run(tmp_path, corpus, device=KIND, precision=precision, optim=optim, model__dropout=0)
-    run.here(train__max_steps=2, data__num_workers=2).here(train__max_steps=3)
+    stop, end = (4, 8) if IS_REAL else (2, 3)
+    run.here(train__max_steps=stop, data__num_workers=2).here(train__max_steps=end)
     chosen = {"auto": "bf16" if has_bf16() else "fp32"}.get(precision, precision)
     assert f"{chosen} on 1 x {KIND}" in run.output
-    assert run.column("utterances") == without_dropout.column("utterances")[:3]
-    assert run.column("loss") == pytest.approx(without_dropout.column("loss")[:3], rel=0.05)
+    assert run.column("utterances") == without_dropout.column("utterances")[:end]
+    assert run.column("loss") == pytest.approx(without_dropout.column("loss")[:end], rel=0.05)
     run.here("decode.py", data__num_workers=1, decode__method="attention_rescoring")
     assert run.result("attention_rescoring")["undecoded"] == 0
 
@@ -168,11 +167,13 @@ def test_shares_arrive_on_the_device_whole_while_it_is_busy(own_corpus):
 
 @only_cuda
 def test_a_share_stays_in_pinned_memory_if_the_gpu_is_full():
-    tensors = [torch.ones(1 << 22, pin_memory=True)]
+    tensors = [torch.ones(1 << 26 if IS_REAL else 1 << 22, pin_memory=True)]
     torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction(1e-6)
     try:
-        assert Uploader(DEVICE).upload(tensors)[0] is tensors[0]
+        (uploaded,) = Uploader(DEVICE).upload(tensors)
+        assert uploaded is tensors[0]
+        assert uploaded.is_pinned() or not IS_REAL  # The simulated GPU pins nothing.
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
 
@@ -194,8 +195,8 @@ def test_the_clock_tells_a_busy_gpu_from_an_idle_one():
 
 @only_cuda
 def test_a_real_cuda_oom_costs_no_utterance(tmp_path):
-    count, channels = (60, 256) if IS_REAL else (16, 48)
-    write_part(tmp_path / "train", [count / 8 + 0.05 * n for n in range(count)])
+    count, shortest, channels = (60, 8, 256) if IS_REAL else (16, 2, 48)
+    write_part(tmp_path / "train", [shortest + 0.05 * n for n in range(count)])
     write_part(tmp_path / "dev", [2.0], speaker=2)
     options = {"device": "cuda", "precision": "fp32", "data__num_workers": 2}
     options |= {"model__dropout": 0, "model__subsampling_channels": channels}
@@ -212,7 +213,7 @@ def test_a_real_cuda_oom_costs_no_utterance(tmp_path):
 def test_two_gpus_reduce_the_same_gradient_as_one(tmp_path, corpus, sharded):
     options = {"device": KIND, "precision": "fp32", "model__dropout": 0}
     options |= {"distributed__shard_optimizer": sharded}
-    options |= {"train__max_steps": 3}
+    options |= {"train__max_steps": 8 if IS_REAL else 3}
     one, two = (Run(tmp_path / str(n), corpus, **options) for n in (1, 2))
     assert_same_objective(two.train(distributed__nproc=2), one.here())
 
