@@ -18,7 +18,7 @@ import numpy as np
 import psutil
 
 from asr_core.drill.comparison import compare
-from asr_core.drill.jobs import Job, Process, wait_for
+from asr_core.drill.jobs import Job, Process, find_ranks, wait_for
 from asr_core.system.resources import RECIPES
 from asr_core.system.tables import format_table
 from benchmarks import synthetic
@@ -50,10 +50,8 @@ def strike(job: Job, process: Process, rank: int, number: signal.Signals) -> dic
 
     `process` is the job's launcher.
     """
-    children = psutil.Process(process.pid).children()
-    ranks = sorted((x for x in children if "spawn_main" in str(x.cmdline())), key=_start_order)
     recoveries = len(job.events("recovered"))
-    ranks[rank].send_signal(number)
+    find_ranks(process)[rank].send_signal(number)
     struck = time.time()
     made = len(job.metrics)
     wait_for(lambda: len(job.events("recovered")) > recoveries, process, 0.02)
@@ -62,10 +60,6 @@ def strike(job: Job, process: Process, rank: int, number: signal.Signals) -> dic
     noticed = job.events("rank_lost")[-1]["time"] if number == signal.SIGSTOP else struck
     lost = max(0, made - job.events("recovered")[-1]["step"])
     return {"signal": number, "rank": rank, "lost": lost, "seconds": time.time() - noticed}
-
-
-def _start_order(process: psutil.Process) -> tuple[float, int]:
-    return process.create_time(), process.pid
 
 
 def run_with_faults(job: Job, faults: list[signal.Signals], rng: Random) -> list[dict[str, Any]]:

@@ -17,7 +17,7 @@ import numpy as np
 import psutil
 
 from asr_core.drill.comparison import Level, Tolerance, column_gap, compare
-from asr_core.drill.jobs import Job, Process, Spawner, kill, limit_memory, wait_for
+from asr_core.drill.jobs import Job, Process, Spawner, find_ranks, kill, limit_memory, wait_for
 from asr_core.system.resources import RECIPES
 from benchmarks import synthetic
 
@@ -294,9 +294,8 @@ def _ask(neighbour: subprocess.Popen[bytes], line: str | None) -> None:
 
 
 def _last_rank(launcher: Process) -> psutil.Process:
-    parent = psutil.Process(launcher.pid)
-    ranks = [child for child in parent.children() if "spawn_main" in str(child.cmdline())]
-    return max(ranks, key=lambda rank: rank.pid, default=parent)
+    ranks = find_ranks(launcher)
+    return ranks[-1] if ranks else psutil.Process(launcher.pid)
 
 
 def cap_last_rank(ranks: int, limit_mb: float) -> str:

@@ -60,6 +60,10 @@ class Store:
         matches = [_FOLDER_NAME.fullmatch(path.name) for path in self.folder.glob("step-*")]
         return sorted((int(match[1]) for match in matches if match), reverse=True)
 
+    def last_step(self) -> int:
+        """Return the step of the newest checkpoint, or 0 if there is none."""
+        return max(self.steps(), default=0)
+
     def ranked(self, since_step: int, ranking: Ranking) -> list[RankedStep]:
         """Return the validated checkpoints, best first by `ranking`.
 

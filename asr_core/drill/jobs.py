@@ -16,6 +16,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
+import psutil
 from torch import Tensor
 
 from asr_core.checkpoint.format import OPTIMIZER, Checkpoint
@@ -210,6 +211,13 @@ def wait_for(
     """Check `condition` every `poll_seconds` until it is true or `process` has ended."""
     while process.poll() is None and not condition():
         time.sleep(poll_seconds)
+
+
+def find_ranks(launcher: Process) -> list[psutil.Process]:
+    """Return the processes that `launcher` has started for `distributed.nproc`, by rank."""
+    children = psutil.Process(launcher.pid).children()
+    ranks = [child for child in children if "spawn_main" in str(child.cmdline())]
+    return sorted(ranks, key=lambda rank: (rank.create_time(), rank.pid))
 
 
 def kill(process: Process) -> None:

@@ -97,7 +97,7 @@ def decode_sets(
         incidents = Incidents(group.rank)
         heartbeat_folder = Path(cfg.exp_dir, f"{RANKS_FOLDER}-decode{_folder_suffix(cfg)}")
         stack.enter_context(heartbeat.start_watchdog(heartbeat_folder, timeout))
-        run_step = group.run_on_main(lambda: max(Store(Path(cfg.exp_dir)).steps(), default=0))
+        run_step = group.run_on_main(Store(Path(cfg.exp_dir)).last_step)
         cfg.precision = precision.for_decoding(cfg.precision, checkpoint.config["precision"], group)
         language = LanguageResources(
             cfg.decode, tokenizer, cfg.text, Path(cfg.data.prepared_dir), prepare_train

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 _LOG_ZERO = -float("inf")
 _MIN_WIDTH = 64
 _TRIAL_TOKENS = 12
-_TOLERANCE = 1e-4  # relative; float32 is a hundred times as near
+_TOLERANCE = 1e-4  # relative, where the rounding of float32 is about 1e-6
 Walk = Callable[..., tuple[Tensor, Tensor]]
 
 

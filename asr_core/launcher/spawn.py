@@ -60,7 +60,7 @@ def _record_ending(exp_dir: Path, ending: Ended) -> None:
 
 def _last_step(exp_dir: Path) -> int:
     """Return the last update that the ranks have recorded or saved."""
-    return max([last_recorded_step(exp_dir), *Store(exp_dir).steps()])
+    return max(last_recorded_step(exp_dir), Store(exp_dir).last_step())
 
 
 class _OneMachine(StaticTCPRendezvous):
@@ -99,7 +99,7 @@ class _Agent(elastic.SimpleElasticAgent):
         self._job_start = time.monotonic()
         self._has_gpus = cfg.device != "cpu" and torch.cuda.is_available()
         self._ranks: Ranks | None = None
-        self._saved_steps: list[int] = []  # the newest checkpoint, as the current start found it
+        self._saved_step = 0  # of the newest checkpoint, as the current start found it
         self._has_restarted = False
         self._had_raised = False  # whether an exception has ended the start before this one
         self._stop_signal: str | None = None
@@ -111,7 +111,7 @@ class _Agent(elastic.SimpleElasticAgent):
             self._ranks.ask_to_stop()
 
     def _start_workers(self, worker_group: elastic.WorkerGroup) -> dict[int, Any]:
-        self._saved_steps = Store(self._exp_dir).steps()[:1]
+        self._saved_step = Store(self._exp_dir).last_step()
         self._ranks = Ranks(
             self._task, self._config_for_start(), self._policy.slots, self._job_start
         )
@@ -159,7 +159,7 @@ class _Agent(elastic.SimpleElasticAgent):
     def _end_or_restart(self, ranks: Ranks) -> Ended | None:
         """Return the ending of the job, or else announce a restart and return None."""
         cause = ranks.find_first_cause()
-        has_advanced = Store(self._exp_dir).steps()[:1] != self._saved_steps
+        has_advanced = Store(self._exp_dir).last_step() != self._saved_step
         lacks_gpus = isinstance(cause, TooFewGpus) and self._has_restarted
         # An exception is likely to recur. It gets one restart if it has struck only some ranks.
         has_raised = isinstance(cause, RankRaised)

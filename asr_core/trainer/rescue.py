@@ -33,7 +33,7 @@ def rescue(
     if heartbeat.has_found_loss:
         message = str(error)
         if saver and saver.is_sharded:
-            saved = max(Store(records.exp_dir).steps(), default=0)
+            saved = Store(records.exp_dir).last_step()
             message += (
                 " With distributed.shard_optimizer=true no other rank holds its part of the "
                 f"optimizer's state, so the run goes back to its last checkpoint, at step {saved}."
