@@ -61,6 +61,7 @@ setup(
     ],
     extras_require={
         "demo": ["espeakng-loader>=0.2.4"],  # GPL
+        "faster-whisper": ["faster-whisper>=1.2,<2", "transformers>=5,<6"],
         "lora": ["peft>=0.18", "transformers>=5,<6"],
         "normalizer": ["whisper-normalizer>=0.1.15,<0.2"],
         "onnx": ["onnx>=1.17", "onnxruntime>=1.20", "onnxscript>=0.5"],
@@ -70,6 +71,7 @@ setup(
             "hydra-submitit-launcher>=1.2,<1.4",
         ],
         "wav2vec2": ["transformers>=5,<6"],
+        "whisper": ["transformers>=5,<6"],
         "dev": [
             "build",
             "griffelib>=2,<3",

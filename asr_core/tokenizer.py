@@ -141,6 +141,10 @@ class Tokenizer:
         is_control = self._processor.is_control
         return ["" if is_control(token) else piece for token, piece in enumerate(self.pieces)]
 
+    def surfaces_of(self, tokens: Sequence[int]) -> list[str]:
+        """Return the text that each of `tokens` adds to those before it."""
+        return [self.surfaces[token] for token in tokens]
+
     @property
     def has_leading_space(self) -> bool:
         """True if a text's tokens begin with a space, as they do for every learnt tokenizer."""

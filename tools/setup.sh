@@ -28,5 +28,6 @@ wanted=$({ pwd; cat setup.py tools/setup.sh; } | sha256sum)
 [[ -z $index ]] || echo "$index" > .venv/torch-index
 index=$(cat .venv/torch-index 2>/dev/null || true)
 .venv/bin/python -m pip install --quiet torch==2.13.0 ${index:+--index-url "$index"}
-.venv/bin/python -m pip install --quiet --editable '.[demo,dev,lora,normalizer,onnx,sweeps,wav2vec2]'
+.venv/bin/python -m pip install --quiet --editable \
+  '.[demo,dev,faster-whisper,lora,normalizer,onnx,sweeps,wav2vec2,whisper]'
 echo "$wanted" > .venv/installed

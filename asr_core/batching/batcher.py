@@ -109,15 +109,16 @@ class Batcher:
 
         With `singly`, each micro-batch has one utterance.
         """
-        pending = share.items
+        done: set[Item] = set()
         failures_alone: Counter[Item] = Counter()
         waited = 0.0
-        while pending:
+        # The share is asked each time, since a window that is taken apart adds to its items.
+        while pending := [item for item in share.items if item not in done]:
             batch = pending[:1] if singly or share.one_by_one else self.first_micro_batch(pending)
             recompute = share.one_by_one or self.cost.of(batch) > self.limit
             if self._attempt(share, work, batch, recompute):
                 self._was_limited = self._was_limited or self._limit_splits(pending)
-                pending = pending[len(batch) :]
+                done.update(batch)
                 continue
             item = batch[0]
             if len(batch) > 1 or not recompute:
@@ -129,11 +130,10 @@ class Batcher:
                 failures_alone[item] += 1
                 if failures_alone[item] == 2:
                     share.drop(item, "out_of_memory", f"its {item.seconds:.1f} s do not fit alone")
-                    pending = pending[1:]
             else:
                 waited += self._wait(waited, item)
             if work.roll_back():
-                pending = share.items
+                done.clear()
 
     def end_evaluation(self, items: list[Item]) -> None:
         """Close the evaluation of `items`, and double the limit if it split them without an OOM.

@@ -1,6 +1,7 @@
 """Dividing utterances among ranks and micro-batches, by what they cost in memory and time."""
 
 import bisect
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from asr_core.data.load.plan import Item
@@ -12,7 +13,13 @@ class Cost:
     """The cost model of padded batches, in the unit of `utterance_cost`.
 
     That function gives the cost of one utterance that is padded to so many seconds and characters.
+
+    Attributes:
+        max_spread: How many times as much as its cheapest item a micro-batch's costliest may cost.
+            The plan's utterances are alike in length, so only joined windows need a limit.
     """
+
+    max_spread = math.inf
 
     def __init__(self, utterance_cost: Callable[[float, int], float] = attention_cost) -> None:
         self._utterance_cost = utterance_cost
@@ -64,7 +71,9 @@ class Cost:
         for count, item in enumerate(items, 1):
             seconds = max(seconds, item.seconds)
             characters = max(characters, item.characters)
-            if count * seconds > max_seconds or count * cost(seconds, characters) > max_cost:
+            padded = cost(seconds, characters)
+            is_uneven = padded > self.max_spread * cost(item.seconds, item.characters)
+            if count * seconds > max_seconds or count * padded > max_cost or is_uneven:
                 return list(items[: max(1, count - 1)])
         return list(items)
 

@@ -63,6 +63,8 @@ def preflight(
                     "smaller model, or leave them out with data.max_seconds." + memory.remedy
                 )
             report("preflight", f"{finding}, and may be set aside.")
+        if batcher.loader.joiner:
+            _require_window_fits(batcher, batcher.loader.joiner.seconds, memory)
         if memory.capacity_mb is not None:  # Without a cap, too large a batch would be fatal.
             _find_largest_micro_batch(batcher, longest, share_seconds)
         del margin
@@ -107,6 +109,20 @@ def _find_longest_that_fits(batcher: Batcher) -> tuple[Item, int]:
         too_long = len(rows) - count
     batcher.budget.record_fit([worst])
     return worst, too_long
+
+
+def _require_window_fits(batcher: Batcher, seconds: float, memory: Memory) -> None:
+    """Refuse a memory in which windows would be taken apart, as that changes what is learnt."""
+    manifest = batcher.loader.manifest
+    characters = seconds * int(manifest.characters.sum()) / (3600 * manifest.hours)
+    window = batcher.shortest._replace(seconds=seconds, characters=math.ceil(characters))
+    if not _fits_alone(batcher, window):
+        raise Refused(
+            f"On rank {current_rank()}, with {memory.used_mb():.0f} MB in use of "
+            f"{memory.describe_limit()}, a window of {seconds:g} s does not fit. Allow more "
+            "memory, or choose a smaller model or LoRA." + memory.remedy
+        )
+    batcher.budget.record_fit([window])
 
 
 def _slowest_item(batcher: Batcher, row: int) -> Item:

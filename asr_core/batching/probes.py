@@ -32,6 +32,7 @@ def make_probe(
     def make_example(item: Item) -> Example:
         shape = reader.extractor.shape(item.seconds)
         count = count_tokens(item)
+        count = min(count, model.max_tokens or count)
         frames = int(model.output_lengths(torch.tensor(shape[:1])))
         if model.frames_needed(torch.tensor([count]), torch.tensor([0])) > frames:
             count = min(count, frames)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from asr_core.batching.batcher import Batcher
 from asr_core.batching.cost import Cost, CostWithTokens
+from asr_core.batching.joining import Joiner
 from asr_core.batching.preflight import preflight
 from asr_core.batching.probes import make_probe
 from asr_core.batching.share import Loader
@@ -16,6 +17,7 @@ from asr_core.data.load.reader import Reader
 from asr_core.data.load.workers import Workers
 from asr_core.data.manifest import Manifest
 from asr_core.distributed.group import Group
+from asr_core.errors import Refused
 from asr_core.features.augment import Augmentation
 from asr_core.features.extractor import FeatureExtractor
 from asr_core.models.base import SpeechModel
@@ -26,6 +28,7 @@ from asr_core.run.memory import Memory
 from asr_core.tokenizer import Tokenizer
 
 CPU_MICRO_BATCH_SECONDS = 50.0  # More is no faster on a CPU, and only takes memory.
+_MAX_SPREAD_OF_WINDOWS = 1.5
 ProbeStep = Callable[[Examples, int], object]  # the work on one micro-batch, at a given step
 
 
@@ -93,10 +96,14 @@ class Batchers:
         cost = Cost(model.utterance_cost)
         if model.token_cost(10.0, 100):
             cost = CostWithTokens(model.utterance_cost, model.token_cost, tokens)
+        joiner = _make_joiner(reader, model, tokens)
+        if joiner:
+            cost.max_spread = _MAX_SPREAD_OF_WINDOWS
         loader = Loader(
             reader,
             self.workers,
             cost,
+            joiner=joiner,
             group=self.group,
             crashes=self.crashes,
             heartbeat=self.heartbeat,
@@ -113,3 +120,13 @@ class Batchers:
             heartbeat=self.heartbeat,
             report=self.report,
         )
+
+
+def _make_joiner(reader: Reader, model: SpeechModel, tokens: TokenCounts) -> Joiner | None:
+    options = reader.augmentation.joining
+    if options is None:
+        return None
+    if model.max_seconds is None:
+        raise Refused("Utterances can only be joined for a model that has max_seconds.")
+    max_tokens = (model.max_tokens or math.inf) / 2  # The other half is for earlier text.
+    return Joiner(options, reader.manifest, tokens, model.max_seconds, max_tokens, reader.seed)

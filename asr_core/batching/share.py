@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from asr_core.batching.cost import Cost
+from asr_core.batching.joining import Joiner
 from asr_core.data.load.batch import Examples
 from asr_core.data.load.loading import Loaded, load
 from asr_core.data.load.plan import Item
@@ -59,6 +60,7 @@ class Loader:
         workers: Workers,
         cost: Cost,
         *,
+        joiner: Joiner | None,
         group: Group,
         crashes: CrashLog,
         heartbeat: Callable[[], None],
@@ -67,6 +69,7 @@ class Loader:
         self.reader = reader
         self.manifest = reader.manifest
         self.cost = cost
+        self.joiner = joiner
         self.prefetch_reader = reader  # The workers use this reader from the next `read_ahead` on.
         self._workers_reader = reader
         self._workers = workers
@@ -85,7 +88,7 @@ class Loader:
         if one_by_one:  # Rank 0 runs them all, so that a death can be traced to one utterance.
             assigned = self.cost.costliest_first(items) if group.is_main else []
         else:
-            assigned = self.cost.split_among_ranks(items, group.size)[group.rank]
+            assigned = self.cost.split_among_ranks(self._join(items), group.size)[group.rank]
         share = RankBatch(self, assigned, one_by_one=one_by_one)
         isolated = self._crashes.isolated
         if isolated:
@@ -94,6 +97,14 @@ class Loader:
                 if since and not _has_changed(self.manifest.audio_path(item.row), since):
                     share.drop(item, "crash", f"it has killed the process (see {HISTORY_FILE})")
         return share
+
+    def _join(self, items: Sequence[Item]) -> Sequence[Item]:
+        """Join `items` into windows if the set asks for that, but leave isolated ones single."""
+        if self.joiner is None:
+            return items
+        isolated = self._crashes.isolated
+        single = [x for x in items if isolated and self.manifest.id(x.row) in isolated]
+        return [*single, *self.joiner.join([x for x in items if x not in single])]
 
     def read_ahead(self, shares: Iterator["RankBatch"]) -> None:
         """Have the workers prefetch `shares`. Each must then call `take_prefetched`, in order."""
@@ -154,6 +165,11 @@ class RankBatch:
         """The utterances that have not been set aside, costliest first."""
         return [item for item in self._items if item not in self.set_aside]
 
+    @property
+    def utterances(self) -> list[Item]:
+        """The same as `items`, but with each window's utterances in its place."""
+        return [each for item in self.items for each in item.utterances]
+
     def subset(self, items: list[Item]) -> "RankBatch":
         """Return a view with only `items`. What it sets aside shows in this share too."""
         part = copy.copy(self)
@@ -161,8 +177,15 @@ class RankBatch:
         return part
 
     def drop(self, item: Item, cause: str, reason: str) -> None:
-        """Set `item` aside, with a `cause` and a `reason` as in `SetAside`."""
-        self.set_aside[item] = SetAside(self._loader.manifest.id(item.row), cause, reason)
+        """Set `item` aside, with a `cause` and a `reason` as in `SetAside`.
+
+        A window is taken apart instead, so that only an utterance which is at fault is lost.
+        """
+        if item.layout is None:
+            self.set_aside[item] = SetAside(self._loader.manifest.id(item.row), cause, reason)
+        else:
+            others = [each for each in self._items if each != item]
+            self._items = self._loader.cost.costliest_first([*others, *item.utterances])
 
     def take_prefetched(self) -> None:
         """Take what the workers have prefetched for this share, and wait for it if need be."""
@@ -194,4 +217,6 @@ class RankBatch:
             return None
         examples = loaded.examples.select([loaded.places[item] for item in usable])
         self.ids.update(zip(usable, examples.ids, strict=True))
+        parts = (each for item in usable if item.layout is not None for each in item.utterances)
+        self.ids.update((each, self._loader.manifest.id(each.row)) for each in parts)
         return usable, examples

@@ -10,7 +10,8 @@ _WINDOW = 1000
 _MIN_WINDOW = 100
 _ADVICE = {
     "unreadable": "Check the audio files.",
-    "too_long": "Check that the transcripts belong to the audio, and that the tokenizer suits.",
+    "too_long": "Check that the transcripts belong to the audio, that the tokenizer suits, and "
+    "that long recordings are cut into segments.",
     "out_of_memory": "Allow more memory, or leave long utterances out with data.max_seconds.",
     "non_finite": "Check the audio. If it is sound, the model has diverged: lower optim.lr.",
     "crash": "Check the audio files.",

@@ -9,12 +9,17 @@ _TRANSFORMERS_CONFIG = "config.json"
 _TRANSFORMERS_FILES = (_TRANSFORMERS_CONFIG, MODEL, "pytorch_model.bin")
 
 
+def is_ours(folder: str | Path) -> bool:
+    """Return whether `folder` is a checkpoint or a run."""
+    folder = Path(folder).expanduser()
+    return os.path.exists(folder / STATE) or os.path.exists(folder / "checkpoints")
+
+
 def transformers_folder(path: Path) -> Path | None:
     """Return the folder of `save_pretrained` that `path` is, or whose main file it is."""
     folder = path.parent if path.name in _TRANSFORMERS_FILES and path.is_file() else path
-    is_checkpoint_or_run = os.path.exists(folder / STATE) or os.path.exists(folder / "checkpoints")
     has_config = os.path.exists(folder / _TRANSFORMERS_CONFIG)
-    if has_config and not is_checkpoint_or_run and not _is_onnx(folder):
+    if has_config and not is_ours(folder) and not _is_onnx(folder):
         return folder
     return None
 

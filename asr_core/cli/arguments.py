@@ -96,7 +96,7 @@ def _add_model(parser: ArgumentParser) -> None:
         "model",
         type=Path,
         help="an exp_dir, a checkpoint, an average, a plain export, a transformers folder, "
-        "a fairseq file, or a name on the Hugging Face hub",
+        "a fairseq file, or a name on the Hugging Face hub, which may be NAME@REVISION",
     )
     add(
         "--checkpoint",
@@ -122,9 +122,9 @@ def _add_export(parser: ArgumentParser) -> None:
     add("folder", type=Path, help="a new or empty folder, which is written whole or not at all")
     add(
         "--format",
-        choices=("plain", "transformers", "onnx"),
-        help="for asr-core, for transformers, or for sherpa-onnx and ONNX Runtime "
-        "(default: transformers for the wav2vec 2.0 family, else plain)",
+        choices=("plain", "transformers", "onnx", "faster-whisper"),
+        help="for asr-core, for transformers, for sherpa-onnx and ONNX Runtime, or for "
+        "faster-whisper (default: transformers for Whisper and wav2vec 2.0, else plain)",
     )
     add("--int8", action="store_true", help="with onnx: write a quantised model too")
     add(
@@ -237,7 +237,12 @@ def _add_recognizer_options(parser: ArgumentParser) -> None:
         "--window-seconds",
         type=float,
         help="the longest stretch that the model is given at once. Longer audio is cut, in its "
-        "pauses where possible (default: 20)",
+        "pauses where possible (default: 20, and 30 for Whisper)",
+    )
+    add(
+        "--language",
+        help="the language that is spoken, such as ru or Russian, for Whisper and for the rules of "
+        "case (default: the model's text.language; without that, Whisper detects it)",
     )
 
 
@@ -331,7 +336,7 @@ def _add_transcribe(parser: ArgumentParser) -> None:
     add(
         "--method",
         help="the search, as decode.method (default: greedy; with --lm, --lexicon or --hotwords, "
-        "prefix_beam, or a transducer's modified_beam)",
+        "prefix_beam, a transducer's modified_beam, or Whisper's beam)",
     )
     add(
         "--chunk-ms",

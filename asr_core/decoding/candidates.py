@@ -22,6 +22,7 @@ class Emission(NamedTuple):
 
     frame: int
     log_prob: float
+    frames: int = 1  # how long the token lasts, if the search knows that
 
 
 class Candidate(NamedTuple):

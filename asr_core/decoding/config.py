@@ -8,8 +8,17 @@ from numbers import Integral
 from asr_core.decoding.candidates import Weights
 from asr_core.errors import require, require_choice, require_not_negative, require_positive
 
-# `greedy` reads a model's transducer if it has one. `modified_beam` needs that, and the rest CTC.
-METHODS = ("greedy", "ctc_greedy", "prefix_beam", "modified_beam", "attention_rescoring", "hlg")
+# `greedy` reads a model's transducer if it has one. `modified_beam` needs that, `beam` is
+# Whisper's, and the rest need CTC.
+METHODS = (
+    "greedy",
+    "beam",
+    "ctc_greedy",
+    "prefix_beam",
+    "modified_beam",
+    "attention_rescoring",
+    "hlg",
+)
 STAGES = ("lm", "lexicon", "graph")
 MAX_BEAM = 1000  # Time and memory grow with the beam.
 
@@ -20,7 +29,7 @@ class DecodeConfig:
 
     Attributes:
         method: The search: `greedy`, `ctc_greedy`, `prefix_beam`, `modified_beam`,
-            `attention_rescoring` or `hlg`.
+            `attention_rescoring` or `hlg`. Whisper has `greedy` and `beam`.
         checkpoint: `last`, `best` by `train.best_by`, or the path of a checkpoint.
         average (checkpoints): Decode the mean of so many of the last or the best checkpoints. Given
             to training too, it raises `checkpoint.keep_last` or `checkpoint.keep_best` to match. It

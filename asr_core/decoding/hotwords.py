@@ -1,9 +1,10 @@
 """Contextual biasing: words and phrases that a search favours, however its tokens spell them."""
 
 import logging
+import unicodedata
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -57,9 +58,7 @@ class Hotwords:
         # In sorted order the phrases with one beginning are neighbours, so no beginning is stored.
         self._sorted = sorted(self._weights)
         self._sorted_weights = np.array([self._weights[phrase] for phrase in self._sorted])
-        self._surfaces = [
-            space_out_characters(x.replace(WORD_START, " ")) for x in tokenizer.surfaces
-        ]
+        self._tokenizer = tokenizer
         self._step = lru_cache(1 << 18)(self._consume)
 
     def __bool__(self) -> bool:
@@ -70,6 +69,18 @@ class Hotwords:
         step = self._step(match.partial, self._surfaces[token])
         return Match(step.partial, match.earned + step.earned, step.pending)
 
+    def advance_by_text(self, match: Match, text: str) -> Match:
+        """Return the progress at `match` after more `text`, in which punctuation may end a phrase.
+
+        It is for a model whose tokens are bytes, and whose text has punctuation.
+        """
+        for character in text:
+            step = self._step(match.partial, space_out_characters(character))
+            if unicodedata.category(character).startswith("P") and not step.pending:
+                step = self._step(match.partial, " ")
+            match = Match(step.partial, match.earned + step.earned, step.pending)
+        return match
+
     def lookahead(self, match: Match) -> float:
         """Return the bonus by which a hypothesis at `match` is ranked while it grows."""
         return match.earned + match.pending
@@ -77,6 +88,10 @@ class Hotwords:
     def bonus(self, match: Match) -> float:
         """Return the bonus of a hypothesis that ends at `match`."""
         return match.earned + self._step(match.partial, " ").earned
+
+    @cached_property
+    def _surfaces(self) -> list[str]:
+        return [space_out_characters(x.replace(WORD_START, " ")) for x in self._tokenizer.surfaces]
 
     def _consume(self, partial: str, text: str) -> Match:
         earned = 0.0

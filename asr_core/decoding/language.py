@@ -46,7 +46,7 @@ class LanguageResources:
     ) -> None:
         self.config = config
         self.tokenizer = tokenizer
-        self._text = text
+        self.text = text
         self._folder = folder
         self._prepare_train = prepare_train
 
@@ -87,7 +87,7 @@ class LanguageResources:
             self._file.sha256 if self._file else None,
             files.sha256(word_list) if word_list else None,
         ]
-        described = f"{__version__} {inputs} {bool(self.config.lexicon_source)} {self._text.key}"
+        described = f"{__version__} {inputs} {bool(self.config.lexicon_source)} {self.text.key}"
         return hashlib.sha256(described.encode() + self.tokenizer.model).hexdigest()[:16]
 
     @cached_property
@@ -96,7 +96,7 @@ class LanguageResources:
         if not self.config.lexicon_source:
             return None
         if self._word_list:
-            words = read_word_list(self._word_list, self._text)
+            words = read_word_list(self._word_list, self.text)
         elif self._file:
             words = set(self._file.word_ids)
         else:
@@ -119,7 +119,7 @@ class LanguageResources:
     def words(self, added: Iterable[str] = ()) -> WordModel:
         """Return the word-level scorer for a beam search, which also allows the `added` words."""
         ids = self._file.word_ids if self._file else None
-        return WordModel(self.ngram, self.lexicon, self._text, ids=ids, added=added)
+        return WordModel(self.ngram, self.lexicon, self.text, ids=ids, added=added)
 
     @cached_property
     def graph(self) -> dict[str, np.ndarray] | None:
@@ -149,7 +149,7 @@ class LanguageResources:
 
     @cached_property
     def _file(self) -> ArpaFile | None:
-        return ArpaFile(self.arpa, self._text) if self.arpa else None
+        return ArpaFile(self.arpa, self.text) if self.arpa else None
 
     @property
     def _word_list(self) -> Path | None:

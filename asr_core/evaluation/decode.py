@@ -143,7 +143,7 @@ def decode_sets(
                 load_for_inference(checkpoint, model, cfg.decode.weights)
                 model.set_chunk_ms(cfg.decode.chunk_ms)
                 search = model.search(SearchContext(language))
-                return model, search, model.search(SearchContext.greedy(tokenizer))
+                return model, search, model.search(SearchContext.greedy(tokenizer, cfg.text))
 
         model, search, greedy_search = group.run_on_all_untimed(load)
         batchers = Batchers(
@@ -157,6 +157,7 @@ def decode_sets(
                 with evaluating(model, step, cfg.precision, group.device):
                     batch = examples.batch(group.device, step)
                     output = model(batch.features, batch.feature_lengths)
+                    output = model.with_languages(output, batch.languages)
                     found = search(output, weights)
                     is_greedy = cfg.decode.method == "greedy"
                     greedy = found if is_greedy else greedy_search(output, weights)

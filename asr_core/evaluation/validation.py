@@ -28,7 +28,7 @@ from asr_core.scoring.alignment import character_error_rate, score
 from asr_core.scoring.rates import WER, Rate
 from asr_core.seeds import derive_seed
 from asr_core.system.randomness import seed_all
-from asr_core.tokenizer import Tokenizer
+from asr_core.tokenizer import TextConfig, Tokenizer
 
 _SHOWN_SAMPLES = 3
 
@@ -73,7 +73,7 @@ class ValidationStep:
     device: torch.device
     seed: int
     rate: Rate = WER
-    text_rules: str | None = None  # describes how the references were normalised
+    text: TextConfig | None = None  # the rules by which the references were normalised
 
     @property
     def gives_text(self) -> bool:
@@ -109,12 +109,13 @@ class ValidationStep:
         if self._search is None:
             return [None] * len(batch.ids)
         output = encodings[0] if encodings else self.model(batch.features, batch.feature_lengths)
+        output = self.model.with_languages(output, batch.languages)
         return [best_text(each, Weights()) for each in self._search(output, [Weights()])]
 
     @cached_property
     def _search(self) -> Search | None:
         if self.tokenizer and self.model.can_search:
-            return self.model.search(SearchContext.greedy(self.tokenizer))
+            return self.model.search(SearchContext.greedy(self.tokenizer, self.text))
         return None
 
 
@@ -167,7 +168,7 @@ def _summarize(
         {name for name, metric in metrics.items() if metric.higher_is_better},
         summary=", ".join(f"{name} {Ranking(name).format_score(x)}" for name, x in numbers.items()),
         incidents=undecoded_incidents(predictions),
-        text_rules=validation_step.text_rules,
+        text_rules=validation_step.text.description if validation_step.text else None,
     )
     if validation_step.gives_text:
         _add_error_rates(result, predictions, validation_step.rate)

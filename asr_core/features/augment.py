@@ -15,6 +15,21 @@ from asr_core.errors import require, require_not_negative, require_positive
 
 
 @dataclass(frozen=True)
+class Joining:
+    """How an update's utterances are joined into windows, like those of a long recording.
+
+    Args:
+        share: About the share of the audio that is joined.
+        earlier_text: The chance that a window comes with the text before it.
+        non_speech: The number of windows of noise that are added for each utterance, up to 1.
+    """
+
+    share: float
+    earlier_text: float
+    non_speech: float
+
+
+@dataclass(frozen=True)
 class Augmentation:
     """The changes to each training utterance, which are made in the order of the fields.
 
@@ -23,12 +38,14 @@ class Augmentation:
         waveform: Maps samples and their rate to as many samples, as `NoiseMixer` does.
         features: Maps (time, bins) to the same shape, as `SpecAugmentConfig.apply` does.
         view_masks: The masks that `TwoViews` applies to a batch, in place of the loader.
+        joining: Joins utterances before their features are made, for a model with `max_seconds`.
     """
 
     speeds: Sequence[float] = (1.0,)
     waveform: Callable[[Samples, int], Samples] | None = None
     features: Callable[[Tensor], Tensor] | None = None
     view_masks: "SpecAugmentConfig | None" = field(default=None, kw_only=True)
+    joining: Joining | None = field(default=None, kw_only=True)
 
     @property
     def spec_augment(self) -> "SpecAugmentConfig | None":

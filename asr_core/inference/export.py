@@ -1,4 +1,4 @@
-"""Exporting a model: as a checkpoint of weights alone, for transformers, or as ONNX."""
+"""Exporting a model: as a checkpoint of weights alone, or for another runtime."""
 
 import importlib.util
 from pathlib import Path
@@ -11,6 +11,8 @@ from asr_core.errors import Refused, require_choice
 from asr_core.models.interfaces import ExportRequest
 from asr_core.models.loading import StoredModel, find_model
 from asr_core.storage import files
+
+_CONVERSIONS = ("onnx", "faster-whisper")  # A model for transformers can be exported in these too.
 
 
 def export_model(
@@ -28,7 +30,7 @@ def export_model(
     Args:
         model: A checkpoint, an average, a run, or a model for transformers.
         folder: The folder to write, which must be new or empty.
-        format: "plain", "transformers" or "onnx". By default the model chooses.
+        format: "plain", "transformers", "onnx" or "faster-whisper". By default the model chooses.
         int8: Whether to write quantised ONNX graphs as well.
         chunk_ms: The chunk size of a streaming ONNX model. Without it the model is an offline one.
         trust_code: Whether to run the `model.py` in a checkpoint although no release has it.
@@ -36,7 +38,7 @@ def export_model(
     """
     folder = Path(folder).expanduser()
     if format is not None:
-        require_choice("format", format, ("plain", "transformers", "onnx"))
+        require_choice("format", format, ("plain", "transformers", *_CONVERSIONS))
     if format == "onnx":
         _require_onnx()
     elif int8:
@@ -46,8 +48,11 @@ def export_model(
     files.require_unused(folder)
     source = find_model(model)
     checkpoint = source.checkpoint if isinstance(source, StoredModel) else None
-    if checkpoint is None and format != "onnx":
-        raise Refused(f"{source.name} is a model for transformers already. Add --format onnx.")
+    if checkpoint is None and format not in _CONVERSIONS:
+        raise Refused(
+            f"{source.name} is a model for transformers already. Add --format onnx, or for Whisper "
+            "--format faster-whisper."
+        )
     if format == "plain" and isinstance(checkpoint, ImportedCheckpoint):
         raise Refused(
             f"{checkpoint} is {checkpoint.toolkit}'s. Choose the format transformers or onnx."

@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,9 @@ from asr_core.lattices.install import require_k2
 from asr_core.models.interfaces import SearchContext
 from asr_core.models.loading import find_model
 from asr_core.run.memory import set_library_defaults
+from asr_core.text.languages import language_code
 
+_WINDOW_SECONDS = 20.0
 _BATCH_SECONDS = {"cpu": 30.0, "cuda": 600.0}
 Lines = str | Path | Iterable[str]  # a file, or the lines themselves
 
@@ -45,7 +48,10 @@ class Recognizer:
             also be a model for transformers, as a folder or a name on the Hugging Face hub.
         device: "cpu", "cuda", or "auto" for a GPU if there is one.
         trust_code: Whether to run the `model.py` in a checkpoint although no release has it.
-        window_seconds: The most audio that the model is given at once, from 1 to 3600 seconds.
+        window_seconds: The most audio that the model is given at once, from 1 to 3600 seconds. By
+            default it is 20, and 30 for Whisper.
+        language: The language that is spoken, as a BCP 47 tag or an English name. By default it is
+            the model's `text.language`, and without that Whisper detects it for each window.
         hotwords: Words and phrases to boost, as a list or a file. They need a beam search, which is
             chosen unless `method` names another.
         hotword_weight: The bonus for each letter of a hotword, from 0 to 100.
@@ -58,15 +64,18 @@ class Recognizer:
         *,
         device: str = "auto",
         trust_code: bool = False,
-        window_seconds: float = 20.0,
+        window_seconds: float | None = None,
+        language: str | None = None,
         hotwords: Lines | None = None,
         hotword_weight: float = 0.5,
         **decode: Any,
     ) -> None:
         require_choice("device", device, ("auto", "cpu", "cuda"))
-        is_usable = MIN_WINDOW_SECONDS <= window_seconds <= 3600
+        is_usable = window_seconds is None or MIN_WINDOW_SECONDS <= window_seconds <= 3600
         require(is_usable, "window_seconds", window_seconds, "from 1 to 3600")
         require(0 <= hotword_weight <= 100, "hotword_weight", hotword_weight, "from 0 to 100")
+        is_known = language is None or language_code(language) is not None
+        require(is_known, "language", language, "a BCP 47 tag such as ru, or an English name")
         if {"checkpoint", "average", "stop_after", "name"} & decode.keys():
             raise Refused("A Recognizer decodes with the model it is given. See `asr average`.")
         phrases = [] if hotwords is None else read_hotwords(hotwords)
@@ -86,12 +95,15 @@ class Recognizer:
         self._model.set_chunk_ms(config.chunk_ms)
         if "method" not in decode and (config.lm or config.lexicon or phrases):
             config.method = self._model.beam_method
-        self._text_encoder = TextEncoder(tokenizer, loaded.text)
-        language = LanguageResources(config, tokenizer, loaded.text)
+        if "beam" not in decode:
+            config.beam = self._model.default_beam
+        rules = replace(loaded.text, language=language) if language else loaded.text
+        self._text_encoder = TextEncoder(tokenizer, rules)
+        resources = LanguageResources(config, tokenizer, rules)
         normalized = [(self._text_encoder.normalize(text), score) for text, score in phrases]
         scores = {text: score for text, score in normalized if score is not None}
         boosted = Hotwords((text for text, _ in normalized), tokenizer, hotword_weight, scores)
-        self._context = SearchContext(language, boosted)
+        self._context = SearchContext(resources, boosted, needs_times=True)
         if boosted and (config.is_greedy or config.method == "hlg"):
             remedy = f"Use {self._model.beam_method}."
             raise Refused(f"The method {config.method} takes no hotwords. {remedy}")
@@ -100,7 +112,7 @@ class Recognizer:
             self._model,
             loaded.extractor,
             torch_device,
-            window_seconds,
+            window_seconds or self._model.max_seconds or _WINDOW_SECONDS,
             _BATCH_SECONDS[torch_device.type],
         )
         self._transcriber = Transcriber(self._runner, tokenizer, search, config.search_weights)

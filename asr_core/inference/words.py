@@ -63,8 +63,11 @@ def group_words(surfaces: Sequence[str]) -> list[WordSpan]:
 
 def decode_words(tokenizer: Tokenizer, tokens: Sequence[int]) -> list[WordSpan]:
     """Return the words that `tokens` spell in the vocabulary of `tokenizer`."""
-    words = group_words([tokenizer.surfaces[token] for token in tokens])
+    surfaces = tokenizer.surfaces_of(tokens)
+    words = group_words(surfaces)
     if not isinstance(tokenizer, TextCodec):
+        return words
+    if "".join(surfaces).replace(WORD_START, " ").split() == tokenizer.decode(tokens).split():
         return words
     # Its pieces show where the spaces are, but need not join into the text, as bytes do not.
     firsts = sorted({word.first for word in words if word.spaced})
@@ -106,7 +109,7 @@ def time_by_emissions(
     for word in words:
         word_emissions = emissions[word.first : word.end]
         start = float(frame_start(word_emissions[0].frame))
-        end = float(frame_start(word_emissions[-1].frame + 1))
+        end = float(frame_start(word_emissions[-1].frame + word_emissions[-1].frames))
         confidence = math.exp(min(each.log_prob for each in word_emissions))
         timed.append(Word(word.text, start, end, confidence, word.spaced))
     return timed

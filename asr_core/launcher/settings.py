@@ -20,6 +20,8 @@ C = TypeVar("C", bound=RunConfig)
 END_KEYS = {"train.max_steps", "train.max_epochs"}
 # The result is shared, so it must only be read.
 _structured_schema: Callable[[type], DictConfig] = lru_cache(1)(OmegaConf.structured)
+# With this a preset can suit two uses, as in `lr: ${asr.if:${model.lora_rank},1e-3,1e-5}`.
+OmegaConf.register_new_resolver("asr.if", lambda test, yes, no: yes if test else no, replace=True)
 
 
 def to_config(

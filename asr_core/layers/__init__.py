@@ -23,8 +23,9 @@ from asr_core.system.lazy import lazy_exports
 if TYPE_CHECKING:
     from asr_core.models.base import SpeechModel
     from asr_core.models.config import ModelConfig
+    from asr_core.models.hub import require_transformers
     from asr_core.models.wav2vec2.model import Wav2Vec2
-    from asr_core.models.wav2vec2.pretrained import pretrained_tokenizer, require_transformers
+    from asr_core.models.wav2vec2.pretrained import pretrained_tokenizer
     from asr_core.models.wav2vec2.pretraining import PretrainingConfig, PretrainingModel
 else:
     __getattr__ = lazy_exports(
@@ -34,7 +35,7 @@ else:
             "ModelConfig": "asr_core.models.config",
             "Wav2Vec2": "asr_core.models.wav2vec2.model",
             "pretrained_tokenizer": "asr_core.models.wav2vec2.pretrained",
-            "require_transformers": "asr_core.models.wav2vec2.pretrained",
+            "require_transformers": "asr_core.models.hub",
             "PretrainingConfig": "asr_core.models.wav2vec2.pretraining",
             "PretrainingModel": "asr_core.models.wav2vec2.pretraining",
         },

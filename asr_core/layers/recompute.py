@@ -1,12 +1,12 @@
 """Activation checkpointing, switched on only for utterances that do not fit without it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from asr_core.layers import packing
@@ -32,6 +32,13 @@ class Recomputable(nn.Module):
         # Inner modules must behave alike in both passes, and the second is outside `recomputing`.
         with recomputing(False):
             return super().__call__(*args, **kwargs)
+
+
+def recomputable(function: Callable[..., Tensor], *args: Any) -> Tensor:
+    """Return `function(*args)`, whose activations the trainer may drop as a `Recomputable`'s."""
+    if _recomputing.get() and torch.is_grad_enabled():
+        return checkpoint(function, *args, use_reentrant=False)
+    return function(*args)
 
 
 def _call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:

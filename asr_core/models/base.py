@@ -1,11 +1,12 @@
 """The base class of all models: what training, decoding, inference and export ask of one."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from asr_core.decoding.config import DecodeConfig
 from asr_core.errors import Refused
 from asr_core.features.extractor import FeatureExtractor
 from asr_core.layers import streaming
@@ -32,6 +33,9 @@ class SpeechModel(nn.Module):
         has_ctc: Whether `forward` returns an `Encoding`, or another tuple with its fields, as it
             does by default. Alignment and the audit need that.
         frame_seconds: The duration of an encoder frame, by default 0.04.
+        max_seconds: The longest utterance that it can train on, or None for any. A longer one is
+            set aside in training, but its search is still given it.
+        max_tokens: The longest transcript that it can train on, likewise.
         freeze_updates: The number of first updates in which `waiting_parameters` are frozen.
         current_step: The step that `set_step` was last given.
     """
@@ -40,6 +44,9 @@ class SpeechModel(nn.Module):
     freeze_updates = 0
     sampling_rate: int | None = None
     frame_seconds = FRAME_MS / 1000
+    max_seconds: float | None = None
+    max_tokens: int | None = None
+    default_beam = DecodeConfig.beam  # for a `Recognizer` that is given none
     prefers_long_windows = False  # If so, a long recording is not cut at each of its pauses.
     default_export_format = "plain"
     current_step = PROBE_STEP
@@ -104,6 +111,15 @@ class SpeechModel(nn.Module):
         """
         return build_search(self, context)
 
+    def with_languages(self, output: Any, languages: Sequence[str | None]) -> Any:
+        """Return what to search for a batch whose utterances have these `languages`.
+
+        Args:
+            output: What `forward` has returned, which by default is searched as it is.
+            languages: Each utterance's own language from its manifest, or None.
+        """
+        return output
+
     @property
     def can_search(self) -> bool:
         """True if the model gives text, as a classifier does not."""
@@ -154,7 +170,8 @@ class SpeechModel(nn.Module):
         """
         if request.format != "onnx":
             raise Refused(
-                f"{request.source} is no wav2vec 2.0 model. Choose the format plain or onnx."
+                f"{request.source} has no export for {request.format}. Choose the format "
+                f"{self.default_export_format} or onnx."
             )
         return write_onnx(self, request)
 

@@ -9,8 +9,15 @@ from asr_core.errors import (
     require_not_negative,
     require_positive,
 )
+from asr_core.features.config import FeatureConfig
+from asr_core.features.extractor import FeatureExtractor, build_extractor
+from asr_core.models.base import SpeechModel
 from asr_core.models.wav2vec2.model import Wav2Vec2
 from asr_core.models.wav2vec2.pretrained import pretrained_tokenizer
+from asr_core.models.whisper.codec import load_codec
+from asr_core.models.whisper.description import build_config, describe
+from asr_core.models.whisper.features import WhisperFeatures
+from asr_core.models.whisper.model import Whisper
 from asr_core.tokenizer import TextConfig, Tokenizer
 
 _SIZES = ("dim", "heads", "hidden_dim", "layers", "kernel_size", "subsampling_channels")
@@ -26,20 +33,21 @@ class ModelConfig:
     Attributes:
         dropout (probability): The dropout rate. 0 turns off all randomness in the model, also a
             pretrained model's masks and layer drop.
-        pretrained: A wav2vec 2.0, XLS-R, HuBERT or WavLM model to fine-tune in place of the
-            recipe's own: a name on the Hugging Face hub, a folder from `save_pretrained`, a run or
-            checkpoint of asr-core, or a fairseq file.
+        pretrained: A model to fine-tune in place of the recipe's own: a name on the Hugging Face
+            hub, which may be `NAME@REVISION`, or a folder from `save_pretrained`. For wav2vec 2.0
+            it may also be a run or checkpoint of asr-core, or a fairseq file.
+        family: The kind of that model, which the presets set: `whisper`, or `wav2vec2` for wav2vec
+            2.0, XLS-R, HuBERT and WavLM.
         head: For a pretrained model: `new` for a fresh CTC layer over your text's tokens, or `own`
-            to keep the model's layer and vocabulary.
-        freeze_updates (updates): For so long only a pretrained model's head is trained. It is
-            fairseq's `freeze_finetune_updates`.
+            to keep the model's layer and vocabulary, as Whisper always does.
+        freeze_updates (updates): For so long only a pretrained model's head, or Whisper's decoder,
+            is trained. It is fairseq's `freeze_finetune_updates`.
         freeze_feature_extractor: Whether a pretrained model's convolutions stay frozen. They then
             get no gradient buffer and no optimizer state.
-        layer_drop (probability): The chance of skipping each layer of a pretrained model in an
-            update.
-        mask_time (fraction): About the share of a pretrained model's frames that are masked, in
+        layer_drop (probability): The chance of skipping each layer of wav2vec 2.0 in an update.
+        mask_time (fraction): About the share of wav2vec 2.0's frames that are masked, in
             spans of 10. These masks take the place of SpecAugment.
-        mask_channels (fraction): About the share of a pretrained model's channels that are masked,
+        mask_channels (fraction): About the share of wav2vec 2.0's channels that are masked,
             in spans of 64.
         lora_rank (rank): Above 0, a pretrained model's transformer is frozen, and LoRA adapters of
             this rank are trained, with a scale of 2. It needs the extra `lora`.
@@ -47,6 +55,7 @@ class ModelConfig:
 
     dropout: float = 0.1
     pretrained: str | None = None
+    family: str = "wav2vec2"
     head: str = "new"
     freeze_updates: int = 0
     freeze_feature_extractor: bool = True
@@ -56,6 +65,7 @@ class ModelConfig:
     lora_rank: int = 0
 
     def __post_init__(self) -> None:
+        require_choice("model.family", self.family, ("wav2vec2", "whisper"))
         require_choice("model.head", self.head, ("new", "own"))
         require_fraction("model", self, "dropout", "layer_drop", "mask_time", "mask_channels")
         given = {name: x for name, x in vars(self).items() if isinstance(x, int | float)}
@@ -69,9 +79,22 @@ class ModelConfig:
         has_effect = bool(self.pretrained) or not self.lora_rank
         require(has_effect, "model.lora_rank", self.lora_rank, "0 without model.pretrained")
 
-    def build_pretrained(self, vocab_size: int) -> Wav2Vec2:
-        """Build the model that `pretrained` names, with a CTC head over `vocab_size` tokens."""
+    @property
+    def is_whisper(self) -> bool:
+        """True if the model to fine-tune is Whisper, which has a loss of its own."""
+        return bool(self.pretrained) and self.family == "whisper"
+
+    def build_pretrained(self, vocab_size: int) -> SpeechModel:
+        """Build the model that `pretrained` names. A new CTC head has `vocab_size` tokens."""
         require(bool(self.pretrained), "model.pretrained", "null", "a model's name or folder")
+        if self.is_whisper:
+            return Whisper(
+                self.pretrained or "",
+                freeze_updates=self.freeze_updates,
+                freeze_convolutions=self.freeze_feature_extractor,
+                dropout=self.dropout,
+                lora_rank=self.lora_rank,
+            )
         return Wav2Vec2(
             self.pretrained or "",
             vocab_size,
@@ -90,6 +113,14 @@ class ModelConfig:
 
         With a new head it returns None, and the tokenizer is learnt from the training text.
         """
+        if self.is_whisper:
+            return load_codec(self.pretrained or "")
         if self.pretrained and self.head == "own":
             return pretrained_tokenizer(self.pretrained, text)
         return None
+
+    def own_features(self, features: FeatureConfig) -> FeatureExtractor:
+        """Return a pretrained model's own features, or else those that `features` describes."""
+        if self.is_whisper:
+            return WhisperFeatures(features, build_config(describe(self.pretrained or "")))
+        return build_extractor(features)

@@ -13,15 +13,31 @@ import torch
 
 from asr_core.errors import Refused
 from asr_core.storage import files
+from asr_core.text import TextConfig
 
 EXPORT_SETTINGS = "asr_core"  # the key in config.json for the settings that only our exports have
 _TIMEOUT_SECONDS = 10
 _PREPROCESSOR = "preprocessor_config.json"
-_MODEL_FILES = ("*config.json", "vocab.json", "model*.safetensors", "pytorch_model*.bin")
+_MODEL_FILES = (
+    "*config.json",
+    "vocab.json",
+    "tokenizer.json",
+    "model*.safetensors",
+    "pytorch_model*.bin",
+)
 
 
 class Unreachable(Refused):
     """A file is not in the cache, and the hub cannot be asked whether the model has it."""
+
+
+def require_transformers() -> None:
+    """Refuse to go on unless transformers is installed."""
+    if importlib.util.find_spec("transformers") is None:
+        raise Refused(
+            "A pretrained model needs transformers. Run `pip install '.[wav2vec2]'` in a checkout "
+            "of asr-core, or `pip install 'transformers>=5,<6'`."
+        )
 
 
 def require_model(name: str) -> None:
@@ -35,11 +51,15 @@ def require_model(name: str) -> None:
     import huggingface_hub
 
     _silence_request_logs()
+    repository, revision = _locate(name)
     try:
-        if isinstance(huggingface_hub.try_to_load_from_cache(name, "config.json"), str):
+        cached = huggingface_hub.try_to_load_from_cache(
+            repository, "config.json", revision=revision
+        )
+        if isinstance(cached, str):
             return
         # This asks once. A download would try again for half a minute if there is no network.
-        url = huggingface_hub.hf_hub_url(name, "config.json")
+        url = huggingface_hub.hf_hub_url(repository, "config.json", revision=revision)
         huggingface_hub.get_hf_file_metadata(url, timeout=_TIMEOUT_SECONDS)
     except Exception as error:  # the hub's HTTP client has errors of its own
         raise Refused(
@@ -73,10 +93,15 @@ def load(name: str, model_class: Any, config: Any) -> tuple[Any, set[str]]:
     Returns:
         The model, and the names of the tensors that its files lack.
     """
+    source, revision = _locate(name)
     with _loading(name):
         try:
             model, report = model_class.from_pretrained(
-                _expand_user(name), config=config, dtype=torch.float32, output_loading_info=True
+                source,
+                revision=revision,
+                config=config,
+                dtype=torch.float32,
+                output_loading_info=True,
             )
         except OSError:
             # Without the hub, transformers blames the model. These calls name the true cause.
@@ -84,6 +109,24 @@ def load(name: str, model_class: Any, config: Any) -> tuple[Any, set[str]]:
                 _find_file(name, "pytorch_model.bin")
             raise
     return model, set(report["missing_keys"])
+
+
+def load_tokenizer(name: str, tokenizer_class: Any) -> Any:
+    """Load the tokenizer of the model `name` as transformers' `tokenizer_class`."""
+    source, revision = _locate(name)
+    with _loading(name):
+        return tokenizer_class.from_pretrained(source, revision=revision)
+
+
+def read_config(name: str) -> dict[str, Any]:
+    """Return the config.json of the model `name`, or refuse one that has none."""
+    config = read_json(name, "config.json")
+    if config is None:
+        raise Refused(
+            f"{name} has no config.json. Name a folder that save_pretrained has "
+            "written, a run of ours, or a model on the hub such as facebook/wav2vec2-base."
+        )
+    return config
 
 
 def read_json(name: str, file: str) -> dict[str, Any] | None:
@@ -125,6 +168,17 @@ def read_audio_settings(name: str) -> dict[str, Any]:
     )
 
 
+def read_text_rules(name: str, config: dict[str, Any]) -> TextConfig | None:
+    """Return the text rules that our export `name` has stored in its `config`, if it is one."""
+    rules = config.get(EXPORT_SETTINGS, {}).get("text")
+    try:
+        return TextConfig(**rules) if rules else None
+    except TypeError as error:
+        raise Refused(
+            f"The text rules in the config.json of {name} are unknown: {error}."
+        ) from error
+
+
 def _find_file(name: str, file: str) -> Path | None:
     """Return the file's place in the folder or the cache, or None if the model has no such file."""
     import huggingface_hub
@@ -136,28 +190,30 @@ def _find_file(name: str, file: str) -> Path | None:
         return path if path.is_symlink() or path.exists() else None
     if folder.is_absolute() or name.startswith("."):  # which no name on the hub does
         raise Refused(f"Cannot load {name}: there is no {folder.absolute()}.")
+    repository, revision = _locate(name)
     try:
-        return Path(huggingface_hub.hf_hub_download(name, file))
+        return Path(huggingface_hub.hf_hub_download(repository, file, revision=revision))
     except errors.RemoteEntryNotFoundError:
         return None
     except errors.LocalEntryNotFoundError as error:
-        if huggingface_hub.try_to_load_from_cache(name, file) is huggingface_hub._CACHED_NO_EXIST:
+        cached = huggingface_hub.try_to_load_from_cache(repository, file, revision=revision)
+        if cached is huggingface_hub._CACHED_NO_EXIST:
             return None
         cause = "HF_HUB_OFFLINE is set"
         if not huggingface_hub.is_offline_mode():
             cause = _one_line(error.__cause__ or error)
+        download = f"{repository} --revision {revision}" if revision else repository
         raise Unreachable(
             f"{name} is no folder here, the Hugging Face hub cannot be reached "
             f"({cause}), and its {file} is not in the cache, "
-            f"{huggingface_hub.constants.HF_HUB_CACHE}. Run `hf download {name}` on a machine "
+            f"{huggingface_hub.constants.HF_HUB_CACHE}. Run `hf download {download}` on a machine "
             "that has the hub and shares this cache, or name a folder with the model."
         ) from error
 
 
 @contextmanager
-def _loading(name: str) -> Iterator[None]:
-    """Quieten transformers, whose reports would drown ours, and turn its errors into refusals."""
-    from safetensors import SafetensorError
+def quietly() -> Iterator[None]:
+    """Quieten transformers within the block, since its reports would drown ours."""
     from transformers.utils import logging
 
     verbosity = logging.get_verbosity()
@@ -166,14 +222,24 @@ def _loading(name: str) -> Iterator[None]:
     _silence_request_logs()
     try:
         yield
+    finally:
+        logging.set_verbosity(verbosity)
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    """Quieten transformers, and turn its errors into refusals."""
+    from safetensors import SafetensorError
+
+    try:
+        with quietly():
+            yield
     except (OSError, ValueError, SafetensorError) as error:
         raise Refused(
             f"Cannot load {name}. It must be a model's name on the Hugging Face "
             "hub, a folder that save_pretrained has written, a run of ours or a file of fairseq's. "
             f"The cause: {_one_line(error)}"
         ) from error
-    finally:
-        logging.set_verbosity(verbosity)
 
 
 def _silence_request_logs() -> None:
@@ -183,6 +249,15 @@ def _silence_request_logs() -> None:
 
 def _one_line(error: BaseException) -> str:
     return " ".join(str(error).split())[:300]
+
+
+def _locate(name: str) -> tuple[str, str | None]:
+    """Return the folder or the repository that `name` stands for, and the revision after an @."""
+    path = _expand_user(name)
+    if Path(path).is_dir():
+        return path, None
+    repository, _, revision = name.partition("@")
+    return repository, revision or None
 
 
 def _expand_user(name: str) -> str:

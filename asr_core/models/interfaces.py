@@ -30,11 +30,14 @@ class SearchContext:
     Attributes:
         config: The `decode` settings.
         tokenizer: The model's tokenizer.
+        text: The rules of the references, with the language that is spoken if that is known.
         hotwords: The phrases to favour, or None.
+        needs_times: Whether the candidates' `emissions` are used. They may be left out otherwise.
     """
 
     language: LanguageResources  # the n-gram model, the lexicon and the graph
     hotwords: Hotwords | None = None
+    needs_times: bool = False
 
     @property
     def config(self) -> DecodeConfig:
@@ -46,11 +49,16 @@ class SearchContext:
         """The model's tokenizer."""
         return self.language.tokenizer
 
+    @property
+    def text(self) -> TextConfig:
+        """The text rules."""
+        return self.language.text
+
     @classmethod
-    def greedy(cls, tokenizer: Tokenizer) -> "SearchContext":
-        """Return the context of plain greedy search over the tokens of `tokenizer`."""
+    def greedy(cls, tokenizer: Tokenizer, text: TextConfig | None = None) -> "SearchContext":
+        """Return the context of plain greedy search over `tokenizer`, under the rules `text`."""
         config = DecodeConfig(method="greedy")
-        return cls(LanguageResources(config, tokenizer, TextConfig()))
+        return cls(LanguageResources(config, tokenizer, text or TextConfig()))
 
 
 class StreamingSearch(Protocol):

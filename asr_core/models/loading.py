@@ -1,4 +1,4 @@
-"""Loading a finished model: a checkpoint, a file of fairseq's, or a CTC model for transformers."""
+"""Loading a finished model: a checkpoint, a file of fairseq's, or a model for transformers."""
 
 import os
 import re
@@ -13,12 +13,13 @@ from asr_core.errors import Refused
 from asr_core.models import hub
 from asr_core.models.base import LoadedModel, SpeechModel
 from asr_core.models.source import build_stored_model
-from asr_core.models.wav2vec2 import pretrained
+from asr_core.models.wav2vec2.description import CLASS_PREFIXES
 from asr_core.models.wav2vec2.fairseq import FairseqFile, is_fairseq
 from asr_core.models.wav2vec2.loading import load_from_transformers
+from asr_core.models.whisper.loading import load_whisper
 from asr_core.tokenizer import TextConfig
 
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class StoredModel:
         loaded = build_stored_model(self.checkpoint, trust_code=trust_code)
         load_for_inference(self.checkpoint, loaded.model, weights)
         loaded.model.eval()
+        loaded.model.set_step(self.checkpoint.step)
         return loaded
 
 
@@ -65,6 +67,15 @@ class TransformersModel:
             raise Refused(
                 f"{self.name} is a model for transformers, and has only one set of weights. Leave "
                 "--weights out, or name the run that it was exported from."
+            )
+        kind = hub.read_config(self.name).get("model_type")
+        if kind == "whisper":
+            return load_whisper(self.name)
+        if kind not in CLASS_PREFIXES:
+            raise Refused(
+                f"{self.name} must be a Whisper, wav2vec 2.0, XLSR, HuBERT or WavLM model for "
+                f"transformers. It is: {kind or 'of no model_type'}. "
+                "A model's own code is never run."
             )
         return load_from_transformers(self.name)
 
@@ -101,12 +112,12 @@ def find_model(model: str | Path) -> StoredModel | TransformersModel:
     path = Path(model).expanduser()
     folder = transformers_folder(path)
     if folder:
-        pretrained.require_transformers()
+        hub.require_transformers()
         return TransformersModel(str(folder))
     # A mistyped path within a folder that exists, such as exp/mien, is not sent to the hub.
-    if _HUB_NAME.fullmatch(str(model)) and not os.path.lexists(path.parent):
+    if _HUB_NAME.fullmatch(str(model)) and not os.path.lexists(path.parts[0]):
         hub.require_model(str(model))
-        pretrained.require_transformers()
+        hub.require_transformers()
         return TransformersModel(str(model))
     return StoredModel(open_model(path))
 

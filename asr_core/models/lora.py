@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from asr_core.errors import Refused
 from asr_core.layers.freezing import freeze
 
+ADAPTER = ".lora_"  # in the names of the adapters' tensors
 _BASE_LAYER = "base_layer."
 
 

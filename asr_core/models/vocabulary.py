@@ -4,7 +4,7 @@ import logging
 import re
 from collections.abc import Iterable
 
-from asr_core.tokenizer import TextConfig, Tokenizer
+from asr_core.tokenizer import TextCodec, TextConfig, Tokenizer
 
 log = logging.getLogger(__name__)
 SPECIAL_TOKEN = re.compile(r"<.+>|\[.+\]")
@@ -14,8 +14,9 @@ def follow_case(text: TextConfig, tokenizer: Tokenizer) -> None:
     """Set `text.case` to the case that the pretrained `tokenizer` spells in.
 
     Some vocabularies cannot be put in another case: Greek has two small sigmas and one capital.
+    A `TextCodec` has rules of its own, so the text stays as it is.
     """
-    case = case_for(text, tokenizer)
+    case = text.case if isinstance(tokenizer, TextCodec) else case_for(text, tokenizer)
     if case != text.case:
         log.info(f"The text follows the model's vocabulary: text.case={case}, not {text.case}.")
         text.case = case

@@ -1,14 +1,21 @@
-"""Learning-rate schedules. None depends on when training ends, so a run can be extended."""
+"""Learning-rate schedules. Only `fitted` depends on when training ends."""
 
 import inspect
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from numbers import Real
 from typing import Any
 
-from asr_core.errors import Refused, require, require_choice, require_not_negative, require_positive
+from asr_core.errors import (
+    Refused,
+    require,
+    require_choice,
+    require_fraction,
+    require_not_negative,
+    require_positive,
+)
 from asr_core.optim.targets import resolve_target
 
 _NOAM_KEYS = ("warmup_steps", "factor", "model_size")
@@ -23,6 +30,7 @@ SCHEDULE_KEYS = {
     "tri_stage": ("warmup_steps", "hold_steps", "decay_steps", "initial_scale", "final_scale"),
     "cosine": ("warmup_steps", "decay_steps", "final_scale"),
     "linear": ("warmup_steps", "decay_steps", "final_scale"),
+    "fitted": ("warmup_share", "final_scale"),
     "custom": ("target", "args"),
 }
 Factor = Callable[[int, int], float]  # of the step, from 1, and the epoch, from 0
@@ -52,6 +60,9 @@ class ScheduleConfig:
         decay_steps (updates): How long it then takes to fall to `schedule.final_scale`.
         initial_scale (fraction of the peak): Where the warm-up begins.
         final_scale (fraction of the peak): Where the decay ends, and the learning rate then stays.
+        warmup_share (fraction of the run): The length of the warm-up of `schedule=fitted`, which
+            then falls in a straight line until the run ends. It follows `train.max_steps` or
+            `train.max_epochs`, so extending a run raises its learning rate again.
         target: The dotted name of a function `target(step, epoch, **args)` that returns the factor
             on the peak.
         args: Further arguments of that function, as in `schedule.args.half_life=1000`.
@@ -71,6 +82,7 @@ class ScheduleConfig:
     final_scale: float = 0.05
     target: str | None = None
     args: dict[str, Any] = field(default_factory=dict)
+    warmup_share: float = field(default=0.1, kw_only=True)
 
     def __post_init__(self) -> None:
         require_choice("schedule.name", self.name, SCHEDULE_KEYS)
@@ -78,12 +90,13 @@ class ScheduleConfig:
             "schedule", self, *_NOAM_KEYS, "knee_factor", "epoch_length", "decay_steps"
         )
         require_not_negative("schedule", self, "first_decay_epoch", "hold_steps", "initial_scale")
+        require_fraction("schedule", self, "warmup_share")
         has_target = self.name != "custom" or bool(self.target)
         require(
             has_target, "schedule.target", "null", "a function's dotted name, as schedule=custom"
         )
         for key in ("decay_per_epoch", "final_scale"):
-            may_be_zero = key == "final_scale" and self.name in ("cosine", "linear")
+            may_be_zero = key == "final_scale" and self.name in ("cosine", "linear", "fitted")
             value = getattr(self, key)
             if value == 0 and may_be_zero:
                 continue
@@ -122,11 +135,11 @@ def learning_rate(config: ScheduleConfig, peak: float, step: int, epoch: int) ->
                 return peak * (config.initial_scale + (1 - config.initial_scale) * warmup_fraction)
             decayed = (step - config.warmup_steps - config.hold_steps) / config.decay_steps
             return float(peak * config.final_scale ** min(1.0, max(0.0, decayed)))
-        case "cosine" | "linear":
+        case "cosine" | "linear" | "fitted":
             if warmup_fraction < 1:
                 return peak * warmup_fraction
             decayed = min(1.0, (step - config.warmup_steps) / config.decay_steps)
-            left = 1 - decayed if config.name == "linear" else (1 + math.cos(math.pi * decayed)) / 2
+            left = (1 + math.cos(math.pi * decayed)) / 2 if config.name == "cosine" else 1 - decayed
             return peak * (left + (1 - left) * config.final_scale)
     return peak
 
@@ -160,6 +173,14 @@ class Schedule:
     factor: Factor | None = None  # in place of `config`
     steps: int = 0
     epoch: int = 0
+
+    def fit(self, remaining: int) -> None:
+        """Stretch `schedule=fitted` so that it ends after `remaining` more steps."""
+        if self.config.name == "fitted":
+            length = self.steps + remaining
+            warmup = max(1, round(self.config.warmup_share * length))
+            decay = max(1, length - warmup)
+            self.config = replace(self.config, warmup_steps=warmup, decay_steps=decay)
 
     @property
     def next_rate(self) -> float:

@@ -136,7 +136,7 @@ def assemble(
         group.device,
         cfg.seed,
         rate,
-        text_rules=cfg.text.description,
+        text=cfg.text,
     )
     if state.best_by == "auto":
         state.best_by = cfg.train.best_by = rate.name if validation_step.gives_text else "wer"

@@ -165,7 +165,7 @@ class Transaction:
             touched=gradients.touched,
             micro_batches=work.micro_batches,
             padded_seconds=work.padded_seconds,
-            used=self._share.items,
+            used=self._share.utterances,
             ids=self._share.ids,
             set_aside=list(self._share.set_aside.values()),
             accelerated=accelerated,

@@ -6,7 +6,7 @@ from asr_core.launcher import launch
 from asr_core.trainer import decode_sets
 
 from data import scored_sets, set_names, training_data
-from model import build_model
+from model import build_features, build_model, build_tokenizer
 from train import Config
 
 
@@ -16,6 +16,8 @@ def decode(cfg: Config) -> float | None:
         cfg,
         prepare_sets=partial(scored_sets, cfg.data, cfg.text),
         build_model=partial(build_model, cfg.model, cfg.features.num_bins),
+        build_tokenizer=partial(build_tokenizer, cfg.model, cfg.text),
+        build_features=partial(build_features, cfg.model, cfg.features),
         prepare_train=lambda: (
             training_data(cfg.data, cfg.text, cfg.tokenizer, cfg.model.frame_rate).train
         ),

@@ -6,7 +6,7 @@ from asr_core.launcher import launch
 from asr_core.trainer import decode_sets
 
 from data import scored_sets, training_data
-from model import build_model
+from model import build_features, build_model, build_tokenizer
 from train import Config
 
 
@@ -15,6 +15,8 @@ def decode(cfg: Config) -> float | None:
         cfg,
         prepare_sets=partial(scored_sets, cfg.data, cfg.text),
         build_model=partial(build_model, cfg.model, cfg.features.num_bins),
+        build_tokenizer=partial(build_tokenizer, cfg.model, cfg.text),
+        build_features=partial(build_features, cfg.model, cfg.features),
         prepare_train=lambda: training_data(cfg.data, cfg.text, cfg.tokenizer).train,
     )
     return wers.get(cfg.data.dev[0])  # a sweeper must never see a test figure

@@ -12,10 +12,11 @@ from asr_core.launcher import launch
 from asr_core.layers import SpeechModel
 from asr_core.losses import Loss, attention_loss, ctc_loss
 from asr_core.models import conformer
+from asr_core.models.whisper import WhisperConfig, WhisperLoss, with_joining
 from asr_core.trainer import RunConfig, start_training
 
 from data import DataConfig, training_data
-from model import ModelConfig, build_model
+from model import ModelConfig, build_features, build_model, build_tokenizer
 
 
 @dataclass
@@ -40,10 +41,12 @@ class Config(RunConfig):
     data: DataConfig = field(default_factory=DataConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
     loss: LossConfig = field(default_factory=LossConfig)
+    whisper: WhisperConfig = field(default_factory=WhisperConfig)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.model.check_against(self.features, self.decode)
+        self.loss.check_against(self.model)
 
     def check_installed(self, stage: str) -> None:
         self.model.check_installed()
@@ -70,17 +73,27 @@ def compute_loss(
 
 def prepare_data(cfg: Config) -> TrainingData:
     data = training_data(cfg.data, cfg.text, cfg.tokenizer)
+    if cfg.model.is_whisper:
+        return with_joining(cfg.whisper, data)
     return conformer.augment_for(cfg.loss, data)
 
 
-def train(cfg: Config) -> float:
+def build_loss(cfg: Config, data: TrainingData) -> Callable[..., Loss]:
+    if cfg.model.is_whisper:
+        smoothing = cfg.loss.label_smoothing
+        return WhisperLoss(cfg.whisper, cfg.text, data, smoothing=smoothing, seed=cfg.seed)
     own_loss = partial(compute_loss, cfg.loss)
+    return conformer.build_objective(cfg.loss, own_loss, data, seed=cfg.seed)
+
+
+def train(cfg: Config) -> float:
     with start_training(
         cfg,
         prepare_data=partial(prepare_data, cfg),
         build_model=partial(build_model, cfg.model, cfg.features.num_bins),
-        build_loss=partial(conformer.build_objective, cfg.loss, own_loss, seed=cfg.seed),
-        build_tokenizer=partial(cfg.model.own_tokenizer, cfg.text),
+        build_loss=partial(build_loss, cfg),
+        build_tokenizer=partial(build_tokenizer, cfg.model, cfg.text),
+        build_features=partial(build_features, cfg.model, cfg.features),
     ) as trainer:
         for update in trainer.updates():
             trainer.step(update)

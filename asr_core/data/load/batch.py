@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -16,13 +16,32 @@ from asr_core.tokenizer import count_repeats
 
 
 class FrameCounter(Protocol):
-    """The methods of `SpeechModel` that tell whether a transcript fits its audio."""
+    """The members of `SpeechModel` that tell whether it can train on an utterance."""
+
+    max_seconds: float | None
+    max_tokens: int | None
 
     def output_lengths(self, lengths: Tensor) -> Tensor:
         """Return the numbers of encoder frames that features of these `lengths` give."""
 
     def frames_needed(self, token_lengths: Tensor, repeats: Tensor) -> Tensor:
         """Return the fewest frames for transcripts of `token_lengths` with so many `repeats`."""
+
+
+class TimedTokens(NamedTuple):
+    """The `tokens` of an utterance that lasts from `start` to `end`, in seconds."""
+
+    start: float
+    end: float
+    tokens: list[int]
+
+
+class Timeline(NamedTuple):
+    """What is said in a window of joined utterances, and before it."""
+
+    segments: list[TimedTokens]
+    cut_off: float | None  # the start of an utterance that goes on beyond the window
+    earlier: list[TimedTokens]  # with times from the start of the first
 
 
 @dataclass(frozen=True)
@@ -36,6 +55,7 @@ class Example:
     seconds: float = 0.0
     info: UtteranceInfo = field(default_factory=lambda: UtteranceInfo("", None, None, {}))
     deferred: DeferredFeatures | None = None  # If it is given, `features` holds samples.
+    timeline: Timeline | None = None  # If it is given, this is a window of joined utterances.
 
 
 @dataclass(frozen=True)
@@ -55,6 +75,8 @@ class Batch:
         speakers: The speakers, with None for an unknown one.
         languages: The languages, likewise.
         columns: The manifest's other columns, as a dict for each utterance.
+        timelines: For each row its `segments`, with their `start`, `end` and `tokens` on the host.
+            Only a window that `Augmentation.joining` has made has more than one.
     """
 
     ids: list[str]
@@ -68,6 +90,7 @@ class Batch:
     speakers: list[str | None] = field(default_factory=list)
     languages: list[str | None] = field(default_factory=list)
     columns: list[dict[str, Any]] = field(default_factory=list)
+    timelines: list[Timeline] = field(default_factory=list)
 
     @property
     def is_probe(self) -> bool:
@@ -123,6 +146,7 @@ class Examples:
     repeats: NDArray[np.int64]  # how many of each one's tokens equal the one before
     seconds: NDArray[np.float32]
     infos: list[UtteranceInfo]
+    timelines: list[Timeline]
     deferred: NDArray[np.void] | None = None  # from `stack_deferred`, if `features` are samples
 
     @property
@@ -147,14 +171,21 @@ class Examples:
         )
 
     def find_unalignable(self, model: FrameCounter) -> dict[int, str]:
-        """Return, by index, why `model` has too few frames for the tokens of some examples."""
+        """Return, by index, why some examples have too few frames for `model`, or are too long."""
         frames = model.output_lengths(torch.tensor(self.feature_lengths)).cpu().numpy()
         token_lengths = torch.tensor(self.tokens.lengths)
         needed = model.frames_needed(token_lengths, torch.tensor(self.repeats)).cpu().numpy()
         fault = "its transcript is too long" if self.tokens.lengths.any() else "it is too short"
         reason = fault + ": it needs {} frames, and the audio gives {:.0f}"
         indices = (needed > frames).nonzero()[0].tolist()
-        return {index: reason.format(needed[index], frames[index]) for index in indices}
+        problems = {index: reason.format(needed[index], frames[index]) for index in indices}
+        for sizes, limit, unit in (
+            (self.tokens.lengths, model.max_tokens, "tokens"),
+            (self.seconds, model.max_seconds, "s"),
+        ):
+            for index in np.flatnonzero(sizes > (limit or np.inf)).tolist():
+                problems[index] = f"it has {sizes[index]:g} {unit}, and the model takes {limit:g}"
+        return problems
 
     def select(self, indices: Sequence[int]) -> "Examples":
         """Return the examples at `indices`, without copying their features."""
@@ -165,6 +196,7 @@ class Examples:
             self.repeats[indices],
             self.seconds[indices],
             [self.infos[index] for index in indices],
+            [self.timelines[index] for index in indices],
             None if self.deferred is None else self.deferred[indices],
         )
 
@@ -186,6 +218,7 @@ class Examples:
             speakers=list(speakers),
             languages=list(languages),
             columns=list(map(dict, columns)),
+            timelines=list(self.timelines),
         )
 
 
@@ -200,5 +233,11 @@ def pack(examples: Sequence[Example], *, pinned: bool = False) -> Examples:
         np.array([count_repeats(example.tokens) for example in examples], np.int64),
         np.array([example.seconds for example in examples], np.float32),
         [example.info for example in examples],
+        [example.timeline or _single_segment(example) for example in examples],
         stack_deferred(deferred) if deferred else None,
     )
+
+
+def _single_segment(example: Example) -> Timeline:
+    segments = [TimedTokens(0.0, example.seconds, example.tokens)] if example.tokens else []
+    return Timeline(segments, None, [])

@@ -37,6 +37,27 @@ class Item(NamedTuple):
     speed: float = 1.0
     epoch: int | None = None  # None if it is not augmented
     repeat: int = 0  # distinguishes the times that data.weights take an utterance in one epoch
+    layout: "Layout | None" = None  # If it is given, this is a window that a `Joiner` has made.
+
+    @property
+    def utterances(self) -> "list[Item]":
+        """The planned utterances that it trains on: a window's parts, or else itself."""
+        return [self] if self.layout is None else [part.item for part in self.layout.parts]
+
+
+class Part(NamedTuple):
+    """An utterance within a window."""
+
+    item: Item
+    start: float  # in seconds
+
+
+class Layout(NamedTuple):
+    """The utterances of a window. One without any is filled with noise."""
+
+    parts: tuple[Part, ...] = ()
+    cut_off: Part | None = None  # begins before the window's end, and is trained on elsewhere
+    earlier_rows: int = 0  # how many of the manifest's rows before the first give earlier text
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -18,11 +19,13 @@ from asr_core import audio
 from asr_core.audio import Samples, Unreadable
 from asr_core.data.load.batch import Example
 from asr_core.data.load.deferred import MARGIN, defer_features
-from asr_core.data.load.plan import Item
+from asr_core.data.load.plan import Item, Layout
+from asr_core.data.load.windows import join_samples, make_noise, make_timeline
 from asr_core.data.manifest import Manifest, UtteranceInfo
 from asr_core.data.sources import to_lhotse, try_decode
 from asr_core.features.augment import Augmentation
-from asr_core.features.extractor import FeatureExtractor
+from asr_core.features.config import FeatureConfig
+from asr_core.features.extractor import FeatureExtractor, build_extractor
 from asr_core.seeds import derive_seed
 from asr_core.system.randomness import seed_all
 from asr_core.tokenizer import Tokenizer
@@ -72,6 +75,8 @@ class Reader:
 
     def read(self, item: Item, heartbeat: Callable[[], None]) -> Example | Unreadable:
         """Read `item`, retrying after I/O errors. `heartbeat` is called while waiting."""
+        if item.layout is not None:
+            return self._read_window(item, item.layout, heartbeat)
         cut = to_lhotse(self.manifest.entry(item.row))
         repeat = [item.repeat] if item.repeat else []  # The first has the seed it has unweighted.
         seed = derive_seed(self.seed, str(item.epoch), cut.id, *repeat)
@@ -106,6 +111,42 @@ class Reader:
                 if is_storage_gone or _probe_file(path):
                     self._timed_out_rows.add(item.row)
                     return Unreadable(problem, is_storage_gone)
+
+    def _read_window(
+        self, window: Item, layout: Layout, heartbeat: Callable[[], None]
+    ) -> Example | Unreadable:
+        assert self.tokenizer is not None
+        placed = []
+        for part in filter(None, (*layout.parts, layout.cut_off)):
+            example = self._sample_reader.read(part.item, heartbeat)
+            if isinstance(example, Unreadable):
+                return example
+            placed.append((part, example))
+        examples = [example for _, example in placed[: len(layout.parts)]]
+        name = "+".join(x.id for x in examples) or f"noise beside {self.manifest.id(window.row)}"
+        rate = self.extractor.config.sampling_rate
+        count = round(window.seconds * rate)
+        with _deterministic(derive_seed(self.seed, str(window.epoch), name, window.repeat)):
+            samples = join_samples(placed, count, rate) if placed else make_noise(count, rate)
+            features = self._augment_features(self.extractor(samples), window)
+        text = " ".join(x.info.text for x in examples if x.info.text)
+        return Example(
+            name,
+            features,
+            [token for x in examples for token in x.tokens],
+            next((x.recovered_from for _, x in placed if x.recovered_from), None),
+            window.seconds,
+            self.manifest.about(window.row)._replace(text=text),
+            timeline=make_timeline(window, placed, self.manifest, self.tokenizer),
+        )
+
+    @cached_property
+    def _sample_reader(self) -> "Reader":
+        """The reader of a window's parts, whose examples hold their augmented samples."""
+        config = FeatureConfig(self.extractor.config.sampling_rate, kind="waveform")
+        reader = replace(self, extractor=build_extractor(config))
+        reader._timed_out_rows = self._timed_out_rows
+        return reader
 
     def _make_example(
         self, cut: DataCut, item: Item, features: Tensor, recovered_from: str | None

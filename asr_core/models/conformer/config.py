@@ -15,7 +15,8 @@ from asr_core.features.config import FeatureConfig
 from asr_core.lattices.install import require_k2
 from asr_core.layers.subsampling import FRAME_MS
 from asr_core.models.config import ModelConfig
-from asr_core.models.wav2vec2.pretrained import require_transformers
+from asr_core.models.hub import require_transformers
+from asr_core.models.whisper.config import check_settings
 
 _WAV2VEC2_FRAME_MS = 20
 
@@ -50,15 +51,20 @@ class ConformerOptions(ModelConfig):
     left_context_ms: list[int] = field(default_factory=lambda: [1280, 2560, 5120])
 
     @property
-    def frame_rate(self) -> float:
-        """The encoder's frames in a second, for preparing data before the model is built."""
+    def frame_rate(self) -> float | None:
+        """CTC's frames in a second, if there is CTC, for preparing data without the model."""
+        if self.is_whisper:
+            return None
         return 1000 // (_WAV2VEC2_FRAME_MS if self.pretrained else FRAME_MS)
 
     def check_against(self, features: FeatureConfig, decode: DecodeConfig) -> None:
         """Refuse settings that contradict each other, or the run's `features` or `decode`."""
-        if bool(self.pretrained) != (features.kind == "waveform"):
+        if self.is_whisper:
+            check_settings(self.head, features, decode)
+        elif bool(self.pretrained) != (features.kind == "waveform"):
             raise Refused(
-                "model.pretrained and features.kind=waveform go together: add +exp=wav2vec2."
+                "model.pretrained needs its preset: add +exp=whisper, or +exp=wav2vec2, which "
+                "alone goes with features.kind=waveform."
             )
         if self.pretrained and (self.joiner_dim or self.streaming):
             raise Refused("model.joiner_dim and model.streaming are not for model.pretrained.")
@@ -123,6 +129,13 @@ class LossOptions:
     def warmup_factor(self, step: int) -> float:
         """Return how far the warm-up has come at `step`, from 0 to 1."""
         return step / self.warmup_steps if step < self.warmup_steps else 1.0
+
+    def check_against(self, model: ModelConfig) -> None:
+        """Refuse a loss that needs CTC if the `model` is Whisper."""
+        if model.is_whisper and (self.kind == "mmi" or self.consistency_weight):
+            raise Refused(
+                "loss.kind=mmi and loss.consistency_weight need CTC, and Whisper has none."
+            )
 
     def check_installed(self, stage: str, device: str) -> None:
         """Refuse LF-MMI without a k2 for `device`, unless the `stage` only decodes."""

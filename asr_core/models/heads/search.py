@@ -27,6 +27,8 @@ def select_head(model: nn.Module, method: str) -> Transducer | None:
     head = get_transducer(model)
     if head and method in ("greedy", "modified_beam"):
         return head
+    if method == "beam":
+        raise Refused(f"decode.method=beam is Whisper's. For this model use {beam_method(model)}.")
     if method == "modified_beam":
         raise Refused(
             "decode.method=modified_beam needs a transducer, and this model has none. Use "

@@ -1,5 +1,6 @@
 """The description of a model: its architecture, and the audio that it takes."""
 
+import json
 from typing import Any
 
 from asr_core.errors import Refused
@@ -12,12 +13,8 @@ _MAX_RATE = 192_000
 
 def describe(name: str) -> dict[str, Any]:
     """Read the description of the transformers model `name`, as a checkpoint then stores it."""
-    config = hub.read_json(name, "config.json")
-    if config is None:
-        raise Refused(
-            f"{name} has no config.json. Name a folder that save_pretrained has "
-            "written, a run of ours, or a model on the hub such as facebook/wav2vec2-base."
-        )
+    config = hub.read_config(name)
+    _refuse_whisper(config, name)
     if config.get("model_type") not in CLASS_PREFIXES or config.get("add_adapter"):
         kind = "one with an adapter" if config.get("add_adapter") else config.get("model_type")
         raise Refused(
@@ -38,3 +35,15 @@ def describe(name: str) -> dict[str, Any]:
     if floor:
         description["variance_floor"] = floor
     return description
+
+
+def read_saved(content: bytes, source: object) -> dict[str, Any]:
+    """Return the description whose `content` the checkpoint `source` has stored."""
+    description: dict[str, Any] = json.loads(content)
+    _refuse_whisper(description["config"], source)
+    return description
+
+
+def _refuse_whisper(config: dict[str, Any], source: object) -> None:
+    if config.get("model_type") == "whisper":
+        raise Refused(f"{source} is a Whisper model. Train it with +exp=whisper.")

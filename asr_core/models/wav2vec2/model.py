@@ -87,7 +87,7 @@ class Wav2Vec2(WaveformModel):
         return self.wav2vec2.parameters()
 
     def is_optional(self, name: str) -> bool:
-        return super().is_optional(name) or (self._has_adapters and pretrained.ADAPTER in name)
+        return super().is_optional(name) or (self._has_adapters and lora.ADAPTER in name)
 
     def forward(self, features: Tensor, lengths: Tensor) -> Encoding:
         """Encode samples as (batch, time, 1), of the given `lengths` (batch,)."""

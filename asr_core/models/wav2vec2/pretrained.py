@@ -1,7 +1,5 @@
 """What `model.pretrained` names: a model for transformers, a fairseq file or a run of ours."""
 
-import importlib.util
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,26 +13,16 @@ from asr_core.checkpoint.format import CHECKSUMS, DESCRIPTION, MODEL, TOKENIZER,
 from asr_core.checkpoint.other_folders import transformers_folder
 from asr_core.checkpoint.store import open_checkpoint, warn_of_damage
 from asr_core.errors import Refused
-from asr_core.models import hub
+from asr_core.models import hub, lora
 from asr_core.models.saved import being_built_for, saved_file
 from asr_core.models.wav2vec2 import vocabulary
-from asr_core.models.wav2vec2.description import CLASS_PREFIXES, describe
+from asr_core.models.wav2vec2.description import CLASS_PREFIXES, describe, read_saved
 from asr_core.models.wav2vec2.fairseq import FairseqFile
 from asr_core.system.oom import is_out_of_memory
 from asr_core.tokenizer import TextConfig, Tokenizer
 
 ENCODER = "wav2vec2."  # how the names of its tensors begin, also for HuBERT and WavLM
 HEADS = ("ctc_output.", "quantizer.", "project_q.", "project_hid.")
-ADAPTER = ".lora_"  # in the names of LoRA's tensors
-
-
-def require_transformers() -> None:
-    """Refuse to go on unless transformers is installed."""
-    if importlib.util.find_spec("transformers") is None:
-        raise Refused(
-            "A pretrained model needs transformers. Run `pip install '.[wav2vec2]'` in a checkout "
-            "of asr-core, or `pip install 'transformers>=5,<6'`."
-        )
 
 
 @dataclass
@@ -114,7 +102,7 @@ class PretrainedSource:
     def _read(self, model_class: Any, config: Any) -> tuple[Any, set[str]]:
         assert self.stored
         saved = self.stored.shapes(MODEL)
-        if any(ADAPTER in name for name in saved):
+        if any(lora.ADAPTER in name for name in saved):
             raise Refused(
                 f"{self.name} has LoRA's adapters. Merge them with `asr export`, and name that "
                 "folder; or go on with them by checkpoint.finetune_from_model."
@@ -145,17 +133,17 @@ def to_transformers_name(name: str, model: Any) -> str:
 
 def find_source(name: str) -> PretrainedSource:
     """Find what `name` stands for. A checkpoint that the model is being built for wins over it."""
-    require_transformers()
+    hub.require_transformers()
     origin = being_built_for()
     if origin and origin.is_file():
         file = FairseqFile(origin, verify=False)
         return PretrainedSource(file.description, str(origin), file, is_origin=True)
     saved = saved_file(DESCRIPTION)
     if saved:
-        return PretrainedSource(json.loads(saved), is_origin=True)
+        return PretrainedSource(read_saved(saved, origin), is_origin=True)
     stored = _open_stored(name)
     if stored:
-        return PretrainedSource(json.loads(stored.attachments[DESCRIPTION]), name, stored)
+        return PretrainedSource(read_saved(stored.attachments[DESCRIPTION], name), name, stored)
     return PretrainedSource(describe(name), name)
 
 

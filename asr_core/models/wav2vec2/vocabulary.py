@@ -65,11 +65,6 @@ def read_text_rules(name: str, config: dict[str, Any], tokenizer: Tokenizer) -> 
         config: Its config.json.
         tokenizer: Its tokenizer.
     """
-    try:
-        text = TextConfig(**config.get(hub.EXPORT_SETTINGS, {}).get("text", {}))
-    except TypeError as error:
-        raise Refused(
-            f"The text rules in the config.json of {name} are unknown: {error}."
-        ) from error
+    text = hub.read_text_rules(name, config) or TextConfig()
     text.case = case_for(text, tokenizer)
     return text

@@ -229,8 +229,8 @@ def _follow_vocabulary_case(
         if tokenizer:
             follow_case(cfg.text, tokenizer)
         return
-    is_pretrained = checkpoint.has(DESCRIPTION) and bool(checkpoint.pieces)
-    if is_pretrained and not origin.has_new_vocabulary(cfg.checkpoint):
+    has_head = checkpoint.has(DESCRIPTION) and bool(checkpoint.pieces) and not checkpoint.has(CODEC)
+    if has_head and not origin.has_new_vocabulary(cfg.checkpoint):
         follow_case(cfg.text, checkpoint.tokenizer)
 
 

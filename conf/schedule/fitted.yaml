@@ -1,0 +1,2 @@
+name: fitted
+final_scale: 0.02
