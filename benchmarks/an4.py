@@ -1,17 +1,15 @@
 """Experiments that train small models on AN4."""
 
 import argparse
-import csv
 import random
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from asr_core.drill.jobs import Job
 from asr_core.system.resources import RECIPES
-from benchmarks.shared import Commands, read_an4
+from benchmarks.shared import Commands, read_an4, write_csv
 
 
 def resets(args: argparse.Namespace) -> None:
@@ -41,9 +39,9 @@ def pretraining(args: argparse.Namespace) -> None:
     folder = args.dir.resolve()
     folder.mkdir(parents=True, exist_ok=True)
     train, dev, test = (read_an4(args.corpus, name) for name in ("train", "dev", "test"))
-    _write_csv(folder / "audio.csv", ["path"], ([each.audio] for each in train))
+    write_csv(folder / "audio.csv", ["path"], ([each.audio] for each in train))
     for name, part in {"tenth": train[::10], "dev": dev, "test": test}.items():
-        _write_csv(folder / f"{name}.csv", ["path", "text"], ([x.audio, x.text] for x in part))
+        write_csv(folder / f"{name}.csv", ["path", "text"], ([x.audio, x.text] for x in part))
     common = [f"data.corpus_dir={folder}", f"data.prepared_dir={folder / 'prepared'}"]
     common += ["data.dev=[dev.csv]", *args.overrides]
 
@@ -80,12 +78,7 @@ def swap(args: argparse.Namespace) -> None:
     (args.dir / "etc/an4_train.transcription").write_text("".join(lines), encoding="utf-8")
     (args.dir / "swapped.txt").write_text("".join(f"{x}\n" for x in wrong), encoding="utf-8")
     rows = ([each.id, each.audio, wrong.get(each.id, each.text)] for each in train)
-    _write_csv(args.dir / "train.csv", ["id", "path", "text"], rows)
-
-
-def _write_csv(path: Path, header: list[str], rows: Iterable[Sequence[object]]) -> None:
-    with path.open("w", newline="", encoding="utf-8") as file:
-        csv.writer(file).writerows([header, *rows])
+    write_csv(args.dir / "train.csv", ["id", "path", "text"], rows)
 
 
 def main() -> None:

@@ -1,13 +1,14 @@
 """What several benchmarks need: subcommands, real corpora, peak memory and error counts."""
 
 import argparse
+import csv
 import inspect
 import re
 import runpy
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from itertools import zip_longest
 from pathlib import Path
@@ -74,6 +75,12 @@ def read_halves(corpus: Path) -> dict[str, list[Utterance]]:
         rounds = zip_longest(*(utterances[first::2] for utterances in by_speaker.values()))
         halves[name] = [utterance for turns in rounds for utterance in turns if utterance]
     return halves
+
+
+def write_csv(path: Path, header: list[str], rows: Iterable[Sequence[object]]) -> None:
+    """Write a table of `rows` under a `header` to `path`."""
+    with path.open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows([header, *rows])
 
 
 def process_tree(process: Process) -> list[psutil.Process]:

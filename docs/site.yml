@@ -73,6 +73,7 @@ nav:
           - docs/reference/python/layers.md
           - docs/reference/python/models.md
           - docs/reference/python/models-conformer.md
+          - docs/reference/python/models-whisper.md
           - docs/reference/python/features.md
           - docs/reference/python/data.md
           - docs/reference/python/corpora.md

@@ -102,6 +102,7 @@ def load(name: str, model_class: Any, config: Any) -> tuple[Any, set[str]]:
                 config=config,
                 dtype=torch.float32,
                 output_loading_info=True,
+                trust_remote_code=False,
             )
         except OSError:
             # Without the hub, transformers blames the model. These calls name the true cause.

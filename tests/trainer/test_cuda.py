@@ -24,6 +24,7 @@ from asr_core.trainer import Trainer
 from tests import support
 from tests.data.test_reader import make_reader
 from tests.inference.beeping import RATE, say, sentences
+from tests.models.small_whisper import WINDOW_SECONDS, fine_tune, write_whisper
 from tests.seams import train_with
 from tests.support import STREAMING, TRANSDUCER, assert_same_objective, write_part, write_wav2vec2
 
@@ -37,6 +38,7 @@ IS_REAL = KIND == "cuda" and not os.environ.get("ASR_SIMULATED_GPUS")
 only_real = pytest.mark.skipif(not IS_REAL, reason="needs a real GPU")
 STREAMING_TRANSDUCER = TRANSDUCER | STREAMING | {"model__dropout": 0, "optim": "muon"}
 STREAMING_TRANSDUCER |= {"train__max_steps": 3, "model__layers": 1, "memory__preflight": False}
+WHISPER = {"train__max_steps": 2}
 Run = partial(support.Run, train__accelerate="false")  # that path has tests of its own
 
 
@@ -116,6 +118,32 @@ def test_wav2vec2_trains_as_on_a_cpu(tmp_path, corpus):
     run = Run(tmp_path / "run", corpus, device=KIND, data__num_workers=1, **options).here()
     for key in ("loss", "grad_norm"):
         assert run.column(key) == pytest.approx(reference.column(key), rel=1e-3)
+
+
+@pytest.fixture(scope="module")
+def whisper_on_a_cpu(tmp_path_factory, corpus):
+    pytest.importorskip("transformers")
+    folder = tmp_path_factory.mktemp("whisper")
+    return fine_tune(folder, corpus, write_whisper(folder / "model"), **WHISPER).here()
+
+
+@pytest.mark.parametrize("precision", ["fp32", pytest.param("auto", marks=only_cuda), "fp16"])
+def test_whisper_trains_as_on_a_cpu_and_transcribes(tmp_path, corpus, whisper_on_a_cpu, precision):
+    pretrained = whisper_on_a_cpu.overrides["model.pretrained"]
+    run = fine_tune(tmp_path, corpus, pretrained, device=KIND, precision=precision, **WHISPER)
+    run.here(train__accelerate="auto" if precision == "auto" else "false")
+    for key in ("loss", "grad_norm"):
+        bound = 1e-3 if precision == "fp32" else 0.1
+        assert run.column(key) == pytest.approx(whisper_on_a_cpu.column(key), rel=bound)
+    if precision == "fp32":
+        options = {"hotwords": ["DO"], "beam": 2, "window_seconds": 60}
+        audio = say("DO RE MI FA " * 3)
+        assert len(audio) > WINDOW_SECONDS * RATE
+        found, expected = (
+            Recognizer(run.exp_dir, device=device, **options).recognize(audio, RATE).words
+            for device in (KIND, "cpu")
+        )
+        assert found and (IS_REAL or [x[:3] for x in found] == [x[:3] for x in expected])
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])

@@ -63,8 +63,8 @@ class ConformerOptions(ModelConfig):
             check_settings(self.head, features, decode)
         elif bool(self.pretrained) != (features.kind == "waveform"):
             raise Refused(
-                "model.pretrained needs its preset: add +exp=whisper, or +exp=wav2vec2, which "
-                "alone goes with features.kind=waveform."
+                "model.pretrained and features.kind=waveform go together: add +exp=wav2vec2. "
+                "For Whisper, add +exp=whisper."
             )
         if self.pretrained and (self.joiner_dim or self.streaming):
             raise Refused("model.joiner_dim and model.streaming are not for model.pretrained.")

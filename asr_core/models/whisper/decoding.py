@@ -33,6 +33,7 @@ class Hypothesis:
     log_probs: list[float] = field(default_factory=list)  # also of the end token, if it has come
     no_speech: float = 0.0  # the probability that the window has none
     temperature: float = 0.0
+    bonus: float = 0.0  # for its hotwords
 
     @property
     def has_ended(self) -> bool:
@@ -40,9 +41,9 @@ class Hypothesis:
         return len(self.log_probs) > len(self.tokens)
 
     @property
-    def mean_log_prob(self) -> float:
-        """The mean log probability of its tokens."""
-        return sum(self.log_probs) / len(self.log_probs)
+    def mean_score(self) -> float:
+        """The mean log probability of its tokens, with their share of the bonus."""
+        return (sum(self.log_probs) + self.bonus) / len(self.log_probs)
 
 
 class _Branch(NamedTuple):
@@ -53,6 +54,10 @@ class _Branch(NamedTuple):
     match: Match
     score: float  # the sum of `log_probs`, with the bonus for hotwords
     parent: int  # its place in the beam before its last token
+
+    @property
+    def has_ended(self) -> bool:
+        return len(self.log_probs) > len(self.tokens)
 
 
 @dataclass
@@ -133,8 +138,8 @@ class WindowDecoder:
                 if log_prob > -torch.inf
             ]
             branches.sort(key=lambda branch: -branch.score)
-            ended += [x for x in branches[:size] if len(x.log_probs) > len(x.tokens)]
-            beam = [x for x in branches if len(x.log_probs) == len(x.tokens)][:size]
+            ended += [branch for branch in branches[:size] if branch.has_ended]
+            beam = [branch for branch in branches if not branch.has_ended][:size]
             if not beam or (ended and max(map(_mean_score, ended)) >= _mean_score(beam[0])):
                 break
             step = torch.tensor([(each.parent, each.tokens[-1]) for each in beam])
@@ -142,7 +147,7 @@ class WindowDecoder:
             decoder.keep(step[:, 0])
             logits = self._logits(decoder.advance(step[:, 1:])[:, 0])
         best = max(ended + beam, key=_mean_score)
-        return Hypothesis(best.tokens, best.log_probs, no_speech)
+        return Hypothesis(best.tokens, best.log_probs, no_speech, bonus=best.match.earned)
 
     def _extend(
         self, branch: _Branch, row: int, token: int, log_prob: float, hotwords: Hotwords | None
@@ -157,8 +162,9 @@ class WindowDecoder:
                 recent = [x for x in tokens[-_MAX_BYTES_PER_CHARACTER:] if x < self.codec.end]
                 added = self.codec.surfaces_of([x + FIRST_PIECE for x in recent])[-1]
             match = hotwords.advance_by_text(match, added)
-            bonus = hotwords.bonus(match) if is_end else hotwords.lookahead(match)
-            score += bonus - hotwords.lookahead(branch.match)
+            if is_end:
+                match = match._replace(pending=0.0)
+            score += hotwords.lookahead(match) - hotwords.lookahead(branch.match)
         return _Branch(tokens, [*branch.log_probs, log_prob], match, score, row)
 
     def _start(

@@ -1,8 +1,8 @@
 """The guards against loops and invented text."""
 
 import math
-import zlib
 from collections.abc import Callable
+from dataclasses import replace
 
 from torch import Tensor
 from torch.nn import functional as F
@@ -10,17 +10,19 @@ from torch.nn import functional as F
 from asr_core.models.whisper.codec import WhisperCodec
 from asr_core.models.whisper.decoding import Hypothesis
 from asr_core.models.whisper.features import DECIBELS
-from asr_core.tokenizer import FIRST_PIECE
 
 _TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)
-_MAX_COMPRESSION = 2.4
+# A loop repeats a phrase so often, and for so many tokens. Whisper's own test, whether zlib shrinks
+# the text 2.4 times, also takes strings of digits for loops, and scripts with three bytes a letter.
+_LOOP_REPEATS = 4
+_LOOP_TOKENS = 24
 _MIN_LOG_PROB = -1.0
 _MAX_NO_SPEECH = 0.6
 _MAX_INVENTED_TOKENS = 8  # Whisper may be fairly sure of so short a phrase in silence.
-# In blocks of 200 ms and 8 bins, noise stays within about 3 dB of its median, and speech does not.
+# In blocks of 200 ms and 8 bins, noise stays within 3.5 dB of its median, and speech does not.
 _BLOCK_FRAMES = 20
 _BLOCK_BINS = 8
-_STEADY_DECIBELS = 4.5
+_STEADY_DECIBELS = 3.5
 _EDGE_FRAMES = 3  # These reach beyond the audio.
 
 
@@ -33,7 +35,8 @@ def is_steady(features: Tensor) -> bool:
     if len(inner) < 2 * _BLOCK_FRAMES:
         return bool(features.amax() == features.amin())
     bins = _BLOCK_BINS * features.size(1) // 80
-    levels = DECIBELS * F.avg_pool2d(inner[None], (_BLOCK_FRAMES, bins), (1, bins))[0]
+    power = 10 ** (DECIBELS / 10 * (inner - inner.median(0).values))  # of each bin, over its usual
+    levels = 10 * F.avg_pool2d(power[None], (_BLOCK_FRAMES, bins), (1, bins))[0].log10()
     return bool((levels - levels.median(0).values).abs().amax() < _STEADY_DECIBELS)
 
 
@@ -51,13 +54,14 @@ def guard(
         return None
     tried = [first]
     for temperature in _TEMPERATURES:
-        if not _loops(tried[-1], codec) and tried[-1].mean_log_prob >= _MIN_LOG_PROB:
+        if not _loops(tried[-1], codec) and tried[-1].mean_score >= _MIN_LOG_PROB:
             break
         tried.append(sample(temperature))
-    without_loops = [each for each in tried if not _loops(each, codec)]
-    if without_loops:
-        return max(without_loops, key=lambda each: each.mean_log_prob)
-    return min(tried, key=lambda each: _compression(each, codec))
+    usable = [each for each in tried if not _loops(each, codec)]
+    usable = usable or [each for each in tried if each.has_ended]  # It may really be repeated.
+    if usable:
+        return max(usable, key=lambda each: each.mean_score)
+    return replace(first, tokens=first.tokens[: _find_loop(first.tokens, codec)])
 
 
 def _is_invented(hypothesis: Hypothesis, codec: WhisperCodec) -> bool:
@@ -66,13 +70,21 @@ def _is_invented(hypothesis: Hypothesis, codec: WhisperCodec) -> bool:
         return False
     is_short = len(hypothesis.tokens) <= _MAX_INVENTED_TOKENS
     needed = math.log(hypothesis.no_speech) if is_short else _MIN_LOG_PROB
-    return hypothesis.mean_log_prob < needed or _loops(hypothesis, codec)
+    return hypothesis.mean_score < needed or _loops(hypothesis, codec)
 
 
 def _loops(hypothesis: Hypothesis, codec: WhisperCodec) -> bool:
-    return not hypothesis.has_ended or _compression(hypothesis, codec) > _MAX_COMPRESSION
+    return not hypothesis.has_ended or _find_loop(hypothesis.tokens, codec) is not None
 
 
-def _compression(hypothesis: Hypothesis, codec: WhisperCodec) -> float:
-    text = codec.decode([x + FIRST_PIECE for x in hypothesis.tokens if x < codec.end]).encode()
-    return len(text) / len(zlib.compress(text))
+def _find_loop(tokens: list[int], codec: WhisperCodec) -> int | None:
+    """Return the place in `tokens` at which a loop first repeats itself, if they have one."""
+    places = [place for place, token in enumerate(tokens) if token < codec.end]
+    text = [tokens[place] for place in places]
+    for period in range(1, len(text) // _LOOP_REPEATS + 1):
+        repeated = 0
+        for index in range(period, len(text)):
+            repeated = repeated + 1 if text[index] == text[index - period] else 0
+            if period + repeated >= max(_LOOP_REPEATS * period, _LOOP_TOKENS):
+                return places[index + 1 - repeated]
+    return None

@@ -6,6 +6,7 @@ from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+import regex
 import torch
 from torch import Tensor
 
@@ -25,6 +26,7 @@ from asr_core.tokenizer import FIRST_PIECE
 # More tokens than these are a loop, even in a script that is spelt in bytes.
 _TOKENS_PER_SECOND = 50
 _SPARE_TOKENS = 20
+_PUNCTUATION = regex.compile(r"\p{P}+")
 _MAX_TRUSTED_TEMPERATURE = 0.5  # Text that was drawn at a higher one does not prompt what follows.
 
 
@@ -71,6 +73,7 @@ class WhisperSearch:
         self._codec = context.tokenizer
         self._window = STRIDE * whisper.config.max_source_positions  # in feature frames
         self._positions = whisper.config.max_target_positions
+        self._codec.choose_language(None, context.text.language)  # It refuses an unknown one.
 
     def __call__(self, output: Encoded, weights: Sequence[Weights]) -> list[list[Candidate]]:
         """Search the batch of `output`. There is no other score, so the `weights` play no part."""
@@ -184,9 +187,12 @@ class WhisperSearch:
             self._whisper.model.decoder, heads, hidden, prefix + tokens, frames
         )
         spans = time_tokens(attention[:, len(prefix) - 1 :])
-        for place, (first, count) in zip(places, spans, strict=True):
-            frame = start // STRIDE + first
-            text.emissions.append(Emission(frame, hypothesis.log_probs[place], count))
+        surfaces = self._codec.surfaces_of([token + FIRST_PIECE for token in tokens])
+        for place, (first, count), surface in zip(places, spans, surfaces, strict=True):
+            emission = Emission(start // STRIDE + first, hypothesis.log_probs[place], count)
+            # The punctuation after a word says nothing of when that ends, or of how sure it is.
+            is_silent = bool(text.emissions and _PUNCTUATION.fullmatch(surface))
+            text.emissions.append(text.emissions[-1] if is_silent else emission)
 
     def _to_candidate(self, text: _Text) -> Candidate:
         tokens = tuple(token + FIRST_PIECE for token in text.tokens)

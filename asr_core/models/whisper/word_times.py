@@ -13,8 +13,8 @@ from torch.nn import functional as F
 from asr_core.models.whisper import network
 
 _MEDIAN_FRAMES = 7
-# The path gives each pause to a token. So a token keeps only the middle of the attention it gets.
-_TRIMMED_SHARE = 0.05
+# The path gives each pause to a token. So a token is trimmed to where its attention is so high.
+_SHARE_OF_PEAK = 0.2
 
 
 def read_attention(
@@ -55,11 +55,9 @@ def time_tokens(attention: Tensor) -> list[tuple[int, int]]:
     weights = attention.mean(0).numpy()
     spans = []
     for token, (start, limit) in enumerate(pairwise(starts)):
-        totals = weights[token, start : max(start + 1, limit)].cumsum()
-        first, last = totals.searchsorted(
-            totals[-1] * np.array([_TRIMMED_SHARE, 1 - _TRIMMED_SHARE])
-        )
-        spans.append((start + int(first), int(last - first) + 1))
+        own = weights[token, start : max(start + 1, limit)]
+        strong = np.flatnonzero(own >= _SHARE_OF_PEAK * own.max())
+        spans.append((start + int(strong[0]), int(strong[-1] - strong[0]) + 1))
     return spans
 
 

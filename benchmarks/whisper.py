@@ -1,0 +1,234 @@
+"""Whisper: its speed and its WER beside `Seq2SeqTrainer`, and its exports in faster-whisper."""
+
+import argparse
+import json
+import os
+import re
+import statistics
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import soundfile
+import torch
+
+from asr_core.audio import Samples
+from asr_core.data import Utterance
+from asr_core.data.load.windows import make_noise
+from asr_core.drill.jobs import Job
+from asr_core.inference import Recognizer, export_model
+from asr_core.models import SearchContext
+from asr_core.models.loading import find_model
+from asr_core.system.resources import RECIPES
+from asr_core.text import TextConfig
+from asr_core.tokenizer import FIRST_PIECE
+from benchmarks.shared import Commands, match_words, read_an4, read_halves, wer, write_csv
+
+RATE = 16_000
+_BARE = TextConfig(case="lower", punctuation="remove")
+_FESTVOX_LINE = re.compile(r'\( (\S+) "(.*)" \)')
+_HELD_OUT_EVERY = 12
+
+
+def speed(args: argparse.Namespace) -> None:
+    """Measure the seconds of speech that are trained in a second, by both trainers."""
+    is_an4 = (args.corpus / "etc").is_dir()
+    halves = [read_an4(args.corpus, "train")] if is_an4 else read_halves(args.corpus).values()
+    utterances = [each for half in halves for each in half]
+    _write_tables(args.dir, train=utterances, dev=utterances[:1])
+    stock = _train_seq2seq(args, "en", f"--steps={args.stock_steps}")["speed"]
+    print(f"Seq2SeqTrainer: {stock:.2f} s of speech a second")
+    for number, variant in enumerate(args.variants):
+        lines = _train_ours(args, f"ours-{number}", "en", variant.split()).metrics[1:]
+        ours = sum(x["audio_seconds"] for x in lines) / sum(x["wall_seconds"] for x in lines)
+        print(f"asr-core {variant}: {ours:.2f} s of speech a second, {ours / stock:.1f} times")
+
+
+def russian(args: argparse.Namespace) -> None:
+    """Train both on festvox-ru for the same CPU time, and score held-out sentences.
+
+    Ours has no loader workers here, so its time includes reading the audio and making features.
+    """
+    utterances = []
+    for line in (args.corpus / "etc/txt.done.data").read_text("utf-8").splitlines():
+        if match := _FESTVOX_LINE.fullmatch(line.strip()):
+            text = _BARE.normalize(match[2].replace("+", "").replace("ё", "\u0435"))  # + is stress.
+            utterances.append(Utterance(match[1], args.corpus / f"wav/{match[1]}.wav", text))
+    test = utterances[::_HELD_OUT_EVERY]
+    train = [each for each in utterances if each.text not in {x.text for x in test}]
+    _write_tables(args.dir, train=train[1:], dev=train[:1])
+    job = _train_ours(args, "ours", "ru", ["data.num_workers=0"])
+    cpu_seconds = args.threads * sum(line["wall_seconds"] for line in job.metrics)
+    heard = sum(line["audio_seconds"] for line in job.metrics)
+    print(f"asr-core: {args.steps} updates, {heard:.0f} s of speech, {cpu_seconds:.0f} CPU seconds")
+    print(f"Seq2SeqTrainer: {_train_seq2seq(args, 'ru', f'--cpu-seconds={cpu_seconds}')}")
+    torch.set_num_threads(args.threads)
+    references = [each.text for each in test]
+    print(f"{len(test)} held-out sentences have {len(' '.join(references).split())} words.")
+    for model in (job.exp_dir, args.dir / "seq2seq", args.model):
+        found = _transcribe(Recognizer(model, language="ru"), [each.audio for each in test])
+        texts = [text.replace("ё", "\u0435") for text in found]
+        print(f"{model}: WER {wer(references, texts):.1f} %", flush=True)
+
+
+def deploy(args: argparse.Namespace) -> None:
+    """Compare a run on AN4 with its export in faster-whisper, on clips, single and joined."""
+    from faster_whisper import WhisperModel
+
+    folder = args.dir / "faster-whisper"
+    export_model(args.run, folder, format="faster-whisper")
+    stock = WhisperModel(str(folder), device="cpu", cpu_threads=torch.get_num_threads())
+    ours = Recognizer(args.run)
+
+    def run_stock(samples: Samples) -> list[Any]:
+        return list(stock.transcribe(samples, language="en")[0])
+
+    def to_text(segments: list[Any]) -> str:
+        return _BARE.normalize(" ".join(segment.text for segment in segments))
+
+    def read(names: list[str]) -> tuple[list[str], list[Samples]]:
+        utterances = [each for name in names for each in read_an4(args.corpus, name)]
+        texts = [str(_BARE.normalize(each.text)) for each in utterances]
+        return texts, [soundfile.read(each.audio, dtype="float32")[0] for each in utterances]
+
+    if args.clips:
+        texts, clips = read(args.clips)
+        print(f"Clips, asr-core: WER {wer(texts, _transcribe(ours, clips)):.2f} %")
+        found = [to_text(run_stock(clip)) for clip in clips]
+        print(f"Clips, faster-whisper: WER {wer(texts, found):.2f} %", flush=True)
+    texts, clips = read(args.joined)
+    joined = np.concatenate(clips)
+    reference = [" ".join(texts)]
+    print(f"Joined, they last {len(joined) / RATE:.0f} s.")
+    for name, seconds in (("in windows", None), ("by timestamps", 3600)):
+        found = _transcribe(Recognizer(args.run, window_seconds=seconds), [joined])
+        print(f"Joined, asr-core {name}: WER {wer(reference, found):.2f} %")
+    segments = run_stock(joined)
+    print(f"Joined, faster-whisper: WER {wer(reference, [to_text(segments)]):.2f} %")
+    edges = np.cumsum([0, *map(len, clips)]) / RATE
+    gaps = [max(min(abs(edges[:-1] - x.start)), min(abs(edges[1:] - x.end))) for x in segments]
+    for limit in (1.0, 0.25):
+        share = 100 * statistics.mean(float(gap <= limit) for gap in gaps)
+        print(f"{share:.1f} % of {len(gaps)} segments have both ends within {limit} s of a clip's.")
+    noises = _make_noises()
+    invented = sum(bool(to_text(run_stock(noise))) for noise in noises)
+    print(f"faster-whisper finds text in {invented} of {len(noises)} noises.")
+
+
+def untrained(args: argparse.Namespace) -> None:
+    """Compare a published model with transformers' greedy search, and its times with CTC's."""
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    stock = transformers.WhisperForConditionalGeneration.from_pretrained(args.model).eval()
+    extractor = transformers.WhisperFeatureExtractor.from_pretrained(args.model)
+    loaded = find_model(args.model).load(trust_code=False, weights=None)
+    assert loaded.tokenizer is not None
+    context = SearchContext.greedy(loaded.tokenizer, TextConfig(language="en"))
+    search = loaded.model.search(context)
+    paths = sorted(args.corpus.glob("*/*/*/*.flac"))
+    clips = [soundfile.read(path, dtype="float32")[0] for path in paths]
+    equal = 0
+    for clip in clips:
+        padded = extractor(clip, sampling_rate=RATE, return_tensors="pt").input_features
+        expected = stock.generate(padded, language="en", task="transcribe")[0]
+        features = loaded.extractor(clip)
+        with torch.no_grad():
+            output = loaded.model(features[None], torch.tensor([len(features)]))
+            equal += search(output, [])[0][0].tokens == tuple((expected + FIRST_PIECE).tolist())
+    print(f"{equal} of {len(clips)} clips have transformers' tokens.", flush=True)
+    whisper = Recognizer(args.model, language="en")
+    noises = _make_noises()
+    print(f"{sum(map(bool, _transcribe(whisper, noises)))} of {len(noises)} noises give text.")
+    ctc = Recognizer("facebook/wav2vec2-base-960h")
+    gaps = []
+    for clip in clips[::8]:
+        first, second = (each.recognize(clip, RATE).words for each in (ctc, whisper))
+        texts = [[str(_BARE.normalize(word.text)) for word in words] for words in (first, second)]
+        for word, index in zip(second, match_words(*texts), strict=True):
+            if index is not None:
+                gaps.append((word.start - first[index].start, word.end - first[index].end))
+    median, worst = np.percentile(np.abs(gaps), [50, 90], axis=0).round(2)
+    print(
+        f"The starts and ends of {len(gaps)} words differ from CTC's by {median} s in the median,"
+    )
+    print(f"and by {worst} s at the 90th percentile.")
+
+
+def _make_noises() -> list[Samples]:
+    """Return silence, and noise of several colours and levels, from 1 to 45 s."""
+    np.random.seed(1)
+    noises = [make_noise(round(seconds * RATE), RATE) for seconds in np.geomspace(1, 45, 11)]
+    return [np.zeros(5 * RATE, np.float32), *noises]
+
+
+def _transcribe(recognizer: Recognizer, recordings: Sequence[Any]) -> list[str]:
+    rate = None if isinstance(recordings[0], Path) else RATE
+    texts = []
+    for result in recognizer.recognize_all(recordings, rate):
+        if isinstance(result, Exception):
+            raise result
+        texts.append(str(_BARE.normalize(result.text)))
+    return texts
+
+
+def _write_tables(folder: Path, **sets: list[Utterance]) -> None:
+    """Write each of `sets` in lower case, as Whisper's users would bring a corpus in capitals."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, utterances in sets.items():
+        rows = ([each.audio.absolute(), each.text.lower()] for each in utterances)
+        write_csv(folder / f"{name}.csv", ["path", "text"], rows)
+
+
+def _train_ours(args: argparse.Namespace, name: str, language: str, extra: list[str]) -> Job:
+    settings = ["+exp=whisper_quick", f"model.pretrained={args.model}", f"text.language={language}"]
+    settings += [f"data.corpus_dir={args.dir}", f"data.prepared_dir={args.dir / 'prepared'}"]
+    settings += ["data.train=train.csv", "data.dev=dev.csv", f"train.max_steps={args.steps}"]
+    settings += ["device=cpu", f"distributed.threads={args.threads}", *extra]
+    job = Job(RECIPES / "custom" / "train.py", args.dir / name, settings)
+    if job.run():
+        sys.exit(f"The job has failed: see {job.output}")
+    return job
+
+
+def _train_seq2seq(args: argparse.Namespace, language: str, length: str) -> dict[str, float]:
+    folder = args.dir / "seq2seq"
+    command = [sys.executable, "-m", "benchmarks.seq2seq", str(args.dir / "train.csv"), str(folder)]
+    command += [f"--model={args.model}", f"--language={language}", length]
+    command += [f"--batch-size={args.batch_size}"]
+    environment = os.environ | {"OMP_NUM_THREADS": str(args.threads)}
+    with (args.dir / "seq2seq.txt").open("w") as log:
+        subprocess.run(command, check=True, env=environment, stdout=log, stderr=log)
+    return json.loads((folder / "figures.json").read_text())
+
+
+def main() -> None:
+    """Run the subcommand that the command line names."""
+    commands = Commands("benchmarks.whisper", __doc__)
+    parsers = {each: commands.add(each) for each in (speed, russian, deploy, untrained)}
+    parsers[deploy].add_argument("run", type=Path, help="an exp_dir")
+    for function, parser in parsers.items():
+        parser.add_argument("corpus", type=Path, help="the corpus's folder")
+        if function is not untrained:
+            parser.add_argument("dir", type=lambda text: Path(text).absolute(), help="a new folder")
+        if function is not deploy:
+            parser.add_argument("--model", default="openai/whisper-tiny")
+    for function, steps, batch_size in ((speed, 31, 16), (russian, 120, 4)):
+        add = parsers[function].add_argument
+        add("--threads", type=int, default=torch.get_num_threads())
+        add("--steps", type=int, default=steps, help="our updates")
+        add("--batch-size", type=int, default=batch_size, help="the clips in an update of theirs")
+    add = parsers[speed].add_argument
+    add("--stock-steps", type=int, default=4, help="their updates")
+    add("--variants", nargs="+", default=[""], help="our settings, for a run of each")
+    add = parsers[deploy].add_argument
+    add("--clips", nargs="*", default=["test"], help="the sets to decode clip by clip")
+    add("--joined", nargs="+", default=["dev", "test"], help="the sets to join")
+    commands.run()
+
+
+if __name__ == "__main__":
+    main()
