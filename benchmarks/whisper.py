@@ -143,12 +143,20 @@ def untrained(args: argparse.Namespace) -> None:
     whisper = Recognizer(args.model, language="en")
     noises = _make_noises()
     print(f"{sum(map(bool, _transcribe(whisper, noises)))} of {len(noises)} noises give text.")
+    joined = whisper.recognize(np.concatenate(clips[:20]), RATE)
+    texts = {each.audio: each.text for half in read_halves(args.corpus).values() for each in half}
+    reference = [str(_BARE.normalize(" ".join(texts[path.absolute()] for path in paths[:20])))]
+    singly = " ".join(_transcribe(whisper, clips[:20]))
+    print(
+        f"20 clips have a WER of {wer(reference, [singly]):.1f} %, and joined of "
+        f"{wer(reference, [_BARE.normalize(joined.text)]):.1f} %, with {len(joined.strays)} strays."
+    )
     ctc = Recognizer("facebook/wav2vec2-base-960h")
     gaps = []
     for clip in clips[::8]:
         first, second = (each.recognize(clip, RATE).words for each in (ctc, whisper))
-        texts = [[str(_BARE.normalize(word.text)) for word in words] for words in (first, second)]
-        for word, index in zip(second, match_words(*texts), strict=True):
+        spelt = [[str(_BARE.normalize(word.text)) for word in words] for words in (first, second)]
+        for word, index in zip(second, match_words(*spelt), strict=True):
             if index is not None:
                 gaps.append((word.start - first[index].start, word.end - first[index].end))
     median, worst = np.percentile(np.abs(gaps), [50, 90], axis=0).round(2)

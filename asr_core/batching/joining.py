@@ -18,6 +18,7 @@ _FULL_SHARE = 0.75  # The other windows end early, as the last one of a recordin
 _GAP_SHARE = 0.5  # of the utterances that have a gap before them
 _MAX_GAP_SECONDS = 1.0
 _MAX_EARLIER_ROWS = 24
+_CHARACTERS_PER_TOKEN = 3
 _MIN_NOISE_SECONDS = 0.5
 _TOKENS_AROUND_A_PART = 2  # its start and its end
 
@@ -39,8 +40,13 @@ class Joiner:
     manifest: Manifest
     count_tokens: Callable[[Item], int]
     seconds: float
-    max_tokens: float
+    max_tokens: int
     seed: int
+
+    @property
+    def max_characters(self) -> int:
+        """About the most characters that a window and its earlier text can have together."""
+        return 2 * self.max_tokens * _CHARACTERS_PER_TOKEN
 
     def join(self, items: Sequence[Item]) -> list[Item]:
         """Return windows and single utterances that have each of `items` exactly once."""
@@ -91,17 +97,22 @@ class Joiner:
                 break
             parts.append(Part(waiting.popleft(), start))
             end = start + item.seconds
-        layout = Layout(tuple(parts), cut_off, self._draw_earlier_rows(draw))
-        characters = sum(part.item.characters for part in parts)
         seconds = self.seconds if cut_off else min(end, self.seconds)
-        return parts[0].item._replace(seconds=seconds, characters=characters, layout=layout)
+        return self._make_item(parts[0].item, seconds, Layout(tuple(parts), cut_off), draw)
 
     def _make_noise(self, beside: Item, draw: Callable[[], float]) -> Item:
         """Return a window of noise, which takes its seed and its language from `beside`."""
         # The length is uniform on a log scale, since long noise costs much and teaches little more.
         seconds = _MIN_NOISE_SECONDS * (self.seconds / _MIN_NOISE_SECONDS) ** draw()
-        layout = Layout(earlier_rows=self._draw_earlier_rows(draw))
-        return beside._replace(seconds=seconds, characters=0, layout=layout)
+        return self._make_item(beside, seconds, Layout(), draw)
 
-    def _draw_earlier_rows(self, draw: Callable[[], float]) -> int:
-        return math.ceil(draw() * _MAX_EARLIER_ROWS) if draw() < self.options.earlier_text else 0
+    def _make_item(
+        self, first: Item, seconds: float, layout: Layout, draw: Callable[[], float]
+    ) -> Item:
+        """Return a window with its earlier text drawn, and counted among its characters."""
+        rows = math.ceil(draw() * _MAX_EARLIER_ROWS) if draw() < self.options.earlier_text else 0
+        earlier = int(self.manifest.characters[max(0, first.row - rows) : first.row].sum())
+        own = sum(part.item.characters for part in layout.parts)
+        characters = min(own + min(earlier, self.max_characters // 2), self.max_characters)
+        layout = layout._replace(earlier_rows=rows)
+        return first._replace(seconds=seconds, characters=characters, layout=layout)

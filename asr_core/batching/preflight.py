@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from asr_core.batching.batcher import Batcher
+from asr_core.batching.joining import Joiner
 from asr_core.data.load.plan import Item, item_at
 from asr_core.distributed.group import current_rank
 from asr_core.errors import Refused
@@ -64,7 +65,7 @@ def preflight(
                 )
             report("preflight", f"{finding}, and may be set aside.")
         if batcher.loader.joiner:
-            _require_window_fits(batcher, batcher.loader.joiner.seconds, memory)
+            _require_window_fits(batcher, batcher.loader.joiner, memory)
         if memory.capacity_mb is not None:  # Without a cap, too large a batch would be fatal.
             _find_largest_micro_batch(batcher, longest, share_seconds)
         del margin
@@ -111,15 +112,13 @@ def _find_longest_that_fits(batcher: Batcher) -> tuple[Item, int]:
     return worst, too_long
 
 
-def _require_window_fits(batcher: Batcher, seconds: float, memory: Memory) -> None:
+def _require_window_fits(batcher: Batcher, joiner: Joiner, memory: Memory) -> None:
     """Refuse a memory in which windows would be taken apart, as that changes what is learnt."""
-    manifest = batcher.loader.manifest
-    characters = seconds * int(manifest.characters.sum()) / (3600 * manifest.hours)
-    window = batcher.shortest._replace(seconds=seconds, characters=math.ceil(characters))
+    window = batcher.shortest._replace(seconds=joiner.seconds, characters=joiner.max_characters)
     if not _fits_alone(batcher, window):
         raise Refused(
             f"On rank {current_rank()}, with {memory.used_mb():.0f} MB in use of "
-            f"{memory.describe_limit()}, a window of {seconds:g} s does not fit. Allow more "
+            f"{memory.describe_limit()}, a window of {window.seconds:g} s does not fit. Allow more "
             "memory, or choose a smaller model or LoRA." + memory.remedy
         )
     batcher.budget.record_fit([window])

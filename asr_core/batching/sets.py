@@ -124,9 +124,9 @@ class Batchers:
 
 def _make_joiner(reader: Reader, model: SpeechModel, tokens: TokenCounts) -> Joiner | None:
     options = reader.augmentation.joining
-    if options is None:
+    if options is None or not (options.share or options.non_speech):
         return None
-    if model.max_seconds is None:
-        raise Refused("Utterances can only be joined for a model that has max_seconds.")
-    max_tokens = (model.max_tokens or math.inf) / 2  # The other half is for earlier text.
+    if model.max_seconds is None or model.max_tokens is None:
+        raise Refused("Utterances can only be joined for a model with max_seconds and max_tokens.")
+    max_tokens = model.max_tokens // 2  # The other half is for earlier text.
     return Joiner(options, reader.manifest, tokens, model.max_seconds, max_tokens, reader.seed)

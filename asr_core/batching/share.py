@@ -84,11 +84,12 @@ class Loader:
         `place` is the name of the work in the crash log.
         """
         group = self._group
+        items = self._join(items, place)
         one_by_one = self._crashes.needs_one_by_one(place)
         if one_by_one:  # Rank 0 runs them all, so that a death can be traced to one utterance.
             assigned = self.cost.costliest_first(items) if group.is_main else []
         else:
-            assigned = self.cost.split_among_ranks(self._join(items), group.size)[group.rank]
+            assigned = self.cost.split_among_ranks(items, group.size)[group.rank]
         share = RankBatch(self, assigned, one_by_one=one_by_one)
         isolated = self._crashes.isolated
         if isolated:
@@ -98,9 +99,9 @@ class Loader:
                     share.drop(item, "crash", f"it has killed the process (see {HISTORY_FILE})")
         return share
 
-    def _join(self, items: Sequence[Item]) -> Sequence[Item]:
-        """Join `items` into windows if the set asks for that, but leave isolated ones single."""
-        if self.joiner is None:
+    def _join(self, items: Sequence[Item], place: str) -> Sequence[Item]:
+        """Join `items` into windows, unless one that kills the process is sought, or known."""
+        if self.joiner is None or self._crashes.has_suspect(place):
             return items
         isolated = self._crashes.isolated
         single = [x for x in items if isolated and self.manifest.id(x.row) in isolated]
@@ -134,6 +135,12 @@ class Loader:
 
     def _report_replacement(self, loss: WorkerLost) -> None:
         self._report("worker_replaced", f"The {loss}. A new one takes over.")
+
+    def report_taken_apart(self, window: Item, reason: str) -> None:
+        """Report that the utterances of `window` are trained singly, for that `reason`."""
+        name = self.manifest.id(window.row)
+        message = f"The window that begins with {name} is taken apart: {reason}."
+        self._report("window_taken_apart", message, utterance=name)
 
     def report_retry(self, item: Item, problem: str) -> None:
         """Report that `item` could be read only after a retry, and the `problem` before that."""
@@ -184,6 +191,7 @@ class RankBatch:
         if item.layout is None:
             self.set_aside[item] = SetAside(self._loader.manifest.id(item.row), cause, reason)
         else:
+            self._loader.report_taken_apart(item, reason)
             others = [each for each in self._items if each != item]
             self._items = self._loader.cost.costliest_first([*others, *item.utterances])
 

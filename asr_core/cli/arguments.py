@@ -242,7 +242,7 @@ def _add_recognizer_options(parser: ArgumentParser) -> None:
     add(
         "--language",
         help="the language that is spoken, such as ru or Russian, for Whisper and for the rules of "
-        "case (default: the model's text.language; without that, Whisper detects it)",
+        "case. With auto Whisper detects it (default: the model's text.language, or else auto)",
     )
 
 
@@ -352,7 +352,11 @@ def _add_transcribe(parser: ArgumentParser) -> None:
     )
     add("--lm", help="an n-gram language model in ARPA format, for shallow fusion")
     add("--lexicon", help="a file of the allowed words, or lm for those of the language model")
-    add("--beam", type=int, help="the hypotheses kept at each frame, up to 1000 (default: 20)")
+    add(
+        "--beam",
+        type=int,
+        help="the hypotheses kept at each frame, up to 1000 (default: 20, and 5 for Whisper)",
+    )
     add("--lm-weight", type=float, help="the weight of the language model (default: 0.5)")
     add("--word-bonus", type=float, help="the bonus for each word (default: 0)")
     add("--attention-weight", type=float, help="the weight of attention rescoring (default: 1)")

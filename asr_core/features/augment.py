@@ -38,7 +38,7 @@ class Augmentation:
         waveform: Maps samples and their rate to as many samples, as `NoiseMixer` does.
         features: Maps (time, bins) to the same shape, as `SpecAugmentConfig.apply` does.
         view_masks: The masks that `TwoViews` applies to a batch, in place of the loader.
-        joining: Joins utterances before their features are made, for a model with `max_seconds`.
+        joining: Joins utterances before their features are made, as Whisper needs.
     """
 
     speeds: Sequence[float] = (1.0,)

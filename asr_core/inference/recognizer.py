@@ -51,7 +51,8 @@ class Recognizer:
         window_seconds: The most audio that the model is given at once, from 1 to 3600 seconds. By
             default it is 20, and 30 for Whisper.
         language: The language that is spoken, as a BCP 47 tag or an English name. By default it is
-            the model's `text.language`, and without that Whisper detects it for each window.
+            the model's `text.language`. Without that, or with "auto", Whisper detects it for each
+            window.
         hotwords: Words and phrases to boost, as a list or a file. They need a beam search, which is
             chosen unless `method` names another.
         hotword_weight: The bonus for each letter of a hotword, from 0 to 100.
@@ -74,7 +75,7 @@ class Recognizer:
         is_usable = window_seconds is None or MIN_WINDOW_SECONDS <= window_seconds <= 3600
         require(is_usable, "window_seconds", window_seconds, "from 1 to 3600")
         require(0 <= hotword_weight <= 100, "hotword_weight", hotword_weight, "from 0 to 100")
-        is_known = language is None or language_code(language) is not None
+        is_known = language in (None, "auto") or language_code(str(language)) is not None
         require(is_known, "language", language, "a BCP 47 tag such as ru, or an English name")
         if {"checkpoint", "average", "stop_after", "name"} & decode.keys():
             raise Refused("A Recognizer decodes with the model it is given. See `asr average`.")
@@ -97,7 +98,9 @@ class Recognizer:
             config.method = self._model.beam_method
         if "beam" not in decode:
             config.beam = self._model.default_beam
-        rules = replace(loaded.text, language=language) if language else loaded.text
+        rules = loaded.text
+        if language:
+            rules = replace(rules, language=None if language == "auto" else language)
         self._text_encoder = TextEncoder(tokenizer, rules)
         resources = LanguageResources(config, tokenizer, rules)
         normalized = [(self._text_encoder.normalize(text), score) for text, score in phrases]

@@ -103,6 +103,7 @@ def load(name: str, model_class: Any, config: Any) -> tuple[Any, set[str]]:
                 dtype=torch.float32,
                 output_loading_info=True,
                 trust_remote_code=False,
+                use_kernels=False,  # On a GPU it would fetch those from the hub, and run them.
             )
         except OSError:
             # Without the hub, transformers blames the model. These calls name the true cause.

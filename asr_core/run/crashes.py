@@ -95,6 +95,11 @@ class CrashLog:
         """Return whether `place` must run an utterance at a time, to find the one that kills."""
         return self.deaths(place) >= ONE_BY_ONE_AFTER
 
+    def has_suspect(self, place: str) -> bool:
+        """Return whether a start has died in `place` even though it ran things one by one."""
+        record = self._history.places.get(place)
+        return record is not None and record.suspect is not None
+
     def should_save_before(self, place: str) -> bool:
         """Return whether earlier deaths call for a save before `place`, the next update."""
         return self.deaths(place) > 0 or self.step == self._history.save_at

@@ -19,6 +19,7 @@ class Progress:
     epoch: int = 0
     update: int = 0  # with `epoch`, the position in the plan
     validation_due: bool = False
+    epochs_since_step: int = 0  # when the count of epochs was last reset
 
     @property
     def position(self) -> Position:
@@ -43,6 +44,10 @@ class Progress:
             updates = (train.max_epochs - self.epoch) * plan.updates_in(self.epoch)
             ends.append(self.step + updates - self.update)
         return min(ends)
+
+    def planned_last_step(self, train: TrainConfig, plan: Plan) -> int:
+        """Return `last_step` as it was when the first epoch began, which each start finds alike."""
+        return Progress(self.epochs_since_step).last_step(train, plan)
 
 
 @dataclass

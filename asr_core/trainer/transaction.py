@@ -31,7 +31,7 @@ class Diverged(Failed):
     def __init__(self, step: int, finding: str) -> None:
         super().__init__(
             f"The model has diverged at step {step}: {finding}. Go on from the last checkpoint "
-            "with a lower optim.lr, a longer schedule.warmup_steps, or a wider precision."
+            "with a lower optim.lr, a longer warm-up, or a wider precision."
         )
 
 

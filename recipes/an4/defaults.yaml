@@ -8,8 +8,6 @@ exp_dir: exp/${recipe}/default
 model:
   attention_locality: 1.0
   decoder_layers: 2
-text:
-  language: en
 tokenizer:
   kind: bpe
   vocab_size: 64

@@ -47,6 +47,8 @@ class Config(RunConfig):
         super().__post_init__()
         self.model.check_against(self.features, self.decode)
         self.loss.check_against(self.model)
+        if self.model.is_whisper:
+            self.text.language = self.text.language or "en"  # the language of this corpus
 
     def check_installed(self, stage: str) -> None:
         self.model.check_installed()

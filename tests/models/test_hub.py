@@ -151,3 +151,15 @@ def test_a_folder_that_is_replaced_under_its_name_is_read_anew(snapshot):
     after = with_own_head(str(write_wav2vec2(snapshot, hidden_size=8)))
     assert (before.ctc_output.in_features, after.ctc_output.in_features) == (16, 8)
     assert (before.description["normalize"], after.description["normalize"]) == (False, True)
+
+
+def test_a_revision_follows_the_name(snapshot):
+    home = snapshot.parent.parent
+    other = write_wav2vec2(home / "snapshots" / ("b" * 40), num_hidden_layers=1)
+    (home / "refs/pr").mkdir()
+    (home / "refs/pr/1").write_text(other.name)
+    names = [NAME, f"{NAME}@{COMMIT}", f"{NAME}@{other.name}", f"{NAME}@pr/1"]
+    assert [len(load_model(name).wav2vec2.encoder.layers) for name in names] == [3, 3, 1, 1]
+    assert find_model(names[2]).digest != find_model(NAME).digest
+    with pytest.raises(Refused, match=f"hf download {NAME} --revision v2"):
+        layers.Wav2Vec2(f"{NAME}@v2", 12)

@@ -16,7 +16,7 @@ from asr_core.data.load.batch import TimedTokens, Timeline
 from asr_core.data.load.windows import make_noise
 from asr_core.decoding.hotwords import NO_MATCH, Hotwords
 from asr_core.errors import Refused
-from asr_core.inference import Recognizer
+from asr_core.inference import Recognizer, load_model
 from asr_core.inference.words import decode_words
 from asr_core.models import SearchContext
 from asr_core.models.loading import find_model
@@ -240,7 +240,7 @@ def test_the_guards_redo_loops_and_drop_what_is_invented(loaded):
         return Hypothesis(tokens, [log_prob] * (len(tokens) + has_ended), no_speech)
 
     def run(first, *others):
-        return guard(first, lambda temperature: others[round(5 * temperature) - 1], codec)
+        return guard(first, lambda temperature: others[round(5 * temperature) - 1], codec, False)
 
     good = hypothesis("it is a sentence", -0.5)
     loop = hypothesis("again " * 20)
@@ -313,6 +313,31 @@ def test_long_form_goes_on_from_the_last_finished_segment(loaded, monkeypatch):
     prefix = codec.prefix(codec.languages["en"], timestamps=True)
     assert requests[0].prompt == prefix
     assert requests[1].prompt == [codec.earlier, at(0), *a, at(60), *prefix]
+
+
+def test_speech_with_more_tokens_than_the_decoder_holds_is_decoded_in_parts(loaded, monkeypatch):
+    codec = loaded.tokenizer
+    letters = np.random.RandomState(0).randint(65, 90, 200).tolist()
+    limits = []
+
+    def sample(self, hidden, requests):
+        limits.append(requests[0].max_tokens)
+        if requests[0].max_tokens > 90:
+            tokens = letters[: limits[-1]]
+            return [Hypothesis(tokens, [-0.1] * len(tokens))]
+        return [Hypothesis([codec.first_time, *ids(codec, "a"), codec.first_time + 9], [-0.1] * 5)]
+
+    monkeypatch.setattr(WindowDecoder, "sample", sample)
+    search = loaded.model.search(SearchContext.greedy(codec, replace(loaded.text, language="en")))
+    with torch.no_grad():
+        ((found,),) = search(loaded.model(*to_batch(loaded, [say("DO RE MI FA").astype("f")])), [])
+    assert found.text.startswith("a a") and limits[:3] == [POSITIONS - 4, POSITIONS - 3, 70]
+
+
+def test_heads_that_the_model_lacks_give_way_to_its_upper_layers(folder, tmp_path):
+    model = shutil.copytree(folder, tmp_path / "distilled")
+    (model / "generation_config.json").write_text('{"alignment_heads": [[7, 0]]}')
+    assert load_model(model).generation["alignment_heads"] == [[1, 0], [1, 1]]
 
 
 def test_a_model_that_cannot_serve_is_refused_with_the_reason(folder, tmp_path):

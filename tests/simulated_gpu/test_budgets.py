@@ -14,7 +14,7 @@ from asr_core.inference import Recognizer
 from asr_core.trainer import Trainer
 from tests import support
 from tests.inference.beeping import RATE, say
-from tests.models.small_whisper import fine_tune, write_whisper
+from tests.models.small_whisper import fine_tune_briefly
 from tests.simulated_gpu.state import counting
 from tests.support import STREAMING, Run, write_part, write_wav2vec2
 
@@ -68,12 +68,11 @@ def test_an_update_of_wav2vec2(tmp_path, corpus, counted):
     check("wav2vec 2.0", updates[1], launches=1300, waits=15)
 
 
-def test_an_update_of_whisper_with_adapters(tmp_path, corpus, counted):
+def test_an_update_of_whisper_with_adapters(tmp_path, counted):
     updates = counted(Trainer, "step")
-    model = write_whisper(tmp_path / "model", encoder_layers=4, decoder_layers=4)
-    run = fine_tune(tmp_path, corpus, model, model__lora_rank=2, **ON_GPU).here()
+    run = fine_tune_briefly(tmp_path, tmp_path, model__lora_rank=2, **ON_GPU).here()
     assert run.column("micro_batches")[1] > 1
-    check("Whisper", updates[1], launches=9000, waits=30)
+    check("Whisper", updates[1], launches=2250, waits=2)
 
 
 def test_an_utterance_more_costs_pretraining_one_launch(tmp_path, counted):

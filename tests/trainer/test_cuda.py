@@ -24,7 +24,7 @@ from asr_core.trainer import Trainer
 from tests import support
 from tests.data.test_reader import make_reader
 from tests.inference.beeping import RATE, say, sentences
-from tests.models.small_whisper import WINDOW_SECONDS, fine_tune, write_whisper
+from tests.models.small_whisper import WINDOW_SECONDS, fine_tune_briefly
 from tests.seams import train_with
 from tests.support import STREAMING, TRANSDUCER, assert_same_objective, write_part, write_wav2vec2
 
@@ -38,7 +38,6 @@ IS_REAL = KIND == "cuda" and not os.environ.get("ASR_SIMULATED_GPUS")
 only_real = pytest.mark.skipif(not IS_REAL, reason="needs a real GPU")
 STREAMING_TRANSDUCER = TRANSDUCER | STREAMING | {"model__dropout": 0, "optim": "muon"}
 STREAMING_TRANSDUCER |= {"train__max_steps": 3, "model__layers": 1, "memory__preflight": False}
-WHISPER = {"train__max_steps": 2}
 Run = partial(support.Run, train__accelerate="false")  # that path has tests of its own
 
 
@@ -121,23 +120,23 @@ def test_wav2vec2_trains_as_on_a_cpu(tmp_path, corpus):
 
 
 @pytest.fixture(scope="module")
-def whisper_on_a_cpu(tmp_path_factory, corpus):
+def whisper_on_a_cpu(tmp_path_factory):
     pytest.importorskip("transformers")
     folder = tmp_path_factory.mktemp("whisper")
-    return fine_tune(folder, corpus, write_whisper(folder / "model"), **WHISPER).here()
+    return fine_tune_briefly(folder, folder / "source").here()
 
 
 @pytest.mark.parametrize("precision", ["fp32", pytest.param("auto", marks=only_cuda), "fp16"])
-def test_whisper_trains_as_on_a_cpu_and_transcribes(tmp_path, corpus, whisper_on_a_cpu, precision):
-    pretrained = whisper_on_a_cpu.overrides["model.pretrained"]
-    run = fine_tune(tmp_path, corpus, pretrained, device=KIND, precision=precision, **WHISPER)
+def test_whisper_trains_as_on_a_cpu_and_transcribes(tmp_path, whisper_on_a_cpu, precision):
+    source = whisper_on_a_cpu.folder / "source"
+    run = fine_tune_briefly(tmp_path, source, device=KIND, precision=precision)
     run.here(train__accelerate="auto" if precision == "auto" else "false")
     for key in ("loss", "grad_norm"):
         bound = 1e-3 if precision == "fp32" else 0.1
         assert run.column(key) == pytest.approx(whisper_on_a_cpu.column(key), rel=bound)
     if precision == "fp32":
         options = {"hotwords": ["DO"], "beam": 2, "window_seconds": 60}
-        audio = say("DO RE MI FA " * 3)
+        audio = say("DO RE MI FA DO RE MI FA DO")
         assert len(audio) > WINDOW_SECONDS * RATE
         found, expected = (
             Recognizer(run.exp_dir, device=device, **options).recognize(audio, RATE).words

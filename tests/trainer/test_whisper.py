@@ -26,7 +26,7 @@ from tests.support import (
 
 @pytest.fixture(scope="module")
 def pretrained(tmp_path_factory):
-    return write_whisper(tmp_path_factory.mktemp("whisper"))
+    return write_whisper(tmp_path_factory.mktemp("whisper"), ends_soon=True)
 
 
 def spy_on(monkeypatch, owner, name):
@@ -74,8 +74,16 @@ def test_it_resumes_exactly_after_a_kill_without_the_pretrained_files(tmp_path, 
     assert run.here("decode.py", decode__method="beam").result("beam")["utterances"] == 5
 
 
+def test_the_schedule_fits_the_epochs_that_follow_a_reset_of_the_data(tmp_path, corpus, pretrained):
+    options = {"train__max_steps": None, "train__max_epochs": 1, "train__batch_seconds": 12}
+    run = fine_tune(tmp_path, corpus, pretrained, **options).here()
+    done = len(run.metrics)
+    run.here(checkpoint__reset_dataloader=True, checkpoint__reset_lr_scheduler=True)
+    assert run.column("lr")[done:] == run.column("lr")[:done] and done > 3
+
+
 def test_a_real_memory_cap_changes_no_update(tmp_path, corpus):
-    wide = write_whisper(tmp_path / "wide", encoder_ffn_dim=4096, encoder_layers=6)
+    wide = write_whisper(tmp_path / "wide", ends_soon=True, encoder_ffn_dim=4096, encoder_layers=6)
     options = {"train__max_steps": 2, "train__batch_seconds": 18, "memory__wait_seconds": 1}
     options |= {"whisper__joined": 1}
     # Any cap turns oneDNN off, which rounds differently. So the reference has one, out of reach.
@@ -83,7 +91,7 @@ def test_a_real_memory_cap_changes_no_update(tmp_path, corpus):
     peak = max(reference.train().column("peak_memory_mb"))
     run = fine_tune(tmp_path, corpus, wide, memory__limit_mb=peak - 60, **options).train()
     assert sum(run.column("oom_retries")) > 0 == sum(reference.column("oom_retries"))
-    assert not run.events("set_aside")
+    assert not run.events("set_aside") and not run.events("window_taken_apart")
     assert_same_objective(run, reference)
 
 
@@ -102,16 +110,15 @@ def test_only_the_utterance_at_fault_is_set_aside_and_none_is_cut(
     run.here(train__max_steps=1)
     causes = {each["utterance"]: each["cause"] for each in run.events("set_aside")}
     assert causes == {names[0]: "too_long", names[1]: "too_long", names[2]: "unreadable"}
-    assert run.column("utterances") == [names[3:]]
+    assert run.column("utterances") == [names[3:]] and run.events("window_taken_apart")
     # The long utterance of the dev set is decoded to its end.
     assert sum(len(args) == 2 for args, _ in windows) >= 3 and not run.events("not_decoded")
 
 
-def test_each_utterance_has_its_language_and_none_is_guessed(
-    tmp_path, corpus, pretrained, monkeypatch
-):
+def test_each_utterance_has_its_language_and_none_is_guessed(tmp_path, pretrained, monkeypatch):
+    write_part(tmp_path, [1.0] * 6, beeps=True)
     with (tmp_path / "a.csv").open("w", newline="") as file:
-        paths = sorted(corpus.glob("train/*/*/*.flac"))[:6]
+        paths = sorted(tmp_path.glob("*/*/*.flac"))
         rows = [[path, "Да" if n % 2 else "Do.", "ru" * (n % 2)] for n, path in enumerate(paths)]
         csv.writer(file).writerows([["path", "text", "language"], *rows])
     options = {"data__train": "a.csv", "data__dev": "a.csv", "data__test": "[]"}
@@ -121,11 +128,17 @@ def test_each_utterance_has_its_language_and_none_is_guessed(
     targets = spy_on(monkeypatch, TargetFormat, "build")
     searches = spy_on(monkeypatch, WindowDecoder, "sample")
     run.here(text__language="en")
+    assert "Not all utterances are in text.language=en" in run.output
     english, russian = 259, 260
     languages = {(x.tokens[1], args[1]) for args, _ in targets for x in args[0].segments}
     assert {language for _, language in languages} == {english, russian} and len(languages) == 2
     greedy = [x for args, _ in searches if len(args) == 2 for x in args[1]]
     assert sorted(x.prompt[1] for x in greedy) == [english] * 3 + [russian] * 3
+    detections = spy_on(monkeypatch, WindowDecoder, "detect_languages")
+    for language, token in ((None, english), ("Russian", russian), ("auto", None)):
+        Recognizer(run.exp_dir, language=language).transcribe(paths[0])
+        assert searches[-1][0][1][0].prompt[1] == (token or detections[0][1][0])
+    assert len(detections) == 1
 
 
 @pytest.mark.parametrize("rank", [0, 2])

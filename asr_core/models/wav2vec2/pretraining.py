@@ -19,6 +19,7 @@ from asr_core.errors import (
     require_positive,
 )
 from asr_core.layers.dropout import Dropout
+from asr_core.models import hub
 from asr_core.models.saved import being_built_for, saved_file
 from asr_core.models.wav2vec2 import pretrained
 from asr_core.models.wav2vec2.backbone import WaveformModel
@@ -205,7 +206,7 @@ def _find_or_describe(cfg: PretrainingConfig) -> pretrained.PretrainedSource:
     origin = being_built_for()
     if cfg.pretrained or saved_file(DESCRIPTION) or (origin and origin.is_file()):
         return pretrained.find_source(cfg.pretrained or "")
-    pretrained.require_transformers()
+    hub.require_transformers()
     is_large = cfg.style == "large"
     config: dict[str, Any] = {
         "model_type": "wav2vec2",

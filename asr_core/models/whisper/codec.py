@@ -58,7 +58,7 @@ class WhisperCodec(TextCodec):
         self._backend = tokenizers.Tokenizer.from_str(json.dumps(plain))
         values = {sign: value for value, sign in bytes_to_unicode().items()}
         self._bytes = [
-            bytes(map(values.__getitem__, self._backend.id_to_token(token)))
+            bytes(map(values.__getitem__, self._backend.id_to_token(token) or ""))
             for token in range(self.end)
         ]
         super().__init__([_to_piece(each) for each in self._bytes])

@@ -23,6 +23,7 @@ class Request(NamedTuple):
 
     prompt: list[int]  # any earlier text, and the prefix
     max_tokens: int
+    may_overflow: bool = False  # The decoder's size sets that limit, and speech may exceed it.
 
 
 @dataclass
@@ -34,6 +35,7 @@ class Hypothesis:
     no_speech: float = 0.0  # the probability that the window has none
     temperature: float = 0.0
     bonus: float = 0.0  # for its hotwords
+    overflows: bool = False  # The guards have found it sound, but too long for the decoder.
 
     @property
     def has_ended(self) -> bool:

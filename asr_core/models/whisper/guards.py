@@ -41,7 +41,10 @@ def is_steady(features: Tensor) -> bool:
 
 
 def guard(
-    first: Hypothesis, sample: Callable[[float], Hypothesis], codec: WhisperCodec
+    first: Hypothesis,
+    sample: Callable[[float], Hypothesis],
+    codec: WhisperCodec,
+    may_overflow: bool,
 ) -> Hypothesis | None:
     """Return the hypothesis to keep for a window, or None if it has no speech.
 
@@ -49,9 +52,12 @@ def guard(
         first: The result of greedy or beam search. It stays unless it loops or is unlikely.
         sample: Draws another at a given temperature.
         codec: The model's tokens.
+        may_overflow: Whether real speech may have more tokens than the search was allowed.
     """
     if _is_invented(first, codec):
         return None
+    if may_overflow and not first.has_ended and _find_loop(first.tokens, codec) is None:
+        return replace(first, overflows=True)
     tried = [first]
     for temperature in _TEMPERATURES:
         if not _loops(tried[-1], codec) and tried[-1].mean_score >= _MIN_LOG_PROB:

@@ -1,7 +1,6 @@
 """Whisper's loss: the cross-entropy of its decoder, summed over the tokens."""
 
 import logging
-import math
 import random
 
 import numpy as np
@@ -10,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from asr_core.data import Batch, Manifest, TrainingData
+from asr_core.data.manifest import get_utterance_info
 from asr_core.errors import Refused
 from asr_core.losses.loss import Loss
 from asr_core.models.whisper import network
@@ -23,7 +23,6 @@ from asr_core.seeds import derive_seed
 from asr_core.tokenizer import TextConfig
 
 log = logging.getLogger(__name__)
-_MAX_CHECKED_ROWS = 20_000
 # transformers pads a clip with silence, and openai's decoder and faster-whisper with features of 0.
 _ZERO_PADDING_SHARE = 0.5
 
@@ -58,8 +57,7 @@ class WhisperLoss:
         self._default_language = text.language
         self._smoothing = smoothing
         self._seed = seed
-        self._check_languages(data.train)
-        self._check_languages(data.dev)
+        self._check_languages(data.train, data.dev)
 
     def __call__(self, model: Whisper, batch: Batch, **state: object) -> Loss:
         """Return the summed loss of `model` for `batch`. A recipe's `state` plays no part."""
@@ -102,16 +100,20 @@ class WhisperLoss:
             )
         return token
 
-    def _check_languages(self, manifest: Manifest) -> None:
-        """Refuse an unknown language before training starts. A large set is sampled."""
-        rows = range(0, len(manifest), math.ceil(len(manifest) / _MAX_CHECKED_ROWS))
-        for language in {manifest.about(row).language for row in rows}:
-            self._language(language)
-            if language and not self._codec.has_language(language):
-                log.warning(
-                    f"The model has no token for {language}, which is trained as text.language="
-                    f"{self._default_language}."
-                )
+    def _check_languages(self, *sets: Manifest) -> None:
+        """Refuse a language that is missing or unknown before training starts."""
+        default = self._default_language
+        cuts = (cut for each in sets for cut in each.entries())
+        languages = {get_utterance_info(cut).language for cut in cuts}
+        tokens = {self._language(language) for language in languages}
+        for language in filter(None, languages):
+            if not self._codec.has_language(language):
+                log.warning(f"Whisper has no token for {language}, which is trained as {default}.")
+        if default and tokens != {self._language(None)}:
+            log.warning(
+                f"Not all utterances are in text.language={default}, which `asr transcribe` and "
+                "exports will assume. Give them the language, or auto."
+            )
 
 
 def _collate(targets: list[Target], device: torch.device) -> tuple[Tensor, Tensor, Tensor]:

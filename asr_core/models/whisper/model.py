@@ -120,7 +120,9 @@ class Whisper(SpeechModel):
         config = self.whisper.config
         layers = range(config.decoder_layers // 2, config.decoder_layers)
         heads = range(config.decoder_attention_heads)
-        if not settings.get("alignment_heads"):
+        listed = settings.get("alignment_heads")
+        # A distilled model may still list the heads of its teacher.
+        if not listed or not all(layer < layers.stop and head in heads for layer, head in listed):
             settings["alignment_heads"] = [[layer, head] for layer in layers for head in heads]
         return settings
 
@@ -128,7 +130,7 @@ class Whisper(SpeechModel):
         return output._replace(languages=list(languages))
 
     def search(self, context: SearchContext) -> Search:
-        return WhisperSearch(self.whisper, lambda: self.generation, context)
+        return WhisperSearch(self, context)
 
     @property
     def beam_method(self) -> str:

@@ -102,7 +102,7 @@ class IncrementalDecoder:
 
     def advance(self, tokens: Tensor) -> Tensor:
         """Return the output for `tokens` (batch, length). After the first call, the length is 1."""
-        pasts = self.pasts or [None] * len(self.memories)
+        pasts: list[KeysAndValues | None] = [*self.pasts] or [None] * len(self.memories)
         x = _embed(self.decoder, tokens, self.pasts[0][0].size(2) if self.pasts else 0)
         self.pasts = []
         for layer, past, memory in zip(self.decoder.layers, pasts, self.memories, strict=True):

@@ -1,10 +1,10 @@
 """Whisper's search: a window at a time under the guards, and long-form decoding beyond one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import regex
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from asr_core.decoding.candidates import Candidate, Emission, Weights
 from asr_core.features.config import FRAMES_PER_SECOND
+from asr_core.layers.probing import PROBE_STEP
 from asr_core.models.interfaces import SearchContext
 from asr_core.models.whisper import network
 from asr_core.models.whisper.codec import WhisperCodec
@@ -39,6 +40,14 @@ class Encoded(NamedTuple):
     languages: list[str | None]
 
 
+class _Model(Protocol):
+    whisper: Any  # transformers' model
+    current_step: int
+
+    @property
+    def generation(self) -> dict[str, Any]: ...
+
+
 @dataclass
 class _Text:
     """The text of an utterance so far, as ids of the model."""
@@ -57,18 +66,15 @@ class WhisperSearch:
     """A `Search` that gives one candidate for each utterance, in the form of the references.
 
     Args:
-        whisper: transformers' model.
-        get_generation: Returns its settings of generation, which change once it is trained.
+        model: The model, whose settings of generation change once it is trained.
         context: The method, the tokenizer, the text rules with the language, and the hotwords.
     """
 
-    def __init__(
-        self, whisper: Any, get_generation: Callable[[], dict[str, Any]], context: SearchContext
-    ) -> None:
+    def __init__(self, model: _Model, context: SearchContext) -> None:
         check_search(context.config)
         assert isinstance(context.tokenizer, WhisperCodec)
-        self._whisper = whisper
-        self._get_generation = get_generation
+        self._model = model
+        self._whisper = whisper = model.whisper
         self._context = context
         self._codec = context.tokenizer
         self._window = STRIDE * whisper.config.max_source_positions  # in feature frames
@@ -79,13 +85,13 @@ class WhisperSearch:
         """Search the batch of `output`. There is no other score, so the `weights` play no part."""
         device = output.hidden.device
         size = self._whisper.config.vocab_size
-        rules = TokenRules(self._codec, self._get_generation(), size, device)
+        rules = TokenRules(self._codec, self._model.generation, size, device)
         decoder = WindowDecoder(self._whisper, self._codec, rules)
         texts = []
         for first in range(0, len(output.lengths), rows_at_once(device)):
             part = slice(first, first + rows_at_once(device))
-            texts += self._search_rows(decoder, Encoded(*(each[part] for each in output)))
-        return [[self._to_candidate(text)] for text in texts]
+            texts += self._search_rows(decoder, Encoded._make(each[part] for each in output))
+        return [[self._to_candidate(*each)] for each in zip(texts, output.languages, strict=True)]
 
     def _search_rows(self, decoder: WindowDecoder, rows: Encoded) -> list[_Text]:
         default = self._context.text.language
@@ -104,13 +110,16 @@ class WhisperSearch:
             for row in short
         ]
         found = self._decode(decoder, rows.hidden[short], requests) if short else []
+        long = [row for row, length in enumerate(rows.lengths) if length > self._window]
         for row, hypothesis in zip(short, found, strict=True):
-            if hypothesis:
+            if hypothesis and hypothesis.overflows:
+                long.append(row)
+            elif hypothesis:
                 hidden = rows.hidden[row : row + 1]
                 self._add(texts[row], hypothesis, hidden, languages[row], 0, rows.lengths[row])
-        for row, length in enumerate(rows.lengths):
-            if length > self._window:
-                texts[row] = self._decode_long(decoder, rows.features[row, :length], languages[row])
+        for row in long:
+            features = rows.features[row, : rows.lengths[row]]
+            texts[row] = self._decode_long(decoder, features, languages[row])
         return texts
 
     def _decode_long(self, decoder: WindowDecoder, features: Tensor, language: int | None) -> _Text:
@@ -119,8 +128,9 @@ class WhisperSearch:
         text = _Text()
         earlier: list[int] = []
         start = 0
+        size = self._window
         while start < len(features):
-            window = features[None, start : start + self._window]
+            window = features[None, start : start + size]
             length = window.size(1)
             if is_steady(window[0]):
                 start += length
@@ -131,7 +141,11 @@ class WhisperSearch:
             prompt += codec.prefix(language, timestamps=True)
             (hypothesis,) = self._decode(decoder, hidden, [self._request(prompt, length)])
             if hypothesis:
-                count, end = _find_finished(hypothesis.tokens, codec.first_time)
+                count, end = _find_finished(hypothesis, codec.first_time)
+                if hypothesis.overflows and end is None:  # Not even one segment has had room.
+                    size = size if earlier else length // 2
+                    earlier = []
+                    continue
                 del hypothesis.tokens[count:]
                 length = min(length, STRIDE * end) if end else length
                 self._add(text, hypothesis, hidden, language, start, length)
@@ -142,7 +156,9 @@ class WhisperSearch:
 
     def _request(self, prompt: list[int], length: int) -> Request:
         plausible = _SPARE_TOKENS + _TOKENS_PER_SECOND * length // FRAMES_PER_SECOND
-        return Request(prompt, min(plausible, self._positions - len(prompt)))
+        room = self._positions - len(prompt)
+        may_overflow = room < plausible and length > FRAMES_PER_SECOND
+        return Request(prompt, min(plausible, room), may_overflow)
 
     def _decode(
         self, decoder: WindowDecoder, hidden: Tensor, requests: list[Request]
@@ -156,12 +172,15 @@ class WhisperSearch:
             hotwords = self._context.hotwords
             found = [decoder.beam_search(*each, config.beam, hotwords) for each in windows]
 
+        if self._model.current_step == PROBE_STEP:  # Its noise needs no retries to take memory.
+            return [None] * len(found)
+
         def sample(row: Tensor, request: Request, temperature: float) -> Hypothesis:
             return decoder.sample(row, [request], temperature)[0]
 
         return [
-            guard(first, partial(sample, *window), self._codec)
-            for first, window in zip(found, windows, strict=True)
+            guard(first, partial(sample, row, request), self._codec, request.may_overflow)
+            for first, (row, request) in zip(found, windows, strict=True)
         ]
 
     def _add(
@@ -181,7 +200,7 @@ class WhisperSearch:
         if not (tokens and self._context.needs_times):
             return
         prefix = self._codec.prefix(language, timestamps=False)
-        heads = self._get_generation()["alignment_heads"]
+        heads = self._model.generation["alignment_heads"]
         frames = max(1, length // STRIDE)
         attention = read_attention(
             self._whisper.model.decoder, heads, hidden, prefix + tokens, frames
@@ -194,20 +213,21 @@ class WhisperSearch:
             is_silent = bool(text.emissions and _PUNCTUATION.fullmatch(surface))
             text.emissions.append(text.emissions[-1] if is_silent else emission)
 
-    def _to_candidate(self, text: _Text) -> Candidate:
+    def _to_candidate(self, text: _Text, language: str | None) -> Candidate:
         tokens = tuple(token + FIRST_PIECE for token in text.tokens)
-        written = str(self._context.text.normalize(self._codec.decode(tokens)))
+        written = str(self._context.text.normalize(self._codec.decode(tokens), language))
         return Candidate(written, text.log_prob, tokens=tokens, emissions=tuple(text.emissions))
 
 
-def _find_finished(tokens: list[int], first_time: int) -> tuple[int, int | None]:
-    """Return how many of a window's `tokens` to keep, and the frame from which to go on.
+def _find_finished(hypothesis: Hypothesis, first_time: int) -> tuple[int, int | None]:
+    """Return how many tokens of a window's `hypothesis` to keep, and the frame from which to go on.
 
     That frame is None if the whole window is done. Two timestamps in a row close a segment and
     open the next, so an output that does not end by closing one is cut at the last such pair.
     """
+    tokens = hypothesis.tokens
     is_time = [token >= first_time for token in tokens]
     pairs = [place for place, both in enumerate(pairwise(is_time)) if all(both)]
-    if not pairs or is_time[-2:] == [False, True]:
+    if not pairs or (is_time[-2:] == [False, True] and not hypothesis.overflows):
         return len(tokens), None
     return pairs[-1] + 1, tokens[pairs[-1]] - first_time

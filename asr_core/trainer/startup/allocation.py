@@ -25,7 +25,6 @@ from asr_core.trainer.extra_state import ExtraState
 from asr_core.trainer.startup import restore
 from asr_core.trainer.startup.origin import Origin
 from asr_core.trainer.startup.plan import Recipe, StartupPlan
-from asr_core.trainer.state import Progress
 from asr_core.trainer.train_state import TrainState
 
 log = logging.getLogger(__name__)
@@ -92,8 +91,8 @@ def allocate(
     )
     extra.check()  # This also refuses any state that a checkpoint could not hold.
     state = startup.state
-    # A length in epochs is estimated from the first of them, so that each start finds the same.
-    optimization.schedule.fit(Progress().last_step(cfg.train, startup.plan) - state.progress.step)
+    last_step = state.progress.planned_last_step(cfg.train, startup.plan)
+    optimization.schedule.fit(last_step - state.progress.step)
     state.given = cfg.given.state_dict() if cfg.given else None
     state.recipe_code = recipe_code
     state.model_signature = candidate.signature

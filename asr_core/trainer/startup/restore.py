@@ -185,6 +185,7 @@ def restore_training_state(
     if "reset_dataloader" in resets:
         state.progress.epoch = 0
         state.progress.update = 0
+        state.progress.epochs_since_step = state.progress.step
     if "reset_meters" in resets:
         state.meters = Meters(since_step=state.progress.step)
         state.dev = None
