@@ -18,19 +18,26 @@ import transformers
 
 
 class Clock(transformers.TrainerCallback):
-    """Notes the wall time and the CPU time at the start of training and after each update."""
+    """Notes the wall and the CPU time of each update, and ends training after `cpu_seconds`."""
 
-    def __init__(self) -> None:
+    def __init__(self, cpu_seconds: float) -> None:
         self.times: list[tuple[float, float]] = []
+        self._cpu_seconds = cpu_seconds
 
-    def on_train_begin(self, *_: Any, **__: Any) -> None:
+    @property
+    def share_used(self) -> float:
+        """The share of the CPU time that has passed."""
+        return (self.times[-1][1] - self.times[0][1]) / self._cpu_seconds if self.times else 0.0
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self.times.append((time.perf_counter(), time.process_time()))
+        control.should_training_stop |= self.share_used >= 1
 
-    on_step_end = on_train_begin
+    on_train_begin = on_step_end
 
 
-def train(args: argparse.Namespace, examples: list[dict[str, Any]], steps: int) -> dict[str, float]:
-    """Train a fresh copy of the model for `steps` updates on `examples`, and return its figures."""
+def train(args: argparse.Namespace, examples: list[dict[str, Any]]) -> dict[str, float]:
+    """Train the model on `examples` as `args` say, save it, and return its figures."""
     model = transformers.WhisperForConditionalGeneration.from_pretrained(args.model)
     model.generation_config.language = args.language
     model.generation_config.task = "transcribe"
@@ -50,19 +57,27 @@ def train(args: argparse.Namespace, examples: list[dict[str, Any]], steps: int) 
         output_dir=str(args.folder),
         per_device_train_batch_size=args.batch_size,
         learning_rate=args.lr,
-        warmup_steps=math.ceil(steps / 10),
-        max_steps=steps,
+        max_steps=args.steps,
         save_strategy="no",
         report_to=[],
         remove_unused_columns=False,
         disable_tqdm=True,
         use_cpu=True,
     )
-    clock = Clock()
+    clock = Clock(args.cpu_seconds)
     trainer = transformers.Seq2SeqTrainer(
         model, settings, data_collator=collate, train_dataset=examples, callbacks=[clock]
     )
+
+    def factor(step: int) -> float:
+        """Give the usual warm-up and linear decay, over whichever limit ends the run."""
+        done = max(clock.share_used, step / args.steps)
+        return max(0.0, min(0.1 + 9 * done, (1 - done) / 0.9))
+
+    trainer.create_optimizer()
+    trainer.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(trainer.optimizer, factor)
     trainer.train()
+    steps = trainer.state.global_step
     trainer.save_model()
     return {
         "steps": steps,
@@ -70,7 +85,6 @@ def train(args: argparse.Namespace, examples: list[dict[str, Any]], steps: int) 
         "cpu_seconds": clock.times[-1][1] - clock.times[0][1],
         # The first update also allocates the optimizer's state.
         "speed": sum(speech_seconds[1:steps]) / (clock.times[-1][0] - clock.times[1][0]),
-        "cpu_seconds_per_step": (clock.times[-1][1] - clock.times[1][1]) / (steps - 1),
     }
 
 
@@ -83,8 +97,8 @@ def main() -> None:
     parser.add_argument("--language", required=True)
     parser.add_argument("--batch-size", type=int, required=True)
     parser.add_argument("--lr", type=float, default=1e-4)
-    parser.add_argument("--steps", type=int, default=3)
-    parser.add_argument("--cpu-seconds", type=float, help="train for so long, after a trial")
+    parser.add_argument("--steps", type=int, default=1_000_000)
+    parser.add_argument("--cpu-seconds", type=float, default=math.inf)
     args = parser.parse_args()
     processor = transformers.WhisperProcessor.from_pretrained(
         args.model, language=args.language, task="transcribe"
@@ -97,10 +111,7 @@ def main() -> None:
             features = torch.as_tensor(inputs["input_features"][0])
             seconds = len(samples) / rate
             examples.append({"features": features, "labels": inputs["labels"], "seconds": seconds})
-    figures = train(args, examples, args.steps)
-    if args.cpu_seconds:
-        steps = math.ceil(args.cpu_seconds / figures["cpu_seconds_per_step"])
-        figures = train(args, examples, max(2, steps))
+    figures = train(args, examples)
     processor.save_pretrained(args.folder)
     (args.folder / "figures.json").write_text(json.dumps(figures))
 

@@ -8,6 +8,7 @@ import statistics
 import subprocess
 import sys
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +40,7 @@ def speed(args: argparse.Namespace) -> None:
     halves = [read_an4(args.corpus, "train")] if is_an4 else read_halves(args.corpus).values()
     utterances = [each for half in halves for each in half]
     _write_tables(args.dir, train=utterances, dev=utterances[:1])
-    stock = _train_seq2seq(args, "en", f"--steps={args.stock_steps}")["speed"]
+    stock = _train_seq2seq(args, "seq2seq", "en", [f"--steps={args.stock_steps}"])["speed"]
     print(f"Seq2SeqTrainer: {stock:.2f} s of speech a second")
     for number, variant in enumerate(args.variants):
         lines = _train_ours(args, f"ours-{number}", "en", variant.split()).metrics[1:]
@@ -50,6 +51,7 @@ def speed(args: argparse.Namespace) -> None:
 def russian(args: argparse.Namespace) -> None:
     """Train both on festvox-ru for the same CPU time, and score held-out sentences.
 
+    Each is trained with each learning rate, side by side, and the best on a dev set is tested.
     Ours has no loader workers here, so its time includes reading the audio and making features.
     """
     utterances = []
@@ -58,20 +60,41 @@ def russian(args: argparse.Namespace) -> None:
             text = _BARE.normalize(match[2].replace("+", "").replace("ё", "\u0435"))  # + is stress.
             utterances.append(Utterance(match[1], args.corpus / f"wav/{match[1]}.wav", text))
     test = utterances[::_HELD_OUT_EVERY]
-    train = [each for each in utterances if each.text not in {x.text for x in test}]
-    _write_tables(args.dir, train=train[1:], dev=train[:1])
-    job = _train_ours(args, "ours", "ru", ["data.num_workers=0"])
-    cpu_seconds = args.threads * sum(line["wall_seconds"] for line in job.metrics)
-    heard = sum(line["audio_seconds"] for line in job.metrics)
-    print(f"asr-core: {args.steps} updates, {heard:.0f} s of speech, {cpu_seconds:.0f} CPU seconds")
-    print(f"Seq2SeqTrainer: {_train_seq2seq(args, 'ru', f'--cpu-seconds={cpu_seconds}')}")
-    torch.set_num_threads(args.threads)
-    references = [each.text for each in test]
-    print(f"{len(test)} held-out sentences have {len(' '.join(references).split())} words.")
-    for model in (job.exp_dir, args.dir / "seq2seq", args.model):
-        found = _transcribe(Recognizer(model, language="ru"), [each.audio for each in test])
-        texts = [text.replace("ё", "\u0435") for text in found]
-        print(f"{model}: WER {wer(references, texts):.1f} %", flush=True)
+    dev = utterances[1 :: 2 * _HELD_OUT_EVERY]
+    held_out = {each.text for each in dev + test}
+    _write_tables(args.dir, train=[x for x in utterances if x.text not in held_out], dev=dev[:1])
+
+    def train_ours(lr: float) -> float:
+        lines = _train_ours(
+            args, f"ours-{lr}", "ru", ["data.num_workers=0", f"optim.lr={lr}"]
+        ).metrics
+        seconds = args.threads * sum(line["wall_seconds"] for line in lines)
+        heard = sum(line["audio_seconds"] for line in lines)
+        print(f"asr-core, lr {lr}: {heard:.0f} s of speech in {seconds:.0f} CPU seconds")
+        return float(seconds)
+
+    def train_theirs(lr: float) -> None:
+        options = [f"--cpu-seconds={cpu_seconds}", f"--lr={lr}"]
+        print(f"Seq2SeqTrainer, lr {lr}: {_train_seq2seq(args, f'seq2seq-{lr}', 'ru', options)}")
+
+    def score(model: str | Path, sentences: list[Utterance]) -> float:
+        found = _transcribe(Recognizer(model, language="ru"), [each.audio for each in sentences])
+        references = [each.text for each in sentences]
+        rate = wer(references, [text.replace("ё", "\u0435") for text in found])
+        print(f"{model}: WER {rate:.1f} % of {len(' '.join(references).split())} words", flush=True)
+        return rate
+
+    with ThreadPoolExecutor() as pool:
+        cpu_seconds = max(pool.map(train_ours, args.lrs))
+        list(pool.map(train_theirs, args.lrs))
+    print("On the dev set:")
+    best = [
+        min((args.dir / f"{name}-{lr}" for lr in args.lrs), key=lambda model: score(model, dev))
+        for name in ("ours", "seq2seq")
+    ]
+    print("On the test set:")
+    for model in (*best, args.model):
+        score(model, test)
 
 
 def deploy(args: argparse.Namespace) -> None:
@@ -202,13 +225,15 @@ def _train_ours(args: argparse.Namespace, name: str, language: str, extra: list[
     return job
 
 
-def _train_seq2seq(args: argparse.Namespace, language: str, length: str) -> dict[str, float]:
-    folder = args.dir / "seq2seq"
+def _train_seq2seq(
+    args: argparse.Namespace, name: str, language: str, extra: list[str]
+) -> dict[str, float]:
+    folder = args.dir / name
     command = [sys.executable, "-m", "benchmarks.seq2seq", str(args.dir / "train.csv"), str(folder)]
-    command += [f"--model={args.model}", f"--language={language}", length]
+    command += [f"--model={args.model}", f"--language={language}", *extra]
     command += [f"--batch-size={args.batch_size}"]
     environment = os.environ | {"OMP_NUM_THREADS": str(args.threads)}
-    with (args.dir / "seq2seq.txt").open("w") as log:
+    with (args.dir / f"{name}.txt").open("w") as log:
         subprocess.run(command, check=True, env=environment, stdout=log, stderr=log)
     return json.loads((folder / "figures.json").read_text())
 
@@ -224,11 +249,12 @@ def main() -> None:
             parser.add_argument("dir", type=lambda text: Path(text).absolute(), help="a new folder")
         if function is not deploy:
             parser.add_argument("--model", default="openai/whisper-tiny")
-    for function, steps, batch_size in ((speed, 31, 16), (russian, 120, 4)):
+    for function, steps, batch_size in ((speed, 31, 16), (russian, 150, 4)):
         add = parsers[function].add_argument
         add("--threads", type=int, default=torch.get_num_threads())
         add("--steps", type=int, default=steps, help="our updates")
         add("--batch-size", type=int, default=batch_size, help="the clips in an update of theirs")
+    parsers[russian].add_argument("--lrs", type=float, nargs="+", default=[1e-4, 3e-5])
     add = parsers[speed].add_argument
     add("--stock-steps", type=int, default=4, help="their updates")
     add("--variants", nargs="+", default=[""], help="our settings, for a run of each")

@@ -40,7 +40,7 @@ def write_whisper(folder, multilingual=True, ends_soon=False, **sizes):
         decoder = model.model.decoder
         with torch.no_grad():
             decoder.embed_tokens.weight[end, 0] = 2
-            decoder.embed_tokens.weight[[symbols.index(x) for x in "ĠOREMI"], 0] = -1
+            decoder.embed_tokens.weight[[symbols.index(x) for x in "OREMI"], 0] = -1
             decoder.embed_positions.weight[:, 0] = 10 * (torch.arange(POSITIONS) - 6).clamp(-1, 2)
     model.generation_config = transformers.GenerationConfig(
         is_multilingual=multilingual, suppress_tokens=[1], begin_suppress_tokens=[end]
