@@ -42,10 +42,9 @@ def speed(args: argparse.Namespace) -> None:
     _write_tables(args.dir, train=utterances, dev=utterances[:1])
     stock = _train_seq2seq(args, "seq2seq", "en", [f"--steps={args.stock_steps}"])["speed"]
     print(f"Seq2SeqTrainer: {stock:.2f} s of speech a second")
-    for number, variant in enumerate(args.variants):
-        lines = _train_ours(args, f"ours-{number}", "en", variant.split()).metrics[1:]
-        ours = sum(x["audio_seconds"] for x in lines) / sum(x["wall_seconds"] for x in lines)
-        print(f"asr-core {variant}: {ours:.2f} s of speech a second, {ours / stock:.1f} times")
+    lines = _train_ours(args, "ours", "en", []).metrics[1:]
+    ours = sum(x["audio_seconds"] for x in lines) / sum(x["wall_seconds"] for x in lines)
+    print(f"asr-core: {ours:.2f} s of speech a second, {ours / stock:.1f} times as many")
 
 
 def russian(args: argparse.Namespace) -> None:
@@ -255,9 +254,7 @@ def main() -> None:
         add("--steps", type=int, default=steps, help="our updates")
         add("--batch-size", type=int, default=batch_size, help="the clips in an update of theirs")
     parsers[russian].add_argument("--lrs", type=float, nargs="+", default=[1e-4, 3e-5])
-    add = parsers[speed].add_argument
-    add("--stock-steps", type=int, default=4, help="their updates")
-    add("--variants", nargs="+", default=[""], help="our settings, for a run of each")
+    parsers[speed].add_argument("--stock-steps", type=int, default=4, help="their updates")
     add = parsers[deploy].add_argument
     add("--clips", nargs="*", default=["test"], help="the sets to decode clip by clip")
     add("--joined", nargs="+", default=["dev", "test"], help="the sets to join")

@@ -27,6 +27,7 @@ nav:
       - Your first model: docs/tutorials/first-model.md
       - Your own recordings: docs/tutorials/your-recordings.md
       - Fine-tuning: docs/tutorials/fine-tuning.md
+      - Whisper: docs/tutorials/whisper.md
       - Your own architecture: docs/tutorials/your-architecture.md
       - A cluster: docs/tutorials/cluster.md
   - Coming from another toolkit: docs/guides/coming-from.md
@@ -50,6 +51,7 @@ nav:
           - Transducers (RNN-T): docs/guides/transducer.md
           - Streaming: docs/guides/streaming.md
           - LF-MMI: docs/guides/lf-mmi.md
+          - Fine-tuning Whisper: docs/guides/whisper.md
           - Fine-tuning wav2vec 2.0: docs/guides/wav2vec2.md
           - Pretraining: docs/guides/pretraining.md
       - Research:

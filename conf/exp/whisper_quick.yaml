@@ -8,7 +8,7 @@ exp_dir: exp/${recipe}/whisper_quick
 model:
   pretrained: openai/whisper-tiny
 optim:
-  lr: ${asr.if:${model.lora_rank},1.0e-3,1.0e-4}
+  lr: ${asr.if:${model.lora_rank},1.0e-3,5.0e-5}
 train:
   batch_seconds: 40
   max_steps: 300

@@ -18,7 +18,8 @@ from pathlib import Path
 from tests.docs.pages import DOCS, ROOT, apply_edit, find_blocks
 from tests.slurm import cluster
 
-TUTORIALS = ["first-model", "your-recordings", "fine-tuning", "your-architecture", "cluster"]
+TUTORIALS = ["first-model", "your-recordings", "fine-tuning", "whisper"]
+TUTORIALS += ["your-architecture", "cluster"]
 # What a hurried user's table might have, by the ids of AN4.
 FAULTS = {
     "an253-fash-b": {"text": "[noise] go"},

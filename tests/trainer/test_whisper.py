@@ -145,7 +145,7 @@ def test_each_utterance_has_its_language_and_none_is_guessed(tmp_path, pretraine
 def test_transformers_computes_the_same_with_the_export(tmp_path, corpus, pretrained, rank):
     options = {"model__lora_rank": rank, "text__language": "ru", "train__max_steps": 2}
     run = fine_tune(tmp_path, corpus, pretrained, optim__lr=None, **options).here()
-    assert run.column("lr")[0] == (1e-3 if rank else 1e-4)
+    assert run.column("lr")[0] == (1e-3 if rank else 5e-5)
     stateful = {key.rpartition("/")[0] for key in run.tensors("optimizer")}
     if rank:
         assert stateful == {name for name in run.tensors() if "lora_" in name}

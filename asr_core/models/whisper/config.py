@@ -23,15 +23,12 @@ class WhisperConfig:
             with the text before it, as in long-form decoding.
         non_speech (windows for each utterance): How many windows of synthetic noise or silence are
             added. They keep the model from inventing text where nothing is said.
-        full_padding: Whether each utterance is padded to 30 s in training, as it is in decoding. By
-            default a sample of the padding's frames stands for all of them, which is much faster.
     """
 
     joined: float = 0.5
     timestamps: float = 0.5
     earlier_text: float = 0.5
     non_speech: float = 0.02
-    full_padding: bool = False
 
     def __post_init__(self) -> None:
         for name in ("joined", "timestamps", "earlier_text", "non_speech"):

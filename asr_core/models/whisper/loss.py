@@ -72,10 +72,9 @@ class WhisperLoss:
         device = batch.features.device
         frames = None
         if model.training:
-            if not self._cfg.full_padding:
-                frames = sample_frames(
-                    batch.feature_lengths.tolist(), seeds, form.window_frames, device
-                )
+            frames = sample_frames(
+                batch.feature_lengths.tolist(), seeds, form.window_frames, device
+            )
             lengths = batch.feature_lengths.to(device, non_blocking=True)
             is_zero = torch.tensor([draw() < _ZERO_PADDING_SHARE for draw in draws])
             floors = find_floors(batch.features, lengths)

@@ -172,8 +172,8 @@ class WhisperSearch:
             hotwords = self._context.hotwords
             found = [decoder.beam_search(*each, config.beam, hotwords) for each in windows]
 
-        if self._model.current_step == PROBE_STEP:  # Its noise needs no retries to take memory.
-            return [None] * len(found)
+        if self._model.current_step == PROBE_STEP:  # Retries would take no more memory.
+            return [*found]
 
         def sample(row: Tensor, request: Request, temperature: float) -> Hypothesis:
             return decoder.sample(row, [request], temperature)[0]
