@@ -41,7 +41,7 @@ ACTIONS = {
     "segfault": lambda: ctypes.string_at(0),
     "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
     "term": lambda: os.kill(os.getpid(), signal.SIGTERM),
-    "pause": lambda: os.kill(os.getpid(), signal.SIGSTOP),
+    "pause": lambda: signal.raise_signal(signal.SIGSTOP),  # `kill` may let this thread run on.
     "hang": lambda: time.sleep(1000),
     "slow": lambda: time.sleep(0.05),
     "starve": lambda: _outlast_the_work(),

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from asr_core import layers, losses
+from asr_core.models import whisper
 from tests.support import ROOT
 
 
@@ -48,7 +49,10 @@ def test_recipes_use_the_public_modules_alone():
     }
     for path in [*ROOT.glob("recipes/*/*.py"), *ROOT.glob("examples/*/*.py")]:
         for top, *rest in imports(path):
-            assert top != "asr_core" or (rest[0] in public and len(rest) <= 2), path
+            if rest[:2] == ["models", "whisper"]:  # It has a page of its own in the reference.
+                assert rest[2] in whisper.__all__, path
+            else:
+                assert top != "asr_core" or (rest[0] in public and len(rest) <= 2), path
 
 
 def test_the_library_takes_no_family_by_way_of_the_packages_that_show_them_to_recipes():

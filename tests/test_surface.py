@@ -85,6 +85,8 @@ def test_each_name_takes_the_arguments_that_it_took():
         if signature:
             broken[path] = broken_parameters(signature, found)
     assert len(broken) > 80
+    # Its default is now None, which is still 20 s for every model that the release could run.
+    broken["asr_core.inference:Recognizer"].remove("window_seconds")
     assert {path: names for path, names in broken.items() if names} == {}
 
 

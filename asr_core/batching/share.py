@@ -60,11 +60,11 @@ class Loader:
         workers: Workers,
         cost: Cost,
         *,
-        joiner: Joiner | None,
         group: Group,
         crashes: CrashLog,
         heartbeat: Callable[[], None],
         report: Report,
+        joiner: Joiner | None = None,
     ) -> None:
         self.reader = reader
         self.manifest = reader.manifest

@@ -189,7 +189,7 @@ def test_a_plain_export_is_the_chosen_weights_alone_and_can_be_fine_tuned(tmp_pa
 
 def test_what_cannot_be_exported_is_refused_and_leaves_no_folder(tmp_path, trained, monkeypatch):
     command = ["export", trained.exp_dir, tmp_path / "out"]
-    assert "no wav2vec 2.0 model" in asr(*command, "--format=transformers", expect=2)
+    assert "has no export for transformers" in asr(*command, "--format=transformers", expect=2)
     assert "Add --format onnx" in asr(*command, "--int8", expect=2)
     assert "Add --format onnx" in asr(*command, "--chunk-ms=320", expect=2)
     assert "Only a transducer" in asr(*command, "--format=onnx", "--chunk-ms=320", expect=2)

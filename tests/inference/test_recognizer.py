@@ -107,3 +107,9 @@ def test_the_models_of_every_release_need_no_trust(speech):
         assert list(Recognizer(stored).segments(speech, 16_000))
     # When a recipe's model.py changes, add its new checksum, and keep those that were released.
     assert set(map(files.sha256, ROOT.glob("recipes/*/model.py"))) <= _RELEASED_SOURCES
+
+
+def test_a_window_is_20_seconds_by_default_and_a_search_of_whispers_is_refused(trained):
+    assert Recognizer(trained.exp_dir)._runner.window_seconds == 20
+    with pytest.raises(Refused, match="use prefix_beam"):
+        Recognizer(trained.exp_dir, method="beam")

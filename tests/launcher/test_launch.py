@@ -107,7 +107,7 @@ def composed(tmp_path_factory, corpus):
         ("data.weights=[0]", "not all 0"),
         ("precision=fp8", "fp32, bf16, fp16"),
         ("data.train=[[train]]", "data.train"),
-        ("decode.method=beam", "prefix_beam, modified_beam, attention_rescoring"),
+        ("decode.method=wide", "prefix_beam, modified_beam, attention_rescoring"),
         ("decode.average=0", "decode.average=0"),
         ("loss.kind=rnnt", "ctc, mmi"),
         ("checkpoint.keep_last=0", "checkpoint.keep_last=0"),

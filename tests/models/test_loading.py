@@ -78,8 +78,8 @@ def test_another_folder_is_called_what_it_is(tmp_path, names, cause):
 def test_a_model_for_transformers_that_gives_no_text_is_refused_with_the_cause(folder, tmp_path):
     with pytest.raises(Refused, match="no CTC head"):
         Recognizer(write_wav2vec2(tmp_path / "encoder", "Wav2Vec2ForPreTraining"))
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": "whisper"}))
-    with pytest.raises(Refused, match="It is: whisper"):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "moonshine"}))
+    with pytest.raises(Refused, match="It is: moonshine"):
         Recognizer(tmp_path)
     with pytest.raises(Refused, match="one set of weights"):
         Recognizer(folder, weights="raw")
