@@ -7,6 +7,7 @@ import re
 import statistics
 import subprocess
 import sys
+from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -23,6 +24,9 @@ from asr_core.drill.jobs import Job
 from asr_core.inference import Recognizer, export_model
 from asr_core.models import SearchContext
 from asr_core.models.loading import find_model
+from asr_core.models.whisper import network
+from asr_core.models.whisper.features import find_floors
+from asr_core.models.whisper.padding import find_sinks, sample_frames
 from asr_core.system.resources import RECIPES
 from asr_core.text import TextConfig
 from asr_core.tokenizer import FIRST_PIECE
@@ -188,6 +192,43 @@ def untrained(args: argparse.Namespace) -> None:
     print(f"and by {worst} s at the 90th percentile.")
 
 
+@torch.no_grad()
+def padding(args: argparse.Namespace) -> None:
+    """Measure how far a model's predictions move if its padding is sampled, or cut off."""
+    loaded = find_model(args.model).load(trust_code=False, weights=None)
+    model: Any = loaded.model
+    codec: Any = loaded.tokenizer
+    search = model.search(SearchContext.greedy(codec, TextConfig(language="en")))
+    prefix = codec.prefix(codec.choose_language("en", None), timestamps=False)
+    sinks = find_sinks(model.whisper)
+    divergences = defaultdict(list)
+    for seed, utterance in enumerate(read_an4(args.corpus, "dev")[::10]):
+        features = loaded.extractor(soundfile.read(utterance.audio, dtype="float32")[0])[None]
+        lengths = torch.tensor([features.size(1)])
+        output = model(features, lengths)
+        text = [token - FIRST_PIECE for token in search(output, [])[0][0].tokens]
+        tokens = torch.tensor([prefix + text])
+        choices = {
+            "whole": None,
+            "cut off": network.Frames(torch.arange(features.size(1) // 2)[None], None),
+            "sampled": sample_frames(
+                lengths.tolist(), [seed], output.hidden.size(1), sinks, lengths.device
+            ),
+        }
+        log_probs = {}
+        for name, frames in choices.items():
+            floors = find_floors(features, lengths)
+            hidden = model.encode(features, lengths, floors, frames) if frames else output.hidden
+            bias = frames.bias if frames else None
+            decoded = network.decode(model.whisper.model.decoder, tokens, hidden, bias)
+            log_probs[name] = model.whisper.proj_out(decoded[0, len(prefix) - 1 :]).log_softmax(1)
+        whole = log_probs.pop("whole")
+        for name, other in log_probs.items():
+            divergences[name] += (whole.exp() * (whole - other)).sum(1).tolist()
+    for name, values in divergences.items():
+        print(f"{name}: a KL divergence of {statistics.mean(values):.2f} nats a token")
+
+
 def _make_noises() -> list[Samples]:
     """Return silence, and noise of several colours and levels, from 1 to 45 s."""
     np.random.seed(1)
@@ -240,15 +281,15 @@ def _train_seq2seq(
 def main() -> None:
     """Run the subcommand that the command line names."""
     commands = Commands("benchmarks.whisper", __doc__)
-    parsers = {each: commands.add(each) for each in (speed, russian, deploy, untrained)}
+    parsers = {each: commands.add(each) for each in (speed, russian, deploy, untrained, padding)}
     parsers[deploy].add_argument("run", type=Path, help="an exp_dir")
     for function, parser in parsers.items():
         parser.add_argument("corpus", type=Path, help="the corpus's folder")
-        if function is not untrained:
+        if function not in (untrained, padding):
             parser.add_argument("dir", type=lambda text: Path(text).absolute(), help="a new folder")
         if function is not deploy:
             parser.add_argument("--model", default="openai/whisper-tiny")
-    for function, steps, batch_size in ((speed, 31, 16), (russian, 150, 4)):
+    for function, steps, batch_size in ((speed, 31, 16), (russian, 140, 4)):
         add = parsers[function].add_argument
         add("--threads", type=int, default=torch.get_num_threads())
         add("--steps", type=int, default=steps, help="our updates")

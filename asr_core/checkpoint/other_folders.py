@@ -19,7 +19,7 @@ def transformers_folder(path: Path) -> Path | None:
     """Return the folder of `save_pretrained` that `path` is, or whose main file it is."""
     folder = path.parent if path.name in _TRANSFORMERS_FILES and path.is_file() else path
     has_config = os.path.exists(folder / _TRANSFORMERS_CONFIG)
-    if has_config and not is_ours(folder) and not _is_onnx(folder):
+    if has_config and not is_ours(folder) and not _is_onnx(folder) and not _is_ctranslate2(folder):
         return folder
     return None
 
@@ -35,6 +35,8 @@ def describe(path: Path) -> str:
         )
     if _is_onnx(path):
         return "That is an ONNX export, which runs in sherpa-onnx or ONNX Runtime."
+    if _is_ctranslate2(path):
+        return "That is an export for faster-whisper. Name the model that it was made from."
     if not path.is_dir():
         return "That is a single file, and a checkpoint is a folder."
     if (path / MODEL).exists():
@@ -47,6 +49,10 @@ def describe(path: Path) -> str:
         return "That folder is empty."
     more = " and more" if len(names) > 3 else ""
     return f"That folder holds {', '.join(names[:3])}{more}."
+
+
+def _is_ctranslate2(path: Path) -> bool:
+    return os.path.exists(path / "model.bin") and not os.path.exists(path / MODEL)
 
 
 def _is_onnx(path: Path) -> bool:

@@ -24,7 +24,7 @@ from asr_core.models.whisper import network
 from asr_core.models.whisper.decoding import Hypothesis, Request, WindowDecoder
 from asr_core.models.whisper.features import find_floors
 from asr_core.models.whisper.guards import guard, is_steady
-from asr_core.models.whisper.padding import sample_frames
+from asr_core.models.whisper.padding import find_sinks, sample_frames
 from asr_core.models.whisper.rules import TokenRules
 from asr_core.models.whisper.targets import IGNORED, TargetFormat
 from asr_core.models.whisper.word_times import find_path
@@ -90,20 +90,23 @@ def test_a_batch_gives_the_logits_of_transformers_on_each_padded_clip(tmp_path, 
 
 
 def test_sampled_frames_stand_for_the_whole_window_in_any_batch():
-    lengths = [1, 100, 281, 283, 2881, 3000]
-    frames = sample_frames(lengths, range(6), 1500, CPU)
+    lengths = [1, 100, 281, 2819, 2821, 3000]
+    sinks = [100, 565, 566, 1499]
+    frames = sample_frames(lengths, range(6), 1500, sinks, CPU)
     weights = frames.bias[:, 0, 0].exp()
     assert weights.sum(1).tolist() == pytest.approx([1500] * 6)
     for row, length in enumerate(lengths):
         positions = frames.positions[row][weights[row] > 0].tolist()
-        assert positions == sorted(set(positions)) and positions[-1] == 1499
+        assert len(positions) == len(set(positions))
+        assert [weights[row, positions.index(sink)] for sink in sinks] == [1] * 4
         assert positions[length // 2] == length // 2 if length < 3000 else len(positions) == 1500
-        alone = sample_frames([length], [row], 1500, CPU)
-        assert positions == (alone.positions[0].tolist() if alone else list(range(1500)))
+        alone = sample_frames([length], [row], 1500, sinks, CPU)
+        expected = alone.positions[0, : len(positions)] if alone else torch.arange(1500)
+        assert positions == expected.tolist()
 
 
 @torch.no_grad()
-def test_sampled_padding_is_exact_where_the_padding_has_no_positions(folder):
+def test_sampled_padding_is_exact_if_it_is_all_alike_but_for_its_sinks(folder):
     loaded = find_model(folder).load(trust_code=False, weights=None)
     whisper = loaded.model.whisper
     features, lengths = to_batch(loaded, [noise(9000), noise(20_000)])
@@ -115,9 +118,21 @@ def test_sampled_padding_is_exact_where_the_padding_has_no_positions(folder):
         return network.decode(whisper.model.decoder, tokens, hidden, bias)
 
     whisper.model.encoder.embed_positions.weight[50:] = 0.5
-    frames = sample_frames(lengths.tolist(), [1, 2], FRAMES, CPU)
+    whisper.model.encoder.embed_positions.weight[140] = torch.arange(16.0)
+    frames = sample_frames(lengths.tolist(), [1, 2], FRAMES, [140, FRAMES - 1], CPU)
     torch.testing.assert_close(run(frames, frames.bias), run(None, None), atol=1e-4, rtol=0)
     assert not torch.allclose(run(frames, None), run(None, None), atol=1e-2)
+
+
+@torch.no_grad()
+def test_a_position_that_draws_the_attention_is_found_as_a_sink(folder):
+    whisper = load_model(folder).whisper
+    encoder = whisper.model.encoder
+    sink = next(position for position in range(100, FRAMES) if position not in find_sinks(whisper))
+    encoder.embed_positions.weight[sink, 0] = 100
+    attention = encoder.layers[0].self_attn
+    attention.k_proj.weight[0, 0] = attention.q_proj.bias[0] = 10
+    assert sink in find_sinks(whisper)
 
 
 def test_text_stays_text_and_words_of_bytes_get_their_tokens(loaded):

@@ -49,6 +49,7 @@ def test_it_gives_the_tokens_of_transformers_and_so_does_faster_whisper(tmp_path
         expected = loaded.model.whisper.generate(padded, language="en", task="transcribe")[0]
         assert [token - FIRST_PIECE for token in best.tokens] == expected.tolist() != []
     asr("export", NAME, tmp_path, "--format", "faster-whisper")
+    assert "an export for faster-whisper" in asr("transcribe", tmp_path, "a.wav", expect=2)
     stock = WhisperModel(str(tmp_path), device="cpu", cpu_threads=1, local_files_only=True)
     segments, _ = stock.transcribe(clips[0], language="en", beam_size=1)
     assert BARE.normalize(" ".join(x.text for x in segments)) == BARE.normalize(found[0].text)

@@ -12,7 +12,7 @@ from asr_core.tokenizer import TextConfig
 def load_whisper(name: str) -> LoadedModel:
     """Load the model `name` in eval mode, with the language that it was saved with, if any."""
     codec = load_codec(name)
-    model = Whisper(name).eval()
+    model = Whisper(name, trains=False).eval()
     model.set_step(0)
     language = model.description["generation"].get("language")
     as_written = TextConfig(case="keep", language=language.strip("<|>") if language else None)

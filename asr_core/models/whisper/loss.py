@@ -72,8 +72,9 @@ class WhisperLoss:
         device = batch.features.device
         frames = None
         if model.training:
+            sinks = model.description["sinks"]
             frames = sample_frames(
-                batch.feature_lengths.tolist(), seeds, form.window_frames, device
+                batch.feature_lengths.tolist(), seeds, form.window_frames, sinks, device
             )
             lengths = batch.feature_lengths.to(device, non_blocking=True)
             is_zero = torch.tensor([draw() < _ZERO_PADDING_SHARE for draw in draws])

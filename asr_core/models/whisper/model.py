@@ -18,7 +18,7 @@ from asr_core.models.whisper import network
 from asr_core.models.whisper.description import build_config, describe
 from asr_core.models.whisper.export import export_whisper
 from asr_core.models.whisper.features import FRAME_SECONDS, SAMPLING_RATE, find_floors
-from asr_core.models.whisper.padding import EXTRA_FRAMES
+from asr_core.models.whisper.padding import EXTRA_FRAMES, find_sinks
 from asr_core.models.whisper.search import Encoded, WhisperSearch, rows_at_once
 
 _ADAPTED_LAYERS = ["q_proj", "k_proj", "v_proj", "out_proj", "fc1", "fc2"]
@@ -33,6 +33,7 @@ class Whisper(SpeechModel):
 
     Args:
         name: A name on the hub, or a transformers folder.
+        trains: False spares the pass through the encoder that only training needs.
         freeze_updates: The number of first updates in which only the decoder is trained.
         freeze_convolutions: Whether the encoder's two convolutions are frozen for the whole run.
         dropout: The dropout rate of each layer's output.
@@ -50,6 +51,7 @@ class Whisper(SpeechModel):
         self,
         name: str,
         *,
+        trains: bool = True,
         freeze_updates: int = 0,
         freeze_convolutions: bool = False,
         dropout: float = 0.0,
@@ -64,6 +66,9 @@ class Whisper(SpeechModel):
         self.max_seconds = config.max_source_positions * FRAME_SECONDS
         self.max_tokens = config.max_target_positions - _SPECIAL_INPUTS
         self.whisper = _load_modules(name, config)
+        # They are found once, in the weights that a run starts from, and checkpoints keep them.
+        if trains and "sinks" not in self.description and not torch.empty(0).is_meta:
+            self.description["sinks"] = find_sinks(self.whisper.eval())
         encoder = self.whisper.model.encoder
         freeze(encoder.embed_positions)  # They are sinusoids, which loading leaves trainable.
         if freeze_convolutions:

@@ -6,6 +6,7 @@ beam. These take any frames of a window, and share the keys.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -29,7 +30,12 @@ class Frames(NamedTuple):
 
 
 def encode(
-    encoder: Any, features: Tensor, lengths: Tensor, fills: Tensor, frames: Frames | None = None
+    encoder: Any,
+    features: Tensor,
+    lengths: Tensor,
+    fills: Tensor,
+    frames: Frames | None = None,
+    watch: WatchAttention | None = None,
 ) -> Tensor:
     """Return the encoder's output, (batch, frames, channels).
 
@@ -39,6 +45,7 @@ def encode(
         lengths: (batch,), on the same device.
         fills: The value with which each row is padded to a window, as (batch,).
         frames: The frames to encode. By default they are all of the window's.
+        watch: Is shown each layer's attention.
     """
     table = encoder.embed_positions.weight
     count = min(len(table), features.size(1) // STRIDE + _PADDING_FRAMES)
@@ -51,8 +58,8 @@ def encode(
     sources = torch.where(positions == len(table) - 1, count - 1, positions.clamp(max=count - 2))
     x = x.gather(1, sources[:, :, None].expand(len(x), -1, x.size(2))) + table[positions]
     x = F.dropout(x, encoder.dropout, encoder.training)
-    for layer in encoder.layers:
-        x = recomputable(_run_encoder_layer, layer, x, bias)
+    for index, layer in enumerate(encoder.layers):
+        x = recomputable(_run_encoder_layer, layer, x, bias, watch and partial(watch, index))
     return encoder.layer_norm(x)
 
 
@@ -122,11 +129,16 @@ def _embed(decoder: Any, tokens: Tensor, first: int) -> Tensor:
     return decoder.embed_tokens(tokens) + positions
 
 
-def _run_encoder_layer(layer: Any, x: Tensor, bias: Tensor | None) -> Tensor:
+def _run_encoder_layer(
+    layer: Any, x: Tensor, bias: Tensor | None, watch: Callable[[Tensor, Tensor], None] | None
+) -> Tensor:
     attention = layer.self_attn
     normed = layer.self_attn_layer_norm(x)
     queries = _split_heads(attention, attention.q_proj(normed))
-    x = x + _drop(layer, _attend(attention, queries, _project(attention, normed), bias))
+    memory = _project(attention, normed)
+    if watch:
+        watch(queries, memory[0])
+    x = x + _drop(layer, _attend(attention, queries, memory, bias))
     return _feed_forward(layer, x)
 
 
