@@ -201,7 +201,7 @@ def padding(args: argparse.Namespace) -> None:
     search = model.search(SearchContext.greedy(codec, TextConfig(language="en")))
     prefix = codec.prefix(codec.choose_language("en", None), timestamps=False)
     sinks = find_sinks(model.whisper)
-    divergences = defaultdict(list)
+    divergences = defaultdict[str, list[float]](list)
     for seed, utterance in enumerate(read_an4(args.corpus, "dev")[::10]):
         features = loaded.extractor(soundfile.read(utterance.audio, dtype="float32")[0])[None]
         lengths = torch.tensor([features.size(1)])
