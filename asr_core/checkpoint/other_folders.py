@@ -52,12 +52,15 @@ def describe(path: Path) -> str:
 
 
 def _is_ctranslate2(path: Path) -> bool:
-    return os.path.exists(path / "model.bin") and not os.path.exists(path / MODEL)
+    return os.path.exists(path / "model.bin") and not _has_torch_weights(path)
 
 
 def _is_onnx(path: Path) -> bool:
     """An ONNX model may have a config.json beside it, but it has no weights for torch."""
     if not path.is_dir():
         return path.suffix == ".onnx"
-    has_weights = any(path.glob("*.safetensors")) or any(path.glob("pytorch_model*.bin"))
-    return any(path.glob("*.onnx")) and not has_weights
+    return any(path.glob("*.onnx")) and not _has_torch_weights(path)
+
+
+def _has_torch_weights(folder: Path) -> bool:
+    return any(folder.glob("*.safetensors")) or any(folder.glob("pytorch_model*.bin"))

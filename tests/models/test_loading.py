@@ -7,6 +7,7 @@ import pytest
 import soundfile
 import transformers
 
+from asr_core.checkpoint.other_folders import transformers_folder
 from asr_core.errors import Refused
 from asr_core.inference import Recognizer, load_model
 from tests.inference.beeping import RATE, say
@@ -88,3 +89,11 @@ def test_a_model_for_transformers_that_gives_no_text_is_refused_with_the_cause(f
 def test_what_needs_a_checkpoint_says_that_the_folder_is_for_transformers(folder, tmp_path):
     assert "is a model for transformers" in asr("average", folder, folder, expect=2)
     assert "Add --format onnx" in asr("export", folder, tmp_path / "out", expect=2)
+
+
+def test_a_conversion_beside_a_models_own_weights_does_not_hide_them(tmp_path):
+    for name in ("config.json", "model.bin"):
+        (tmp_path / name).touch()
+    assert transformers_folder(tmp_path) is None
+    (tmp_path / "pytorch_model.bin").touch()
+    assert transformers_folder(tmp_path) == tmp_path
