@@ -70,6 +70,7 @@ setup(
             "hydra-optuna-sweeper>=1.2,<1.4",
             "hydra-submitit-launcher>=1.2,<1.4",
         ],
+        "pretrained": ["transformers>=5.27,<6"],
         "wav2vec2": ["transformers>=5,<6"],
         "whisper": ["transformers>=5,<6"],
         "dev": [

@@ -23,7 +23,7 @@ def test_the_import_check_catches_a_cycle_within_a_layer_and_an_import_that_goes
     package = shutil.copytree(ROOT / "asr_core", tmp_path / "asr_core")
     shutil.copy(ROOT / "pyproject.toml", tmp_path)
     planted = {"lm": "asr_core.lattices.fsa", "data": "asr_core.trainer.state, hydra"}
-    planted["evaluation"] = "asr_core.models.wav2vec2.model"
+    planted["evaluation"] = "asr_core.models.encoders.ctc"
     for folder, names in planted.items():
         (package / folder / "planted.py").write_text(f"import {names}")
     command = [Path(sys.executable).with_name("lint-imports"), "--no-cache"]

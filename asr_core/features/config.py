@@ -17,7 +17,7 @@ class FeatureConfig:
         normalize: `utterance` removes each bin's mean over the utterance and scales all bins to
             unit variance together, a form of CMVN. `none` leaves the features as they are.
         kind: `fbank` for log-mel features, or `waveform` for the samples themselves, which wav2vec
-            2.0 takes.
+            2.0 takes, and from which Parakeet and w2v-BERT make features of their own.
     """
 
     sampling_rate: int = 16_000

@@ -52,7 +52,7 @@ class Recognizer:
             default it is 20, and 30 for Whisper.
         language: The language that is spoken, as a BCP 47 tag or an English name. By default it is
             the model's `text.language`. Without that, or with "auto", Whisper detects it for each
-            window.
+            window. For MMS it chooses the adapter and the vocabulary.
         hotwords: Words and phrases to boost, as a list or a file. They need a beam search, which is
             chosen unless `method` names another.
         hotword_weight: The bonus for each letter of a hotword, from 0 to 100.
@@ -86,7 +86,8 @@ class Recognizer:
         set_library_defaults()
         source = find_model(model)
         torch_device = select_device(device, 0, 1)
-        loaded = source.load(trust_code=trust_code, weights=config.weights)
+        spoken = None if language == "auto" else language
+        loaded = source.load(trust_code=trust_code, weights=config.weights, language=spoken)
         self._model = loaded.model.to(torch_device)
         tokenizer = loaded.tokenizer
         if tokenizer is None:
@@ -100,7 +101,7 @@ class Recognizer:
             config.beam = self._model.default_beam
         rules = loaded.text
         if language:
-            rules = replace(rules, language=None if language == "auto" else language)
+            rules = replace(rules, language=spoken)
         self._text_encoder = TextEncoder(tokenizer, rules)
         resources = LanguageResources(config, tokenizer, rules)
         normalized = [(self._text_encoder.normalize(text), score) for text, score in phrases]

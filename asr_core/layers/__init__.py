@@ -23,21 +23,21 @@ from asr_core.system.lazy import lazy_exports
 if TYPE_CHECKING:
     from asr_core.models.base import SpeechModel
     from asr_core.models.config import ModelConfig
+    from asr_core.models.encoders.ctc import Wav2Vec2
+    from asr_core.models.encoders.heads import pretrained_tokenizer
+    from asr_core.models.encoders.pretraining.model import PretrainingConfig, PretrainingModel
     from asr_core.models.hub import require_transformers
-    from asr_core.models.wav2vec2.model import Wav2Vec2
-    from asr_core.models.wav2vec2.pretrained import pretrained_tokenizer
-    from asr_core.models.wav2vec2.pretraining import PretrainingConfig, PretrainingModel
 else:
     __getattr__ = lazy_exports(
         __name__,
         {
             "SpeechModel": "asr_core.models.base",
             "ModelConfig": "asr_core.models.config",
-            "Wav2Vec2": "asr_core.models.wav2vec2.model",
-            "pretrained_tokenizer": "asr_core.models.wav2vec2.pretrained",
+            "Wav2Vec2": "asr_core.models.encoders.ctc",
+            "pretrained_tokenizer": "asr_core.models.encoders.heads",
             "require_transformers": "asr_core.models.hub",
-            "PretrainingConfig": "asr_core.models.wav2vec2.pretraining",
-            "PretrainingModel": "asr_core.models.wav2vec2.pretraining",
+            "PretrainingConfig": "asr_core.models.encoders.pretraining.model",
+            "PretrainingModel": "asr_core.models.encoders.pretraining.model",
         },
     )
 

@@ -15,15 +15,15 @@ from asr_core.losses.transducer import transducer_loss
 from asr_core.system.lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from asr_core.models.wav2vec2.codebook import CodeUsage
-    from asr_core.models.wav2vec2.contrastive import ContrastiveConfig, contrastive_loss
+    from asr_core.models.encoders.pretraining.codebook import CodeUsage
+    from asr_core.models.encoders.pretraining.contrastive import ContrastiveConfig, contrastive_loss
 else:
     __getattr__ = lazy_exports(
         __name__,
         {
-            "CodeUsage": "asr_core.models.wav2vec2.codebook",
-            "ContrastiveConfig": "asr_core.models.wav2vec2.contrastive",
-            "contrastive_loss": "asr_core.models.wav2vec2.contrastive",
+            "CodeUsage": "asr_core.models.encoders.pretraining.codebook",
+            "ContrastiveConfig": "asr_core.models.encoders.pretraining.contrastive",
+            "contrastive_loss": "asr_core.models.encoders.pretraining.contrastive",
         },
     )
 

@@ -16,6 +16,7 @@ from asr_core.models.source import build_stored_model, is_trusted, source_files
 
 # These play no part in what weights compute, once they are loaded and no longer trained.
 _FOR_TRAINING_ONLY = (
+    "adapter_only",
     "dropout",
     "freeze_feature_extractor",
     "freeze_updates",

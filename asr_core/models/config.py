@@ -1,7 +1,9 @@
 """The base of every recipe's `model` settings: dropout, and those of a pretrained model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from typing import cast
 
+from asr_core.data import TrainingData
 from asr_core.errors import (
     require,
     require_choice,
@@ -12,8 +14,11 @@ from asr_core.errors import (
 from asr_core.features.config import FeatureConfig
 from asr_core.features.extractor import FeatureExtractor, build_extractor
 from asr_core.models.base import SpeechModel
-from asr_core.models.wav2vec2.model import Wav2Vec2
-from asr_core.models.wav2vec2.pretrained import pretrained_tokenizer
+from asr_core.models.encoders.features import build_features
+from asr_core.models.encoders.fine_tuning import Tuning
+from asr_core.models.encoders.heads import Head, choose_head
+from asr_core.models.encoders.loading import build_model
+from asr_core.models.encoders.source import find_source
 from asr_core.models.whisper.codec import load_codec
 from asr_core.models.whisper.description import build_config, describe
 from asr_core.models.whisper.features import WhisperFeatures
@@ -36,37 +41,48 @@ class ModelConfig:
         pretrained: A model to fine-tune in place of the recipe's own: a name on the Hugging Face
             hub, which may be `NAME@REVISION`, or a folder from `save_pretrained`. For wav2vec 2.0
             it may also be a run or checkpoint of asr-core, or a fairseq file.
-        family: The kind of that model, which the presets set: `whisper`, or `wav2vec2` for wav2vec
-            2.0, XLS-R, HuBERT and WavLM.
-        head: For a pretrained model: `new` for a fresh CTC layer over your text's tokens, or `own`
-            to keep the model's layer and vocabulary, as Whisper always does.
+        family: The kind of that model, which the presets set: `whisper`, or `encoder` for any that
+            has a CTC or transducer head in transformers, such as Parakeet, w2v-BERT, MMS and
+            wav2vec 2.0.
+        head: For a pretrained model: `own` keeps its output layer and vocabulary, `extend` also
+            adds the letters or pieces that your text needs, and `new` starts a layer for your
+            text's tokens. `auto` keeps or extends it, unless the model has none or lacks over half
+            of the text's characters. Whisper always keeps its own.
         freeze_updates (updates): For so long only a pretrained model's head, or Whisper's decoder,
             is trained. It is fairseq's `freeze_finetune_updates`.
         freeze_feature_extractor: Whether a pretrained model's convolutions stay frozen. They then
             get no gradient buffer and no optimizer state.
-        layer_drop (probability): The chance of skipping each layer of wav2vec 2.0 in an update.
-        mask_time (fraction): About the share of wav2vec 2.0's frames that are masked, in
-            spans of 10. These masks take the place of SpecAugment.
-        mask_channels (fraction): About the share of wav2vec 2.0's channels that are masked,
-            in spans of 64.
+        layer_drop (probability): The chance of skipping each layer of a pretrained encoder, apart
+            from the first. It is drawn once for a whole update.
+        mask_time (fraction): About the share of the frames that are masked within wav2vec 2.0,
+            MMS or w2v-BERT, in spans of 10. The first two have no SpecAugment.
+        mask_channels (fraction): About the share of those models' channels that are masked, in
+            spans of 64.
         lora_rank (rank): Above 0, a pretrained model's transformer is frozen, and LoRA adapters of
             this rank are trained, with a scale of 2. It needs the extra `lora`.
+        adapter_only: Whether an MMS model is frozen but for the adapter and the head of
+            `text.language`.
     """
 
     dropout: float = 0.1
     pretrained: str | None = None
-    family: str = "wav2vec2"
-    head: str = "new"
+    family: str = "encoder"
+    head: str = "auto"
     freeze_updates: int = 0
     freeze_feature_extractor: bool = True
     layer_drop: float = 0.1
     mask_time: float = 0.3
     mask_channels: float = 0.25
     lora_rank: int = 0
+    adapter_only: bool = False
+
+    # These are no settings. The trainer asks for the tokenizer and the model in separate calls.
+    _training_data = cast(TrainingData | None, None)
+    _chosen_head = Head()
 
     def __post_init__(self) -> None:
-        require_choice("model.family", self.family, ("wav2vec2", "whisper"))
-        require_choice("model.head", self.head, ("new", "own"))
+        require_choice("model.family", self.family, ("encoder", "whisper"))
+        require_choice("model.head", self.head, ("auto", "own", "extend", "new"))
         require_fraction("model", self, "dropout", "layer_drop", "mask_time", "mask_channels")
         given = {name: x for name, x in vars(self).items() if isinstance(x, int | float)}
         require_positive("model", self, *(name for name in _SIZES if name in given))
@@ -84,8 +100,20 @@ class ModelConfig:
         """True if the model to fine-tune is Whisper, which has a loss of its own."""
         return bool(self.pretrained) and self.family == "whisper"
 
+    @property
+    def needs_language(self) -> bool:
+        """True for Whisper and for an adapter of MMS, which must be told what is spoken."""
+        return self.is_whisper or (bool(self.pretrained) and self.adapter_only)
+
+    def fit_head_to(self, data: TrainingData) -> None:
+        """Let `own_tokenizer` see the training `data`, by which `head` is chosen or extended."""
+        self._training_data = data
+
     def build_pretrained(self, vocab_size: int) -> SpeechModel:
-        """Build the model that `pretrained` names. A new CTC head has `vocab_size` tokens."""
+        """Build the model that `pretrained` names, for the `vocab_size` tokens of the run.
+
+        It keeps as much of the pretrained head as `own_tokenizer` has kept of the vocabulary.
+        """
         require(bool(self.pretrained), "model.pretrained", "null", "a model's name or folder")
         if self.is_whisper:
             return Whisper(
@@ -95,32 +123,28 @@ class ModelConfig:
                 dropout=self.dropout,
                 lora_rank=self.lora_rank,
             )
-        return Wav2Vec2(
-            self.pretrained or "",
-            vocab_size,
-            own_head=self.head == "own",
-            freeze_updates=self.freeze_updates,
-            freeze_feature_extractor=self.freeze_feature_extractor,
-            dropout=self.dropout,
-            layer_drop=self.layer_drop,
-            mask_time=self.mask_time,
-            mask_channels=self.mask_channels,
-            lora_rank=self.lora_rank,
+        tuning = Tuning(**{each.name: getattr(self, each.name) for each in fields(Tuning)})
+        return build_model(
+            find_source(self.pretrained or ""), vocab_size, self._chosen_head, tuning
         )
 
     def own_tokenizer(self, text: TextConfig) -> Tokenizer | None:
-        """Return the tokenizer of a pretrained model's own head, in the case of `text`.
+        """Return the tokenizer of a pretrained model's head, kept or extended, for `text`.
 
         With a new head it returns None, and the tokenizer is learnt from the training text.
         """
         if self.is_whisper:
             return load_codec(self.pretrained or "")
-        if self.pretrained and self.head == "own":
-            return pretrained_tokenizer(self.pretrained, text)
-        return None
+        if not self.pretrained:
+            return None
+        source = find_source(self.pretrained, text)
+        self._chosen_head = choose_head(source, self.head, text, self._training_data)
+        return self._chosen_head.tokenizer
 
     def own_features(self, features: FeatureConfig) -> FeatureExtractor:
         """Return a pretrained model's own features, or else those that `features` describes."""
         if self.is_whisper:
             return WhisperFeatures(features, build_config(describe(self.pretrained or "")))
+        if self.pretrained:
+            return build_features(find_source(self.pretrained).description, features)
         return build_extractor(features)

@@ -24,6 +24,7 @@ _MODEL_FILES = (
     "tokenizer.json",
     "model*.safetensors",
     "pytorch_model*.bin",
+    "adapter.*",
 )
 
 
@@ -64,7 +65,7 @@ def require_model(name: str) -> None:
     except Exception as error:  # the hub's HTTP client has errors of its own
         raise Refused(
             f"{no_path}, and neither the Hugging Face hub nor its cache gives a model of that "
-            f"name. Check the spelling. The cause: {_one_line(error)}"
+            f"name. Check the spelling. The cause: {one_line(error)}"
         ) from error
 
 
@@ -147,6 +148,18 @@ def read_json(name: str, file: str) -> dict[str, Any] | None:
     return settings
 
 
+def read_tensors(name: str, stem: str) -> dict[str, torch.Tensor] | None:
+    """Return the tensors in the file `stem`.safetensors or `stem`.bin of `name`, if it has one."""
+    from safetensors.torch import load_file
+
+    with _loading(name):
+        if path := _find_file(name, f"{stem}.safetensors"):
+            return load_file(path)
+        if path := _find_file(name, f"{stem}.bin"):
+            return torch.load(path, "cpu", weights_only=True)
+    return None
+
+
 def read_audio_settings(name: str) -> dict[str, Any]:
     """Return the feature extractor's settings of the model `name`.
 
@@ -164,8 +177,8 @@ def read_audio_settings(name: str) -> dict[str, Any]:
         if settings is not None:
             return settings
     raise unreachable or Refused(
-        f"{name} has no {_PREPROCESSOR}, which says whether its audio is "
-        "normalised. Put that of the model that it was made from into its folder, or write one "
+        f"{name} has no {_PREPROCESSOR}, which says how its audio is prepared. Put that of the "
+        "model that it was made from into its folder, or for wav2vec 2.0 write one "
         'such as {"sampling_rate": 16000, "do_normalize": true}.'
     )
 
@@ -203,7 +216,7 @@ def _find_file(name: str, file: str) -> Path | None:
             return None
         cause = "HF_HUB_OFFLINE is set"
         if not huggingface_hub.is_offline_mode():
-            cause = _one_line(error.__cause__ or error)
+            cause = one_line(error.__cause__ or error)
         download = f"{repository} --revision {revision}" if revision else repository
         raise Unreachable(
             f"{name} is no folder here, the Hugging Face hub cannot be reached "
@@ -240,7 +253,7 @@ def _loading(name: str) -> Iterator[None]:
         raise Refused(
             f"Cannot load {name}. It must be a model's name on the Hugging Face "
             "hub, a folder that save_pretrained has written, a run of ours or a file of fairseq's. "
-            f"The cause: {_one_line(error)}"
+            f"The cause: {one_line(error)}"
         ) from error
 
 
@@ -249,7 +262,8 @@ def _silence_request_logs() -> None:
         getLogger(client).setLevel("WARNING")
 
 
-def _one_line(error: BaseException) -> str:
+def one_line(error: BaseException) -> str:
+    """Return the start of the message of `error` as one line."""
     return " ".join(str(error).split())[:300]
 
 

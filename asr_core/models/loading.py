@@ -12,10 +12,9 @@ from asr_core.checkpoint.tensors import load_for_inference
 from asr_core.errors import Refused
 from asr_core.models import hub
 from asr_core.models.base import LoadedModel, SpeechModel
+from asr_core.models.encoders.fairseq.file import FairseqFile, is_fairseq
+from asr_core.models.encoders.loading import load_from_transformers
 from asr_core.models.source import build_stored_model
-from asr_core.models.wav2vec2.description import CLASS_PREFIXES
-from asr_core.models.wav2vec2.fairseq import FairseqFile, is_fairseq
-from asr_core.models.wav2vec2.loading import load_from_transformers
 from asr_core.models.whisper.loading import load_whisper
 from asr_core.tokenizer import TextConfig
 
@@ -38,8 +37,13 @@ class StoredModel:
         """A digest of its contents."""
         return self.checkpoint.digest
 
-    def load(self, *, trust_code: bool, weights: str | None) -> LoadedModel:
-        """Load the model in eval mode. `trust_code` and `weights` are as for `load_model`."""
+    def load(
+        self, *, trust_code: bool, weights: str | None, language: str | None = None
+    ) -> LoadedModel:
+        """Load the model in eval mode. `trust_code` and `weights` are as for `load_model`.
+
+        A checkpoint has the weights of one language at most, so `language` makes no difference.
+        """
         loaded = build_stored_model(self.checkpoint, trust_code=trust_code)
         load_for_inference(self.checkpoint, loaded.model, weights)
         loaded.model.eval()
@@ -58,8 +62,10 @@ class TransformersModel:
         """A digest of its files, or of its commit on the hub."""
         return hub.digest(self.name)
 
-    def load(self, *, trust_code: bool, weights: str | None) -> LoadedModel:
-        """Load the model in eval mode, and refuse a choice of `weights`.
+    def load(
+        self, *, trust_code: bool, weights: str | None, language: str | None = None
+    ) -> LoadedModel:
+        """Load the model in eval mode, in the `language` if it is MMS, and refuse `weights`.
 
         No code of the model's is ever run, so `trust_code` makes no difference.
         """
@@ -68,16 +74,9 @@ class TransformersModel:
                 f"{self.name} is a model for transformers, and has only one set of weights. Leave "
                 "--weights out, or name the run that it was exported from."
             )
-        kind = hub.read_config(self.name).get("model_type")
-        if kind == "whisper":
+        if hub.read_config(self.name).get("model_type") == "whisper":
             return load_whisper(self.name)
-        if kind not in CLASS_PREFIXES:
-            raise Refused(
-                f"{self.name} must be a Whisper, wav2vec 2.0, XLSR, HuBERT or WavLM model for "
-                f"transformers. It is: {kind or 'of no model_type'}. "
-                "A model's own code is never run."
-            )
-        return load_from_transformers(self.name)
+        return load_from_transformers(self.name, language)
 
 
 def open_imported(

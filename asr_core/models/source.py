@@ -18,9 +18,9 @@ from asr_core.errors import Refused
 from asr_core.features.config import FeatureConfig
 from asr_core.features.extractor import FeatureExtractor, build_extractor
 from asr_core.models.base import LoadedModel, SpeechModel
+from asr_core.models.encoders.loading import build_for_checkpoint
 from asr_core.models.saved import building_for, load_tokenizer
 from asr_core.models.signature import FEATURES, differing_parts, feature_signature
-from asr_core.models.wav2vec2.loading import build_for_checkpoint
 from asr_core.storage import files
 from asr_core.system.resources import RECIPES
 from asr_core.tokenizer import TextConfig

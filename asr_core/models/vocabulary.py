@@ -33,7 +33,8 @@ def case_for(text: TextConfig, tokenizer: Tokenizer) -> str:
         return "upper"
     if small > 2 * capitals:
         return "lower"
-    return "keep"
+    # A vocabulary with both cases has few pieces in capitals, which are the default.
+    return "lower" if text.case == "lower" else "keep"
 
 
 def ordinary_symbols(symbols: Iterable[str]) -> list[str]:

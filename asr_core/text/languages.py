@@ -3,7 +3,7 @@
 import re
 from functools import cache, lru_cache
 
-_TAG = re.compile(r"([a-z]{2,3})(?:[-_][a-z0-9]{1,8})*")
+_TAG = re.compile(r"([a-z]{2,3})(?:[-_][a-z0-9]+)*")
 
 
 @lru_cache(1024)

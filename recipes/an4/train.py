@@ -47,7 +47,7 @@ class Config(RunConfig):
         super().__post_init__()
         self.model.check_against(self.features, self.decode)
         self.loss.check_against(self.model)
-        if self.model.is_whisper:
+        if self.model.needs_language:
             self.text.language = self.text.language or "en"  # the language of this corpus
 
     def check_installed(self, stage: str) -> None:
@@ -75,6 +75,7 @@ def compute_loss(
 
 def prepare_data(cfg: Config) -> TrainingData:
     data = training_data(cfg.data, cfg.text, cfg.tokenizer)
+    cfg.model.fit_head_to(data)
     if cfg.model.is_whisper:
         return with_joining(cfg.whisper, data)
     return conformer.augment_for(cfg.loss, data)

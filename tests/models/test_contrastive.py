@@ -12,8 +12,8 @@ from asr_core.layers import PretrainingConfig
 from asr_core.layers.recompute import recomputing
 from asr_core.losses import CodeUsage, ContrastiveConfig, contrastive_loss
 from asr_core.losses.tally import Tally, compute_means
-from asr_core.models.wav2vec2 import codebook, contrastive
-from asr_core.models.wav2vec2.feature_encoder import encode_together
+from asr_core.models.encoders.pretraining import codebook, contrastive
+from asr_core.models.encoders.waveform import encode_together
 from asr_core.seeds import derive_seed
 
 CPU = torch.device("cpu")
@@ -47,7 +47,7 @@ def outcome(model, pieces, usage, step=3):
 @pytest.mark.parametrize("as_on_a_gpu", [False, True])
 def test_a_batch_cut_in_pieces_gives_the_same_gradient_and_metrics(style, as_on_a_gpu, monkeypatch):
     if as_on_a_gpu:
-        monkeypatch.setattr("asr_core.models.wav2vec2.backbone.encode_singly", encode_together)
+        monkeypatch.setattr("asr_core.models.encoders.backbone.encode_singly", encode_together)
     model = small_model(style=style)
     model.layer_drop = 0.8
     usage = CodeUsage(model)

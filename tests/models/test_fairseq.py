@@ -12,9 +12,9 @@ from asr_core import layers
 from asr_core.checkpoint.format import MODEL, OPTIMIZER
 from asr_core.errors import Refused
 from asr_core.inference import load_model
-from asr_core.models.wav2vec2 import contrastive
-from asr_core.models.wav2vec2.fairseq import FairseqFile
-from asr_core.models.wav2vec2.fairseq_tensors import from_fairseq_name
+from asr_core.models.encoders.fairseq.file import FairseqFile
+from asr_core.models.encoders.fairseq.tensors import from_fairseq_name
+from asr_core.models.encoders.pretraining import contrastive
 from asr_core.tokenizer import TextConfig
 from tests.checkpoint.test_foreign import Payload
 from tests.models.support import FAIRSEQ, SETTINGS, as_fairseq, fp16_run, needs_fairseq

@@ -6,8 +6,8 @@ from asr_core import layers
 from asr_core.errors import Refused
 from asr_core.layers.recompute import recomputing
 from asr_core.models import lora
-from asr_core.models.wav2vec2.feature_encoder import encode_singly, encode_together
-from asr_core.models.wav2vec2.model import _spans
+from asr_core.models.encoders.ctc import _spans
+from asr_core.models.encoders.waveform import encode_singly, encode_together
 from asr_core.tokenizer import TextConfig
 from tests.operations import Operations
 from tests.support import write_wav2vec2
@@ -27,7 +27,7 @@ def folder(request, tmp_path_factory):
 def either_way(request, monkeypatch):
     """A GPU encodes the waveforms together."""
     if request.param == "together":
-        monkeypatch.setattr("asr_core.models.wav2vec2.backbone.encode_singly", encode_together)
+        monkeypatch.setattr("asr_core.models.encoders.backbone.encode_singly", encode_together)
 
 
 def batch():

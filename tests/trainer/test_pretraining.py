@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from asr_core.inference import load_model
-from asr_core.models.wav2vec2.fairseq_tensors import from_fairseq_name
+from asr_core.models.encoders.fairseq.tensors import from_fairseq_name
 from tests.models.support import FAIRSEQ, as_fairseq, fp16_run, needs_fairseq
 from tests.support import (
     ROOT,

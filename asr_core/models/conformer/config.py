@@ -18,7 +18,7 @@ from asr_core.models.config import ModelConfig
 from asr_core.models.hub import require_transformers
 from asr_core.models.whisper.config import check_settings
 
-_WAV2VEC2_FRAME_MS = 20
+_SHORTEST_PRETRAINED_FRAME_MS = 20
 
 
 @dataclass(kw_only=True)
@@ -52,10 +52,10 @@ class ConformerOptions(ModelConfig):
 
     @property
     def frame_rate(self) -> float | None:
-        """CTC's frames in a second, if there is CTC, for preparing data without the model."""
+        """The most frames that CTC can have in a second, for preparing data without the model."""
         if self.is_whisper:
             return None
-        return 1000 // (_WAV2VEC2_FRAME_MS if self.pretrained else FRAME_MS)
+        return 1000 // (_SHORTEST_PRETRAINED_FRAME_MS if self.pretrained else FRAME_MS)
 
     def check_against(self, features: FeatureConfig, decode: DecodeConfig) -> None:
         """Refuse settings that contradict each other, or the run's `features` or `decode`."""
@@ -63,14 +63,14 @@ class ConformerOptions(ModelConfig):
             check_settings(self.head, features, decode)
         elif bool(self.pretrained) != (features.kind == "waveform"):
             raise Refused(
-                "model.pretrained and features.kind=waveform go together: add +exp=wav2vec2. "
-                "For Whisper, add +exp=whisper."
+                "model.pretrained and features.kind=waveform go together. Add the model's preset: "
+                "+exp=parakeet, +exp=w2v_bert, +exp=mms, +exp=wav2vec2 or +exp=whisper."
             )
         if self.pretrained and (self.joiner_dim or self.streaming):
             raise Refused("model.joiner_dim and model.streaming are not for model.pretrained.")
         if self.streaming and features.normalize == "utterance":
             raise Refused("model.streaming needs features.normalize=none: a stream has no end.")
-        if decode.method == "modified_beam" and not self.joiner_dim:
+        if decode.method == "modified_beam" and not (self.joiner_dim or self.pretrained):
             raise Refused("decode.method=modified_beam needs a transducer: set model.joiner_dim.")
         sizes = self.chunk_ms if self.streaming else []
         expected = f"null, or with model.streaming one of {self.chunk_ms}"

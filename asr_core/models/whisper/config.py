@@ -44,8 +44,10 @@ def with_joining(cfg: WhisperConfig, data: TrainingData) -> TrainingData:
 
 def check_settings(head: str, features: FeatureConfig, decode: DecodeConfig) -> None:
     """Refuse a model's `head`, `features` or `decode` settings that Whisper cannot have."""
+    require(
+        head in ("own", "auto"), "model.head", head, "own for Whisper, which can spell any text"
+    )
     for key, value, expected in (
-        ("model.head", head, "own"),
         ("features.kind", features.kind, "fbank"),
         ("features.normalize", features.normalize, "none"),
         ("features.sampling_rate", features.sampling_rate, SAMPLING_RATE),

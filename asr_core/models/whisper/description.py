@@ -47,7 +47,7 @@ def build_config(description: dict[str, Any]) -> Any:
     try:
         return transformers.WhisperConfig(**description["config"])
     except Exception as error:  # transformers' checks raise all kinds
-        cause = " ".join(str(error).split())[:300]
+        cause = hub.one_line(error)
         raise Refused(f"This Whisper model's config.json gives no model: {cause}") from error
 
 
@@ -56,5 +56,6 @@ def _require_whisper(config: dict[str, Any], source: str) -> None:
     if kind != "whisper":
         raise Refused(
             f"+exp=whisper needs a Whisper model, such as openai/whisper-tiny, and {source} is "
-            f"{kind or 'of another kind'}. For wav2vec 2.0 and its kin take +exp=wav2vec2."
+            f"{kind or 'of another kind'}. "
+            "The other models have +exp=parakeet, w2v_bert, mms and wav2vec2."
         )

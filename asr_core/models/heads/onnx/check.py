@@ -18,8 +18,8 @@ from asr_core.models.heads.onnx.graphs import Graph
 from asr_core.models.heads.onnx.modules import Online
 
 # In seconds. The first is too short for any frame, and the second gives one or two.
-_BATCHES = ([0.01], [0.08], [0.93], [4.21, 0.01, 2.57], [7.04, 11.3], [30.0])
-_PADDING = -23.03  # sherpa-onnx's
+BATCHES = ([0.01], [0.08], [0.93], [4.21, 0.01, 2.57], [7.04, 11.3], [30.0])
+PADDING = -23.03  # sherpa-onnx's
 
 
 @torch.no_grad()
@@ -43,10 +43,10 @@ def compare(
     normalizing = build_extractor(features)
     plain = build_extractor(replace(features, normalize="none"))
     errors = {}
-    for batch in _BATCHES:
-        sounds = [plain(_synthetic_speech(seconds, features.sampling_rate)) for seconds in batch]
+    for batch in BATCHES:
+        sounds = [plain(synthetic_speech(seconds, features.sampling_rate)) for seconds in batch]
         rows = [x[: plain.shape(seconds)[0]] for x, seconds in zip(sounds, batch, strict=True)]
-        x = pad_sequence(rows, batch_first=True, padding_value=_PADDING)
+        x = pad_sequence(rows, batch_first=True, padding_value=PADDING)
         if features.kind == "waveform":
             x = x[:, :, 0]
         inputs = x, torch.tensor([len(row) for row in rows])
@@ -57,8 +57,13 @@ def compare(
                 raise ValueError(f"{seconds:g} s give {frames} frames, not {wanted.lengths[0]}")
             if frames:
                 of_graphs, of_torch = _probabilities(found[:frames], head, wanted, model)
-                errors[seconds] = ((of_graphs - of_torch).abs().sum(1) / 2).nan_to_num(1.0).numpy()
+                errors[seconds] = distances(of_graphs, of_torch)
     return errors
+
+
+def distances(first: Tensor, second: Tensor) -> np.ndarray:
+    """Return each frame's total variation distance between two (frames, tokens) probabilities."""
+    return ((first - second).abs().sum(1) / 2).nan_to_num(1.0).numpy()
 
 
 def _run_in_chunks(encoder: Graph, online: Online, x: Tensor, lengths: Tensor) -> list[Tensor]:
@@ -88,7 +93,7 @@ def _probabilities(
     return joiner(found, *decoder(contexts))[0].softmax(1), of_torch.softmax(1)
 
 
-def _synthetic_speech(seconds: float, rate: int) -> Samples:
+def synthetic_speech(seconds: float, rate: int) -> Samples:
     """Return syllables of a voice with a gliding pitch, in faint noise."""
     random = np.random.default_rng(0)
     times = np.arange(round(seconds * rate)) / rate

@@ -1,5 +1,6 @@
 """A model as ONNX graphs, which are checked against torch before they are handed over."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +26,7 @@ from asr_core.models.heads.onnx.modules import Decoder, Offline, Online
 from asr_core.models.heads.streaming import require_streaming_matches
 from asr_core.models.interfaces import ExportRequest
 from asr_core.storage import files
+from asr_core.tokenizer import Tokenizer
 
 # Rounding alone can move one frame of a large model by 0.005, so it is the mean that tells.
 _MAX_MEAN_ERROR = 1e-3
@@ -71,17 +73,35 @@ def write_onnx(model: nn.Module, request: ExportRequest) -> str:
         scored = zip(tokenizer.pieces, tokenizer.scores, strict=True)
         vocabulary = "".join(f"{piece}\t{score:g}\n" for piece, score in scored)
         files.write_text(folder / "bpe.vocab", vocabulary)
+    write_tokens(folder, tokenizer)
+    summary = verify(paths, lambda graphs: compare(graphs, model, features, online), request.int8)
+    return f"{_describe_loader(model, features, chunk_ms)}. {summary}"
+
+
+def write_tokens(folder: Path, tokenizer: Tokenizer) -> None:
+    """Write the tokens.txt of `tokenizer` into `folder`."""
     lines = (f"{piece} {token}\n" for token, piece in enumerate(tokenizer.pieces))
     files.write_text(folder / "tokens.txt", "".join(lines))
 
+
+def verify(
+    paths: list[Path], measure: Callable[[list[Path]], dict[float, np.ndarray]], int8: bool
+) -> str:
+    """Refuse graphs that differ from torch, and say by how much they do.
+
+    Args:
+        paths: The graphs.
+        measure: Takes such graphs, and returns their errors as `compare` does.
+        int8: Whether to write quantised graphs as well, which are verified too.
+    """
     with refusing_on_error("the ONNX graph fails"):
-        summary = _require_agreement(compare(paths, model, features, online))
-    if request.int8:
-        mean = _mean_error(compare(list(map(quantize, paths)), model, features, online))
+        summary = _require_agreement(measure(paths))
+    if int8:
+        mean = _mean_error(measure(list(map(quantize, paths))))
         if mean > _MAX_INT8_ERROR:
             raise Refused(f"In int8 the probabilities are off by {mean:.2g}. Export without it.")
-        summary += f" Those of {'*' if head else 'model'}.int8.onnx differ by {mean:.1g}."
-    return f"{_describe_loader(model, features, chunk_ms)}. {summary}"
+        summary += f" Those of {'*' if paths[1:] else 'model'}.int8.onnx differ by {mean:.1g}."
+    return summary
 
 
 def _describe_loader(model: nn.Module, features: FeatureConfig, chunk_ms: int | None) -> str:

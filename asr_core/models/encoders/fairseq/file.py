@@ -21,8 +21,8 @@ from asr_core.checkpoint.format import (
 )
 from asr_core.checkpoint.pickles import LazyTensor
 from asr_core.errors import Refused
-from asr_core.models.wav2vec2.fairseq_settings import Settings, Unsupported, plain
-from asr_core.models.wav2vec2.fairseq_tensors import (
+from asr_core.models.encoders.fairseq.settings import Settings, Unsupported, plain
+from asr_core.models.encoders.fairseq.tensors import (
     StoredTensor,
     convert_adam_state,
     from_fairseq_name,

@@ -13,8 +13,8 @@ from asr_core.data.load.batch import Batch
 from asr_core.errors import require, require_not_negative, require_positive
 from asr_core.layers.positions import padding_mask
 from asr_core.losses.loss import Loss, Metric
-from asr_core.models.wav2vec2 import codebook
-from asr_core.models.wav2vec2.pretraining import Latents, PretrainingModel
+from asr_core.models.encoders.pretraining import codebook
+from asr_core.models.encoders.pretraining.model import Latents, PretrainingModel
 from asr_core.seeds import derive_seed
 
 _MIN_SPANS = 2

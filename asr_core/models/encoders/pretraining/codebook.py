@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from asr_core.losses.loss import Metric
-from asr_core.models.wav2vec2.pretraining import PretrainingModel
+from asr_core.models.encoders.pretraining.model import PretrainingModel
 
 log = logging.getLogger(__name__)
 _EPSILON = 1e-7  # as in fairseq; it keeps the slope at an unused code finite

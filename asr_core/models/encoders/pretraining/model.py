@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 
 from asr_core.checkpoint.format import DESCRIPTION
@@ -20,9 +20,10 @@ from asr_core.errors import (
 )
 from asr_core.layers.dropout import Dropout
 from asr_core.models import hub
+from asr_core.models.encoders import modules
+from asr_core.models.encoders.backbone import Backbone
+from asr_core.models.encoders.source import PretrainedSource, find_source
 from asr_core.models.saved import being_built_for, saved_file
-from asr_core.models.wav2vec2 import pretrained
-from asr_core.models.wav2vec2.backbone import WaveformModel
 
 log = logging.getLogger(__name__)
 _POSITION_GROUPS = 16
@@ -106,7 +107,7 @@ class Quantised(NamedTuple):
     logits: Tensor  # (..., codebooks, codes), without the noise
 
 
-class PretrainingModel(WaveformModel):
+class PretrainingModel(Backbone):
     """wav2vec 2.0 for the contrastive objective, from the `model` settings in `cfg`.
 
     Its tensors have the names of transformers' `Wav2Vec2ForPreTraining`.
@@ -116,16 +117,18 @@ class PretrainingModel(WaveformModel):
 
     def __init__(self, cfg: PretrainingConfig) -> None:
         source = _find_or_describe(cfg)
-        if source.class_prefix != "Wav2Vec2":
+        if source.model_type != "wav2vec2" or "features" in source.description:
             raise Refused(
-                f"{source.class_prefix} has another objective, and can only be fine-tuned here."
+                f"{source.name} is {source.model_type}. Only plain wav2vec 2.0 has this objective, "
+                "and other models can only be fine-tuned here."
             )
+        import transformers
+
         super().__init__(source.description)
-        rates = dict.fromkeys(
-            ("hidden_dropout", "attention_dropout", "feat_proj_dropout"), cfg.dropout
-        )
-        config = source.config(**rates, activation_dropout=0.0, layerdrop=0.0)
-        built, missing = source.build("ForPreTraining", config)
+        config = source.config()
+        config.hidden_dropout = config.attention_dropout = config.feat_proj_dropout = cfg.dropout
+        config.activation_dropout = config.layerdrop = 0.0
+        built, missing = source.build(config, transformers.Wav2Vec2ForPreTraining)
         if missing:
             log.warning(f"{source.name} has no quantiser, so that and its projections start fresh.")
         self._set_encoder(built.wav2vec2, trains_convolutions=cfg.feature_grad_scale > 0)
@@ -167,14 +170,8 @@ class PretrainingModel(WaveformModel):
         x, normalised = self.wav2vec2.feature_projection(convolved)
         if masked is not None:
             x = torch.where(masked[:, :, None], self.wav2vec2.masked_spec_embed.to(x.dtype), x)
-        # transformers' own layer drop would draw anew for each micro-batch.
-        encoder = self.wav2vec2.encoder
-        layers = self.wav2vec2.encoder.layers
-        encoder.layers = nn.ModuleList(each for n, each in enumerate(layers) if n not in skipped)
-        try:
+        with modules.skipping(self.wav2vec2, self._layers_name, skipped):
             return Latents(convolved, normalised, self._run_transformer(x, frames), frames)
-        finally:
-            encoder.layers = layers
 
     def quantise(self, targets: Tensor, noise: Tensor | None, temperature: float) -> Quantised:
         """Choose a code from each codebook.
@@ -202,10 +199,10 @@ class PretrainingModel(WaveformModel):
         return Quantised(self.project_q(vectors), codes, logits)
 
 
-def _find_or_describe(cfg: PretrainingConfig) -> pretrained.PretrainedSource:
+def _find_or_describe(cfg: PretrainingConfig) -> PretrainedSource:
     origin = being_built_for()
     if cfg.pretrained or saved_file(DESCRIPTION) or (origin and origin.is_file()):
-        return pretrained.find_source(cfg.pretrained or "")
+        return find_source(cfg.pretrained or "")
     hub.require_transformers()
     is_large = cfg.style == "large"
     config: dict[str, Any] = {
@@ -225,6 +222,4 @@ def _find_or_describe(cfg: PretrainingConfig) -> pretrained.PretrainedSource:
         "codevector_dim": cfg.final_dim,
         "proj_codevector_dim": cfg.final_dim,
     }
-    return pretrained.PretrainedSource(
-        {"config": config, "sampling_rate": 16_000, "normalize": is_large}
-    )
+    return PretrainedSource({"config": config, "sampling_rate": 16_000, "normalize": is_large})

@@ -1,0 +1,136 @@
+"""What all models of the family share: transformers' encoder, over a padded batch."""
+
+import json
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.nn.utils.rnn import pad_sequence
+
+from asr_core.checkpoint.format import DESCRIPTION
+from asr_core.errors import Refused
+from asr_core.layers import portable
+from asr_core.layers.freezing import freeze
+from asr_core.layers.positions import padding_mask
+from asr_core.layers.recompute import Recomputable
+from asr_core.models.base import SpeechModel
+from asr_core.models.encoders import modules
+from asr_core.models.encoders.export.for_transformers import write_for_transformers
+from asr_core.models.encoders.features import build_features
+from asr_core.models.encoders.source import HEADS
+from asr_core.models.encoders.waveform import (
+    VARIANCE_FLOOR,
+    PaddedEncoder,
+    encode_singly,
+    encode_together,
+)
+from asr_core.models.interfaces import ExportRequest
+
+_LENGTH_METHODS = ("_get_feat_extract_output_lengths", "_get_subsampling_output_length")
+_MIN_FRAMES = 2  # A shorter input is padded, since some models pool their frames in pairs.
+_MEASURED_SECONDS = (0.96, 4.96)  # The frames between these two lengths give the frame rate.
+
+
+class Backbone(SpeechModel):
+    """A model around a transformers encoder, which takes what `build_features` gives.
+
+    An encoder that is shaped like wav2vec 2.0 is the member `wav2vec2`. It is run part by part, so
+    that its normalisation over time leaves the padding out. Any other is the member `encoder`.
+
+    Args:
+        description: The architecture and its audio settings, which each checkpoint stores.
+    """
+
+    wav2vec2: Any
+    prefers_long_windows = True  # They are all pretrained on long utterances.
+    default_export_format = "transformers"
+
+    def __init__(self, description: dict[str, Any]) -> None:
+        super().__init__()
+        self.description = description
+        self.sampling_rate = description["sampling_rate"]
+        self._is_wav2vec2 = "features" not in description
+
+    @property
+    def network(self) -> Any:
+        """transformers' encoder."""
+        return self.wav2vec2 if self._is_wav2vec2 else self.encoder
+
+    def attachments(self) -> dict[str, bytes]:
+        return {DESCRIPTION: json.dumps(self.description, indent=2).encode()}
+
+    def is_optional(self, name: str) -> bool:
+        return name.startswith(HEADS)
+
+    def output_lengths(self, lengths: Tensor) -> Tensor:
+        count_frames = getattr(self.network, self._length_method)
+        return count_frames(lengths // self._stacked_frames).long().clamp(min=0)
+
+    def encode(self, features: Tensor, lengths: Tensor) -> Tensor:
+        """Map padded `features` (batch, time, bins) of these `lengths` to (batch, frames, dim)."""
+        if not self.description.get("runs_singly"):
+            return self._encode_batch(features, lengths)
+        rows = zip(features, lengths.split(1), strict=True)
+        encoded = [self._encode_batch(row[None, : int(x)], x)[0] for row, x in rows]
+        return pad_sequence(encoded, batch_first=True)
+
+    def export(self, request: ExportRequest) -> str:
+        if request.format == "transformers":
+            return f"transformers' {write_for_transformers(self, request)}."
+        return super().export(request)
+
+    def _set_encoder(self, encoder: Any, *, trains_convolutions: bool) -> None:
+        self.add_module("wav2vec2" if self._is_wav2vec2 else "encoder", encoder)
+        modules.freeze_batch_norms(encoder)
+        if getattr(encoder, "adapter", None):
+            modules.mix_in(encoder.adapter, modules.UnpaddedAdapter)
+        self._layers_name = modules.find_layers(encoder)
+        for layer in encoder.get_submodule(self._layers_name):
+            modules.mix_in(layer, Recomputable)
+        convolutions = modules.find_convolutions(encoder)
+        if convolutions:
+            convolutions._requires_grad = False  # transformers would ask for the audio's gradient.
+            convolutions.requires_grad_(True)
+            if not trains_convolutions:
+                freeze(convolutions)
+            padded = [PaddedEncoder] if self._is_wav2vec2 else []
+            modules.mix_in(convolutions, Recomputable, *padded)
+        with torch.device("cpu"):  # The model itself may be on the meta device.
+            self._measure_frames()
+
+    def _measure_frames(self) -> None:
+        methods = [name for name in _LENGTH_METHODS if hasattr(self.network, name)]
+        if not methods:
+            kind = self.network.config.model_type
+            raise Refused(f"{kind} does not say how many frames it gives, so it cannot be batched.")
+        self._length_method = methods[0]
+        extractor = build_features(self.description)
+        self._stacked_frames: int = getattr(extractor, "stacked_frames", 1)
+        lengths = [extractor.shape(seconds)[0] for seconds in _MEASURED_SECONDS]
+        few, many = self.output_lengths(torch.tensor(lengths)).tolist()
+        self.frame_seconds = round(_MEASURED_SECONDS[1] - _MEASURED_SECONDS[0]) / (many - few)
+        self._min_length = int((self.output_lengths(torch.arange(lengths[0])) < _MIN_FRAMES).sum())
+
+    def _encode_batch(self, features: Tensor, lengths: Tensor) -> Tensor:
+        if self._is_wav2vec2:
+            x = self.wav2vec2.feature_projection(self._run_convolutions(features, lengths))
+            x = x[0] if isinstance(x, tuple) else x  # HuBERT's gives no pair
+            return self._run_transformer(x, self.output_lengths(lengths))
+        stack = self._stacked_frames
+        time = torch.sym_max(features.size(1), self._min_length) // stack * stack
+        x = F.pad(features, (0, 0, 0, time - features.size(1)))
+        x = x.reshape(x.size(0), -1, stack * x.size(2))
+        mask = ~padding_mask(lengths.clamp(min=self._min_length) // stack, x)
+        takes_samples = self.network.main_input_name == "input_values"
+        return self.network(x[:, :, 0] if takes_samples else x, mask.long())[0]
+
+    def _run_convolutions(self, features: Tensor, lengths: Tensor) -> Tensor:
+        """Return wav2vec 2.0's convolutional features, as (batch, frames, channels)."""
+        encode = encode_singly if features.is_cpu and not portable.is_enabled() else encode_together
+        normalize = self.description["normalize"]
+        floor = self.description.get("variance_floor", VARIANCE_FLOOR)
+        return encode(self.wav2vec2.feature_extractor, features[:, :, 0], lengths, normalize, floor)
+
+    def _run_transformer(self, x: Tensor, frames: Tensor) -> Tensor:
+        return self.wav2vec2.encoder(x, attention_mask=~padding_mask(frames.clamp(min=1), x))[0]

@@ -1,0 +1,1 @@
+"""Writing a model of this family for transformers, or for sherpa-onnx."""

@@ -1,0 +1,1 @@
+"""Reading fairseq's checkpoints of wav2vec 2.0."""

@@ -1,0 +1,1 @@
+"""Parakeet's RNN-T and TDT models."""
