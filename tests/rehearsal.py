@@ -16,6 +16,8 @@ _MODULES = [
     "tests.warm",
     "torch._dynamo",  # torch's optimizers import it.
     "torch.distributed.run",
+    "transformers.modeling_utils",
+    "transformers.processing_utils",
 ]
 
 

@@ -103,6 +103,7 @@ def load(name: str, model_class: Any, config: Any) -> tuple[Any, set[str]]:
                 config=config,
                 dtype=torch.float32,
                 output_loading_info=True,
+                ignore_mismatched_sizes=True,  # They are refused below, with their names.
                 trust_remote_code=False,
                 use_kernels=False,  # On a GPU it would fetch those from the hub, and run them.
             )
@@ -111,6 +112,12 @@ def load(name: str, model_class: Any, config: Any) -> tuple[Any, set[str]]:
             if _find_file(name, "model.safetensors") is None:
                 _find_file(name, "pytorch_model.bin")
             raise
+    if report["mismatched_keys"]:
+        tensor, saved, expected = min(report["mismatched_keys"])
+        raise Refused(
+            f"The weights of {name} do not fit its config.json: {tensor} has the shape "
+            f"{tuple(saved)}, not {tuple(expected)}. Restore both."
+        )
     return model, set(report["missing_keys"])
 
 

@@ -14,7 +14,7 @@ text:
   case: lower  # For a model that writes capitals, keep is right if your transcripts have them too.
 tokenizer:  # These pieces extend the model's own, or replace them for another alphabet.
   kind: bpe
-  vocab_size: 512
+  vocab_size: 256
 features:
   kind: waveform
   normalize: none

@@ -6,7 +6,7 @@ from asr_core import layers
 from asr_core.errors import Refused
 from asr_core.layers.recompute import recomputing
 from asr_core.models import lora
-from asr_core.models.encoders.ctc import _spans
+from asr_core.models.encoders.fine_tuning import _spans
 from asr_core.models.encoders.waveform import encode_singly, encode_together
 from asr_core.tokenizer import TextConfig
 from tests.operations import Operations

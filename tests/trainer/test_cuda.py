@@ -119,6 +119,31 @@ def test_wav2vec2_trains_as_on_a_cpu(tmp_path, corpus):
         assert run.column(key) == pytest.approx(reference.column(key), rel=1e-3)
 
 
+@pytest.mark.parametrize(
+    ("head", "precision"),
+    [("CTC", "fp16"), ("TDT", "fp32"), pytest.param("TDT", "auto", marks=only_cuda)],
+)
+def test_parakeet_trains_as_on_a_cpu_and_searches(tmp_path, head, precision):
+    pytest.importorskip("transformers")
+    from tests.models.small_encoders import fine_tune, write_parakeet
+
+    write_part(tmp_path / "train", [1.0, 1.1, 1.2, 1.3])
+    write_part(tmp_path / "dev", [1.0], speaker=2)
+    model = write_parakeet(tmp_path / "model", head, num_hidden_layers=1)
+    options = {"train__max_steps": 2, "memory__preflight": False, "model__lora_rank": 2}
+    reference = fine_tune(tmp_path / "cpu", tmp_path, "parakeet", model, **options).here()
+    run = fine_tune(tmp_path, tmp_path, "parakeet", model, **options)
+    run.here(device=KIND, precision=precision, train__accelerate="auto")
+    for key in ("loss", "grad_norm"):
+        bound = 1e-3 if precision == "fp32" else 0.1
+        assert run.column(key) == pytest.approx(reference.column(key), rel=bound)
+    found, expected = (
+        Recognizer(model, device=device, hotwords=["do"], beam=2).transcribe(say("DO RE"), RATE)
+        for device in (KIND, "cpu")
+    )
+    assert found and (IS_REAL or found == expected)
+
+
 @pytest.fixture(scope="module")
 def whisper_on_a_cpu(tmp_path_factory):
     pytest.importorskip("transformers")

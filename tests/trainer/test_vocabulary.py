@@ -12,6 +12,7 @@ import yaml
 from safetensors.torch import load_file, save_file
 
 from asr_core import layers
+from asr_core.models.encoders.ctc import CtcModel
 from asr_core.models.vocabulary import follow_case
 from asr_core.tokenizer import BLANK, SOS_EOS, UNKNOWN, TextConfig, Tokenizer
 from tests.support import Run, asr, write_wav2vec2
@@ -68,7 +69,10 @@ def translated(corpus, folder, letters):
         (["a", "b", "ab"], None, "AB", "lower"),
     ],
 )
-def test_the_text_and_the_vocabulary_meet_in_one_case(tmp_path, letters, language, sentence, case):
+def test_the_text_and_the_vocabulary_meet_in_one_case(
+    tmp_path, original, letters, language, sentence, case
+):
+    shutil.copytree(original, tmp_path, dirs_exist_ok=True)
     tokens = ["<pad>", "<s>", "</s>", "<unk>", "|", *letters]
     (tmp_path / "vocab.json").write_text(json.dumps({x: n for n, x in enumerate(tokens)}))
     text = TextConfig(language=language)
@@ -102,7 +106,7 @@ def test_a_head_that_cannot_spell_the_text_is_refused_before_anything_is_trained
     tmp_path, corpus, original
 ):
     cyrillic = translated(corpus, tmp_path / "corpus", {"D": "Д", "F": "Ф"})
-    run = with_own_head(tmp_path, cyrillic, original).here(expect=2)
+    run = with_own_head(tmp_path, cyrillic, original).here(model__head="own", expect=2)
     assert "model.head=new" in run.output and "Д" in run.output
     assert not list(run.exp_dir.glob("checkpoints/step-*"))
     run.here(model__head="new")
@@ -142,6 +146,6 @@ def test_a_checkpoint_keeps_its_rows_as_they_were_trained(tmp_path, corpus, orig
     pretrained = variant(original, tmp_path / "pretrained", {}, swap_rows=True)
     run = with_own_head(tmp_path, corpus, pretrained)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(layers.Wav2Vec2, "_put_blank_first", lambda self: None)
+        patch.setattr(CtcModel, "_put_blank_first", lambda self: None)
         run.here()
     assert run.here(train__max_steps=2).tensors()["ctc_output.bias"].argmax() == SOS_EOS

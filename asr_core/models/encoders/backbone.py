@@ -17,7 +17,7 @@ from asr_core.layers.recompute import Recomputable
 from asr_core.models.base import SpeechModel
 from asr_core.models.encoders import modules
 from asr_core.models.encoders.export.for_transformers import write_for_transformers
-from asr_core.models.encoders.features import build_features
+from asr_core.models.encoders.features import OwnFeatures, build_features
 from asr_core.models.encoders.source import HEADS
 from asr_core.models.encoders.waveform import (
     VARIANCE_FLOOR,
@@ -43,6 +43,7 @@ class Backbone(SpeechModel):
     """
 
     wav2vec2: Any
+    encoder: Any
     prefers_long_windows = True  # They are all pretrained on long utterances.
     default_export_format = "transformers"
 
@@ -105,25 +106,23 @@ class Backbone(SpeechModel):
             kind = self.network.config.model_type
             raise Refused(f"{kind} does not say how many frames it gives, so it cannot be batched.")
         self._length_method = methods[0]
-        extractor = build_features(self.description)
-        self._stacked_frames: int = getattr(extractor, "stacked_frames", 1)
-        lengths = [extractor.shape(seconds)[0] for seconds in _MEASURED_SECONDS]
+        self.extractor = build_features(self.description)
+        self._stacked_frames: int = getattr(self.extractor, "stacked_frames", 1)
+        lengths = [self.extractor.shape(seconds)[0] for seconds in _MEASURED_SECONDS]
         few, many = self.output_lengths(torch.tensor(lengths)).tolist()
         self.frame_seconds = round(_MEASURED_SECONDS[1] - _MEASURED_SECONDS[0]) / (many - few)
         self._min_length = int((self.output_lengths(torch.arange(lengths[0])) < _MIN_FRAMES).sum())
 
     def _encode_batch(self, features: Tensor, lengths: Tensor) -> Tensor:
-        if self._is_wav2vec2:
+        if not isinstance(self.extractor, OwnFeatures):
             x = self.wav2vec2.feature_projection(self._run_convolutions(features, lengths))
             x = x[0] if isinstance(x, tuple) else x  # HuBERT's gives no pair
             return self._run_transformer(x, self.output_lengths(lengths))
         stack = self._stacked_frames
         time = torch.sym_max(features.size(1), self._min_length) // stack * stack
         x = F.pad(features, (0, 0, 0, time - features.size(1)))
-        x = x.reshape(x.size(0), -1, stack * x.size(2))
-        mask = ~padding_mask(lengths.clamp(min=self._min_length) // stack, x)
-        takes_samples = self.network.main_input_name == "input_values"
-        return self.network(x[:, :, 0] if takes_samples else x, mask.long())[0]
+        mask = ~padding_mask(lengths.clamp(min=self._min_length) // stack, x[:, ::stack])
+        return self.network(self.extractor.to_input(x), mask.long())[0]
 
     def _run_convolutions(self, features: Tensor, lengths: Tensor) -> Tensor:
         """Return wav2vec 2.0's convolutional features, as (batch, frames, channels)."""

@@ -10,11 +10,9 @@ from asr_core.layers.dropout import Dropout
 from asr_core.layers.encoding import Encoding
 from asr_core.models.encoders import modules
 from asr_core.models.encoders.export.for_sherpa import write_for_sherpa
-from asr_core.models.encoders.features import build_features
 from asr_core.models.encoders.fine_tuning import FineTuned, Tuning
 from asr_core.models.encoders.heads import Head, choose_head, copy_output_layer, rule_out
 from asr_core.models.encoders.source import PretrainedSource, find_source
-from asr_core.models.encoders.vocabulary.letters import no_head_refusal
 from asr_core.models.interfaces import ExportRequest
 from asr_core.tokenizer import BLANK, SOS_EOS, TextConfig
 
@@ -44,7 +42,10 @@ class CtcModel(FineTuned):
         built, missing = self._load(source, head)
         if head.rows and source.gives_weights:
             if missing:
-                raise no_head_refusal(source.name or "")
+                raise Refused(
+                    f"{source.name} has no CTC head, since it lacks {min(missing)}, and so gives "
+                    "no text. Restore that, or fine-tune the model with model.head=new."
+                )
             own = getattr(built, head_name)
             copy_output_layer(self.ctc_output, own.weight.flatten(1), own.bias, head.rows)
             if head.rows[SOS_EOS] is not None:
@@ -76,7 +77,7 @@ class CtcModel(FineTuned):
         with torch.random.fork_rng(devices=[]):  # transformers may draw for layer drop even here
             generator = torch.Generator().manual_seed(0)
             noise = 1e-3 * torch.randn(self.description["sampling_rate"], generator=generator)
-            features = build_features(self.description)(noise.numpy())
+            features = self.extractor(noise.numpy())
             encoding = self(
                 features[None].to(self.ctc_output.weight), torch.tensor([len(features)])
             )

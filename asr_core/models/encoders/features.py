@@ -9,6 +9,7 @@ from torch import Tensor
 from asr_core.errors import Refused, require
 from asr_core.features.config import FeatureConfig
 from asr_core.features.extractor import FeatureExtractor, build_extractor
+from asr_core.models import hub
 
 _QUIET_GAIN = 0.05
 _MAX_LEVEL_SHIFT = 0.5  # That gain lowers plain log-mel features by 6.
@@ -38,12 +39,30 @@ class OwnFeatures(FeatureExtractor):
                 f"The model's features are those of {name}, which the installed transformers "
                 "lacks. A model's own code is never run."
             )
-        self.extractor = extractor_class.from_dict(dict(settings))
-        self._key = self.extractor.model_input_names[0]
-        self.is_spectral = self._key != "input_values"
+        try:
+            self.extractor = extractor_class.from_dict(dict(settings))
+        except (ImportError, TypeError, ValueError) as error:
+            raise Refused(f"The model's {name} cannot be built: {hub.one_line(error)}") from error
+        self.is_spectral = self.extractor.model_input_names[0] != "input_values"
         self.stacked_frames: int = getattr(self.extractor, "stride", 1)
 
     def compute(self, audio: Tensor) -> Tensor:
+        inputs, length = self._extract(audio)
+        features = inputs if self.is_spectral else inputs.flatten()
+        return features[:length].reshape(length * self.stacked_frames, -1).float()
+
+    def to_input(self, features: Tensor) -> Tensor:
+        """Lay a batch of `features` (batch, time, bins) out as transformers' extractor does."""
+        if self.is_spectral:
+            return features.reshape(features.size(0), -1, self.stacked_frames * features.size(2))
+        return features.mT if self._has_channel_axis else features[:, :, 0]
+
+    @cached_property
+    def _has_channel_axis(self) -> bool:
+        return self._extract(torch.zeros(self.min_samples))[0].dim() == 2
+
+    def _extract(self, audio: Tensor) -> tuple[Tensor, int]:
+        """Return transformers' input for `audio`, and how many of its frames are no padding."""
         found = self.extractor(
             audio.numpy(),
             sampling_rate=self.extractor.sampling_rate,
@@ -51,8 +70,7 @@ class OwnFeatures(FeatureExtractor):
             return_tensors="pt",
         )
         mask = found.get("attention_mask", found.get("padding_mask"))
-        features = found[self._key][0, : int(mask.sum())].float()
-        return features.reshape(len(features) * self.stacked_frames, -1)
+        return found[self.extractor.model_input_names[0]][0], int(mask.sum())
 
     @cached_property
     def amplifies_silence(self) -> bool:  # type: ignore[override]

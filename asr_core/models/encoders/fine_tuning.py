@@ -110,9 +110,8 @@ class FineTuned(Backbone):
             for name, rate in list(vars(part).items()):
                 if "dropout" in name and isinstance(rate, float) and rate:
                     setattr(part, name, dropout)
-            for name, value in (("layerdrop", 0.0), ("apply_spec_augment", False)):
-                if hasattr(part, name):
-                    setattr(part, name, value)
+            part.layerdrop = 0.0
+            part.apply_spec_augment = False
         if self._is_wav2vec2:  # These are the places of fairseq's dropout in fine-tuning.
             config.hidden_dropout = config.activation_dropout = dropout
             config.attention_dropout = config.feat_proj_dropout = 0.0

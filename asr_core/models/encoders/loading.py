@@ -5,8 +5,7 @@ from asr_core.models import hub
 from asr_core.models.base import LoadedModel, SpeechModel
 from asr_core.models.encoders.ctc import CtcModel, Wav2Vec2
 from asr_core.models.encoders.description import describe
-from asr_core.models.encoders.features import build_features
-from asr_core.models.encoders.fine_tuning import Tuning
+from asr_core.models.encoders.fine_tuning import FineTuned, Tuning
 from asr_core.models.encoders.heads import Head, choose_head
 from asr_core.models.encoders.pretraining.model import PretrainingConfig
 from asr_core.models.encoders.source import PretrainedSource
@@ -15,9 +14,7 @@ from asr_core.models.vocabulary import case_for
 from asr_core.tokenizer import TextConfig
 
 
-def build_model(
-    source: PretrainedSource, vocab_size: int, head: Head, tuning: Tuning
-) -> SpeechModel:
+def build_model(source: PretrainedSource, vocab_size: int, head: Head, tuning: Tuning) -> FineTuned:
     """Build the model of `source` with the kind of head that it has. See `CtcModel`."""
     model_class = TransducerModel if source.is_transducer else CtcModel
     return model_class(source, vocab_size, head, tuning)
@@ -34,7 +31,7 @@ def load_from_transformers(name: str, language: str | None) -> LoadedModel:
     model = build_model(source, len(head.tokenizer), head, Tuning())
     text = hub.read_text_rules(name, source.description["config"]) or TextConfig()
     text.case = case_for(text, head.tokenizer)
-    return LoadedModel(model.eval(), head.tokenizer, text, build_features(source.description))
+    return LoadedModel(model.eval(), head.tokenizer, text, model.extractor)
 
 
 def build_for_checkpoint(checkpoint: Checkpoint) -> SpeechModel:

@@ -15,7 +15,6 @@ from asr_core.checkpoint.tensors import format_names, model_tensors
 from asr_core.errors import Refused
 from asr_core.models import hub
 from asr_core.models.encoders.backbone import Backbone
-from asr_core.models.encoders.features import build_features
 from asr_core.system.oom import is_out_of_memory
 
 log = logging.getLogger(__name__)
@@ -60,7 +59,7 @@ def needs_single_runs(model: Backbone, name: str) -> bool:
 
 def _measure(model: Backbone) -> dict[str, float]:
     """Return how much a neighbour and padding change an output, relative to its size."""
-    extractor = build_features(model.description)
+    extractor = model.extractor
     rate = extractor.config.sampling_rate
     torch.default_generator.manual_seed(0)
     rows = [extractor((0.1 * torch.randn(round(x * rate))).numpy()) for x in _SECONDS]

@@ -1,0 +1,160 @@
+"""Keeping, extending and replacing a pretrained head, and by default doing what suits the text."""
+
+# ruff: noqa: RUF001 (the letters that look Latin are the subject here)
+
+import json
+import shutil
+
+import pytest
+import tokenizers
+import torch
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from safetensors.torch import load_file
+
+from asr_core.models.encoders.export.tokenizers import convert_pieces
+from asr_core.models.encoders.vocabulary.pieces import read_pieces
+from asr_core.tokenizer import BLANK, FIRST_PIECE, UNKNOWN, Tokenizer
+from tests.models.small_encoders import (
+    PIECES,
+    as_batch,
+    fine_tune,
+    load,
+    noise,
+    write_parakeet,
+    write_w2v_bert,
+)
+from tests.support import asr, assert_identical, write_wav2vec2
+from tests.trainer.direct import DirectRun
+from tests.trainer.test_vocabulary import translated
+
+CYRILLIC = dict(zip("DOREMIFA", "ДОРЕМИФА", strict=True))
+
+
+@pytest.fixture(scope="module")
+def parakeet(tmp_path_factory):
+    return write_parakeet(tmp_path_factory.mktemp("parakeet"))
+
+
+def begin(folder, corpus, pretrained, preset="parakeet", **overrides):
+    options = {"train__max_steps": 0, "checkpoint__keep_last": 9, "schedule": "constant"}
+    return fine_tune(folder, corpus, preset, pretrained, DirectRun, **options | overrides)
+
+
+def tokenizer_of(run):
+    return Tokenizer((run.checkpoint() / "tokenizer.model").read_bytes())
+
+
+def with_one_word(corpus, folder, word):
+    listing = shutil.copytree(corpus, folder) / "train/1/1/1-1.trans.txt"
+    listing.write_text(listing.read_text().rstrip() + f" {word}\n", encoding="utf-8")
+    return folder
+
+
+@pytest.mark.parametrize("head", ["CTC", "TDT"])
+@torch.no_grad()
+def test_a_few_missing_letters_are_added_and_change_no_output(tmp_path, corpus, head):
+    pretrained = write_parakeet(tmp_path / "model", head)
+    with torch.enable_grad():
+        run = begin(tmp_path, with_one_word(corpus, tmp_path / "corpus", "RÉ?"), pretrained).here()
+    assert "extended by 2 tokens" in run.output
+    before, after = load(pretrained), load(run.exp_dir)
+    size = len(before.tokenizer)
+    assert after.tokenizer.pieces[:size] == before.tokenizer.pieces
+    assert sorted(after.tokenizer.pieces[size:]) == ["?", "é"]
+    assert after.tokenizer.encode("do re mi fa") == before.tokenizer.encode("do re mi fa")
+    assert after.tokenizer.decode(after.tokenizer.encode("ré?")) == "ré?"
+    old = before.model.state_dict()
+    assert all(
+        x[: len(old[key])].equal(old[key]) for key, x in after.model.state_dict().items() if x.dim()
+    )
+    if head == "CTC":
+        paths = (x.model(*as_batch(x, noise(32_000))).log_probs.argmax(-1) for x in (before, after))
+        assert next(paths).equal(next(paths))
+
+
+def test_an_extended_head_resumes_exactly_without_its_files_and_exports(tmp_path, corpus, parakeet):
+    mixed = translated(corpus, tmp_path / "corpus", {"D": "Д", "O": "О"})
+    reference = begin(tmp_path / "reference", mixed, parakeet).here(train__max_steps=2)
+    own = shutil.copytree(parakeet, tmp_path / "model")
+    run = begin(tmp_path, mixed, own).here(train__max_steps=1)
+    shutil.rmtree(own)
+    assert_identical(run.here(train__max_steps=2), reference)
+    tokenizer = tokenizer_of(run)
+    assert tokenizer.split("до re") == ["▁до", "▁re"]  # A quarter of the text gets pieces too.
+    asr("export", run.exp_dir, tmp_path / "out")
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").tokenize("до re") == [
+        "▁до",
+        "▁re",
+    ]
+    assert load(tmp_path / "out").tokenizer.pieces == tokenizer.pieces
+
+
+@pytest.mark.parametrize("head", ["auto", "extend", "new"])
+def test_another_alphabet_gets_the_text_s_own_pieces_unless_told_otherwise(
+    tmp_path, corpus, parakeet, head
+):
+    russian = translated(corpus, tmp_path / "corpus", CYRILLIC)
+    run = begin(tmp_path, russian, parakeet, model__head=head).here()
+    tokenizer = tokenizer_of(run)
+    assert tokenizer.split("до фа") == ["▁до", "▁фа"]
+    assert ("▁do" in tokenizer.pieces) == (head == "extend")
+    rows = load_file(parakeet / "model.safetensors")["ctc_head.weight"][:, :, 0]
+    ours = run.tensors()["ctc_output.weight"]
+    kept = {BLANK: len(PIECES), tokenizer.pieces.index("▁"): PIECES.index("▁")}
+    assert [ours[token].equal(rows[row]) for token, row in kept.items()] == [head != "new"] * 2
+
+
+def test_letters_extend_a_head_of_letters_and_a_model_without_one_gets_a_new_one(tmp_path, corpus):
+    mixed = translated(corpus, tmp_path / "corpus", {"D": "Д", "F": "Ф"})
+    letters = write_w2v_bert(tmp_path / "letters", has_head=True)
+    run = begin(tmp_path / "1", mixed, letters, "w2v_bert", tokenizer__kind="bpe").here()
+    assert sorted(tokenizer_of(run).pieces[len(load(letters).tokenizer) :]) == ["Д", "Ф"]
+    # Like facebook/wav2vec2-base, this has a vocabulary but no head.
+    bare = write_wav2vec2(tmp_path / "bare", "Wav2Vec2ForPreTraining")
+    assert "The head is new" in begin(tmp_path / "2", mixed, bare, "w2v_bert").here().output
+    refused = begin(tmp_path / "3", mixed, bare, "w2v_bert", model__head="extend").here(expect=2)
+    assert "has no CTC head" in refused.output
+
+
+def test_tokens_that_are_too_short_for_the_frames_are_refused(tmp_path, corpus, parakeet):
+    wordy = translated(corpus, tmp_path / "corpus", {"O": "OMIMI", "E": "EFAFA", "I": "IDODO"})
+    run = begin(tmp_path, wordy, parakeet, model__head="new", tokenizer__kind="char")
+    assert (
+        "12.5 frames. It needs longer tokens: set tokenizer.kind=bpe" in run.here(expect=2).output
+    )
+
+
+WORDS = st.lists(st.text("abcé", min_size=1, max_size=7), min_size=1, max_size=30).map(" ".join)
+
+
+@pytest.mark.parametrize("kind", ["BPE", "Unigram"])
+@settings(max_examples=15, deadline=None, derandomize=True)
+@given(corpus_text=WORDS, text=WORDS)
+def test_pieces_spell_alike_in_transformers_in_sentencepiece_and_in_the_export(
+    tmp_path_factory, kind, corpus_text, text
+):
+    backend = tokenizers.Tokenizer(getattr(tokenizers.models, kind)())
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    options = {"vocab_size": 30, "special_tokens": ["<unk>", "<pad>"], "show_progress": False}
+    trainer = tokenizers.trainers.BpeTrainer(**options)
+    if kind == "Unigram":
+        trainer = tokenizers.trainers.UnigramTrainer(**options, unk_token="<unk>")
+    backend.train_from_iterator([f"{corpus_text} a b c é"], trainer)
+    folder = tmp_path_factory.mktemp("tokenizer")
+    backend.save(str(folder / "tokenizer.json"))
+    config = transformers.ParakeetCTCConfig(vocab_size=backend.get_vocab_size(), pad_token_id=1)
+    tokenizer, rows = read_pieces(str(folder), config)
+    assert rows[:FIRST_PIECE] == [1, None, 0] and UNKNOWN in tokenizer.encode("z")
+    ours = [rows[token] for token in tokenizer.encode(text)]
+    theirs = backend.encode(text).ids
+    exported, order = convert_pieces(tokenizer, config)
+    again = [rows[order[row]] for row in exported.encode(text, add_special_tokens=False)]
+    if kind == "BPE":
+        assert ours == theirs == again
+    else:  # Equally likely spellings may be chosen differently.
+        scores = [score for _, score in json.loads(backend.to_str())["model"]["vocab"]]
+        totals = [sum(scores[row] for row in each) for each in (ours, theirs, again)]
+        assert totals == pytest.approx([totals[1]] * 3, abs=1e-3)
+    assert tokenizer.decode(tokenizer.encode(text)) == text
