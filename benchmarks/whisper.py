@@ -3,12 +3,10 @@
 import argparse
 import json
 import os
-import re
 import statistics
 import subprocess
 import sys
 from collections import defaultdict
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -30,12 +28,18 @@ from asr_core.models.whisper.padding import find_sinks, sample_frames
 from asr_core.system.resources import RECIPES
 from asr_core.text import TextConfig
 from asr_core.tokenizer import FIRST_PIECE
-from benchmarks.shared import Commands, match_words, read_an4, read_halves, wer, write_csv
-
-RATE = 16_000
-_BARE = TextConfig(case="lower", punctuation="remove")
-_FESTVOX_LINE = re.compile(r'\( (\S+) "(.*)" \)')
-_HELD_OUT_EVERY = 12
+from benchmarks.shared import (
+    BARE,
+    RATE,
+    Commands,
+    match_words,
+    read_an4,
+    read_festvox,
+    read_halves,
+    transcribe_all,
+    wer,
+    write_tables,
+)
 
 
 def speed(args: argparse.Namespace) -> None:
@@ -43,7 +47,7 @@ def speed(args: argparse.Namespace) -> None:
     is_an4 = (args.corpus / "etc").is_dir()
     halves = [read_an4(args.corpus, "train")] if is_an4 else read_halves(args.corpus).values()
     utterances = [each for half in halves for each in half]
-    _write_tables(args.dir, train=utterances, dev=utterances[:1])
+    write_tables(args.dir, train=utterances, dev=utterances[:1])
     stock = _train_seq2seq(args, "seq2seq", "en", [f"--steps={args.stock_steps}"])["speed"]
     print(f"Seq2SeqTrainer: {stock:.2f} s of speech a second")
     lines = _train_ours(args, "ours", "en", []).metrics[1:]
@@ -57,15 +61,8 @@ def russian(args: argparse.Namespace) -> None:
     Each is trained with each learning rate, side by side, and the best on a dev set is tested.
     Ours has no loader workers here, so its time includes reading the audio and making features.
     """
-    utterances = []
-    for line in (args.corpus / "etc/txt.done.data").read_text("utf-8").splitlines():
-        if match := _FESTVOX_LINE.fullmatch(line.strip()):
-            text = _BARE.normalize(match[2].replace("+", "").replace("ё", "\u0435"))  # + is stress.
-            utterances.append(Utterance(match[1], args.corpus / f"wav/{match[1]}.wav", text))
-    test = utterances[::_HELD_OUT_EVERY]
-    dev = utterances[1 :: 2 * _HELD_OUT_EVERY]
-    held_out = {each.text for each in dev + test}
-    _write_tables(args.dir, train=[x for x in utterances if x.text not in held_out], dev=dev[:1])
+    train, dev, test = read_festvox(args.corpus)
+    write_tables(args.dir, train=train, dev=dev[:1])
 
     def train_ours(lr: float) -> float:
         lines = _train_ours(
@@ -81,7 +78,7 @@ def russian(args: argparse.Namespace) -> None:
         print(f"Seq2SeqTrainer, lr {lr}: {_train_seq2seq(args, f'seq2seq-{lr}', 'ru', options)}")
 
     def score(model: str | Path, sentences: list[Utterance]) -> float:
-        found = _transcribe(Recognizer(model, language="ru"), [each.audio for each in sentences])
+        found = transcribe_all(Recognizer(model, language="ru"), [each.audio for each in sentences])
         references = [each.text for each in sentences]
         rate = wer(references, [text.replace("ё", "\u0435") for text in found])
         print(f"{model}: WER {rate:.1f} % of {len(' '.join(references).split())} words", flush=True)
@@ -113,16 +110,16 @@ def deploy(args: argparse.Namespace) -> None:
         return list(stock.transcribe(samples, language="en")[0])
 
     def to_text(segments: list[Any]) -> str:
-        return _BARE.normalize(" ".join(segment.text for segment in segments))
+        return BARE.normalize(" ".join(segment.text for segment in segments))
 
     def read(names: list[str]) -> tuple[list[str], list[Samples]]:
         utterances = [each for name in names for each in read_an4(args.corpus, name)]
-        texts = [str(_BARE.normalize(each.text)) for each in utterances]
+        texts = [str(BARE.normalize(each.text)) for each in utterances]
         return texts, [soundfile.read(each.audio, dtype="float32")[0] for each in utterances]
 
     if args.clips:
         texts, clips = read(args.clips)
-        print(f"Clips, asr-core: WER {wer(texts, _transcribe(ours, clips)):.2f} %")
+        print(f"Clips, asr-core: WER {wer(texts, transcribe_all(ours, clips)):.2f} %")
         found = [to_text(run_stock(clip)) for clip in clips]
         print(f"Clips, faster-whisper: WER {wer(texts, found):.2f} %", flush=True)
     texts, clips = read(args.joined)
@@ -130,7 +127,7 @@ def deploy(args: argparse.Namespace) -> None:
     reference = [" ".join(texts)]
     print(f"Joined, they last {len(joined) / RATE:.0f} s.")
     for name, seconds in (("in windows", None), ("by timestamps", 3600)):
-        found = _transcribe(Recognizer(args.run, window_seconds=seconds), [joined])
+        found = transcribe_all(Recognizer(args.run, window_seconds=seconds), [joined])
         print(f"Joined, asr-core {name}: WER {wer(reference, found):.2f} %")
     segments = run_stock(joined)
     print(f"Joined, faster-whisper: WER {wer(reference, [to_text(segments)]):.2f} %")
@@ -168,20 +165,20 @@ def untrained(args: argparse.Namespace) -> None:
     print(f"{equal} of {len(clips)} clips have transformers' tokens.", flush=True)
     whisper = Recognizer(args.model, language="en")
     noises = _make_noises()
-    print(f"{sum(map(bool, _transcribe(whisper, noises)))} of {len(noises)} noises give text.")
+    print(f"{sum(map(bool, transcribe_all(whisper, noises)))} of {len(noises)} noises give text.")
     joined = whisper.recognize(np.concatenate(clips[:20]), RATE)
     texts = {each.audio: each.text for half in read_halves(args.corpus).values() for each in half}
-    reference = [str(_BARE.normalize(" ".join(texts[path.absolute()] for path in paths[:20])))]
-    singly = " ".join(_transcribe(whisper, clips[:20]))
+    reference = [str(BARE.normalize(" ".join(texts[path.absolute()] for path in paths[:20])))]
+    singly = " ".join(transcribe_all(whisper, clips[:20]))
     print(
         f"20 clips have a WER of {wer(reference, [singly]):.1f} %, and joined of "
-        f"{wer(reference, [_BARE.normalize(joined.text)]):.1f} %, with {len(joined.strays)} strays."
+        f"{wer(reference, [BARE.normalize(joined.text)]):.1f} %, with {len(joined.strays)} strays."
     )
     ctc = Recognizer("facebook/wav2vec2-base-960h")
     gaps = []
     for clip in clips[::8]:
         first, second = (each.recognize(clip, RATE).words for each in (ctc, whisper))
-        spelt = [[str(_BARE.normalize(word.text)) for word in words] for words in (first, second)]
+        spelt = [[str(BARE.normalize(word.text)) for word in words] for words in (first, second)]
         for word, index in zip(second, match_words(*spelt), strict=True):
             if index is not None:
                 gaps.append((word.start - first[index].start, word.end - first[index].end))
@@ -234,24 +231,6 @@ def _make_noises() -> list[Samples]:
     np.random.seed(1)
     noises = [make_noise(round(seconds * RATE), RATE) for seconds in np.geomspace(1, 45, 11)]
     return [np.zeros(5 * RATE, np.float32), *noises]
-
-
-def _transcribe(recognizer: Recognizer, recordings: Sequence[Any]) -> list[str]:
-    rate = None if isinstance(recordings[0], Path) else RATE
-    texts = []
-    for result in recognizer.recognize_all(recordings, rate):
-        if isinstance(result, Exception):
-            raise result
-        texts.append(str(_BARE.normalize(result.text)))
-    return texts
-
-
-def _write_tables(folder: Path, **sets: list[Utterance]) -> None:
-    """Write each of `sets` in lower case, as Whisper's users would bring a corpus in capitals."""
-    folder.mkdir(parents=True, exist_ok=True)
-    for name, utterances in sets.items():
-        rows = ([each.audio.absolute(), each.text.lower()] for each in utterances)
-        write_csv(folder / f"{name}.csv", ["path", "text"], rows)
 
 
 def _train_ours(args: argparse.Namespace, name: str, language: str, extra: list[str]) -> Job:

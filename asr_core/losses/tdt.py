@@ -72,8 +72,8 @@ def tdt_losses(
         ]
         padding = (0, 0, 0, width - count - 1, 0, time - length)
         nodes.append(F.pad(torch.cat(scores), padding, value=_LOG_ZERO))
-    sizes = torch.tensor([lengths, token_lengths]).to(frames.device, non_blocking=True)
-    totals = _sum_paths(torch.stack(nodes).double(), *sizes, durations)
+    ends, counts = torch.tensor([lengths, token_lengths]).to(frames.device, non_blocking=True)
+    totals = _sum_paths(torch.stack(nodes).double(), ends, counts, durations)
     losses = torch.where(totals > _LOG_ZERO / 2, -totals, torch.inf)
     return losses.to(nodes[0].dtype)
 

@@ -15,13 +15,13 @@ TEXTS = [text.lower() for text in melodies(3)]
 SOUNDS = [say(text.upper()).astype(np.float32) for text in TEXTS]
 
 
-def learn(folder, head):
+def learn(folder, head, steps=200):
     sizes = {"num_hidden_layers": 1, "hidden_size": 32, "subsampling_conv_channels": 16}
     model = write_parakeet(
         folder / "model", head, **sizes, initializer_range=0.2, scale_input=False
     )
-    options = {"train__max_steps": 200, "train__max_epochs": "null", "optim__lr": 5e-3}
-    options |= {"schedule": "constant", "schedule__warmup_steps": 10, "model__dropout": 0.1}
+    options = {"train__max_steps": steps, "train__max_epochs": "null", "optim__lr": 8e-3}
+    options |= {"model__dropout": 0.1}
     options |= {"train__validate_every_epochs": "null", "memory__preflight": False}
     options |= {"model__freeze_feature_extractor": False}
     return fine_tune(folder, write_melodies(folder), "parakeet", model, DirectRun, **options).here()
@@ -54,7 +54,7 @@ def test_ctc_learns_and_serves_a_language_model_alignment_and_sherpa_onnx(tmp_pa
 
 
 def test_tdt_learns_and_serves_a_language_model_word_times_and_transformers(tmp_path):
-    run = learn(tmp_path, "TDT")
+    run = learn(tmp_path, "TDT", 250)
     assert dev_wer(run, "modified_beam") == 0
     asr("export", run.exp_dir, tmp_path / "out")
     theirs = transformers.AutoModelForTDT.from_pretrained(tmp_path / "out")

@@ -29,6 +29,15 @@ def install():
     for name in ("_use_cudnn_ctc_loss", "_use_miopen_ctc_loss"):
         _library.impl(name, lambda *_: False, "CUDA")
         _library.impl(f"{name}.Tensor", lambda *_: False, "CUDA")
+    _library.impl("_thnn_fused_lstm_cell", _lstm_cell, "AutogradCUDA")
+
+
+def _lstm_cell(input_gates, hidden_gates, cell, input_bias, hidden_bias):
+    """What an LSTM calls on a GPU without cuDNN. It has no kernel for the CPU."""
+    gates = input_gates + hidden_gates + input_bias + hidden_bias
+    write, keep, new, read = gates.chunk(4, 1)
+    cell = keep.sigmoid() * cell + write.sigmoid() * new.tanh()
+    return read.sigmoid() * cell.tanh(), cell, gates
 
 
 def _map_tensors(function, value):

@@ -63,9 +63,9 @@ def test_an_update_of_a_streaming_transducer_with_two_views(tmp_path, counted):
 def test_an_update_of_wav2vec2(tmp_path, corpus, counted):
     updates = counted(Trainer, "step")
     options = {"model__pretrained": write_wav2vec2(tmp_path / "model", num_hidden_layers=12)}
-    options |= {"features__kind": "waveform", "features__normalize": "none"}
+    options |= {"features__kind": "waveform", "features__normalize": "none", "model__layer_drop": 0}
     Run(tmp_path, corpus, **ON_GPU, **options).here()
-    check("wav2vec 2.0", updates[1], launches=1300, waits=15)
+    check("wav2vec 2.0", updates[1], launches=1800, waits=15)
 
 
 def test_an_update_of_whisper_with_adapters(tmp_path, counted):

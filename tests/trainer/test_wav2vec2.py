@@ -190,7 +190,7 @@ def test_what_a_recipe_freezes_itself_or_thaws_by_the_step_is_trained_later(
 
 def test_what_could_hang_under_a_cap_is_imported_before_it(tmp_path, corpus, pretrained):
     outputs = [
-        run.train(memory__limit_mb=50, expect=2).output
+        run.train(memory__limit_mb=50, expect=2, cold=True).output
         for run in (Run(tmp_path, corpus), fine_tune(tmp_path, corpus, pretrained))
     ]
     without, with_it = (int(re.search(r"alone take (\d+) MB", each)[1]) for each in outputs)

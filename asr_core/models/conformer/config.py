@@ -63,8 +63,8 @@ class ConformerOptions(ModelConfig):
             check_settings(self.head, features, decode)
         elif bool(self.pretrained) != (features.kind == "waveform"):
             raise Refused(
-                "model.pretrained and features.kind=waveform go together. Add the model's preset: "
-                "+exp=parakeet, +exp=w2v_bert, +exp=mms, +exp=wav2vec2 or +exp=whisper."
+                "model.pretrained and features.kind=waveform go together: add +exp=wav2vec2, or "
+                "whichever of +exp=parakeet, w2v_bert, mms and whisper suits the model."
             )
         if self.pretrained and (self.joiner_dim or self.streaming):
             raise Refused("model.joiner_dim and model.streaming are not for model.pretrained.")

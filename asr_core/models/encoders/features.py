@@ -33,7 +33,7 @@ class OwnFeatures(FeatureExtractor):
         expected = "none for a model that has features of its own"
         require(config.normalize == "none", "features.normalize", config.normalize, expected)
         name = settings.get("feature_extractor_type", "Wav2Vec2FeatureExtractor")
-        extractor_class = getattr(transformers, str(name), None)
+        extractor_class: Any = getattr(transformers, str(name), None)
         if transformers.SequenceFeatureExtractor not in getattr(extractor_class, "__mro__", ()):
             raise Refused(
                 f"The model's features are those of {name}, which the installed transformers "
@@ -73,7 +73,7 @@ class OwnFeatures(FeatureExtractor):
         return found[self.extractor.model_input_names[0]][0], int(mask.sum())
 
     @cached_property
-    def amplifies_silence(self) -> bool:  # type: ignore[override]
+    def amplifies_silence(self) -> bool:
         noise = torch.randn(self.config.sampling_rate, generator=torch.Generator().manual_seed(0))
         shift = self.compute(noise).mean() - self.compute(_QUIET_GAIN * noise).mean()
         return self.is_spectral and bool(shift.abs() < _MAX_LEVEL_SHIFT)

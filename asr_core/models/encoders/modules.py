@@ -103,11 +103,12 @@ class UnpaddedAdapter(nn.Module):
         return pad_sequence(adapted, batch_first=True)
 
 
-def mix_in(module: nn.Module, *bases: type[nn.Module]) -> None:
+def mix_in(module: nn.Module, *bases: type) -> None:
     """Put `bases` before the class of `module`, which keeps its name."""
-    module.__class__ = _with_bases(module.__class__, *bases)
+    own_class: type = type(module)
+    module.__class__ = _with_bases(*bases, own_class)
 
 
 @cache
-def _with_bases(module_class: type[nn.Module], *bases: type[nn.Module]) -> type[nn.Module]:
-    return type(module_class.__name__, (*bases, module_class), {})
+def _with_bases(*bases: type) -> type:
+    return type(bases[-1].__name__, bases, {})

@@ -53,6 +53,7 @@ def convert_pieces(tokenizer: Tokenizer, config: Any) -> tuple[Any, list[int]]:
     scores = tokenizer.scores
     scored = {name: scores[token] for name, token in zip(names, order, strict=True)}
     specification = parse(tokenizer).trainer_spec
+    model: tokenizers.models.Model
     if specification.model_type == specification.BPE:
         rows = {name: row for row, name in enumerate(names)}
         model = tokenizers.models.BPE(rows, _find_merges(scored), unk_token="<unk>", fuse_unk=True)

@@ -154,18 +154,20 @@ class _Beam:
         durations = self._likely_durations(duration_logits, len(hypotheses))
         for old, tokens, spans in zip(hypotheses, choices, durations, strict=True):
             for token, log_prob in tokens:
-                prefix = old.prefix
-                if self._prefixes.surfaces[token]:
-                    prefix = self._prefixes.child(old.prefix, token, self._weights)
-                elif token != BLANK:
+                if token == BLANK:
+                    for span, span_score in spans:
+                        score = old.score + log_prob + span_score
+                        self._add(time + max(1, span), old._replace(score=score))
                     continue
-                for span, span_score in spans if prefix else ():
-                    emissions = old.emissions
-                    if token != BLANK:
-                        emissions = (*emissions, Emission(time, log_prob, max(1, span)))
-                    advance = span if token != BLANK and may_stay else max(1, span)
-                    score = old.score + log_prob + span_score
-                    self._add(time + advance, _Hypothesis(prefix, score, emissions))
+                if not self._prefixes.surfaces[token]:
+                    continue
+                prefix = self._prefixes.child(old.prefix, token, self._weights)
+                if prefix is None:
+                    continue
+                for span, span_score in spans:
+                    emissions = (*old.emissions, Emission(time, log_prob, max(1, span)))
+                    new = _Hypothesis(prefix, old.score + log_prob + span_score, emissions)
+                    self._add(time + (span if may_stay else max(1, span)), new)
 
     def _likely_durations(self, logits: Tensor | None, count: int) -> list[list[tuple[int, float]]]:
         """Return for each of `count` hypotheses the durations to try, with their scores."""
