@@ -65,12 +65,12 @@ setup(
         "lora": ["peft>=0.18", "transformers>=5,<6"],
         "normalizer": ["whisper-normalizer>=0.1.15,<0.2"],
         "onnx": ["onnx>=1.17", "onnxruntime>=1.20", "onnxscript>=0.5"],
+        "pretrained": ["transformers>=5.27,<6"],
         "sweeps": [
             "hydra-joblib-launcher>=1.2,<1.4",
             "hydra-optuna-sweeper>=1.2,<1.4",
             "hydra-submitit-launcher>=1.2,<1.4",
         ],
-        "pretrained": ["transformers>=5.27,<6"],
         "wav2vec2": ["transformers>=5,<6"],
         "whisper": ["transformers>=5,<6"],
         "dev": [

@@ -109,8 +109,7 @@ def transcribe_all(recognizer: Recognizer, recordings: Sequence[Any]) -> list[st
 
 
 def write_tables(folder: Path, **sets: list[Utterance]) -> None:
-    """Write each of the `sets` as a CSV file of its name in `folder`."""
-    """Write each of `sets` in lower case, as Whisper's users would bring a corpus in capitals."""
+    """Write each of `sets` into `folder` in lower case, as users would bring one in capitals."""
     folder.mkdir(parents=True, exist_ok=True)
     for name, utterances in sets.items():
         rows = ([each.audio.absolute(), each.text.lower()] for each in utterances)

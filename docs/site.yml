@@ -48,9 +48,11 @@ nav:
           - Multi-GPU training and SLURM: docs/guides/multi-gpu.md
           - Sweeps: docs/guides/sweeps.md
       - Models:
+          - Choose a model: docs/guides/choosing-a-model.md
           - Transducers (RNN-T): docs/guides/transducer.md
           - Streaming: docs/guides/streaming.md
           - LF-MMI: docs/guides/lf-mmi.md
+          - Fine-tuning Parakeet, w2v-BERT and MMS: docs/guides/encoders.md
           - Fine-tuning Whisper: docs/guides/whisper.md
           - Fine-tuning wav2vec 2.0: docs/guides/wav2vec2.md
           - Pretraining: docs/guides/pretraining.md

@@ -6,6 +6,8 @@ from functools import partial
 
 import pytest
 
+from asr_core.checkpoint.upgrade import read_config
+from asr_core.models.config import ModelConfig
 from tests.support import (
     FIXTURES,
     ROOT,
@@ -234,3 +236,8 @@ def test_a_checkpoint_without_a_signature_is_held_to_its_own_code_and_settings(t
     assert "model.py" in run.here(recipe=custom, train__max_steps=5, expect=2).output
     source.write_text(original.replace("x + 0.5 *", "x + (1 / 2) *"))
     assert run.here(recipe=custom, train__max_steps=5).steps[-1] == 5
+
+
+def test_the_family_of_wav2vec2_is_read_as_that_of_the_encoders(tmp_path):
+    (tmp_path / "config.yaml").write_text("model: {family: wav2vec2}")
+    assert ModelConfig(**read_config(tmp_path / "config.yaml")["model"]).family == "encoder"

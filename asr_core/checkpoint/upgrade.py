@@ -85,6 +85,9 @@ def read_config(path: Path) -> dict[str, Any]:
         for key, value in added.items():
             settings.setdefault(key, copy.deepcopy(value))
     config["data"].pop("text_rules", None)  # There is only one set of rules.
+    model = config.get("model")
+    if isinstance(model, dict) and model.get("family") == "wav2vec2":
+        model["family"] = "encoder"  # It is one of the encoders.
     return config
 
 

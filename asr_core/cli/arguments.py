@@ -124,9 +124,10 @@ def _add_export(parser: ArgumentParser) -> None:
         "--format",
         choices=("plain", "transformers", "onnx", "faster-whisper"),
         help="for asr-core, for transformers, for sherpa-onnx and ONNX Runtime, or for "
-        "faster-whisper (default: transformers for Whisper and wav2vec 2.0, else plain)",
+        "faster-whisper (default: transformers for a pretrained model, else plain)",
     )
     add("--int8", action="store_true", help="with onnx: write a quantised model too")
+    add("--language", help="the language to export, for a model of MMS's that has several")
     add(
         "--chunk-ms",
         type=int,
@@ -241,8 +242,8 @@ def _add_recognizer_options(parser: ArgumentParser) -> None:
     )
     add(
         "--language",
-        help="the language that is spoken, such as ru or Russian, for Whisper and for the rules of "
-        "case. With auto Whisper detects it (default: the model's text.language, or else auto)",
+        help="the language that is spoken, such as ru or Russian, for Whisper, MMS and the rules "
+        "of case. With auto Whisper detects it (default: the model's text.language, or else auto)",
     )
 
 

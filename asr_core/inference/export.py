@@ -24,6 +24,7 @@ def export_model(
     chunk_ms: int | None = None,
     trust_code: bool = False,
     weights: str | None = None,
+    language: str | None = None,
 ) -> str:
     """Export a model atomically, and return a few sentences on what was written.
 
@@ -35,6 +36,7 @@ def export_model(
         chunk_ms: The chunk size of a streaming ONNX model. Without it the model is an offline one.
         trust_code: Whether to run the `model.py` in a checkpoint although no release has it.
         weights: "raw", or "ema" for the moving average, which is the default if there is one.
+        language: The language to export, for a model of MMS's that has several.
     """
     folder = Path(folder).expanduser()
     if format is not None:
@@ -57,7 +59,7 @@ def export_model(
         raise Refused(
             f"{checkpoint} is {checkpoint.toolkit}'s. Choose the format transformers or onnx."
         )
-    loaded = source.load(trust_code=trust_code, weights=weights)
+    loaded = source.load(trust_code=trust_code, weights=weights, language=language)
     format = format or loaded.model.default_export_format
     files.make_folder(folder.absolute().parent, "the folder")
     description = source.name

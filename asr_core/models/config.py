@@ -1,7 +1,7 @@
 """The base of every recipe's `model` settings: dropout, and those of a pretrained model."""
 
 from dataclasses import dataclass, fields
-from typing import cast
+from functools import cached_property
 
 from asr_core.data import TrainingData
 from asr_core.errors import (
@@ -14,11 +14,8 @@ from asr_core.errors import (
 from asr_core.features.config import FeatureConfig
 from asr_core.features.extractor import FeatureExtractor, build_extractor
 from asr_core.models.base import SpeechModel
-from asr_core.models.encoders.features import build_features
 from asr_core.models.encoders.fine_tuning import Tuning
-from asr_core.models.encoders.heads import Head, choose_head
-from asr_core.models.encoders.loading import build_model
-from asr_core.models.encoders.source import find_source
+from asr_core.models.encoders.start import PretrainedStart
 from asr_core.models.whisper.codec import load_codec
 from asr_core.models.whisper.description import build_config, describe
 from asr_core.models.whisper.features import WhisperFeatures
@@ -46,8 +43,8 @@ class ModelConfig:
             wav2vec 2.0.
         head: For a pretrained model: `own` keeps its output layer and vocabulary, `extend` also
             adds the letters or pieces that your text needs, and `new` starts a layer for your
-            text's tokens. `auto` keeps or extends it, unless the model has none or lacks over half
-            of the text's characters. Whisper always keeps its own.
+            text's tokens. `auto` keeps or extends it, unless the model has none or its tokens do
+            not suit the text. Whisper always keeps its own.
         freeze_updates (updates): For so long only a pretrained model's head, or Whisper's decoder,
             is trained. It is fairseq's `freeze_finetune_updates`.
         freeze_feature_extractor: Whether a pretrained model's convolutions stay frozen. They then
@@ -76,10 +73,6 @@ class ModelConfig:
     lora_rank: int = 0
     adapter_only: bool = False
 
-    # These are no settings. The trainer asks for the tokenizer and the model in separate calls.
-    _training_data = cast(TrainingData | None, None)
-    _chosen_head = Head()
-
     def __post_init__(self) -> None:
         require_choice("model.family", self.family, ("encoder", "whisper"))
         require_choice("model.head", self.head, ("auto", "own", "extend", "new"))
@@ -105,9 +98,19 @@ class ModelConfig:
         """True for Whisper and for an adapter of MMS, which must be told what is spoken."""
         return self.is_whisper or (bool(self.pretrained) and self.adapter_only)
 
-    def fit_head_to(self, data: TrainingData) -> None:
-        """Let `own_tokenizer` see the training `data`, by which `head` is chosen or extended."""
-        self._training_data = data
+    def fit_to(self, data: TrainingData, text: TextConfig) -> None:
+        """Show the training data to a pretrained model, whose `head` is chosen or extended by it.
+
+        Args:
+            data: The prepared data. Call this before `prepare_data` returns it.
+            text: The `text` settings.
+        """
+        self._start.data = data
+        self._start.language = text.language
+
+    @cached_property
+    def _start(self) -> PretrainedStart:
+        return PretrainedStart(self.pretrained or "", self.head)
 
     def build_pretrained(self, vocab_size: int) -> SpeechModel:
         """Build the model that `pretrained` names, for the `vocab_size` tokens of the run.
@@ -124,9 +127,7 @@ class ModelConfig:
                 lora_rank=self.lora_rank,
             )
         tuning = Tuning(**{each.name: getattr(self, each.name) for each in fields(Tuning)})
-        return build_model(
-            find_source(self.pretrained or ""), vocab_size, self._chosen_head, tuning
-        )
+        return self._start.build_model(vocab_size, tuning)
 
     def own_tokenizer(self, text: TextConfig) -> Tokenizer | None:
         """Return the tokenizer of a pretrained model's head, kept or extended, for `text`.
@@ -135,16 +136,12 @@ class ModelConfig:
         """
         if self.is_whisper:
             return load_codec(self.pretrained or "")
-        if not self.pretrained:
-            return None
-        source = find_source(self.pretrained, text)
-        self._chosen_head = choose_head(source, self.head, text, self._training_data)
-        return self._chosen_head.tokenizer
+        return self._start.build_tokenizer(text) if self.pretrained else None
 
     def own_features(self, features: FeatureConfig) -> FeatureExtractor:
         """Return a pretrained model's own features, or else those that `features` describes."""
         if self.is_whisper:
             return WhisperFeatures(features, build_config(describe(self.pretrained or "")))
-        if self.pretrained:
-            return build_features(find_source(self.pretrained).description, features)
-        return build_extractor(features)
+        return (
+            self._start.build_features(features) if self.pretrained else build_extractor(features)
+        )

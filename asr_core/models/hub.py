@@ -24,7 +24,6 @@ _MODEL_FILES = (
     "tokenizer.json",
     "model*.safetensors",
     "pytorch_model*.bin",
-    "adapter.*",
 )
 
 
@@ -36,8 +35,8 @@ def require_transformers() -> None:
     """Refuse to go on unless transformers is installed."""
     if importlib.util.find_spec("transformers") is None:
         raise Refused(
-            "A pretrained model needs transformers. Run `pip install '.[wav2vec2]'` in a checkout "
-            "of asr-core, or `pip install 'transformers>=5,<6'`."
+            "A pretrained model needs transformers. Run `pip install '.[pretrained]'` in a "
+            "checkout of asr-core, or `pip install 'transformers>=5,<6'`."
         )
 
 
@@ -76,6 +75,9 @@ def digest(name: str) -> str:
         paths = sorted(path for pattern in _MODEL_FILES for path in folder.glob(pattern))
         with _loading(name):
             parts = [f"{path.name} {files.sha256(path)}" for path in paths]
+            # MMS has over a thousand of these, which would take long to read.
+            adapters = {path.name: path.stat() for path in sorted(folder.glob("adapter.*"))}
+            parts += [f"{key} {x.st_size} {x.st_mtime_ns}" for key, x in adapters.items()]
     else:
         with _loading(name):
             config = _find_file(name, "config.json")

@@ -122,7 +122,11 @@ def find_model(model: str | Path) -> StoredModel | TransformersModel:
 
 
 def load_model(
-    model: str | Path, *, trust_code: bool = False, weights: str | None = None
+    model: str | Path,
+    *,
+    trust_code: bool = False,
+    weights: str | None = None,
+    language: str | None = None,
 ) -> SpeechModel:
     """Return a trained model on the CPU and in eval mode.
 
@@ -131,5 +135,6 @@ def load_model(
             name on the hub.
         trust_code: Whether to run the model's source from the checkpoint, if it has been edited.
         weights: "ema" or "raw". By default it is the moving average, if there is one.
+        language: The language to load, for a model of MMS's that has several.
     """
-    return find_model(model).load(trust_code=trust_code, weights=weights).model
+    return find_model(model).load(trust_code=trust_code, weights=weights, language=language).model

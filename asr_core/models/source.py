@@ -18,6 +18,7 @@ from asr_core.errors import Refused
 from asr_core.features.config import FeatureConfig
 from asr_core.features.extractor import FeatureExtractor, build_extractor
 from asr_core.models.base import LoadedModel, SpeechModel
+from asr_core.models.encoders.features import build_features
 from asr_core.models.encoders.loading import build_for_checkpoint
 from asr_core.models.saved import building_for, load_tokenizer
 from asr_core.models.signature import FEATURES, differing_parts, feature_signature
@@ -93,7 +94,7 @@ def build_stored_model(checkpoint: Checkpoint, *, trust_code: bool) -> LoadedMod
         if checkpoint.has(DESCRIPTION) and not checkpoint.has(SOURCE):
             tokenizer = checkpoint.tokenizer if checkpoint.pieces else None
             model = build_for_checkpoint(checkpoint)
-            return LoadedModel(model, tokenizer, text, build_extractor(features))
+            return LoadedModel(model, tokenizer, text, build_features(model.description, features))
         return _build_from_source(checkpoint, text, features, trust_code)
 
 

@@ -7,7 +7,7 @@ defaults:
 exp_dir: exp/${recipe}/wav2vec2_quick
 model:
   pretrained: facebook/wav2vec2-base-960h
-  head: auto
+  head: own
   freeze_updates: 0
   mask_time: 0.1
   mask_channels: 0.0

@@ -1,4 +1,4 @@
-# This recipe's defaults: the tiny model, which trains on a CPU. Most corpora want +exp=wav2vec2.
+# This recipe's defaults: the tiny model, which trains on a CPU. Most corpora want a pretrained one.
 defaults:
   - /exp/tiny@_global_
   - _self_

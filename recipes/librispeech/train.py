@@ -75,7 +75,7 @@ def compute_loss(
 
 def prepare_data(cfg: Config) -> TrainingData:
     data = training_data(cfg.data, cfg.text, cfg.tokenizer)
-    cfg.model.fit_head_to(data)
+    cfg.model.fit_to(data, cfg.text)
     if cfg.model.is_whisper:
         return with_joining(cfg.whisper, data)
     return conformer.augment_for(cfg.loss, data)

@@ -12,9 +12,10 @@ from transformers.models.parakeet import modeling_parakeet
 
 from asr_core import layers
 from asr_core.errors import Refused
-from asr_core.inference import Recognizer
+from asr_core.inference import Recognizer, load_model
 from asr_core.layers.recompute import recomputing
 from asr_core.models.config import ModelConfig
+from asr_core.models.encoders.vocabulary.languages import find_matches
 from asr_core.tokenizer import TextConfig
 from tests.models.small_encoders import (
     RATE,
@@ -207,6 +208,12 @@ def test_the_language_chooses_the_adapter_and_the_vocabulary_of_mms(mms, languag
     torch.testing.assert_close(found.sort().values, logits.log_softmax(-1).sort().values)
 
 
+def test_the_usual_tags_find_the_keys_of_mms():
+    keys = ["zlm", "nob", "nno", "swh", "cmn-script_simplified", "yue-script_traditional", "ara"]
+    tags = ["Malay", "no", "nn", "sw", "zh-Hans", "yue", "arb"]
+    assert [find_matches(tag, keys) for tag in tags] == [[key] for key in keys]
+
+
 def test_mms_never_guesses_a_language_or_takes_another_s_adapter(tmp_path, mms):
     for language, cause in [
         (None, "has 4 vocabularies: eng, .* --language"),
@@ -215,6 +222,7 @@ def test_mms_never_guesses_a_language_or_takes_another_s_adapter(tmp_path, mms):
     ]:
         with pytest.raises(Refused, match=cause):
             Recognizer(mms, language=language)
+    assert load_model(mms, language="tr").description["language"] == "tur"
     folder = shutil.copytree(mms, tmp_path / "mms")
     for language in ("eng", "srp-script_latin"):
         (folder / f"adapter.{language}.safetensors").unlink()

@@ -118,12 +118,35 @@ def test_letters_extend_a_head_of_letters_and_a_model_without_one_gets_a_new_one
     assert "has no CTC head" in refused.output
 
 
-def test_tokens_that_are_too_short_for_the_frames_are_refused(tmp_path, corpus, parakeet):
-    wordy = translated(corpus, tmp_path / "corpus", {"O": "OMIMI", "E": "EFAFA", "I": "IDODO"})
-    run = begin(tmp_path, wordy, parakeet, model__head="new", tokenizer__kind="char")
-    assert (
-        "12.5 frames. It needs longer tokens: set tokenizer.kind=bpe" in run.here(expect=2).output
+def test_tokens_that_are_too_short_for_the_frames_are_replaced_or_refused(
+    tmp_path, corpus, parakeet
+):
+    wordy = translated(
+        corpus,
+        tmp_path / "corpus",
+        {"O": "OAMIAMAR", "E": "EFAFAIR", "I": "IDIDIDAR", "A": "ARIFORO"},
     )
+    run = begin(tmp_path, wordy, parakeet, tokenizer__vocab_size=40)
+    refused = run.here(model__head="new", tokenizer__kind="char", expect=2).output
+    assert "12.5 frames a second" in refused and "set tokenizer.kind=bpe" in refused
+    assert "set model.head=new and" in run.here(model__head="extend", expect=2).output
+    assert "the text's own" in run.here(train__max_steps=2).output
+    assert not run.events("set_aside")
+
+
+def test_an_export_s_head_extends_where_a_checkpoint_s_cannot(tmp_path, corpus):
+    """Without an <s> of its own, the head gets a row that can never win. No new one is like it."""
+    letters = write_w2v_bert(tmp_path / "letters", has_head=True)
+    vocabulary = letters / "vocab.json"
+    vocabulary.write_text(vocabulary.read_text().replace("<s>", "x"))
+    first = begin(tmp_path / "first", corpus, letters, "w2v_bert").here()
+    asr("export", first.exp_dir, tmp_path / "out")
+    more = with_one_word(corpus, tmp_path / "corpus", "RÉ")
+    run = begin(tmp_path, more, tmp_path / "out", "w2v_bert", model__head="extend")
+    refused = run.here(checkpoint__finetune_from_model=first.exp_dir, expect=2)
+    assert "lacks É, and model.head=extend cannot" in refused.output
+    biases = run.here().tensors()["ctc_output.bias"]
+    assert tokenizer_of(run).pieces[-1] == "É" and biases.min() < -1000 and abs(biases[-1]) < 1
 
 
 WORDS = st.lists(st.text("abcé", min_size=1, max_size=7), min_size=1, max_size=30).map(" ".join)

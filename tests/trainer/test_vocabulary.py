@@ -106,7 +106,7 @@ def test_a_head_that_cannot_spell_the_text_is_refused_before_anything_is_trained
     tmp_path, corpus, original
 ):
     cyrillic = translated(corpus, tmp_path / "corpus", {"D": "Д", "F": "Ф"})
-    run = with_own_head(tmp_path, cyrillic, original).here(model__head="own", expect=2)
+    run = with_own_head(tmp_path, cyrillic, original).here(expect=2)
     assert "model.head=new" in run.output and "Д" in run.output
     assert not list(run.exp_dir.glob("checkpoints/step-*"))
     run.here(model__head="new")

@@ -39,7 +39,7 @@ MEMBERS = {
     "ConvSubsampling": "output_lengths",
     "Transducer": "floats",
     "Chunking": "chunks",
-    "ModelConfig": "build_pretrained own_tokenizer own_features is_whisper",
+    "ModelConfig": "build_pretrained own_tokenizer fit_to own_features is_whisper needs_language",
     "PretrainingConfig": "build",
     "ConformerOptions": "check_against check_installed",
     "LossOptions": "check_against check_installed",

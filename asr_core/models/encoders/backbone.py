@@ -9,7 +9,6 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
 from asr_core.checkpoint.format import DESCRIPTION
-from asr_core.errors import Refused
 from asr_core.layers import portable
 from asr_core.layers.freezing import freeze
 from asr_core.layers.positions import padding_mask
@@ -18,6 +17,7 @@ from asr_core.models.base import SpeechModel
 from asr_core.models.encoders import modules
 from asr_core.models.encoders.export.for_transformers import write_for_transformers
 from asr_core.models.encoders.features import OwnFeatures, build_features
+from asr_core.models.encoders.frames import FrameCounter
 from asr_core.models.encoders.source import HEADS
 from asr_core.models.encoders.waveform import (
     VARIANCE_FLOOR,
@@ -26,10 +26,6 @@ from asr_core.models.encoders.waveform import (
     encode_together,
 )
 from asr_core.models.interfaces import ExportRequest
-
-_LENGTH_METHODS = ("_get_feat_extract_output_lengths", "_get_subsampling_output_length")
-_MIN_FRAMES = 2  # A shorter input is padded, since some models pool their frames in pairs.
-_MEASURED_SECONDS = (0.96, 4.96)  # The frames between these two lengths give the frame rate.
 
 
 class Backbone(SpeechModel):
@@ -52,6 +48,8 @@ class Backbone(SpeechModel):
         self.description = description
         self.sampling_rate = description["sampling_rate"]
         self._is_wav2vec2 = "features" not in description
+        with torch.device("cpu"):  # The model may be being built on the meta device.
+            self.extractor = build_features(description)
 
     @property
     def network(self) -> Any:
@@ -65,8 +63,7 @@ class Backbone(SpeechModel):
         return name.startswith(HEADS)
 
     def output_lengths(self, lengths: Tensor) -> Tensor:
-        count_frames = getattr(self.network, self._length_method)
-        return count_frames(lengths // self._stacked_frames).long().clamp(min=0)
+        return self._frames(lengths)
 
     def encode(self, features: Tensor, lengths: Tensor) -> Tensor:
         """Map padded `features` (batch, time, bins) of these `lengths` to (batch, frames, dim)."""
@@ -97,31 +94,19 @@ class Backbone(SpeechModel):
                 freeze(convolutions)
             padded = [PaddedEncoder] if self._is_wav2vec2 else []
             modules.mix_in(convolutions, Recomputable, *padded)
-        with torch.device("cpu"):  # The model itself may be on the meta device.
-            self._measure_frames()
-
-    def _measure_frames(self) -> None:
-        methods = [name for name in _LENGTH_METHODS if hasattr(self.network, name)]
-        if not methods:
-            kind = self.network.config.model_type
-            raise Refused(f"{kind} does not say how many frames it gives, so it cannot be batched.")
-        self._length_method = methods[0]
-        self.extractor = build_features(self.description)
-        self._stacked_frames: int = getattr(self.extractor, "stacked_frames", 1)
-        lengths = [self.extractor.shape(seconds)[0] for seconds in _MEASURED_SECONDS]
-        few, many = self.output_lengths(torch.tensor(lengths)).tolist()
-        self.frame_seconds = round(_MEASURED_SECONDS[1] - _MEASURED_SECONDS[0]) / (many - few)
-        self._min_length = int((self.output_lengths(torch.arange(lengths[0])) < _MIN_FRAMES).sum())
+        self._frames = FrameCounter(encoder, self.extractor)
+        self.frame_seconds = self._frames.seconds
 
     def _encode_batch(self, features: Tensor, lengths: Tensor) -> Tensor:
         if not isinstance(self.extractor, OwnFeatures):
             x = self.wav2vec2.feature_projection(self._run_convolutions(features, lengths))
             x = x[0] if isinstance(x, tuple) else x  # HuBERT's gives no pair
             return self._run_transformer(x, self.output_lengths(lengths))
-        stack = self._stacked_frames
-        time = torch.sym_max(features.size(1), self._min_length) // stack * stack
+        stack = self._frames.stacked
+        min_length = self._frames.min_length
+        time = torch.sym_max(features.size(1), min_length) // stack * stack
         x = F.pad(features, (0, 0, 0, time - features.size(1)))
-        mask = ~padding_mask(lengths.clamp(min=self._min_length) // stack, x[:, ::stack])
+        mask = ~padding_mask(lengths.clamp(min=min_length) // stack, x[:, ::stack])
         return self.network(self.extractor.to_input(x), mask.long())[0]
 
     def _run_convolutions(self, features: Tensor, lengths: Tensor) -> Tensor:

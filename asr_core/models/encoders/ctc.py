@@ -127,12 +127,12 @@ class Wav2Vec2(CtcModel):
         keeps_head = own_head and source.gives_weights
         head = choose_head(source, "own", TextConfig()) if keeps_head else Head()
         tuning = Tuning(
-            freeze_updates,
-            freeze_feature_extractor,
-            dropout,
-            layer_drop,
-            mask_time,
-            mask_channels,
-            lora_rank,
+            freeze_updates=freeze_updates,
+            freeze_feature_extractor=freeze_feature_extractor,
+            dropout=dropout,
+            layer_drop=layer_drop,
+            mask_time=mask_time,
+            mask_channels=mask_channels,
+            lora_rank=lora_rank,
         )
         super().__init__(source, vocab_size, head, tuning)

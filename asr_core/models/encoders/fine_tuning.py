@@ -22,7 +22,6 @@ from asr_core.seeds import derive_seed
 
 _TIME_SPAN = 10
 _CHANNEL_SPAN = 64
-_MAX_TOKENS_PER_FRAME = 0.75  # on average; CTC also needs blanks, and some people speak faster
 
 
 @dataclass(frozen=True)
@@ -96,9 +95,7 @@ class FineTuned(Backbone):
         if tuning.dropout and hasattr(encoder, "masked_spec_embed"):
             masks = partial(_apply_masks, tuning, encoder.masked_spec_embed)
             encoder.encoder.register_forward_pre_hook(masks)
-        if source.gives_weights:
-            self._require_enough_frames(head.tokens_per_second)
-        if source.gives_weights and not source.stored:
+        if source.gives_weights and not source.stored and "runs_singly" not in self.description:
             self.description["runs_singly"] = probe.needs_single_runs(self, source.name or "")
         return built, missing
 
@@ -116,14 +113,6 @@ class FineTuned(Backbone):
             config.hidden_dropout = config.activation_dropout = dropout
             config.attention_dropout = config.feat_proj_dropout = 0.0
         return config
-
-    def _require_enough_frames(self, tokens_per_second: float) -> None:
-        if self.has_ctc and tokens_per_second * self.frame_seconds > _MAX_TOKENS_PER_FRAME:
-            raise Refused(
-                f"The training text has {tokens_per_second:.1f} tokens a second, which is too many "
-                f"for this model's {1 / self.frame_seconds:g} frames. It needs longer tokens: set "
-                "tokenizer.kind=bpe, or raise tokenizer.vocab_size."
-            )
 
 
 def _with_parts(config: Any) -> list[Any]:

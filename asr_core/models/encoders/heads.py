@@ -10,17 +10,21 @@ from torch import Tensor, nn
 
 from asr_core.checkpoint.format import TOKENIZER
 from asr_core.data import TrainingData
+from asr_core.data.manifest import Manifest
 from asr_core.errors import Refused
+from asr_core.models.encoders import modules
+from asr_core.models.encoders.features import build_features
+from asr_core.models.encoders.frames import FrameCounter
 from asr_core.models.encoders.source import PretrainedSource, find_source
 from asr_core.models.encoders.vocabulary import letters, pieces
 from asr_core.models.encoders.vocabulary.languages import Language, choose_language
 from asr_core.tokenizer import (
-    BLANK,
     FIRST_PIECE,
     UNKNOWN,
     WORD_START,
     TextConfig,
     Tokenizer,
+    frames_needed,
 )
 
 log = logging.getLogger(__name__)
@@ -29,6 +33,10 @@ _IMPOSSIBLE_LOGIT = -1e4
 # up about 3 %, and their letters are enough. Another alphabet makes up most of a text.
 _MIN_SHARE_FOR_PIECES = 0.05
 _MIN_SHARE_FOR_NEW_HEAD = 0.5
+# These are shares of the transcripts that are too long for their frames.
+_MIN_SHARE_LOST = 0.01
+_MAX_SHARE_TOO_LONG = 0.25
+_SAMPLED_ROWS = 10_000
 _MAX_LISTED = 20
 
 
@@ -41,13 +49,29 @@ class Head:
         rows: Each token's row in the pretrained head, or None for a token that this lacks. It is
             empty if nothing is kept.
         language: The language of an MMS model.
-        tokens_per_second: The mean in the training set, if that is known.
     """
 
     tokenizer: Tokenizer | None = None
     rows: Sequence[int | None] = ()
     language: Language | None = None
-    tokens_per_second: float = 0.0
+
+
+class _Sample:
+    """An even sample of the transcripts of the set `train`, for the model of `source`."""
+
+    def __init__(self, source: PretrainedSource, train: Manifest) -> None:
+        rows = range(0, len(train), 1 + len(train) // _SAMPLED_ROWS)
+        self.texts = [train.text(row) for row in rows]
+        (name,) = modules.encoder_names(source.skeleton)
+        encoder = getattr(source.skeleton, name)
+        self.frame_seconds = FrameCounter(encoder, build_features(source.description)).seconds
+        self._frames = train.milliseconds[rows] / (1000 * self.frame_seconds)
+        self._has_limit = not source.is_transducer
+
+    def share_too_long(self, tokenizer: Tokenizer) -> float:
+        """Return the share of the transcripts that `tokenizer` makes too long for CTC."""
+        needed = [frames_needed(tokens) for tokens in tokenizer.encode_all(self.texts)]
+        return float((self._frames < needed).mean()) if self._has_limit else 0.0
 
 
 def choose_head(
@@ -68,15 +92,27 @@ def choose_head(
     tokenizer, rows = own or (None, [])
     if data is None or data.tokenizer is None:
         return Head(tokenizer, rows, language)
-    texts = list(data.train.sample_texts())
+    if language and language.is_new:
+        log.warning(f"The model lacks the language {language.code}, so its adapter starts fresh.")
+    elif language:
+        log.info(f"The model's adapter and vocabulary are those of {language.code}.")
+    sample = _Sample(source, data.train)
     if tokenizer is None:
         log.info(f"The head is new, with {len(data.tokenizer)} tokens from the training text.")
     elif choice != "own":
         own_rows = dict(zip(tokenizer.pieces, rows, strict=True))
-        tokenizer = _fit_to_text(tokenizer, data.tokenizer, texts, may_replace=choice == "auto")
+        tokenizer = _fit_to_text(tokenizer, data.tokenizer, sample, may_replace=choice == "auto")
         rows = [own_rows.get(piece) for piece in tokenizer.pieces]
-    tokens = sum(map(len, (tokenizer or data.tokenizer).encode_all(texts))) / len(texts)
-    return Head(tokenizer, rows, language, tokens * len(data.train) / (3600 * data.train.hours))
+    chosen = tokenizer or data.tokenizer
+    too_long = sample.share_too_long(chosen)
+    if too_long > _MAX_SHARE_TOO_LONG:
+        remedy = "" if chosen is data.tokenizer else "model.head=new and "
+        raise Refused(
+            f"{too_long:.0%} of the training transcripts have too many tokens for this model's "
+            f"{1 / sample.frame_seconds:g} frames a second. Check that they fit their audio. For "
+            f"longer tokens, set {remedy}tokenizer.kind=bpe, or raise tokenizer.vocab_size."
+        )
+    return Head(tokenizer, rows, language)
 
 
 def pretrained_tokenizer(name: str, text: TextConfig) -> Tokenizer:
@@ -89,6 +125,12 @@ def pretrained_tokenizer(name: str, text: TextConfig) -> Tokenizer:
     tokenizer = choose_head(find_source(name, text), "own", text).tokenizer
     assert tokenizer
     return tokenizer
+
+
+def find_lacking(own: Tokenizer, learnt: Tokenizer) -> list[str]:
+    """Return the characters that `own` cannot spell in the text that `learnt` was learnt from."""
+    characters = [piece for piece in learnt.pieces if len(piece) == 1 and piece != WORD_START]
+    return [character for character in characters if UNKNOWN in own.encode(character)]
 
 
 def _read_vocabulary(
@@ -115,30 +157,32 @@ def _read_vocabulary(
 
 
 def _fit_to_text(
-    own: Tokenizer, learnt: Tokenizer, texts: list[str], *, may_replace: bool
+    own: Tokenizer, learnt: Tokenizer, sample: _Sample, *, may_replace: bool
 ) -> Tokenizer:
-    """Return the tokenizer `own` with what it lacks for `texts`, or else the `learnt` one."""
-    learnt_pieces = learnt.pieces[FIRST_PIECE:]
-    # The learnt tokenizer has each character of the whole set, and `texts` may be a sample.
-    lacking = [x for x in learnt_pieces if len(x) == 1 and UNKNOWN in own.encode(x)]
-    lacking = [x for x in lacking if x != WORD_START]
-    if not lacking:
-        log.info("The model's own head can spell the training text, and is kept.")
-        return own
-    counts = Counter("".join(texts).replace(" ", ""))
-    share = sum(counts[letter] for letter in lacking) / max(1, counts.total())
-    finding = (
-        f"The model's vocabulary lacks {len(lacking)} characters, which are {share:.1%} of the "
-        f"training text: {' '.join(lacking[:_MAX_LISTED])}."
-    )
-    if may_replace and share > _MIN_SHARE_FOR_NEW_HEAD:
-        log.info(f"{finding} So the head has the text's own {len(learnt)} tokens.")
-        return learnt
+    """Return the tokenizer `own` with what it lacks for the text, or else the `learnt` one."""
+    lacking = find_lacking(own, learnt)
+    counts = Counter("".join(sample.texts).replace(" ", ""))
+    share = sum(counts[character] for character in lacking) / max(1, counts.total())
+    finding = "The model's vocabulary can spell the training text."
+    if lacking:
+        finding = (
+            f"The model's vocabulary lacks {len(lacking)} characters, which are {share:.1%} of the "
+            f"training text: {' '.join(lacking[:_MAX_LISTED])}."
+        )
     added = lacking
     if share > _MIN_SHARE_FOR_PIECES and pieces.has_word_pieces(own):
-        added = [piece for piece in learnt_pieces if not set(piece).isdisjoint(lacking)]
+        added = [piece for piece in learnt.pieces[FIRST_PIECE:] if set(piece) & set(lacking)]
     extended = pieces.extend(own, added)
-    log.info(f"{finding} So the head is extended by {len(extended) - len(own)} tokens.")
+    # The pieces of another language are short, and CTC would lose the faster utterances.
+    too_long = sample.share_too_long(extended)
+    is_too_fine = too_long > sample.share_too_long(learnt) + _MIN_SHARE_LOST
+    if is_too_fine:
+        finding += f" In its tokens, {too_long:.1%} of the transcripts are too long for CTC."
+    if may_replace and (share > _MIN_SHARE_FOR_NEW_HEAD or is_too_fine):
+        log.info(f"{finding} So the head has the text's own {len(learnt)} tokens.")
+        return learnt
+    outcome = f"extended by {len(extended) - len(own)} tokens" if added else "kept"
+    log.info(f"{finding} The head is {outcome}.")
     return extended
 
 
@@ -146,12 +190,13 @@ def _fit_to_text(
 def copy_rows(target: Tensor, own: Tensor, rows: Sequence[int | None]) -> None:
     """Fill each row of `target` with the row of `own` that `rows` names for it.
 
-    A new token gets the mean of the rows beside the blank's. Its logit is then the mean logit, so
-    the model's output stays what it was until training raises that.
+    A new token gets the mean of the rows that stand for text. Its logit is then their mean, so the
+    model's output stays what it was until training raises that.
     """
     if len(rows) != len(target):
         raise Refused("The model's own head needs its own vocabulary. Use model.head=new.")
-    mean = own[torch.arange(len(own)) != rows[BLANK]].mean(0, keepdim=True)
+    special = rows[:FIRST_PIECE]
+    mean = own[[row for row in range(len(own)) if row not in special]].mean(0, keepdim=True)
     places = [len(own) if row is None else min(row, len(own)) for row in rows]
     target.copy_(torch.cat([own, mean])[places])
 

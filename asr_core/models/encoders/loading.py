@@ -2,13 +2,14 @@
 
 from asr_core.checkpoint.format import Checkpoint
 from asr_core.models import hub
-from asr_core.models.base import LoadedModel, SpeechModel
-from asr_core.models.encoders.ctc import CtcModel, Wav2Vec2
+from asr_core.models.base import LoadedModel
+from asr_core.models.encoders.backbone import Backbone
+from asr_core.models.encoders.ctc import CtcModel
 from asr_core.models.encoders.description import describe
 from asr_core.models.encoders.fine_tuning import FineTuned, Tuning
 from asr_core.models.encoders.heads import Head, choose_head
 from asr_core.models.encoders.pretraining.model import PretrainingConfig
-from asr_core.models.encoders.source import PretrainedSource
+from asr_core.models.encoders.source import PretrainedSource, find_source
 from asr_core.models.encoders.transducer.model import TransducerModel
 from asr_core.models.vocabulary import case_for
 from asr_core.tokenizer import TextConfig
@@ -34,9 +35,9 @@ def load_from_transformers(name: str, language: str | None) -> LoadedModel:
     return LoadedModel(model.eval(), head.tokenizer, text, model.extractor)
 
 
-def build_for_checkpoint(checkpoint: Checkpoint) -> SpeechModel:
-    """Build the model of `checkpoint`, which is a pretraining run's or a file of fairseq's."""
+def build_for_checkpoint(checkpoint: Checkpoint) -> Backbone:
+    """Build the model of `checkpoint`, which holds no source code. It may be fairseq's file."""
     if not checkpoint.pieces:
         return PretrainingConfig().build()
-    lora_rank = checkpoint.config.get("model", {}).get("lora_rank", 0)
-    return Wav2Vec2(str(checkpoint), len(checkpoint.pieces), lora_rank=lora_rank)
+    tuning = Tuning(lora_rank=checkpoint.config.get("model", {}).get("lora_rank", 0))
+    return build_model(find_source(str(checkpoint)), len(checkpoint.pieces), Head(), tuning)

@@ -5,7 +5,6 @@ else in the batch, and a failed attempt can be redone only if it has left no tra
 """
 
 import logging
-from functools import cache
 
 import torch
 from torch import Tensor
@@ -20,7 +19,7 @@ from asr_core.system.oom import is_out_of_memory
 log = logging.getLogger(__name__)
 # The two short ones end in different phases of any stride, and the long one pads them.
 _SECONDS = (0.33, 0.35, 0.6)
-_TOLERANCE = 1e-4  # relative; rounding gives less than 1e-5 in the models of 0.6 B parameters
+_TOLERANCE = 1e-4  # relative; rounding gives about 1e-6 in the models of 0.6 B parameters
 
 
 def needs_single_runs(model: Backbone, name: str) -> bool:
@@ -49,7 +48,7 @@ def needs_single_runs(model: Backbone, name: str) -> bool:
         )
     for cause, gap in gaps.items():
         if not gap <= _TOLERANCE:
-            _warn_once(
+            log.warning(
                 f"In {name}, {cause} changes an utterance's output, by {gap:.2%}. So each one "
                 "is run alone, which keeps the guarantees but is slower on a GPU."
             )
@@ -88,8 +87,3 @@ def _relative_gap(first: Tensor, second: Tensor) -> float:
 
 def _state_sums(model: Backbone) -> dict[str, float]:
     return {name: float(x.sum().nan_to_num()) for name, x in model_tensors(model).items()}
-
-
-@cache
-def _warn_once(message: str) -> None:
-    log.warning(message)  # A start builds its model twice.

@@ -180,8 +180,8 @@ def find_source(name: str, text: TextConfig | None = None) -> PretrainedSource:
     description = read_saved(stored.attachments[DESCRIPTION], name)
     if "features" in description:
         raise Refused(
-            f"model.pretrained={name} is a run or a checkpoint. Start from it with "
-            "checkpoint.finetune_from_model, or name the folder that `asr export` makes of it."
+            f"model.pretrained={name} is a run or a checkpoint. Name the folder that `asr export` "
+            "makes of it, or keep its vocabulary and start with checkpoint.finetune_from_model."
         )
     return PretrainedSource(description, name, stored)
 

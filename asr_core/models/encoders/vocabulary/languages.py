@@ -1,6 +1,5 @@
 """MMS's languages. Each is a vocabulary, a head, and a small adapter in every layer."""
 
-import logging
 import re
 from collections.abc import Collection
 from typing import Any, NamedTuple
@@ -12,8 +11,8 @@ from asr_core.models import hub
 from asr_core.models.encoders.source import PretrainedSource
 from asr_core.text.languages import language_code
 
-log = logging.getLogger(__name__)
 ADAPTER_LAYER = "adapter_layer"  # transformers' name for a layer's adapter
+_USUAL_MEMBERS = {"ms": "zlm", "no": "nb"}  # of Malay and Norwegian, which are groups of languages
 _MAX_LISTED = 12
 
 
@@ -41,7 +40,7 @@ def choose_language(source: PretrainedSource, wanted: str | None, head: str) -> 
     codes = [code for code, each in vocabularies.items() if isinstance(each, dict)]
     if not codes:
         return None
-    matches = _find_matches(wanted, codes) if wanted else codes
+    matches = find_matches(wanted, codes) if wanted else codes
     if len(matches) > 1:
         more = " and more" if len(matches) > _MAX_LISTED else ""
         raise Refused(
@@ -71,7 +70,12 @@ def load_language(model: Any, name: str, language: Language) -> None:
             nn.init.zeros_(adapter.linear_2.bias)
         return
     stem = f"adapter.{language.code}"
-    tensors = hub.read_tensors(name, stem)
+    try:
+        tensors = hub.read_tensors(name, stem)
+    except hub.Unreachable:
+        if not language.is_in_main_file:
+            raise
+        tensors = None
     if tensors is None:
         if not language.is_in_main_file:
             raise Refused(f"{name} lacks {stem}.safetensors, the weights of that language.")
@@ -86,8 +90,8 @@ def load_language(model: Any, name: str, language: Language) -> None:
     model.load_state_dict({key: tensors[key] for key in wanted}, strict=False)
 
 
-def _find_matches(wanted: str, codes: Collection[str]) -> list[str]:
-    """Return the keys that `wanted` may mean. Keys look like `tur` or `srp-script_latin`."""
+def find_matches(wanted: str, codes: Collection[str]) -> list[str]:
+    """Return the `codes` that `wanted` may mean. They look like `tur` or `srp-script_latin`."""
     from babel import Locale
 
     exact = [code for code in codes if code.lower() == wanted.lower()]
@@ -95,7 +99,9 @@ def _find_matches(wanted: str, codes: Collection[str]) -> list[str]:
         return exact
     primary, *subtags = re.split("[-_]", wanted.lower())
     matches = [code for code in codes if code.partition("-")[0] == primary]
-    matches = matches or [code for code in codes if language_code(code) == language_code(wanted)]
+    short = language_code(wanted) or ""
+    for meant in (short, _USUAL_MEMBERS.get(short, short)):
+        matches = matches or [code for code in codes if language_code(code) == meant]
     scripts = [Locale("en").scripts.get(subtag.title(), subtag).lower() for subtag in subtags]
     in_script = [code for code in matches if code.rpartition("_")[2] in scripts]
     return in_script or matches
