@@ -17,7 +17,7 @@ KEYS = set(re.findall(r"^### `(.+)`", (DOCS / "reference/keys.md").read_text(), 
 SECTIONS = {key.rpartition(".")[0] for key in KEYS} - {""}
 # Keys that the research page adds to its copy of a recipe, and the fields of a `Loss`.
 OTHER_NAMES = {"loss.middle_weight", "loss.teacher", "loss.total", "loss.parts"}
-FILE_NAME = re.compile(r".*\.(py|csv|log|list|onnx|safetensors|model|bin)")
+FILE_NAME = re.compile(r".*\.(py|csv|log|list|onnx|onnx.data|safetensors|model|bin|json)")
 FLAGS = {
     name: {flag: action for action in list_arguments(command) for flag in action.option_strings}
     for name, command in COMMANDS.items()

@@ -229,4 +229,4 @@ def test_settings_that_do_not_suit_the_model_are_refused(tmp_path, corpus, pretr
     monkeypatch.setitem(sys.modules, "peft", None)
     assert "pip install '.[lora]'" in run.here(expect=2, model__lora_rank=2).output
     monkeypatch.setitem(sys.modules, "transformers", None)
-    assert "pip install '.[wav2vec2]'" in run.here(expect=2).output
+    assert "pip install '.[pretrained]'" in run.here(expect=2).output

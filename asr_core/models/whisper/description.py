@@ -56,6 +56,6 @@ def _require_whisper(config: dict[str, Any], source: str) -> None:
     if kind != "whisper":
         raise Refused(
             f"+exp=whisper needs a Whisper model, such as openai/whisper-tiny, and {source} is "
-            f"{kind or 'of another kind'}. "
-            "The other models have +exp=parakeet, w2v_bert, mms and wav2vec2."
+            f"{kind or 'of another kind'}. For another model take +exp=wav2vec2, parakeet, "
+            "w2v_bert or mms."
         )
