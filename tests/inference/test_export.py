@@ -137,12 +137,12 @@ def test_a_folder_for_transformers_with_adapters_runs_in_onnx_runtime_at_another
 ):
     source = write_wav2vec2(tmp_path / SECRET, kind, norm, num_hidden_layers=1)
     # One export serves both ends: the folder's model is given adapters, as a LoRA run's has.
-    loaded = loading.load_from_transformers(str(source))
+    loaded = loading.load_from_transformers(str(source), None)
     model = layers.Wav2Vec2(str(source), len(loaded.tokenizer), own_head=True, lora_rank=2).eval()
     for name, parameter in model.named_parameters():
         if "lora_B" in name:
             torch.nn.init.normal_(parameter, std=0.1)
-    monkeypatch.setattr(loading, "load_from_transformers", lambda _: loaded._replace(model=model))
+    monkeypatch.setattr(loading, "load_from_transformers", lambda *_: loaded._replace(model=model))
     x = torch.randn(1, 12_345)
     expected = model(x[:, :, None], torch.tensor([12_345])).log_probs.detach().numpy()
 

@@ -21,7 +21,7 @@ def build_model(source: PretrainedSource, vocab_size: int, head: Head, tuning: T
     return model_class(source, vocab_size, head, tuning)
 
 
-def load_from_transformers(name: str, language: str | None = None) -> LoadedModel:
+def load_from_transformers(name: str, language: str | None) -> LoadedModel:
     """Load the model `name`, which is a folder or a name on the hub, with its own head.
 
     The `language` chooses among the adapters of MMS, and is passed over by any other model.
