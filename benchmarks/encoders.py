@@ -149,13 +149,12 @@ def _train(
     fixed += ["train.batch_seconds=16", "train.validate_every_epochs=null"]
     fixed += ["checkpoint.keep_last=1", "checkpoint.keep_best=0"]
     job = Job(script, args.dir / name, [*fixed, *settings])
-    if validates_first:
-        wait_for_peak_bytes(job.start("train.max_steps=0"), job.output)
-    started = time.perf_counter()
-    peak = wait_for_peak_bytes(job.start(f"train.max_steps={args.steps}"), job.output)
-    minutes = (time.perf_counter() - started) / 60
-    for event in job.events("validation"):
-        print(f"{event['message'].splitlines()[0]}, CER {event['cer']:.2f} %")
+    for steps in [0, args.steps] if validates_first else [args.steps]:
+        started = time.perf_counter()
+        peak = wait_for_peak_bytes(job.start(f"train.max_steps={steps}"), job.output)
+        minutes = (time.perf_counter() - started) / 60
+        event = job.events("validation")[-1]
+        print(f"{event['message'].splitlines()[0]}, CER {event['cer']:.2f} %", flush=True)
     speed = sum(job.column("audio_seconds")) / sum(job.column("wall_seconds"))
     print(
         f"{minutes:.1f} minutes, {speed:.1f} s of speech a second, {peak / 1e9:.1f} GB", flush=True

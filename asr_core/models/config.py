@@ -142,6 +142,6 @@ class ModelConfig:
         """Return a pretrained model's own features, or else those that `features` describes."""
         if self.is_whisper:
             return WhisperFeatures(features, build_config(describe(self.pretrained or "")))
-        return (
-            self._start.build_features(features) if self.pretrained else build_extractor(features)
-        )
+        if self.pretrained:
+            return self._start.build_features(features)
+        return build_extractor(features)

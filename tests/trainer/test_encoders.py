@@ -58,6 +58,7 @@ def test_updates_are_the_same_whole_split_and_on_two_sharded_ranks(tmp_path, sta
     assert sum(split.column("micro_batches")) > 2 * sum(reference.column("micro_batches"))
     assert_same_objective(split, reference)
     options |= {"distributed__nproc": 2, "distributed__shard_optimizer": True}
+    options |= {"data__num_workers": int(kind == "w2v_bert")}  # They get transformers' extractor.
     assert_same_objective(start(tmp_path, kind, **options).train(), reference)
 
 

@@ -11,7 +11,8 @@ from asr_core.layers.encoding import Encoding
 from asr_core.models.encoders import modules
 from asr_core.models.encoders.export.for_sherpa import write_for_sherpa
 from asr_core.models.encoders.fine_tuning import FineTuned, Tuning
-from asr_core.models.encoders.heads import Head, choose_head, copy_output_layer, rule_out
+from asr_core.models.encoders.head_rows import copy_output_layer, rule_out
+from asr_core.models.encoders.heads import Head, choose_head
 from asr_core.models.encoders.source import PretrainedSource, find_source
 from asr_core.models.interfaces import ExportRequest
 from asr_core.tokenizer import BLANK, SOS_EOS, TextConfig

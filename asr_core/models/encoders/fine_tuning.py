@@ -123,10 +123,9 @@ def _with_parts(config: Any) -> list[Any]:
 def _lora_targets(encoder: Any) -> list[str]:
     """Return the names of the linear layers within the layers of `encoder`."""
     layers = modules.find_layers(encoder)
-    # WavLM's attention reads its projections' weights without calling them.
-    left_out = (
-        {ADAPTER_LAYER, "attention"} if encoder.config.model_type == "wavlm" else {ADAPTER_LAYER}
-    )
+    left_out = {ADAPTER_LAYER}
+    if encoder.config.model_type == "wavlm":
+        left_out.add("attention")  # It reads its projections' weights without calling them.
     return [
         name
         for name, each in encoder.get_submodule(layers).named_modules(prefix=layers)

@@ -5,9 +5,6 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
-from torch import Tensor, nn
-
 from asr_core.checkpoint.format import TOKENIZER
 from asr_core.data import TrainingData
 from asr_core.data.manifest import Manifest
@@ -28,7 +25,6 @@ from asr_core.tokenizer import (
 )
 
 log = logging.getLogger(__name__)
-_IMPOSSIBLE_LOGIT = -1e4
 # These are shares of the text's characters that the vocabulary lacks. Accents and punctuation make
 # up about 3 %, and their letters are enough. Another alphabet makes up most of a text.
 _MIN_SHARE_FOR_PIECES = 0.05
@@ -184,36 +180,3 @@ def _fit_to_text(
     outcome = f"extended by {len(extended) - len(own)} tokens" if added else "kept"
     log.info(f"{finding} The head is {outcome}.")
     return extended
-
-
-@torch.no_grad()
-def copy_rows(target: Tensor, own: Tensor, rows: Sequence[int | None]) -> None:
-    """Fill each row of `target` with the row of `own` that `rows` names for it.
-
-    A new token gets the mean of the rows that stand for text. Its logit is then their mean, so the
-    model's output stays what it was until training raises that.
-    """
-    if len(rows) != len(target):
-        raise Refused("The model's own head needs its own vocabulary. Use model.head=new.")
-    special = rows[:FIRST_PIECE]
-    mean = own[[row for row in range(len(own)) if row not in special]].mean(0, keepdim=True)
-    places = [len(own) if row is None else min(row, len(own)) for row in rows]
-    target.copy_(torch.cat([own, mean])[places])
-
-
-def copy_output_layer(
-    layer: nn.Linear, weight: Tensor, bias: Tensor, rows: Sequence[int | None]
-) -> None:
-    """Fill `layer` from a pretrained `weight` and `bias`, as `copy_rows` does."""
-    copy_rows(layer.weight, weight, rows)
-    copy_rows(layer.bias, bias, rows)
-    for token, row in enumerate(rows[:FIRST_PIECE]):
-        if row is None or row >= len(weight):
-            rule_out(layer, token)
-
-
-@torch.no_grad()
-def rule_out(layer: nn.Linear, token: int) -> None:
-    """Make the output `layer` never give `token`."""
-    layer.weight[token] = 0.0
-    layer.bias[token] = _IMPOSSIBLE_LOGIT
