@@ -23,11 +23,9 @@ from benchmarks.shared import (
     RATE,
     Commands,
     match_words,
-    read_festvox,
     read_halves,
     wait_for_peak_bytes,
     wer,
-    write_tables,
 )
 
 _DURATIONS = [0, 1, 2, 3, 4]
@@ -89,19 +87,18 @@ def sherpa(args: argparse.Namespace) -> None:
 
 def an4(args: argparse.Namespace) -> None:
     """Fine-tune on AN4, and give the dev scores before and after, the time and the memory."""
-    settings = [f"data.corpus_dir={args.corpus.absolute()}", *args.settings]
-    _train(RECIPES / "an4/train.py", args, "an4", settings, validates_first=True)
-
-
-def russian(args: argparse.Namespace) -> None:
-    """Teach the English Parakeet CTC Russian with each kind of head, and score the dev set."""
-    train, dev, _ = read_festvox(args.corpus)
-    write_tables(args.dir, train=train, dev=dev)
-    settings = ["+exp=parakeet", f"data.corpus_dir={args.dir}", "data.train=train.csv"]
-    settings += ["data.dev=dev.csv", *args.settings]
-    for head in args.heads:
-        print(f"model.head={head}")
-        _train(RECIPES / "custom/train.py", args, head, [*settings, f"model.head={head}"])
+    settings = [f"data.corpus_dir={args.corpus.absolute()}", "device=cpu", "data.num_workers=0"]
+    settings += [f"data.prepared_dir={args.dir / 'prepared'}", "train.batch_seconds=16"]
+    settings += ["train.validate_every_epochs=null", "checkpoint.keep_last=1"]
+    settings += ["checkpoint.keep_best=0", *args.settings]
+    job = Job(RECIPES / "an4/train.py", args.dir / "an4", settings)
+    for steps in (0, args.steps):
+        started = time.perf_counter()
+        peak = wait_for_peak_bytes(job.start(f"train.max_steps={steps}"), job.output)
+        minutes = (time.perf_counter() - started) / 60
+        print(job.events("validation")[-1]["message"].splitlines()[0], flush=True)
+    speed = sum(job.column("audio_seconds")) / sum(job.column("wall_seconds"))
+    print(f"{minutes:.1f} minutes, {speed:.1f} s of speech a second, {peak / 1e9:.1f} GB")
 
 
 def tdt(args: argparse.Namespace) -> None:
@@ -135,30 +132,6 @@ def _transcribe_with_transformers(name: str, clips: list[Samples]) -> list[str]:
         tokens = getattr(output, "sequences", output)
         texts += processor.batch_decode(tokens, skip_special_tokens=True)
     return texts
-
-
-def _train(
-    script: Path,
-    args: argparse.Namespace,
-    name: str,
-    settings: list[str],
-    *,
-    validates_first: bool = False,
-) -> None:
-    fixed = [f"data.prepared_dir={args.dir / 'prepared'}", "device=cpu", "data.num_workers=0"]
-    fixed += ["train.batch_seconds=16", "train.validate_every_epochs=null"]
-    fixed += ["checkpoint.keep_last=1", "checkpoint.keep_best=0"]
-    job = Job(script, args.dir / name, [*fixed, *settings])
-    for steps in [0, args.steps] if validates_first else [args.steps]:
-        started = time.perf_counter()
-        peak = wait_for_peak_bytes(job.start(f"train.max_steps={steps}"), job.output)
-        minutes = (time.perf_counter() - started) / 60
-        event = job.events("validation")[-1]
-        print(f"{event['message'].splitlines()[0]}, CER {event['cer']:.2f} %", flush=True)
-    speed = sum(job.column("audio_seconds")) / sum(job.column("wall_seconds"))
-    print(
-        f"{minutes:.1f} minutes, {speed:.1f} s of speech a second, {peak / 1e9:.1f} GB", flush=True
-    )
 
 
 def _measure_loss(name: str, clips: int) -> tuple[float, np.ndarray, float, float]:
@@ -197,7 +170,7 @@ def main() -> None:
     """Run the subcommand that the command line names."""
     commands = Commands("benchmarks.encoders", __doc__)
     commands.add(tdt).add_argument("--clips", type=int, default=8)
-    for function in (untrained, sherpa, an4, russian):
+    for function in (untrained, sherpa, an4):
         add = commands.add(function).add_argument
         add("corpus", type=Path, help="the corpus's folder")
         if function is not untrained:
@@ -207,8 +180,6 @@ def main() -> None:
         else:
             add("settings", nargs="*", help="overrides, such as +exp=parakeet")
             add("--steps", type=int, default=60)
-        if function is russian:
-            add("--heads", nargs="+", default=["auto", "new"])
     commands.run()
 
 

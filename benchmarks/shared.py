@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from itertools import zip_longest
 from pathlib import Path
-from typing import Any
 
 import psutil
 from rapidfuzz.distance import Levenshtein
@@ -20,7 +19,6 @@ from scipy.stats import mannwhitneyu
 
 from asr_core.data import Utterance
 from asr_core.drill.jobs import Process
-from asr_core.inference import Recognizer
 from asr_core.scoring.alignment import count_errors
 from asr_core.scoring.rates import WER
 from asr_core.system.resources import RECIPES
@@ -28,8 +26,6 @@ from asr_core.text import TextConfig
 
 RATE = 16_000
 BARE = TextConfig(case="lower", punctuation="remove")
-_FESTVOX_LINE = re.compile(r'\( (\S+) "(.*)" \)')
-_HELD_OUT_EVERY = 12
 
 
 class Commands:
@@ -82,38 +78,6 @@ def read_halves(corpus: Path) -> dict[str, list[Utterance]]:
         rounds = zip_longest(*(utterances[first::2] for utterances in by_speaker.values()))
         halves[name] = [utterance for turns in rounds for utterance in turns if utterance]
     return halves
-
-
-def read_festvox(corpus: Path) -> tuple[list[Utterance], list[Utterance], list[Utterance]]:
-    """Return a training, a dev and a test set of festvox-ru, with bare texts."""
-    utterances = []
-    for line in (corpus / "etc/txt.done.data").read_text("utf-8").splitlines():
-        if match := _FESTVOX_LINE.fullmatch(line.strip()):
-            text = BARE.normalize(match[2].replace("+", "").replace("ё", "\u0435"))  # + is stress.
-            utterances.append(Utterance(match[1], corpus / f"wav/{match[1]}.wav", text))
-    test = utterances[::_HELD_OUT_EVERY]
-    dev = utterances[1 :: 2 * _HELD_OUT_EVERY]
-    held_out = {each.text for each in dev + test}
-    return [each for each in utterances if each.text not in held_out], dev, test
-
-
-def transcribe_all(recognizer: Recognizer, recordings: Sequence[Any]) -> list[str]:
-    """Return the bare text of each of the `recordings`, which are files or arrays."""
-    rate = None if isinstance(recordings[0], Path) else RATE
-    texts = []
-    for result in recognizer.recognize_all(recordings, rate):
-        if isinstance(result, Exception):
-            raise result
-        texts.append(str(BARE.normalize(result.text)))
-    return texts
-
-
-def write_tables(folder: Path, **sets: list[Utterance]) -> None:
-    """Write each of `sets` into `folder` in lower case, as users would bring one in capitals."""
-    folder.mkdir(parents=True, exist_ok=True)
-    for name, utterances in sets.items():
-        rows = ([each.audio.absolute(), each.text.lower()] for each in utterances)
-        write_csv(folder / f"{name}.csv", ["path", "text"], rows)
 
 
 def write_csv(path: Path, header: list[str], rows: Iterable[Sequence[object]]) -> None:

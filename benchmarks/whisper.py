@@ -3,10 +3,12 @@
 import argparse
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
 from collections import defaultdict
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -34,12 +36,13 @@ from benchmarks.shared import (
     Commands,
     match_words,
     read_an4,
-    read_festvox,
     read_halves,
-    transcribe_all,
     wer,
-    write_tables,
+    write_csv,
 )
+
+_FESTVOX_LINE = re.compile(r'\( (\S+) "(.*)" \)')
+_HELD_OUT_EVERY = 12
 
 
 def speed(args: argparse.Namespace) -> None:
@@ -47,7 +50,7 @@ def speed(args: argparse.Namespace) -> None:
     is_an4 = (args.corpus / "etc").is_dir()
     halves = [read_an4(args.corpus, "train")] if is_an4 else read_halves(args.corpus).values()
     utterances = [each for half in halves for each in half]
-    write_tables(args.dir, train=utterances, dev=utterances[:1])
+    _write_tables(args.dir, train=utterances, dev=utterances[:1])
     stock = _train_seq2seq(args, "seq2seq", "en", [f"--steps={args.stock_steps}"])["speed"]
     print(f"Seq2SeqTrainer: {stock:.2f} s of speech a second")
     lines = _train_ours(args, "ours", "en", []).metrics[1:]
@@ -61,8 +64,15 @@ def russian(args: argparse.Namespace) -> None:
     Each is trained with each learning rate, side by side, and the best on a dev set is tested.
     Ours has no loader workers here, so its time includes reading the audio and making features.
     """
-    train, dev, test = read_festvox(args.corpus)
-    write_tables(args.dir, train=train, dev=dev[:1])
+    utterances = []
+    for line in (args.corpus / "etc/txt.done.data").read_text("utf-8").splitlines():
+        if match := _FESTVOX_LINE.fullmatch(line.strip()):
+            text = BARE.normalize(match[2].replace("+", "").replace("ё", "\u0435"))  # + is stress.
+            utterances.append(Utterance(match[1], args.corpus / f"wav/{match[1]}.wav", text))
+    test = utterances[::_HELD_OUT_EVERY]
+    dev = utterances[1 :: 2 * _HELD_OUT_EVERY]
+    held_out = {each.text for each in dev + test}
+    _write_tables(args.dir, train=[x for x in utterances if x.text not in held_out], dev=dev[:1])
 
     def train_ours(lr: float) -> float:
         lines = _train_ours(
@@ -78,7 +88,7 @@ def russian(args: argparse.Namespace) -> None:
         print(f"Seq2SeqTrainer, lr {lr}: {_train_seq2seq(args, f'seq2seq-{lr}', 'ru', options)}")
 
     def score(model: str | Path, sentences: list[Utterance]) -> float:
-        found = transcribe_all(Recognizer(model, language="ru"), [each.audio for each in sentences])
+        found = _transcribe(Recognizer(model, language="ru"), [each.audio for each in sentences])
         references = [each.text for each in sentences]
         rate = wer(references, [text.replace("ё", "\u0435") for text in found])
         print(f"{model}: WER {rate:.1f} % of {len(' '.join(references).split())} words", flush=True)
@@ -119,7 +129,7 @@ def deploy(args: argparse.Namespace) -> None:
 
     if args.clips:
         texts, clips = read(args.clips)
-        print(f"Clips, asr-core: WER {wer(texts, transcribe_all(ours, clips)):.2f} %")
+        print(f"Clips, asr-core: WER {wer(texts, _transcribe(ours, clips)):.2f} %")
         found = [to_text(run_stock(clip)) for clip in clips]
         print(f"Clips, faster-whisper: WER {wer(texts, found):.2f} %", flush=True)
     texts, clips = read(args.joined)
@@ -127,7 +137,7 @@ def deploy(args: argparse.Namespace) -> None:
     reference = [" ".join(texts)]
     print(f"Joined, they last {len(joined) / RATE:.0f} s.")
     for name, seconds in (("in windows", None), ("by timestamps", 3600)):
-        found = transcribe_all(Recognizer(args.run, window_seconds=seconds), [joined])
+        found = _transcribe(Recognizer(args.run, window_seconds=seconds), [joined])
         print(f"Joined, asr-core {name}: WER {wer(reference, found):.2f} %")
     segments = run_stock(joined)
     print(f"Joined, faster-whisper: WER {wer(reference, [to_text(segments)]):.2f} %")
@@ -165,11 +175,11 @@ def untrained(args: argparse.Namespace) -> None:
     print(f"{equal} of {len(clips)} clips have transformers' tokens.", flush=True)
     whisper = Recognizer(args.model, language="en")
     noises = _make_noises()
-    print(f"{sum(map(bool, transcribe_all(whisper, noises)))} of {len(noises)} noises give text.")
+    print(f"{sum(map(bool, _transcribe(whisper, noises)))} of {len(noises)} noises give text.")
     joined = whisper.recognize(np.concatenate(clips[:20]), RATE)
     texts = {each.audio: each.text for half in read_halves(args.corpus).values() for each in half}
     reference = [str(BARE.normalize(" ".join(texts[path.absolute()] for path in paths[:20])))]
-    singly = " ".join(transcribe_all(whisper, clips[:20]))
+    singly = " ".join(_transcribe(whisper, clips[:20]))
     print(
         f"20 clips have a WER of {wer(reference, [singly]):.1f} %, and joined of "
         f"{wer(reference, [BARE.normalize(joined.text)]):.1f} %, with {len(joined.strays)} strays."
@@ -231,6 +241,24 @@ def _make_noises() -> list[Samples]:
     np.random.seed(1)
     noises = [make_noise(round(seconds * RATE), RATE) for seconds in np.geomspace(1, 45, 11)]
     return [np.zeros(5 * RATE, np.float32), *noises]
+
+
+def _transcribe(recognizer: Recognizer, recordings: Sequence[Any]) -> list[str]:
+    rate = None if isinstance(recordings[0], Path) else RATE
+    texts = []
+    for result in recognizer.recognize_all(recordings, rate):
+        if isinstance(result, Exception):
+            raise result
+        texts.append(str(BARE.normalize(result.text)))
+    return texts
+
+
+def _write_tables(folder: Path, **sets: list[Utterance]) -> None:
+    """Write each of `sets` in lower case, as Whisper's users would bring a corpus in capitals."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, utterances in sets.items():
+        rows = ([each.audio.absolute(), each.text.lower()] for each in utterances)
+        write_csv(folder / f"{name}.csv", ["path", "text"], rows)
 
 
 def _train_ours(args: argparse.Namespace, name: str, language: str, extra: list[str]) -> Job:
