@@ -12,6 +12,7 @@ from asr_core.decoding.language import LanguageResources
 from asr_core.errors import Refused
 from asr_core.inference import Recognizer
 from asr_core.models import SearchContext
+from asr_core.tokenizer import TextConfig
 from tests.models.small_encoders import (
     RATE,
     as_batch,
@@ -103,3 +104,12 @@ def test_a_transducer_takes_hotwords_and_a_lexicon_and_refuses_what_needs_ctc(tr
         Recognizer(folder, method="prefix_beam")
     with pytest.raises(Refused, match="no CTC output"):
         boosted.align(sound, ["do"], RATE)
+
+
+@torch.no_grad()
+def test_a_transducer_s_text_is_scored_by_the_rules_of_the_references(transducer):
+    loaded = load(transducer[0])
+    batch = as_batch(loaded, noise(30_000))
+    ((plain,),) = search(loaded, "greedy", *batch)
+    ((upper,),) = search(loaded._replace(text=TextConfig(case="upper")), "greedy", *batch)
+    assert upper.text == plain.text.upper() != plain.text and upper.tokens == plain.tokens

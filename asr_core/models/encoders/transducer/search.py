@@ -28,16 +28,21 @@ def build_search(network: Network, context: SearchContext) -> Search:
     config = context.config
     is_known = config.method in ("greedy", "modified_beam")
     require(is_known, "decode.method", config.method, "greedy or modified_beam for this transducer")
-    if config.is_greedy:
-        return lambda frames, _: [[x] for x in greedy_search(network, frames, context.tokenizer)]
     hotwords = context.hotwords
     words = context.language.words(hotwords.words if hotwords else ())
     prefixes = Prefixes(context.tokenizer, words, hotwords)
 
     def search(frames: Frames, weights: Sequence[Weights]) -> list[list[Candidate]]:
-        rows = zip(frames.hidden, frames.lengths.tolist(), strict=True)
-        beams = (_Beam(network, prefixes, config.beam, weights[0], x[:n]) for x, n in rows)
-        return [beam.search() for beam in beams]
+        if config.is_greedy:
+            found = [[best] for best in greedy_search(network, frames, context.tokenizer)]
+        else:
+            rows = zip(frames.hidden, frames.lengths.tolist(), strict=True)
+            found = [
+                _Beam(network, prefixes, config.beam, weights[0], x[:n]).search() for x, n in rows
+            ]
+        # The model may write capitals and punctuation. It is scored by the references' rules.
+        normalize = context.text.normalize
+        return [[each._replace(text=str(normalize(each.text))) for each in row] for row in found]
 
     return search
 
