@@ -66,3 +66,7 @@ def test_tdt_learns_and_serves_a_language_model_word_times_and_transformers(tmp_
         words = recognizer.recognize(sound, RATE).words
         assert [word.text for word in words] == text.split()
         assert [x.start for x in words] == pytest.approx(np.arange(len(words)) / 2 + 0.2, abs=0.3)
+    # A long recording is cut at each pause, and not only where a window is full.
+    record(tmp_path / "long.wav", [text.upper() for text in TEXTS * 2])
+    segments = [each.text for each in recognizer.segments(tmp_path / "long.wav") if each.text]
+    assert len(segments) >= 2 * len(TEXTS)

@@ -40,7 +40,7 @@ class Backbone(SpeechModel):
 
     wav2vec2: Any
     encoder: Any
-    prefers_long_windows = True  # They are all pretrained on long utterances.
+    prefers_long_windows = True  # They are pretrained on long utterances.
     default_export_format = "transformers"
 
     def __init__(self, description: dict[str, Any]) -> None:

@@ -28,6 +28,8 @@ class TransducerModel(FineTuned):
     """
 
     has_ctc = False
+    # Parakeet TDT v3 gives no text at all for some long windows in which the speaker changes.
+    prefers_long_windows = False
 
     def __init__(
         self, source: PretrainedSource, vocab_size: int, head: Head, tuning: Tuning
