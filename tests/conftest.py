@@ -14,6 +14,7 @@ pytest.register_assert_rewrite("tests.support")
 def pytest_sessionstart(session):
     plugins = session.config.pluginmanager
     if not plugins.has_plugin("dsession"):
+        os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Its idle threads would spin on a busy core.
         gc.disable()  # Imports make little garbage, and looking for it takes a fifth of their time.
         plugins.import_plugin("tests.common_fixtures")
 

@@ -4,13 +4,17 @@ Only third-party code is patched, and cold processes are left as they are.
 """
 
 import copy
+from functools import cache
 
+import omegaconf
 import yaml
 from hydra._internal.hydra import Hydra
-from omegaconf import DictConfig, ListConfig, Node, UnionNode
+from omegaconf import DictConfig, ListConfig, Node, OmegaConf, UnionNode
 
 _load_yaml = yaml.load
-_parsed_yaml = {}
+_load_config = OmegaConf.load
+_parse_interpolation = cache(omegaconf.grammar_parser.parse)
+_parsed = {}
 
 
 def speed_up_hydra(patch):
@@ -19,7 +23,10 @@ def speed_up_hydra(patch):
     patch(Hydra, "get_mode", lambda self, config_name, overrides: None)
     patch(DictConfig, "__deepcopy__", _copy_config)
     patch(ListConfig, "__deepcopy__", _copy_config)
+    patch(OmegaConf, "load", _load_config_once)
     patch(yaml, "load", _load_yaml_once)
+    patch(omegaconf.base, "parse", _parse_interpolation)
+    patch(omegaconf._utils, "parse", _parse_interpolation)
 
 
 def _copy_config(config, memo):
@@ -49,13 +56,24 @@ def _copy_node(node, parent):
     return clone
 
 
+def _load_config_once(file):
+    if not hasattr(file, "read"):
+        with open(file, encoding="utf-8") as stream:
+            return _load_config_once(stream)
+    return _parse_once(_load_config, file, "config")
+
+
 def _load_yaml_once(stream, Loader):
-    text = stream
-    if hasattr(stream, "read"):  # It is parsed from the stream, since errors name its file.
-        start = stream.tell()
-        text = stream.read()
-        stream.seek(start)
-    key = (text, Loader.__qualname__)  # OmegaConf defines its loader anew for each file.
-    if key not in _parsed_yaml:
-        _parsed_yaml[key] = _load_yaml(stream, Loader)
-    return copy.deepcopy(_parsed_yaml[key])
+    # OmegaConf defines its loader anew for each file.
+    return _parse_once(lambda source: _load_yaml(source, Loader), stream, Loader.__qualname__)
+
+
+def _parse_once(parse, source, kind):
+    text = source
+    if hasattr(source, "read"):  # It is parsed from the stream, since errors name its file.
+        start = source.tell()
+        text = source.read()
+        source.seek(start)
+    if (text, kind) not in _parsed:
+        _parsed[text, kind] = parse(source)
+    return copy.deepcopy(_parsed[text, kind])

@@ -25,15 +25,21 @@ def _fill_caches():
     import hydra
     from omegaconf import OmegaConf
 
+    from asr_core.models.compatibility import normalized_syntax
+    from asr_core.models.source import read_with_neighbours
     from asr_core.system.resources import CONF
     from tests.quick_hydra import speed_up_hydra
+    from tests.shortcuts import take_shortcuts
 
     speed_up_hydra(setattr)
+    take_shortcuts()
     inspect.stack()  # This maps each module to its file.
     with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
         hydra.compose(overrides=["+a.b=[c,1]", "+d=/e/f-1", "+g=1e-3", "+h=null", "+i=true"])
     for path in [*CONF.rglob("*.yaml"), *CONF.parent.glob("recipes/*/*.yaml")]:
         OmegaConf.load(path)
+    for script in ("recipes/librispeech/train.py", "tests/faulty_train.py"):
+        normalized_syntax(read_with_neighbours(CONF.parent / script))
 
 
 gc.disable()

@@ -1,5 +1,6 @@
 """From Hydra's composed config to checked dataclasses."""
 
+import copy
 import difflib
 import re
 from collections.abc import Callable, Collection, Iterator
@@ -42,9 +43,9 @@ def to_config(
         raise _unknown_key(unknown.pop(), schema)
     _lift_other_end(composed, END_KEYS & {*given, *ends})
     values = flatten(to_dict(composed, resolve=True), whole=dicts)
-    typed = OmegaConf.structured(schema)
+    typed = copy.deepcopy(_structured_schema(schema))
     for key, value in values.items():
-        if repr(value) == repr(defaults.get(key, ...)):  # Each merge takes a millisecond.
+        if repr(value) == repr(defaults.get(key, ...)):  # Most are, and merging is slow.
             continue
         is_nested = isinstance(value, list) and any(isinstance(x, list | dict) for x in value)
         if is_nested and key not in ("optim.groups", "text.replace"):
@@ -53,7 +54,8 @@ def to_config(
             value = [value]  # data.train=a.csv stands for data.train=[a.csv].
         # Hydra has composed plain values, so this is where their types are checked.
         try:
-            typed = OmegaConf.unsafe_merge(typed, _nest(key, escape_values(value)))
+            section, _, name = key.rpartition(".")
+            OmegaConf.select(typed, section).merge_with({name: escape_values(value)})
         except (OmegaConfBaseException, TypeError, ValueError) as error:
             raise _bad_value(f"Bad value for {key}", error) from error
     cfg = cast(C, OmegaConf.to_object(typed))
@@ -138,11 +140,6 @@ def escape_values(value: Any) -> Any:
     if isinstance(value, list):
         return [escape_values(item) for item in value]
     return escape_interpolations(value) if isinstance(value, str) else value
-
-
-def _nest(key: str, value: object) -> dict[str, object]:
-    section, _, rest = key.partition(".")
-    return {section: _nest(rest, value) if rest else value}
 
 
 def _bad_value(subject: str, error: BaseException) -> Refused:

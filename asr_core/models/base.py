@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from asr_core.data import Batch
 from asr_core.decoding.config import DecodeConfig
 from asr_core.errors import Refused
 from asr_core.features.extractor import FeatureExtractor
@@ -13,6 +14,7 @@ from asr_core.layers import streaming
 from asr_core.layers.probing import PROBE_STEP
 from asr_core.layers.subsampling import FRAME_MS
 from asr_core.layers.transducer import get_transducer
+from asr_core.losses.loss import Loss
 from asr_core.models.heads.onnx.export import write_onnx
 from asr_core.models.heads.search import beam_method, build_search
 from asr_core.models.heads.streaming import ChunkedStreams
@@ -48,12 +50,17 @@ class SpeechModel(nn.Module):
     max_tokens: int | None = None
     default_beam = DecodeConfig.beam  # for a `Recognizer` that is given none
     prefers_long_windows = False  # If so, a long recording is not cut at each of its pauses.
+    may_skip_speech = False  # If so, a stretch of sound that gets no words is decoded again.
     default_export_format = "plain"
     current_step = PROBE_STEP
 
     def forward(self, features: Tensor, lengths: Tensor) -> Any:
         """Encode padded `features` (batch, time, bins) of the given `lengths` (batch,)."""
         raise NotImplementedError
+
+    def own_loss(self, batch: Batch) -> Loss | None:
+        """Return the loss of `batch` if the model brings its own, which replaces the recipe's."""
+        return None
 
     def output_lengths(self, lengths: Tensor) -> Tensor:
         """Return the number of encoder frames for each of `lengths`, which count feature frames."""

@@ -4,6 +4,7 @@ import ast
 import io
 import zipfile
 from collections.abc import Callable
+from functools import cache
 from typing import Any, NamedTuple
 
 from asr_core.checkpoint.format import MODEL, MODULES, SOURCE, Checkpoint
@@ -127,7 +128,12 @@ def normalized_syntax(sources: dict[str, bytes]) -> list[str]:
     if MODULES in sources:
         with zipfile.ZipFile(io.BytesIO(sources[MODULES])) as archive:
             texts += [archive.read(name) for name in archive.namelist() if name.endswith(".py")]
-    return [ast.unparse(_WithoutDocstrings().visit(ast.parse(text))) for text in texts]
+    return [_normalize_source(text) for text in texts]
+
+
+@cache
+def _normalize_source(text: bytes) -> str:
+    return ast.unparse(_WithoutDocstrings().visit(ast.parse(text)))
 
 
 class _WithoutDocstrings(ast.NodeTransformer):

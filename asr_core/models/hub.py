@@ -3,7 +3,7 @@
 import hashlib
 import importlib.util
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from logging import getLogger
 from pathlib import Path
@@ -121,6 +121,14 @@ def load(name: str, model_class: Any, config: Any) -> tuple[Any, set[str]]:
             f"{tuple(saved)}, not {tuple(expected)}. Restore both."
         )
     return model, set(report["missing_keys"])
+
+
+def refuse_missing_weights(name: str, missing: Collection[str]) -> None:
+    """Refuse the model `name` if any tensors are `missing`, since those would start at random."""
+    if missing:
+        raise Refused(
+            f"{name} lacks {len(missing)} of its weights, such as {min(missing)}. Restore it."
+        )
 
 
 def load_tokenizer(name: str, tokenizer_class: Any) -> Any:

@@ -145,7 +145,8 @@ def _project(tensor: Tensor) -> list[float]:
 
 def _noise(name: str, count: int) -> Tensor:
     start = zlib.crc32(name.encode()) % _NOISE_LENGTH
-    return torch.from_numpy(np.resize(np.roll(_normal_numbers(), start), count))
+    places = np.arange(min(count, _NOISE_LENGTH)) - start  # A negative one counts from the end.
+    return torch.from_numpy(np.resize(_normal_numbers()[places], count))
 
 
 @cache

@@ -85,7 +85,7 @@ def test_the_beam_sums_the_alignments_of_a_text_nearly_to_its_likelihood(transdu
     for each in candidates[:5]:
         tokens = torch.tensor([each.tokens], dtype=torch.int64)
         text = {"tokens": tokens, "token_lengths": torch.tensor([len(each.tokens)])}
-        loss = model.loss(SimpleNamespace(features=features, feature_lengths=lengths, **text))
+        loss = model.own_loss(SimpleNamespace(features=features, feature_lengths=lengths, **text))
         gaps.append(float(-loss.total - each.acoustic))
         assert len(each.emissions) == len(each.tokens)
     assert min(gaps) > -1e-4 and max(gaps) < 0.5

@@ -10,7 +10,6 @@ from asr_core.layers.transducer import get_transducer
 from asr_core.losses import Loss, MmiLoss, consistency_loss, transducer_loss
 from asr_core.models.base import SpeechModel
 from asr_core.models.conformer.config import LossOptions
-from asr_core.models.encoders.transducer.model import TransducerModel
 
 ComputeLoss = Callable[..., Loss]
 
@@ -45,10 +44,11 @@ def build_objective(
 def _with_transducer(
     cfg: LossOptions, compute_loss: ComputeLoss, model: SpeechModel, batch: Batch, **state: object
 ) -> Loss:
-    if isinstance(model, TransducerModel):  # A pretrained one has neither CTC nor a pruned loss.
+    own_loss = model.own_loss(batch)
+    if own_loss is not None:
         if cfg.kind == "mmi" or cfg.consistency_weight:
             model.require_ctc("each of loss.kind=mmi and loss.consistency_weight")
-        return model.loss(batch)
+        return own_loss
     loss = compute_loss(model, batch, **state)
     transducer = get_transducer(model)
     if transducer is None:

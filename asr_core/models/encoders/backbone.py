@@ -15,6 +15,7 @@ from asr_core.layers.positions import padding_mask
 from asr_core.layers.recompute import Recomputable
 from asr_core.models.base import SpeechModel
 from asr_core.models.encoders import modules
+from asr_core.models.encoders.description import has_own_features
 from asr_core.models.encoders.export.for_transformers import write_for_transformers
 from asr_core.models.encoders.features import OwnFeatures, build_features
 from asr_core.models.encoders.frames import FrameCounter
@@ -47,7 +48,7 @@ class Backbone(SpeechModel):
         super().__init__()
         self.description = description
         self.sampling_rate = description["sampling_rate"]
-        self._is_wav2vec2 = "features" not in description
+        self._is_wav2vec2 = not has_own_features(description)
         with torch.device("cpu"):  # The model may be being built on the meta device.
             self.extractor = build_features(description)
 

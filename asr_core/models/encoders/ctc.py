@@ -9,6 +9,7 @@ from asr_core.errors import Refused
 from asr_core.layers.dropout import Dropout
 from asr_core.layers.encoding import Encoding
 from asr_core.models.encoders import modules
+from asr_core.models.encoders.description import has_own_features
 from asr_core.models.encoders.export.for_sherpa import write_for_sherpa
 from asr_core.models.encoders.fine_tuning import FineTuned, Tuning
 from asr_core.models.encoders.head_rows import copy_output_layer, rule_out
@@ -120,7 +121,7 @@ class Wav2Vec2(CtcModel):
         lora_rank: int = 0,
     ) -> None:
         source = find_source(name)
-        if "features" in source.description:
+        if has_own_features(source.description):
             raise Refused(
                 f"{name} is {source.model_type}, which has features of its own. Build it with "
                 "ModelConfig.build_pretrained and own_features, as today's recipes do."

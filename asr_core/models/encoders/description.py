@@ -68,6 +68,11 @@ def read_saved(content: bytes, source: object) -> dict[str, Any]:
     return description
 
 
+def has_own_features(description: dict[str, Any]) -> bool:
+    """Return True if the model takes what its extractor gives, and False if it takes samples."""
+    return "features" in description
+
+
 def _is_shaped_like_wav2vec2(config_class: Any, config: dict[str, Any]) -> bool:
     """Return whether the model is convolutions, a projection and layers that keep their rate."""
     changes_rate = config.get("add_adapter") or hasattr(config_class, "squeeze_factor")

@@ -10,6 +10,7 @@ from asr_core.errors import Refused, require
 from asr_core.features.config import FeatureConfig
 from asr_core.features.extractor import FeatureExtractor, build_extractor
 from asr_core.models import hub
+from asr_core.models.encoders.description import has_own_features
 
 _QUIET_GAIN = 0.05
 _MAX_LEVEL_SHIFT = 0.5  # That gain lowers plain log-mel features by 6.
@@ -84,6 +85,6 @@ def build_features(
 ) -> FeatureExtractor:
     """Return the extractor for the model of `description`, under a run's `config` if it has one."""
     config = config or FeatureConfig(description["sampling_rate"], kind="waveform")
-    if "features" in description:
+    if has_own_features(description):
         return OwnFeatures(config, description["features"])
     return build_extractor(config)

@@ -17,7 +17,12 @@ from asr_core.checkpoint.store import open_checkpoint, warn_of_damage
 from asr_core.errors import Refused
 from asr_core.models import hub, lora
 from asr_core.models.encoders import modules
-from asr_core.models.encoders.description import describe, find_model_class, read_saved
+from asr_core.models.encoders.description import (
+    describe,
+    find_model_class,
+    has_own_features,
+    read_saved,
+)
 from asr_core.models.encoders.fairseq.file import FairseqFile
 from asr_core.models.saved import being_built_for, saved_file
 from asr_core.system.oom import is_out_of_memory
@@ -109,10 +114,7 @@ class PretrainedSource:
         # Nothing reads the number of batches that a BatchNorm has seen.
         missing = {name for name in missing - {mask} if not name.endswith(".num_batches_tracked")}
         lost = [name for name in missing if self.is_transducer or name.startswith(f"{encoder}.")]
-        if lost:
-            raise Refused(
-                f"{self.name} lacks {len(lost)} of its weights, such as {min(lost)}. Restore it."
-            )
+        hub.refuse_missing_weights(self.name, lost)
         return model, missing
 
     def to_transformers_name(self, name: str) -> str:
@@ -178,7 +180,7 @@ def find_source(name: str, text: TextConfig | None = None) -> PretrainedSource:
     if stored is None:
         return PretrainedSource(describe(name), name)
     description = read_saved(stored.attachments[DESCRIPTION], name)
-    if "features" in description:
+    if has_own_features(description):
         raise Refused(
             f"model.pretrained={name} is a run or a checkpoint. Name the folder that `asr export` "
             "makes of it, or keep its vocabulary and start with checkpoint.finetune_from_model."

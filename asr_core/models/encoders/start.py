@@ -67,10 +67,11 @@ class PretrainedStart:
 
     def _require_extended(self) -> None:
         """Refuse model.head=extend where a checkpoint dictates a vocabulary that lacks letters."""
-        saved = saved_file(TOKENIZER)
-        if self._choice != "extend" or not (saved and self.data and self.data.tokenizer):
+        if self._choice != "extend" or not (self.data and self.data.tokenizer):
             return
-        if lacking := find_lacking(Tokenizer(saved), self.data.tokenizer):
+        saved = saved_file(TOKENIZER)
+        lacking = find_lacking(Tokenizer(saved), self.data.tokenizer) if saved else []
+        if lacking:
             raise Refused(
                 f"The vocabulary of {being_built_for()} lacks {' '.join(lacking[:20])}, and "
                 "model.head=extend cannot change that of a checkpoint. Run `asr export` on it, and "

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from asr_core.checkpoint.format import DESCRIPTION
-from asr_core.errors import Refused
 from asr_core.layers.freezing import freeze
 from asr_core.models import hub, lora
 from asr_core.models.base import SpeechModel
@@ -153,8 +152,5 @@ def _load_modules(name: str, config: Any) -> Any:
     if being_built_for() or torch.empty(0).is_meta:
         return model_class(config)
     model, missing = hub.load(name, model_class, config)
-    if missing:
-        raise Refused(
-            f"{name} lacks {len(missing)} of its weights, such as {min(missing)}. Restore it."
-        )
+    hub.refuse_missing_weights(name, missing)
     return model

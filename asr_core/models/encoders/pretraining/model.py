@@ -22,6 +22,7 @@ from asr_core.layers.dropout import Dropout
 from asr_core.models import hub
 from asr_core.models.encoders import modules
 from asr_core.models.encoders.backbone import Backbone
+from asr_core.models.encoders.description import has_own_features
 from asr_core.models.encoders.source import PretrainedSource, find_source
 from asr_core.models.saved import being_built_for, saved_file
 
@@ -117,7 +118,7 @@ class PretrainingModel(Backbone):
 
     def __init__(self, cfg: PretrainingConfig) -> None:
         source = _find_or_describe(cfg)
-        if source.model_type != "wav2vec2" or "features" in source.description:
+        if source.model_type != "wav2vec2" or has_own_features(source.description):
             raise Refused(
                 f"{source.name} is {source.model_type}. Only plain wav2vec 2.0 has this objective, "
                 "and other models can only be fine-tuned here."

@@ -30,6 +30,7 @@ class TransducerModel(FineTuned):
     has_ctc = False
     # Parakeet TDT v3 gives no text at all for some long windows in which the speaker changes.
     prefers_long_windows = False
+    may_skip_speech = True
 
     def __init__(
         self, source: PretrainedSource, vocab_size: int, head: Head, tuning: Tuning
@@ -79,7 +80,7 @@ class TransducerModel(FineTuned):
         x = self.activation(frames + predictions)
         return self.token_output(x), self.duration_output(x) if self.duration_output else None
 
-    def loss(self, batch: Batch) -> Loss:
+    def own_loss(self, batch: Batch) -> Loss:
         """Return the negative log-likelihood of `batch`, summed over its utterances."""
         frames = self(batch.features, batch.feature_lengths)
         predictions, _ = self.predict(F.pad(batch.tokens, (1, 0), value=BLANK))
