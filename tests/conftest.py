@@ -9,12 +9,16 @@ import os
 import pytest
 
 pytest.register_assert_rewrite("tests.support")
+# These often wait for a timeout. They come first, while other checks can use the idle core.
+_WAITING = ("tests/distributed/", "tests/launcher/", "tests/storage/", "tests/trainer/test_faults")
 
 
 def pytest_sessionstart(session):
     plugins = session.config.pluginmanager
     if not plugins.has_plugin("dsession"):
         os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Its idle threads would spin on a busy core.
+        # Unlike real runs, the tests repeat their shapes, so oneDNN's kernels are worth keeping.
+        os.environ["ONEDNN_PRIMITIVE_CACHE_CAPACITY"] = "4096"
         gc.disable()  # Imports make little garbage, and looking for it takes a fifth of their time.
         plugins.import_plugin("tests.common_fixtures")
 
@@ -24,6 +28,7 @@ def pytest_collection_modifyitems(items):
     if os.environ.get("ASR_SIMULATED_GPUS"):
         on_gpu = ("tests/simulated_gpu/", "tests/trainer/test_cuda.py")
         items[:] = [item for item in items if item.nodeid.startswith(on_gpu)]
+    items.sort(key=lambda item: not item.nodeid.startswith(_WAITING))
 
 
 def pytest_collection_finish():

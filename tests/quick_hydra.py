@@ -4,17 +4,20 @@ Only third-party code is patched, and cold processes are left as they are.
 """
 
 import copy
-from functools import cache
+from functools import cache, partial
 
 import omegaconf
 import yaml
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.hydra import Hydra
 from omegaconf import DictConfig, ListConfig, Node, OmegaConf, UnionNode
 
 _load_yaml = yaml.load
 _load_config = OmegaConf.load
 _parse_interpolation = cache(omegaconf.grammar_parser.parse)
-_parsed = {}
+_read_dataclass = omegaconf._utils.get_dataclass_data
+_compose = ConfigLoaderImpl._compose_config_from_defaults_list
+_results = {}
 
 
 def speed_up_hydra(patch):
@@ -27,6 +30,25 @@ def speed_up_hydra(patch):
     patch(yaml, "load", _load_yaml_once)
     patch(omegaconf.base, "parse", _parse_interpolation)
     patch(omegaconf._utils, "parse", _parse_interpolation)
+    patch(omegaconf._utils, "get_dataclass_data", _read_section_once)
+    patch(ConfigLoaderImpl, "_compose_config_from_defaults_list", _compose_once)
+
+
+def _once(key, make):
+    if key not in _results:
+        _results[key] = make()
+    return copy.deepcopy(_results[key])
+
+
+def _read_section_once(obj, allow_objects=None):
+    read = partial(_read_dataclass, obj, allow_objects)
+    return read() if isinstance(obj, type) else _once((type(obj), repr(obj), allow_objects), read)
+
+
+def _compose_once(loader, defaults, repo):
+    """Merge the files of each choice of groups once. The command's overrides are applied later."""
+    key = tuple((repr(each), repr(repo.load_config(each.config_path).config)) for each in defaults)
+    return _once(key, partial(_compose, loader, defaults, repo))
 
 
 def _copy_config(config, memo):
@@ -74,6 +96,4 @@ def _parse_once(parse, source, kind):
         start = source.tell()
         text = source.read()
         source.seek(start)
-    if (text, kind) not in _parsed:
-        _parsed[text, kind] = parse(source)
-    return copy.deepcopy(_parsed[text, kind])
+    return _once((text, kind), partial(parse, source))

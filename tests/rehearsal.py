@@ -25,6 +25,7 @@ def _fill_caches():
     import hydra
     from omegaconf import OmegaConf
 
+    from asr_core.config import RunConfig
     from asr_core.models.compatibility import normalized_syntax
     from asr_core.models.source import read_with_neighbours
     from asr_core.system.resources import CONF
@@ -33,6 +34,7 @@ def _fill_caches():
 
     speed_up_hydra(setattr)
     take_shortcuts()
+    OmegaConf.structured(RunConfig)
     inspect.stack()  # This maps each module to its file.
     with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
         hydra.compose(overrides=["+a.b=[c,1]", "+d=/e/f-1", "+g=1e-3", "+h=null", "+i=true"])

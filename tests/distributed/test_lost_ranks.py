@@ -276,7 +276,7 @@ def test_one_of_two_torchrun_agents_leaves_and_joins_again(tmp_path, corpus, mon
 
     def wait_for_updates_on(ranks):
         before = len(run.metrics)
-        wait_until(lambda: run.column("micro_batches")[before:].count(ranks) >= 5)
+        wait_until(lambda: run.column("micro_batches")[before:].count(ranks) >= 5, interval=0.2)
 
     staying = start_agent(is_host=True)
     leaving = start_agent(is_host=False)

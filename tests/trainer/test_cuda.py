@@ -60,7 +60,7 @@ def test_a_gpu_trains_resumes_and_decodes(tmp_path, corpus, without_dropout, pre
     assert f"{chosen} on 1 x {KIND}" in run.output
     assert run.column("utterances") == without_dropout.column("utterances")[:end]
     assert run.column("loss") == pytest.approx(without_dropout.column("loss")[:end], rel=0.05)
-    run.here("decode.py", data__num_workers=1, decode__method="attention_rescoring")
+    run.here("decode.py", data__num_workers=1, decode__method="attention_rescoring", decode__beam=4)
     assert run.result("attention_rescoring")["undecoded"] == 0
 
 
@@ -77,7 +77,7 @@ def test_a_streaming_transducer_with_two_views_trains_as_on_a_cpu(
         pytest.skip("needs bf16")
     run = Run(tmp_path, corpus, device=KIND, precision=precision, **STREAMING_TRANSDUCER).here()
     assert run.column("loss") == pytest.approx(transducer_on_a_cpu.column("loss"), rel=0.05)
-    run.here("decode.py", decode__method="modified_beam", decode__chunk_ms=320)
+    run.here("decode.py", decode__method="modified_beam", decode__chunk_ms=320, decode__beam=4)
     assert run.result("modified_beam__320ms")["undecoded"] == 0
 
 

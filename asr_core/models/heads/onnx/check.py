@@ -1,6 +1,7 @@
 """Comparing ONNX graphs with the model that they were made from, at many lengths."""
 
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -93,6 +94,7 @@ def _probabilities(
     return joiner(found, *decoder(contexts))[0].softmax(1), of_torch.softmax(1)
 
 
+@cache
 def synthetic_speech(seconds: float, rate: int) -> Samples:
     """Return syllables of a voice with a gliding pitch, in faint noise."""
     random = np.random.default_rng(0)
