@@ -217,6 +217,10 @@ class Memory:
 
         Call this outside the `except` block, whose traceback holds on to the activations.
         """
+        if self.device.type == "cpu":
+            # A failed backward pass leaves its other branches and their activations in autograd's
+            # queue. Only the next pass clears that, but there may be no room to get so far.
+            torch.ones((), requires_grad=True).backward()
         gc.collect()
         if self.device.type == "cuda":
             torch.cuda.empty_cache()

@@ -1,4 +1,5 @@
-from contextlib import closing
+import weakref
+from contextlib import closing, suppress
 
 import pytest
 import torch
@@ -27,3 +28,23 @@ def test_onednn_is_off_for_as_long_as_a_cap_holds(monkeypatch, limit_mb, is_enab
         capped.apply_cap()
         assert torch.backends.mkldnn.enabled == is_enabled
     assert torch.backends.mkldnn.enabled
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_the_branches_that_a_failed_backward_pass_has_not_reached_are_released(mode):
+    def fail(gradient):
+        raise MemoryError
+
+    weight = torch.ones(3, requires_grad=True)
+    activation = torch.ones(3)
+    reference = weakref.ref(activation)
+    waiting = weight * activation
+    failing = weight * 2
+    failing.register_hook(fail)
+    with suppress(MemoryError):
+        (waiting + failing).sum().backward()
+    del activation, waiting, failing
+    assert reference() is not None
+    with mode():
+        Memory(torch.device("cpu"), None).release()
+    assert reference() is None
