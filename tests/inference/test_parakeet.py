@@ -5,6 +5,7 @@ import pytest
 import sherpa_onnx
 import transformers
 
+from asr_core.decoding.candidates import Candidate
 from asr_core.inference import Recognizer
 from tests.inference.beeping import RATE, melodies, record, say, write_melodies
 from tests.models.small_encoders import fine_tune, their_input, write_parakeet
@@ -66,7 +67,8 @@ def test_tdt_learns_and_serves_a_language_model_word_times_and_transformers(tmp_
         words = recognizer.recognize(sound, RATE).words
         assert [word.text for word in words] == text.split()
         assert [x.start for x in words] == pytest.approx(np.arange(len(words)) / 2 + 0.2, abs=0.3)
-    # A long recording is cut at each pause, and not only where a window is full.
-    record(tmp_path / "long.wav", [text.upper() for text in TEXTS * 2])
-    segments = [each.text for each in recognizer.segments(tmp_path / "long.wav") if each.text]
-    assert len(segments) >= 2 * len(TEXTS)
+    # The published model may give no text for a window, whose parts are then decoded.
+    decode = recognizer._transcriber._decode_best
+    skips = [[Candidate("", 0.0)]]
+    recognizer._transcriber._decode_best = lambda output: skips.pop() if skips else decode(output)
+    assert recognizer.transcribe(np.concatenate(SOUNDS), RATE) and not skips

@@ -9,6 +9,7 @@ from asr_core.decoding.candidates import Candidate, Emission, Weights, best_cand
 from asr_core.decoding.forced import Path, force_align
 from asr_core.errors import Refused
 from asr_core.inference.offline.batched_runner import BatchedRunner, Progress, WindowOutput
+from asr_core.inference.offline.gaps import find_gaps
 from asr_core.inference.offline.strays import split_strays
 from asr_core.inference.recordings import Audio
 from asr_core.inference.transcript import Segment, Transcript
@@ -26,6 +27,7 @@ from asr_core.tokenizer import Tokenizer
 
 _AMPLE_GAP_SECONDS = 0.1
 _SHORT_PAUSE_SECONDS = 2.0
+_MAX_RETRIES = 3
 
 
 class _Part(NamedTuple):
@@ -102,15 +104,29 @@ class Transcriber:
         window = output.window
         start = window.start / window.rate
         end = window.end / window.rate
-        words = self._time_words(output)
-        strays: list[Word] = []
-        # A word is judged by the audio at its time, so that time must be more than an estimate.
-        if words and (output.scores or output.decoded.emissions):
-            words, strays = split_strays(words, window)
+        retries = _MAX_RETRIES if self._runner.model.may_skip_speech else 0
+        words, strays = self._find_words(output, retries)
         strays = extend_words(
             [word for word in strays if start <= word.start < end], window.span[1]
         )
         return _Part(start, end, *window.span, words, strays, window.is_pause)
+
+    def _find_words(self, output: WindowOutput, retries: int) -> tuple[list[Word], list[Word]]:
+        """Return the words and the strays. Gaps are decoded again, up to `retries` levels deep."""
+        found = self._time_words(output)
+        words = found
+        strays: list[Word] = []
+        # A word is judged by the audio at its time, so that time must be more than an estimate.
+        if found and (output.scores or output.decoded.emissions):
+            words, strays = split_strays(found, output.window)
+        if not retries:
+            return words, strays
+        for gap in find_gaps(found, output.window):
+            for retried in self._runner.run_single(gap, self._decode_best):
+                more_words, more_strays = self._find_words(retried, retries - 1)
+                words = _add_words(words, more_words, retried.window)
+                strays = _add_words(strays, more_strays, retried.window)
+        return words, strays
 
     def _time_words(self, output: WindowOutput) -> list[Word]:
         best = output.decoded
@@ -136,6 +152,14 @@ class Transcriber:
         return time_by_emissions(
             words, emissions, lambda frame: audio_start + frame * frame_seconds
         )
+
+
+def _add_words(words: list[Word], more: list[Word], window: Window) -> list[Word]:
+    """Merge into `words` those of `more` that begin in the stretch which their `window` owns."""
+    start = window.start / window.rate
+    end = window.end / window.rate
+    owned = [word for word in more if start <= word.start < end]
+    return sorted(words + owned, key=lambda word: word.start)
 
 
 def _make_transcript(parts: list[_Part]) -> Transcript:

@@ -28,8 +28,6 @@ class TransducerModel(FineTuned):
     """
 
     has_ctc = False
-    # Parakeet TDT v3 gives no text at all for some long windows in which the speaker changes.
-    prefers_long_windows = False
     may_skip_speech = True
 
     def __init__(
