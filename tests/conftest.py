@@ -9,8 +9,6 @@ import os
 import pytest
 
 pytest.register_assert_rewrite("tests.support")
-# These often wait for a timeout. They come first, while other checks can use the idle core.
-_WAITING = ("tests/distributed/", "tests/launcher/", "tests/storage/", "tests/trainer/test_faults")
 
 
 def pytest_sessionstart(session):
@@ -28,7 +26,6 @@ def pytest_collection_modifyitems(items):
     if os.environ.get("ASR_SIMULATED_GPUS"):
         on_gpu = ("tests/simulated_gpu/", "tests/trainer/test_cuda.py")
         items[:] = [item for item in items if item.nodeid.startswith(on_gpu)]
-    items.sort(key=lambda item: not item.nodeid.startswith(_WAITING))
 
 
 def pytest_collection_finish():

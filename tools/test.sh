@@ -33,12 +33,12 @@ checks=$!
 
 # torch finds a simulated GPU only as it is imported, so those tests need a process of their own.
 # pytest's status 5 means that the arguments select none of them.
-# At a lower priority they fill the time in which the other tests wait for a timeout.
-{ nice -n 6 tools/test_simulated_gpu.sh --quiet "$@" || (($? == 5)); } >"$gpu_log" 2>&1 &
+{ tools/test_simulated_gpu.sh --quiet "$@" || (($? == 5)); } >"$gpu_log" 2>&1 &
 gpu_tests=$!
 
 status=0
-pytest -p tests.skips --numprocesses 2 --dist worksteal "$@" || status=$?
+# One worker more than two cores, since some tests wait for a timeout.
+pytest -p tests.skips --numprocesses 3 --dist worksteal "$@" || status=$?
 wait $gpu_tests || status=$?
 sed 's/^/simulated GPU: /' "$gpu_log"
 if wait $checks; then
