@@ -8,6 +8,7 @@ import sys
 from asr_core.cli.arguments import build_parser
 from asr_core.errors import Ended, require_linux
 from asr_core.storage import disk
+from asr_core.system.stack import call_with_stack_reserved
 
 
 def main() -> None:
@@ -23,7 +24,7 @@ def main() -> None:
             from asr_core.cli.average import find_best_checkpoint
 
             arguments["model"] = find_best_checkpoint(arguments["model"])
-        sys.exit(function(**arguments))
+        sys.exit(call_with_stack_reserved(lambda: function(**arguments)))
     except Exception as error:
         ending = error if isinstance(error, Ended) else disk.as_failure(error)
         if ending is None:

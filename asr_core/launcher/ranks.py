@@ -28,6 +28,7 @@ from asr_core.errors import Ended, Failed, Stopped
 from asr_core.launcher.endings import describe_bug, translate_errors
 from asr_core.records import status
 from asr_core.system import logs, processes
+from asr_core.system.stack import call_with_stack_reserved
 
 _GRACE_SECONDS = 5  # for the other ranks to end, once nothing is left to save
 
@@ -239,7 +240,7 @@ def _rank_main(
             processes.stop_on_signals()
             signal.pthread_sigmask(signal.SIG_UNBLOCK, processes.STOP_SIGNALS)
             try:
-                report = _Report(result=task(cfg))
+                report = _Report(result=call_with_stack_reserved(lambda: task(cfg)))
             finally:
                 _ignore_stop_signals()
     except (PeerLost, JoinFailed, TooFewGpus) as ending:  # The parent acts on their types.

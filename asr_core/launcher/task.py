@@ -20,6 +20,7 @@ from asr_core.launcher.settings import C
 from asr_core.launcher.spawn import spawn_ranks
 from asr_core.records import status
 from asr_core.system import processes
+from asr_core.system.stack import call_with_stack_reserved
 
 
 @dataclass
@@ -44,7 +45,7 @@ class Task(Generic[C]):
             if spawns:
                 result = spawn_ranks(self.function, cfg, trains=self._writes_status)
             else:
-                result = self.function(cfg)
+                result = call_with_stack_reserved(lambda: self.function(cfg))
         self.is_running = False
         return result
 
