@@ -19,12 +19,12 @@ def melodies(count, seed=0, words=(5, 9)):
     return [" ".join(np.take(NOTES, x.cumsum() + random.integers(4), mode="wrap")) for x in steps]
 
 
-def write_melodies(folder):
-    for speaker, (part, count) in enumerate((("train", 40), ("dev", 4)), 1):
+def write_melodies(folder, utterances=40):
+    for speaker, (part, count) in enumerate((("train", utterances), ("dev", 4)), 1):
         (chapter := folder / part / str(speaker) / "1").mkdir(parents=True, exist_ok=True)
         texts = {f"{speaker}-1-{n}": x for n, x in enumerate(melodies(count, 10 + speaker, (2, 7)))}
         for number, (name, text) in enumerate(texts.items()):
-            soundfile.write(chapter / f"{name}.flac", say(text)[37 * number :], RATE)
+            soundfile.write(chapter / f"{name}.flac", say(text)[37 * (number % 40) :], RATE)
         lines = "".join(f"{name} {text}\n" for name, text in texts.items())
         (chapter / f"{speaker}-1.trans.txt").write_text(lines)
     return folder

@@ -16,16 +16,16 @@ TEXTS = [text.lower() for text in melodies(3)]
 SOUNDS = [say(text.upper()).astype(np.float32) for text in TEXTS]
 
 
-def learn(folder, head, steps=200):
+def learn(folder, head, steps):
+    """Dropout, masks or a lower rate would make its success depend on how the CPU rounds."""
     sizes = {"num_hidden_layers": 1, "hidden_size": 32, "subsampling_conv_channels": 16}
-    model = write_parakeet(
-        folder / "model", head, **sizes, initializer_range=0.2, scale_input=False
-    )
-    options = {"train__max_steps": steps, "train__max_epochs": "null", "optim__lr": 8e-3}
-    options |= {"model__dropout": 0.1}
+    model = write_parakeet(folder / "model", head, decoder_size=32, **sizes, initializer_range=0.2)
+    options = {"train__max_steps": steps, "train__max_epochs": "null", "optim__lr": 0.015}
+    options |= {"data__spec_augment__probability": 0}
     options |= {"train__validate_every_epochs": "null", "memory__preflight": False}
     options |= {"model__freeze_feature_extractor": False}
-    return fine_tune(folder, write_melodies(folder), "parakeet", model, DirectRun, **options).here()
+    corpus = write_melodies(folder, utterances=120)
+    return fine_tune(folder, corpus, "parakeet", model, DirectRun, **options).here()
 
 
 def dev_wer(run, method):
@@ -35,7 +35,7 @@ def dev_wer(run, method):
 
 
 def test_ctc_learns_and_serves_a_language_model_alignment_and_sherpa_onnx(tmp_path):
-    run = learn(tmp_path, "CTC")
+    run = learn(tmp_path, "CTC", 150)
     assert dev_wer(run, "prefix_beam") == 0
     spans = record(tmp_path / "long.wav", [text.upper() for text in TEXTS])
     recognizer = Recognizer(run.exp_dir)

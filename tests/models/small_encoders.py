@@ -41,13 +41,14 @@ def piece_tokenizer(blank):
     )
 
 
-def write_parakeet(folder, head="CTC", **sizes):
+def write_parakeet(folder, head="CTC", decoder_size=12, **sizes):
     """As in the published ones, the blank is the last token."""
     encoder = SIZES | {"subsampling_conv_channels": 4, "conv_kernel_size": 5} | sizes
     blank = len(PIECES)
     settings = {"encoder_config": encoder, "vocab_size": blank + 1, "pad_token_id": blank}
     if head != "CTC":
-        settings |= {"blank_token_id": blank, "decoder_hidden_size": 12, "max_symbols_per_step": 3}
+        settings |= {"blank_token_id": blank, "max_symbols_per_step": 3}
+        settings |= {"decoder_hidden_size": decoder_size}
     model_class = getattr(transformers, f"ParakeetFor{head}")
     torch.manual_seed(0)
     model = model_class(model_class.config_class(**settings))
