@@ -118,6 +118,18 @@ def test_letters_extend_a_head_of_letters_and_a_model_without_one_gets_a_new_one
     assert "has no CTC head" in refused.output
 
 
+def test_w2v_bert_waits_under_a_new_head_which_starts_from_blanks(tmp_path, corpus):
+    pretrained = write_w2v_bert(tmp_path / "model")
+    run = begin(tmp_path, corpus, pretrained, "w2v_bert", model__freeze_updates=None).here()
+    loaded = load(run.checkpoint())
+    blanks = loaded.model(*as_batch(loaded, noise(16_000))).log_probs[0, :, BLANK].exp()
+    assert 0.6 < blanks.mean() < 0.95
+    first = run.tensors()
+    trained = run.here(train__max_steps=2).tensors()
+    changed = {name for name, x in trained.items() if not x.equal(first[name])}
+    assert changed == {"ctc_output.weight", "ctc_output.bias"}
+
+
 def test_tokens_that_are_too_short_for_the_frames_are_replaced_or_refused(
     tmp_path, corpus, parakeet
 ):

@@ -12,7 +12,7 @@ from asr_core.models.encoders import modules
 from asr_core.models.encoders.description import has_own_features
 from asr_core.models.encoders.export.for_sherpa import write_for_sherpa
 from asr_core.models.encoders.fine_tuning import FineTuned, Tuning
-from asr_core.models.encoders.head_rows import copy_output_layer, rule_out
+from asr_core.models.encoders.head_rows import copy_output_layer, favour_blank, rule_out
 from asr_core.models.encoders.heads import Head, choose_head
 from asr_core.models.encoders.source import PretrainedSource, find_source
 from asr_core.models.interfaces import ExportRequest
@@ -54,6 +54,8 @@ class CtcModel(FineTuned):
                 self._put_blank_first()
         elif head_name == "ctc_head":
             rule_out(self.ctc_output, SOS_EOS)  # An export of word pieces has no row for it.
+        elif source.model_type == "wav2vec2-bert":
+            favour_blank(self.ctc_output)
         self.train()
 
     def forward(self, features: Tensor, lengths: Tensor) -> Encoding:
