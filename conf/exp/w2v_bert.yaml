@@ -7,7 +7,6 @@ defaults:
 exp_dir: exp/${recipe}/w2v_bert
 model:
   pretrained: facebook/w2v-bert-2.0
-  freeze_updates: 120  # Under an untrained head, the encoder learns to give one output for all frames.
   layer_drop: 0.0
   mask_time: 0.0
   mask_channels: 0.0

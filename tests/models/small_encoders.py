@@ -141,7 +141,6 @@ KINDS = {
 
 def fine_tune(folder, corpus, preset, pretrained, run_class=Run, **overrides):
     options = {"+exp": preset, "model__pretrained": pretrained, "model__dropout": 0}
-    options |= {"model__freeze_updates": 0}
     options |= {"optim__lr": 1e-3, "train__max_steps": 3, "tokenizer__vocab_size": 20}
     return run_class(folder, corpus, **options | overrides)
 

@@ -69,8 +69,8 @@ def test_updates_are_the_same_whole_split_and_on_two_sharded_ranks(tmp_path, sta
 def test_it_resumes_exactly_without_its_files_and_transformers_computes_the_same_with_its_export(
     tmp_path, corpus, folders, start, kind, rank, monkeypatch
 ):
-    # A new head that favours the blank would give no words to compare.
-    monkeypatch.setattr("asr_core.models.encoders.ctc.favour_blank", lambda layer: None)
+    # A new head that starts from blanks would give no words to compare.
+    monkeypatch.setattr("asr_core.models.encoders.ctc.start_from_blanks", lambda layer: None)
     options = {"model__dropout": 0.1, "model__layer_drop": 0.2, "model__lora_rank": rank}
     options |= {"schedule": "constant", "schedule__warmup_steps": 1, "memory__preflight": False}
     reference = start(tmp_path / "reference", kind, **options).here()

@@ -11,7 +11,7 @@ import torch
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from asr_core.models.encoders.export.tokenizers import convert_pieces
 from asr_core.models.encoders.vocabulary.pieces import read_pieces
@@ -22,6 +22,7 @@ from tests.models.small_encoders import (
     fine_tune,
     load,
     noise,
+    their_input,
     write_parakeet,
     write_w2v_bert,
 )
@@ -118,16 +119,52 @@ def test_letters_extend_a_head_of_letters_and_a_model_without_one_gets_a_new_one
     assert "has no CTC head" in refused.output
 
 
-def test_w2v_bert_waits_under_a_new_head_which_starts_from_blanks(tmp_path, corpus):
-    pretrained = write_w2v_bert(tmp_path / "model")
-    run = begin(tmp_path, corpus, pretrained, "w2v_bert", model__freeze_updates=None).here()
-    loaded = load(run.checkpoint())
-    blanks = loaded.model(*as_batch(loaded, noise(16_000))).log_probs[0, :, BLANK].exp()
-    assert 0.6 < blanks.mean() < 0.95
-    first = run.tensors()
-    trained = run.here(train__max_steps=2).tensors()
-    changed = {name for name, x in trained.items() if not x.equal(first[name])}
-    assert changed == {"ctc_output.weight", "ctc_output.bias"}
+def write_faint(folder, **settings):
+    """Its last LayerNorm is as weak as that of the published w2v-BERT."""
+    weights = load_file(write_w2v_bert(folder, **settings) / "model.safetensors")
+    for name, x in weights.items():
+        if "layers.2.final_layer_norm" in name:
+            x.fill_(0.06 if name.endswith("weight") else 0.01)
+        elif name.startswith("adapter."):
+            x.mul_(0.1)
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("settings", "head", "factor"),
+    [
+        ({}, "auto", 16),
+        ({"has_head": True}, "auto", 1),
+        ({"has_head": True}, "new", 16),
+        ({"add_adapter": True}, "auto", 1),  # No LayerNorm ends this encoder.
+    ],
+)
+def test_a_new_head_starts_from_blanks_and_gets_a_faint_output_amplified(
+    tmp_path, corpus, settings, head, factor
+):
+    pretrained = write_faint(tmp_path / "model", **settings)
+    run = begin(tmp_path, corpus, pretrained, "w2v_bert", model__head=head).here()
+    ours = load(run.checkpoint())
+    encoding = ours.model(*as_batch(ours, noise(20_400)))
+    theirs = transformers.AutoModel.from_pretrained(pretrained)
+    hidden = theirs(**their_input(pretrained, noise(20_400)))[0]
+    torch.testing.assert_close(encoding.hidden, factor * hidden, atol=1e-4, rtol=0)
+    blanks = encoding.log_probs[0, :, BLANK].exp()
+    assert ((blanks > 0.8) & (blanks < 0.9)).all() == ("The head is new" in run.output)
+
+
+def test_an_output_is_amplified_once_however_a_run_goes_on(tmp_path, corpus):
+    pretrained = write_faint(tmp_path / "model")
+    run = begin(tmp_path, corpus, pretrained, "w2v_bert", model__lora_rank=2)
+    run.here().here(train__max_steps=1)
+    asr("export", run.exp_dir, tmp_path / "out")
+    from_export = begin(tmp_path / "1", corpus, tmp_path / "out", "w2v_bert", model__head="new")
+    options = {"checkpoint__finetune_from_model": run.exp_dir, "checkpoint__new_vocabulary": True}
+    from_run = begin(tmp_path / "2", corpus, pretrained, "w2v_bert", model__lora_rank=2, **options)
+    for each in (run, from_export.here(), from_run.here()):
+        scale = each.tensors()["encoder.encoder.layers.2.final_layer_norm.weight"]
+        assert scale.tolist() == pytest.approx([16 * 0.06] * 16)
 
 
 def test_tokens_that_are_too_short_for_the_frames_are_replaced_or_refused(

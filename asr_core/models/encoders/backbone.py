@@ -74,6 +74,14 @@ class Backbone(SpeechModel):
         encoded = [self._encode_batch(row[None, : int(x)], x)[0] for row, x in rows]
         return pad_sequence(encoded, batch_first=True)
 
+    def encode_hiss(self) -> Tensor:
+        """Switch to evaluation, and encode a second of faint noise as (1, frames, dim)."""
+        self.eval()
+        with torch.random.fork_rng(devices=[]):  # transformers may draw for layer drop even here
+            noise = torch.randn(self.sampling_rate, generator=torch.Generator().manual_seed(0))
+            features = self.extractor((1e-3 * noise).numpy()).to(next(self.parameters()))
+            return self.encode(features[None], torch.tensor([len(features)]))
+
     def export(self, request: ExportRequest) -> str:
         if request.format == "transformers":
             return f"transformers' {write_for_transformers(self, request)}."

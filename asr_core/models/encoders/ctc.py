@@ -12,8 +12,9 @@ from asr_core.models.encoders import modules
 from asr_core.models.encoders.description import has_own_features
 from asr_core.models.encoders.export.for_sherpa import write_for_sherpa
 from asr_core.models.encoders.fine_tuning import FineTuned, Tuning
-from asr_core.models.encoders.head_rows import copy_output_layer, favour_blank, rule_out
+from asr_core.models.encoders.head_rows import copy_output_layer, rule_out
 from asr_core.models.encoders.heads import Head, choose_head
+from asr_core.models.encoders.new_head import amplify_output, start_from_blanks
 from asr_core.models.encoders.source import PretrainedSource, find_source
 from asr_core.models.interfaces import ExportRequest
 from asr_core.tokenizer import BLANK, SOS_EOS, TextConfig
@@ -52,10 +53,12 @@ class CtcModel(FineTuned):
             copy_output_layer(self.ctc_output, own.weight.flatten(1), own.bias, head.rows)
             if head.rows[SOS_EOS] is not None:
                 self._put_blank_first()
-        elif head_name == "ctc_head":
-            rule_out(self.ctc_output, SOS_EOS)  # An export of word pieces has no row for it.
-        elif source.model_type == "wav2vec2-bert":
-            favour_blank(self.ctc_output)
+        elif not self._is_wav2vec2:  # wav2vec 2.0 waits under a random head, as in fairseq.
+            start_from_blanks(self.ctc_output)
+            if head_name == "ctc_head":
+                rule_out(self.ctc_output, SOS_EOS)  # An export of word pieces has no row for it.
+            if source.gives_weights:
+                amplify_output(self)
         self.train()
 
     def forward(self, features: Tensor, lengths: Tensor) -> Encoding:
@@ -77,15 +80,7 @@ class CtcModel(FineTuned):
         fairseq's blank is `<s>`. The files of a converted model often name `<pad>` all the same,
         just as those of a model that transformers has trained, so only the weights can tell.
         """
-        self.eval()
-        with torch.random.fork_rng(devices=[]):  # transformers may draw for layer drop even here
-            generator = torch.Generator().manual_seed(0)
-            noise = 1e-3 * torch.randn(self.description["sampling_rate"], generator=generator)
-            features = self.extractor(noise.numpy())
-            encoding = self(
-                features[None].to(self.ctc_output.weight), torch.tensor([len(features)])
-            )
-        shares = encoding.log_probs[0].exp().mean(0).tolist()
+        shares = self.ctc_output(self.encode_hiss())[0].softmax(-1).mean(0).tolist()
         if shares[SOS_EOS] > max(_MIN_BLANK_SHARE, _MIN_BLANK_RATIO * shares[BLANK]):
             log.info("The blank of the model's head is not the token that its files name.")
             for tensor in (self.ctc_output.weight, self.ctc_output.bias):

@@ -1,16 +1,14 @@
-"""Filling the rows of a head, from a pretrained one in the order of a run's tokens, or anew."""
+"""Filling the rows of a head from a pretrained one, in the order of a run's tokens."""
 
-import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
 from asr_core.errors import Refused
-from asr_core.tokenizer import BLANK, FIRST_PIECE
+from asr_core.tokenizer import FIRST_PIECE
 
 _IMPOSSIBLE_LOGIT = -1e4
-_BLANK_ODDS = 5  # About five frames in six are blanks, for letters at 50 frames a second.
 
 
 @torch.no_grad()
@@ -44,12 +42,3 @@ def rule_out(layer: nn.Linear, token: int) -> None:
     """Make the output `layer` never give `token`."""
     layer.weight[token] = 0.0
     layer.bias[token] = _IMPOSSIBLE_LOGIT
-
-
-@torch.no_grad()
-def favour_blank(layer: nn.Linear) -> None:
-    """Make the new CTC output `layer` give the blank about as often as a trained one does.
-
-    w2v-BERT's outputs are so small that a head needs hundreds of updates to learn even that.
-    """
-    layer.bias[BLANK] = math.log(_BLANK_ODDS * layer.out_features)
