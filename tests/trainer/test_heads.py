@@ -154,6 +154,16 @@ def test_a_new_head_starts_from_blanks_and_gets_a_faint_output_amplified(
     assert ((blanks > 0.8) & (blanks < 0.9)).all() == ("The head is new" in run.output)
 
 
+@pytest.mark.parametrize("rank", [0, 2])
+def test_the_head_of_w2v_bert_learns_as_fast_whole_as_under_lora(tmp_path, corpus, rank):
+    """Adam's first step is as large as the learning rate."""
+    options = {"model__lora_rank": rank, "optim__lr": None, "schedule__warmup_steps": 1}
+    pretrained = write_faint(tmp_path / "model")
+    run = fine_tune(tmp_path, corpus, "w2v_bert", pretrained, schedule="constant", **options)
+    weight = run.here(train__max_steps=1).tensors()["ctc_output.weight"]
+    assert weight.abs().max() == pytest.approx(5e-4, rel=0.01)
+
+
 def test_an_output_is_amplified_once_however_a_run_goes_on(tmp_path, corpus):
     pretrained = write_faint(tmp_path / "model")
     run = begin(tmp_path, corpus, pretrained, "w2v_bert", model__lora_rank=2)
