@@ -5,6 +5,7 @@ import dataclasses
 import logging
 import sys
 import tempfile
+import typing
 from functools import cache
 from pathlib import Path
 from unittest import mock
@@ -71,6 +72,8 @@ def _build(kind, value):
     if dataclasses.is_dataclass(kind):
         types = {field.name: field.type for field in dataclasses.fields(kind)}
         return kind(**{name: _build(types[name], each) for name, each in value.items()})
+    if typing.get_origin(kind) is list and isinstance(value, list):
+        return [_build(*typing.get_args(kind), each) for each in value]
     if value is not None and kind in (float, float | None):
         return float(value)
     return value

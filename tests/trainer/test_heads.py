@@ -157,7 +157,7 @@ def test_a_new_head_starts_from_blanks_and_gets_a_faint_output_amplified(
 @pytest.mark.parametrize("rank", [0, 2])
 def test_the_head_of_w2v_bert_learns_as_fast_whole_as_under_lora(tmp_path, corpus, rank):
     """Adam's first step is as large as the learning rate."""
-    options = {"model__lora_rank": rank, "optim__lr": None, "schedule__warmup_steps": 1}
+    options = {"model__lora_rank": rank, "optim__lr": None}
     pretrained = write_faint(tmp_path / "model")
     run = fine_tune(tmp_path, corpus, "w2v_bert", pretrained, schedule="constant", **options)
     weight = run.here(train__max_steps=1).tensors()["ctc_output.weight"]

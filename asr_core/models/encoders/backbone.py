@@ -78,7 +78,8 @@ class Backbone(SpeechModel):
         """Switch to evaluation, and encode a second of faint noise as (1, frames, dim)."""
         self.eval()
         with torch.random.fork_rng(devices=[]):  # transformers may draw for layer drop even here
-            noise = torch.randn(self.sampling_rate, generator=torch.Generator().manual_seed(0))
+            generator = torch.Generator().manual_seed(0)
+            noise = torch.randn(self.description["sampling_rate"], generator=generator)
             features = self.extractor((1e-3 * noise).numpy()).to(next(self.parameters()))
             return self.encode(features[None], torch.tensor([len(features)]))
 
