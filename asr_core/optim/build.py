@@ -129,7 +129,7 @@ def _build_builtin(
 
 def _build_custom(groups: list[dict[str, Any]], config: OptimConfig) -> torch.optim.Optimizer:
     kind = resolve_target("optim.target", config.target or "")
-    params = groups if config.groups else groups[0]["params"]
+    params = groups if config.groups or len(groups) > 1 else groups[0]["params"]
     try:
         optimizer = kind(params, lr=config.lr, **config.args)
     except (TypeError, ValueError) as error:

@@ -10,6 +10,8 @@ from torch import nn
 from asr_core.errors import Refused, require_not_negative
 from asr_core.layers.freezing import permanently_frozen
 
+_MIN_LR = "min_peak_lr"
+
 
 @dataclass
 class GroupConfig:
@@ -23,17 +25,46 @@ class GroupConfig:
         require_not_negative("optim.groups", self, "lr_scale", "weight_decay")
 
 
+def set_min_lr(part: nn.Module, lr: float) -> None:
+    """Give `part` of a model the peak learning rate `lr` wherever `optim.lr` is lower.
+
+    An `lr_scale` in `optim.groups` multiplies that rate, as it does any other.
+    """
+    for param in part.parameters():
+        setattr(param, _MIN_LR, lr)
+
+
 def parameter_groups(
     model: nn.Module, rules: Sequence[GroupConfig], lr: float
 ) -> list[dict[str, Any]]:
-    """Return an optimizer's groups for `model`, with `lr` as the base learning rate.
+    """Return an optimizer's groups for `model`, each with its `lr_scale` on the base rate `lr`.
 
-    Each parameter goes to the first of `rules` that matches it. Those that match none form the
-    first group, and permanently frozen ones are left out.
+    Each parameter goes to the first of `rules` that matches it. Those that match none come first,
+    those of `set_min_lr` get groups of their own, and permanently frozen ones are left out.
     """
-    unmatched = dict(model.named_parameters())
     frozen = permanently_frozen(model)
     groups: list[dict[str, Any]] = []
+    for rule, params in _match_rules(model, rules):
+        options = {} if rule.weight_decay is None else {"weight_decay": rule.weight_decay}
+        for min_lr in sorted({_get_min_lr(param) for param in params}):
+            scale = rule.lr_scale
+            if 0 < lr < min_lr:
+                scale *= min_lr / lr
+            members = [x for x in params if _get_min_lr(x) == min_lr and x not in frozen]
+            groups.append({"params": members, "lr": lr * scale, "lr_scale": scale, **options})
+    return groups
+
+
+def _get_min_lr(param: nn.Parameter) -> float:
+    return getattr(param, _MIN_LR, 0.0)
+
+
+def _match_rules(
+    model: nn.Module, rules: Sequence[GroupConfig]
+) -> list[tuple[GroupConfig, list[nn.Parameter]]]:
+    """Return each of `rules` with its parameters, after a rule for all that none of them match."""
+    unmatched = dict(model.named_parameters())
+    matches = []
     for rule in rules:
         names = [name for name in unmatched if fnmatchcase(name, rule.match)]
         if not names:
@@ -42,11 +73,5 @@ def parameter_groups(
                 f"optim.groups has match={rule.match}, which matches no parameter that earlier "
                 f"entries have left. The names begin with {', '.join(prefixes)}."
             )
-        options = {} if rule.weight_decay is None else {"weight_decay": rule.weight_decay}
-        members = [unmatched.pop(name) for name in names]
-        groups.append({"params": members, "lr": lr * rule.lr_scale, **options})
-    if unmatched:
-        groups.insert(0, {"params": list(unmatched.values()), "lr": lr})
-    for group in groups:
-        group["params"] = [param for param in group["params"] if param not in frozen]
-    return groups
+        matches.append((rule, [unmatched.pop(name) for name in names]))
+    return [(GroupConfig("*"), list(unmatched.values())), *matches]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,7 +17,7 @@ from asr_core.optim.build import OptimConfig, build_optimizer
 from asr_core.optim.custom import CustomOptimizer
 from asr_core.optim.gradients import Gradients
 from asr_core.optim.precision import LossScale, tf32_products
-from asr_core.optim.schedules import Factor, Schedule, ScheduleConfig, resolve_factor
+from asr_core.optim.schedules import Factor, Schedule, ScheduleConfig, peak_rate, resolve_factor
 from asr_core.optim.sharding import RunOnAllRanks, Shard
 from asr_core.storage import state_dicts
 
@@ -75,12 +76,11 @@ class Optimization:
             self.name = optim.name
             self.gradients = Gradients(trained)
             self.shard = Shard(trained, shards)
-            self.optimizer = build_optimizer(model, optim, self.shard.local)
+            peak = optim.lr if factor else peak_rate(schedule, optim.lr)
+            self.optimizer = build_optimizer(model, replace(optim, lr=peak), self.shard.local)
             self._parts = [self.optimizer]
-            self.schedule = Schedule(schedule, optim.lr, factor)
-            scales = [1.0, *(rule.lr_scale for rule in optim.groups)]
-            # The first group is missing if the rules match every parameter.
-            self._scales = scales[-len(self.optimizer.param_groups) :]
+            self.schedule = Schedule(schedule, peak, factor)
+            self._scales = [group["lr_scale"] for group in self.optimizer.param_groups]
             self.logged_scale = 1.0
         self._rates = [group["lr"] for group in self.optimizer.param_groups]
         self._rate = 0.0

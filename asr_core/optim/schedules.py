@@ -103,6 +103,13 @@ class ScheduleConfig:
             require(0 < value <= 1, f"schedule.{key}", value, "above 0 and at most 1")
 
 
+def peak_rate(config: ScheduleConfig, lr: float) -> float:
+    """Return the highest rate of a built-in schedule, which is `lr` unless Noam's factor is set."""
+    if config.factor is None or "factor" not in SCHEDULE_KEYS[config.name]:
+        return lr
+    return config.factor / math.sqrt(config.model_size * config.warmup_steps)
+
+
 def learning_rate(config: ScheduleConfig, peak: float, step: int, epoch: int) -> float:
     """Return the learning rate of a built-in schedule.
 
@@ -117,9 +124,7 @@ def learning_rate(config: ScheduleConfig, peak: float, step: int, epoch: int) ->
     decays = max(0, epoch // config.epoch_length + 1 - config.first_decay_epoch)
     match config.name:
         case "noam" | "moam":
-            if config.factor is not None:
-                peak = config.factor / math.sqrt(config.model_size * config.warmup_steps)
-            return float(peak * inverse_root)
+            return float(peak_rate(config, peak) * inverse_root)
         case "foam":
             if warmup_fraction <= 1:
                 return peak * warmup_fraction

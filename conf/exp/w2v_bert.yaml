@@ -27,9 +27,6 @@ data:
     time_mask_fraction: 0.1
 optim:
   lr: ${asr.if:${model.lora_rank},5.0e-4,1.0e-5}
-  groups:  # Under a head that learns slowly, the encoder learns to give one vector for all frames.
-    - match: ctc_output.*
-      lr_scale: ${asr.if:${model.lora_rank},1,50}
   weight_decay: 0.001
 train:
   batch_seconds: 200

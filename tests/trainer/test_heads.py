@@ -154,14 +154,33 @@ def test_a_new_head_starts_from_blanks_and_gets_a_faint_output_amplified(
     assert ((blanks > 0.8) & (blanks < 0.9)).all() == ("The head is new" in run.output)
 
 
-@pytest.mark.parametrize("rank", [0, 2])
-def test_the_head_of_w2v_bert_learns_as_fast_whole_as_under_lora(tmp_path, corpus, rank):
-    """Adam's first step is as large as the learning rate."""
-    options = {"model__lora_rank": rank, "optim__lr": None}
+@pytest.mark.parametrize(
+    ("settings", "rate"),
+    [
+        ({}, 5e-4),
+        ({"optim__groups": "[{match: '*.weight', weight_decay: 0}]"}, 5e-4),
+        ({"optim__groups": "[{match: 'ctc_output.*', lr_scale: 0.1}]"}, 5e-5),
+        ({"optim__lr": 2e-3}, 2e-3),
+        ({"schedule": "noam", "schedule__warmup_steps": 1, "schedule__factor": 0.0016}, 5e-4),
+    ],
+)
+def test_a_new_head_has_a_least_learning_rate_also_once_it_is_resumed(
+    tmp_path, corpus, settings, rate
+):
+    """Adam's first step is as large as the learning rate, and the head begins at zero."""
+    options = {"optim__lr": None, "schedule": "constant", **settings}
     pretrained = write_faint(tmp_path / "model")
-    run = fine_tune(tmp_path, corpus, "w2v_bert", pretrained, schedule="constant", **options)
-    weight = run.here(train__max_steps=1).tensors()["ctc_output.weight"]
-    assert weight.abs().max() == pytest.approx(5e-4, rel=0.01)
+    run = fine_tune(tmp_path, corpus, "w2v_bert", pretrained, DirectRun, **options)
+    run.here(train__max_steps=0).here(train__max_steps=1)
+    assert run.tensors()["ctc_output.weight"].abs().max() == pytest.approx(rate, rel=0.01)
+
+
+def test_a_head_that_is_kept_learns_at_the_rate_of_its_encoder(tmp_path, corpus):
+    pretrained = write_faint(tmp_path / "model", has_head=True)
+    run = begin(tmp_path, corpus, pretrained, "w2v_bert", optim__lr=1e-4)
+    before = run.here().tensors()["ctc_output.weight"]
+    after = run.here(train__max_steps=1).tensors()["ctc_output.weight"]
+    assert (after - before).abs().max() == pytest.approx(1e-4, rel=0.01)
 
 
 def test_an_output_is_amplified_once_however_a_run_goes_on(tmp_path, corpus):

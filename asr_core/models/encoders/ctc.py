@@ -14,9 +14,10 @@ from asr_core.models.encoders.export.for_sherpa import write_for_sherpa
 from asr_core.models.encoders.fine_tuning import FineTuned, Tuning
 from asr_core.models.encoders.head_rows import copy_output_layer, rule_out
 from asr_core.models.encoders.heads import Head, choose_head
-from asr_core.models.encoders.new_head import amplify_output, start_from_blanks
+from asr_core.models.encoders.new_head import MIN_HEAD_LR, amplify_output, start_from_blanks
 from asr_core.models.encoders.source import PretrainedSource, find_source
 from asr_core.models.interfaces import ExportRequest
+from asr_core.optim.groups import set_min_lr
 from asr_core.tokenizer import BLANK, SOS_EOS, TextConfig
 
 log = logging.getLogger(__name__)
@@ -59,6 +60,9 @@ class CtcModel(FineTuned):
                 rule_out(self.ctc_output, SOS_EOS)  # An export of word pieces has no row for it.
             if source.gives_weights:
                 amplify_output(self)
+                self.description["has_new_head"] = True
+        if self.description.get("has_new_head"):
+            set_min_lr(self.ctc_output, MIN_HEAD_LR)
         self.train()
 
     def forward(self, features: Tensor, lengths: Tensor) -> Encoding:

@@ -7,6 +7,7 @@ Each checkpoint stores it, so that the model is built again without its pretrain
 - `features`: the settings of transformers' feature extractor. Without them the model is shaped like
   wav2vec 2.0, and is given the samples themselves.
 - `runs_singly`: True if the probe has found that its utterances cannot share a batch.
+- `has_new_head`: True if its CTC head began from blanks, and so has a learning rate of its own.
 - `language`: the language of an MMS model's adapter and head.
 """
 

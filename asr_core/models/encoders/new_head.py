@@ -15,6 +15,7 @@ from asr_core.models.encoders.backbone import Backbone
 from asr_core.tokenizer import BLANK
 
 _BLANK_ODDS = 5  # About five frames in six are blanks, for letters at 50 frames a second.
+MIN_HEAD_LR = 5e-4  # At 5e-5, w2v-BERT collapses although its output is amplified.
 _NORMAL_MEDIAN = 0.674  # This is the median size of standard normal values.
 
 
