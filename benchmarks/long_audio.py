@@ -14,7 +14,6 @@ from asr_core.inference.align import align as align_lines
 from asr_core.inference.align import read_transcript
 from asr_core.inference.align.cleaning import MAX_MISFIT
 from asr_core.inference.align.result import MIN_CONFIDENCE
-from asr_core.inference.align.timeline import Timeline
 from asr_core.inference.table import as_csv
 from benchmarks.mixing import CONDITIONS, Segment, mix
 from benchmarks.shared import Commands, read_halves, wer
@@ -91,10 +90,9 @@ def _read_sets(args: argparse.Namespace) -> tuple[list[Utterance], list[Utteranc
 
 def _make_aligner(recognizer: Recognizer, samples: np.ndarray) -> Aligner:
     """Do what `Recognizer.align` does, but run the model only once for all texts."""
-    runner = recognizer._runner
-    windows = runner.read_windows(samples, RATE, None, whole_if_short=False)
-    timeline = Timeline.of(runner.run(windows))
-    return lambda lines: align_lines(timeline, read_transcript(lines), recognizer._text_encoder)
+    scorer = recognizer._scorer
+    timeline = scorer.score_recording(samples, RATE, None)
+    return lambda lines: align_lines(timeline, read_transcript(lines), scorer.text_encoder)
 
 
 def _format_as_interview(segments: list[Segment], random: np.random.Generator) -> list[str]:

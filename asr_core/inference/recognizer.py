@@ -17,8 +17,8 @@ from asr_core.errors import Refused, require, require_choice
 from asr_core.inference.align import Alignment, align, read_transcript
 from asr_core.inference.align.audit import Auditor, Finding, rank_worst_first
 from asr_core.inference.align.cleaning import MAX_MISFIT, write_cleaned_table
+from asr_core.inference.align.scorers import FrameScorer, LetterScorer
 from asr_core.inference.align.spelling import TextEncoder
-from asr_core.inference.align.timeline import Timeline
 from asr_core.inference.arrays import validate_rate
 from asr_core.inference.offline.batched_runner import (
     MIN_WINDOW_SECONDS,
@@ -102,9 +102,9 @@ class Recognizer:
         rules = loaded.text
         if language:
             rules = replace(rules, language=spoken)
-        self._text_encoder = TextEncoder(tokenizer, rules)
+        text_encoder = TextEncoder(tokenizer, rules)
         resources = LanguageResources(config, tokenizer, rules)
-        normalized = [(self._text_encoder.normalize(text), score) for text, score in phrases]
+        normalized = [(text_encoder.normalize(text), score) for text, score in phrases]
         scores = {text: score for text, score in normalized if score is not None}
         boosted = Hotwords((text for text, _ in normalized), tokenizer, hotword_weight, scores)
         self._context = SearchContext(resources, boosted, needs_times=True)
@@ -112,15 +112,17 @@ class Recognizer:
             remedy = f"Use {self._model.beam_method}."
             raise Refused(f"The method {config.method} takes no hotwords. {remedy}")
         search = self._model.search(self._context)
-        self._runner = BatchedRunner(
+        runner = BatchedRunner(
             self._model,
             loaded.extractor,
             torch_device,
             window_seconds or self._model.max_seconds or _WINDOW_SECONDS,
             _BATCH_SECONDS[torch_device.type],
         )
-        self._transcriber = Transcriber(self._runner, tokenizer, search, config.search_weights)
-        self._auditor = Auditor(self._runner, tokenizer, self._text_encoder)
+        self._transcriber = Transcriber(runner, tokenizer, search, config.search_weights)
+        self._scorer = FrameScorer(runner, tokenizer, rules)
+        if self._model.aligns_by_transcript:
+            self._scorer = LetterScorer(runner, tokenizer, rules, self._transcriber)
         self._open_stream = self._model.stream(self._context, loaded.extractor)
 
     def transcribe(self, audio: Audio, sampling_rate: int | None = None) -> str:
@@ -199,7 +201,7 @@ class Recognizer:
         *,
         progress: Progress | None = None,
     ) -> Alignment:
-        """Find where each line of a transcript is spoken, by forced alignment with CTC.
+        """Find where each line of a transcript is spoken, by forced alignment.
 
         Args:
             audio: A file, or samples as (time,) or (time, channels).
@@ -207,13 +209,14 @@ class Recognizer:
             sampling_rate: The rate of the samples in Hz. A file has its own.
             progress: Called with each fraction of the recording that has been read.
         """
-        self._model.require_ctc("alignment")
+        self._require_scores("alignment")
         transcript = read_transcript(text)
-        if not any(self._text_encoder(line.speech).has_known_word for line in transcript.lines):
+        text_encoder = self._scorer.text_encoder
+        if not any(text_encoder(line.speech).has_known_word for line in transcript.lines):
             where = text if isinstance(text, str | Path) else "The text"
             raise Refused(f"{where} has no word that the model can spell. Check its language.")
-        windows = self._runner.read_windows(audio, sampling_rate, progress, whole_if_short=False)
-        return align(Timeline.of(self._runner.run(windows)), transcript, self._text_encoder)
+        timeline = self._scorer.score_recording(audio, sampling_rate, progress)
+        return align(timeline, transcript, text_encoder)
 
     def audit(
         self,
@@ -233,7 +236,7 @@ class Recognizer:
             max_misfit: That limit, by default 0.1. It is refused without `cleaned`.
             progress: Called with 1 after each utterance.
         """
-        self._model.require_ctc("the audit")
+        self._require_scores("the audit")
         if cleaned is None and max_misfit is not None:
             raise Refused(
                 "--max-misfit chooses the rows of a cleaned table. Name it with --cleaned."
@@ -243,9 +246,13 @@ class Recognizer:
         with tempfile.TemporaryDirectory() as scratch:
             path = Path(manifest).expanduser()
             read_options = options or ReadOptions()
-            checked = self._auditor.check(path, read_options, Path(scratch), progress)
+            checked = Auditor(self._scorer).check(path, read_options, Path(scratch), progress)
             if cleaned is not None:
                 checked = write_cleaned_table(
                     checked, Path(cleaned).expanduser(), limit, Path(scratch)
                 )
             return sorted((each.finding for each in checked), key=rank_worst_first)
+
+    def _require_scores(self, purpose: str) -> None:
+        if not self._model.aligns_by_transcript:
+            self._model.require_ctc(purpose)

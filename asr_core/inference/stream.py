@@ -14,7 +14,6 @@ from asr_core.errors import Refused
 from asr_core.inference.arrays import as_channels
 from asr_core.inference.words import (
     Word,
-    decode_words,
     extend_words,
     group_words,
     join_words,
@@ -124,9 +123,7 @@ class Stream:
         """Return the words of the first `count` tokens. The next token ends the last word."""
         surfaces = [self._surfaces[token] for token in tokens[:count]]
         frame_start = self._search.frame_start
-        words = time_by_emissions(
-            decode_words(self._tokenizer, tokens[:count]), emissions, frame_start
-        )
+        words = time_by_emissions(self._tokenizer, tokens[:count], emissions, frame_start)
         if words and not (self._settled_ends_in_space or surfaces[0].startswith(WORD_START)):
             words[0] = words[0]._replace(spaced=False)
         if len(surfaces) < len(emissions):

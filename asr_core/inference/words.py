@@ -6,6 +6,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
+import regex
 
 from asr_core.decoding.candidates import Emission
 from asr_core.decoding.forced import Floats, Path
@@ -13,6 +14,7 @@ from asr_core.text.scripts import word_spans
 from asr_core.tokenizer import WORD_START, TextCodec, Tokenizer
 
 _TAIL_SECONDS = 0.1
+_PUNCTUATION = regex.compile(r"\p{P}+")
 
 
 class Word(NamedTuple):
@@ -102,12 +104,23 @@ def time_by_path(words: Iterable[WordSpan], path: Path, starts: Floats, ends: Fl
 
 
 def time_by_emissions(
-    words: Iterable[WordSpan], emissions: Sequence[Emission], frame_start: Callable[[int], float]
+    tokenizer: Tokenizer,
+    tokens: Sequence[int],
+    emissions: Sequence[Emission],
+    frame_start: Callable[[int], float],
 ) -> list[Word]:
-    """Time `words` by the `emissions` of their tokens. `frame_start` gives a frame's seconds."""
+    """Return the words of `tokens`, timed by the `emissions`. `frame_start` gives a frame's time.
+
+    The punctuation after a word says nothing of when that ends, or of how sure it is. A model may
+    emit a full stop only as the next sentence begins.
+    """
+    spoken: list[Emission] = []
+    for surface, emission in zip(tokenizer.surfaces_of(tokens), emissions, strict=False):
+        is_silent = bool(spoken and _PUNCTUATION.fullmatch(surface))
+        spoken.append(spoken[-1] if is_silent else emission)
     timed = []
-    for word in words:
-        word_emissions = emissions[word.first : word.end]
+    for word in decode_words(tokenizer, tokens):
+        word_emissions = spoken[word.first : word.end]
         start = float(frame_start(word_emissions[0].frame))
         end = float(frame_start(word_emissions[-1].frame + word_emissions[-1].frames))
         confidence = math.exp(min(each.log_prob for each in word_emissions))

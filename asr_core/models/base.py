@@ -33,7 +33,9 @@ class SpeechModel(nn.Module):
 
     Attributes:
         has_ctc: Whether `forward` returns an `Encoding`, or another tuple with its fields, as it
-            does by default. Alignment and the audit need that.
+            does by default. Alignment and the audit need that, or the next.
+        aligns_by_transcript: Whether alignment and the audit compare a text with the words that
+            the search finds, which must then have `emissions`. By default it is False.
         frame_seconds: The duration of an encoder frame, by default 0.04.
         max_seconds: The longest utterance that it can train on, or None for any. A longer one is
             set aside in training, but its search is still given it.
@@ -43,6 +45,7 @@ class SpeechModel(nn.Module):
     """
 
     has_ctc = True
+    aligns_by_transcript = False
     freeze_updates = 0
     sampling_rate: int | None = None
     frame_seconds = FRAME_MS / 1000

@@ -23,7 +23,7 @@ def scripted_recognizer(transducer, **options):
     recognizer = Recognizer(transducer.exp_dir, **options)
     pieces = recognizer._context.tokenizer.pieces
     tokens = [BLANK, *(pieces.index(WORD_START + note) for note in NOTES)]
-    extractor = recognizer._runner.extractor
+    extractor = recognizer._scorer.runner.extractor
     spectra = torch.stack([extractor(say(note).astype(np.float32))[25] for note in NOTES])
     levels, bins = spectra.max(1)
     recognizer._model.register_forward_hook(partial(_read_notes, tokens, bins, levels))

@@ -10,7 +10,7 @@ from asr_core.corpora.utterance import Utterance
 from asr_core.decoding.forced import Scores
 from asr_core.inference import Recognizer
 from asr_core.inference.align.audit import Auditor
-from asr_core.inference.align.spelling import TextEncoder
+from asr_core.inference.align.scorers import FrameScorer
 from asr_core.inference.align.timeline import Timeline
 from asr_core.inference.offline.batched_runner import WindowOutput
 from asr_core.inference.windows.cutting import Window
@@ -97,6 +97,6 @@ def test_a_space_that_the_model_puts_after_its_last_word_is_no_misfit():
     log_probs = (20.0 * torch.eye(6)[[0, n, o, 0, space, 0]]).log_softmax(-1)
     (scores,) = Scores.from_batch(log_probs[None], [6])
     timeline = Timeline.of([WindowOutput(Window(0, 600, 0, np.zeros(600), 1000), scores)])
-    auditor = Auditor(None, tokenizer, TextEncoder(tokenizer, TextConfig()))
+    auditor = Auditor(FrameScorer(None, tokenizer, TextConfig()))
     right, wrong = (auditor._score(Utterance("a", None, x), timeline) for x in ("NO", "ON"))
     assert right.misfit == 0 and wrong.misfit > 1

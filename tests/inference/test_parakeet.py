@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import sherpa_onnx
+import soundfile
 import transformers
 
 from asr_core.decoding.candidates import Candidate
@@ -34,13 +35,16 @@ def dev_wer(run, method):
     return run.here("decode.py", **search).result(method)["wer"]
 
 
+def assert_aligns(recognizer, folder):
+    spans = record(folder / "long.wav", [text.upper() for text in TEXTS])
+    lines = recognizer.align(folder / "long.wav", TEXTS)
+    assert np.array([line[:2] for line in lines]) == pytest.approx(spans, abs=0.6)
+
+
 def test_ctc_learns_and_serves_a_language_model_alignment_and_sherpa_onnx(tmp_path):
     run = learn(tmp_path, "CTC", 150)
     assert dev_wer(run, "prefix_beam") == 0
-    spans = record(tmp_path / "long.wav", [text.upper() for text in TEXTS])
-    recognizer = Recognizer(run.exp_dir)
-    lines = recognizer.align(tmp_path / "long.wav", TEXTS)
-    assert np.array([line[:2] for line in lines]) == pytest.approx(spans, abs=0.6)
+    assert_aligns(Recognizer(run.exp_dir), tmp_path)
     boosted = Recognizer(run.exp_dir, hotwords=["Dore"], hotword_weight=8)
     assert "dore" in boosted.transcribe(say("DO RE MI"), RATE).split()
     printed = asr("export", run.exp_dir, tmp_path / "out", "--format=onnx")
@@ -54,7 +58,7 @@ def test_ctc_learns_and_serves_a_language_model_alignment_and_sherpa_onnx(tmp_pa
     assert [" ".join(each.result.text.split()) for each in streams] == TEXTS
 
 
-def test_tdt_learns_and_serves_a_language_model_word_times_and_transformers(tmp_path):
+def test_tdt_learns_and_serves_a_language_model_times_alignment_and_transformers(tmp_path):
     run = learn(tmp_path, "TDT", 250)
     assert dev_wer(run, "modified_beam") == 0
     asr("export", run.exp_dir, tmp_path / "out")
@@ -67,8 +71,13 @@ def test_tdt_learns_and_serves_a_language_model_word_times_and_transformers(tmp_
         words = recognizer.recognize(sound, RATE).words
         assert [word.text for word in words] == text.split()
         assert [x.start for x in words] == pytest.approx(np.arange(len(words)) / 2 + 0.2, abs=0.3)
+    assert_aligns(recognizer, tmp_path)
+    (tmp_path / "table.csv").write_text(f"id,path,text\nright,0.wav,{TEXTS[0]}\nwrong,0.wav,do do")
+    soundfile.write(tmp_path / "0.wav", SOUNDS[0], RATE)
+    wrong, right = recognizer.audit(tmp_path / "table.csv")
+    assert (right.id, right.misfit, wrong.heard) == ("right", 0, TEXTS[0]) and wrong.misfit > 1
     # The published model may give no text for a window, whose parts are then decoded.
-    decode = recognizer._transcriber._decode_best
+    decode = recognizer._transcriber.decode_best
     skips = [[Candidate("", 0.0)]]
-    recognizer._transcriber._decode_best = lambda output: skips.pop() if skips else decode(output)
+    recognizer._transcriber.decode_best = lambda output: skips.pop() if skips else decode(output)
     assert recognizer.transcribe(np.concatenate(SOUNDS), RATE) and not skips

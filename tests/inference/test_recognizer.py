@@ -49,7 +49,7 @@ def test_a_long_file_is_cut_in_its_pauses_and_never_held_whole(tmp_path, trained
     pause = np.random.default_rng(0).normal(0, 0.015, 8000).astype(np.float32)
     sentence = np.concatenate([speech, pause])
     recognizer = Recognizer(trained.exp_dir, window_seconds=4)
-    recognizer._runner.batch_seconds = 8
+    recognizer._scorer.runner.batch_seconds = 8
     soundfile.write(tmp_path / "long.wav", np.tile(sentence, 80), 16_000)
     recognizer.recognize(speech, 16_000)  # What a first call imports is not counted.
     tracemalloc.start()
@@ -110,6 +110,6 @@ def test_the_models_of_every_release_need_no_trust(speech):
 
 
 def test_a_window_is_20_seconds_by_default_and_a_search_of_whispers_is_refused(trained):
-    assert Recognizer(trained.exp_dir)._runner.window_seconds == 20
+    assert Recognizer(trained.exp_dir)._scorer.runner.window_seconds == 20
     with pytest.raises(Refused, match="use prefix_beam"):
         Recognizer(trained.exp_dir, method="beam")

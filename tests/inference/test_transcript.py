@@ -7,8 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from wcwidth import wcswidth
 
+from asr_core.decoding.candidates import Emission
 from asr_core.inference import Transcript, Word
-from asr_core.inference.words import group_words
+from asr_core.inference.words import group_words, time_by_emissions
+from asr_core.tokenizer import Tokenizer
 from tests.support import asr
 
 SAID = st.tuples(st.text("ABé'", min_size=1, max_size=14), st.integers(0, 900), st.integers(1, 900))
@@ -125,3 +127,10 @@ def test_json_and_ctm_have_each_word_and_the_ctm_can_be_scored(tmp_path):
     (tmp_path / "hyp.ctm").write_text(found.format("ctm", "my talk"), encoding="utf-8")
     (tmp_path / "ref.stm").write_text("my_talk 1 someone 1 2 A B\n")
     assert "1 errors in 2 words" in asr("score", tmp_path / "ref.stm", tmp_path / "hyp.ctm")
+
+
+def test_a_full_stop_that_comes_late_makes_its_word_no_longer_and_no_less_sure():
+    tokenizer = Tokenizer.from_symbols(["▁so", "▁no", "."], leading_space=True)
+    emissions = [Emission(2, 0.0, 3), Emission(20, -3.0, 4), Emission(24, 0.0, 2)]
+    words = time_by_emissions(tokenizer, tokenizer.encode("so. no"), emissions, lambda x: x / 10)
+    assert words == [Word("so.", 0.2, 0.5, 1.0), Word("no", 2.4, 2.6, 1.0)]

@@ -102,8 +102,8 @@ def test_a_transducer_takes_hotwords_and_a_lexicon_and_refuses_what_needs_ctc(tr
     assert {"do", "re"} >= {word.text for word in words.words} != set()
     with pytest.raises(Refused, match="greedy or modified_beam"):
         Recognizer(folder, method="prefix_beam")
-    with pytest.raises(Refused, match="no CTC output"):
-        boosted.align(sound, ["do"], RATE)
+    (line,) = boosted.align(sound, [boosted.transcribe(sound, RATE)], RATE)
+    assert line.confidence > 0.9
 
 
 @torch.no_grad()

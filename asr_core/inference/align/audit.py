@@ -17,14 +17,13 @@ from asr_core.data.prepare.cut_maker import CutMaker
 from asr_core.data.sources import to_lhotse, try_decode
 from asr_core.decoding import forced
 from asr_core.errors import Refused
-from asr_core.inference.align.spelling import TextEncoder
+from asr_core.inference.align.scorers import FrameScorer
 from asr_core.inference.align.timeline import Timeline
-from asr_core.inference.offline.batched_runner import BatchedRunner, Progress, WindowOutput
+from asr_core.inference.offline.batched_runner import Progress, WindowOutput
 from asr_core.inference.recordings import Recording, wrap_samples
 from asr_core.inference.windows import Window
 from asr_core.inference.words import round_inwards
 from asr_core.text import TextConfig
-from asr_core.tokenizer import Tokenizer
 
 _AS_WRITTEN = TextConfig(case="keep", markers="keep")
 
@@ -64,14 +63,11 @@ def rank_worst_first(finding: Finding) -> float:
 
 
 class Auditor:
-    """The audit of a corpus, by the CTC output of a model."""
+    """The audit of a corpus, by a model's scores for its frames."""
 
-    def __init__(
-        self, runner: BatchedRunner, tokenizer: Tokenizer, text_encoder: TextEncoder
-    ) -> None:
-        self._runner = runner
-        self._tokenizer = tokenizer
-        self._text_encoder = text_encoder
+    def __init__(self, scorer: FrameScorer) -> None:
+        self._scorer = scorer
+        self._text_encoder = scorer.text_encoder
 
     def check(
         self, path: Path, options: ReadOptions, scratch: Path, progress: Progress | None
@@ -89,7 +85,7 @@ class Auditor:
         outputs: list[WindowOutput] = []
         num_scored = 0
         reason = "it lists none"
-        for item in self._runner.run(self._read_items(path, options, scratch)):
+        for item in self._scorer.run(self._read_items(path, options, scratch)):
             if isinstance(item, WindowOutput):
                 outputs.append(item)
                 continue
@@ -124,7 +120,7 @@ class Auditor:
             elif isinstance(recording := load_recording(cut), Unreadable):
                 yield Checked(finding._replace(problem=recording.reason))
             else:
-                yield from self._runner.cut_windows(recording)
+                yield from self._scorer.runner.cut_windows(recording)
                 yield Checked(finding, utterance, cut)
 
     def _score(self, utterance: Utterance, timeline: Timeline) -> Finding:
@@ -134,7 +130,7 @@ class Auditor:
                 utterance.id, forced.MAX_FRAME_COST if tokens else 0.0, utterance.text, ""
             )
         greedy = forced.greedy_tokens(timeline.scores)[0].tolist()
-        hypothesis = self._tokenizer.decode(greedy)
+        hypothesis = self._scorer.tokenizer.decode(greedy)
         finding = Finding(utterance.id, forced.MAX_FRAME_COST, utterance.text, hypothesis)
         # Some models give a space before the first word or after the last, which is no misfit.
         silent = self._text_encoder.silent_tokens

@@ -14,7 +14,7 @@ _STRETCH_SECONDS = 1.2
 
 
 class Timeline(NamedTuple):
-    """The CTC output for a recording, with times in seconds. Digital silence has no frames."""
+    """The scores of a recording's frames, with times in seconds. Digital silence has no frames."""
 
     scores: Spool[Scores]  # a part for each window
     starts: Floats  # of each frame

@@ -64,7 +64,7 @@ class Transcriber:
 
         def parts() -> Iterator[_Part]:
             for window in self._runner.read_windows(audio, rate, None):
-                for output in self._runner.run_single(window, self._decode_best):
+                for output in self._runner.run_single(window, self.decode_best):
                     yield self._make_part(output)
 
         return _make_segments(_merge_overlaps(parts()))
@@ -88,14 +88,15 @@ class Transcriber:
                     yield _EndOfRecording()
 
         parts: list[_Part] = []
-        for item in self._runner.run(items(), self._decode_best):
+        for item in self._runner.run(items(), self.decode_best):
             if isinstance(item, WindowOutput):
                 parts.append(self._make_part(item))
             else:
                 yield item.problem or _make_transcript(parts)
                 parts = []
 
-    def _decode_best(self, output: Any) -> list[Candidate]:
+    def decode_best(self, output: Any) -> list[Candidate]:
+        """Search the model's `output` for a batch, and return the best candidate of each row."""
         return [
             best_candidate(each, self._weights) for each in self._search(output, [self._weights])
         ]
@@ -104,26 +105,30 @@ class Transcriber:
         window = output.window
         start = window.start / window.rate
         end = window.end / window.rate
-        retries = _MAX_RETRIES if self._runner.model.may_skip_speech else 0
-        words, strays = self._find_words(output, retries)
+        words, strays = self.find_words(output)
         strays = extend_words(
             [word for word in strays if start <= word.start < end], window.span[1]
         )
         return _Part(start, end, *window.span, words, strays, window.is_pause)
 
-    def _find_words(self, output: WindowOutput, retries: int) -> tuple[list[Word], list[Word]]:
-        """Return the words and the strays. Gaps are decoded again, up to `retries` levels deep."""
+    def find_words(
+        self, output: WindowOutput, retries: int = _MAX_RETRIES
+    ) -> tuple[list[Word], list[Word]]:
+        """Return the words and the strays in an `output` that `decode_best` has decoded.
+
+        For a model that may skip speech, gaps are decoded again, up to `retries` levels deep.
+        """
         found = self._time_words(output)
         words = found
         strays: list[Word] = []
         # A word is judged by the audio at its time, so that time must be more than an estimate.
         if found and (output.scores or output.decoded.emissions):
             words, strays = split_strays(found, output.window)
-        if not retries:
+        if not (retries and self._runner.model.may_skip_speech):
             return words, strays
         for gap in find_gaps(found, output.window):
-            for retried in self._runner.run_single(gap, self._decode_best):
-                more_words, more_strays = self._find_words(retried, retries - 1)
+            for retried in self._runner.run_single(gap, self.decode_best):
+                more_words, more_strays = self.find_words(retried, retries - 1)
                 words = _add_words(words, more_words, retried.window)
                 strays = _add_words(strays, more_strays, retried.window)
         return words, strays
@@ -135,14 +140,13 @@ class Transcriber:
         tokens = best.tokens or self._tokenizer.encode(best.text)
         if not tokens:
             return []
-        words = decode_words(self._tokenizer, tokens)
         if output.scores:
             # CTC also times a transducer's words: one that is offline may emit them at any time.
             edges = output.frame_edges
             path = force_align([output.scores], [tokens]) or Path.uniform(
                 len(edges) - 1, len(tokens)
             )
-            return time_by_path(words, path, edges[:-1], edges[1:])
+            return time_by_path(decode_words(self._tokenizer, tokens), path, edges[:-1], edges[1:])
         audio_start, audio_end = output.window.span
         emissions = best.emissions
         frame_seconds = self._runner.model.frame_seconds
@@ -150,7 +154,7 @@ class Transcriber:
             emissions = [Emission(n, best.acoustic / len(tokens)) for n in range(len(tokens))]
             frame_seconds = (audio_end - audio_start) / len(tokens)
         return time_by_emissions(
-            words, emissions, lambda frame: audio_start + frame * frame_seconds
+            self._tokenizer, tokens, emissions, lambda frame: audio_start + frame * frame_seconds
         )
 
 

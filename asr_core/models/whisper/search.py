@@ -6,7 +6,6 @@ from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
 
-import regex
 import torch
 from torch import Tensor
 
@@ -27,7 +26,6 @@ from asr_core.tokenizer import FIRST_PIECE
 # More tokens than these are a loop, even in a script that is spelt in bytes.
 _TOKENS_PER_SECOND = 50
 _SPARE_TOKENS = 20
-_PUNCTUATION = regex.compile(r"\p{P}+")
 _MAX_TRUSTED_TEMPERATURE = 0.5  # Text that was drawn at a higher one does not prompt what follows.
 
 
@@ -206,12 +204,9 @@ class WhisperSearch:
             self._whisper.model.decoder, heads, hidden, prefix + tokens, frames
         )
         spans = time_tokens(attention[:, len(prefix) - 1 :])
-        surfaces = self._codec.surfaces_of([token + FIRST_PIECE for token in tokens])
-        for place, (first, count), surface in zip(places, spans, surfaces, strict=True):
+        for place, (first, count) in zip(places, spans, strict=True):
             emission = Emission(start // STRIDE + first, hypothesis.log_probs[place], count)
-            # The punctuation after a word says nothing of when that ends, or of how sure it is.
-            is_silent = bool(text.emissions and _PUNCTUATION.fullmatch(surface))
-            text.emissions.append(text.emissions[-1] if is_silent else emission)
+            text.emissions.append(emission)
 
     def _to_candidate(self, text: _Text, language: str | None) -> Candidate:
         tokens = tuple(token + FIRST_PIECE for token in text.tokens)

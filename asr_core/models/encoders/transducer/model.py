@@ -28,6 +28,7 @@ class TransducerModel(FineTuned):
     """
 
     has_ctc = False
+    aligns_by_transcript = True
     may_skip_speech = True
 
     def __init__(
