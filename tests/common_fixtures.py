@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -76,6 +77,7 @@ def trained(tmp_path_factory, beeps):
         "train__max_steps": 220,
         "optim__lr": 1e-2,
         "model__dropout": 0,
+        "model__layers": 2,
         "schedule__warmup_steps": 10,
     }
     options |= {"tokenizer__kind": "bpe", "tokenizer__vocab_size": 20, "data__augment": False}
@@ -106,3 +108,11 @@ def _shared(tmp_path_factory, name, corpus, options):
         run = Run(folder, corpus, **options)
         is_trained = run.steps[-1:] == [options["train__max_steps"]]
         return run if is_trained else run.here()
+
+
+@pytest.fixture(scope="session")
+def onnx_registry():
+    """Spare the exporter from parsing all its operators again for each graph."""
+    from torch.onnx._internal._lazy_import import onnxscript_apis
+
+    onnxscript_apis.get_torchlib_ops = cache(onnxscript_apis.get_torchlib_ops)

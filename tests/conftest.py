@@ -17,6 +17,7 @@ def pytest_sessionstart(session):
         os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Its idle threads would spin on a busy core.
         # Unlike real runs, the tests repeat their shapes, so oneDNN's kernels are worth keeping.
         os.environ["ONEDNN_PRIMITIVE_CACHE_CAPACITY"] = "4096"
+        os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # Threads only slow a small model's loading.
         gc.disable()  # Imports make little garbage, and looking for it takes a fifth of their time.
         plugins.import_plugin("tests.common_fixtures")
 

@@ -123,7 +123,7 @@ def compute_loss(cfg, model, batch, unpatched=recipe.compute_loss, **options):
 
     due = inject("forward", batch.ids)
     model.blocks[0].requires_grad_("freeze" not in due)
-    # On the first block's output, so the later blocks have added their gradients by then.
+    # On the first block's output, so the later layers have added their gradients by then.
     with model.blocks[0].register_forward_hook(watch):
         loss = original(cfg, model, batch)
     at_loss = inject("loss", batch.ids)

@@ -8,8 +8,11 @@ from functools import cache, partial
 
 import omegaconf
 import yaml
+from hydra._internal import defaults_list
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.hydra import Hydra
+from hydra.core.override_parser import overrides_parser
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig, ListConfig, Node, OmegaConf, UnionNode
 
 _load_yaml = yaml.load
@@ -17,6 +20,10 @@ _load_config = OmegaConf.load
 _parse_interpolation = cache(omegaconf.grammar_parser.parse)
 _read_dataclass = omegaconf._utils.get_dataclass_data
 _compose = ConfigLoaderImpl._compose_config_from_defaults_list
+_parse_rule = OverridesParser.parse_rule
+_map_choices = defaults_list._create_interpolation_map
+_create_functions = cache(overrides_parser.create_functions)
+_structure = OmegaConf.structured
 _results = {}
 
 
@@ -32,12 +39,32 @@ def speed_up_hydra(patch):
     patch(omegaconf._utils, "parse", _parse_interpolation)
     patch(omegaconf._utils, "get_dataclass_data", _read_section_once)
     patch(ConfigLoaderImpl, "_compose_config_from_defaults_list", _compose_once)
+    patch(OmegaConf, "structured", _structure_plain_once)
+    patch(overrides_parser, "create_functions", _create_functions)
+    patch(OverridesParser, "parse_rule", _parse_rule_once)
+    patch(defaults_list, "_create_interpolation_map", _map_choices_if_needed)
 
 
 def _once(key, make):
     if key not in _results:
         _results[key] = make()
     return copy.deepcopy(_results[key])
+
+
+def _structure_plain_once(obj, *args, **options):
+    if type(obj) is dict and not (args or options):
+        return _once((repr(obj), "dict"), partial(_structure, obj))
+    return _structure(obj, *args, **options)
+
+
+def _parse_rule_once(parser, text, rule):
+    return _once((text, rule), partial(_parse_rule, parser, text, rule))
+
+
+def _map_choices_if_needed(overrides, defaults, self_added):
+    if any(each.is_interpolation() for each in defaults):
+        return _map_choices(overrides, defaults, self_added)
+    return None
 
 
 def _read_section_once(obj, allow_objects=None):

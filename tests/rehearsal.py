@@ -3,6 +3,10 @@
 import gc
 import importlib
 import inspect
+import os
+import sys
+import tempfile
+from pathlib import Path
 
 _MODULES = [
     "asr_core.corpora",
@@ -22,10 +26,8 @@ _MODULES = [
 
 
 def _fill_caches():
-    import hydra
     from omegaconf import OmegaConf
 
-    from asr_core.config import RunConfig
     from asr_core.models.compatibility import normalized_syntax
     from asr_core.models.source import read_with_neighbours
     from asr_core.system.resources import CONF
@@ -34,14 +36,23 @@ def _fill_caches():
 
     speed_up_hydra(setattr)
     take_shortcuts()
-    OmegaConf.structured(RunConfig)
     inspect.stack()  # This maps each module to its file.
-    with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
-        hydra.compose(overrides=["+a.b=[c,1]", "+d=/e/f-1", "+g=1e-3", "+h=null", "+i=true"])
     for path in [*CONF.rglob("*.yaml"), *CONF.parent.glob("recipes/*/*.yaml")]:
         OmegaConf.load(path)
-    for script in ("recipes/librispeech/train.py", "tests/faulty_train.py"):
-        normalized_syntax(read_with_neighbours(CONF.parent / script))
+    normalized_syntax(read_with_neighbours(CONF.parent / "tests/faulty_train.py"))
+
+
+def _run_once():
+    """Train as most tests do, since Hydra, torch and oneDNN are slower the first time."""
+    from tests.support import Run, write_corpus
+
+    with tempfile.TemporaryDirectory() as folder:
+        run = Run(Path(folder), write_corpus(Path(folder, "corpus")))
+        if os.environ.get("ASR_SIMULATED_GPUS"):  # Autograd's threads for those allow no fork.
+            run.here(model__dim=15, expect=2)
+        else:
+            run.here()
+    del sys.modules["asr_core.cli.__main__"]  # `python -m` would warn of it.
 
 
 gc.disable()
@@ -49,6 +60,7 @@ try:
     for name in _MODULES:
         importlib.import_module(name)
     _fill_caches()
+    _run_once()
 except ImportError as error:  # multiprocessing would ignore it, and every process would be slow.
     raise RuntimeError("tests/rehearsal.py names a module that cannot be imported.") from error
 gc.freeze()  # Otherwise a collection would copy each page that the processes share.

@@ -46,7 +46,7 @@ MICRO = {
     "model.dim": 16,
     "model.heads": 2,
     "model.hidden_dim": 32,
-    "model.layers": 2,
+    "model.layers": 1,
     "model.kernel_size": 5,
     "model.subsampling_channels": 4,
     "model.decoder_layers": 1,
@@ -112,7 +112,7 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def wait_until(condition, seconds=120, interval=0.01):
+def wait_until(condition, seconds=120, interval=0.02):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "waited in vain"

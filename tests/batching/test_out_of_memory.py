@@ -7,7 +7,7 @@ from tests.support import TRANSDUCER, Run, assert_identical, assert_same_objecti
 
 # Its activations dwarf the noise in a process's size, and take little arithmetic.
 WIDE = {"model__hidden_dim": 3072, "model__dropout": 0, "train__batch_seconds": 64}
-WIDE |= {"train__max_steps": 2, "train__micro_batch_seconds": 1000}
+WIDE |= {"train__max_steps": 2, "train__micro_batch_seconds": 1000, "model__layers": 2}
 # Any cap turns oneDNN off, which changes the rounding. So a reference has one, out of reach.
 OUT_OF_REACH = {"memory__limit_mb": 4000, "memory__preflight": False}
 
@@ -64,7 +64,7 @@ def test_the_preflight_finds_the_limit_and_a_resume_keeps_it(tmp_path, longer_co
 
 def test_a_model_that_cannot_fit_is_refused_with_figures(tmp_path, corpus, roomy):
     run = Run(tmp_path, corpus, memory__limit_mb=roomy[1] + 50, model__hidden_dim=100_000)
-    run.train(expect=2)
+    run.train(model__layers=2, expect=2)
     assert re.search(r"cannot fit.* 16\.5 M parameters take 63 MB, or 252 MB", run.output)
 
 

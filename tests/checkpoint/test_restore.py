@@ -121,7 +121,7 @@ def test_step_never_goes_back_in_an_exp_dir(tmp_path, unbroken, key):
         ({"data__max_seconds": 2}, "corpus", "reset_dataloader"),
         ({"tokenizer__kind": "bpe"}, "tokenizer", "partial_weights"),
         ({"features__normalize": "none"}, "features", "accept_model_change"),
-        ({"model__layers": 3}, "blocks.2", "partial_weights"),
+        ({"model__layers": 2}, "blocks.1", "partial_weights"),
         ({"model__decoder_layers": 0}, "removed", "partial_weights"),
         ({"optim__name": "madam"}, "optim=adam", "reset_optimizer"),
     ],

@@ -48,7 +48,8 @@ def test_the_comparison_of_gradients_fails_for_a_wrong_normaliser(tmp_path, corp
 
 def test_a_rank_without_utterances_and_a_layer_without_gradients_hang_nothing(tmp_path, corpus):
     run = Run(tmp_path, corpus, train__batch_seconds=0.5, optim="adamw", distributed__nproc=2)
-    run.train(faults=[{"at": "forward", "do": "freeze", "step": 2}], train__max_steps=3)
+    freeze = {"at": "forward", "do": "freeze", "step": 2}
+    run.train(faults=[freeze], train__max_steps=3, model__layers=2)
     assert run.column("micro_batches") == [1] * 3
     state = run.tensors("optimizer")
     assert [int(state[f"blocks.{n}.norms.0.weight/step"]) for n in (0, 1)] == [2, 3]

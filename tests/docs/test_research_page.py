@@ -49,7 +49,7 @@ def curve(run, tag):
 
 
 def test_an_intermediate_ctc_loss_has_its_own_curve(tmp_path, corpus):
-    run = survives_kill_9("Add a loss", tmp_path, corpus)
+    run = survives_kill_9("Add a loss", tmp_path, corpus, model__layers=2)
     for line in run.metrics:
         mixed = 0.7 * line["ctc_loss"] + 0.3 * line["attention_loss"] + 0.5 * line["middle_loss"]
         assert line["loss"] == pytest.approx(mixed) and line["middle_loss"] != line["ctc_loss"]

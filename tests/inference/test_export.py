@@ -23,6 +23,8 @@ from tests.exhaustive import small_tokenizer
 from tests.inference.beeping import RATE, melodies, say, sentences
 from tests.support import Run, asr, load_recipe, write_wav2vec2
 
+pytestmark = pytest.mark.usefixtures("onnx_registry")
+
 
 def assert_suits_old_runtimes(folder, count):
     """ONNX Runtime 1.15 reads IR version 8 and opset 18, in which only a model has metadata."""
@@ -135,7 +137,9 @@ def test_the_layers_give_the_same_with_their_shortcuts_off(frames):
 def test_a_folder_for_transformers_with_adapters_runs_in_onnx_runtime_at_another_length(
     tmp_path, monkeypatch, kind, norm
 ):
-    source = write_wav2vec2(tmp_path / SECRET, kind, norm, num_hidden_layers=1)
+    # Each convolution makes the formula for the length longer, and the exporter slower.
+    convolutions = {"conv_dim": [8] * 3, "conv_kernel": [10, 15, 9], "conv_stride": [5, 8, 8]}
+    source = write_wav2vec2(tmp_path / SECRET, kind, norm, num_hidden_layers=1, **convolutions)
     # One export serves both ends: the folder's model is given adapters, as a LoRA run's has.
     loaded = loading.load_from_transformers(str(source), None)
     model = layers.Wav2Vec2(str(source), len(loaded.tokenizer), own_head=True, lora_rank=2).eval()

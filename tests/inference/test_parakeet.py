@@ -41,6 +41,7 @@ def assert_aligns(recognizer, folder):
     assert np.array([line[:2] for line in lines]) == pytest.approx(spans, abs=0.6)
 
 
+@pytest.mark.usefixtures("onnx_registry")
 def test_ctc_learns_and_serves_a_language_model_alignment_and_sherpa_onnx(tmp_path):
     run = learn(tmp_path, "CTC", 150)
     assert dev_wer(run, "prefix_beam") == 0

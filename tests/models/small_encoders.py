@@ -11,14 +11,25 @@ from safetensors.torch import save_file
 from torch.nn.utils.rnn import pad_sequence
 
 from asr_core.models.loading import find_model
+from tests.shortcuts import remember
 from tests.support import Run, write_wav2vec2
 
 RATE = 16_000
 LETTERS = ["<pad>", "<s>", "</s>", "<unk>", *"|eoardmif"]
 MERGES = [("▁", "d"), ("▁d", "o"), ("r", "e"), ("▁", "re"), ("m", "i"), ("▁", "f")]
 PIECES = ["<unk>", "<|nospeech|>", *map("".join, MERGES), *"▁eoardmif"]
-SIZES = {"hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2}
+SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
 SIZES |= {"intermediate_size": 24, "initializer_range": 0.3}
+_extract = transformers.SeamlessM4TFeatureExtractor._extract_fbank_features
+
+
+def _extract_once(extractor, samples):
+    """w2v-BERT's extractor loops over the frames in Python."""
+    settings = extractor.mel_filters.shape, extractor.sampling_rate
+    return remember(settings, samples, partial(_extract, extractor, samples)).copy()
+
+
+transformers.SeamlessM4TFeatureExtractor._extract_fbank_features = _extract_once
 
 
 def save(model, folder):
@@ -104,12 +115,12 @@ def write_mms(folder):
     return folder
 
 
-def write_other(folder, kind):
+def write_other(folder, kind, **sizes):
     """A model with the Auto classes' defaults, of a `kind` that has no preset."""
     small = SIZES | {"conv_dim": [8] * 7, "num_conv_pos_embedding_groups": 2}
     small |= {"conv_kernel": [10, 3, 3, 3, 3, 2, 2], "conv_stride": [5, 2, 2, 2, 2, 2, 2]}
     small |= {"num_conv_pos_embeddings": 4, "subsampling_conv_channels": 4}
-    small |= {"num_key_value_heads": 2}
+    small |= {"num_key_value_heads": 2, **sizes}
     config_class = transformers.CONFIG_MAPPING[kind]
     parts = config_class().sub_configs
     settings = small | {"vocab_size": len(LETTERS)}

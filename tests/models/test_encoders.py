@@ -131,7 +131,7 @@ def test_batch_norm_stays_frozen_in_training_and_recomputation_changes_nothing(p
 @pytest.mark.parametrize("kind", ["parakeet", "w2v_bert with adapter", "unispeech"])
 def test_layer_drop_is_drawn_for_the_update_and_never_changes_the_frames(tmp_path, kind):
     options = {"dropout": 1e-9, "layer_drop": 0.5, "mask_time": 0, "mask_channels": 0}
-    model = for_training(CTC_KINDS[kind][0](tmp_path), **options)
+    model = for_training(CTC_KINDS[kind][0](tmp_path, num_hidden_layers=3), **options)
     features, lengths = as_batch(model, noise(9000), noise(6000, 1))
     outputs = set()
     for step in range(1, 13):

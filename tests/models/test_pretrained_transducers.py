@@ -78,6 +78,7 @@ def test_the_beam_of_a_transducer_without_doubts_follows_its_greedy_path(transdu
 def test_the_beam_sums_the_alignments_of_a_text_nearly_to_its_likelihood(transducer):
     loaded = load(transducer[0])
     model = loaded.model
+    model.max_tokens_per_frame = 10  # At its limit the search moves on without a blank's cost.
     features, lengths = as_batch(loaded, noise(4000))
     (candidates,) = search(loaded, "modified_beam", features, lengths)
     assert len({each.tokens for each in candidates}) == len(candidates) > 5

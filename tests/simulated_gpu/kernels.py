@@ -14,6 +14,7 @@ _TAKE_HOST_NUMBERS = ("_foreach_", "_fused_adam", "fill_", "masked_fill", "index
 _TAKE_HOST_INDICES = {"index", "_index_put_impl_"}
 _WITHOUT_INTEGERS = {"mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot", "convolution"}
 _OWN_WAITS = {"_ctc_loss": 3, "_ctc_loss_backward": 3, "_local_scalar_dense": 1, "equal": 1}
+_PLAIN_VALUES = {int, float, bool, type(None)}
 _library = torch.library.Library("aten", "IMPL")
 
 
@@ -42,12 +43,15 @@ def _lstm_cell(input_gates, hidden_gates, cell, input_bias, hidden_bias):
 
 def _map_tensors(function, value):
     """As torch's `tree_map_only`, which would take most of a small kernel's time."""
-    if isinstance(value, Tensor):
+    kind = type(value)
+    if kind in _PLAIN_VALUES:
+        return value
+    if issubclass(kind, Tensor):
         return function(value)
-    if isinstance(value, list | tuple):
-        return type(value)([_map_tensors(function, each) for each in value])
-    if isinstance(value, dict):
+    if kind is dict:
         return {key: _map_tensors(function, each) for key, each in value.items()}
+    if issubclass(kind, (list, tuple)):
+        return kind([_map_tensors(function, each) for each in value])
     return value
 
 
@@ -58,12 +62,19 @@ def _run(name, operation, *args, **options):
         options = {"non_blocking": any(args[2:])}
         args = args[:2]
     tensors = []
-    _map_tensors(tensors.append, (args, options))
+    hosted = {}
+
+    def to_host(tensor):
+        tensors.append(tensor)
+        if id(tensor) not in hosted:
+            hosted[id(tensor)] = on_host(tensor)
+        return hosted[id(tensor)]
+
+    args = _map_tensors(to_host, args)
+    options = options and _map_tensors(to_host, options)
     device = _check_devices(name, operation, tensors, options)
     if name not in _WITHOUT_LAUNCH:
         gpu.launch(name)
-    hosted = {id(tensor): on_host(tensor) for tensor in tensors}
-    args, options = _map_tensors(lambda tensor: hosted[id(tensor)], (args, options))
     if "device" in options:
         options["device"] = "cpu"
     with torch._C._AutoDispatchBelowADInplaceOrView():

@@ -1,14 +1,17 @@
 """The simulated GPU's memory, its counts, and the way between its tensors and the host's."""
 
-import weakref
 from collections import Counter
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cache
 
 import torch
 from torch import Tensor
 
 ON_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+_HOST = torch.device("cpu")
+_alias = torch.ops.aten.alias.default.redispatch
+_point_at = torch.ops.aten.set_.source_Storage_storage_offset.redispatch
 
 
 @dataclass
@@ -73,27 +76,42 @@ class _Stub(Tensor):
     __torch_dispatch__ = classmethod(lambda *_: NotImplemented)
 
 
+class _Allocation:
+    """Counts `size` bytes as used for as long as it lives."""
+
+    size = 0
+
+    def __init__(self, size):
+        gpu.allocate(size)
+        self.size = size
+
+    def __del__(self):
+        gpu.free(self.size)
+
+
+@cache
+def _make_stub(dtype, device):
+    """Only a subclass can be made on a missing device. An alias of it is a plain tensor."""
+    return Tensor._make_wrapper_subclass(_Stub, (0,), dtype=dtype, device=device)
+
+
 def on_host(tensor):
     """Return the same memory as a CPU tensor, which costs no wait."""
     if not tensor.is_cuda:
         return tensor
-    empty = torch.empty(0, dtype=tensor.dtype, device="cpu")
-    return _point_at(empty, tensor.untyped_storage().host, tensor)
+    empty = torch.empty(0, dtype=tensor.dtype, device=_HOST)
+    storage = tensor.untyped_storage().host
+    return empty.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 def on_device(device, tensor, into=None):
     """Return the memory of the CPU `tensor` as a new tensor on `device`, or as `into`."""
     host = tensor.untyped_storage()
-    gpu.allocate(host.nbytes())
-    storage = torch._C._construct_storage_from_data_pointer(host.data_ptr(), device, host.nbytes())
+    size = host.nbytes()
+    allocation = _Allocation(size)
+    storage = torch._C._construct_storage_from_data_pointer(host.data_ptr(), device, size)
     storage.host = host
-    weakref.finalize(storage, gpu.free, host.nbytes())
-    if into is None:  # Only a subclass can be made on a missing device, and an alias drops that.
-        stub = Tensor._make_wrapper_subclass(_Stub, (0,), dtype=tensor.dtype, device=device)
-        into = torch.ops.aten.alias.default.redispatch(ON_CPU, stub)
-    return _point_at(into, storage, tensor)
-
-
-def _point_at(tensor, storage, like):
-    place = (storage, like.storage_offset(), like.shape, like.stride())
-    return torch.ops.aten.set_.source_Storage_storage_offset.redispatch(ON_CPU, tensor, *place)
+    storage.allocation = allocation
+    if into is None:
+        into = _alias(ON_CPU, _make_stub(tensor.dtype, device))
+    return _point_at(ON_CPU, into, storage, tensor.storage_offset(), tensor.shape, tensor.stride())

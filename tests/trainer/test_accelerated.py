@@ -36,6 +36,7 @@ def test_it_trains_as_the_plain_path_does_and_a_checkpoint_resumes_on_either(
 
 def test_with_dropout_it_resumes_exactly_and_no_split_changes_it(tmp_path, corpus):
     options = {"optim": "madam", "checkpoint__every_steps": 3, "train__max_steps": 6}
+    options |= {"model__layers": 2}
     whole, killed, split = (Run(tmp_path / name, corpus, **options) for name in "abc")
     killed.train(faults=[{"at": "loss", "step": 5, "do": "kill"}], expect=-9)
     assert_identical(killed.here(train__accelerate=None), whole.here())  # it keeps its setting
@@ -111,7 +112,7 @@ def frozen_length(model, patch):
 
 
 def mixing(model, patch):
-    model.blocks[1].register_forward_hook(lambda _, given, x: x + 0.01 * x.roll(3, 1))
+    model.blocks[0].register_forward_hook(lambda _, given, x: x + 0.01 * x.roll(3, 1))
 
 
 def by_the_step(model, patch):

@@ -60,8 +60,10 @@ def test_a_gpu_trains_resumes_and_decodes(tmp_path, corpus, without_dropout, pre
     assert f"{chosen} on 1 x {KIND}" in run.output
     assert run.column("utterances") == without_dropout.column("utterances")[:end]
     assert run.column("loss") == pytest.approx(without_dropout.column("loss")[:end], rel=0.05)
-    run.here("decode.py", data__num_workers=1, decode__method="attention_rescoring", decode__beam=4)
-    assert run.result("attention_rescoring")["undecoded"] == 0
+    if optim == "adam":  # Decoding never meets the optimizer.
+        search = {"decode__method": "attention_rescoring", "decode__beam": 4}
+        run.here("decode.py", data__num_workers=1, **search)
+        assert run.result("attention_rescoring")["undecoded"] == 0
 
 
 @pytest.fixture(scope="module")

@@ -123,7 +123,7 @@ def write_faint(folder, **settings):
     """Its last LayerNorm is as weak as that of the published w2v-BERT."""
     weights = load_file(write_w2v_bert(folder, **settings) / "model.safetensors")
     for name, x in weights.items():
-        if "layers.2.final_layer_norm" in name:
+        if "layers.1.final_layer_norm" in name:
             x.fill_(0.06 if name.endswith("weight") else 0.01)
         elif name.startswith("adapter."):
             x.mul_(0.1)
@@ -192,7 +192,7 @@ def test_an_output_is_amplified_once_however_a_run_goes_on(tmp_path, corpus):
     options = {"checkpoint__finetune_from_model": run.exp_dir, "checkpoint__new_vocabulary": True}
     from_run = begin(tmp_path / "2", corpus, pretrained, "w2v_bert", model__lora_rank=2, **options)
     for each in (run, from_export.here(), from_run.here()):
-        scale = each.tensors()["encoder.encoder.layers.2.final_layer_norm.weight"]
+        scale = each.tensors()["encoder.encoder.layers.1.final_layer_norm.weight"]
         assert scale.tolist() == pytest.approx([16 * 0.06] * 16)
 
 

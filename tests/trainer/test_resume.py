@@ -30,7 +30,7 @@ def test_kill_9_anywhere_gives_the_same_weights(
 ):
     options = {"optim": optim, "distributed__nproc": ranks, "train__max_steps": 10_000}
     options |= {"train__validate_every_epochs": 1, "checkpoint__every_steps": 3}
-    options |= {"distributed__max_restarts": 0}
+    options |= {"distributed__max_restarts": 0, "model__layers": 2}
     if optim == "madam":  # Its limiter then acts, so that the weights depend on all its state.
         options |= {"optim__limit_grad_factor": 1.01, "train__clip_norm": "null"}
     run = DirectRun(tmp_path, corpus, **options)

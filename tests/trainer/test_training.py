@@ -118,6 +118,7 @@ def test_the_an4_recipe_learns_from_real_speech_and_decodes(tmp_path):
     run = Run(tmp_path, SPEECH / "an4", data__test="[test]", **options).here(recipe=recipe)
     dev = run.state()["dev"]
     assert dev["words"] == 513 and dev["loss"] < 0.7
-    run.here("decode.py", recipe=recipe, decode__lm_weight=0.5, decode__word_bonus=0)
+    search = {"decode__lm_weight": 0.5, "decode__word_bonus": 0, "decode__beam": 2}
+    run.here("decode.py", recipe=recipe, **search)
     assert run.result("greedy")["wer"] == pytest.approx(dev["wer"], abs=1)
     assert run.result("prefix_beam", "test")["words"] == 773

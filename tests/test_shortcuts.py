@@ -1,12 +1,12 @@
-"""The tests' shortcuts through Hydra change no result."""
+"""The tests' shortcuts through Hydra and lhotse change no result."""
 
 import copy
 
 from omegaconf import OmegaConf
 
-from tests import support
+from tests import shortcuts, support
 from tests.quick_hydra import speed_up_hydra
-from tests.support import Run
+from tests.support import Run, assert_identical
 
 
 def test_a_command_gives_the_same_config_without_the_shortcuts(tmp_path, corpus, monkeypatch):
@@ -31,3 +31,10 @@ def test_a_copy_shares_nothing_with_its_original(monkeypatch):
     assert OmegaConf.to_object(clone) == {"a": {"b": [1, {"c": 3}, 4]}, "d": 3}
     assert OmegaConf.to_object(original) == {"a": {"b": [1, {"c": 2}]}, "d": 2}
     assert not OmegaConf.is_readonly(original.a)
+
+
+def test_a_run_makes_the_same_updates_without_remembered_features(
+    tmp_path, corpus, unbroken, monkeypatch
+):
+    monkeypatch.setattr(shortcuts, "remember", lambda settings, samples, compute: compute())
+    assert_identical(Run(tmp_path, corpus).here(), unbroken)
