@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import pytest
@@ -71,8 +71,8 @@ def beeps(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def trained(tmp_path_factory, beeps):
-    """A model that has learnt its corpus. pytest's workers share it, since that takes long."""
+def trained(tmp_path_factory):
+    """A model that has learnt the `beeps`. pytest's workers share it, since that takes long."""
     options = {
         "train__max_steps": 220,
         "optim__lr": 1e-2,
@@ -82,7 +82,7 @@ def trained(tmp_path_factory, beeps):
     }
     options |= {"tokenizer__kind": "bpe", "tokenizer__vocab_size": 20, "data__augment": False}
     options |= {"train__validate_every_steps": 10, "checkpoint__every_steps": 10}
-    return _shared(tmp_path_factory, "trained", beeps, options)
+    return _shared(tmp_path_factory, "trained", partial(write_corpus, beeps=True), options)
 
 
 @pytest.fixture(scope="session")
@@ -95,17 +95,18 @@ def transducer(tmp_path_factory):
     options |= {"model__streaming": True, "features__normalize": "none", "data__augment": False}
     options |= {"model__left_context_ms": "[320,960]", "tokenizer__vocab_size": 20}
     options |= {"train__batch_seconds": 6, "loss__ctc_weight": 0.2, "checkpoint__every_steps": 10}
-    return _shared(
-        tmp_path_factory, "transducer", write_melodies(tmp_path_factory.mktemp("m")), options
-    )
+    return _shared(tmp_path_factory, "transducer", write_melodies, options)
 
 
-def _shared(tmp_path_factory, name, corpus, options):
+def _shared(tmp_path_factory, name, write, options):
+    """Its corpus is shared too, since the process that has trained it may be the first to end."""
     base = tmp_path_factory.getbasetemp()
     of_all_workers = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
     folder = Path(os.environ.get("ASR_TEST_MODELS", of_all_workers), name)
     with files.lock_beside(folder):
-        run = Run(folder, corpus, **options)
+        if not folder.exists():
+            write(folder / "corpus")
+        run = Run(folder, folder / "corpus", **options)
         is_trained = run.steps[-1:] == [options["train__max_steps"]]
         return run if is_trained else run.here()
 

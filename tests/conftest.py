@@ -9,6 +9,8 @@ import os
 import pytest
 
 pytest.register_assert_rewrite("tests.support")
+# These have short files, and go last so that the workers end at about the same time.
+_QUICK_FOLDERS = ("corpora", "decoding", "layers", "lm", "losses", "scoring", "storage", "text")
 
 
 def pytest_sessionstart(session):
@@ -27,6 +29,8 @@ def pytest_collection_modifyitems(items):
     if os.environ.get("ASR_SIMULATED_GPUS"):
         on_gpu = ("tests/simulated_gpu/", "tests/trainer/test_cuda.py")
         items[:] = [item for item in items if item.nodeid.startswith(on_gpu)]
+    else:
+        items.sort(key=lambda item: item.path.parent.name in _QUICK_FOLDERS)
 
 
 def pytest_collection_finish():

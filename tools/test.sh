@@ -37,8 +37,9 @@ checks=$!
 gpu_tests=$!
 
 status=0
-# One worker more than two cores, since some tests wait for a timeout.
-pytest -p tests.skips --numprocesses 3 --dist worksteal "$@" || status=$?
+# One worker more than two cores, since some tests wait for a timeout. Each takes whole files,
+# whose fixtures are then made once, in the order that tests/conftest.py gives them.
+pytest -p tests.skips --numprocesses 3 --dist loadfile --no-loadscope-reorder "$@" || status=$?
 wait $gpu_tests || status=$?
 sed 's/^/simulated GPU: /' "$gpu_log"
 if wait $checks; then

@@ -256,11 +256,10 @@ def test_torchrun_goes_on_after_a_death_and_a_freeze(tmp_path, corpus, on_three,
     assert_identical(run, on_three)
 
 
-@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
-def test_one_of_two_torchrun_agents_leaves_and_joins_again(tmp_path, corpus, monkeypatch, how):
+def test_one_of_two_torchrun_agents_leaves_and_joins_again(tmp_path, corpus, monkeypatch):
     # Without this, a torchrun that joins late waits in vain for an address, and so ends the job.
     monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
-    epochs = 12
+    epochs = 16
     run = Run(tmp_path, corpus, **QUICK, train__max_steps="null", train__max_epochs=epochs)
     run.overrides["train.validate_every_steps"] = "null"
     runner = [*TORCHRUN, "--nnodes=1:2", "--nproc-per-node=1", "--max-restarts=9", "--rdzv-id=1"]
@@ -276,22 +275,24 @@ def test_one_of_two_torchrun_agents_leaves_and_joins_again(tmp_path, corpus, mon
 
     def wait_for_updates_on(ranks):
         before = len(run.metrics)
-        wait_until(lambda: run.column("micro_batches")[before:].count(ranks) >= 5, interval=0.2)
+        wait_until(lambda: run.column("micro_batches")[before:].count(ranks) >= 3, interval=0.2)
 
     staying = start_agent(is_host=True)
     leaving = start_agent(is_host=False)
     wait_for_updates_on(2)
-    (rank,) = psutil.Process(leaving.pid).children()
-    leaving.send_signal(how)
-    wait_for_updates_on(1)
-    assert not rank.is_running() or rank.status() == psutil.STATUS_ZOMBIE
-    returned = start_agent(is_host=False)
-    wait_for_updates_on(2)
+    # After SIGTERM all stop together, and there is nothing to recover.
+    for how, costs in ((signal.SIGTERM, []), (signal.SIGKILL, [0])):
+        (rank,) = psutil.Process(leaving.pid).children()
+        leaving.send_signal(how)
+        wait_for_updates_on(1)
+        assert not rank.is_running() or rank.status() == psutil.STATUS_ZOMBIE
+        leaving = start_agent(is_host=False)
+        wait_for_updates_on(2)
+        assert [each["updates_lost"] for each in run.events("recovered")] == costs
     slow.unlink()
-    assert staying.wait(300) == 0 and returned.wait(60) == 0
+    assert staying.wait(300) == 0 and leaving.wait(60) == 0
     assert run.column("step") == list(range(1, len(run.metrics) + 1))
-    costs = [each["updates_lost"] for each in run.events("recovered")]
-    assert costs == ([0] if how == signal.SIGKILL else [])  # After SIGTERM all stop together.
+    assert len(run.events("recovered")) == 1
     for epoch in range(epochs):
         names = [x for line in run.metrics if line["epoch"] == epoch for x in line["utterances"]]
         assert sorted(names) == [f"1-1-{n:04d}" for n in range(24)]

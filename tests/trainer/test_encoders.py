@@ -54,6 +54,7 @@ def test_updates_are_the_same_whole_split_and_on_two_sharded_ranks(tmp_path, sta
     assert "BatchNorm" not in reference.output and "run alone" not in reference.output
     steps = {int(x) for name, x in reference.tensors("optimizer").items() if name.endswith("/step")}
     assert max(steps) == 3 > min(steps)
+    options |= {"memory__preflight": False}
     split = start(tmp_path / "split", kind, train__micro_batch_seconds=2, **options).here()
     assert sum(split.column("micro_batches")) > 2 * sum(reference.column("micro_batches"))
     assert_same_objective(split, reference)

@@ -40,6 +40,7 @@ def parakeet(tmp_path_factory):
 
 def begin(folder, corpus, pretrained, preset="parakeet", **overrides):
     options = {"train__max_steps": 0, "checkpoint__keep_last": 9, "schedule": "constant"}
+    options |= {"memory__preflight": False}
     return fine_tune(folder, corpus, preset, pretrained, DirectRun, **options | overrides)
 
 
@@ -168,10 +169,9 @@ def test_a_new_head_has_a_least_learning_rate_also_once_it_is_resumed(
     tmp_path, corpus, settings, rate
 ):
     """Adam's first step is as large as the learning rate, and the head begins at zero."""
-    options = {"optim__lr": None, "schedule": "constant", **settings}
     pretrained = write_faint(tmp_path / "model")
-    run = fine_tune(tmp_path, corpus, "w2v_bert", pretrained, DirectRun, **options)
-    run.here(train__max_steps=0).here(train__max_steps=1)
+    run = begin(tmp_path, corpus, pretrained, "w2v_bert", **{"optim__lr": None} | settings)
+    run.here().here(train__max_steps=1)
     assert run.tensors()["ctc_output.weight"].abs().max() == pytest.approx(rate, rel=0.01)
 
 
