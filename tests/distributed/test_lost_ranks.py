@@ -23,7 +23,7 @@ from tests.support import (
 )
 
 QUICK = {"memory__preflight": False, "optim": "madam", "train__ema_decay": 0.9}
-QUICK |= {"train__validate_every_steps": 4, "checkpoint__keep_best": 0}
+QUICK |= {"train__validate_every_steps": 4, "checkpoint__keep_best": 0, "model__decoder_layers": 0}
 IMPATIENT = {"distributed__timeout_seconds": 2.5, "distributed__join_seconds": 60}
 TORCHRUN = ["-m", "torch.distributed.run", "--local-addr=127.0.0.1", "--rdzv-backend=c10d"]
 COUNTING_UPDATES = """

@@ -1,5 +1,6 @@
 """Each kernel with ragged inputs, beside the plain function that it must equal."""
 
+import gc
 import json
 import re
 import sys
@@ -185,4 +186,5 @@ def interpreted(cases):
 
 
 if __name__ == "__main__":  # Triton decides at its import whether it interprets
+    gc.freeze()  # Each collection of garbage would otherwise search all of torch.
     print(json.dumps(globals()[sys.argv[1]](*json.loads(sys.argv[2]))))

@@ -54,6 +54,7 @@ def has_bf16():
 @pytest.mark.parametrize("precision", ["fp32", pytest.param("auto", marks=only_cuda), "fp16"])
 def test_a_gpu_trains_resumes_and_decodes(tmp_path, corpus, without_dropout, precision, optim):
     run = Run(tmp_path, corpus, device=KIND, precision=precision, optim=optim, model__dropout=0)
+    run.overrides["memory.preflight"] = IS_REAL or optim == "adam"
     stop, end = (4, 8) if IS_REAL else (2, 3)
     run.here(train__max_steps=stop, data__num_workers=2).here(train__max_steps=end)
     chosen = {"auto": "bf16" if has_bf16() else "fp32"}.get(precision, precision)
@@ -139,6 +140,8 @@ def test_parakeet_trains_as_on_a_cpu_and_searches(tmp_path, head, precision):
     for key in ("loss", "grad_norm"):
         bound = 1e-3 if precision == "fp32" else 0.1
         assert run.column(key) == pytest.approx(reference.column(key), rel=bound)
+    if precision == "auto":  # The search does not depend on how a run was trained.
+        return
     found, expected = (
         Recognizer(model, device=device, hotwords=["do"], beam=2).transcribe(say("DO RE"), RATE)
         for device in (KIND, "cpu")
