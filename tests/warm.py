@@ -13,7 +13,7 @@ import sys
 import tempfile
 import traceback
 from functools import partial
-from multiprocessing import forkserver
+from multiprocessing import forkserver, resource_tracker
 from pathlib import Path
 from unittest import mock
 
@@ -75,6 +75,7 @@ class _ForkingPopen(subprocess.Popen):
 
 def _become(arguments, env):
     os.closerange(3, os.sysconf("SC_OPEN_MAX"))  # which also lets the parent go on
+    resource_tracker._resource_tracker._fd = None  # That was among them.
     code = 1
     try:
         for name, module in list(sys.modules.items()):  # the neighbours of the parent's script

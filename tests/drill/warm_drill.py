@@ -7,7 +7,6 @@ than a GPU does.
 import json
 import os
 import sys
-from multiprocessing import resource_tracker
 
 from asr_core.cli.__main__ import main
 from asr_core.drill import trials
@@ -23,7 +22,5 @@ if "TRIALS" in os.environ:
     after(trials.Drill, "__init__", choose)
 if "AS_ON_A_GPU" in os.environ:
     trials._EXACT_DEVICES = ()
-# A forked job closes what it inherits, so one that starts ranks needs a tracker of its own.
-os.register_at_fork(after_in_child=resource_tracker._resource_tracker.__init__)
 sys.argv[1:1] = ["drill"]
 main()

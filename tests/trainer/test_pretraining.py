@@ -145,7 +145,9 @@ def test_a_real_cap_changes_no_update(tmp_path):
     options = {"checkpoint__restore_file": FAIRSEQ / "xlsr-cfg.pt", "model__dropout": 0}
     options |= {"train__batch_seconds": 120, "train__micro_batch_seconds": 130}
     options |= {"train__max_steps": 22, "memory__preflight": False}
-    reference = pretraining(tmp_path / "reference", tmp_path / "corpus", **options).train()
+    # Any cap makes a process give memory back sooner. So the reference has one, out of reach.
+    reference = pretraining(tmp_path / "reference", tmp_path / "corpus", **options)
+    reference.train(memory__limit_mb=4000)
     cap = min(reference.column("peak_memory_mb")) - 60
     run = pretraining(tmp_path, tmp_path / "corpus", memory__limit_mb=cap, **options).train()
     assert run.events("oom") and not run.events("set_aside")
