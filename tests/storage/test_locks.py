@@ -46,7 +46,10 @@ def without_flock(monkeypatch, request):
 def holder(tmp_path, without_flock):
     """A job on another host that trains in `tmp_path`."""
     command = [sys.executable, "-c", HOLDER, tmp_path / ".lock"]
-    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE) as process:
+    # A stopped process gets SIGHUP if the shell that has started its group ends.
+    with subprocess.Popen(
+        command, cwd=ROOT, stdout=subprocess.PIPE, start_new_session=True
+    ) as process:
         assert process.stdout.readline()
         status.write_status(tmp_path, status.RUNNING, "")
         yield process
