@@ -90,7 +90,7 @@ def transducer(tmp_path_factory):
     """A transducer that has learnt `melodies`, and can stream."""
     options = {"+exp": "tiny_transducer", "train__max_steps": 150, "optim__lr": 4e-2}
     options |= {"schedule__warmup_steps": 10, "schedule__decay_steps": 180, "model__dropout": 0}
-    options |= {"model__layers": 1, "model__decoder_layers": 0, "model__joiner_dim": 48}
+    options |= {"model__decoder_layers": 0, "model__joiner_dim": 48}
     options |= {"model__context_size": 2, "loss__warmup_steps": 20, "loss__consistency_weight": 0}
     options |= {"model__streaming": True, "features__normalize": "none", "data__augment": False}
     options |= {"model__left_context_ms": "[320,960]", "tokenizer__vocab_size": 20}

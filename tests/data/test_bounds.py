@@ -11,7 +11,7 @@ from tests.support import FIXTURES, ROOT, Run, audio_of
 
 CHARACTERS = TokenizerConfig("char")
 IN_DEV = "1-1-0012"
-SMALL = {"model__layers": 1, "model__decoder_layers": 0}
+SMALL = {"model__decoder_layers": 0}
 
 
 def tones(corpus, texts):

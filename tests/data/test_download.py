@@ -66,7 +66,7 @@ def test_a_broken_download_is_continued_and_run_sh_goes_on_to_a_wer(server, corp
     server.archives["/17/musan.tar.gz"] = archive_of(tmp_path / "noise", "musan/noise")
     defaults = dict.fromkeys(["data__train", "data__dev", "data__test", "data__corpus_dir"])
     run = Run(tmp_path, None, data__subset="mini", data__download_url=server.url, **defaults)
-    small = {"model__layers": 1, "model__decoder_layers": 0}
+    small = {"model__decoder_layers": 0}
     arguments = run.arguments(train__max_steps=1, data__musan_dir="data/musan", **small)
 
     server.breaks_off = True

@@ -72,7 +72,7 @@ def test_each_repeat_has_augmentation_of_its_own(own_corpus):
 def test_corpora_of_ten_to_one_get_half_each_after_a_stop_and_on_two_ranks(tmp_path, speakers):
     options = {"data__train": "[train,more]", "data__weights": "[1,1]", "model__dropout": 0}
     options |= {"train__max_steps": None, "train__max_epochs": 1, "train__batch_seconds": 16}
-    options |= {"model__layers": 1, "model__decoder_layers": 0}
+    options |= {"model__decoder_layers": 0}
     reference, run, two = (Run(tmp_path / str(n), speakers, **options) for n in range(3))
     reference.here()
     assert "train: 0.01 h, 50.0% of the audio, 1.00 passes" in reference.output

@@ -198,7 +198,7 @@ def test_a_run_resumes_on_its_sets_refuses_other_texts_and_moves_on_by_a_reset(
     paths = [audio_of(own_corpus, name) for name in (IN_TRAIN, "2-1-0001")]
     for path in paths:
         path.rename(path.with_suffix(".away"))
-    small = {"model__layers": 1, "model__decoder_layers": 0, "train__batch_seconds": 16}
+    small = {"model__decoder_layers": 0, "train__batch_seconds": 16}
     clean = Run(tmp_path / "clean", own_corpus, train__max_steps=2, **small).here()
     run = Run(tmp_path / "run", own_corpus, **small).here(train__max_steps=1)
     for path in paths:
@@ -224,7 +224,7 @@ def test_ranks_that_see_different_audio_train_on_the_first_ones_set(tmp_path, ow
     second = shutil.copytree(own_corpus, tmp_path / "corpus-1")
     first = own_corpus.rename(tmp_path / "corpus-0")
     audio_of(first, IN_TRAIN).unlink()
-    one_epoch = {"train__max_epochs": 1, "train__batch_seconds": 20, "model__layers": 1}
+    one_epoch = {"train__max_epochs": 1, "train__batch_seconds": 20}
     run = Run(tmp_path, str(second)[:-1] + "${oc.env:RANK}", train__max_steps=None, **one_epoch)
     run.overrides["data.corpus_dir"] = f"'{run.overrides['data.corpus_dir']}'"
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]

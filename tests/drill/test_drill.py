@@ -12,8 +12,7 @@ from tests.drill.copies import copy_with
 from tests.support import ENVIRONMENT, RECIPE, ROOT, STREAMING, TRANSDUCER, Run, asr, wait_until
 from tests.warm import Warm
 
-SMALL = {"model__layers": 1, "model__decoder_layers": 0, "data__speeds": "[1.0]"}
-SMALL |= {"train__batch_seconds": 4}
+SMALL = {"model__decoder_layers": 0, "data__speeds": "[1.0]", "train__batch_seconds": 4}
 # Only a model this wide, with batches this large, runs out of memory under the drill's caps.
 WIDE = {"model__subsampling_channels": 32, "train__batch_seconds": 12}
 

@@ -6,7 +6,7 @@ from tests.distributed.support import Rank
 from tests.support import ROOT, Run, assert_identical
 
 ON_GPUS = {"device": "cuda", "train__accelerate": "false", "train__max_steps": 3}
-ON_GPUS |= {"memory__preflight": False, "model__layers": 1, "distributed__nproc": 2}
+ON_GPUS |= {"memory__preflight": False, "distributed__nproc": 2}
 COUNTING = """
 import json, os
 from tests.faulty_train import launch, recipe

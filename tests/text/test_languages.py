@@ -179,7 +179,7 @@ def test_a_chinese_run_is_ranked_and_decoded_by_characters(tmp_path, beeps):
     table_of(folder, *(row for row in rows if len(row["text"]) > 5))
     lists = {"data__train": "[tones/list.csv]", "data__dev": "[tones/dev.csv]", "data__test": None}
     options = {"optim__lr": 2e-2, "schedule__warmup_steps": 5, "data__augment": False}
-    options |= {"model__layers": 1, "model__decoder_layers": 0, "model__dropout": 0}
+    options |= {"model__decoder_layers": 0, "model__dropout": 0}
     options |= {"train__max_steps": 60, "train__validate_every_steps": 20}
     run = Run(tmp_path, None, **lists, **options).here(recipe=custom)
     rates = {each["step"]: each["cer"] for each in run.events("validation")}

@@ -37,7 +37,7 @@ only_cuda = pytest.mark.skipif(KIND != "cuda", reason="needs a GPU")
 IS_REAL = KIND == "cuda" and not os.environ.get("ASR_SIMULATED_GPUS")
 only_real = pytest.mark.skipif(not IS_REAL, reason="needs a real GPU")
 STREAMING_TRANSDUCER = TRANSDUCER | STREAMING | {"model__dropout": 0, "optim": "muon"}
-STREAMING_TRANSDUCER |= {"train__max_steps": 3, "model__layers": 1, "memory__preflight": False}
+STREAMING_TRANSDUCER |= {"train__max_steps": 3, "memory__preflight": False}
 Run = partial(support.Run, train__accelerate="false")  # that path has tests of its own
 
 

@@ -109,7 +109,7 @@ def test_the_full_size_conformer_trains_on_real_speech(tmp_path):
 def test_the_an4_recipe_learns_from_real_speech_and_decodes(tmp_path):
     """A model that is trained on other utterances' audio stays near a dev loss of 0.8."""
     options = {"features__num_bins": 24, "tokenizer__kind": "char", "data__augment": False}
-    options |= {"model__dim": 48, "model__hidden_dim": 96, "model__layers": 1, "model__dropout": 0}
+    options |= {"model__dim": 48, "model__hidden_dim": 96, "model__dropout": 0}
     options |= {"model__kernel_size": 9, "model__subsampling_channels": 8}
     options |= {"model__decoder_layers": 0, "optim__lr": 1e-2, "train__batch_seconds": 12}
     options |= {"schedule__warmup_steps": 20, "schedule__hold_steps": 300}
