@@ -6,6 +6,7 @@ import json
 import random
 import re
 import shutil
+import stat
 import tarfile
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -130,6 +131,36 @@ def test_a_damaged_archive_installs_nothing_and_is_fetched_anew(server, part, tm
     assert not (tmp_path / "got").exists()
     server.archives[PART] = part
     download(server, tmp_path)
+
+
+@pytest.fixture(params=["as it is", "without a filter"])
+def _any_tarfile(request, monkeypatch):
+    if request.param == "without a filter":
+        monkeypatch.delattr(tarfile, "data_filter", raising=False)
+
+
+@pytest.mark.usefixtures("_any_tarfile")
+@pytest.mark.parametrize("names", [["link", "link/stray"], ["../.got.download-stray"]])
+def test_an_archive_writes_nothing_outside_its_folder(server, tmp_path, names):
+    content = io.BytesIO()
+    with tarfile.open(fileobj=content, mode="w:gz") as archive:
+        for member in map(tarfile.TarInfo, names):
+            if member.name == "link":
+                member.type = tarfile.SYMTYPE
+                member.linkname = str(tmp_path)
+            archive.addfile(member)
+    server.archives[PART] = content.getvalue()
+    with pytest.raises(Refused, match=f"'{names[0]}'"):
+        download(server, tmp_path)
+    assert not list(tmp_path.glob("*stray"))
+
+
+@pytest.mark.usefixtures("_any_tarfile")
+def test_an_archive_grants_no_privileges(server, part, tmp_path):
+    (tmp_path / "part/a.flac").chmod(0o4777)
+    server.archives[PART] = archive_of(tmp_path / "part", "LibriSpeech/dev-clean-2")
+    download(server, tmp_path)
+    assert not (tmp_path / "got/a.flac").stat().st_mode & (stat.S_ISUID | stat.S_IWOTH)
 
 
 def test_a_recipe_that_unpacks_by_itself_has_its_archive_checked_too(server, part, tmp_path):

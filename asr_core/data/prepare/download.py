@@ -15,7 +15,6 @@ from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
-from lhotse.utils import safe_extract
 from tqdm import tqdm
 
 from asr_core import __version__
@@ -104,10 +103,19 @@ def fetch_archive(url: str, staging: Path, *, md5: str | None = None, strict: bo
     with _eof_as_damage(), tarfile.open(path) as archive:
         if hasattr(tarfile, "data_filter"):
             archive.extractall(staging, filter="data")
-        else:  # before Python 3.10.12
-            safe_extract(archive, staging)
+        else:  # before Python 3.10.12 and 3.11.4, as on Debian 12
+            _extract_plain_files(archive, staging)
         _read_to_end(archive.fileobj)
     path.unlink()
+
+
+def _extract_plain_files(archive: tarfile.TarFile, folder: Path) -> None:
+    """Unpack without owners and modes, and refuse whatever could lead out of `folder`."""
+    for member in archive:
+        is_inside = (folder / member.name).resolve().is_relative_to(folder.resolve())
+        if not (is_inside and (member.isfile() or member.isdir())):
+            raise tarfile.ReadError(f"{member.name!r} is no plain file inside of it")
+        archive.extract(member, folder, set_attrs=False)
 
 
 def _prepare_staging(staging: Path, url: str) -> None:
