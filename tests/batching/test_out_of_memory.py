@@ -1,15 +1,29 @@
 import re
+import shutil
 from pathlib import Path
 
 import pytest
 
-from tests.support import TRANSDUCER, Run, assert_identical, assert_same_objective, write_part
+from tests.support import (
+    RECIPE,
+    TRANSDUCER,
+    Run,
+    assert_identical,
+    assert_same_objective,
+    write_part,
+)
 
 # Its activations dwarf the noise in a process's size, and take little arithmetic.
 WIDE = {"model__hidden_dim": 3072, "model__dropout": 0, "train__batch_seconds": 64}
 WIDE |= {"train__max_steps": 2, "train__micro_batch_seconds": 1000, "model__layers": 2}
 # Any cap turns oneDNN off, which changes the rounding. So a reference has one, out of reach.
 OUT_OF_REACH = {"memory__limit_mb": 4000, "memory__preflight": False}
+IMPORTING_BUILDER = """
+def build_model(*arguments, build=build_model):
+    import library
+    return build(*arguments)
+
+"""
 
 
 @pytest.fixture(scope="module")
@@ -174,6 +188,21 @@ def test_validation_gets_its_micro_batches_back_after_a_shortage(tmp_path, corpu
     run.train(faults=[{"at": "validation", "do": "oom", "times": 3}])
     limits = [run.state(step)["memory"][0]["dev"]["limit"] for step in (1, 6)]
     assert limits[0] < 3 and limits[1] > 7  # which holds the largest micro-batch
+
+
+def test_what_a_model_imports_is_imported_before_the_cap_under_which_it_could_hang(
+    tmp_path, corpus
+):
+    recipe = shutil.copytree(RECIPE, tmp_path / "recipe")
+    script = recipe / "train.py"
+    source = script.read_text().replace("def train(", IMPORTING_BUILDER + "def train(")
+    script.write_text(source)
+    (recipe / "library.py").write_text(
+        "from resource import RLIM_INFINITY, RLIMIT_DATA, getrlimit\n"
+        "print('Imported under a cap:', getrlimit(RLIMIT_DATA)[0] != RLIM_INFINITY)\n"
+    )
+    run = Run(tmp_path, corpus, script, train__max_steps=1).train(**OUT_OF_REACH)
+    assert re.findall("Imported under a cap: (.*)", run.output) == ["False"]
 
 
 @pytest.mark.long

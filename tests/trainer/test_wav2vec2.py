@@ -188,15 +188,6 @@ def test_what_a_recipe_freezes_itself_or_thaws_by_the_step_is_trained_later(
     assert steps["wav2vec2.encoder.layer_norm.bias/step"] == 1
 
 
-def test_what_could_hang_under_a_cap_is_imported_before_it(
-    tmp_path, corpus, pretrained, monkeypatch
-):
-    """This cap is refused as it is about to be set, and Python lists all that it has imported."""
-    monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
-    run = fine_tune(tmp_path, corpus, pretrained).train(memory__limit_mb=50, expect=2, cold=True)
-    assert "alone take" in run.output and " transformers.modeling_utils\n" in run.output
-
-
 def test_an_export_has_the_moving_average_unless_asked_for_the_raw_weights(
     tmp_path, corpus, pretrained
 ):
