@@ -134,7 +134,7 @@ def test_layer_drop_is_drawn_for_the_update_and_never_changes_the_frames(tmp_pat
     model = for_training(CTC_KINDS[kind][0](tmp_path, num_hidden_layers=3), **options)
     features, lengths = as_batch(model, noise(9000), noise(6000, 1))
     outputs = set()
-    for step in range(1, 13):
+    for step in range(1, 21):
         model.set_step(step)
         torch.manual_seed(step)
         whole = model(features, lengths)

@@ -65,6 +65,16 @@ def test_layers_that_ranks_drop_in_turn_hang_nobody_and_are_not_stepped(
     assert state["wav2vec2.encoder.layer_norm.bias/step"] == 7 and 0 < sum(steps) < 21
 
 
+def test_another_seed_drops_other_layers(tmp_path, corpus):
+    deep = write_wav2vec2(tmp_path / "deep", num_hidden_layers=8)
+    options = {"model__layer_drop": 0.5, "model__freeze_updates": 0, "train__max_steps": 1}
+    options |= {"memory__preflight": False}
+    runs = (fine_tune(tmp_path / str(x), corpus, deep, seed=x, **options).here() for x in (1, 2))
+    states = (run.tensors("optimizer") for run in runs)
+    first, second = ({key for key, x in state.items() if x.any()} for state in states)
+    assert first != second
+
+
 def test_the_memory_jump_at_unfreezing_is_survived(tmp_path):
     write_part(tmp_path / "corpus/train", [3.0, 3.1, 3.2, 12.0])
     write_part(tmp_path / "corpus/dev", [2.0], speaker=2)

@@ -53,6 +53,8 @@ class FineTuned(Backbone):
         # A model without layer drop of its own may have layers that change the frame rate.
         can_drop = any(hasattr(each, "layerdrop") for each in _with_parts(source.config()))
         self._layer_drop = tuning.layer_drop if tuning.dropout and can_drop else 0.0
+        # Each start and each rank builds the model under the same seed, which follows the run's.
+        self._seed = torch.initial_seed()
 
     def waiting_parameters(self) -> Iterable[nn.Parameter]:
         return self.network.parameters()
@@ -76,7 +78,8 @@ class FineTuned(Backbone):
         # The first one stays, since WavLM's computes the positions for all.
         layers = range(1, len(self.network.get_submodule(self._layers_name)))
         limit = self._layer_drop * 2**63
-        return [n for n in layers if derive_seed("layer drop", self.current_step, n) < limit]
+        seed = derive_seed(self._seed, self.current_step, "layer drop")
+        return [n for n in layers if derive_seed(seed, n) < limit]
 
     def _load(self, source: PretrainedSource, head: Head) -> tuple[Any, set[str]]:
         """Take the encoder of `source`, and return the results of `PretrainedSource.build`."""
