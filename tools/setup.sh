@@ -11,17 +11,17 @@ refuse() {
   exit 2
 }
 
-# pyenv builds Python without optimisation, which slows the tests and the host's part of each update.
+# pyenv builds Python without optimisation, which slows the tests and each update of a small model.
 # So a later python3 on the PATH is preferred if it is optimised, complete and of the same version.
 choose_python() {
-  local print_version='import sys; print(sys.version_info[:2])' candidate
+  local version candidate
+  local print_version='import sys; print(sys.version_info[:2])'
   local must_be_fit='
 import ensurepip, os, sys, sysconfig
 options = sysconfig.get_config_var("CONFIG_ARGS")
 assert "--enable-optimizations" in options or sys.base_prefix == "/usr"  # Debian does not say so.
 assert os.path.exists(sysconfig.get_path("include") + "/Python.h")  # Triton compiles against it.
 '
-  local version
   version=$(python3 -c "$print_version")
   while read -r candidate; do
     if [[ $("$candidate" -c "$must_be_fit$print_version" 2>/dev/null) == "$version" ]]; then

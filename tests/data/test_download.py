@@ -137,6 +137,8 @@ def test_a_damaged_archive_installs_nothing_and_is_fetched_anew(server, part, tm
 def _any_tarfile(request, monkeypatch):
     if request.param == "without a filter":
         monkeypatch.delattr(tarfile, "data_filter", raising=False)
+        unchanged = staticmethod(lambda member, folder: member)
+        monkeypatch.setattr(tarfile.TarFile, "extraction_filter", unchanged, raising=False)
 
 
 @pytest.mark.usefixtures("_any_tarfile")
