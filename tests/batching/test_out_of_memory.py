@@ -1,29 +1,16 @@
 import re
-import shutil
 from pathlib import Path
 
 import pytest
 
-from tests.support import (
-    RECIPE,
-    TRANSDUCER,
-    Run,
-    assert_identical,
-    assert_same_objective,
-    write_part,
-)
+from tests.drill.copies import copy_with
+from tests.support import TRANSDUCER, Run, assert_identical, assert_same_objective, write_part
 
 # Its activations dwarf the noise in a process's size, and take little arithmetic.
 WIDE = {"model__hidden_dim": 3072, "model__dropout": 0, "train__batch_seconds": 64}
 WIDE |= {"train__max_steps": 2, "train__micro_batch_seconds": 1000, "model__layers": 2}
 # Any cap turns oneDNN off, which changes the rounding. So a reference has one, out of reach.
 OUT_OF_REACH = {"memory__limit_mb": 4000, "memory__preflight": False}
-IMPORTING_BUILDER = """
-def build_model(*arguments, build=build_model):
-    import library
-    return build(*arguments)
-
-"""
 
 
 @pytest.fixture(scope="module")
@@ -193,11 +180,8 @@ def test_validation_gets_its_micro_batches_back_after_a_shortage(tmp_path, corpu
 def test_what_a_model_imports_is_imported_before_the_cap_under_which_it_could_hang(
     tmp_path, corpus
 ):
-    recipe = shutil.copytree(RECIPE, tmp_path / "recipe")
-    script = recipe / "train.py"
-    source = script.read_text().replace("def train(", IMPORTING_BUILDER + "def train(")
-    script.write_text(source)
-    (recipe / "library.py").write_text(
+    script = copy_with(tmp_path / "recipe", "importing")
+    script.with_name("library.py").write_text(
         "from resource import RLIM_INFINITY, RLIMIT_DATA, getrlimit\n"
         "print('Imported under a cap:', getrlimit(RLIMIT_DATA)[0] != RLIM_INFINITY)\n"
     )

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from asr_core.records.status import write_status
-from tests.support import ROOT, wait_until
+from tests.support import ROOT, wait_until, write_program
 
 SCRIPT = ROOT / "recipes" / "slurm.sh"
 
@@ -26,8 +26,7 @@ class Job:
             "scontrol": '[[ $1 == show ]] && printf "first\\nsecond\\n"; exit 0',
             "scancel": "touch signalled",
         }.items():
-            (folder / name).write_text(f'#!/bin/bash\necho "{name} $*" >>calls\n{body}\n')
-            (folder / name).chmod(0o755)
+            write_program(folder / name, f'#!/bin/bash\necho "{name} $*" >>calls\n{body}\n')
 
     def start(self, step, **variables):
         for status in ("finished", "stopped", "running", "failed", "refused"):

@@ -46,6 +46,7 @@ EDITS = {
             "    cfg.exp_dir = 'mine'\n    with start_training(",
         )
     ],
+    "importing": [("model.py", _INIT, f"{_INIT}        import library\n")],
     "endless": _in_the_loss(
         "batch.step == 2 and (open('begun', 'w'), time.sleep(600))", "import time"
     ),

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from asr_core.records.timing import PARTS
-from tests.support import ENVIRONMENT, RECIPE, ROOT
+from tests.support import ENVIRONMENT, RECIPE, ROOT, write_program
 from tests.warm import run_warm
 
 # A warm-up that counts updates for itself, and so begins again after a resume.
@@ -73,8 +73,7 @@ def test_what_has_not_ended_in_time_fails_and_is_killed(tmp_path):
 def test_the_shell_script_runs_the_check_with_the_checkout_on_the_path(tmp_path, monkeypatch):
     monkeypatch.delenv("PYTHONPATH", raising=False)
     python = tmp_path / "python"
-    python.write_text('#!/bin/sh\nprintf "%s\\n" "$PYTHONPATH" "$@"\n')
-    python.chmod(0o755)
+    write_program(python, '#!/bin/sh\nprintf "%s\\n" "$PYTHONPATH" "$@"\n')
     lines = run_shell_script(tmp_path, python, "--recipe", "my recipe").stdout.splitlines()
     assert lines == [str(ROOT), str(ROOT / "tools" / "gpu_check.py"), "--recipe", "my recipe"]
 

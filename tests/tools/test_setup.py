@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from tests.support import ROOT
+from tests.support import ROOT, write_program
 
 PYTHON = """#!/bin/bash
 if [[ $1 == -c ]]; then
@@ -19,11 +19,6 @@ else
   [[ $* != *misspelt* ]] && mkdir -p .venv/lib/python3/site-packages/torch-2.dist-info
 fi
 """
-
-
-def write_program(path, text):
-    path.write_text(text)
-    path.chmod(0o755)
 
 
 def write_python(folder, version, is_optimised=False):

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from tests.support import ROOT
+from tests.support import ROOT, write_program
 
 PROGRAMS = ["ruff", "lint-imports", "mypy", "pytest", "python", "sctk", "g++"]
 PROGRAMS += ["tools/setup.sh", "tools/test_k2.sh", "tools/test_simulated_gpu.sh"]
@@ -21,8 +21,7 @@ SOURCES = ["benchmarks/a.py", "examples/b/train.py", "recipes/c/train.py", "tool
 def run_ci(folder, failing=""):
     for name in [*PROGRAMS, *SOURCES, ".ci/run", ".venv/bin/activate"]:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(PROGRAM if name in PROGRAMS else "")
-        (folder / name).chmod(0o755)
+        write_program(folder / name, PROGRAM if name in PROGRAMS else "")
     for name in ("tools/test.sh", ".ci/run"):
         shutil.copy(ROOT / name, folder / name)
     environment = {"PATH": f"{folder}:{os.environ['PATH']}", "FAILING": failing}
