@@ -117,7 +117,7 @@ def mix(
             gap = np.concatenate([gap[::2], pause, gap[::2]])
         parts += [speech, gap]
         length += len(speech) + len(gap)
-    noise = _noise(condition.noise, length, babblers, random)
+    noise = make_noise(condition.noise, length, babblers, random)
     samples = np.concatenate(parts) + _at_level(noise, condition.noise_below)
     if condition.has_knocks:
         samples += _knocks(length, random)
@@ -136,9 +136,10 @@ def _at_level(samples: np.ndarray, below: float) -> np.ndarray:
     return samples / samples.std() * 10 ** ((_SPEECH_DB - below) / 20)
 
 
-def _noise(
+def make_noise(
     kind: str, length: int, babblers: Sequence[Utterance], random: np.random.Generator
 ) -> np.ndarray:
+    """Return `length` samples of a `kind` of noise: white, pink, or the `babblers`' babble."""
     if kind == "babble":
         talk = np.concatenate([_at_level(soundfile.read(x.audio)[0], 0) for x in babblers])
         babble = np.zeros(length)

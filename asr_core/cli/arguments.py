@@ -310,10 +310,15 @@ def _add_transcribe(parser: ArgumentParser) -> None:
     add(
         "--format",
         dest="formats",
-        choices=("text", "json", "srt", "vtt", "ctm"),
+        choices=("text", "json", "srt", "vtt", "ctm", "csv"),
         action="append",
-        help="plain text, JSON with word times, subtitles, or sclite's ctm. With -o it may be "
-        "repeated (default: text)",
+        help="plain text, JSON with word times, subtitles, sclite's ctm, or a table of "
+        "pseudo-labels that data.train reads. With -o it may be repeated (default: text)",
+    )
+    add(
+        "--min-confidence",
+        type=float,
+        help="with csv: leave out the segments whose confidence, from 0 to 1, is lower (default: 0)",
     )
     add(
         "-o",

@@ -73,7 +73,7 @@ class OutputFolder:
     Args:
         folder: The folder, which is created if need be.
         model: The checkpoint's digest.
-        options: The arguments of the `Recognizer`.
+        options: The arguments of the `Recognizer`, and any others that change the files.
     """
 
     def __init__(self, folder: Path, model: str, options: dict[str, Any]) -> None:
@@ -148,6 +148,8 @@ class OutputFolder:
         has_moved = is_same_audio and not os.path.exists(source)
         if source != os.path.realpath(audio) and not has_moved:
             raise Refused(f"{path} is the transcript of {source}. Move it away.")
+        if has_moved and name.endswith(".csv"):  # A table names its recording.
+            return "outdated"
         is_current = is_same_audio and record.get("settings") == self._settings
         return "done" if is_current else "outdated"
 

@@ -1,4 +1,4 @@
-"""`asr transcribe`: the words of audio files, as text, JSON, subtitles or CTM."""
+"""`asr transcribe`: the words of audio files, as text, JSON, subtitles, CTM or pseudo-labels."""
 
 import os
 import sys
@@ -9,6 +9,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from asr_core.cli.label_table import HEADER, LabelTable
 from asr_core.cli.outputs import OutputFolder, output_names
 from asr_core.cli.recognition import load_recognizer, progress_bar, share_cpu
 from asr_core.corpora.folder import list_recordings
@@ -49,6 +50,7 @@ def transcribe_files(
     formats: list[str] | None,
     output: Path | None,
     raw_rate: int | None,
+    min_confidence: float | None,
     **options: Any,
 ) -> None:
     """Print or write transcripts. A file that cannot be read does not stop the others.
@@ -57,16 +59,22 @@ def transcribe_files(
         model: The model, in any form that `Recognizer` takes.
         audio: Files and folders, or `-` alone for standard input.
         times: Whether to print a line for each window, with its start and end.
-        formats: Any of "text", "json", "srt", "vtt" and "ctm", or None for text.
+        formats: Any of "text", "json", "srt", "vtt", "ctm" and "csv", or None for text.
         output: A folder to write to, in which a rerun skips what is done, or None to print.
         raw_rate: The sampling rate in Hz, if standard input has bare 16-bit samples.
+        min_confidence: The confidence that a row of "csv" needs, or None for any.
         **options: Arguments of `Recognizer`.
     """
     formats = list(dict.fromkeys(formats or ["text"]))
     failures = _Failures()
     if times and (output or formats != ["text"]):
         raise Refused("--times prints text. For the times of words, use --format json alone.")
+    if min_confidence is not None and "csv" not in formats:
+        raise Refused("--min-confidence chooses the rows of a table. Add --format csv.")
+    table = LabelTable(min_confidence or 0.0)
     if Path("-") in audio:
+        if "csv" in formats:
+            raise Refused("A table cannot point to standard input. Save the audio as a file.")
         if len(audio) > 1 or len(formats) > 1 or output or times:
             raise Refused("Standard input (-) goes alone, in one format, without -o and --times.")
         # This import loads FFmpeg, which a WAV file does not need.
@@ -83,18 +91,22 @@ def transcribe_files(
     total = len(found) + failures.count
     if output:
         source = find_model(model)
-        outputs = OutputFolder(output, source.digest, options)
+        outputs = OutputFolder(output, source.digest, options | {"min_confidence": min_confidence})
         missing = _find_missing_outputs(found, formats, outputs, failures)
         if missing:
             recognizer = load_recognizer(Path(source.name), options)
-            _write_transcripts(recognizer, missing, outputs, failures)
+            _write_transcripts(recognizer, missing, outputs, table, failures)
         print(outputs.summarize())
     elif len(formats) > 1 or (len(paths) > 1 and formats[0] in ("srt", "vtt")):
         raise Refused("That makes several files. Name a folder for them with --output.")
     elif times:
         _print_segments(load_recognizer(model, options), paths, failures)
+    elif formats == ["csv"]:
+        _print_table(load_recognizer(model, options), paths, table, failures)
     else:
         _print_transcripts(load_recognizer(model, options), paths, formats[0], failures)
+    if "csv" in formats:
+        print(table.summarize(), file=sys.stderr)
     if failures.count:
         raise Refused(f"{failures.count} of the {total} files could not be transcribed.")
 
@@ -142,6 +154,20 @@ def _print_transcripts(
         sys.stdout.flush()
 
 
+def _print_table(
+    recognizer: Recognizer, paths: list[Path], table: LabelTable, failures: _Failures
+) -> None:
+    print(HEADER, end="")
+    for path, result in _recognize_with_progress(recognizer, paths):
+        rows = ""
+        with failures.catch(path):
+            if isinstance(result, Refused):
+                raise result
+            rows = table.format_rows(result, path)
+        tqdm.write(rows, sys.stdout, end="")
+        sys.stdout.flush()
+
+
 def _find_missing_outputs(
     found: list[tuple[Path, Path]], formats: list[str], outputs: OutputFolder, failures: _Failures
 ) -> dict[Path, dict[str, str]]:
@@ -164,6 +190,7 @@ def _write_transcripts(
     recognizer: Recognizer,
     missing: dict[Path, dict[str, str]],
     outputs: OutputFolder,
+    table: LabelTable,
     failures: _Failures,
 ) -> None:
     for path, result in _recognize_with_progress(recognizer, list(missing)):
@@ -172,7 +199,11 @@ def _write_transcripts(
                 raise result
             recording_id = _to_valid_unicode(_make_ids([path])[0])
             for name, format in missing[path].items():
-                outputs.write(name, result.format(format, recording_id), path)
+                if format == "csv":
+                    text = HEADER + table.format_rows(result, path)
+                else:
+                    text = result.format(format, recording_id)
+                outputs.write(name, text, path)
 
 
 def _recognize_with_progress(

@@ -22,7 +22,8 @@ class DataConfig:
         test: The parts or manifests that only decoding scores.
         min_seconds (seconds): Shorter training utterances are left out. `null` sets no bound.
         max_seconds (seconds): Longer training utterances are left out. `null` sets no bound.
-        augment: `false` turns off all augmentation: speed perturbation, SpecAugment and noise.
+        augment: `false` turns off all augmentation: speed perturbation, SpecAugment, noise and
+            reverberation.
         speeds (factors from 0.5 to 2): Speed perturbation. Each epoch uses each utterance at one of
             these speeds, drawn at random. `[1.0]` turns it off.
         num_workers (processes for each GPU): The data loader's workers, in training, validation and
@@ -37,6 +38,13 @@ class DataConfig:
             duration filters, unreadable audio, or transcripts too long for their audio. Above it, a
             new run is refused. Unreadable audio without a stated duration counts as an average
             utterance.
+        noise_dir: A folder of noise, music or babble, at any depth, to mix into the training audio.
+        noise_probability (probability): The chance that an utterance gets such noise.
+        noise_snr_db (dB): The lowest and the highest signal-to-noise ratio. Each utterance draws
+            one between them.
+        rir_dir: A folder of room impulse responses (RIRs), at any depth, with which the training
+            audio is reverberated before it gets noise.
+        rir_probability (probability): The chance that an utterance is reverberated.
     """
 
     corpus_dir: str = "data/${recipe}"
@@ -54,11 +62,16 @@ class DataConfig:
     weights: list[float] | None = field(default=None, kw_only=True)
     max_empty: float = field(default=0.2, kw_only=True)
     max_left_out: float = field(default=0.2, kw_only=True)
+    noise_dir: str | None = field(default=None, kw_only=True)
+    noise_probability: float = field(default=0.5, kw_only=True)
+    noise_snr_db: list[float] = field(default_factory=lambda: [5.0, 20.0], kw_only=True)
+    rir_dir: str | None = field(default=None, kw_only=True)
+    rir_probability: float = field(default=0.5, kw_only=True)
 
     def __post_init__(self) -> None:
         require_not_negative("data", self, "min_seconds", "num_workers", "io_retry_seconds")
         require_positive("data", self, "max_seconds")
-        for name in ("max_empty", "max_left_out"):
+        for name in ("max_empty", "max_left_out", "noise_probability", "rir_probability"):
             share = getattr(self, name)
             require(0 <= share <= 1, f"data.{name}", share, "a share from 0 to 1, such as 0.2")
         for name in ("train", "dev", "test"):
@@ -67,6 +80,9 @@ class DataConfig:
         self.check_parts()
         is_valid = 0 < len(self.speeds) < 100 and all(0.5 <= speed <= 2 for speed in self.speeds)
         require(is_valid, "data.speeds", self.speeds, "a list of factors from 0.5 to 2")
+        ratios = self.noise_snr_db
+        is_range = len(ratios) == 2 and -100 <= ratios[0] <= ratios[1] <= 100
+        require(is_range, "data.noise_snr_db", ratios, "the lowest and the highest, such as [5,20]")
         weights = self.weights
         if weights is not None:
             expected = f"a list of {len(self.train)}: a number for each entry of data.train"

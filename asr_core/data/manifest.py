@@ -27,7 +27,7 @@ CUTS = "cuts.jsonl"
 INFO = "info.json"
 LEFT_OUT = "left_out.tsv"
 LINE_CHECKSUMS = "line_checksums.npy"
-_SAMPLED_TEXTS = 5000
+_SAMPLED_ROWS = 5000
 
 
 class DamagedSet(Stopped):
@@ -166,9 +166,13 @@ class Manifest:
         """Yield the transcripts of all rows, in order."""
         return map(self.text, range(len(self)))
 
+    def sample_rows(self) -> range:
+        """Return the indices of all rows, or of an even sample of them if the set is large."""
+        return range(0, len(self), 1 + len(self) // _SAMPLED_ROWS)
+
     def sample_texts(self) -> Iterator[str]:
-        """Yield all transcripts, or an even sample of them if the set is large."""
-        return map(self.text, range(0, len(self), 1 + len(self) // _SAMPLED_TEXTS))
+        """Yield the transcripts of `sample_rows`."""
+        return map(self.text, self.sample_rows())
 
     def left_out(self) -> Iterator[tuple[str, str]]:
         """Yield the id and the reason for each utterance that was listed, and is not in the set."""

@@ -61,10 +61,17 @@ def to_config(
     cfg = cast(C, OmegaConf.to_object(typed))
     _refuse_unused("optim", cfg.optim.name, OPTIMIZER_KEYS, given)
     _refuse_unused("schedule", cfg.schedule.name, SCHEDULE_KEYS, given)
-    cfg.data.corpus_dir = str(Path(cfg.data.corpus_dir).expanduser().absolute())
-    cfg.data.prepared_dir = str(Path(cfg.data.prepared_dir).expanduser().absolute())
+    data = cfg.data
+    data.corpus_dir = _make_absolute(data.corpus_dir)
+    data.prepared_dir = _make_absolute(data.prepared_dir)
+    data.noise_dir = _make_absolute(data.noise_dir) if data.noise_dir else None
+    data.rir_dir = _make_absolute(data.rir_dir) if data.rir_dir else None
     cfg.exp_dir = str(Path(cfg.exp_dir).expanduser())
     return cfg
+
+
+def _make_absolute(folder: str) -> str:
+    return str(Path(folder).expanduser().absolute())
 
 
 def _lift_other_end(composed: DictConfig, requested: set[str]) -> None:

@@ -17,6 +17,7 @@ from asr_core.data import manifest
 from asr_core.data.config import DataConfig
 from asr_core.data.manifest import Manifest
 from asr_core.data.prepare import bounds, dataset_records, review
+from asr_core.data.prepare.acoustics import add_acoustics
 from asr_core.data.prepare.dataset_records import DatasetRecord, InitialDatasets
 from asr_core.data.prepare.length_filter import drop_unalignable
 from asr_core.data.prepare.sets import SetCache, make_record
@@ -76,6 +77,7 @@ def prepare_training(
         train: The training utterances.
         dev: The dev utterances.
         augmentation: What is done to the training utterances, unless `data.augment` is false.
+            `data.noise_dir` and `data.rir_dir` are added to it.
         frame_rate: The encoder's frames a second. If it is given, transcripts that are too long
             for their audio are left out here. Otherwise the trainer sets them aside in each epoch.
         _crop_seconds: The length of a crop, which only `prepare_untranscribed` passes.
@@ -116,7 +118,7 @@ def prepare_training(
     _log_summary("dev", dev_set)
     dev_set.crop(_crop_seconds)
 
-    applied = augmentation if data.augment else Augmentation()
+    applied = add_acoustics(augmentation, data, train_set) if data.augment else Augmentation()
     result = TrainingData(train_set, dev_set, trained_tokenizer, applied)
     records = {"train": make_record(full_set), "dev": dev_record}
     return replace(result, _origin=_Origin(result, records, initial, prepare_again))

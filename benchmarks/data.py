@@ -1,0 +1,112 @@
+"""What more data gives on AN4: pseudo-labels and noise. Also the cost of Parquet."""
+
+import argparse
+import json
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import soundfile
+
+from asr_core.data import NoiseMixer, Utterance
+from asr_core.drill.jobs import Job
+from asr_core.inference import Recognizer
+from asr_core.system.resources import RECIPES
+from benchmarks import mixing
+from benchmarks.shared import RATE, Commands, read_an4, wer, write_csv
+
+
+def pseudo_labels(args: argparse.Namespace) -> None:
+    """Train on a fifth of the transcripts, on those with a teacher's for the rest, and on all."""
+    train, dev = _write_tables(args)
+    labels = args.dir / "pseudo.csv"
+    rest = [each for number, each in enumerate(train) if number % 5]
+    if not labels.exists():
+        command = [sys.executable, "-m", "asr_core.cli", "transcribe", args.teacher, "--format"]
+        command += ["csv", *(str(each.audio) for each in rest)]
+        labels.write_bytes(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    tables = {"fifth": "fifth.csv", "student": "fifth.csv,pseudo.csv", "all": "all.csv"}
+    rates = {}
+    for name, table in tables.items():
+        rates[name] = _measure_wer(_train(args, name, f"data.train=[{table}]"), dev)
+        print(f"{name}: dev WER {rates[name]:.2f}")
+    share = (rates["fifth"] - rates["student"]) / (rates["fifth"] - rates["all"])
+    print(f"The student closes {share:.0%} of the gap.")
+
+
+def noise(args: argparse.Namespace) -> None:
+    """Train with and without noise, and score the dev set in other noises than those."""
+    _, dev = _write_tables(args)
+    models = [
+        _train(args, "all", "data.train=[all.csv]"),
+        _train(args, "noise", "data.train=[all.csv]", f"data.noise_dir={args.heard}"),
+    ]
+    folders = {folder.name: folder for folder in args.unheard}
+    for kind in ("pink", "babble"):
+        folders[kind] = args.dir / kind
+        folders[kind].mkdir(exist_ok=True)
+        babblers = read_an4(args.corpus, "test")
+        samples = mixing.make_noise(kind, 120 * RATE, babblers, np.random.default_rng(0))
+        soundfile.write(folders[kind] / "noise.wav", 0.1 * samples / samples.std(), RATE)
+    print("noise, SNR: WER without and with data.noise_dir")
+    print("clean:", *(f"{_measure_wer(model, dev):.2f}" for model in models))
+    for snr_db in (10, 5):
+        rates = []
+        for name, folder in folders.items():
+            mixer = NoiseMixer(folder, probability=1, snr_db=(snr_db, snr_db))
+            rates.append([_measure_wer(model, dev, mixer) for model in models])
+            print(f"{name}, {snr_db} dB:", *(f"{rate:.2f}" for rate in rates[-1]))
+        before, after = np.mean(rates, axis=0)
+        print(f"all, {snr_db} dB: {before:.2f} {after:.2f}, {1 - after / before:.0%} fewer errors")
+
+
+def _write_tables(args: argparse.Namespace) -> tuple[list[Utterance], list[Utterance]]:
+    args.dir = args.dir.resolve()
+    args.dir.mkdir(parents=True, exist_ok=True)
+    train = read_an4(args.corpus, "train")
+    dev = read_an4(args.corpus, "dev")
+    for name, part in {"all": train, "fifth": train[::5], "dev": dev}.items():
+        write_csv(args.dir / f"{name}.csv", ["path", "text"], ([x.audio, x.text] for x in part))
+    return train, dev
+
+
+def _make_job(args: argparse.Namespace, name: str, *settings: str) -> Job:
+    common = [f"data.corpus_dir={args.dir}", f"data.prepared_dir={args.dir / 'prepared'}"]
+    common += ["data.dev=[dev.csv]", "distributed.threads=1", "data.num_workers=0"]
+    return Job(RECIPES / "custom" / "train.py", args.dir / name, [*common, *settings])
+
+
+def _train(args: argparse.Namespace, name: str, *settings: str) -> Recognizer:
+    """Train the custom recipe's default model on one core, unless that has been done."""
+    job = _make_job(args, name, *settings)
+    if job.run():
+        sys.exit(f"The job has failed: see {job.output}")
+    return Recognizer(args.dir / name)
+
+
+def _measure_wer(model: Recognizer, dev: list[Utterance], mixer: NoiseMixer | None = None) -> float:
+    random.seed(0)  # Each model gets the same noise.
+    clips = [soundfile.read(each.audio, dtype="float32")[0] for each in dev]
+    if mixer:
+        clips = [mixer(clip, RATE) for clip in clips]
+    return wer([each.text for each in dev], [model.transcribe(clip, RATE) for clip in clips])
+
+
+def main() -> None:
+    """Run the subcommand that the command line names."""
+    commands = Commands("benchmarks.data", __doc__)
+    parsers = {function: commands.add(function) for function in (pseudo_labels, noise)}
+    for parser in parsers.values():
+        parser.add_argument("corpus", type=Path, help="AN4's folder, with etc/ and wav/")
+        parser.add_argument("dir", type=Path, help="where to write. Finished runs there are used")
+    teacher = "nvidia/parakeet-ctc-0.6b"
+    parsers[pseudo_labels].add_argument("--teacher", default=teacher, help="a model's name")
+    parsers[noise].add_argument("heard", type=Path, help="a folder of noise to train with")
+    parsers[noise].add_argument("unheard", type=Path, nargs="+", help="folders of other noise")
+    commands.run()
+
+
+if __name__ == "__main__":
+    main()
