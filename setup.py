@@ -36,6 +36,7 @@ setup(
         "filelock>=3.12",
         "hydra-core>=1.3,<1.4",
         "icu4py>=1.1",  # Unicode's line breaking
+        "ijson>=3.4",  # GigaSpeech's list
         "lhotse>=1.33,<2",
         "lilcom>=1.8",  # lhotse's stored features
         "matplotlib>=3.7",
@@ -43,6 +44,8 @@ setup(
         "omegaconf>=2.3,<2.4",
         "praatio>=6.2",
         "psutil>=5.9",
+        "pyarrow>=15",
+        "pyloudnorm>=0.1.1",  # lhotse normalises loudness with it
         "pysubs2>=1.8",
         "pyyaml>=6",
         "rapidfuzz>=3",

@@ -11,12 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from asr_core import __version__
+from asr_core.corpora.finding import TRANSCRIBED
 from asr_core.errors import Refused
 from asr_core.lm.cache import ArpaFile
 from asr_core.storage import files
 from asr_core.text import TextConfig
-
-_RECORD_FILE = ".transcribed.jsonl"
 
 
 def output_names(recordings: dict[Path, Path]) -> dict[Path, str]:
@@ -83,7 +82,7 @@ class OutputFolder:
         self._counts = Counter[str]()
         self._audio: dict[Path, _AudioIdentity] = {}
         self._records = defaultdict[str, dict[str, dict[str, object]]](dict)
-        with suppress(FileNotFoundError), (folder / _RECORD_FILE).open("rb") as lines:
+        with suppress(FileNotFoundError), (folder / TRANSCRIBED).open("rb") as lines:
             for line in lines:
                 with suppress(ValueError, LookupError, TypeError):  # A kill has torn the line.
                     record = json.loads(line)
@@ -115,7 +114,7 @@ class OutputFolder:
             "settings": self._settings,
         }
         # The record comes first, so that no kill leaves a file that seems to be somebody else's.
-        with (self._folder / _RECORD_FILE).open("a") as lines:
+        with (self._folder / TRANSCRIBED).open("a") as lines:
             lines.write("\n" + json.dumps(record | inputs))
         files.make_folder((self._folder / name).parent, "--output")
         files.write_text(self._folder / name, text)

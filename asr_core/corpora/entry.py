@@ -62,6 +62,10 @@ class Entry:
     within: tuple[int, int | None] | None = None
     member: str | None = None  # the audio's name in its archive
     more_audio: tuple[str, ...] = ()
+    cell: tuple[str, int] | None = None
+    loudness: float | None = None
+    # The first sample and the end, which become times once the file's rate is known.
+    samples: tuple[int, int | None] | None = None
     # A row such as a table's total is taken for a note if no file has its name.
     may_be_a_note: bool = False
     # The times may only record where a clip was cut from, which the length of the audio shows.

@@ -4,32 +4,24 @@ import re
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing
-from pathlib import Path
+from pathlib import Path, PurePath
 
-from asr_core.corpora import fairseq, kaldi, lhotse, nemo, table
+from asr_core.corpora import fairseq, gigaspeech, kaldi, layouts, lhotse, nemo, parquet, stm, table
 from asr_core.corpora.archives import ArchiveIndex
 from asr_core.corpora.entry import Entry, ReadOptions, UntranscribedOptions
 from asr_core.corpora.folder import read_folder
 from asr_core.corpora.records import Record, has_records, read_records
+from asr_core.corpora.selection import Selection, find_split
+from asr_core.corpora.unknown import refuse_known_text
 from asr_core.errors import Refused
-
-
-def resolve_manifest(path: Path) -> Path:
-    """Return the path that stands for a manifest, whichever of its files `path` names."""
-    if not path.exists():
-        raise Refused(f"{path} does not exist. Check data.train, data.dev and data.test.")
-    if not (path.is_dir() or path.is_file()):
-        raise Refused(f"{path} is a pipe or a device, and must be read twice. Save it as a file.")
-    if (path / nemo.TARRED_MANIFEST).is_file() and not (path / "wav.scp").exists():
-        return path / nemo.TARRED_MANIFEST
-    is_kaldi_file = path.name in kaldi.FILES and path.with_name("wav.scp").is_file()
-    return path.parent if is_kaldi_file else path
 
 
 def list_files(path: Path) -> list[Path]:
     """Return the files whose contents define the utterances of the manifest at `path`."""
     if path.is_dir():
         files = _list_shards(path) or [path / name for name in (*kaldi.FILES, kaldi.SIDES)]
+    elif parquet.is_parquet(path):
+        files = []  # It may hold the audio, and so is among the archives.
     else:
         pair = _find_lhotse_pair(path, is_required=False)
         files = list(pair) if pair else [path, fairseq.find_transcripts(path)]
@@ -37,40 +29,73 @@ def list_files(path: Path) -> list[Path]:
 
 
 def list_archives(path: Path) -> list[Path]:
-    """Return the archives that the manifest at `path` refers to. They may be large, or missing."""
+    """Return what else the manifest at `path` depends on. That may be large, or missing."""
+    if parquet.is_parquet(path):
+        return [path]
     shards = _list_shards(path) if path.is_dir() else [path]
     if not shards:
         return []
     archives = []
     for shard in shards:
-        for field in ("recording", "features"):
+        for field in lhotse.SHAR_FIELDS:
             archive = lhotse.find_shar_archive(shard, field)
             if archive:
                 archives.append(archive)
-    return archives + nemo.list_archives(path)
+    return archives + nemo.list_archives(path) + layouts.list_aishell_folders(path)
 
 
-def is_audio_folder(path: Path, options: ReadOptions) -> bool:
-    """Return True if, under `options`, `path` is a folder that stands for all its recordings."""
-    has_no_manifest = path.is_dir() and not (path / "wav.scp").exists() and not _list_shards(path)
-    return has_no_manifest and isinstance(options, UntranscribedOptions)
+def is_audio_folder(path: Path) -> bool:
+    """Return True if the manifest `path` is a folder that stands for all its recordings."""
+    return path.is_dir() and not (path / "wav.scp").exists() and not _list_shards(path)
 
 
-def read_entries(path: Path, options: ReadOptions) -> Iterator[Entry]:
-    """Return the entries of the manifest at `path`, read under `options` by its format's reader."""
+def read_entries(selection: Selection, options: ReadOptions) -> Iterator[Entry]:
+    """Return the entries of `selection`, read under `options` by its format's reader."""
+    path = selection.path
+    if gigaspeech.is_list(path):
+        return gigaspeech.read_gigaspeech(selection)
+    if layouts.list_aishell_folders(path):
+        return layouts.read_list(selection, layouts.AISHELL, options)
+    entries = _read_whole(path, options)
+    return _select_by_folder(entries, selection.subset) if selection.subset else entries
+
+
+def _read_whole(path: Path, options: ReadOptions) -> Iterator[Entry]:
     needs_text = not isinstance(options, UntranscribedOptions)
-    if is_audio_folder(path, options):
+    if is_audio_folder(path):
         return read_folder(path)
     if path.is_dir():
         shards = _list_shards(path)
         if shards:
             return _read_objects(path, shards, options)
         return kaldi.read_kaldi(path, needs_text)
+    if parquet.is_parquet(path):
+        return parquet.read_parquet(path, options)
     if has_records(path):
         return _read_objects(path, [path], options)
-    if not table.has_header(path, options) and fairseq.is_fairseq(path):
-        return fairseq.read_fairseq(path, needs_text)
+    if not table.has_header(path, options):
+        if fairseq.is_fairseq(path):
+            return fairseq.read_fairseq(path, needs_text)
+        if stm.is_stm(path):
+            return stm.read_stm(path)
+        layout = layouts.find_layout(path)
+        if layout:
+            return layouts.read_list(Selection(path), layout, options)
+        refuse_known_text(path)
     return table.read_table(path, options)
+
+
+def _select_by_folder(entries: Iterator[Entry], split: str) -> Iterator[Entry]:
+    """Keep the entries of an audiofolder whose recordings lie in the folder of `split`."""
+    for entry in entries:
+        own_split = find_split(PurePath(entry.audio.replace("\\", "/")).parent)
+        if own_split is None and not entry.may_be_a_note:
+            raise Refused(
+                f"{entry.where}: {entry.audio} is in no folder of a split, as other recordings "
+                "are. Move it to one, or name the list itself to take all its rows."
+            )
+        if own_split == split:
+            yield entry
 
 
 def _list_shards(folder: Path) -> list[Path]:

@@ -31,7 +31,9 @@ class UniqueIds:
         source = entry.audio if entry.is_command else os.path.normpath(audio)
         if entry.features and not entry.audio:
             source = f"{source} {entry.features['storage_path']} {entry.features['storage_key']}"
-        audio_key = f"{source} {entry.within} {entry.start or 0} {channel}"
+        audio_key = (
+            f"{source} {entry.within or entry.cell} {entry.start or entry.samples or 0} {channel}"
+        )
         candidates = _generate_ids(entry, audio / entry.member if entry.member else audio, channel)
         while True:
             name = "_".join(unicodedata.normalize("NFC", next(candidates)).split())

@@ -36,7 +36,9 @@ def read_kaldi(folder: Path, needs_text: bool) -> Iterator[Entry]:
 
     The files are joined in a database on the disk, so their order and size do not matter.
     """
-    _require_files(folder, needs_text)
+    for name in ["wav.scp", "text"] if needs_text else ["wav.scp"]:
+        if not (folder / name).is_file():
+            raise Refused(f"{folder} seems to be a Kaldi directory, and has no {name}. Add that.")
     with closing(sqlite3.connect("")) as database:
         for table, name in _TABLES.items():
             path = folder / name
@@ -59,19 +61,6 @@ def read_kaldi(folder: Path, needs_text: bool) -> Iterator[Entry]:
             if recording is not None:
                 _add_audio(database, entry, recording, occurrence)
             yield entry
-
-
-def _require_files(folder: Path, needs_text: bool) -> None:
-    if (folder / "feats.scp").exists() and not (folder / "wav.scp").exists():
-        raise Refused(
-            f"{folder} has Kaldi's features, which are not ours, and no wav.scp. Add that."
-        )
-    for name in ["wav.scp", "text"] if needs_text else ["wav.scp"]:
-        if not (folder / name).is_file():
-            raise Refused(
-                f"{folder} has no file {name}, so it is not a Kaldi directory. For a folder of "
-                "recordings, list them in a CSV file with the columns path and text, and name that."
-            )
 
 
 def _require_texts(database: sqlite3.Connection, utterances: str, folder: Path) -> None:

@@ -26,8 +26,10 @@ _STORAGE_TYPES = (
     "chunked_lilcom_hdf5",
     "numpy_hdf5",
 )
-_SHARD = re.compile(r"cuts\.(\d+)\.jsonl(?:\.gz)?")
+_SHARD = re.compile(r"cuts(\.\d+|)\.jsonl(?:\.gz)?")
 _TOLERANCE_SECONDS = 0.02
+_LOUDNESS = "LoudnessNormalization"
+SHAR_FIELDS = ("recording", "features")
 
 
 def is_cut(record: Record) -> bool:
@@ -36,14 +38,21 @@ def is_cut(record: Record) -> bool:
 
 
 def list_shards(folder: Path) -> list[Path]:
-    """Return the manifests of the Shar shards in `folder`, in order."""
-    return sorted(path for path in folder.glob("cuts.*") if _SHARD.fullmatch(path.name))
+    """Return the manifests of the Shar shards in `folder`, in order.
+
+    An export without `shard_size` has one without a number, which only its archives tell from any
+    other manifest of cuts.
+    """
+    shards = sorted(path for path in folder.glob("cuts.*") if _SHARD.fullmatch(path.name))
+    if any((folder / f"{field}.tar").exists() for field in SHAR_FIELDS):
+        return shards
+    return [path for path in shards if not path.name.startswith("cuts.jsonl")]
 
 
 def find_shar_archive(shard: Path, field: str) -> Path | None:
     """Return the tar file with a `field` of the cuts in `shard`, or None if that is no shard."""
     match = _SHARD.fullmatch(shard.name)
-    return shard.with_name(f"{field}.{match[1]}.tar") if match else None
+    return shard.with_name(f"{field}{match[1]}.tar") if match else None
 
 
 def find_pair(path: Path, first: Record, *, is_required: bool) -> tuple[Path, Path] | None:
@@ -225,6 +234,9 @@ class CutReader:
             entry.cause = "augmented copy"
         else:
             _add_channels(entry, recording["sources"], _choose_channels(cut, supervision))
+            for transform in recording.get("transforms") or ():
+                if transform["name"] == _LOUDNESS:
+                    entry.loudness = float(transform["kwargs"]["target"])
             if has_shar_audio and not entry.unusable:
                 self._add_shar_member(entry, path, "recording", str(cut["id"]))
 
@@ -283,7 +295,7 @@ def _get_custom(record: Record) -> Record:
 
 def _list_augmentations(recording: Record) -> list[str]:
     transforms = {transform["name"] for transform in recording.get("transforms") or ()}
-    return sorted(transforms - {"Resample"})
+    return sorted(transforms - {"Resample", _LOUDNESS})
 
 
 def _do_tracks_overlap(tracks: list[Record]) -> bool:

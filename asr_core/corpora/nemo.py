@@ -1,6 +1,7 @@
 """Manifests with an object for each utterance: NeMo's, also tarred, WeNet's and SpeechBrain's."""
 
 import re
+from contextlib import suppress
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,6 @@ _NEMO_AUDIO_KEY = "audio_filepath"
 _KNOWN_KEYS = {"id", "offset", "duration", "speaker", "speaker_id", "lang", "language"}
 # NeMo archives a file once, and adds this to its name for each further segment of it.
 _SEGMENT_SUFFIX = re.compile(r"-sub\d+(?=\.\w+$)")
-_PLACEHOLDER = re.compile(r"^\{\w+\}/")  # such as SpeechBrain's {data_root}/
 
 
 def list_archives(manifest: Path) -> list[Path]:
@@ -45,23 +45,7 @@ class NemoReader:
 
     def read(self, where: str, record: Record) -> Entry:
         """Return the entry of `record`, which stands at `where`."""
-        values = {str(key): value for key, value in record.items() if value is not None}
-        keys = _choose_keys(tuple(values))
-        audio_key = self._options.audio_column or keys.get("audio", _NEMO_AUDIO_KEY)
-        text_key = self._options.text_column or keys.get("text", "text")
-        is_nemo = audio_key == _NEMO_AUDIO_KEY
-        audio, *more_audio = _read_paths(record, audio_key, where)
-        entry = Entry(where, audio, parse_text(record.get(text_key), where))
-        entry.more_audio = tuple(more_audio)
-        entry.id = parse_name(values.get(keys.get("id", "id")))
-        if not (entry.id or is_nemo):
-            entry.id = parse_name(record.get("key"))  # as WeNet calls it
-        entry.speaker = parse_name(values.get(keys.get("speaker", "speaker")))
-        entry.language = parse_name(values.get(keys.get("language", "language")))
-        used_keys = {audio_key, text_key, *_KNOWN_KEYS}
-        entry.columns = {key: value for key, value in record.items() if key not in used_keys}
-        _add_span(entry, values, keys, is_nemo=is_nemo)
-        _add_channel(entry, record)
+        entry = make_entry(where, record, self._options)
         if self._shards:
             self._add_archive(entry, record.get("shard_id"))
         if record.get("_skipme"):
@@ -95,6 +79,43 @@ class NemoReader:
         return self._archives
 
 
+def make_entry(where: str, record: Record, options: ReadOptions, *, is_clip: bool = False) -> Entry:
+    """Return the entry of an object that stands for one utterance.
+
+    Args:
+        where: Its file and line.
+        record: The object.
+        options: The keys of the audio and the text, if they are not usual ones.
+        is_clip: Whether the audio is the object's own, so that times which are not understood
+            are mere notes.
+    """
+    values = {str(key): value for key, value in record.items() if value is not None}
+    keys = _choose_keys(tuple(values))
+    audio_key = options.audio_column or keys.get("audio", _NEMO_AUDIO_KEY)
+    text_key = options.text_column or keys.get("text", "text")
+    is_nemo = audio_key == _NEMO_AUDIO_KEY
+    audio, *more_audio = _read_paths(record, audio_key, where)
+    entry = Entry(where, audio, parse_text(record.get(text_key), where))
+    entry.more_audio = tuple(more_audio)
+    entry.id = parse_name(values.get(keys.get("id", "id")))
+    if not (entry.id or is_nemo):
+        entry.id = parse_name(record.get("key"))  # as WeNet calls it
+    entry.speaker = parse_name(values.get(keys.get("speaker", "speaker")))
+    entry.language = parse_name(values.get(keys.get("language", "language")))
+    used_keys = {audio_key, text_key, *_KNOWN_KEYS}
+    entry.columns = {key: value for key, value in record.items() if key not in used_keys}
+    segment = record[audio_key]
+    if is_clip:
+        with suppress(Refused):
+            entry.start, entry.duration = read_span(values, keys, parse_seconds, where)
+    elif isinstance(segment, dict) and segment.keys() & {"start", "stop"}:
+        entry.samples = _read_samples(segment, where)
+    else:
+        _add_span(entry, values, keys, is_nemo=is_nemo)
+    _add_channel(entry, record)
+    return entry
+
+
 @lru_cache(256)
 def _choose_keys(keys: tuple[str, ...]) -> dict[str, str]:
     """Return the key for each role that an object with these keys has."""
@@ -115,13 +136,26 @@ def _choose_keys(keys: tuple[str, ...]) -> dict[str, str]:
 def _read_paths(record: Record, key: str, where: str) -> list[str]:
     """Return the audio's path, or one for each file if its channels are stored separately."""
     value = record.get(key)
+    if isinstance(value, dict):  # SpeechBrain's segment, or the audio column of `datasets`
+        value = value.get("file") or value.get("files") or value.get("path")
     paths: list[Any] = value if isinstance(value, list) else [value]
     if not paths or not all(isinstance(path, str) and path.strip() for path in paths):
         raise Refused(
             f"{where} has no {key}, and is none of lhotse's manifests. Name the key of the "
             "audio's path with data.audio_column."
         )
-    return [_PLACEHOLDER.sub("", path) for path in paths]
+    return paths
+
+
+def _read_samples(segment: Record, where: str) -> tuple[int, int | None]:
+    """Return the bounds of SpeechBrain's `segment`. A stop at its start stands for the rest."""
+    start = segment.get("start") or 0
+    stop = segment.get("stop") or start
+    if not all(isinstance(x, int | float) and x % 1 == 0 for x in (start, stop)):
+        raise Refused(f"{where}: a segment's start and stop count samples. Give whole numbers.")
+    if not 0 <= start <= stop:
+        raise Refused(f"{where}: the segment from sample {start} to {stop} is impossible.")
+    return int(start), int(stop) if stop > start else None
 
 
 def _add_span(entry: Entry, record: Record, keys: dict[str, str], *, is_nemo: bool) -> None:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import soundfile
 
@@ -18,6 +19,13 @@ _TIME = r"\d{1,9}(?:[:.,]\d+)*\s?(?:m?s)?"
 _TIME_OR_PAIR = re.compile(rf"[\[(]?{_TIME}(?:\s*(?:,|-|-->)\s*{_TIME})?[\])]?")
 _MAX_TIME_CHARACTERS = 60
 _TOLERANCE_SECONDS = 0.5
+
+
+class AudioSize(NamedTuple):
+    """The length of a recording, and its sampling rate in Hz."""
+
+    seconds: float
+    rate: int
 
 
 def read_span(
@@ -59,32 +67,48 @@ def read_span(
     return _convert_to_seconds(start, end, duration, where)
 
 
-def resolve_span(entry: Entry, audio: Path, read_seconds: Callable[[Path], float | None]) -> None:
+def resolve_span(entry: Entry, audio: Path, read_size: Callable[[Path], AudioSize | None]) -> None:
     """Apply an entry's times, or drop them if they only say where a clip was cut from.
 
     Args:
         entry: The entry, which is changed in place.
         audio: Its file, whose length tells the two cases apart.
-        read_seconds: Returns a file's length, or None if that is unknown.
+        read_size: Returns a file's length and rate, or None if they are unknown.
     """
-    if entry.span_if_longer and entry.duration:
-        if (read_seconds(audio) or 0) > entry.duration + _TOLERANCE_SECONDS:
+    if entry.samples:
+        size = read_size(audio)
+        first, end = entry.samples
+        if size:
+            entry.start = first / size.rate
+            entry.duration = (end - first) / size.rate if end else None
+        elif audio.is_file():  # A missing file is reported as such, and is looked for again.
+            entry.unusable = f"{audio}: its segment counts samples, and its header cannot be read"
+            entry.cause = "unreadable audio"
+    elif entry.span_if_longer and entry.duration:
+        size = read_size(audio)
+        if size and size.seconds > entry.duration + _TOLERANCE_SECONDS:
             entry.start, duration = entry.span_if_longer()
             entry.duration = duration or entry.duration
     elif entry.may_be_precut and entry.start and entry.duration:
-        seconds = read_seconds(audio)
-        if seconds and abs(seconds - entry.duration) < min(_TOLERANCE_SECONDS, entry.start / 2):
+        size = read_size(audio)
+        if size and size.seconds and is_precut(entry.start, entry.duration, size.seconds):
             entry.start = None
             entry.duration = None
 
 
-def read_header_seconds(audio: Path) -> float | None:
-    """Return the length that the header of `audio` states, or None if it cannot be read.
+def is_precut(start: float, duration: float, file_seconds: float) -> bool:
+    """Return True if a file of `file_seconds` is just the `duration` from `start` of another."""
+    return abs(file_seconds - duration) < min(_TOLERANCE_SECONDS, start / 2)
+
+
+def read_header_size(audio: Path) -> AudioSize | None:
+    """Return the size that the header of `audio` states, or None if it cannot be read.
 
     Preparation finds the true length, and reports the files that are unreadable.
     """
     with suppress(soundfile.SoundFileError, OSError, ValueError, TypeError):
-        return float(soundfile.info(audio).duration)
+        info = soundfile.info(audio)
+        return AudioSize(info.duration, info.samplerate)
     return None
 
 

@@ -15,6 +15,8 @@ class Place(NamedTuple):
     side: int | None = None  # the channel, unless the file has just one
     within: tuple[int, int | None] | None = None  # its offset and size, if `audio` is an archive
     more_audio: Sequence[str] = ()  # files whose channels follow those of `audio`
+    cell: tuple[str, int] | None = None  # its column and row, if `audio` is a Parquet file
+    loudness: float | None = None  # the level in LUFS that it is normalised to
 
 
 _DEFAULT_PLACE = Place()

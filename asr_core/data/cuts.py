@@ -9,6 +9,7 @@ from asr_core.corpora.utterance import features_file
 # These keys of a cut's `custom` hold what lhotse has no field for.
 ACCESS = "access"  # for each source, its span in an archive and FFmpeg's route
 DOWNMIX = "downmix"  # the weights that make the one channel of a surround recording
+LOUDNESS = "loudness"  # the level in LUFS that the samples are normalised to
 Cut = dict[str, Any]
 
 

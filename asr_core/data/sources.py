@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from lhotse import compute_num_samples
+from lhotse.augmentation import LoudnessNormalization
 from lhotse.cut.data import DataCut
 from lhotse.cut.set import deserialize_cut
 from lhotse.features.io import FeaturesReader, register_reader
@@ -15,7 +16,7 @@ from lhotse.features.io import FeaturesReader, register_reader
 from asr_core import audio
 from asr_core.audio import Header, Route, Source, Unreadable
 from asr_core.corpora.utterance import ARCHIVE_STORAGE_TYPE
-from asr_core.data.cuts import ACCESS, DOWNMIX, Cut
+from asr_core.data.cuts import ACCESS, DOWNMIX, LOUDNESS, Cut
 from asr_core.features.audio_source import DecodedSource
 
 
@@ -27,7 +28,10 @@ def to_lhotse(entry: Cut, *, plain_if_possible: bool = False) -> DataCut:
     columns = entry["supervisions"][0].pop("custom", None)  # lhotse would interpret some of them.
     access = entry.get("custom", {}).pop(ACCESS, None)
     downmix = entry.get("custom", {}).pop(DOWNMIX, None)
+    loudness = entry.get("custom", {}).pop(LOUDNESS, None)
     cut = deserialize_cut(entry)
+    if loudness is not None:
+        cut.recording.transforms = [_Loudness(loudness)]
     cut.supervisions[0].custom = columns
     if cut.has_recording and (access or downmix or not plain_if_possible):
         recording = cut.recording
@@ -64,6 +68,17 @@ def _find_route(
         return stored
     header = audio.scan(source)
     return header.find_route(first, count) if isinstance(header, Header) else stored
+
+
+class _Loudness(LoudnessNormalization):
+    """lhotse's normalisation, but silence stays as it is, where lhotse makes NaNs of it."""
+
+    def __call__(self, samples: np.ndarray, sampling_rate: int) -> np.ndarray:
+        normalized: np.ndarray = super().__call__(samples, sampling_rate)
+        return normalized if np.isfinite(normalized).all() else samples
+
+    def to_dict(self) -> dict[str, Any]:
+        return dict(LoudnessNormalization(self.target).to_dict())
 
 
 @register_reader

@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
-from asr_core.corpora import ReadOptions
+from asr_core.corpora import ReadOptions, parquet
 from asr_core.corpora.records import has_records
 from asr_core.errors import Refused
 from asr_core.scoring import manifests, sclite_formats, subtitles, text_formats
@@ -46,6 +46,8 @@ class Source:
             return "kaldi text" if (path / "text").is_file() else "folder"
         if not path.is_file():
             raise Refused(f"{path} is a pipe or a device, and must be read twice. Save it first.")
+        if parquet.is_parquet(path):
+            return "manifest"
         if subtitles.is_subtitle_file(path):
             return "subtitles"
         if _has_objects(path):

@@ -7,7 +7,16 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from asr_core.corpora import ReadOptions, fairseq, lhotse, nemo, read_corpus, table
+from asr_core.corpora import (
+    ReadOptions,
+    fairseq,
+    layouts,
+    lhotse,
+    nemo,
+    parquet,
+    read_corpus,
+    table,
+)
 from asr_core.corpora.columns import NAMES, group_by_role, normalize_name
 from asr_core.corpora.records import Record, has_records, parse_name, parse_text, read_records
 from asr_core.corpora.utterance import Utterance
@@ -29,12 +38,14 @@ def is_manifest(path: Path, options: ReadOptions) -> bool:
     """Return whether training with `options` takes the file or folder `path` for a manifest."""
     if path.is_dir():
         has_index = (path / "wav.scp").exists() or (path / nemo.TARRED_MANIFEST).exists()
-        return has_index or bool(lhotse.list_shards(path))
+        return has_index or bool(lhotse.list_shards(path)) or any(path.glob(f"*{parquet.SUFFIX}"))
     if has_records(path):
         _, first = next(read_records(path), ("", {}))
         names_audio = "audio" in group_by_role(map(str, first)) or options.audio_column in first
         return names_audio or lhotse.is_cut(first) or bool(_LHOTSE_KEYS & first.keys())
     if table.has_header(path, options):
+        return True
+    if layouts.has_known_name(path.name) and layouts.find_layout(path):
         return True
     # An empty transcript and then a number would look like fairseq's, but for the first line's tab.
     has_tab = any("\t" in line for _, line in islice(numbered_lines(path), 1))
@@ -126,7 +137,8 @@ def _to_item(utterance: Utterance, where: str, *, is_hypothesis: bool) -> Item:
     text = _find_prediction(utterance.columns, where) if is_hypothesis else None
     if text is None:
         text = utterance.text
-    has_own_file = not (utterance.command or utterance.features or utterance._place.within)
+    is_inside = utterance._place.within or utterance._place.cell
+    has_own_file = not (utterance.command or utterance.features or is_inside)
     recording = str(utterance.audio) if has_own_file else None
     return Item(
         utterance.id,

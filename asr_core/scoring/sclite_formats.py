@@ -11,15 +11,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from asr_core.corpora.stm import FIELDS, FILE_AND_CHANNEL, LINE, NOT_SCORED, TIME
 from asr_core.errors import Refused
 from asr_core.scoring.item import Item
 from asr_core.scoring.wording import Wording, WordingBuilder, merge_texts, parse
 from asr_core.storage.lines import read_lines
 
-_TIME = r"-?(?:\d+[.,]?\d*|[.,]\d+)(?:[eE][-+]?\d+)?"
-_FILE_AND_CHANNEL = r"(?P<file>\S+)\s+(?P<channel>\S+)\s+"
 _SAMPLED_LINES = 200
-_NOT_SCORED = re.compile("IGNORE_?TIME_?SEGMENT_?IN_?SCORING", re.IGNORECASE)
 
 
 class _Format(NamedTuple):
@@ -30,18 +28,12 @@ class _Format(NamedTuple):
 _FORMATS = {
     "ctm": _Format(
         re.compile(
-            rf"{_FILE_AND_CHANNEL}(?P<start>{_TIME}|\*)\s+(?P<end>{_TIME}|\*)\s+(?P<words>\S+)"
-            rf"(?:\s+(?:{_TIME}|(?i:NA|nan))(?:\s+\S+){{0,2}})?"
+            rf"{FILE_AND_CHANNEL}(?P<start>{TIME}|\*)\s+(?P<end>{TIME}|\*)\s+(?P<words>\S+)"
+            rf"(?:\s+(?:{TIME}|(?i:NA|nan))(?:\s+\S+){{0,2}})?"
         ),
         "a file, a channel, a start, a duration, a word and perhaps a confidence",
     ),
-    "stm": _Format(
-        re.compile(
-            rf"{_FILE_AND_CHANNEL}(?P<speaker>\S+)\s+(?P<start>{_TIME})\s+(?P<end>{_TIME})"
-            r"(?:\s+<[^\s<>]*>)?(?P<words>\s.*|)"
-        ),
-        "a file, a channel, a speaker, a start, an end and the words",
-    ),
+    "stm": _Format(LINE, FIELDS),
     # Sphinx writes a score after the id.
     "trn": _Format(
         re.compile(r"(?P<words>.*)\(\s*(?P<id>[^\s()]+)(?:\s+-?[\d.]+)?\s*\)"),
@@ -81,7 +73,7 @@ def read_trn(path: Path) -> Iterator[Item]:
 def read_stm(path: Path) -> Iterator[Item]:
     """Yield the segments of the stm file `path` that are to be scored."""
     for where, line in _match_lines(path, "stm"):
-        if not _NOT_SCORED.search(line["words"]):
+        if not NOT_SCORED.search(line["words"]):
             wording = parse(line["words"], where)
             start = _parse_seconds(line["start"])
             yield Item(_segment_id(line), wording, where, line["file"], start, line["speaker"])
@@ -89,7 +81,7 @@ def read_stm(path: Path) -> Iterator[Item]:
 
 def has_ignored_segments(stm: Path) -> bool:
     """Return whether the file `stm` has a segment with IGNORE_TIME_SEGMENT_IN_SCORING."""
-    return any(_NOT_SCORED.search(line["words"]) for _, line in _match_lines(stm, "stm"))
+    return any(NOT_SCORED.search(line["words"]) for _, line in _match_lines(stm, "stm"))
 
 
 def read_ctm(path: Path) -> Iterator[Item]:
@@ -140,7 +132,7 @@ def _assign_to_segments(words: Iterable[tuple[float, Wording]], ends: list[float
 def _load_segments(database: sqlite3.Connection, stm: Path) -> None:
     database.execute("CREATE TABLE segments (file TEXT COLLATE NOCASE, channel, start, end, id)")
     for _, line in _match_lines(stm, "stm"):
-        name = None if _NOT_SCORED.search(line["words"]) else _segment_id(line)
+        name = None if NOT_SCORED.search(line["words"]) else _segment_id(line)
         # sclite's precision decides where a word goes whose middle is just at a segment's end.
         end = float(np.float32(_parse_seconds(line["end"])))
         row = (*_channel_key(line), _parse_seconds(line["start"]), end, name)

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 from xopen import xopen
 
 from asr_core.errors import Ended, Refused
+from asr_core.storage.file_kinds import SIGNATURE_BYTES, describe_binary
 
 MAX_LINE_LENGTH = 1_000_000  # characters, which is some twenty hours of speech
 # Concatenating files leaves byte-order marks in the middle, and DOS ends a file with Ctrl-Z.
@@ -75,8 +76,11 @@ def open_text(path: Path) -> Iterator[io.TextIOWrapper]:
         # Without a name to go by, xopen looks at the contents.
         with path.open("rb") as named, open(named.fileno(), "rb", closefd=False) as nameless:
             binary: Any = xopen(nameless, "rb", threads=0)
-            encoding = detect_encoding(binary.peek(4)[:4])
-            with io.TextIOWrapper(binary, encoding, "surrogateescape") as file:
+            start = binary.peek(SIGNATURE_BYTES)[:SIGNATURE_BYTES]
+            kind = describe_binary(start)
+            if kind:
+                raise Refused(f"{path} seems to be {kind}.")
+            with io.TextIOWrapper(binary, detect_encoding(start[:4]), "surrogateescape") as file:
                 yield file
     except (Ended, MemoryError):
         raise

@@ -49,16 +49,17 @@ def set_names(role: str, paths: list[str]) -> list[str]:
     return [f"{role}-{x if counts[x] == 1 else n}" for n, x in enumerate(stems, 1)]
 
 
-def read(cfg: DataConfig, paths: list[str], text: TextConfig) -> data.Listing:
-    return corpora.read_corpus([cfg.path(path) for path in paths], text, cfg)
+def read(cfg: DataConfig, split: str, paths: list[str], text: TextConfig) -> data.Listing:
+    """The folder of a whole corpus stands for its `split`."""
+    return corpora.read_corpus([cfg.path(path) for path in paths], text, cfg, split=split)
 
 
 def train_and_dev(cfg: DataConfig, text: TextConfig) -> tuple[data.Listing, data.Listing]:
     if not cfg.train:
         raise Refused("Say where your transcripts are, as in 'data.train=[my/train.csv]'.")
-    train = read(cfg, cfg.train, text)
+    train = read(cfg, "train", cfg.train, text)
     if cfg.dev:
-        return train, read(cfg, cfg.dev, text)
+        return train, read(cfg, "dev", cfg.dev, text)
     return corpora.split_dev(train, cfg.dev_fraction)
 
 
@@ -91,4 +92,5 @@ def _each(
     cfg: DataConfig, role: str, paths: list[str], text: TextConfig
 ) -> dict[str, data.Manifest]:
     pairs = zip(set_names(role, paths), paths, strict=False)
-    return {name: data.prepare_set(cfg, name, read(cfg, [path], text)) for name, path in pairs}
+    listings = {name: read(cfg, role, [path], text) for name, path in pairs}
+    return {name: data.prepare_set(cfg, name, listing) for name, listing in listings.items()}

@@ -41,7 +41,8 @@ class Config(RunConfig):
 def untranscribed(cfg: DataConfig) -> TrainingData:
     if not cfg.train:
         raise Refused("Say where your audio is, as in 'data.train=[my/recordings]'.")
-    train, dev = (read_corpus(list(map(cfg.path, x)), None, cfg) for x in (cfg.train, cfg.dev))
+    train = read_corpus(list(map(cfg.path, cfg.train)), None, cfg, split="train")
+    dev = read_corpus(list(map(cfg.path, cfg.dev)), None, cfg, split="dev")
     return prepare_untranscribed(
         cfg,
         train=train,

@@ -17,6 +17,7 @@ from torch.nn import functional as F
 
 from asr_core import audio
 from asr_core.audio import Samples, Unreadable
+from asr_core.data.cuts import LOUDNESS
 from asr_core.data.load.batch import Example
 from asr_core.data.load.deferred import MARGIN, defer_features
 from asr_core.data.load.plan import Item, Layout
@@ -65,13 +66,13 @@ class Reader:
         self._timed_out_rows: set[int] = set()  # These are not waited for again.
 
     def load_resampler(self) -> None:
-        """Import the resampler if a sample of the files needs it. Under a cap that can hang."""
+        """Import the resampler if the audio may need its filters. Under a cap that can hang."""
         rate = self.extractor.config.sampling_rate
-        for row in self._sample_rows(_SAMPLED_RATES):
-            recording = self.manifest.entry(row).get("recording")
-            if recording and recording["sampling_rate"] != rate:
-                audio.resample(np.zeros(100, np.float32), recording["sampling_rate"], rate)
-                return
+        cuts = [self.manifest.entry(row) for row in self._sample_rows(_SAMPLED_RATES)]
+        rates = {cut["recording"]["sampling_rate"] for cut in cuts if "recording" in cut}
+        is_normalized = any(LOUDNESS in cut.get("custom", ()) for cut in cuts)
+        if rates - {rate} or is_normalized or self.augmentation.waveform:  # Noise has any rate.
+            audio.resample(np.zeros(100, np.float32), 2 * rate, rate)
 
     def read(self, item: Item, heartbeat: Callable[[], None]) -> Example | Unreadable:
         """Read `item`, retrying after I/O errors. `heartbeat` is called while waiting."""

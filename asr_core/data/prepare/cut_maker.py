@@ -1,14 +1,17 @@
 """Turning an utterance into a serialised lhotse cut, which takes a survey of its audio."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from asr_core import audio
 from asr_core.audio import Header, Source, Unreadable
+from asr_core.corpora.spans import is_precut
 from asr_core.corpora.utterance import LeftOut, Utterance
-from asr_core.data.cuts import ACCESS, DOWNMIX, Cut
+from asr_core.data.cuts import ACCESS, DOWNMIX, LOUDNESS, Cut
+from asr_core.data.prepare import commands, unpacking
 from asr_core.data.prepare.survey_cache import SurveyCache
 from asr_core.system import threads
 
@@ -30,21 +33,24 @@ class CutMaker:
     """A thread-safe function from an utterance to its cut, or to why it has none.
 
     Args:
-        commands_dir: The folder in which the output of commands is cached.
+        cache_dir: The folder that caches the output of commands, and the audio of Parquet files.
         stores_parts: Store each utterance's `part` in its cut, for `data.weights`.
         fallback: Is asked for the cut of an utterance whose audio cannot be read.
     """
 
     def __init__(
-        self, commands_dir: Path, *, stores_parts: bool = False, fallback: Fallback | None = None
+        self, cache_dir: Path, *, stores_parts: bool = False, fallback: Fallback | None = None
     ) -> None:
         self._fallback = fallback
         self._stores_parts = stores_parts
-        self._surveys = SurveyCache(commands_dir)
+        self._surveys = SurveyCache(cache_dir / commands.FOLDER)
+        self._unpacked = unpacking.UnpackedAudio(cache_dir / unpacking.FOLDER)
 
     def __call__(self, utterance: Utterance) -> Cut | Unreadable:
         if utterance.features:
             cut = _make_features_cut(utterance, utterance.features)
+        elif utterance._place.cell:
+            cut = self._make_parquet_cut(utterance, *utterance._place.cell)
         else:
             files = self._survey_files(utterance)
             cut = files if isinstance(files, Unreadable) else _make_audio_cut(utterance, files)
@@ -80,12 +86,26 @@ class CutMaker:
                 cuts = chain.from_iterable(pool.map(make_chunk, chunks))
                 yield from zip(block, cuts, strict=True)
 
+    def _make_parquet_cut(self, utterance: Utterance, column: str, row: int) -> Cut | Unreadable:
+        source = self._unpacked.find(utterance.audio, column, row)
+        if isinstance(source, Unreadable):
+            return source
+        _, header = self._surveys.get(source.path, None, source.span)
+        if isinstance(header, Unreadable):
+            cut: Cut | Unreadable = header
+        else:
+            cut = _make_audio_cut(_drop_times_of_origin(utterance, header), [(source, header)])
+        if isinstance(cut, Unreadable):
+            where = f"{utterance.audio}, row {row + 1}"
+            return replace(cut, reason=cut.reason.replace(str(source), where))
+        return cut
+
     def _survey_files(self, utterance: Utterance) -> _Files | Unreadable:
-        _, within, more_audio = utterance._place
+        within = utterance._place.within
         if within:
             within = within[0], within[1]  # It is a list if it has been stored as JSON.
         surveys = [self._surveys.get(utterance.audio, utterance.command, within)]
-        surveys += [self._surveys.get(Path(path)) for path in more_audio]
+        surveys += [self._surveys.get(Path(path)) for path in utterance._place.more_audio]
         files = []
         for source, header in surveys:
             if isinstance(header, Unreadable):
@@ -94,6 +114,16 @@ class CutMaker:
         if len({header.rate for _, header in files}) > 1:
             return Unreadable(f"{utterance.audio}: the files of its channels differ in their rates")
         return files
+
+
+def _drop_times_of_origin(utterance: Utterance, header: Header) -> Utterance:
+    """Drop the times of a row that holds its own audio, unless they lie within that audio."""
+    start = utterance.start or 0
+    duration = utterance.duration or 0
+    is_outside = start >= header.seconds or start + duration > header.seconds + _ROUNDING_SECONDS
+    if is_outside or is_precut(start, duration, header.seconds):
+        return replace(utterance, start=None, duration=None)
+    return utterance
 
 
 def _make_audio_cut(utterance: Utterance, files: _Files) -> Cut | Unreadable:
@@ -119,6 +149,8 @@ def _make_audio_cut(utterance: Utterance, files: _Files) -> Cut | Unreadable:
     access = [[source.span, header.find_route(first, count)] for source, header in files]
     if any(archive_span or route for archive_span, route in access):
         custom[ACCESS] = access
+    if utterance._place.loudness is not None:
+        custom[LOUDNESS] = utterance._place.loudness
     if first_header.downmix and len(files) == 1 and chosen == channels:
         custom[DOWNMIX] = list(first_header.downmix)
         channels = [0]

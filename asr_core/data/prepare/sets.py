@@ -14,9 +14,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from asr_core.corpora.unknown import find_archive_near
 from asr_core.corpora.utterance import LeftOut, Utterance
 from asr_core.data.manifest import CUTS, INFO, DamagedSet, Manifest, count_rows
-from asr_core.data.prepare import commands, length_filter, recordings, writing
+from asr_core.data.prepare import commands, length_filter, recordings, unpacking, writing
 from asr_core.data.prepare.cut_maker import NOT_OPENED, OUTSIDE, CutMaker, Fallback
 from asr_core.data.prepare.dataset_records import DatasetRecord, InitialDatasets
 from asr_core.data.prepare.writing import UnreadableDetails, WriteResult
@@ -153,6 +154,7 @@ class SetCache:
         """Yield the sets that pass their checksums, and remember the others as damaged."""
         for folder in folders:
             problem = cache.verify(folder, CUTS) or commands.repair_outputs(folder)
+            problem = problem or unpacking.find_damage(folder)
             try:
                 if not problem:
                     yield Manifest(folder)
@@ -185,9 +187,7 @@ class SetCache:
 
     def _new_cut_maker(self, fallback: Fallback | None = None) -> CutMaker:
         """Return one that has surveyed nothing yet, and so sees the files as they are now."""
-        return CutMaker(
-            self.root / commands.FOLDER, stores_parts=self.stores_parts, fallback=fallback
-        )
+        return CutMaker(self.root, stores_parts=self.stores_parts, fallback=fallback)
 
     def _write(
         self,
@@ -270,9 +270,7 @@ class SetCache:
             reason = "it lists none"
             if result.first_left_out:
                 reason = f"all its utterances are left out, such as {result.first_left_out}"
-            raise Refused(
-                f"The {self.name} set is empty: {reason}. Check data.train, data.dev and data.test."
-            )
+            raise Refused(f"The {self.name} set is empty: {reason}. {_advise(result.unreadable)}")
         folder = self.root / f"{self._stem.name}.{result.fingerprint[:12]}"
         cache.write_checksums(scratch)
         files.publish(scratch, folder)
@@ -310,6 +308,19 @@ def _record_from_info(num_rows: int, info: dict[str, Any]) -> DatasetRecord:
     unreadable = {name: details["reason"] for name, details in info["unreadable"].items()}
     num_listed = num_rows + info["filtered"] + len(unreadable)
     return DatasetRecord(info["fingerprint"], num_listed, unreadable)
+
+
+def _advise(unreadable: UnreadableDetails) -> str:
+    """Return the remedy for a set in which nothing can be read."""
+    first = next(iter(unreadable.values()), {})
+    is_missing = first.get("cause") == "missing audio" and "audio" in first
+    archive = find_archive_near(Path(first["audio"])) if is_missing else None
+    advice = "Check data.train, data.dev and data.test."
+    return (
+        f"{advice} If the audio is in archives such as {archive}, unpack them."
+        if archive
+        else advice
+    )
 
 
 def _was_readable(record: DatasetRecord, name: str, cause: str) -> bool:

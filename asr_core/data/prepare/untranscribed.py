@@ -11,7 +11,6 @@ from tqdm import tqdm
 from asr_core.corpora.split import split_dev
 from asr_core.corpora.utterance import LeftOut, Listing, Utterance
 from asr_core.data.config import DataConfig
-from asr_core.data.prepare import commands
 from asr_core.data.prepare.cut_maker import CutMaker
 from asr_core.data.prepare.preparation import TrainingData, prepare_training
 from asr_core.errors import require
@@ -78,7 +77,7 @@ def _split_long_utterances(listing: Listing, crop: float, prepared_dir: Path) ->
     @cache
     def find_long_spans() -> dict[str, tuple[float, float]]:
         files.make_folder(prepared_dir, "data.prepared_dir")
-        pairs = CutMaker(prepared_dir / commands.FOLDER).make_all(listing, {})
+        pairs = CutMaker(prepared_dir).make_all(listing, {})
         progress = tqdm(pairs, "lengths", unit=" recordings", leave=False, disable=None)
         return {
             utterance.id: (cut["start"], cut["duration"])

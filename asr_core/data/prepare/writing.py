@@ -17,7 +17,7 @@ from asr_core.corpora.utterance import LeftOut, Place, Utterance
 from asr_core.data import manifest
 from asr_core.data.cuts import Cut, list_files, needs_ffmpeg
 from asr_core.data.manifest import INFO, LEFT_OUT
-from asr_core.data.prepare import commands, recordings
+from asr_core.data.prepare import commands, recordings, unpacking
 from asr_core.data.prepare.cut_maker import DAMAGED, OUTSIDE, CutMaker
 from asr_core.data.prepare.review import Review
 from asr_core.errors import Refused
@@ -155,12 +155,13 @@ class _Tally:
 
 
 class _InputLists(ExitStack):
-    """The writer of the lists of recordings and of commands that a set has been made from."""
+    """The writer of the lists of the recordings, commands and Parquet audio that a set uses."""
 
     def __init__(self, folder: Path) -> None:
         super().__init__()
         self._recordings = self.enter_context((folder / recordings.LIST).open("w"))
         self._commands = self.enter_context((folder / commands.LIST).open("w"))
+        self._unpacked = self.enter_context((folder / unpacking.LIST).open("w"))
         self._last_paths: list[Path] = []
 
     def add(self, utterance: Utterance, cut: Cut) -> None:
@@ -170,6 +171,8 @@ class _InputLists(ExitStack):
         self._last_paths = paths
         if utterance.command:
             self._commands.write(commands.describe(utterance.command, utterance.audio, paths[0]))
+        elif utterance._place.cell:
+            self._unpacked.write(unpacking.describe(paths[0]))
         else:
             self._recordings.writelines(map(recordings.describe, paths))
 

@@ -1,0 +1,222 @@
+"""The lists that well-known corpora ship with, which have a line for each recording.
+
+lhotse's recipes for these corpora open every recording and stop at a damaged one, need all splits,
+and hold them in memory. So each corpus is described by a `Layout`, and one reader takes them all.
+"""
+
+import re
+import unicodedata
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from asr_core.corpora.cells import split_cells
+from asr_core.corpora.entry import Entry, ReadOptions
+from asr_core.corpora.selection import SPLITS, Selection
+from asr_core.errors import Refused
+from asr_core.storage.lines import numbered_lines
+from asr_core.storage.suffixes import SUFFIXES
+from asr_core.text.languages import language_code
+
+_SAMPLED_LINES = 50
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The form of a corpus's list.
+
+    Args:
+        name: The corpus's name, for messages.
+        file_name: Matches the names that the list ships under.
+        delimiter: The character between two cells.
+        columns: The cells of a line. A header that begins with the first of them replaces them.
+        id: Matches the cell `id`. Its groups may be used in `audio`, and `speaker` is the speaker.
+        audio: The recording's path, from a folder that `choose_base` finds.
+        texts: The columns of the transcript, of which the first that is not empty counts.
+        language: The language of all recordings, if the corpus has only one.
+        language_folder: Else its group `language` finds that in the list's path.
+    """
+
+    name: str
+    file_name: re.Pattern[str]
+    delimiter: str
+    columns: tuple[str, ...]
+    id: re.Pattern[str]
+    audio: str = "{id}"
+    texts: tuple[str, ...] = ("text",)
+    language: str | None = None
+    language_folder: re.Pattern[str] | None = None
+
+
+AISHELL = Layout(
+    "AISHELL",
+    re.compile(r"aishell_transcript.*\.txt"),
+    " ",
+    ("id", "text"),
+    re.compile(r"\w+(?P<speaker>S\d{4})W\d+"),
+    audio="{speaker}/{id}.wav",
+    language="zh",
+)
+_LJSPEECH = Layout(
+    "LJSpeech",
+    re.compile(r"metadata\.csv"),
+    "|",
+    ("id", "text", "normalized_text"),
+    re.compile(r"[^\s,;]+"),
+    texts=("normalized_text", "text"),
+)
+_LAYOUTS = (
+    AISHELL,
+    _LJSPEECH,
+    Layout(
+        "MLS",
+        re.compile(r"transcripts\.txt"),
+        "\t",
+        ("id", "text"),
+        re.compile(r"(?P<speaker>\d+)_(?P<book>\d+)_\d+"),
+        audio="{speaker}/{book}/{id}",
+        language_folder=re.compile(r"/mls_(?P<language>[a-z]+)(_opus)?/\w+/[^/]+$"),
+    ),
+    Layout(
+        "VoxPopuli",
+        re.compile(r"asr_(train|dev|test)\.tsv"),
+        "\t",
+        ("id", "raw_text", "normalized_text", "speaker_id", "split", "gender"),
+        re.compile(r"(?P<year>\d{4})\S+"),
+        audio="{year}/{id}",
+        texts=("normalized_text", "raw_text"),
+        language_folder=re.compile(r"/transcribed_data/(?P<language>[a-z]{2})/[^/]+$"),
+    ),
+    Layout(
+        "FLEURS",
+        re.compile(r"(train|dev|test)\.tsv"),
+        "\t",
+        ("prompt", "id", "raw_transcription", "transcription", "letters", "samples", "gender"),
+        re.compile(r"\d+\.\w+"),
+        texts=("transcription", "raw_transcription"),
+        language_folder=re.compile(r"/(?P<language>[a-z]{2,3})(_[a-z]{4})?_\w{2,3}/[^/]+$"),
+    ),
+)
+_UNUSED_COLUMNS = ("id", "speaker_id", "letters", "samples")
+
+
+def has_known_name(name: str) -> bool:
+    """Return True if some corpus ships its list under the file name `name`."""
+    return any(layout.file_name.fullmatch(name) for layout in _LAYOUTS)
+
+
+def find_layout(path: Path) -> Layout | None:
+    """Return the layout that most of the first lines of the list at `path` have, if any.
+
+    LJSpeech's form is so plain that the file must have its name too. Others may be renamed.
+    """
+    for layout in _LAYOUTS:
+        if layout is _LJSPEECH and not path.name.startswith("metadata"):
+            continue
+        rows = [row for _, row in islice(_read_rows(path, layout), _SAMPLED_LINES)]
+        if 2 * sum(1 for row in rows if row) > len(rows):
+            return layout
+    return None
+
+
+def select_aishell_folder(folder: Path) -> Selection | None:
+    """Return the part of AISHELL's list for `folder`, if that is a split's, such as wav/dev."""
+    if folder.name in SPLITS and folder.parent.name == "wav":
+        for path in sorted(folder.parent.parent.glob("transcript/*")):
+            if AISHELL.file_name.fullmatch(path.name):
+                return Selection(path, folder.name)
+    return None
+
+
+def list_aishell_folders(path: Path) -> list[Path]:
+    """Return the folders whose speakers make the splits, if `path` is AISHELL's list."""
+    if not AISHELL.file_name.fullmatch(path.name):
+        return []
+    return [path.parent.parent / "wav" / split for split in SPLITS]
+
+
+def read_list(selection: Selection, layout: Layout, options: ReadOptions) -> Iterator[Entry]:
+    """Yield the entries of `selection`, which has `layout`. `options` may choose the text."""
+    entries = _read_entries(selection.path, layout, options.text_column)
+    return _select_aishell_split(entries, selection) if layout is AISHELL else entries
+
+
+def _read_entries(path: Path, layout: Layout, text_column: str | None) -> Iterator[Entry]:
+    language = layout.language
+    if layout.language_folder and (match := layout.language_folder.search(str(path))):
+        language = language_code(match["language"])
+    if layout is _LJSPEECH and not text_column:
+        _refuse_labels_in_last_column(path)
+    for where, row in _read_rows(path, layout):
+        if row is None:
+            cells = ", ".join(layout.columns)
+            raise Refused(f"{where} is no line of {layout.name}'s, which has: {cells}. Correct it.")
+        # The setting may be meant for another manifest of the run.
+        names = [text_column] if text_column and text_column in row else layout.texts
+        text = next((row[name] for name in names if row.get(name)), "")
+        fields = row | layout.id.fullmatch(row["id"]).groupdict()  # type: ignore[union-attr]
+        has_suffix = row["id"].lower().endswith(SUFFIXES)
+        speaker = fields.get("speaker") or fields.get("speaker_id")
+        yield Entry(
+            where,
+            layout.audio.format_map(fields),
+            text,
+            id=None if has_suffix else row["id"],
+            speaker=None if speaker == "None" else speaker,
+            language=language,
+            columns={k: v for k, v in row.items() if k not in (*_UNUSED_COLUMNS, *layout.texts)},
+        )
+
+
+def _read_rows(path: Path, layout: Layout) -> Iterator[tuple[str, dict[str, str] | None]]:
+    """Yield the place of each line, and its cells by their names, or None if it does not fit."""
+    columns = layout.columns
+    for number, line in numbered_lines(path):
+        cells = _split_line(line, layout.delimiter, len(columns))
+        if tuple(cells[:2]) == layout.columns[:2]:
+            columns = tuple(filter(None, cells))
+        elif any(cells):
+            row = dict(zip(columns, cells, strict=False))
+            may_lack = 1 if layout is _LJSPEECH else 0  # Many copies of its form have one text.
+            is_complete = len(row) >= len(columns) - may_lack and not any(cells[len(columns) :])
+            fits = is_complete and layout.id.fullmatch(row["id"])
+            yield f"{path}:{number}", row if fits else None
+
+
+def _split_line(line: str, delimiter: str, count: int) -> list[str]:
+    """Return a line's cells. These lists escape no quotes, unless a spreadsheet has saved them."""
+    if delimiter == " ":
+        return line.split(maxsplit=1)
+    cells = split_cells(line, delimiter)
+    if len(cells) < count:
+        return [cell.strip() for cell in line.split(delimiter)]
+    are_all_quoted = cells[0].inside is not None
+    return [
+        cell.value if are_all_quoted or '"' in (cell.inside or "") else cell.raw.strip()
+        for cell in cells
+    ]
+
+
+def _refuse_labels_in_last_column(path: Path) -> None:
+    """Refuse a list that borrows LJSpeech's form, and has a speaker in place of its second text."""
+    rows = [row for _, row in islice(_read_rows(path, _LJSPEECH), _SAMPLED_LINES) if row]
+    last_cells = {row.get("normalized_text") or row["text"] for row in rows}
+    if 2 * len(last_cells) <= len({row["text"] for row in rows}):
+        raise Refused(
+            f"{path} has LJSpeech's form, but its last column seems to hold speakers or labels. "
+            "Add a header, such as path|text|speaker."
+        )
+
+
+def _select_aishell_split(entries: Iterator[Entry], selection: Selection) -> Iterator[Entry]:
+    """Keep the speakers in the split's folder. Those in none count as missing training audio."""
+    audio_dir = selection.path.parent.parent / "wav"
+    split_of = {path.name: split for split in SPLITS for path in audio_dir.glob(f"{split}/*")}
+    for entry in entries:
+        split = split_of.get(str(entry.speaker), "train")
+        if selection.subset in (None, split):
+            entry.audio = str(audio_dir / split / entry.audio)
+            # Its spaces come from a word segmenter, and a few Latin letters are of full width.
+            entry.text = "".join(unicodedata.normalize("NFKC", entry.text or "").split())
+            yield entry
