@@ -66,6 +66,7 @@ setup(
         "demo": ["espeakng-loader>=0.2.4"],  # GPL
         "faster-whisper": ["faster-whisper>=1.2,<2", "transformers>=5,<6"],
         "lora": ["peft>=0.18", "transformers>=5,<6"],
+        "mlflow": ["mlflow-skinny>=2.12"],
         "normalizer": ["whisper-normalizer>=0.1.15,<0.2"],
         "onnx": ["onnx>=1.17", "onnxruntime>=1.20", "onnxscript>=0.5"],
         "pretrained": ["transformers>=5.27,<6"],
@@ -74,10 +75,14 @@ setup(
             "hydra-optuna-sweeper>=1.2,<1.4",
             "hydra-submitit-launcher>=1.2,<1.4",
         ],
+        "wandb": ["wandb>=0.19"],
         "wav2vec2": ["transformers>=5,<6"],
         "whisper": ["transformers>=5,<6"],
         "dev": [
+            "alembic",  # With flask, flask-cors and sqlalchemy, mlflow-skinny can run a server.
             "build",
+            "flask",
+            "flask-cors",
             "griffelib>=2,<3",
             "hypothesis",
             "import-linter>=2.18",
@@ -89,6 +94,7 @@ setup(
             "ruff==0.17.8",
             "setuptools>=77",
             "sherpa-onnx",
+            "sqlalchemy",
             "triton>=3.6,<3.8; sys_platform == 'linux'",  # a CUDA torch brings its own
             "zensical==0.1.6; python_version >= '3.11'",  # builds the manual's site
             "zensical<0.1; python_version < '3.11'",

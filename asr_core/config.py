@@ -59,6 +59,10 @@ class TrainConfig:
         accelerate: Whether to train on the accelerated path, with packed batches, `torch.compile`
             and CUDA graphs. `auto` takes it on a GPU where the model allows, and `true` insists.
             With `null` a new run takes `false`, and a resumed run keeps its own.
+        patience (validations): Early stopping: the run finishes after so many validations in a row
+            without a better `train.best_by`. Raise it, or set `null`, to let such a run go on.
+        trackers: Any of `mlflow` and `wandb`, which then get the settings and the curves beside
+            TensorBoard. Their own environment variables say where.
     """
 
     batch_seconds: float = 800.0
@@ -75,17 +79,22 @@ class TrainConfig:
     best_by: str = "auto"
     ema_decay: float | None = None
     accelerate: Any = None
+    patience: int | None = None
+    trackers: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         require_positive("train", self, "batch_seconds", "micro_batch_seconds", "clip_norm")
         require_positive("train", self, "max_epochs", "max_minutes", "log_every_steps")
-        require_positive("train", self, "validate_every_steps", "validate_every_epochs")
+        require_positive("train", self, "validate_every_steps", "validate_every_epochs", "patience")
         require_not_negative("train", self, "max_steps", "max_set_aside")
         require(self.max_set_aside < 1, "train.max_set_aside", self.max_set_aside, "below 1")
         decay = self.ema_decay
         require(decay is None or 0 < decay < 1, "train.ema_decay", decay, "above 0 and below 1")
         is_known = isinstance(self.accelerate, bool) or self.accelerate in (None, "auto")
         require(is_known, "train.accelerate", self.accelerate, "false, auto or true")
+        self.trackers = list(dict.fromkeys(self.trackers))
+        for tracker in self.trackers:
+            require_choice("train.trackers", tracker, ("mlflow", "wandb"))
         has_end = self.max_steps is not None or self.max_epochs is not None
         require(has_end, "train.max_steps", "null", "set when train.max_epochs is not")
 

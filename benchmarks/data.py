@@ -1,10 +1,11 @@
 """What more data gives on AN4: pseudo-labels and noise. Also the cost of Parquet."""
 
 import argparse
-import json
 import random
 import subprocess
 import sys
+import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,7 @@ from asr_core.drill.jobs import Job
 from asr_core.inference import Recognizer
 from asr_core.system.resources import RECIPES
 from benchmarks import mixing
-from benchmarks.shared import RATE, Commands, read_an4, wer, write_csv
+from benchmarks.shared import RATE, Commands, read_an4, wait_for_peak_bytes, wer, write_csv
 
 
 def pseudo_labels(args: argparse.Namespace) -> None:
@@ -62,6 +63,55 @@ def noise(args: argparse.Namespace) -> None:
         print(f"all, {snr_db} dB: {before:.2f} {after:.2f}, {1 - after / before:.0%} fewer errors")
 
 
+def parquet(args: argparse.Namespace) -> None:
+    """Compare AN4 from its files and from Parquet, which the package `datasets` writes.
+
+    Then prepare 10 and 100 copies of it.
+    """
+    train, _ = _write_tables(args)
+    _write_parquet(train, args.dir / "x1", copies=1)
+    jobs = {}
+    for name, source in {"files": "all.csv", "parquet": "x1"}.items():
+        settings = [f"data.train=[{source}]", "train.max_steps=200", "train.log_utterances=true"]
+        jobs[name] = _make_job(args, f"from-{name}", *settings)
+        if jobs[name].run():
+            sys.exit(f"The job has failed: see {jobs[name].output}")
+        speed = sum(jobs[name].column("audio_seconds")) / sum(jobs[name].column("wall_seconds"))
+        print(f"{name}: {speed:.1f} s of audio a second")
+    is_same = [jobs["files"].column(x) == jobs["parquet"].column(x) for x in ("utterances", "loss")]
+    print(f"The same utterances and losses in each update: {all(is_same)}")
+    for copies in (1, 10, 100):
+        folder = args.dir / f"x{copies}"
+        _write_parquet(train, folder, copies)
+        size = sum(path.stat().st_size for path in folder.iterdir())
+        with tempfile.TemporaryDirectory(dir=args.dir) as prepared:
+            job = _make_job(args, f"prepare-{copies}", script="prepare.py")
+            began = time.perf_counter()
+            process = job.start(f"data.train=[{folder}]", f"data.prepared_dir={prepared}")
+            peak = wait_for_peak_bytes(process, job.output)
+            seconds = time.perf_counter() - began
+        print(f"{copies} x, {size / 1e6:.0f} MB: prepared in {seconds:.1f} s, {peak / 1e6:.0f} MB")
+
+
+def _write_parquet(utterances: list[Utterance], folder: Path, copies: int) -> None:
+    """Write the `utterances` so many times over, in shards of up to 500 MB."""
+    import datasets
+
+    if folder.exists():
+        return
+    rows = []
+    for copy in range(copies):
+        for each in utterances:
+            name = f"{copy}-{each.audio.name}" if copy else each.audio.name
+            audio = {"bytes": each.audio.read_bytes(), "path": name}
+            rows.append({"audio": audio, "text": each.text})
+    features = datasets.Features({"audio": datasets.Audio(), "text": datasets.Value("string")})
+    size = 10 * len(utterances)
+    for first in range(0, len(rows), size):
+        shard = datasets.Dataset.from_list(rows[first : first + size]).cast(features)
+        shard.to_parquet(folder / f"train-{first // size:05}.parquet")
+
+
 def _write_tables(args: argparse.Namespace) -> tuple[list[Utterance], list[Utterance]]:
     args.dir = args.dir.resolve()
     args.dir.mkdir(parents=True, exist_ok=True)
@@ -72,10 +122,10 @@ def _write_tables(args: argparse.Namespace) -> tuple[list[Utterance], list[Utter
     return train, dev
 
 
-def _make_job(args: argparse.Namespace, name: str, *settings: str) -> Job:
+def _make_job(args: argparse.Namespace, name: str, *settings: str, script: str = "train.py") -> Job:
     common = [f"data.corpus_dir={args.dir}", f"data.prepared_dir={args.dir / 'prepared'}"]
     common += ["data.dev=[dev.csv]", "distributed.threads=1", "data.num_workers=0"]
-    return Job(RECIPES / "custom" / "train.py", args.dir / name, [*common, *settings])
+    return Job(RECIPES / "custom" / script, args.dir / name, [*common, *settings])
 
 
 def _train(args: argparse.Namespace, name: str, *settings: str) -> Recognizer:
@@ -97,7 +147,7 @@ def _measure_wer(model: Recognizer, dev: list[Utterance], mixer: NoiseMixer | No
 def main() -> None:
     """Run the subcommand that the command line names."""
     commands = Commands("benchmarks.data", __doc__)
-    parsers = {function: commands.add(function) for function in (pseudo_labels, noise)}
+    parsers = {function: commands.add(function) for function in (pseudo_labels, noise, parquet)}
     for parser in parsers.values():
         parser.add_argument("corpus", type=Path, help="AN4's folder, with etc/ and wav/")
         parser.add_argument("dir", type=Path, help="where to write. Finished runs there are used")

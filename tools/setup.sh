@@ -51,5 +51,5 @@ wanted=$({ pwd; cat setup.py tools/setup.sh; } | sha256sum)
 index=$(cat .venv/torch-index 2>/dev/null || true)
 .venv/bin/python -m pip install --quiet torch==2.13.0 ${index:+--index-url "$index"}
 .venv/bin/python -m pip install --quiet --editable \
-  '.[demo,dev,faster-whisper,lora,normalizer,onnx,sweeps,wav2vec2,whisper]'
+  '.[demo,dev,faster-whisper,lora,mlflow,normalizer,onnx,sweeps,wandb,wav2vec2,whisper]'
 echo "$wanted" > .venv/installed

@@ -18,9 +18,15 @@ FORMAT_VERSION = 6
 
 # The settings that a release may have left out, each with the value that stands for what it did.
 _ADDED_SETTINGS: dict[str, dict[str, Any]] = {
-    "data": {"weights": None, "max_empty": 1.0, "max_left_out": 1.0},
+    "data": {
+        "weights": None,
+        "max_empty": 1.0,
+        "max_left_out": 1.0,
+        "noise_dir": None,
+        "rir_dir": None,
+    },
     "text": {"language": None, "markers": "remove", "replace": None},
-    "train": {"best_by": "auto", "ema_decay": None, "accelerate": False},
+    "train": {"best_by": "auto", "ema_decay": None, "accelerate": False, "patience": None},
     "optim": {"target": None, "args": {}, "groups": []},
     "schedule": {"target": None, "args": {}},
     "distributed": {"join_seconds": None, "shard_optimizer": False},

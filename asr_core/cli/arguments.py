@@ -318,7 +318,7 @@ def _add_transcribe(parser: ArgumentParser) -> None:
     add(
         "--min-confidence",
         type=float,
-        help="with csv: leave out the segments whose confidence, from 0 to 1, is lower (default: 0)",
+        help="with csv: leave out the segments of a lower confidence, from 0 to 1 (default: 0)",
     )
     add(
         "-o",

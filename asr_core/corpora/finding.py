@@ -85,8 +85,9 @@ def _find_in_folder(folder: Path, split: str | None, options: ReadOptions) -> li
     _require_one_corpus(folder, lists)
     more = f" and {len(lists) - 1} more beside it" if lists[1:] else ""
     log.info(f"Reading {lists[0]}{more}.")
-    if lists[0].name in _AUDIOFOLDER_LISTS and len(_find_audio_splits(lists[0].parent)) > 1:
-        _require_split(folder, split, _find_audio_splits(lists[0].parent))
+    splits = _find_audio_splits(lists[0].parent) if lists[0].name in _AUDIOFOLDER_LISTS else set()
+    if len(splits) > 1:
+        _require_split(folder, split, splits)
         return [Selection(lists[0], split)]
     return [_select(path, split) for path in lists]
 

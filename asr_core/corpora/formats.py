@@ -72,6 +72,7 @@ def _read_whole(path: Path, options: ReadOptions) -> Iterator[Entry]:
     if parquet.is_parquet(path):
         return parquet.read_parquet(path, options)
     if has_records(path):
+        refuse_known_text(path)
         return _read_objects(path, [path], options)
     if not table.has_header(path, options):
         if fairseq.is_fairseq(path):

@@ -1,20 +1,19 @@
 """Refusals of what is no manifest. Each says what it seems to be, and what to do."""
 
 import re
-from itertools import islice
 from pathlib import Path
 
 from asr_core.corpora.folder import list_recordings
 from asr_core.errors import Refused
-from asr_core.storage.lines import read_lines
+from asr_core.storage.lines import open_text
 
-_SAMPLED_LINES = 5
+_SAMPLED_CHARACTERS = 500
 _ARCHIVES = ("*.tar", "*.tar.*", "*.tgz", "*.zip")
 _ADVICE = "List the recordings in a CSV file with the columns path and text, and name that."
 _TEXT_KINDS = {
     r"\Aversion \S+git-lfs": "a Git LFS pointer in place of the file itself. Run `git lfs pull`.",
     r"(?i)\A<(!doctype html|html)": "a web page, as a failed download leaves. Download it again.",
-    r"\AWEBVTT|\d[.,]\d+ --> \d": (
+    r"\AWEBVTT|^[\d:]+[.,]\d+ --> \d": (
         "subtitles. `asr align --format csv` makes a table of them and their recording."
     ),
     r'\AFile type = "ooTextFile': (
@@ -29,7 +28,8 @@ _TEXT_KINDS = {
 
 def refuse_known_text(path: Path) -> None:
     """Refuse the file at `path` if it is of a well-known kind that is no manifest."""
-    start = "\n".join(line for _, line in islice(read_lines(path), _SAMPLED_LINES))
+    with open_text(path) as file:
+        start = file.read(_SAMPLED_CHARACTERS).strip()
     for pattern, kind in _TEXT_KINDS.items():
         if re.search(pattern, start, re.MULTILINE):
             raise Refused(f"{path} seems to be {kind}")
@@ -69,7 +69,8 @@ def explain_folder(folder: Path) -> Refused:
 
 def find_archive_near(missing: Path) -> Path | None:
     """Return an archive that may hold the `missing` recording, as corpora ship their audio."""
-    return _find(next(folder for folder in missing.parents if folder.is_dir()), *_ARCHIVES)
+    folder = next((folder for folder in missing.parents if any(folder.glob("*"))), None)
+    return _find(folder, *_ARCHIVES) if folder else None
 
 
 def _find(folder: Path, *patterns: str) -> Path | None:

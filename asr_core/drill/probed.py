@@ -29,6 +29,8 @@ from asr_core.system import processes
 _SHORT_RUN = {
     "train.max_epochs": None,
     "train.max_minutes": None,
+    "train.patience": None,
+    "train.trackers": [],
     "train.validate_every_steps": VALIDATE_EVERY,
     "train.validate_every_epochs": None,
     "train.log_utterances": True,

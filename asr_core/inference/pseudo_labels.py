@@ -35,7 +35,7 @@ def make_pseudo_labels(transcript: Transcript) -> list[PseudoLabel]:
     if transcript.duration <= _MAX_SECONDS:
         return [_make_label(words, 0, transcript.duration)]
     pauses = [n for n in range(1, len(words)) if _gap_before(words, n) >= _PAUSE_SECONDS]
-    groups = []
+    groups: list[list[Word]] = []
     for first, end in pairwise([0, *pauses, len(words)]):
         groups += _split_at_gaps(words[first:end])
     middles = [(before[-1].end + after[0].start) / 2 for before, after in pairwise(groups)]

@@ -28,14 +28,10 @@ class Board:
         if first_step is not None:
             self._write(step=first_step, session_log=SessionLog(status=SessionLog.START))
 
-    def add_scalars(self, step: int, section: str, values: dict[str, Any]) -> None:
-        """Add a point at `step` for each number among `values`, tagged `<section>/<name>`."""
-        points = [
-            Summary.Value(tag=f"{section}/{name}", simple_value=value)
-            for name, value in values.items()
-            if isinstance(value, int | float) and name != "step"
-        ]
-        self._write(step=step, summary=Summary(value=points))
+    def add_scalars(self, step: int, points: dict[str, float]) -> None:
+        """Add the `points`, each under its tag, at `step`."""
+        values = [Summary.Value(tag=tag, simple_value=value) for tag, value in points.items()]
+        self._write(step=step, summary=Summary(value=values))
 
     def add_text(self, step: int, tag: str, text: str) -> None:
         """Add `text` under `tag` at `step`, indented so that it is not read as Markdown."""

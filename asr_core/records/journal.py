@@ -13,7 +13,7 @@ from typing import Any
 
 from asr_core.errors import Refused
 from asr_core.records.board import Board
-from asr_core.records.timing import PARTS
+from asr_core.records.curves import PARTS, name_points, name_update_points
 from asr_core.storage import files
 from asr_core.storage.disk import Appender
 
@@ -179,14 +179,7 @@ class Records:
         self.last_update = metrics
         if self._board:
             self._metrics.write(_to_json_line(metrics).encode())
-            speed = {
-                "audio_seconds_per_second": metrics["audio_seconds"] / metrics["wall_seconds"],
-                "data_wait_share": metrics["data_wait_seconds"] / metrics["wall_seconds"],
-            }
-            scalars = metrics | speed
-            parts = {part: scalars.pop(f"{part}_seconds") for part in PARTS}
-            self._board.add_scalars(metrics["step"], "train", scalars)
-            self._board.add_scalars(metrics["step"], "seconds", parts)
+            self._board.add_scalars(metrics["step"], name_update_points(metrics))
 
     def validation(
         self, step: int, scores: dict[str, Any], details: dict[str, Any], message: str, samples: str
@@ -202,7 +195,7 @@ class Records:
         """
         if self._board:
             self.event(step, event="validation", message=message, **scores, **details)
-            self._board.add_scalars(step, "dev", scores)
+            self._board.add_scalars(step, name_points("dev", scores))
             if samples:
                 log.info(samples)
                 self._board.add_text(step, "dev/samples", samples)
@@ -239,7 +232,7 @@ class Records:
             rank = f", rank {details['rank']}" if "rank" in details else ""
             log.warning(f"step {step}{rank}: {message}")
         self._incident_counts[event] += 1
-        self._board.add_scalars(step, "incidents", {event: self._incident_counts[event]})
+        self._board.add_scalars(step, {f"incidents/{event}": self._incident_counts[event]})
         self._board.add_text(step, "incidents/log", message)
 
     def sync(self) -> None:

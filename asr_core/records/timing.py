@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-PARTS = ("loading", "host", "device", "reduction", "optimizer")
+from asr_core.records.curves import PARTS
+
 _WARM_UP_UPDATES = 3
 _WINDOW_UPDATES = 20
 _MAX_GPU_IDLE_SHARE = 0.25

@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Callable
 from contextlib import ExitStack, closing, nullcontext
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -20,9 +20,10 @@ from asr_core.batching.limits import Limits
 from asr_core.batching.sets import Batchers, make_reader
 from asr_core.batching.share import start_workers
 from asr_core.checkpoint import format as layout
+from asr_core.checkpoint.custom_state import load_extras
 from asr_core.checkpoint.store import Store, describe_skipped
 from asr_core.checkpoint.writer import Writer
-from asr_core.config import RunConfig, to_yaml
+from asr_core.config import RunConfig, flatten, to_yaml
 from asr_core.data.load.reader import Reader
 from asr_core.data.prepare.preparation import TrainingData
 from asr_core.distributed.group import Group
@@ -33,6 +34,7 @@ from asr_core.models.saved import tokenizer_files
 from asr_core.records.journal import Records
 from asr_core.records.recovery import record_recovery
 from asr_core.records.timing import Adviser
+from asr_core.records.trackers.processes import Senders
 from asr_core.run.clock import DeviceClock
 from asr_core.run.cpu_contention import adapt_affinity
 from asr_core.run.crashes import CrashLog
@@ -42,6 +44,7 @@ from asr_core.run.incidents import Incidents
 from asr_core.run.memory import MB, Memory
 from asr_core.storage import files
 from asr_core.tokenizer import Tokenizer
+from asr_core.trainer import early_stop
 from asr_core.trainer.backward import Backward
 from asr_core.trainer.milestones import Milestones
 from asr_core.trainer.reporter import Reporter
@@ -77,6 +80,7 @@ def assemble(
     crashes: CrashLog,
     incidents: Incidents,
     records: Records,
+    senders: Senders,
     started: float,
 ) -> Assembly:
     """Restore or initialise a run, and return its trainer.
@@ -94,6 +98,7 @@ def assemble(
         crashes: The crash log, which is opened here.
         incidents: Collects this rank's incidents.
         records: The run's metrics and events, which are opened here.
+        senders: The processes of the trackers, which are started here.
         started: The `time.monotonic()` from which train.max_minutes counts.
     """
     startup = resolve_startup(cfg, recipe, prepare_data, group)
@@ -140,6 +145,10 @@ def assemble(
     )
     if state.best_by == "auto":
         state.best_by = cfg.train.best_by = rate.name if validation_step.gives_text else "wer"
+    origin = startup.origin
+    resumed = origin.checkpoint if origin.kind == "resume" else None
+    if resumed:
+        state.progress.break_step = group.run_on_main(lambda: early_stop.read_break(exp_dir))
     require_ranks_agree(group, train_state, "at the start")
     milestones = Milestones(cfg, model, train_state.optimization, startup.plan, state.progress)
     _log_setup(cfg, train_state, milestones, data.tokenizer, group, workers.count)
@@ -166,10 +175,9 @@ def assemble(
     train = batchers.for_training(reader, model, passes.probe)
     dev = batchers.for_evaluation(dev_reader, model, validation_step)
     limits = _make_limits(train, dev, train_state, memory, cfg.precision)
-    origin = startup.origin
     # Only the plain path lets a limit grow back, so the accelerated one finds its own each time.
-    if origin.kind == "resume" and origin.checkpoint and not accelerates:
-        by_rank = origin.checkpoint.state["memory"]
+    if resumed and not accelerates:
+        by_rank = resumed.state["memory"]
         limits.load_state_dict(by_rank[group.rank % len(by_rank)])
     average = train_state.optimization.average if cfg.decode.weights != "raw" else None
     use_weights = average.swapped_in if average else nullcontext
@@ -206,7 +214,7 @@ def assemble(
     saver = Saver(
         writer, state, train_state, limits, attachments, group, memory, heartbeat.beat, report
     )
-    if origin.kind == "resume":
+    if resumed:
         saver.mark_saved()
     adviser = Adviser(group.device, workers.count, group.cores, group.size)
     reporter = Reporter(records, adviser, cfg.data.dev_name, cfg.train, group, incidents, memory)
@@ -224,9 +232,11 @@ def assemble(
         heartbeat.beat_or_stop,
         report,
     )
+    extra = train_state.extra
+    reload_extra = partial(load_extras, resumed, extra.objects, group.device) if resumed else None
     trainer = Trainer(
         model,
-        train_state.extra,
+        extra,
         state,
         cfg.train,
         plan=startup.plan,
@@ -239,9 +249,11 @@ def assemble(
         group=group,
         crashes=crashes,
         deadline=started + 60 * (cfg.train.max_minutes or math.inf),
+        reload_extra=reload_extra,
     )
     if group.is_main:
         record_recovery(records, state.progress.step, group.size)
+        senders.start(cfg.train.trackers, flatten(asdict(cfg)), is_resume=bool(resumed))
     return Assembly(trainer, state, milestones, saver)
 
 
@@ -279,6 +291,7 @@ def open_records(
     for event in (*events, *incidents):
         records.event(step, **event)
     if origin.kind != "resume":
+        early_stop.forget_break(exp_dir)
         for each in startup.left_out:
             records.set_aside(step, *each)
     return history

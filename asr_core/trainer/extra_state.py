@@ -1,4 +1,4 @@
-"""A recipe's own state, and the rule that it changes only when an update commits."""
+"""A recipe's own state, and the rule that it changes only after an update or a validation."""
 
 import json
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ class _Snapshot(NamedTuple):
 
 
 class ExtraState:
-    """The objects of a recipe's `build_state`, guarded against changes outside an update.
+    """The objects of a recipe's `build_state`, guarded against changes at other times.
 
     Retries, probes and resumes repeat work, so any change that such work made could not be
     reproduced.
@@ -50,8 +50,8 @@ class ExtraState:
             if not _is_unchanged(self._snapshots.setdefault(name, now), now):
                 raise Failed(
                     f"The state {name} has changed though no update has been made, which a resume "
-                    "could not repeat. Change it right after `trainer.step`, and nowhere else. "
-                    "Put a module with running statistics in eval mode."
+                    "could not repeat. Change it right after `trainer.step` or `trainer.validate`, "
+                    "and nowhere else. Put a module with running statistics in eval mode."
                 )
 
 

@@ -22,6 +22,7 @@ from asr_core.models.base import SpeechModel
 from asr_core.records import status
 from asr_core.records.ending import record_error, record_finish, record_freeze
 from asr_core.records.journal import Records
+from asr_core.records.trackers.processes import Senders, require_installed
 from asr_core.run.crashes import CrashLog
 from asr_core.run.heartbeat import RANKS_FOLDER, Heartbeat, supersede_earlier_starts
 from asr_core.run.incidents import Incidents, Report
@@ -32,6 +33,7 @@ from asr_core.storage.locks import LockBusy
 from asr_core.system import logs, processes
 from asr_core.system.oom import describe_oom, is_out_of_memory
 from asr_core.tokenizer import Tokenizer
+from asr_core.trainer import early_stop
 from asr_core.trainer.assemble import assemble
 from asr_core.trainer.rescue import rescue
 from asr_core.trainer.startup.plan import Recipe
@@ -93,6 +95,7 @@ def start_training(
         build_loss = partial(_ignore_data, compute_loss)
     elif compute_loss or not build_loss:
         raise TypeError("start_training takes either compute_loss or build_loss.")
+    require_installed(cfg.train.trackers)
     recipe = Recipe(
         build_model,
         build_loss,
@@ -115,6 +118,7 @@ def start_training(
         crashes = stack.enter_context(closing(CrashLog(heartbeat.beat_or_stop)))
         records = stack.enter_context(closing(Records(exp_dir)))
         stack.enter_context(logs.log_to_file(exp_dir / "train.log"))
+        senders = stack.enter_context(closing(Senders(exp_dir)))
         if cfg.given:
             cfg.given.announce()
         try:
@@ -134,6 +138,7 @@ def start_training(
                 crashes=crashes,
                 incidents=incidents,
                 records=records,
+                senders=senders,
                 started=started,
             )
             was_finished = state.progress.is_finished(cfg.train) and state.dev is not None
@@ -153,9 +158,7 @@ def start_training(
             raise ending from error
         memory.lift_cap()
         if group.is_main:
-            _announce_finish(
-                exp_dir, state, cfg.data.dev_name, was_finished, milestones.shortfall()
-            )
+            _announce_finish(cfg, state, was_finished, milestones.shortfall())
 
 
 def _ignore_data(loss: Callable[..., Loss], data: TrainingData) -> Callable[..., Loss]:
@@ -215,25 +218,30 @@ def _explain_error(
     return error
 
 
-def _announce_finish(
-    exp_dir: Path, state: RunState, dev_name: str, was_finished: bool, shortfall: str
-) -> None:
+def _announce_finish(cfg: RunConfig, state: RunState, was_finished: bool, shortfall: str) -> None:
+    exp_dir = Path(cfg.exp_dir)
     step = state.progress.step
     best = state.best
     ranking = state.ranking
-    message = f"Finished at step {step}."
+    cause = ""
+    remedy = "Raise train.max_steps or train.max_epochs to extend it."
+    if state.progress.has_left_loop:
+        cause = ", since the recipe has left its loop"
+        remedy = f"Delete {exp_dir / early_stop.FILE} to extend it."
+    elif state.progress.is_out_of_patience(cfg.train):
+        cause = f", after {state.progress.stalls} validations without a better {ranking.label}"
+        remedy = "Raise train.patience to extend it."
+    message = f"Finished at step {step}{cause}."
     if was_finished:
-        message = (
-            f"This run has already finished, at step {step}. "
-            "Raise train.max_steps or train.max_epochs to extend it."
-        )
+        message = f"This run has already finished, at step {step}{cause}. {remedy}"
     if best:
         score = ranking.format_score(best.value)
-        message += f" Best {ranking.label} on {dev_name}: {score} at step {best.step}."
+        message += f" Best {ranking.label} on {cfg.data.dev_name}: {score} at step {best.step}."
     wer = state.meters.best.get("wer")
     scores = {
         "best_wer": wer.value if wer else None,
         "best_by": ranking.by,
         "best_score": best.value if best else None,
+        "stopped_early": bool(cause),
     }
     record_finish(exp_dir, message, shortfall, step=step, **scores)

@@ -4,11 +4,12 @@ The names of the fields here are the keys of state.json.
 """
 
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, cast
 
 from asr_core.checkpoint.ranking import Ranking
 from asr_core.config import TrainConfig
 from asr_core.data.load.plan import Plan, Position, Update
+from asr_core.evaluation.validation import ValidationResult
 
 
 @dataclass
@@ -20,6 +21,12 @@ class Progress:
     update: int = 0  # with `epoch`, the position in the plan
     validation_due: bool = False
     epochs_since_step: int = 0  # when the count of epochs was last reset
+    validated_step: int | None = None  # the last one
+    stalls: int = 0  # the validations since that of the best score
+
+    # The step after which the recipe has left its loop. Each start reads it from `early_stop`, so
+    # it has no annotation, which would put it in checkpoints.
+    break_step = cast(int | None, None)
 
     @property
     def position(self) -> Position:
@@ -28,9 +35,22 @@ class Progress:
 
     def is_finished(self, train: TrainConfig) -> bool:
         """Return whether the run has reached the end that the settings `train` give."""
+        if self.has_left_loop or self.is_out_of_patience(train):
+            return True
         if train.max_steps is not None and self.step >= train.max_steps:
             return True
         return train.max_epochs is not None and self.epoch >= train.max_epochs
+
+    @property
+    def has_left_loop(self) -> bool:
+        """True if the recipe has ended the run at this step, with a `break`."""
+        return self.break_step is not None and self.step >= self.break_step
+
+    def is_out_of_patience(self, train: TrainConfig) -> bool:
+        """Return whether the validation of this step has used up the patience of `train`."""
+        if train.patience is None or self.validated_step != self.step:
+            return False
+        return self.stalls >= train.patience
 
     def last_step(self, train: TrainConfig, plan: Plan) -> int:
         """Return the step at which the settings `train` end a run over `plan`.
@@ -130,6 +150,21 @@ class RunState:
             or is_multiple(progress.step, train.validate_every_steps)
             or (update.ends_epoch and is_multiple(progress.epoch, train.validate_every_epochs))
         )
+
+    def add_validation(self, result: ValidationResult) -> None:
+        """Take the `result` of this step's validation. A second one does not count as a stall."""
+        progress = self.progress
+        self.dev = result.scores | result.counts
+        progress.validation_due = False
+        for name, value in result.scores.items():
+            if value is not None:
+                best = Best(value, progress.step, name in result.higher_is_better)
+                self.meters.update_best(name, best)
+        if self.best is None or self.best.step == progress.step:
+            progress.stalls = 0
+        elif progress.validated_step != progress.step:
+            progress.stalls += 1
+        progress.validated_step = progress.step
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state as state.json holds it."""

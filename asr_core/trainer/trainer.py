@@ -18,10 +18,11 @@ from asr_core.evaluation.validation import ValidationResult
 from asr_core.models.base import SpeechModel
 from asr_core.run.crashes import CrashLog, place_after_step
 from asr_core.run.history import PREFLIGHT, PROOF, SAVE, VALIDATION
+from asr_core.trainer.early_stop import record_break
 from asr_core.trainer.extra_state import ExtraState
 from asr_core.trainer.reporter import Reporter
 from asr_core.trainer.saver import Saver
-from asr_core.trainer.state import Best, RunState
+from asr_core.trainer.state import RunState
 from asr_core.trainer.transaction import Diverged, Transaction, describe_update
 
 
@@ -48,6 +49,7 @@ class Trainer:
         group: Group,
         crashes: CrashLog,
         deadline: float,
+        reload_extra: Callable[[], object] | None,
     ) -> None:
         self._model = model
         self._config = config
@@ -65,6 +67,9 @@ class Trainer:
         self._deadline = deadline
         self._tolerance = SetAsideMonitor(config.max_set_aside)
         self._extra = extra
+        self._reload_extra = reload_extra  # from the checkpoint that this start resumes
+        self._is_in_loop = False
+        self._is_replaying = False
         self._checkpoint_due = False
         self._out_of_time = False
         self._skipped_validation_step: int | None = None
@@ -76,7 +81,7 @@ class Trainer:
 
     @property
     def state(self) -> Mapping[str, Any]:
-        """The objects of `build_state`, by name. Change them right after `step`, and only there."""
+        """The objects of `build_state`, by name. Change them right after `step` or `validate`."""
         return self._extra.objects
 
     @property
@@ -106,12 +111,15 @@ class Trainer:
         return self._state.best.value if self._state.best else math.nan
 
     def updates(self) -> Iterator[Update]:
-        """Yield the updates that are still to be made. Pass each to `step`."""
+        """Yield the updates that are still to be made. Pass each to `step`.
+
+        A `break` from the loop finishes the run, and all ranks must take it together.
+        """
         progress = self._progress
         config = self._config
+        self._is_in_loop = True
         if self.validation_due and not self._skip_unfinishable_validation():
-            self.validate()  # The last start has ended before it could.
-            self.save()
+            yield from self._replay_validation()
         else:
             self._read_ahead()
         if not progress.is_finished(config):
@@ -126,6 +134,7 @@ class Trainer:
             yield update
             if progress.position == update.position:
                 raise RuntimeError("Each update must be passed to `step` before the next is drawn.")
+        self._is_in_loop = False
 
     def step(self, update: Update) -> dict[str, Any] | None:
         """Make one update, in as many attempts and micro-batches as that takes.
@@ -135,9 +144,11 @@ class Trainer:
 
         Returns:
             A dict of the step, the epoch, the losses, the metrics, `lr` and `grad_norm`, which is
-            the same on all ranks. It is None if all utterances were set aside, so that no step was
-            made.
+            the same on all ranks. It is None if no step was made, because all utterances were
+            set aside or because a resumed run has a validation to make up for first.
         """
+        if self._is_replaying:
+            return None
         self._extra.check()
         started = time.perf_counter()
         number = self._progress.step + 1
@@ -182,15 +193,17 @@ class Trainer:
         """Score the dev set; return the score that train.best_by names, or NaN if it has none."""
         state = self._state
         step = self._progress.step
+        is_first = state.dev is None
+        if self._is_replaying and self._reload_extra and is_first:
+            # This undoes a change after the idle `step`, which the real one has had already.
+            self._reload_extra()
+            self._extra.allow_change()
         self._extra.check()
         result = self._run_validation()
-        self._read_ahead()
+        self._extra.check()
         self._reporter.flush_incidents(step)
-        state.dev = result.scores | result.counts
-        self._progress.validation_due = False
-        for name, value in result.scores.items():
-            if value is not None:
-                state.meters.update_best(name, Best(value, step, name in result.higher_is_better))
+        state.add_validation(result)
+        self._read_ahead()
         self._reporter.record_validation(step, result, state.ranking)
         score = result.scores.get(state.best_by)
         saver = self._saver
@@ -202,6 +215,10 @@ class Trainer:
             state.dev = None
             self._progress.validation_due = True
             raise
+        if self._progress.is_out_of_patience(self._config):
+            self._checkpoint_due = True
+        if is_first:  # A checkpoint with this step's scores would not be written again.
+            self._extra.allow_change()
         return math.nan if score is None else score
 
     def save(self) -> None:
@@ -209,11 +226,29 @@ class Trainer:
         last = self._progress.is_finished(self._config)
         self._save(wait=last, last=last)
 
+    def _replay_validation(self) -> Iterator[Update]:
+        """Make the validation that the last start has not finished.
+
+        The recipe's loop may act on it, so it gets a turn in which `step` does nothing.
+        """
+        if self._reload_extra:
+            self._is_replaying = True
+            yield self._plan.update(self._progress.position)
+        if self.validation_due:
+            self.validate()
+        self._is_replaying = False
+        self.save()
+
     def _finish(self) -> None:
         """Validate and save the last step, also if the recipe has left its loop early."""
+        progress = self._progress
         self._reporter.close()
-        if not self._progress.step and self._config.max_steps != 0:
+        if not progress.step and self._config.max_steps != 0:
             raise Refused("No update was made. See events.jsonl for utterances set aside.")
+        if self._is_in_loop and not progress.is_finished(self._config):
+            progress.break_step = progress.step
+            exp_dir = self._reporter.records.exp_dir
+            self._group.run_on_main(lambda: record_break(exp_dir, progress.step))
         if self._state.dev is None and self._skipped_validation_step != self._progress.step:
             self.validate()
         self._save(wait=True, last=True)

@@ -192,6 +192,8 @@ def restore_training_state(
     else:
         state.meters = Meters.from_state_dict(saved)
     data_events = change.apply(state)
+    if state.best is None or state.best_by != saved["best_by"]:
+        state.progress.stalls = 0
 
     parts = {flag: [part] for flag, part in _RESET_PARTS.items()}
     if train_state.optimization.average and checkpoint.has(EMA):
