@@ -37,9 +37,11 @@ nav:
       - Recipes and settings: docs/guides/recipes.md
       - Data:
           - Preparation: docs/guides/data.md
+          - Public corpora and Parquet: docs/guides/corpora.md
           - Text normalisation: docs/guides/transcripts.md
           - Augmentation: docs/guides/augmentation.md
           - Forced alignment: docs/guides/alignment.md
+          - Pseudo-labels: docs/guides/pseudo-labels.md
       - Training:
           - Batch size and OOM: docs/guides/batch-size.md
           - Resuming and changing a run: docs/guides/checkpoints.md
@@ -47,6 +49,7 @@ nav:
           - Speed and mixed precision: docs/guides/speed.md
           - Multi-GPU training and SLURM: docs/guides/multi-gpu.md
           - Sweeps: docs/guides/sweeps.md
+          - MLflow and W&B: docs/guides/trackers.md
       - Models:
           - Choose a model: docs/guides/choosing-a-model.md
           - Transducers (RNN-T): docs/guides/transducer.md

@@ -17,7 +17,7 @@ LIST = "GigaSpeech.json"
 _SUBSETS = ("XS", "S", "M", "L", "XL", "DEV", "TEST")
 _SUBSET_OF_SPLIT = {"train": "XL", "dev": "DEV", "test": "TEST"}
 _SIGNS = {"COMMA": ",", "PERIOD": ".", "QUESTIONMARK": "?", "EXCLAMATIONPOINT": "!"}
-_SIGN = re.compile(rf" *<({'|'.join(_SIGNS)})>")
+_SIGN = re.compile(rf"\s*<({'|'.join(_SIGNS)})>")
 _NO_SPEECH = re.compile(r"(\s*<(SIL|MUSIC|NOISE|OTHER)>)+\s*")  # Its scoring ignores these too.
 _BLOCK_CHARACTERS = 1 << 16
 
@@ -61,8 +61,8 @@ def _read_recordings(path: Path) -> Iterator[Record]:
 
 
 def _make_entry(where: str, audio: str, segment: Record) -> Entry:
-    start = parse_seconds(segment["begin_time"], "start", where)
-    end = parse_seconds(segment["end_time"], "end", where)
+    start = parse_seconds(str(segment["begin_time"]), "start", where)
+    end = parse_seconds(str(segment["end_time"]), "end", where)
     text = parse_text(_SIGN.sub(lambda match: _SIGNS[match[1]], segment["text_tn"]), where)
     speaker = segment.get("speaker")
     return Entry(

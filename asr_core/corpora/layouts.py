@@ -7,11 +7,12 @@ and hold them in memory. So each corpus is described by a `Layout`, and one read
 import re
 import unicodedata
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
 from asr_core.corpora.cells import split_cells
+from asr_core.corpora.columns import normalize_name
 from asr_core.corpora.entry import Entry, ReadOptions
 from asr_core.corpora.selection import SPLITS, Selection
 from asr_core.errors import Refused
@@ -30,10 +31,11 @@ class Layout:
         name: The corpus's name, for messages.
         file_name: Matches the names that the list ships under.
         delimiter: The character between two cells.
-        columns: The cells of a line. A header that begins with the first of them replaces them.
+        columns: The cells of a line. A header with `id` and the first of `texts` replaces them.
         id: Matches the cell `id`. Its groups may be used in `audio`, and `speaker` is the speaker.
         audio: The recording's path, from a folder that `choose_base` finds.
         texts: The columns of the transcript, of which the first that is not empty counts.
+        may_lack_last: Whether a line may be without the last of the `columns`.
         language: The language of all recordings, if the corpus has only one.
         language_folder: Else its group `language` finds that in the list's path.
     """
@@ -45,6 +47,7 @@ class Layout:
     id: re.Pattern[str]
     audio: str = "{id}"
     texts: tuple[str, ...] = ("text",)
+    may_lack_last: bool = False
     language: str | None = None
     language_folder: re.Pattern[str] | None = None
 
@@ -65,10 +68,10 @@ _LJSPEECH = Layout(
     ("id", "text", "normalized_text"),
     re.compile(r"[^\s,;]+"),
     texts=("normalized_text", "text"),
+    may_lack_last=True,  # Many corpora borrow its form, and have one text.
 )
 _LAYOUTS = (
-    AISHELL,
-    _LJSPEECH,
+    replace(_LJSPEECH, id=re.compile(r"[A-Z]{2}\d{3}-\d{4}")),
     Layout(
         "MLS",
         re.compile(r"transcripts\.txt"),
@@ -98,26 +101,33 @@ _LAYOUTS = (
         language_folder=re.compile(r"/(?P<language>[a-z]{2,3})(_[a-z]{4})?_\w{2,3}/[^/]+$"),
     ),
 )
-_UNUSED_COLUMNS = ("id", "speaker_id", "letters", "samples")
+_UNUSED_COLUMNS = ("id", "speaker", "speaker_id", "letters", "samples")
 
 
 def has_known_name(name: str) -> bool:
     """Return True if some corpus ships its list under the file name `name`."""
-    return any(layout.file_name.fullmatch(name) for layout in _LAYOUTS)
+    return any(layout.file_name.fullmatch(name) for layout in (AISHELL, *_LAYOUTS))
 
 
 def find_layout(path: Path) -> Layout | None:
-    """Return the layout that most of the first lines of the list at `path` have, if any.
-
-    LJSpeech's form is so plain that the file must have its name too. Others may be renamed.
-    """
-    for layout in _LAYOUTS:
-        if layout is _LJSPEECH and not path.name.startswith("metadata"):
-            continue
+    """Return the layout that most of the first lines of the list at `path` have, if any."""
+    for layout in _list_candidates(path):
         rows = [row for _, row in islice(_read_rows(path, layout), _SAMPLED_LINES)]
         if 2 * sum(1 for row in rows if row) > len(rows):
             return layout
     return None
+
+
+def _list_candidates(path: Path) -> Iterator[Layout]:
+    """Yield the layouts, also as a spreadsheet saves them.
+
+    LJSpeech's is so plain that either the file's name or the ids must be its own too.
+    """
+    if path.name.startswith("metadata"):
+        yield _LJSPEECH
+    for layout in _LAYOUTS:
+        for delimiter in "\t|,;":
+            yield replace(layout, delimiter=delimiter)
 
 
 def select_aishell_folder(folder: Path) -> Selection | None:
@@ -146,8 +156,8 @@ def _read_entries(path: Path, layout: Layout, text_column: str | None) -> Iterat
     language = layout.language
     if layout.language_folder and (match := layout.language_folder.search(str(path))):
         language = language_code(match["language"])
-    if layout is _LJSPEECH and not text_column:
-        _refuse_labels_in_last_column(path)
+    if layout.name == _LJSPEECH.name and not text_column:
+        _refuse_labels_in_last_column(path, layout)
     for where, row in _read_rows(path, layout):
         if row is None:
             cells = ", ".join(layout.columns)
@@ -155,33 +165,42 @@ def _read_entries(path: Path, layout: Layout, text_column: str | None) -> Iterat
         # The setting may be meant for another manifest of the run.
         names = [text_column] if text_column and text_column in row else layout.texts
         text = next((row[name] for name in names if row.get(name)), "")
-        fields = row | layout.id.fullmatch(row["id"]).groupdict()  # type: ignore[union-attr]
         has_suffix = row["id"].lower().endswith(SUFFIXES)
-        speaker = fields.get("speaker") or fields.get("speaker_id")
+        speaker = row.get("speaker") or row.get("speaker_id")
         yield Entry(
             where,
-            layout.audio.format_map(fields),
+            layout.audio.format_map(row),
             text,
             id=None if has_suffix else row["id"],
             speaker=None if speaker == "None" else speaker,
             language=language,
             columns={k: v for k, v in row.items() if k not in (*_UNUSED_COLUMNS, *layout.texts)},
+            may_be_a_note=not text and not any(map(str.isdigit, row["id"])),
         )
 
 
 def _read_rows(path: Path, layout: Layout) -> Iterator[tuple[str, dict[str, str] | None]]:
-    """Yield the place of each line, and its cells by their names, or None if it does not fit."""
+    """Yield the place of each line, and None if it does not fit.
+
+    Otherwise it comes with its cells and the parts of its id, by their names.
+    """
     columns = layout.columns
+    known = {normalize_name(name): name for name in columns}
+    num_optional = 1 if layout.may_lack_last else 0
     for number, line in numbered_lines(path):
-        cells = _split_line(line, layout.delimiter, len(columns))
-        if tuple(cells[:2]) == layout.columns[:2]:
-            columns = tuple(filter(None, cells))
+        cells = _split_line(line, layout.delimiter, len(columns) - num_optional)
+        names = _name_columns(cells, known) if number <= _SAMPLED_LINES else ()
+        if {"id", layout.texts[0]} <= set(names):
+            columns = names
         elif any(cells):
             row = dict(zip(columns, cells, strict=False))
-            may_lack = 1 if layout is _LJSPEECH else 0  # Many copies of its form have one text.
-            is_complete = len(row) >= len(columns) - may_lack and not any(cells[len(columns) :])
-            fits = is_complete and layout.id.fullmatch(row["id"])
-            yield f"{path}:{number}", row if fits else None
+            is_complete = len(row) >= len(columns) - num_optional and not any(cells[len(columns) :])
+            match = layout.id.fullmatch(row.get("id", "")) if is_complete else None
+            yield f"{path}:{number}", row | match.groupdict() if match else None
+
+
+def _name_columns(header: list[str], known: dict[str, str]) -> tuple[str, ...]:
+    return tuple(known.get(normalize_name(cell), cell) for cell in header if cell)
 
 
 def _split_line(line: str, delimiter: str, count: int) -> list[str]:
@@ -191,18 +210,20 @@ def _split_line(line: str, delimiter: str, count: int) -> list[str]:
     cells = split_cells(line, delimiter)
     if len(cells) < count:
         return [cell.strip() for cell in line.split(delimiter)]
-    are_all_quoted = cells[0].inside is not None
+    is_csv = delimiter in ",;" or cells[0].inside is not None
     return [
-        cell.value if are_all_quoted or '"' in (cell.inside or "") else cell.raw.strip()
+        cell.value if is_csv or {'"', delimiter} & set(cell.inside or "") else cell.raw.strip()
         for cell in cells
     ]
 
 
-def _refuse_labels_in_last_column(path: Path) -> None:
+def _refuse_labels_in_last_column(path: Path, layout: Layout) -> None:
     """Refuse a list that borrows LJSpeech's form, and has a speaker in place of its second text."""
-    rows = [row for _, row in islice(_read_rows(path, _LJSPEECH), _SAMPLED_LINES) if row]
-    last_cells = {row.get("normalized_text") or row["text"] for row in rows}
-    if 2 * len(last_cells) <= len({row["text"] for row in rows}):
+    rows = [row for _, row in islice(_read_rows(path, layout), _SAMPLED_LINES) if row]
+    texts = {row.get("text", "") for row in rows}
+    last_cells = {row.get("normalized_text") or row.get("text", "") for row in rows}
+    is_much_shorter = 2 * sum(map(len, last_cells)) < sum(map(len, texts))
+    if is_much_shorter or 2 * len(last_cells) <= len(texts):
         raise Refused(
             f"{path} has LJSpeech's form, but its last column seems to hold speakers or labels. "
             "Add a header, such as path|text|speaker."

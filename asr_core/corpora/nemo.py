@@ -18,6 +18,7 @@ _NEMO_AUDIO_KEY = "audio_filepath"
 _KNOWN_KEYS = {"id", "offset", "duration", "speaker", "speaker_id", "lang", "language"}
 # NeMo archives a file once, and adds this to its name for each further segment of it.
 _SEGMENT_SUFFIX = re.compile(r"-sub\d+(?=\.\w+$)")
+_SAMPLE = re.compile(r"(\d{1,15})(\.0*)?")
 
 
 def list_archives(manifest: Path) -> list[Path]:
@@ -149,13 +150,13 @@ def _read_paths(record: Record, key: str, where: str) -> list[str]:
 
 def _read_samples(segment: Record, where: str) -> tuple[int, int | None]:
     """Return the bounds of SpeechBrain's `segment`. A stop at its start stands for the rest."""
-    start = segment.get("start") or 0
-    stop = segment.get("stop") or start
-    if not all(isinstance(x, int | float) and x % 1 == 0 for x in (start, stop)):
+    bounds = [_SAMPLE.fullmatch(str(segment.get(key) or 0)) for key in ("start", "stop")]
+    if not all(bounds):
         raise Refused(f"{where}: a segment's start and stop count samples. Give whole numbers.")
-    if not 0 <= start <= stop:
-        raise Refused(f"{where}: the segment from sample {start} to {stop} is impossible.")
-    return int(start), int(stop) if stop > start else None
+    start, stop = (int(bound[1]) for bound in bounds if bound)
+    if 0 < stop < start:
+        raise Refused(f"{where}: the segment stops at sample {stop}, before its start at {start}.")
+    return start, stop if stop > start else None
 
 
 def _add_span(entry: Entry, record: Record, keys: dict[str, str], *, is_nemo: bool) -> None:

@@ -94,9 +94,8 @@ def test_a_terminal_gets_a_progress_bar_that_stays_out_of_the_results(
 ):
     monkeypatch.setattr(recognition, "tqdm", partial(tqdm, mininterval=0, miniters=1))
     with redirect_stdout(io.StringIO()) as printed, redirect_stderr(Terminal()) as terminal:
-        transcribe_files(
-            trained.exp_dir, [archive], times=False, formats=None, output=None, raw_rate=None
-        )
+        defaults = dict.fromkeys(["formats", "output", "raw_rate", "min_confidence"])
+        transcribe_files(trained.exp_dir, [archive], times=False, **defaults)
     assert "100%" in terminal.getvalue() and "file 4 of 4" in terminal.getvalue()
     texts = [line.split("\t")[1] for line in printed.getvalue().splitlines()]
     assert sorted(texts) == sorted(SAID.values())

@@ -76,7 +76,9 @@ CORPORA = {
     ),
     "VoxPopuli": (
         {
-            "transcribed_data/fr/asr_train.tsv": f'{VOXPOPULI}2019-fr_1:2_0\t"Va.\tva\t9\ttrain\tmale\n',
+            "transcribed_data/fr/asr_train.tsv": (
+                f'{VOXPOPULI}2019-fr_1:2_0\t"Va.\tva\t9\ttrain\tmale\n'
+            ),
             "transcribed_data/fr/asr_dev.tsv": f"{VOXPOPULI}2020-fr_1:2_0\tOui\t\tNone\tdev\t\n",
             "transcribed_data/fr/2019/2019-fr_1:2_0.ogg": None,
             "transcribed_data/fr/2020/2020-fr_1:2_0.ogg": None,
@@ -195,9 +197,25 @@ def test_ljspeech_gives_its_spelt_out_text_unless_the_other_is_asked_for(tmp_pat
     lay_out(tmp_path, LJSPEECH)
     assert [each.text for each in read(tmp_path)] == ['"Go two,', 'Doctor No"']
     assert [each.text for each in read(tmp_path, text_column="text")] == ['"Go 2,', 'Dr. No"']
-    (tmp_path / "metadata.csv").write_text("LJ001-0001|Go|anna\nLJ001-0002|No|anna\n")
-    with pytest.raises(Refused, match="speakers or labels"):
-        read(tmp_path)
+    for lines in ("a|Go|anna\nb|No|anna\n", "a|Go away|7\nb|No, stay|8\n"):
+        (tmp_path / "metadata.csv").write_text(lines)
+        with pytest.raises(Refused, match="speakers or labels"):
+            read(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'sep=|\nLJ001-0001|"Go, ""now"""\n',
+        'LJ001-0001;x;"Go, ""now"""\r\n',
+        'LJ001-0001,x,"Go, ""now""",\n',
+        'Normalized text|ID\nGo, "now"|LJ001-0001\n',
+    ],
+)
+def test_a_list_that_a_spreadsheet_has_saved_is_read_the_same(tmp_path, text):
+    lay_out(tmp_path, LJSPEECH | {"metadata.csv": text})
+    found = spans(prepared(tmp_path / "metadata.csv", TextConfig("keep")))
+    assert found == [("LJ001-0001", 0, 1, 'Go, "now"')]
 
 
 def test_segments_have_their_times(tmp_path):

@@ -151,9 +151,10 @@ def test_a_mark_that_may_separate_thousands_is_refused(tmp_path, delimiter, star
         ("path,text,start,end\na.wav,x,,2", r"list.csv:2 has an end, and no start"),
         ("path,text\na.wav,café".encode("cp1252"), r"list.csv:2 is not valid Unicode"),
         (b"path,text\n" + b"a" * 3_000_000, r"list.csv:2 is longer than the limit"),
-        (b"PK\x03\x04\x14\x00\x06\x00", r"list.csv:1 holds NUL bytes"),
+        (b"PK\x03\x04\x14\x00\x06\x00", r"list.csv seems to be a spreadsheet"),
+        (b"path,text\x00", r"list.csv:1 holds NUL bytes"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_an_ambiguous_table_is_refused_with_file_line_and_cause(tmp_path, content, message):
     with pytest.raises(Refused, match=message):

@@ -57,6 +57,11 @@ def test_an_intermediate_ctc_loss_has_its_own_curve(tmp_path, corpus):
     assert curve(run, "dev/middle_loss")[-1] == pytest.approx(run.state()["dev"]["middle_loss"])
 
 
+def test_a_plateau_halves_the_learning_rate(tmp_path, corpus):
+    run = survives_kill_9("Act on a validation", tmp_path, corpus, optim__lr=1e-9)
+    assert run.column("lr")[5:7] == pytest.approx([6e-11, 3.5e-11], abs=0, rel=1e-6)
+
+
 def test_an_optimizer_with_matrices_of_its_own(tmp_path, corpus):
     run = survives_kill_9("Your own optimizer", tmp_path, corpus, distributed__nproc=2)
     assert run.tensors("optimizer")["norm.weight/rows"].shape == (16, 16)
