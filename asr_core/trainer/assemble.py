@@ -253,7 +253,8 @@ def assemble(
     )
     if group.is_main:
         record_recovery(records, state.progress.step, group.size)
-        senders.start(cfg.train.trackers, flatten(asdict(cfg)), is_resume=bool(resumed))
+        settings = flatten(finished.config if finished else asdict(cfg))
+        senders.start(cfg.train.trackers, settings, is_resume=bool(resumed))
     return Assembly(trainer, state, milestones, saver)
 
 

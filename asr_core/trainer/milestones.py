@@ -90,7 +90,10 @@ class Milestones:
         train = self._cfg.train
         is_by_steps = train.max_epochs is None or last_step == train.max_steps
         length = "train.max_steps" if is_by_steps else "train.max_epochs"
-        heading = f"{ending}, too soon for these settings. Lower them, or raise {length}:"
+        if self._progress.is_out_of_patience(train):
+            length = "train.patience"
+        remedy = "Lower them" if self._progress.has_left_loop else f"Lower them, or raise {length}"
+        heading = f"{ending}, too soon for these settings. {remedy}:"
         return "\n  ".join([heading, *missed])
 
     def _missed_by_model(self, last_step: int) -> list[str]:

@@ -229,7 +229,7 @@ def _announce_finish(cfg: RunConfig, state: RunState, was_finished: bool, shortf
         cause = ", since the recipe has left its loop"
         remedy = f"Delete {exp_dir / early_stop.FILE} to extend it."
     elif state.progress.is_out_of_patience(cfg.train):
-        cause = f", after {state.progress.stalls} validations without a better {ranking.label}"
+        cause = f", since train.patience={cfg.train.patience} has run out"
         remedy = "Raise train.patience to extend it."
     message = f"Finished at step {step}{cause}."
     if was_finished:

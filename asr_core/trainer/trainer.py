@@ -202,6 +202,7 @@ class Trainer:
         result = self._run_validation()
         self._extra.check()
         self._reporter.flush_incidents(step)
+        earlier_best = dict(state.meters.best)
         state.add_validation(result)
         self._read_ahead()
         self._reporter.record_validation(step, result, state.ranking)
@@ -213,6 +214,7 @@ class Trainer:
             )
         except PeerLost:  # Rank 0 may not have recorded the scores, so the next start validates.
             state.dev = None
+            state.meters.best = earlier_best
             self._progress.validation_due = True
             raise
         if self._progress.is_out_of_patience(self._config):

@@ -88,7 +88,6 @@ def wandb_curve(records, key):
 
 def test_each_step_arrives_once_through_an_outage_a_hang_and_a_kill(tmp_path, corpus, monkeypatch):
     server = Mlflow(tmp_path)
-    monkeypatch.setitem(ENVIRONMENT, "MLFLOW_TRACKING_URI", server.url)
     monkeypatch.setitem(ENVIRONMENT, "no_proxy", "127.0.0.1")
     monkeypatch.setitem(ENVIRONMENT, "WANDB_ERROR_REPORTING", "false")
     monkeypatch.setitem(ENVIRONMENT, "WANDB_BASE_URL", server.url)  # if it should go online
@@ -97,8 +96,11 @@ def test_each_step_arrives_once_through_an_outage_a_hang_and_a_kill(tmp_path, co
     log = run.exp_dir / "train.log"
     # The job waits after step 8, so that three steps are sent and then lost.
     faults = [{"at": "loop", "do": "hang", "step": 8}]
-    with monkeypatch.context() as first_start:
+    with monkeypatch.context() as first_start:  # The second one leaves these out.
         first_start.setitem(ENVIRONMENT, "WANDB_MODE", "offline")
+        first_start.setitem(
+            ENVIRONMENT, "MLFLOW_TRACKING_URI", server.url.replace("//", "//a:hush@")
+        )
         first_start.setitem(ENVIRONMENT, "MLFLOW_EXPERIMENT_NAME", "mine")
         job = run.start(faults=faults, train__max_steps=12)
     run.wait_for_step(8, job)
@@ -118,6 +120,7 @@ def test_each_step_arrives_once_through_an_outage_a_hang_and_a_kill(tmp_path, co
     scores = [(event["step"], event["loss"]) for event in run.events("validation")]
     assert [len(losses), len(scores)] == [12, 4] and "may lack" not in run.output
     assert [server.curve("train/loss"), server.curve("dev/loss")] == [losses, scores]
+    assert "hush" not in log.read_text() + (run.exp_dir / "trackers/mlflow.json").read_text()
     (tracked,) = server.runs()
     assert (tracked["info"]["status"], tracked["info"]["experiment_id"]) == ("FINISHED", "1")
     assert {"key": "train.log_every_steps", "value": "50"} in tracked["data"]["params"]

@@ -50,6 +50,7 @@ def stalled(tmp_path_factory, corpus):
 def test_patience_ends_a_run_for_good_unless_it_is_raised(tmp_path, stalled):
     assert [event["step"] for event in stalled.events("validation")] == [2, 4, 6]
     assert stalled.steps[-1] == stalled.status["step"] == 6 and stalled.status["stopped_early"]
+    assert "raise train.patience" in stalled.status["shortfall"]
     run = DirectRun.copy_of(stalled, tmp_path).here(train__max_steps=60)
     assert "Raise train.patience" in run.output and run.column("step")[-1] == 6
     assert run.here(train__patience=3).steps[-1] == 8

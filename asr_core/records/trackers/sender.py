@@ -13,6 +13,7 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
+from asr_core.records.trackers.destination import without_credentials
 from asr_core.records.trackers.feed import Feed
 from asr_core.records.trackers.identity import Identity, read_identity
 from asr_core.records.trackers.to_mlflow import MlflowRun
@@ -52,7 +53,7 @@ def send_until_ended(tracker: str, identity: Identity, progress: int) -> bool:
             pause = _POLL_SECONDS
         except Exception as error:  # Each tracker has errors of its own.
             if not is_failing:
-                cause = " ".join(f"{type(error).__name__}: {error}".split())[:300]
+                cause = " ".join(without_credentials(repr(error)).split())[:300]
                 log.warning(f"{tracker} has failed, and gets its steps once it works: {cause}")
             if outcome:
                 return False

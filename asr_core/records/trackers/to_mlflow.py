@@ -3,13 +3,13 @@
 import os
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
+from asr_core.records.trackers.destination import keep_destination, without_credentials
 from asr_core.records.trackers.feed import Step
 from asr_core.records.trackers.identity import Identity
-from asr_core.storage import files
 
+_DESTINATION = ("MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_NAME", "MLFLOW_EXPERIMENT_ID")
 _ID_TAG = "asr_core.run"
 _STEP_METRIC = "step"  # Its latest value is the last step that the server has.
 _MAX_POINTS = 1000  # in one request
@@ -23,8 +23,10 @@ class MlflowRun:
 
     def __init__(self, identity: Identity) -> None:
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+        os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")  # with any password
         # The sender tries again by itself, after asking what has arrived.
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+        keep_destination(identity.folder / "mlflow.json", _DESTINATION)
         from mlflow import MlflowClient
 
         self._client = MlflowClient()
@@ -34,7 +36,7 @@ class MlflowRun:
         self._start_ms = run.info.start_time
         self._send_settings(identity.settings, run.data.params)
         self.last_step = round(run.data.metrics.get(_STEP_METRIC, 0))
-        self.place = f"run {self._id} in experiment {run.info.experiment_id}"
+        self.place = f"run {self._id} at {without_credentials(self._client.tracking_uri)}"
 
     def send(self, steps: Sequence[Step]) -> None:
         """Send the `steps`. No request holds a part of one."""
@@ -66,14 +68,10 @@ class MlflowRun:
         self._status = status
 
     def _find_or_create(self, identity: Identity) -> Any:
-        """Return the run. Its experiment is remembered, for a start that does not name it."""
-        memo = identity.folder / "mlflow.json"
-        name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or files.read_json_or(memo, None)
-        name = name or identity.settings["recipe"]
-        with suppress(OSError):
-            files.write_json(memo, name)
+        name = os.environ.get("MLFLOW_EXPERIMENT_NAME")
         experiment_id = os.environ.get("MLFLOW_EXPERIMENT_ID")
-        if not experiment_id:
+        if name or not experiment_id:
+            name = name or identity.settings["recipe"]
             found = self._client.get_experiment_by_name(name)
             experiment_id = found.experiment_id if found else self._client.create_experiment(name)
         runs = self._client.search_runs([experiment_id], f"tags.`{_ID_TAG}` = '{identity.id}'")

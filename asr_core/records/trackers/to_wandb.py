@@ -3,14 +3,16 @@
 import os
 import shutil
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
+from asr_core.records.trackers.destination import keep_destination
 from asr_core.records.trackers.feed import Step
 from asr_core.records.trackers.identity import Identity
-from asr_core.storage import files
 
-_REMEMBERED = ("WANDB_PROJECT", "WANDB_ENTITY", "WANDB_MODE")
+_DESTINATION = ("WANDB_BASE_URL", "WANDB_PROJECT", "WANDB_ENTITY", "WANDB_MODE")
+# What W&B would collect by itself is about the sender, and not about the training.
+_NOT_COLLECTED: dict[str, Any] = {"console": "off", "disable_git": True, "x_disable_meta": True}
 
 
 class WandbRun:
@@ -18,7 +20,7 @@ class WandbRun:
 
     def __init__(self, identity: Identity) -> None:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-        _remember_destination(identity)
+        keep_destination(identity.folder / "wandb.json", _DESTINATION)
         import wandb
 
         self._run = wandb.init(
@@ -27,8 +29,7 @@ class WandbRun:
             project=os.environ.get("WANDB_PROJECT") or identity.settings["recipe"],
             dir=os.environ.get("WANDB_DIR") or identity.exp_dir,
             resume="allow",
-            # What W&B would collect by itself is about this process, and not about the training.
-            settings=wandb.Settings(console="off", disable_git=True, x_disable_meta=True),
+            settings=wandb.Settings(quiet=True, **_NOT_COLLECTED),
         )
         folder = Path(self._run.dir).parent
         if self._run.offline:  # W&B cannot resume such a run, so each start writes it all again.
@@ -48,13 +49,3 @@ class WandbRun:
         if outcome == "stopped":
             self._run.mark_preempting()
         self._run.finish(exit_code=0 if outcome == "finished" else 1)
-
-
-def _remember_destination(identity: Identity) -> None:
-    """Keep the run where it is, and offline if it was, when a start leaves a variable out."""
-    memo = identity.folder / "wandb.json"
-    earlier = files.read_json_or(memo, {})
-    for name in earlier.keys() & set(_REMEMBERED):
-        os.environ.setdefault(name, earlier[name])
-    with suppress(OSError):
-        files.write_json(memo, {x: os.environ[x] for x in _REMEMBERED if x in os.environ})
