@@ -31,19 +31,19 @@ def pseudo_labels(args: argparse.Namespace) -> None:
     tables = {"fifth": "fifth.csv", "student": "fifth.csv,pseudo.csv", "all": "all.csv"}
     rates = {}
     for name, table in tables.items():
-        rates[name] = _measure_wer(_train(args, name, f"data.train=[{table}]"), dev)
+        rates[name] = _measure_wer(Recognizer(_run(_custom_job(args, name, table)).exp_dir), dev)
         print(f"{name}: dev WER {rates[name]:.2f}")
     share = (rates["fifth"] - rates["student"]) / (rates["fifth"] - rates["all"])
     print(f"The student closes {share:.0%} of the gap.")
 
 
 def noise(args: argparse.Namespace) -> None:
-    """Train with and without noise, and score the dev set in other noises than those."""
-    _, dev = _write_tables(args)
-    models = [
-        _train(args, "all", "data.train=[all.csv]"),
-        _train(args, "noise", "data.train=[all.csv]", f"data.noise_dir={args.heard}"),
-    ]
+    """Train the AN4 recipe with and without noise, and score its dev set in other noises."""
+    dev = read_an4(args.corpus, "dev")
+    models = []
+    for name, folder in {"plain": "null", "noisy": args.heard.absolute()}.items():
+        settings = [f"data.corpus_dir={args.corpus.absolute()}", f"data.noise_dir={folder}"]
+        models.append(Recognizer(_run(_make_job(args, name, "an4/train.py", settings)).exp_dir))
     folders = {folder.name: folder for folder in args.unheard}
     for kind in ("pink", "babble"):
         folders[kind] = args.dir / kind
@@ -72,10 +72,8 @@ def parquet(args: argparse.Namespace) -> None:
     _write_parquet(train, args.dir / "x1", copies=1)
     jobs = {}
     for name, source in {"files": "all.csv", "parquet": "x1"}.items():
-        settings = [f"data.train=[{source}]", "train.max_steps=200", "train.log_utterances=true"]
-        jobs[name] = _make_job(args, f"from-{name}", *settings)
-        if jobs[name].run():
-            sys.exit(f"The job has failed: see {jobs[name].output}")
+        settings = ["train.max_steps=200", "train.log_utterances=true"]
+        jobs[name] = _run(_custom_job(args, f"from-{name}", source), *settings)
         speed = sum(jobs[name].column("audio_seconds")) / sum(jobs[name].column("wall_seconds"))
         print(f"{name}: {speed:.1f} s of audio a second")
     is_same = [jobs["files"].column(x) == jobs["parquet"].column(x) for x in ("utterances", "loss")]
@@ -85,9 +83,9 @@ def parquet(args: argparse.Namespace) -> None:
         _write_parquet(train, folder, copies)
         size = sum(path.stat().st_size for path in folder.iterdir())
         with tempfile.TemporaryDirectory(dir=args.dir) as prepared:
-            job = _make_job(args, f"prepare-{copies}", script="prepare.py")
+            job = _custom_job(args, f"prepare-{copies}", folder.name, "prepare.py")
             began = time.perf_counter()
-            process = job.start(f"data.train=[{folder}]", f"data.prepared_dir={prepared}")
+            process = job.start(f"data.prepared_dir={prepared}")
             peak = wait_for_peak_bytes(process, job.output)
             seconds = time.perf_counter() - began
         print(f"{copies} x, {size / 1e6:.0f} MB: prepared in {seconds:.1f} s, {peak / 1e6:.0f} MB")
@@ -122,18 +120,22 @@ def _write_tables(args: argparse.Namespace) -> tuple[list[Utterance], list[Utter
     return train, dev
 
 
-def _make_job(args: argparse.Namespace, name: str, *settings: str, script: str = "train.py") -> Job:
-    common = [f"data.corpus_dir={args.dir}", f"data.prepared_dir={args.dir / 'prepared'}"]
-    common += ["data.dev=[dev.csv]", "distributed.threads=1", "data.num_workers=0"]
-    return Job(RECIPES / "custom" / script, args.dir / name, [*common, *settings])
+def _make_job(args: argparse.Namespace, name: str, script: str, settings: list[str]) -> Job:
+    """Return a job that keeps to one core."""
+    folder = args.dir.resolve()
+    common = [f"data.prepared_dir={folder / 'prepared'}", "distributed.threads=1"]
+    return Job(RECIPES / script, folder / name, [*common, "data.num_workers=0", *settings])
 
 
-def _train(args: argparse.Namespace, name: str, *settings: str) -> Recognizer:
-    """Train the custom recipe's default model on one core, unless that has been done."""
-    job = _make_job(args, name, *settings)
-    if job.run():
+def _custom_job(args: argparse.Namespace, name: str, train: str, script: str = "train.py") -> Job:
+    settings = [f"data.corpus_dir={args.dir}", f"data.train=[{train}]", "data.dev=[dev.csv]"]
+    return _make_job(args, name, f"custom/{script}", settings)
+
+
+def _run(job: Job, *settings: str) -> Job:
+    if job.run(*settings):
         sys.exit(f"The job has failed: see {job.output}")
-    return Recognizer(args.dir / name)
+    return job
 
 
 def _measure_wer(model: Recognizer, dev: list[Utterance], mixer: NoiseMixer | None = None) -> float:

@@ -29,8 +29,8 @@ from asr_core.distributed.config import DistributedConfig
 from asr_core.distributed.group import Group
 from asr_core.errors import Ended
 from asr_core.optim import precision
+from asr_core.records.curves import PARTS
 from asr_core.records.journal import METRICS, read_records
-from asr_core.records.timing import PARTS
 from asr_core.system import processes
 from asr_core.system.tables import format_table
 from benchmarks import loops, synthetic

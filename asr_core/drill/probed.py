@@ -26,7 +26,7 @@ from asr_core.records import status
 from asr_core.storage import files
 from asr_core.system import processes
 
-_SHORT_RUN = {
+_SHORT_RUN: dict[str, object] = {
     "train.max_epochs": None,
     "train.max_minutes": None,
     "train.patience": None,

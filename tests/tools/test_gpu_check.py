@@ -8,7 +8,7 @@ import psutil
 import pytest
 import torch
 
-from asr_core.records.timing import PARTS
+from asr_core.records.curves import PARTS
 from tests.support import ENVIRONMENT, RECIPE, ROOT, write_program
 from tests.warm import run_warm
 
