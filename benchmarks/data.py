@@ -1,6 +1,7 @@
 """What more data gives on AN4: pseudo-labels and noise. Also the cost of Parquet."""
 
 import argparse
+import csv
 import random
 import subprocess
 import sys
@@ -28,6 +29,13 @@ def pseudo_labels(args: argparse.Namespace) -> None:
         command = [sys.executable, "-m", "asr_core.cli", "transcribe", args.teacher, "--format"]
         command += ["csv", *(str(each.audio) for each in rest)]
         labels.write_bytes(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    truth = {str(each.audio): each.text for each in rest}
+    with labels.open(encoding="utf-8", newline="") as file:
+        rows = list(csv.DictReader(file))
+    for limit in (0, 0.95):
+        sure = [row for row in rows if float(row["confidence"]) >= limit]
+        rate = wer([truth[row["path"]] for row in sure], [row["text"].upper() for row in sure])
+        print(f"{len(sure)} labels have a confidence of {limit} or more: WER {rate:.2f}")
     tables = {"fifth": "fifth.csv", "student": "fifth.csv,pseudo.csv", "all": "all.csv"}
     rates = {}
     for name, table in tables.items():

@@ -19,6 +19,9 @@ _TEXT_KINDS = {
     r'\AFile type = "ooTextFile': (
         "a Praat TextGrid. Export its intervals as a table with path, start, end and text."
     ),
+    r"\A.*\|session_id\|.*\|vad\b": (
+        "VoxPopuli's list for whole sessions. Run its get_asr_data, and name asr_train.tsv."
+    ),
     r"\A<\?xml": f"an XML document. {_ADVICE}",
     r"\A\d+-\d+-\d+ [A-Z' ]+$": (
         "a list of LibriSpeech's. recipes/librispeech reads that corpus from data.corpus_dir."

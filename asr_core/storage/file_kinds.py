@@ -5,7 +5,7 @@ import re
 SIGNATURE_BYTES = 512
 _CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0e-\x19]")
 _KINDS = {
-    rb"PAR1": "a Parquet file, which only a corpus may be. Save it as CSV",
+    rb"PAR1": "a Parquet file, where only text can be read. Save it as CSV",
     rb"ARROW1|\xff\xff\xff\xff": (
         "an Arrow file, as save_to_disk writes them. Write the data set with to_parquet"
     ),

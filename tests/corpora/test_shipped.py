@@ -267,6 +267,7 @@ def packed(kind):
         ({"a.json": "<!DOCTYPE html>\n"}, "a.json", "a web page"),
         ({"a.srt": "1\n00:00:01,000 --> 00:00:02,000\nGo\n"}, "a.srt", "asr align"),
         ({"1/2/1-2.trans.txt": "1-2-0000 GO\n"}, "", "recipes/librispeech"),
+        ({"asr_en.tsv": "id_|session_id|vad\n"}, "asr_en.tsv", "get_asr_data"),
         ({"mine.csv": "path,text\n"}, "", r"may be \S+mine\.csv"),
         ({"train.csv": "", "train.json": ""}, "", "train.csv, train.json"),
         ({"text": "a GO\n"}, "", "has no wav.scp"),
