@@ -115,7 +115,8 @@ def test_a_run_of_0_9_0_loses_its_markers_from_the_start_of_its_epoch_and_is_the
     before = run.state()
     assert before["progress"]["update"] == 1 and before["meters"]["best_step"] == 3
     run.here(train__max_steps=4)
-    assert run.state()["progress"] == before["progress"] | {"step": 4, "epochs_since_step": 0}
+    added = {"epochs_since_step": 0, "validated_step": 4, "stalls": 0}
+    assert run.state()["progress"] == before["progress"] | added | {"step": 4}
     assert run.state()["best"]["wer"]["step"] == 4
     assert not any("NOISE" in text for text, _ in training_set(run).values())
     assert_identical(run.here(), corrected_at_once)

@@ -19,7 +19,7 @@ _TEXT_KINDS = {
     r'\AFile type = "ooTextFile': (
         "a Praat TextGrid. Export its intervals as a table with path, start, end and text."
     ),
-    r"\A.*\|session_id\|.*\|vad\b": (
+    r"\A.*\|session_id\|(.*\|)?vad\b": (
         "VoxPopuli's list for whole sessions. Run its get_asr_data, and name asr_train.tsv."
     ),
     r"\A<\?xml": f"an XML document. {_ADVICE}",
@@ -60,7 +60,7 @@ def explain_folder(folder: Path) -> Refused:
     if table:
         return Refused(
             f"{folder} is no corpus of a known layout. Name the list of its transcripts, which "
-            f"may be {table}, or several lists by a pattern."
+            f"may be {table}, or several by a pattern. If it has none: {_ADVICE}"
         )
     if any(list_recordings(folder)):
         return Refused(f"{folder} has recordings, and no list of their transcripts. {_ADVICE}")

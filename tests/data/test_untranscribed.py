@@ -63,6 +63,7 @@ def test_a_list_without_a_header_is_refused_and_a_folder_is_read_again_when_it_c
     (tmp_path / "list.txt").write_text("a.wav\nb.wav\n")
     with pytest.raises(Refused, match="no header with the column path"):
         list(read_corpus([tmp_path / "list.txt"], None, ReadOptions()))
+    (tmp_path / "first.wav").touch()
     before = read_corpus([tmp_path], None, ReadOptions()).key
     ramp(tmp_path / "a.wav", 1)
     assert read_corpus([tmp_path], None, ReadOptions()).key != before
