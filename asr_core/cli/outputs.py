@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from asr_core import __version__
-from asr_core.corpora.finding import TRANSCRIBED
+from asr_core.corpora.transcribed import RECORD_FILE, read_record
 from asr_core.errors import Refused
 from asr_core.lm.cache import ArpaFile
 from asr_core.storage import files
@@ -82,11 +82,8 @@ class OutputFolder:
         self._counts = Counter[str]()
         self._audio: dict[Path, _AudioIdentity] = {}
         self._records = defaultdict[str, dict[str, dict[str, object]]](dict)
-        with suppress(FileNotFoundError), (folder / TRANSCRIBED).open("rb") as lines:
-            for line in lines:
-                with suppress(ValueError, LookupError, TypeError):  # A kill has torn the line.
-                    record = json.loads(line)
-                    self._records[record["output"]][record["sha256"]] = record
+        for record in read_record(folder):
+            self._records[record["output"]][record["sha256"]] = record
 
     def needs(self, name: str, audio: Path) -> bool:
         """Return whether the transcript `name` of `audio` is missing or outdated.
@@ -114,7 +111,7 @@ class OutputFolder:
             "settings": self._settings,
         }
         # The record comes first, so that no kill leaves a file that seems to be somebody else's.
-        with (self._folder / TRANSCRIBED).open("a") as lines:
+        with (self._folder / RECORD_FILE).open("a") as lines:
             lines.write("\n" + json.dumps(record | inputs))
         files.make_folder((self._folder / name).parent, "--output")
         files.write_text(self._folder / name, text)

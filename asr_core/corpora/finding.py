@@ -11,11 +11,11 @@ from asr_core.corpora import gigaspeech, kaldi, layouts, lhotse, nemo, parquet, 
 from asr_core.corpora.entry import ReadOptions, UntranscribedOptions
 from asr_core.corpora.folder import list_recordings
 from asr_core.corpora.selection import SPLITS, Selection, find_split
+from asr_core.corpora.transcribed import list_label_tables
 from asr_core.corpora.unknown import explain_folder
 from asr_core.errors import Refused
 
 log = logging.getLogger(__name__)
-TRANSCRIBED = ".transcribed.jsonl"  # It marks the folders that `asr transcribe -o` writes.
 _MAX_DEPTH = 3
 _MAX_NAMED = 6
 _WILDCARD = re.compile(r"[*?\[]")
@@ -73,8 +73,9 @@ def _find_in_folder(folder: Path, split: str | None, options: ReadOptions) -> li
         return [Selection(folder)]
     if isinstance(options, UntranscribedOptions) and any(list_recordings(folder)):
         return [Selection(folder)]
-    if (folder / TRANSCRIBED).exists() and any(folder.rglob("*.csv")):
-        return [Selection(table) for table in sorted(folder.rglob("*.csv"))]
+    tables = list_label_tables(folder)
+    if tables:
+        return [Selection(table) for table in tables]
     aishell = layouts.select_aishell_folder(folder)
     if aishell:
         return [aishell]

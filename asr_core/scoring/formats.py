@@ -10,6 +10,7 @@ from pathlib import Path
 
 from asr_core.corpora import ReadOptions, parquet
 from asr_core.corpora.records import has_records
+from asr_core.corpora.transcribed import list_label_tables
 from asr_core.errors import Refused
 from asr_core.scoring import manifests, sclite_formats, subtitles, text_formats
 from asr_core.scoring.item import Item
@@ -42,6 +43,8 @@ class Source:
             raise Refused(f"{path} does not exist. Check the path.")
         if path.is_dir():
             if manifests.is_manifest(path, self.options):
+                return "manifest"
+            if list_label_tables(path) and not any(_list_outputs(path)):
                 return "manifest"
             return "kaldi text" if (path / "text").is_file() else "folder"
         if not path.is_file():

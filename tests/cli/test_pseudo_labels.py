@@ -1,5 +1,6 @@
 import csv
 import io
+import json
 from itertools import pairwise
 
 import pytest
@@ -10,7 +11,7 @@ from asr_core.corpora import ReadOptions, read_corpus
 from asr_core.inference import Transcript, Word
 from asr_core.inference.pseudo_labels import make_pseudo_labels
 from asr_core.text import TextConfig
-from tests.corpora.support import prepared, spans
+from tests.corpora.support import prepared, spans, table_of
 from tests.inference.beeping import record
 from tests.support import asr
 
@@ -49,11 +50,14 @@ def test_a_folder_of_tables_is_a_manifest_and_follows_its_audio(tmp_path, traine
         return [(each.audio, each.text) for each in listing]
 
     label(trained, recordings, "-o", tmp_path / "labels", "--min-confidence=1")
+    (tmp_path / "labels/test.csv").write_text("path,text\nmine.wav,DO\n")
     assert listed() == []
     for folder in (recordings, tmp_path / "moved"):
         recordings.rename(folder)
         label(trained, folder, "-o", tmp_path / "labels")
         assert listed() == [(folder / name, text) for name, text in SAID.items()]
+    reference = table_of(tmp_path, *({"path": folder / name, "text": "DO RE MI"} for name in SAID))
+    assert json.loads(asr("score", "--json", reference, tmp_path / "labels"))["wer"] == 50
 
 
 @pytest.mark.parametrize(

@@ -79,6 +79,6 @@ def test_neither_a_resume_nor_a_split_changes_the_draws(tmp_path, corpus, withou
     assert whole.column("loss")[0] != pytest.approx(without_dropout.column("loss")[0], rel=1e-3)
     pieces = start("pieces").here(**folders, train__max_steps=2)
     pieces.folder = tmp_path  # The run keeps its folders, also for a command from elsewhere.
-    pieces.here(train__micro_batch_seconds=2, data__num_workers=1)
+    pieces.here(train__micro_batch_seconds=2)
     assert pieces.column("micro_batches")[-1] > 1
     assert_same_objective(pieces, whole)
