@@ -60,6 +60,15 @@ def test_a_folder_of_tables_is_a_manifest_and_follows_its_audio(tmp_path, traine
     assert json.loads(asr("score", "--json", reference, tmp_path / "labels"))["wer"] == 50
 
 
+def test_a_table_is_scored_by_whole_recordings(tmp_path):
+    rows = "path,start,end,text,confidence\na.wav,30,31,MI,1\na.wav,0.5,9,DO RE,1\n"
+    (tmp_path / "labels.csv").write_text(rows)
+    (tmp_path / "corrected.csv").write_text(rows.replace("MI", "MI FA"))
+    (tmp_path / "ref.txt").write_text("a DO RE MI FA\n")
+    for reference in ("ref.txt", "corrected.csv"):
+        assert "WER 25.00 %" in asr("score", tmp_path / reference, tmp_path / "labels.csv")
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
