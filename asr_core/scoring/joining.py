@@ -30,7 +30,8 @@ class JoinedUtterances:
     """The utterances of a reference, each with what the systems have recognised.
 
     If a system has one text for a recording that the reference has in segments, the segments are
-    joined, and the recording is one utterance for all systems.
+    joined, and the recording is one utterance for all systems. A system's own segments count as one
+    such text.
 
     Args:
         database: An empty database, which must stay open while this is used.
@@ -126,6 +127,8 @@ class JoinedUtterances:
             self._load(table, sclite_formats.read_ctm_by_segment(system.path, reference.path))
         else:
             self._load(table, system.read())
+        if system.format == "manifest" and self._has_own_segments(table):
+            self._join_hypotheses(table)
         is_by_recording = matching.match(
             self._database, table, has_flat_names=system.format == "ctm"
         )
@@ -141,6 +144,33 @@ class JoinedUtterances:
         is_in_segments = self._exists("reference WHERE start > 0 OR rowid != first_segment")
         if is_by_recording and has_whole_recordings and is_in_segments:
             self._join_segments(system.path)
+
+    def _has_own_segments(self, table: str) -> bool:
+        """Return whether a system has segments that are not the reference's, as pseudo-labels do.
+
+        A recording's first segment proves nothing, since it is named like the whole.
+        """
+        firsts = f"SELECT min(rowid) FROM {table} GROUP BY recording"
+        later = f"{table} WHERE (start > 0 OR rowid NOT IN ({firsts}))"
+        has_segments = self._exists(f"{table} WHERE start IS NOT NULL")
+        return has_segments and not self._exists(f"{later} AND id IN (SELECT id FROM reference)")
+
+    def _join_hypotheses(self, table: str) -> None:
+        """Replace the segments of each recording in `table` by one hypothesis for all of it."""
+        segments = f"{table}_segments"
+        self._database.execute(f"DROP INDEX {table}_by_id")
+        self._database.execute(f"ALTER TABLE {table} RENAME TO {segments}")
+        query = f"""
+            SELECT coalesce(recording, id), id, wording, place, recording FROM {segments}
+            ORDER BY 1, start
+        """
+
+        def read_joined() -> Iterator[Item]:
+            for _, rows in groupby(self._database.execute(query), lambda row: row[0]):
+                _, names, wordings, places, recordings = zip(*rows, strict=True)
+                yield Item(names[0], _concatenate(wordings), places[0], recordings[0])
+
+        self._load(table, read_joined())
 
     def _join_segments(self, system: Path) -> None:
         reference = self._reference.path

@@ -1,7 +1,6 @@
 """Transcripts in the manifests that training reads, and in tables or JSON that name no audio."""
 
 import sys
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import islice
@@ -65,21 +64,14 @@ def read_manifest(path: Path, options: ReadOptions, *, is_hypothesis: bool) -> I
     options = replace(options, allow_commands=True)  # Listing a corpus runs no command.
     num_left_out = 0
     first_reason = ""
-    labels = defaultdict[Path, list[Utterance]](list)  # by recording
     for each in read_corpus([path], as_written, options):
-        if is_hypothesis and isinstance(each, Utterance) and _is_pseudo_label(each):
-            labels[each.audio].append(each)
-        elif isinstance(each, Utterance):
+        if isinstance(each, Utterance):
             yield _to_item(each, str(path), is_hypothesis=is_hypothesis)
         elif each.text is not None:
             yield Item(each.id, wording.from_text(each.text), str(path))
         else:
             num_left_out += 1
             first_reason = first_reason or each.reason
-    for segments in labels.values():
-        segments.sort(key=lambda segment: segment.start or 0)
-        whole = replace(segments[0], text=" ".join(each.text for each in segments), start=None)
-        yield _to_item(whole, str(path), is_hypothesis=True)
     if num_left_out:
         warning = f"{num_left_out} entries of {path} are left out, as in training: {first_reason}."
         print(f"Warning: {warning}", file=sys.stderr)
@@ -139,11 +131,6 @@ def read_objects(path: Path, options: ReadOptions, *, is_hypothesis: bool) -> It
         yield Item(name, wording.from_text(text), where, speaker=speaker)
     if live_words is not None:
         yield Item(LIVE_ID, wording.from_text(" ".join(live_words)), str(path))
-
-
-def _is_pseudo_label(utterance: Utterance) -> bool:
-    """Return True for a row of `asr transcribe`, whose segments are not the reference's."""
-    return utterance.start is not None and list(utterance.columns or ()) == ["confidence"]
 
 
 def _to_item(utterance: Utterance, where: str, *, is_hypothesis: bool) -> Item:

@@ -60,12 +60,13 @@ def test_a_folder_of_tables_is_a_manifest_and_follows_its_audio(tmp_path, traine
     assert json.loads(asr("score", "--json", reference, tmp_path / "labels"))["wer"] == 50
 
 
-def test_a_table_is_scored_by_whole_recordings(tmp_path):
+def test_a_table_is_scored_whatever_segments_the_reference_has(tmp_path):
     rows = "path,start,end,text,confidence\na.wav,30,31,MI,1\na.wav,0.5,9,DO RE,1\n"
     (tmp_path / "labels.csv").write_text(rows)
     (tmp_path / "corrected.csv").write_text(rows.replace("MI", "MI FA"))
     (tmp_path / "ref.txt").write_text("a DO RE MI FA\n")
-    for reference in ("ref.txt", "corrected.csv"):
+    (tmp_path / "recut.csv").write_text("path,start,end,text\na.wav,0,5,DO\na.wav,5,40,RE MI FA\n")
+    for reference in ("ref.txt", "corrected.csv", "recut.csv"):
         assert "WER 25.00 %" in asr("score", tmp_path / reference, tmp_path / "labels.csv")
 
 
