@@ -100,7 +100,7 @@ def parquet(args: argparse.Namespace) -> None:
 
 
 def _write_parquet(utterances: list[Utterance], folder: Path, copies: int) -> None:
-    """Write the `utterances` so many times over, in shards of up to 500 MB."""
+    """Write the `utterances` so many times over, with ten copies in a shard."""
     import datasets
 
     if folder.exists():
