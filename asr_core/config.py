@@ -20,6 +20,16 @@ from asr_core.run.memory import MemoryConfig
 from asr_core.tokenizer import TextConfig, TokenizerConfig
 
 log = logging.getLogger(__name__)
+# These settings and sections describe the machine or the job, and not the experiment.
+MACHINE_KEYS = (
+    "exp_dir",
+    "device",
+    "distributed",
+    "memory",
+    "data.num_workers",
+    "train.max_minutes",
+    "train.micro_batch_seconds",
+)
 
 
 @dataclass

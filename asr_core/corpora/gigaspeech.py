@@ -5,8 +5,6 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-import ijson
-
 from asr_core.corpora.entry import Entry, duration_between, parse_seconds
 from asr_core.corpora.records import Record, parse_text
 from asr_core.corpora.selection import Selection
@@ -51,6 +49,8 @@ def read_gigaspeech(selection: Selection) -> Iterator[Entry]:
 
 
 def _read_recordings(path: Path) -> Iterator[Record]:
+    import ijson
+
     with open_text(path) as file:
         blocks = (block.encode() for block in iter(partial(file.read, _BLOCK_CHARACTERS), ""))
         try:

@@ -17,7 +17,7 @@ from asr_core.checkpoint import upgrade
 from asr_core.checkpoint.config import REQUESTS
 from asr_core.checkpoint.format import CONFIG, Checkpoint
 from asr_core.checkpoint.store import Store
-from asr_core.config import Given, RunConfig, flatten
+from asr_core.config import MACHINE_KEYS, Given, RunConfig, flatten
 from asr_core.errors import Refused
 from asr_core.launcher import naming, settings
 from asr_core.launcher.settings import END_KEYS, C
@@ -25,13 +25,7 @@ from asr_core.launcher.settings import END_KEYS, C
 # These describe the machine or the moment, so they come from each command.
 _PER_COMMAND_KEYS = (
     "recipe",
-    "exp_dir",
-    "device",
-    "distributed",
-    "memory",
-    "data.num_workers",
-    "train.max_minutes",
-    "train.micro_batch_seconds",
+    *MACHINE_KEYS,
     "decode.stop_after",
     "decode.name",
     *(f"checkpoint.{name}" for name in REQUESTS),

@@ -41,6 +41,7 @@ def ids(path, split=None):
 
 
 def test_a_file_that_datasets_has_written_is_read(tmp_path):
+    """The fixture is from `to_parquet` of datasets 5.2, and holds the first two `tone`s."""
     manifest = prepared(shutil.copy(FIXTURES / "datasets.parquet", tmp_path / "x.parquet"))
     assert spans(manifest) == [("0", 0, 0.2, "DO RE"), ("1", 0, 0.2, "MI")]
     assert np.array_equal(samples_of(manifest, 1), tone(1))

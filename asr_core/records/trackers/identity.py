@@ -9,17 +9,6 @@ from asr_core.storage import files
 
 FOLDER = "trackers"  # in exp_dir
 _FILE = "run.json"
-# These may differ between two attempts that give the same curves.
-_MACHINE_KEYS = (
-    "device",
-    "exp_dir",
-    "distributed.",
-    "memory.",
-    "data.num_workers",
-    "train.max_minutes",
-    "train.micro_batch_seconds",
-    "train.trackers",
-)
 
 
 @dataclass(frozen=True)
@@ -61,12 +50,14 @@ def renew_identity(exp_dir: Path, settings: dict[str, Any], *, is_resume: bool) 
     It is the earlier one if the start `is_resume`, or if it repeats an attempt that has left no
     checkpoint. A copy of a run's folder goes its own way, and so gets a new one.
     """
+    from asr_core.config import MACHINE_KEYS  # This imports torch, which a sender does without.
+
     exp_dir = exp_dir.resolve()
     name = uuid.uuid4().hex
     earlier = read_identity(exp_dir)
     if earlier and not _is_copy(earlier, exp_dir):
-        is_repeat = _without_machine(earlier.settings) == _without_machine(settings)
-        if is_resume or is_repeat:
+        changed = (key for key, value in settings.items() if earlier.settings.get(key) != value)
+        if is_resume or all(key.startswith((*MACHINE_KEYS, "train.trackers")) for key in changed):
             name = earlier.id
     identity = Identity(name, str(exp_dir), settings)
     if identity != earlier:
@@ -79,7 +70,3 @@ def _is_copy(earlier: Identity, exp_dir: Path) -> bool:
     original = Path(earlier.exp_dir)
     stored = read_identity(original)
     return stored is not None and stored.id == earlier.id and not original.samefile(exp_dir)
-
-
-def _without_machine(settings: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in settings.items() if not key.startswith(_MACHINE_KEYS)}
