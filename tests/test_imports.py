@@ -22,7 +22,8 @@ def imports(path):
 def test_the_import_check_catches_a_cycle_within_a_layer_and_an_import_that_goes_up(tmp_path):
     package = shutil.copytree(ROOT / "asr_core", tmp_path / "asr_core")
     shutil.copy(ROOT / "pyproject.toml", tmp_path)
-    planted = {"lm": "asr_core.lattices.fsa", "data": "asr_core.trainer.state, hydra"}
+    # The import that goes up closes no cycle, so that each fault breaks one contract by itself.
+    planted = {"lm": "asr_core.lattices.fsa", "kernels": "asr_core.text.case, hydra"}
     planted["evaluation"] = "asr_core.models.encoders.ctc"
     for folder, names in planted.items():
         (package / folder / "planted.py").write_text(f"import {names}")
@@ -30,6 +31,7 @@ def test_the_import_check_catches_a_cycle_within_a_layer_and_an_import_that_goes
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 1 and "3 kept, 4 broken" in done.stdout, done.stdout
     assert re.search(r"\.lm -> \.lattices|\.lattices -> \.lm", done.stdout)
+    assert "asr_core.kernels is not allowed to import asr_core.text" in done.stdout
 
 
 def test_recipes_use_the_public_modules_alone():
