@@ -182,6 +182,12 @@ def test_a_growing_record_gives_each_step_once_with_its_scores(
     ]
 
 
+def test_a_new_attempt_without_trackers_gives_up_the_id_of_the_last(tmp_path):
+    first = renew_identity(tmp_path, {"optim.lr": 1}, is_resume=False)
+    processes.Senders(tmp_path).start([], {"optim.lr": 2}, is_resume=False)
+    assert renew_identity(tmp_path, {"optim.lr": 2}, is_resume=True).id != first.id
+
+
 @pytest.mark.parametrize(
     ("settings", "is_resume", "relocate", "is_same"),
     [

@@ -15,7 +15,7 @@ from typing import Any
 
 from asr_core.errors import Refused
 from asr_core.records import status
-from asr_core.records.trackers.identity import renew_identity
+from asr_core.records.trackers.identity import read_identity, renew_identity
 from asr_core.system.processes import stop_signal
 
 log = logging.getLogger(__name__)
@@ -49,7 +49,8 @@ class Senders:
             settings: The run's settings, by dotted keys.
             is_resume: Whether the start goes on from the run's own checkpoint.
         """
-        if not trackers:
+        # A start without trackers may begin other curves, which an earlier id must not stand for.
+        if not (trackers or read_identity(self._exp_dir)):
             return
         try:
             identity = renew_identity(self._exp_dir, settings, is_resume=is_resume)
