@@ -7,9 +7,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from asr_core.corpora import gigaspeech, kaldi, layouts, lhotse, nemo, parquet, stm
+from asr_core.corpora import aishell, gigaspeech, kaldi, layouts, lhotse, nemo, parquet, stm
 from asr_core.corpora.entry import ReadOptions, UntranscribedOptions
-from asr_core.corpora.folder import list_recordings
+from asr_core.corpora.folder import list_recordings, refuse_unlisted
 from asr_core.corpora.selection import SPLITS, Selection, find_split
 from asr_core.corpora.transcribed import list_label_tables
 from asr_core.corpora.unknown import explain_folder
@@ -76,9 +76,9 @@ def _find_in_folder(folder: Path, split: str | None, options: ReadOptions) -> li
     tables = list_label_tables(folder)
     if tables:
         return [Selection(table) for table in tables]
-    aishell = layouts.select_aishell_folder(folder)
-    if aishell:
-        return [aishell]
+    aishell_split = aishell.select_folder(folder)
+    if aishell_split:
+        return [aishell_split]
     lists = _find_lists(folder)
     if not lists:
         raise explain_folder(folder)
@@ -111,7 +111,7 @@ def _scan(folder: Path) -> Iterator[os.DirEntry[str]]:
         with os.scandir(folder) as entries:
             yield from (entry for entry in entries if not entry.name.startswith("."))
     except OSError as error:
-        raise Refused(f"Cannot list {folder}: {error.strerror}. Check the storage.") from None
+        refuse_unlisted(error)
 
 
 def _is_list(name: str) -> bool:
@@ -177,7 +177,7 @@ def _select(path: Path, split: str | None) -> Selection:
     """Return the selection of `split` if the list at `path` has all of them, or else of it all."""
     if gigaspeech.is_list(path):
         return Selection(path, gigaspeech.choose_subset(path, split))
-    if layouts.AISHELL.file_name.fullmatch(path.name):
+    if aishell.is_list(path):
         if split is None:
             raise Refused(f"{path} lists all of AISHELL. Name the folder of a split in its wav/.")
         return Selection(path, split)

@@ -18,7 +18,9 @@ def list_recordings(
     unless there is an `on_error` to pass the error to.
     """
     visited = set()  # Links may form a loop.
-    for parent, folders, names in os.walk(folder, onerror=on_error or _refuse, followlinks=True):
+    for parent, folders, names in os.walk(
+        folder, onerror=on_error or refuse_unlisted, followlinks=True
+    ):
         real_path = os.path.realpath(parent)
         if real_path in visited:
             folders.clear()
@@ -36,5 +38,6 @@ def read_folder(folder: Path) -> Iterator[Entry]:
         yield Entry(str(path), str(path), None)
 
 
-def _refuse(error: OSError) -> None:
+def refuse_unlisted(error: OSError) -> None:
+    """Refuse the folder whose listing has failed with `error`."""
     raise Refused(f"Cannot list {error.filename}: {error.strerror}. Check the storage.")

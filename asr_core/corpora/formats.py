@@ -6,7 +6,18 @@ from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path, PurePath
 
-from asr_core.corpora import fairseq, gigaspeech, kaldi, layouts, lhotse, nemo, parquet, stm, table
+from asr_core.corpora import (
+    aishell,
+    fairseq,
+    gigaspeech,
+    kaldi,
+    layouts,
+    lhotse,
+    nemo,
+    parquet,
+    stm,
+    table,
+)
 from asr_core.corpora.archives import ArchiveIndex
 from asr_core.corpora.entry import Entry, ReadOptions, UntranscribedOptions
 from asr_core.corpora.folder import read_folder
@@ -32,6 +43,11 @@ def list_archives(path: Path) -> list[Path]:
     """Return what else the manifest at `path` depends on. That may be large, or missing."""
     if parquet.is_parquet(path):
         return [path]
+    if aishell.is_list(path):
+        return list(aishell.list_split_folders(path).values())
+    # A folder may hold a table for each recording, and must not be listed again for each of them.
+    if path.is_file() and not has_records(path):
+        return []
     shards = _list_shards(path) if path.is_dir() else [path]
     if not shards:
         return []
@@ -41,7 +57,7 @@ def list_archives(path: Path) -> list[Path]:
             archive = lhotse.find_shar_archive(shard, field)
             if archive:
                 archives.append(archive)
-    return archives + nemo.list_archives(path) + layouts.list_aishell_folders(path)
+    return archives + nemo.list_archives(path)
 
 
 def is_audio_folder(path: Path) -> bool:
@@ -54,8 +70,8 @@ def read_entries(selection: Selection, options: ReadOptions) -> Iterator[Entry]:
     path = selection.path
     if gigaspeech.is_list(path):
         return gigaspeech.read_gigaspeech(selection)
-    if layouts.list_aishell_folders(path):
-        return layouts.read_list(selection, layouts.AISHELL, options)
+    if aishell.is_list(path):
+        return aishell.read_aishell(selection, options)
     entries = _read_whole(path, options)
     return _select_by_folder(entries, selection.subset) if selection.subset else entries
 
@@ -81,7 +97,7 @@ def _read_whole(path: Path, options: ReadOptions) -> Iterator[Entry]:
             return stm.read_stm(path)
         layout = layouts.find_layout(path)
         if layout:
-            return layouts.read_list(Selection(path), layout, options)
+            return layouts.read_list(path, layout, options)
         refuse_known_text(path)
     return table.read_table(path, options)
 

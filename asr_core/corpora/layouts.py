@@ -5,7 +5,6 @@ and hold them in memory. So each corpus is described by a `Layout`, and one read
 """
 
 import re
-import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -14,7 +13,6 @@ from pathlib import Path
 from asr_core.corpora.cells import split_cells
 from asr_core.corpora.columns import normalize_name
 from asr_core.corpora.entry import Entry, ReadOptions
-from asr_core.corpora.selection import SPLITS, Selection
 from asr_core.errors import Refused
 from asr_core.storage.lines import numbered_lines
 from asr_core.storage.suffixes import SUFFIXES
@@ -130,29 +128,9 @@ def _list_candidates(path: Path) -> Iterator[Layout]:
             yield replace(layout, delimiter=delimiter)
 
 
-def select_aishell_folder(folder: Path) -> Selection | None:
-    """Return the part of AISHELL's list for `folder`, if that is a split's, such as wav/dev."""
-    if folder.name in SPLITS and folder.parent.name == "wav":
-        for path in sorted(folder.parent.parent.glob("transcript/*")):
-            if AISHELL.file_name.fullmatch(path.name):
-                return Selection(path, folder.name)
-    return None
-
-
-def list_aishell_folders(path: Path) -> list[Path]:
-    """Return the folders whose speakers make the splits, if `path` is AISHELL's list."""
-    if not AISHELL.file_name.fullmatch(path.name):
-        return []
-    return [path.parent.parent / "wav" / split for split in SPLITS]
-
-
-def read_list(selection: Selection, layout: Layout, options: ReadOptions) -> Iterator[Entry]:
-    """Yield the entries of `selection`, which has `layout`. `options` may choose the text."""
-    entries = _read_entries(selection.path, layout, options.text_column)
-    return _select_aishell_split(entries, selection) if layout is AISHELL else entries
-
-
-def _read_entries(path: Path, layout: Layout, text_column: str | None) -> Iterator[Entry]:
+def read_list(path: Path, layout: Layout, options: ReadOptions) -> Iterator[Entry]:
+    """Yield the entries of the file `path`, which has `layout`. `options` may choose the text."""
+    text_column = options.text_column
     language = layout.language
     if layout.language_folder and (match := layout.language_folder.search(str(path))):
         language = language_code(match["language"])
@@ -228,16 +206,3 @@ def _refuse_labels_in_last_column(path: Path, layout: Layout) -> None:
             f"{path} has LJSpeech's form, but its last column seems to hold speakers or labels. "
             "Add a header, such as path|text|speaker."
         )
-
-
-def _select_aishell_split(entries: Iterator[Entry], selection: Selection) -> Iterator[Entry]:
-    """Keep the speakers in the split's folder. Those in none count as missing training audio."""
-    audio_dir = selection.path.parent.parent / "wav"
-    split_of = {path.name: split for split in SPLITS for path in audio_dir.glob(f"{split}/*")}
-    for entry in entries:
-        split = split_of.get(str(entry.speaker), "train")
-        if selection.subset in (None, split):
-            entry.audio = str(audio_dir / split / entry.audio)
-            # Its spaces come from a word segmenter, and a few Latin letters are of full width.
-            entry.text = "".join(unicodedata.normalize("NFKC", entry.text or "").split())
-            yield entry

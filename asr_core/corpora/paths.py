@@ -24,8 +24,8 @@ def choose_base(manifest: Path, audio_dir: str | None, names: Sequence[str]) -> 
     # Common Voice has clips/. Kaldi's paths start from the folder that holds data/.
     folders += [home, home / "clips", *home.parents[:3], Path.cwd()]
     # These are the folders of LJSpeech, MLS, FLEURS and TED-LIUM.
-    folders += [home / "wavs", home / "audio", home / "audio" / manifest.stem, home / manifest.stem]
-    folders.append(home.parent / "sph")
+    shipped = [home / "wavs", home / "audio", home / "audio" / manifest.stem, home / manifest.stem]
+    folders += filter(os.path.isdir, [*shipped, home.parent / "sph"])
 
     def count_found(folder: Path) -> int:
         return sum(1 for name in names if os.path.exists(locate(folder, name)))
