@@ -83,7 +83,7 @@ def read_records(path: Path) -> Iterator[dict[str, Any]]:
     if path.exists():
         with path.open("rb") as file:
             for line in file:
-                record = _parse_record(line)
+                record = parse_record(line)
                 if record is not None:
                     yield record
 
@@ -264,7 +264,8 @@ def _to_json_line(record: dict[str, Any]) -> str:
     return json.dumps(finite, ensure_ascii=False) + "\n"
 
 
-def _parse_record(line: bytes) -> dict[str, Any] | None:
+def parse_record(line: bytes) -> dict[str, Any] | None:
+    """Return the record on a `line` of metrics or events, or None if a crash has torn it."""
     try:
         record = json.loads(line)
     except ValueError:
@@ -281,7 +282,7 @@ def _truncate_metrics(path: Path, step: int) -> int:
     with path.open("rb") as file:
         for line in file:
             position += len(line)
-            record = _parse_record(line)
+            record = parse_record(line)
             if record is None or not line.endswith(b"\n"):
                 continue
             if record["step"] > step:

@@ -145,8 +145,7 @@ def assemble(
     )
     if state.best_by == "auto":
         state.best_by = cfg.train.best_by = rate.name if validation_step.gives_text else "wer"
-    origin = startup.origin
-    resumed = origin.checkpoint if origin.kind == "resume" else None
+    resumed = startup.origin.resumed
     if resumed:
         state.progress.break_step = group.run_on_main(lambda: early_stop.read_break(exp_dir))
     require_ranks_agree(group, train_state, "at the start")
@@ -278,9 +277,9 @@ def open_records(
     origin = startup.origin
     step = startup.state.progress.step
     exp_dir = records.exp_dir
-    if origin.kind == "resume" and origin.checkpoint:
+    if origin.resumed:
         # The checkpoint's settings stay in force until the next one is saved.
-        config = (origin.checkpoint.folder / layout.CONFIG).read_text(encoding="utf-8")
+        config = (origin.resumed.folder / layout.CONFIG).read_text(encoding="utf-8")
     if will_train or not (exp_dir / layout.CONFIG).exists():
         files.write_text(exp_dir / layout.CONFIG, config)
     records.open(step, validates=startup.state.progress.validation_due)

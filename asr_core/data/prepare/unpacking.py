@@ -74,8 +74,6 @@ def find_damage(set_folder: Path) -> str | None:
 
     A file is trusted without being read while it has its size and its time.
     """
-    if not (set_folder / LIST).exists():
-        return None
     with (set_folder / LIST).open(encoding="utf-8") as lines:
         for name, stamp in map(json.loads, lines):
             path = Path(name)

@@ -1,13 +1,11 @@
 """The steps of a run, read from its records while it writes them."""
 
-import json
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from asr_core.records.curves import name_update_points, name_validation_points
-from asr_core.records.journal import EVENTS, METRICS
+from asr_core.records.journal import EVENTS, METRICS, parse_record
 
 
 class Step(NamedTuple):
@@ -70,5 +68,6 @@ class _Tail:
             file.seek(self._position)
             while (line := file.readline()).endswith(b"\n"):
                 self._position += len(line)
-                with suppress(ValueError):  # A crash has torn the line.
-                    yield json.loads(line)
+                record = parse_record(line)
+                if record is not None:
+                    yield record

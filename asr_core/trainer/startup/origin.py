@@ -42,6 +42,11 @@ class Origin:
         """The checkpoint, if this start continues its run: no import and no fine-tuning."""
         return None if self.kind == "finetune" or self.imported else self.checkpoint
 
+    @property
+    def resumed(self) -> Checkpoint | None:
+        """The checkpoint, if it is the run's own newest and this start resumes from it."""
+        return self.checkpoint if self.kind == "resume" else None
+
     def has_new_vocabulary(self, config: CheckpointConfig) -> bool:
         """Return whether this start carries out the checkpoint.new_vocabulary of `config`."""
         return config.new_vocabulary and self.kind == "finetune"
