@@ -68,7 +68,7 @@ class TrainConfig:
             with this decay, such as 0.999. Validation, decoding and exports then use the average.
         accelerate: Whether to train on the accelerated path, with packed batches, `torch.compile`
             and CUDA graphs. `auto` takes it on a GPU where the model allows, and `true` insists.
-            With `null` a new run takes `false`, and a resumed run keeps its own.
+            With `null` a new run takes `auto`, and a resumed run keeps its own.
         patience (validations): Early stopping: the run finishes after so many validations in a row
             without a better `train.best_by`. Raise it, or set `null`, to let such a run go on.
         trackers: Any of `mlflow` and `wandb`, which then get the settings and the curves beside

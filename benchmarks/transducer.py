@@ -127,9 +127,8 @@ def measure_in_subprocess(python: str | Path, name: str) -> dict[str, Any]:
     program = "from benchmarks.transducer import main; main()"
     if python != sys.executable:  # k2's old torch needs stand-ins before the library is imported.
         program = f"import tests.old_torch; {program}"
-    command = [python, "-c", program, *sys.argv[1:], "--only", name]
-    environment = os.environ | {"PYTHONPATH": str(ROOT)}
-    process = subprocess.run(command, stdout=subprocess.PIPE, env=environment)
+    command = [os.path.abspath(python), "-c", program, *sys.argv[1:], "--only", name]
+    process = subprocess.run(command, stdout=subprocess.PIPE, cwd=ROOT)
     if process.returncode:
         sys.exit(f"`{name}` has failed.")
     return json.loads(process.stdout)

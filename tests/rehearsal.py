@@ -44,11 +44,14 @@ def _fill_caches():
 
 def _run_once():
     """Train as most tests do, since Hydra, torch and oneDNN are slower the first time."""
+    import torch
+
     from tests.support import Run, write_corpus
 
     with tempfile.TemporaryDirectory() as folder:
         run = Run(Path(folder), write_corpus(Path(folder, "corpus")))
-        if os.environ.get("ASR_SIMULATED_GPUS"):  # Autograd's threads for those allow no fork.
+        # Autograd's threads for a GPU, real or simulated, allow no fork.
+        if os.environ.get("ASR_SIMULATED_GPUS") or torch.cuda.device_count():
             run.here(model__dim=15, expect=2)
         else:
             run.here()

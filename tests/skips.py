@@ -15,6 +15,7 @@ _SHARED = Path(__file__).resolve().parents[2] / "shared"
 _SPEECH = Path(os.environ.get("ASR_TEST_DATA", _SHARED / "data"))
 _IS_SIMULATED = bool(os.environ.get("ASR_SIMULATED_GPUS"))
 _FAIRSEQ = Path(os.environ.get("ASR_TEST_FAIRSEQ", _SPEECH.parent / "fairseq"))
+_ICEFALL = Path(os.environ.get("ASR_TEST_ICEFALL", _SPEECH.parent / "icefall"))
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,12 @@ ALLOWED = [
         ["tests/*"],
         "fairseq's checkpoints are not in the repository.",
         applies=not _FAIRSEQ.exists(),
+    ),
+    AllowedSkip(
+        "needs icefall's files*",
+        ["tests/models/zipformer/test_reference.py"],
+        "The values that icefall has computed are not in the repository.",
+        applies=not _ICEFALL.exists(),
     ),
     AllowedSkip(
         "needs sclite*",

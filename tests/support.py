@@ -58,6 +58,20 @@ MICRO = {
 TWO_VIEWS = {"loss__consistency_weight": 0.5, "loss__warmup_steps": 4}
 TRANSDUCER = {"model__joiner_dim": 8, "model__decoder_layers": 0, **TWO_VIEWS}
 STREAMING = {"model__streaming": True, "features__normalize": "none"}
+ZIPFORMER = {
+    "+exp": "tiny_zipformer",
+    "model__zipformer__downsampling_factor": "[1,2]",
+    "model__zipformer__encoder_dim": "[12,16]",
+    "model__zipformer__encoder_unmasked_dim": "[8]",
+    "model__zipformer__feedforward_dim": "[16]",
+    "model__zipformer__num_heads": "[2]",
+    "model__zipformer__query_head_dim": 4,
+    "model__zipformer__value_head_dim": 4,
+    "model__zipformer__front_end_channels": "[2,4,4]",
+    "tokenizer__kind": "char",
+    "decode__average": 1,
+    **TRANSDUCER,
+}
 
 
 def write_part(folder, durations, speaker=1, beeps=False, base_pitch=300.0, chapter="1"):
@@ -328,10 +342,14 @@ def assert_same_objective(run, reference):
 
 
 def gradient_gap(run, reference, step=None):
-    """Adam's first moment is a weighted sum of the reduced gradients, with nothing else in it."""
+    """Adam's first moment is a weighted sum of the reduced gradients, with nothing else in it.
+
+    ScaledAdam has none, so there it is the second, which is such a sum of their squares.
+    """
     actual = run.tensors("optimizer", step)
     expected = reference.tensors("optimizer", step)
     keys = [key for key in expected if key.endswith("/exp_avg")]
+    keys = keys or [key for key in expected if key.endswith("/exp_avg_sq")]
     gap = sum((actual[key].double() - expected[key]).square().sum() for key in keys)
     return float((gap / sum(expected[key].double().square().sum() for key in keys)).sqrt())
 

@@ -21,6 +21,9 @@ from torch.distributed.elastic.multiprocessing.subprocess_handler import subproc
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.rehearsal"])
+_SEARCH_PATH = os.pathsep.join(
+    filter(None, [str(Path(__file__).parents[1]), os.getenv("PYTHONPATH")])
+)
 _script_folders = set()
 
 
@@ -32,7 +35,7 @@ class Warm:
 
     def __init__(self, arguments, *, cwd, env, log, supervises=False):
         # Libraries read their numbers of threads at import, and the rehearsal must be found.
-        with mock.patch.dict(os.environ, env, PYTHONPATH=str(Path(__file__).parents[1])):
+        with mock.patch.dict(os.environ, env, PYTHONPATH=_SEARCH_PATH):
             forkserver.ensure_running()
         self.args = list(map(str, arguments))
         self._process = _CONTEXT.Process(target=_run, args=(self.args, cwd, env, log, supervises))
@@ -121,5 +124,6 @@ def _python(arguments, env):
     else:
         sys.argv = arguments
         _script_folders.add(os.path.dirname(sys.argv[0]))
-        sys.path[:0] = [os.path.dirname(sys.argv[0]), *filter(None, [env.get("PYTHONPATH")])]
+        given = env.get("PYTHONPATH", "").split(os.pathsep)
+        sys.path[:0] = [os.path.dirname(sys.argv[0]), *filter(None, given)]
         runpy.run_path(sys.argv[0], run_name="__main__")

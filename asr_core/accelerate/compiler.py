@@ -5,6 +5,7 @@ import logging
 import os
 import shutil
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -109,6 +110,8 @@ class Compiler:
             if self._backend:
                 # One function calls all regions, so each kind and shape of them recompiles it.
                 stack.enter_context(torch._dynamo.config.patch(recompile_limit=_RECOMPILE_LIMIT))
+                # What stays in fp32 does so on purpose, so Inductor's advice would mislead.
+                warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")
             yield
 
     @contextmanager

@@ -5,14 +5,13 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from typing import NamedTuple, Protocol
 
-from asr_core.accelerate.optimizer import ReplayedStep
+from asr_core.accelerate.optimizer import REPLAYABLE, ReplayedStep
 from asr_core.accelerate.runner import NoShapeFits, Runner, Work
 from asr_core.batching.share import Loader, RankBatch
 from asr_core.data.load.plan import Position
 from asr_core.distributed.group import Group
 from asr_core.errors import Refused
 from asr_core.layers.packing import Unsupported
-from asr_core.optim.custom import CustomOptimizer
 from asr_core.optim.optimization import Optimization
 from asr_core.run.crashes import CrashLog
 from asr_core.run.history import ACCELERATION, PROOF
@@ -129,7 +128,7 @@ class Accelerator:
         The two round differently, so it is used only with `all_accelerated`: when every rank has
         run its share on this path.
         """
-        if not all_accelerated or isinstance(self._optimizer, CustomOptimizer):
+        if not all_accelerated or not isinstance(self._optimizer, REPLAYABLE):
             self._replayed = None
             return None
         if self._replayed is None or self._replayed_generation != self._runner.generation:

@@ -13,6 +13,7 @@ from asr_core.optim import madam
 from asr_core.optim.madam import Madam
 from asr_core.system.oom import is_out_of_memory
 
+REPLAYABLE = Madam | torch.optim.Adam | torch.optim.AdamW
 _MAX_VARIANTS = 8
 
 

@@ -39,7 +39,7 @@ def load_foreign(path: Path, model: nn.Module, skip: Collection[str] = ()) -> Lo
         raise Refused(
             f"Not one tensor of {path} fits the model. The file has {format_names(saved, 3)}, and "
             f"the model has {format_names(targets, 3)}. Rename the tensors, or change the model's "
-            "settings."
+            "settings. icefall's Zipformer goes into model.pretrained, with +exp=zipformer."
         )
     for name in loaded:
         tensor = saved[name]
@@ -53,12 +53,17 @@ def load_foreign(path: Path, model: nn.Module, skip: Collection[str] = ()) -> Lo
     return LoadReport(loaded, skipped, fresh)
 
 
+def without_wrappers(name: str) -> str:
+    """Return the `name` that a tensor has in the bare model."""
+    return _WRAPPER_PREFIX.sub("", name)
+
+
 def _find_tensors(path: Path) -> dict[str, Tensor | pickles.LazyTensor]:
     contents = _as_dict(_open(path)) or {}
     nested = _as_dict(contents.get("model"))
     state_dict = contents if nested is None else nested
     tensors = {
-        _WRAPPER_PREFIX.sub("", str(name)): value
+        without_wrappers(str(name)): value
         for name, value in state_dict.items()
         if isinstance(value, Tensor | pickles.LazyTensor)
     }

@@ -23,10 +23,10 @@ from asr_core.system.oom import is_out_of_memory
 
 # The classes of the settings that trainers save beside the weights. Any other name counts as code.
 _HARMLESS = re.compile(
-    r"(argparse|omegaconf|pathlib|numpy|typing|fairseq|icefall|collections)\.[\w.]+"
+    r"(argparse|omegaconf|pathlib|numpy|typing|fairseq|icefall|lhotse|collections)\.[\w.]+"
     r"|(builtins|__builtin__)\.(dict|list|tuple|set|int|long|float|str|unicode|bool|object)"
     r"|(builtins|__builtin__)\.(bytearray|complex)"
-    r"|_codecs\.encode|copy_?reg\._reconstructor|torch\.(Size|device|Tensor)"
+    r"|_codecs\.encode|copy_?reg\._reconstructor|torch\.(Size|device|Tensor|torch_version\.\w+)"
 )
 _STORAGE_DTYPES = {
     "torch.DoubleStorage": torch.float64,

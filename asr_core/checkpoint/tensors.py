@@ -160,8 +160,8 @@ def load_optimizer(
     Returns:
         A description of each repair that was needed, on this rank or on another.
     """
-    is_madam = checkpoint.config["optim"]["name"] == "madam"
-    if "optimizer" in checkpoint.state or is_madam != (name == "madam"):
+    names = {checkpoint.config["optim"]["name"], name}
+    if "optimizer" in checkpoint.state or not (len(names) == 1 or names == {"adam", "adamw"}):
         raise optimizer_mismatch(checkpoint, f"optim={name}")
     saved = checkpoint.shapes(OPTIMIZER)
     allocated = optimizer_tensors(model, optimizer)

@@ -137,7 +137,11 @@ def _add_export(parser: ArgumentParser) -> None:
 
 def _add_average(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "paths", type=Path, nargs="+", help="an exp_dir, or several checkpoints of one run"
+        "paths",
+        type=Path,
+        nargs="+",
+        help="an exp_dir, or several checkpoints of one run; or icefall's folder of epochs, or the "
+        "two epochs at the ends of the stretch to average",
     )
     choice = parser.add_mutually_exclusive_group()
     choice.add_argument("--last", type=int, metavar="N", help="take the newest N checkpoints")

@@ -7,6 +7,7 @@ from asr_core.checkpoint import average
 from asr_core.checkpoint.publishing import describe_needed_paths
 from asr_core.checkpoint.store import describe_skipped, open_checkpoint
 from asr_core.errors import Refused, require
+from asr_core.models.loading import are_icefalls, average_epochs
 from asr_core.storage import files
 
 
@@ -16,11 +17,15 @@ def average_checkpoints(
     """Write the average of some checkpoints' weights.
 
     Args:
-        paths: One exp_dir, or several checkpoints of one run.
+        paths: One exp_dir, or several checkpoints of one run. They may be icefall's.
         last: With an exp_dir, the number of its newest checkpoints to take.
         best: In place of `last`, the number of its best checkpoints by `train.best_by`.
         output: The folder to write, by default one in the run's `averages/`.
     """
+    if are_icefalls(paths):
+        require(best is None, "--best", best, "left out for icefall's epochs, which have no scores")
+        print(average_epochs(paths, last, output))
+        return
     by = "last" if best is None else "best"
     count = last if best is None else best
     if count is None and len(paths) > 1:

@@ -9,7 +9,7 @@ from asr_core.checkpoint.publishing import describe_needed_paths
 from asr_core.checkpoint.tensors import model_tensors, uses_average
 from asr_core.errors import Refused, require_choice
 from asr_core.models.interfaces import ExportRequest
-from asr_core.models.loading import StoredModel, find_model
+from asr_core.models.loading import IcefallModel, StoredModel, find_model
 from asr_core.storage import files
 
 _CONVERSIONS = ("onnx", "faster-whisper")  # A model for transformers can be exported in these too.
@@ -29,7 +29,7 @@ def export_model(
     """Export a model atomically, and return a few sentences on what was written.
 
     Args:
-        model: A checkpoint, an average, a run, or a model for transformers.
+        model: A checkpoint, an average, a run, a model for transformers, or icefall's Zipformer.
         folder: The folder to write, which must be new or empty.
         format: "plain", "transformers", "onnx" or "faster-whisper". By default the model chooses.
         int8: Whether to write quantised ONNX graphs as well.
@@ -51,6 +51,8 @@ def export_model(
     source = find_model(model)
     checkpoint = source.checkpoint if isinstance(source, StoredModel) else None
     if checkpoint is None and format not in _CONVERSIONS:
+        if isinstance(source, IcefallModel):
+            raise Refused(f"{source.name} is icefall's. Add --format onnx.")
         raise Refused(
             f"{source.name} is a model for transformers already. Add --format onnx, or for Whisper "
             "--format faster-whisper."

@@ -20,9 +20,14 @@ class Mask(NamedTuple):
 
     def factors(self, width: int) -> Tensor:
         """Return (rows, `width`) factors: 0 for a dropped element, and else 1 / (1 - rate)."""
-        hashes = (self.rows[:, None] ^ self.columns[:width]) * FIRST_FACTOR
-        hashes = (hashes ^ ((hashes >> 15) & 0x1FFFF)) * SECOND_FACTOR
+        hashes = hash_pairs(self.rows, self.columns[:width])
         return torch.where(hashes >= self.threshold, 1 / (0.5 - self.threshold * 2.0**-32), 0.0)
+
+
+def hash_pairs(rows: Tensor, columns: Tensor) -> Tensor:
+    """Return a random int32 for each pair of the keys of `rows` and `columns`, as a matrix."""
+    hashes = (rows[:, None] ^ columns) * FIRST_FACTOR
+    return (hashes ^ ((hashes >> 15) & 0x1FFFF)) * SECOND_FACTOR
 
 
 def threshold_for(rate: float) -> int:

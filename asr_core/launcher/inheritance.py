@@ -59,6 +59,12 @@ class Command(NamedTuple):
         """The keys and the groups together."""
         return self.keys | self.groups.keys()
 
+    def read(self, group: str, choice: str) -> dict[str, Any]:
+        """Return the file of that `choice` in `group`, which is empty if there is none."""
+        paths = (folder / group / f"{choice}.yaml" for folder in self.folders)
+        path = next((path for path in paths if path.is_file()), None)
+        return (yaml.safe_load(path.read_bytes()) or {}) if path else {}
+
 
 def for_training(composed: DictConfig, schema: type[C], command: Command) -> C:
     """Return the `composed` config as a `schema`, with what it inherits from the run.
@@ -229,9 +235,7 @@ def _resolve_with(
 def _keys_from_new_choices(command: Command, saved: dict[str, Any]) -> Iterator[str]:
     """Yield the keys in the file of a choice such as optim=adamw, unless the run has made it."""
     for group, choice in command.groups.items():
-        paths = (folder / group / f"{choice}.yaml" for folder in command.folders)
-        path = next((path for path in paths if path.is_file()), None)
-        values = flatten(yaml.safe_load(path.read_bytes()) or {}, f"{group}.") if path else {}
+        values = flatten(command.read(group, choice), f"{group}.")
         if saved.get(f"{group}.name") != values.get(f"{group}.name"):
             yield from values
 

@@ -14,7 +14,7 @@ from omegaconf.errors import OmegaConfBaseException
 from asr_core.distributed import rendezvous, slurm
 from asr_core.distributed.group import current_rank
 from asr_core.errors import Ended
-from asr_core.launcher import inheritance, settings
+from asr_core.launcher import inheritance, settings, units
 from asr_core.launcher.endings import record_early_ending
 from asr_core.launcher.settings import C
 from asr_core.launcher.spawn import spawn_ranks
@@ -73,6 +73,7 @@ class Task(Generic[C]):
         command = inheritance.Command.from_hydra(HydraConfig.get())
         inherit = inheritance.for_decoding if self.stage == "decode" else inheritance.for_training
         try:
+            units.restore_own_defaults(composed, command)
             cfg = inherit(composed, self.schema, command)
             if cfg.given and self.stage == "prepare":  # Training says this in its own log.
                 cfg.given.announce()

@@ -52,9 +52,9 @@ class RelativeAttention(nn.Module):
         query, key, value = self.query_key_value(x).chunk(3, dim=2)
         is_masked = padding[:, None]  # (batch, queries or 1, keys)
         if step := streaming.current():
-            key = step.with_past("attention", key, step.left)
-            value = step.with_past("attention", value, step.left)
-            offsets = torch.arange(-step.left, x.size(1), device=x.device)
+            key = step.with_past("attention", key, step.chunks.left)
+            value = step.with_past("attention", value, step.chunks.left)
+            offsets = torch.arange(-step.chunks.left, x.size(1), device=x.device)
             is_masked = offsets < -step.frames_before[:, None, None]
         elif chunks:
             is_masked = is_masked | chunks.attention_mask(x.size(1), x.device)

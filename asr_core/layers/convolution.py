@@ -62,17 +62,22 @@ class ConvolutionModule(nn.Module):
         return self._convolve(F.pad(x, (0, 0, reach, 0))).narrow(1, 0, time)
 
     def _convolve(self, x: Tensor) -> Tensor:
-        conv = self.depthwise
-        if x.device.type != "cpu" or portable.is_enabled():
-            return conv(x.transpose(1, 2)).transpose(1, 2)
-        if x.element_size() < 4:
-            # In bf16, oneDNN's code generator never returns from a narrow layer with a long kernel.
-            with torch.autocast("cpu", enabled=False):
-                bias = conv.get_parameter("bias")
-                return _depthwise(x.float(), conv.weight.float(), bias.float()).to(x.dtype)
-        if conv.kernel_size[0] < _LONG_KERNEL:
-            return _depthwise(x, conv.weight, conv.bias)
-        return _LongDepthwise.apply(x, conv.weight, conv.bias)
+        return convolve_depthwise(x, self.depthwise.weight, self.depthwise.bias)
+
+
+def convolve_depthwise(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Convolve each channel of `x` (batch, time, dim) with its centred `weight` and its `bias`."""
+    if x.device.type != "cpu" or portable.is_enabled():
+        reach = weight.size(-1) // 2
+        return F.conv1d(x.transpose(1, 2), weight, bias, 1, reach, 1, x.size(2)).transpose(1, 2)
+    if x.element_size() < 4:
+        # In bf16, oneDNN's code generator never returns from a narrow layer with a long kernel.
+        with torch.autocast("cpu", enabled=False):
+            wide_bias = None if bias is None else bias.float()
+            return _depthwise(x.float(), weight.float(), wide_bias).to(x.dtype)
+    if weight.size(-1) < _LONG_KERNEL:
+        return _depthwise(x, weight, bias)
+    return _LongDepthwise.apply(x, weight, bias)
 
 
 def _depthwise(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

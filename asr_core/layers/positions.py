@@ -40,5 +40,5 @@ def relative_positions(x: Tensor) -> Tensor:
     if packed := packing.current():  # One more code fills the kernels' last tile.
         return sinusoids(packed.longest - 1, -packed.longest - 1, -1, x)
     step = streaming.current()
-    past = step.left if step else 0
+    past = step.chunks.left if step else 0
     return sinusoids(past + x.size(1) - 1, -x.size(1), -1, x)

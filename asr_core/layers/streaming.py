@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from asr_core.errors import Refused, require
 from asr_core.layers import packing, portable
 from asr_core.layers.probing import PROBE_STEP
-from asr_core.layers.subsampling import FRAME_MS
+from asr_core.layers.subsampling import FRAME_MS, LOOKAHEAD
 from asr_core.seeds import derive_seed
 
 
@@ -62,13 +62,17 @@ class Chunking:
     Args:
         chunk_ms: The chunk sizes, each a multiple of the 40 ms of a frame.
         left_context_ms: The left contexts, likewise.
+        lookahead: The feature frames that the model reads beyond a chunk's own.
     """
 
-    def __init__(self, chunk_ms: Sequence[int], left_context_ms: Sequence[int]) -> None:
+    def __init__(
+        self, chunk_ms: Sequence[int], left_context_ms: Sequence[int], lookahead: int = LOOKAHEAD
+    ) -> None:
         for key, values in (("chunk_ms", chunk_ms), ("left_context_ms", left_context_ms)):
             is_valid = len(values) > 0 and all(x > 0 and x % FRAME_MS == 0 for x in values)
             require(is_valid, f"model.{key}", list(values), f"a list of multiples of {FRAME_MS}")
         self.chunk_ms = list(chunk_ms)
+        self.lookahead = lookahead
         self._left_frames = [x // FRAME_MS for x in left_context_ms]
         self.decode_chunks: Chunks | None = None
         self._seed = torch.initial_seed()  # It seeds the first weights, so it is the run's.
@@ -128,14 +132,14 @@ class Step:
     """The caches for one chunk of a stream. The layers take theirs in the order of their calls.
 
     Attributes:
-        left: The frames of left context for attention.
+        chunks: The size of a chunk, and its left context for attention.
         frames_before: (batch,), the frames of all earlier chunks.
         before: The caches that the last step has left in `after`, by the kind of layer. At the
             start there are none, and the past is zeros, which attention masks.
         after: The caches for the next step.
     """
 
-    left: int
+    chunks: Chunks
     frames_before: Tensor
     before: dict[str, Sequence[Tensor]] = field(default_factory=dict)
     after: dict[str, list[Tensor]] = field(default_factory=dict)

@@ -42,6 +42,10 @@ class StatelessDecoder(nn.Module):
     def forward(self, contexts: Tensor) -> Tensor:
         """Map `contexts` (..., context) of tokens to (..., dim)."""
         x = self.embedding(contexts.clamp(min=0)) * (contexts != NO_TOKEN)[..., None]
+        return self.combine(x)
+
+    def combine(self, x: Tensor) -> Tensor:
+        """Map the embeddings `x` (..., context, dim) of contexts to (..., dim)."""
         # A product is far quicker than a convolution that has one position.
         weight = self.convolution.weight.unflatten(0, (-1, _GROUP_SIZE))
         x = torch.einsum("...kgi,goik->...go", x.unflatten(-1, (-1, _GROUP_SIZE)), weight)

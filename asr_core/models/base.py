@@ -42,6 +42,8 @@ class SpeechModel(nn.Module):
         max_tokens: The longest transcript that it can train on, likewise.
         freeze_updates: The number of first updates in which `waiting_parameters` are frozen.
         current_step: The step that `set_step` was last given.
+        loss_scale: The factor on the loss in the backward pass, which is 1 except in fp16. A module
+            that adds a term of its own to a gradient must multiply that by it.
     """
 
     has_ctc = True
@@ -56,6 +58,7 @@ class SpeechModel(nn.Module):
     may_skip_speech = False  # If so, a stretch of sound that gets no words is decoded again.
     default_export_format = "plain"
     current_step = PROBE_STEP
+    loss_scale = 1.0
 
     def forward(self, features: Tensor, lengths: Tensor) -> Any:
         """Encode padded `features` (batch, time, bins) of the given `lengths` (batch,)."""
@@ -97,6 +100,13 @@ class SpeechModel(nn.Module):
         """Take note of the `step` of the next batch. This is called before each forward pass."""
         self.current_step = step
 
+    def adjust_gradients(self) -> None:
+        """Change the signs of an update's gradients in place, once they are summed over all ranks.
+
+        This is for a rule that would give another result on each micro-batch. The norm by which
+        the gradient is clipped has been taken before.
+        """
+
     def waiting_parameters(self) -> Iterable[nn.Parameter]:
         """Return the parameters that get no gradient during the first `freeze_updates`."""
         return ()
@@ -107,6 +117,12 @@ class SpeechModel(nn.Module):
         The source is the checkpoint that it is fine-tuned from.
         """
         return False
+
+    def calm_random_weights(self) -> None:
+        """Scale the random weights with which a resume checks that the model is unchanged.
+
+        Override this if they make the model so chaotic that rounding alone changes its output.
+        """
 
     def attachments(self) -> dict[str, bytes]:
         """Return files for each checkpoint, which `saved_file` gives back to rebuild the model."""

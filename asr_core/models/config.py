@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, fields
 from functools import cached_property
+from typing import ClassVar
 
 from asr_core.data import TrainingData
 from asr_core.errors import (
@@ -34,13 +35,15 @@ class ModelConfig:
 
     Attributes:
         dropout (probability): The dropout rate. 0 turns off all randomness in the model, also a
-            pretrained model's masks and layer drop.
+            pretrained model's masks and layer drop, and all that a Zipformer skips. A Zipformer's
+            dropout starts at three times this rate.
         pretrained: A model to fine-tune in place of the recipe's own: a name on the Hugging Face
             hub, which may be `NAME@REVISION`, or a folder from `save_pretrained`. For wav2vec 2.0
-            it may also be a run or checkpoint of asr-core, or a fairseq file.
-        family: The kind of that model, which the presets set: `whisper`, or `encoder` for any that
+            it may also be a run or checkpoint of asr-core, or a fairseq file. For the Zipformer it
+            is icefall's checkpoint, or a folder with that and its `bpe.model`.
+        family: The kind of that model, which the presets set: `whisper`; `encoder` for any that
             has a CTC or transducer head in transformers, such as Parakeet, w2v-BERT, MMS and
-            wav2vec 2.0.
+            wav2vec 2.0; or `zipformer`, which replaces the recipe's model also without one.
         head: For a pretrained model: `own` keeps its output layer and vocabulary, `extend` also
             adds the letters or pieces that your text needs, and `new` starts a layer for your
             text's tokens. `auto` keeps or extends it, unless the model has none or its tokens do
@@ -61,6 +64,8 @@ class ModelConfig:
             `text.language`.
     """
 
+    families: ClassVar[tuple[str, ...]] = ("encoder", "whisper")
+
     dropout: float = 0.1
     pretrained: str | None = None
     family: str = "encoder"
@@ -74,7 +79,7 @@ class ModelConfig:
     adapter_only: bool = False
 
     def __post_init__(self) -> None:
-        require_choice("model.family", self.family, ("encoder", "whisper"))
+        require_choice("model.family", self.family, self.families)
         require_choice("model.head", self.head, ("auto", "own", "extend", "new"))
         require_fraction("model", self, "dropout", "layer_drop", "mask_time", "mask_channels")
         given = {name: x for name, x in vars(self).items() if isinstance(x, int | float)}

@@ -1,4 +1,4 @@
-"""Loading a finished model: a checkpoint, a file of fairseq's, or a model for transformers."""
+"""Loading a finished model: a checkpoint, another toolkit's file, or one for transformers."""
 
 import os
 import re
@@ -16,6 +16,10 @@ from asr_core.models.encoders.fairseq.file import FairseqFile, is_fairseq
 from asr_core.models.encoders.loading import load_from_transformers
 from asr_core.models.source import build_stored_model
 from asr_core.models.whisper.loading import load_whisper
+from asr_core.models.zipformer.icefall import IcefallModel as IcefallModel
+from asr_core.models.zipformer.icefall_average import are_icefalls as are_icefalls
+from asr_core.models.zipformer.icefall_average import average_epochs as average_epochs
+from asr_core.models.zipformer.icefall_files import find_checkpoint
 from asr_core.tokenizer import TextConfig
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?", re.ASCII)
@@ -106,13 +110,16 @@ def open_model(path: str | Path) -> Checkpoint:
     return checkpoint
 
 
-def find_model(model: str | Path) -> StoredModel | TransformersModel:
+def find_model(model: str | Path) -> StoredModel | TransformersModel | IcefallModel:
     """Find out what the path or name `model` stands for, without loading its weights."""
     path = Path(model).expanduser()
     folder = transformers_folder(path)
     if folder:
         hub.require_transformers()
         return TransformersModel(str(folder))
+    zipformer = find_checkpoint(path)
+    if zipformer:
+        return IcefallModel(zipformer)
     # A mistyped path within a folder that exists, such as exp/mien, is not sent to the hub.
     if _HUB_NAME.fullmatch(str(model)) and not os.path.lexists(path.parts[0]):
         hub.require_model(str(model))
@@ -132,7 +139,7 @@ def load_model(
 
     Args:
         model: A run, a checkpoint, an average or an export; or a transformers model's folder or
-            name on the hub.
+            name on the hub; or icefall's Zipformer, as a file or a folder.
         trust_code: Whether to run the model's source from the checkpoint, if it has been edited.
         weights: "ema" or "raw". By default it is the moving average, if there is one.
         language: The language to load, for a model of MMS's that has several.

@@ -46,6 +46,7 @@ def compute_signature(model: SpeechModel, extractor: FeatureExtractor) -> Signat
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         _seed_weights(model)
+        model.calm_random_weights()
         model.eval()
         model.set_step(PROBE_STEP)
         try:

@@ -30,7 +30,7 @@ from asr_core.tokenizer import TextConfig
 _RELEASED_SOURCES = {
     "2c056d1c10eeed03e9b327dca350cc37e43cafcccfc46c28a34744e71850f229",  # 0.1.0
     "24d5f10c4910ead678fcc837dbd01fab81822d604060e32e6606385bb72f363c",  # 0.9.0
-    "6a6ddc1691d9edab18917b9c1e363e9b208bdda004b261c6b2c9d9c9b33f4758",  # 0.10.0
+    "42bb7010e05937dbd61541aaf7b0430fd3399f4fe7c8c2fbc6531ceb1558bb66",  # 0.10.0
 }
 
 

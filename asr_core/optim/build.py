@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from asr_core.errors import Refused, require, require_choice, require_not_negative, require_positive
 from asr_core.optim import madam
 from asr_core.optim.groups import GroupConfig, parameter_groups
+from asr_core.optim.scaled_adam import ScaledAdam
 from asr_core.optim.targets import resolve_target
 
 _MOMENT_KEYS = ("betas", "eps")
@@ -20,6 +21,7 @@ OPTIMIZER_KEYS = {
     "adam": _ADAM_KEYS,
     "adamw": _ADAM_KEYS,
     "madam": (*_MOMENT_KEYS, *_MADAM_KEYS),
+    "scaled_adam": (*_MOMENT_KEYS, "clipping_scale", "min_rms"),
     "custom": ("target", "args"),
 }
 
@@ -34,7 +36,8 @@ class OptimConfig:
         name: The kind of optimizer. Choose it with `optim=NAME`, which also sets that optimizer's
             defaults.
         lr (learning rate): The peak learning rate, which the schedule multiplies. `schedule.factor`
-            replaces it.
+            replaces it. ScaledAdam's is relative to each tensor's size, as icefall's `base_lr`, so
+            it takes none that a preset has for another optimizer, and the other way round.
         betas (factors for each update): The decay of the first and of the second moment.
         eps (number): What is added to the denominator.
         weight_decay (factor): An L2 penalty with `optim=adam`, and decoupled weight decay with
@@ -47,6 +50,10 @@ class OptimConfig:
             tensor.
         l2: Whether Madam shrinks weights at all.
         l2_period (updates): The interval between Madam's shrinkages. A longer one is cheaper.
+        clipping_scale (factor): ScaledAdam clips a gradient to this many times the median of its
+            last 100 norms. `null` turns that off.
+        min_rms (root mean square): ScaledAdam steps a smaller tensor as if it had this size. With
+            icefall's 1e-5, one that starts at zero, as in LoRA or a new head, would hardly learn.
         target: The dotted name of a torch optimizer's class, which may be in a file beside the
             recipe.
         args: Further arguments of that class, or of Muon with `optim=muon`, as in
@@ -70,11 +77,13 @@ class OptimConfig:
     target: str | None = None
     args: dict[str, Any] = field(default_factory=dict)
     groups: list[GroupConfig] = field(default_factory=list)
+    clipping_scale: float | None = 2.0
+    min_rms: float = 0.01
 
     def __post_init__(self) -> None:
         require_choice("optim.name", self.name, OPTIMIZER_KEYS)
         require_not_negative("optim", self, "weight_decay")
-        require_positive("optim", self, "eps")
+        require_positive("optim", self, "eps", "clipping_scale", "min_rms")
         require(self.lr < 1e30, "optim.lr", self.lr, "finite in float32")
         has_target = self.name != "custom" or bool(self.target)
         require(has_target, "optim.target", "null", "a class's dotted name, as optim=custom")
@@ -90,7 +99,7 @@ def build_optimizer(
 ) -> torch.optim.Optimizer:
     """Return the optimizer that `config` chooses for `model`.
 
-    Adam, AdamW and Madam allocate their state at once: for the parameters of this rank's shard if
+    The built-in ones allocate their state at once: for the parameters of this rank's shard if
     `local` has them, or else for all.
     """
     groups = parameter_groups(model, config.groups, config.lr)
@@ -113,6 +122,10 @@ def _build_builtin(
         stacked = madam.Madam(groups, **options)
         madam.allocate(stacked, local)
         return stacked
+    if config.name == "scaled_adam":
+        scaled = ScaledAdam(groups, **options)
+        scaled.allocate(local)
+        return scaled
     # The fused kernels work in place, so the step has nothing to allocate.
     kind = torch.optim.AdamW if config.name == "adamw" else torch.optim.Adam
     optimizer = kind(groups, fused=True, **options)

@@ -121,6 +121,21 @@ class Madam(torch.optim.Optimizer):
                     self._update(stack, group, *_count_step(stack, scale, group))
         return loss
 
+    @property
+    def uses_norms(self) -> bool:
+        """True if any group limits its gradient's norm."""
+        return any(math.isfinite(group["limit_grad_factor"]) for group in self.param_groups)
+
+    def shard_sums(self) -> list[NormSums]:
+        """Return the sums of each group over this rank's gradients, for `set_pooled_sums`."""
+        by_group = map(self._active_stacks, self.param_groups)
+        return [_norm_sums(x, _squared_norms(x)) if x else (0, 0) for x in by_group]
+
+    def set_pooled_sums(self, by_rank: Sequence[Sequence[NormSums]]) -> None:
+        """Make the limiter judge all shards together in the next step, by each rank's sums."""
+        totals = np.sum(by_rank, axis=0).tolist()
+        self._pooled_sums = dict(zip(map(id, self.param_groups), totals, strict=True))
+
     def _scale(self, stacks: list[Stack], group: dict[str, Any]) -> float | None:
         return _gradient_scale(stacks, group, self._pooled_sums.pop(id(group), None))
 
@@ -243,26 +258,6 @@ def allocate(optimizer: Madam, only: Container[Tensor] | None = None) -> None:
     for group in optimizer.param_groups:
         params = [param for param in group["params"] if only is None or param in only]
         optimizer._stacks.add(optimizer.state, params, group["grad_norm_buffer_size"])
-
-
-def has_limiter(optimizer: Madam) -> bool:
-    """Return whether any group of `optimizer` limits its gradient's norm."""
-    return any(math.isfinite(group["limit_grad_factor"]) for group in optimizer.param_groups)
-
-
-def limiter_sums(optimizer: Madam) -> list[NormSums]:
-    """Return the sums of each group of `optimizer`, over this rank's gradients."""
-    by_group = map(optimizer._active_stacks, optimizer.param_groups)
-    return [_norm_sums(stacks, _squared_norms(stacks)) if stacks else (0, 0) for stacks in by_group]
-
-
-def set_pooled_sums(optimizer: Madam, by_rank: list[list[NormSums]]) -> None:
-    """Make the limiter of `optimizer` judge all shards together in the next step.
-
-    `by_rank` has each rank's result of `limiter_sums`.
-    """
-    totals = np.sum(by_rank, axis=0).tolist()
-    optimizer._pooled_sums = dict(zip(map(id, optimizer.param_groups), totals, strict=True))
 
 
 def _gradients(stack: Stack) -> list[Any]:

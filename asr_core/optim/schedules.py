@@ -31,6 +31,7 @@ SCHEDULE_KEYS = {
     "cosine": ("warmup_steps", "decay_steps", "final_scale"),
     "linear": ("warmup_steps", "decay_steps", "final_scale"),
     "fitted": ("warmup_share", "final_scale"),
+    "eden": ("warmup_steps", "initial_scale", "lr_batches", "lr_epochs", "epoch_steps"),
     "custom": ("target", "args"),
 }
 Factor = Callable[[int, int], float]  # of the step, from 1, and the epoch, from 0
@@ -63,6 +64,12 @@ class ScheduleConfig:
         warmup_share (fraction of the run): The length of the warm-up of `schedule=fitted`, which
             then falls in a straight line until the run ends. It follows `train.max_steps` or
             `train.max_epochs`, so extending a run raises its learning rate again.
+        lr_batches (updates): Eden's rate falls as the inverse square root of the step, from about
+            this one on.
+        lr_epochs (epochs of `schedule.epoch_steps`): It falls likewise with the number of finished
+            epochs, from about this one on.
+        epoch_steps (updates): What Eden counts as an epoch, whatever the size of the corpus. The
+            default is about one of LibriSpeech at three speeds in icefall's published runs.
         target: The dotted name of a function `target(step, epoch, **args)` that returns the factor
             on the peak.
         args: Further arguments of that function, as in `schedule.args.half_life=1000`.
@@ -83,6 +90,9 @@ class ScheduleConfig:
     target: str | None = None
     args: dict[str, Any] = field(default_factory=dict)
     warmup_share: float = field(default=0.1, kw_only=True)
+    lr_batches: float = field(default=7500.0, kw_only=True)
+    lr_epochs: float = field(default=3.5, kw_only=True)
+    epoch_steps: int = field(default=3000, kw_only=True)
 
     def __post_init__(self) -> None:
         require_choice("schedule.name", self.name, SCHEDULE_KEYS)
@@ -90,6 +100,7 @@ class ScheduleConfig:
             "schedule", self, *_NOAM_KEYS, "knee_factor", "epoch_length", "decay_steps"
         )
         require_not_negative("schedule", self, "first_decay_epoch", "hold_steps", "initial_scale")
+        require_positive("schedule", self, "lr_batches", "lr_epochs", "epoch_steps")
         require_fraction("schedule", self, "warmup_share")
         has_target = self.name != "custom" or bool(self.target)
         require(
@@ -146,7 +157,17 @@ def learning_rate(config: ScheduleConfig, peak: float, step: int, epoch: int) ->
             decayed = min(1.0, (step - config.warmup_steps) / config.decay_steps)
             left = (1 + math.cos(math.pi * decayed)) / 2 if config.name == "cosine" else 1 - decayed
             return peak * (left + (1 - left) * config.final_scale)
+        case "eden":
+            return peak * _eden_factor(config, step)
     return peak
+
+
+def _eden_factor(config: ScheduleConfig, step: int) -> float:
+    """Return the factor of icefall's Eden at `step`."""
+    epochs = (step - 1) // config.epoch_steps
+    decay = math.hypot(1, step / config.lr_batches) * math.hypot(1, epochs / config.lr_epochs)
+    warm_up = config.initial_scale + (1 - config.initial_scale) * step / config.warmup_steps
+    return min(1.0, warm_up) / math.sqrt(decay)
 
 
 def resolve_factor(config: ScheduleConfig, given: Factor | None) -> Factor | None:

@@ -17,8 +17,10 @@ from asr_core.distributed.balance import least_loaded
 from asr_core.distributed.buckets import Buckets
 from asr_core.distributed.group import Group
 from asr_core.errors import Refused
-from asr_core.optim import madam
+from asr_core.optim.madam import Madam
+from asr_core.optim.scaled_adam import ScaledAdam
 
+_POOLING = Madam | ScaledAdam
 _TRIED_PARAMETERS = 6
 _TRIAL_STEPS = 4
 RunOnAllRanks = Callable[[Callable[[], Any]], None]
@@ -38,17 +40,17 @@ class Shard:
         self._buckets = Buckets(self.params, owners) if group else None
 
     def pool_gradient_norms(self, optimizers: Sequence[Optimizer], together: RunOnAllRanks) -> None:
-        """Give each Madam among `optimizers` the gradient norms of all shards, for its limiter.
+        """Give those `optimizers` that clip their gradients the norms of all shards.
 
         This is a collective, before the step. `together` runs the local part, as in
         `Optimization.step`.
         """
-        limited = [x for x in optimizers if isinstance(x, madam.Madam) and madam.has_limiter(x)]
-        if self.group and limited:
-            sums: list[list[madam.NormSums]] = []
-            together(lambda: sums.extend(map(madam.limiter_sums, limited)))
-            for optimizer, *by_rank in zip(limited, *self.group.gather(sums), strict=True):
-                madam.set_pooled_sums(optimizer, by_rank)
+        clipping = [x for x in optimizers if isinstance(x, _POOLING) and x.uses_norms]
+        if self.group and clipping:
+            sums: list[Any] = []
+            together(lambda: sums.extend(each.shard_sums() for each in clipping))
+            for optimizer, *by_rank in zip(clipping, *self.group.gather(sums), strict=True):
+                optimizer.set_pooled_sums(by_rank)
 
     def broadcast_weights(self) -> None:
         """Send each parameter from its owner to the other ranks, once all have stepped."""
@@ -70,7 +72,7 @@ def require_separable(build: Callable[[], Sequence[Optimizer]], params: Sequence
     neighbours. This overwrites their gradients, which must not be None.
     """
     for number, optimizer in enumerate(build()):
-        if isinstance(optimizer, madam.Madam):
+        if isinstance(optimizer, _POOLING):
             continue
         members = {param for group in optimizer.param_groups for param in group["params"]}
         by_size = sorted((param for param in params if param in members), key=torch.numel)

@@ -174,10 +174,8 @@ def assemble(
     train = batchers.for_training(reader, model, passes.probe)
     dev = batchers.for_evaluation(dev_reader, model, validation_step)
     limits = _make_limits(train, dev, train_state, memory, cfg.precision)
-    # Only the plain path lets a limit grow back, so the accelerated one finds its own each time.
-    if resumed and not accelerates:
-        by_rank = resumed.state["memory"]
-        limits.load_state_dict(by_rank[group.rank % len(by_rank)])
+    if not accelerates:
+        _restore_limits(limits, resumed, group.rank)
     average = train_state.optimization.average if cfg.decode.weights != "raw" else None
     use_weights = average.swapped_in if average else nullcontext
     validation = partial(validate, validation_step, dev, use_weights, group=group, crashes=crashes)
@@ -209,6 +207,8 @@ def assemble(
             accelerator.start(
                 crash_markers.record_crashes(ranks_folder, group.rank), stack, last_crash
             )
+            if accelerator.obstacle and not accelerator.obstacle.is_temporary:
+                _restore_limits(limits, resumed, group.rank)
 
     saver = Saver(
         writer, state, train_state, limits, attachments, group, memory, heartbeat.beat, report
@@ -346,6 +346,16 @@ def _mark_ignored(event: dict[str, Any]) -> dict[str, Any]:
         return event
     message = f"{event['message']}\nThis start trains nothing, so the run keeps its own settings."
     return {"event": "config_ignored", "message": message}
+
+
+def _restore_limits(limits: Limits, resumed: layout.Checkpoint | None, rank: int) -> None:
+    """Take up the micro-batch limits that a run on the plain path has learnt.
+
+    Only that path lets a limit grow back, so the accelerated one finds its own at each start.
+    """
+    if resumed:
+        by_rank = resumed.state["memory"]
+        limits.load_state_dict(by_rank[rank % len(by_rank)])
 
 
 def _make_limits(

@@ -49,6 +49,7 @@ class Backward:
         if not self.model.training:
             self.model.train()
         self.model.set_step(step)
+        self.model.loss_scale = self.optimization.scale.factor
         with self.clock.running(), autocast(self._precision, device):
             loss = self._objective(self.model, batch)
         self._memory.sample()  # The activations are at their peak here.
@@ -59,9 +60,12 @@ class Backward:
         with self.clock.running():
             (loss.total * self.optimization.scale.factor).backward()
 
-    def seed_for_optimizer(self, step: int) -> None:
-        """Seed all ranks alike for what the optimizer or the recipe draws at the end of `step`."""
+    def prepare_for_optimizer(self, step: int) -> None:
+        """Seed all ranks alike for the end of `step`, and let the model adjust its gradients."""
         seed_all(derive_seed(self._seed, step, "optimizer"), self._memory.device)
+        if self.model.current_step != step:  # This rank has had no utterance.
+            self.model.set_step(step)
+        self.model.adjust_gradients()
 
     def probe(self, examples: Examples, step: int) -> None:
         """Run both passes on `examples` as at `step`, to find out whether they fit in memory."""

@@ -236,7 +236,7 @@ class Transaction:
         accelerated = all(result.accelerated for result in results)
         started = time.perf_counter()
         waited = self._group.collective_seconds
-        self._passes.seed_for_optimizer(self._step)
+        self._passes.prepare_for_optimizer(self._step)
         replayed = self._accelerator.optimizer_step(all_accelerated=accelerated)
         stepped = self._optimization.step(factor, touched, replayed, self._run_optimizer_phase)
         waited = self._group.collective_seconds - waited

@@ -4,7 +4,14 @@ from pathlib import Path
 import pytest
 
 from tests.drill.copies import copy_with
-from tests.support import TRANSDUCER, Run, assert_identical, assert_same_objective, write_part
+from tests.support import (
+    TRANSDUCER,
+    ZIPFORMER,
+    Run,
+    assert_identical,
+    assert_same_objective,
+    write_part,
+)
 
 # Its activations dwarf the noise in a process's size, and take little arithmetic.
 WIDE = {"model__hidden_dim": 3072, "model__dropout": 0, "train__batch_seconds": 64}
@@ -47,6 +54,16 @@ def test_a_real_cap_on_one_rank_costs_no_utterance(tmp_path, longer_corpus, room
 
 def test_a_transducer_with_two_views_survives_a_real_cap(tmp_path, longer_corpus, roomy):
     options = WIDE | TRANSDUCER | {"train__batch_seconds": 20}
+    run, reference = (Run(tmp_path / x, longer_corpus, **options) for x in ("capped", "roomy"))
+    run.train(memory__limit_mb=roomy[1] + 70, memory__preflight=False)
+    assert sum(run.column("oom_retries")) and not run.events("set_aside")
+    assert_same_objective(run, reference.train(**OUT_OF_REACH))
+
+
+def test_a_zipformer_with_all_its_randomness_survives_a_real_cap(tmp_path, longer_corpus, roomy):
+    options = ZIPFORMER | {"model__zipformer__feedforward_dim": "[3072]", "train__max_steps": 2}
+    options |= {"loss__consistency_weight": 0, "train__micro_batch_seconds": 1000}
+    options |= {"train__batch_seconds": 40}
     run, reference = (Run(tmp_path / x, longer_corpus, **options) for x in ("capped", "roomy"))
     run.train(memory__limit_mb=roomy[1] + 70, memory__preflight=False)
     assert sum(run.column("oom_retries")) and not run.events("set_aside")

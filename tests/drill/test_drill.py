@@ -9,7 +9,17 @@ import psutil
 import pytest
 
 from tests.drill.copies import copy_with
-from tests.support import ENVIRONMENT, RECIPE, ROOT, STREAMING, TRANSDUCER, Run, asr, wait_until
+from tests.support import (
+    ENVIRONMENT,
+    RECIPE,
+    ROOT,
+    STREAMING,
+    TRANSDUCER,
+    ZIPFORMER,
+    Run,
+    asr,
+    wait_until,
+)
 from tests.warm import Warm
 
 SMALL = {"model__decoder_layers": 0, "data__speeds": "[1.0]", "train__batch_seconds": 4}
@@ -73,6 +83,14 @@ def test_a_sound_recipe_holds_and_the_users_exp_dir_is_untouched(tmp_path, corpu
 @pytest.mark.parametrize("more", [{}, STREAMING | {"optim": "muon"}])
 def test_a_transducer_with_two_views_holds(tmp_path, corpus, more):
     drill = Drilled(tmp_path, corpus, **WIDE | TRANSDUCER | more).finish(0)
+    levels = ["bit-identical"] * 6 + ["same objective"] * 2
+    assert list(drill.table.values()) == [("held", level) for level in levels]
+
+
+@pytest.mark.long
+def test_a_causal_zipformer_holds(tmp_path, corpus):
+    wide = {"model__zipformer__front_end_channels": "[8,32,32]", "train__batch_seconds": 12}
+    drill = Drilled(tmp_path, corpus, **ZIPFORMER | STREAMING | wide).finish(0)
     levels = ["bit-identical"] * 6 + ["same objective"] * 2
     assert list(drill.table.values()) == [("held", level) for level in levels]
 

@@ -118,7 +118,7 @@ def _check_devices(name, operation, tensors, options):
 
 def _compute(name, operation, args, options):
     """Call the CPU's kernel, in the form that gives what a GPU's would."""
-    if name.startswith("bitwise_") and isinstance(args[-1], int):
+    if name.startswith(("bitwise_", "remainder")) and isinstance(args[-1], int):
         return operation.overloadpacket(*args, **options)  # A wrapped number is now a plain one.
     if name in ("_softmax", "_log_softmax") and args[2]:  # Only a GPU widens on the way.
         return operation(args[0].float(), args[1], False)

@@ -11,6 +11,7 @@ from asr_core.checkpoint import host_copies
 from asr_core.checkpoint.writer import Writer
 from asr_core.decoding import transducer as searches
 from asr_core.inference import Recognizer
+from asr_core.optim.optimization import Optimization
 from asr_core.trainer import Trainer
 from tests import support
 from tests.inference.beeping import RATE, say
@@ -58,6 +59,20 @@ def test_an_update_of_a_streaming_transducer_with_two_views(tmp_path, counted):
     Run(tmp_path, tmp_path, **ON_GPU, **FULL_DEPTH, **STREAMING, **options).here()
     check("a streaming transducer", updates[1], launches=7500, waits=19)
     assert updates[1].launches["_walk"] == 4  # the simple and the pruned loss of each view
+
+
+def test_an_update_of_a_zipformer_and_of_scaled_adam(tmp_path, corpus, counted):
+    updates = counted(Trainer, "step")
+    steps = counted(Optimization, "step")
+    options = {"+exp": "zipformer", "tokenizer__kind": "char", "model__joiner_dim": 24}
+    # These have size M's depth, and as many different shapes as it has.
+    options |= {"model__zipformer__encoder_dim": "[12,16,24,32,24,16]"}
+    options |= {"model__zipformer__feedforward_dim": "[28,44,60,92,60,44]"}
+    options |= {"model__zipformer__encoder_unmasked_dim": "[12]"}
+    options |= {"model__zipformer__front_end_channels": "[2,4,6]", "train__batch_seconds": 3}
+    Run(tmp_path, corpus, **ON_GPU, **options).here()
+    check("a Zipformer", updates[1], launches=100000, waits=100)
+    check("ScaledAdam", steps[1], launches=100000, waits=100)
 
 
 def test_an_update_of_wav2vec2(tmp_path, corpus, counted):

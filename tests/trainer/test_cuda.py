@@ -38,6 +38,8 @@ IS_REAL = KIND == "cuda" and not os.environ.get("ASR_SIMULATED_GPUS")
 only_real = pytest.mark.skipif(not IS_REAL, reason="needs a real GPU")
 STREAMING_TRANSDUCER = TRANSDUCER | STREAMING | {"model__dropout": 0, "optim": "muon"}
 STREAMING_TRANSDUCER |= {"train__max_steps": 3, "memory__preflight": False}
+CAUSAL_ZIPFORMER = support.ZIPFORMER | STREAMING | {"model__dropout": 0, "train__max_steps": 2}
+CAUSAL_ZIPFORMER |= {"memory__preflight": False}
 Run = partial(support.Run, train__accelerate="false")  # that path has tests of its own
 
 
@@ -82,6 +84,30 @@ def test_a_streaming_transducer_with_two_views_trains_as_on_a_cpu(
     assert run.column("loss") == pytest.approx(transducer_on_a_cpu.column("loss"), rel=0.05)
     run.here("decode.py", decode__method="modified_beam", decode__chunk_ms=320, decode__beam=4)
     assert run.result("modified_beam__320ms")["undecoded"] == 0
+
+
+@pytest.fixture(scope="module")
+def zipformer_on_a_cpu(tmp_path_factory, corpus):
+    return Run(tmp_path_factory.mktemp("cpu"), corpus, **CAUSAL_ZIPFORMER).here()
+
+
+@pytest.mark.parametrize("precision", ["fp32", pytest.param("auto", marks=only_cuda), "fp16"])
+def test_a_causal_zipformer_trains_and_resumes_as_on_a_cpu(
+    tmp_path, corpus, zipformer_on_a_cpu, precision
+):
+    run = Run(tmp_path, corpus, device=KIND, precision=precision, **CAUSAL_ZIPFORMER)
+    if precision == "fp32":
+        run.here(train__max_steps=1)
+    run.here(train__accelerate="auto")
+    for key in ("loss", "grad_norm"):
+        bound = 1e-3 if precision == "fp32" else 0.1
+        assert run.column(key) == pytest.approx(zipformer_on_a_cpu.column(key), rel=bound)
+    if precision == "fp32":
+        found, expected = (
+            Recognizer(run.exp_dir, device=device, method="greedy").stream(RATE).feed(say("DO RE"))
+            for device in (KIND, "cpu")
+        )
+        assert IS_REAL or found == expected
 
 
 def test_a_stream_hears_the_words(transducer):
@@ -258,9 +284,9 @@ def test_a_real_cuda_oom_costs_no_utterance(tmp_path):
     options = {"device": "cuda", "precision": "fp32", "data__num_workers": 2}
     options |= {"model__dropout": 0, "model__subsampling_channels": channels}
     options |= {"train__batch_seconds": 600, "train__max_steps": 3, "memory__preflight": False}
-    reference = Run(tmp_path / "reference", tmp_path, **options).train()
+    reference = Run(tmp_path / "reference", tmp_path, **options).train(cold=IS_REAL)
     cap = max(reference.column("peak_memory_mb")) / 4
-    run = Run(tmp_path / "capped", tmp_path, memory__limit_mb=cap, **options).train()
+    run = Run(tmp_path / "capped", tmp_path, memory__limit_mb=cap, **options).train(cold=IS_REAL)
     assert run.events("oom") and max(run.column("peak_memory_mb")) <= cap
     assert_same_objective(run, reference)
 
@@ -272,7 +298,7 @@ def test_two_gpus_reduce_the_same_gradient_as_one(tmp_path, corpus, sharded):
     options |= {"distributed__shard_optimizer": sharded}
     options |= {"train__max_steps": 8 if IS_REAL else 3}
     one, two = (Run(tmp_path / str(n), corpus, **options) for n in (1, 2))
-    assert_same_objective(two.train(distributed__nproc=2), one.here())
+    assert_same_objective(two.train(distributed__nproc=2, cold=IS_REAL), one.here())
 
 
 @only_real

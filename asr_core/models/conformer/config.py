@@ -1,6 +1,7 @@
 """The `model` and `loss` settings of the conformer's optional methods."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from asr_core.decoding.config import DecodeConfig
 from asr_core.errors import (
@@ -12,11 +13,17 @@ from asr_core.errors import (
     require_positive,
 )
 from asr_core.features.config import FeatureConfig
+from asr_core.features.extractor import FeatureExtractor, build_extractor
 from asr_core.lattices.install import require_k2
 from asr_core.layers.subsampling import FRAME_MS
+from asr_core.models.base import SpeechModel
 from asr_core.models.config import ModelConfig
 from asr_core.models.hub import require_transformers
 from asr_core.models.whisper.config import check_settings
+from asr_core.models.zipformer.config import Architecture, ZipformerConfig
+from asr_core.models.zipformer.model import Options
+from asr_core.models.zipformer.start import ZipformerStart
+from asr_core.tokenizer import TextConfig, Tokenizer
 
 _SHORTEST_PRETRAINED_FRAME_MS = 20
 
@@ -28,7 +35,7 @@ class ConformerOptions(ModelConfig):
     Attributes:
         shallow_start: Whether to initialise the model so that its input passes through the blocks
             almost unchanged, and the blank is favoured. On a small corpus, CTC then finds its
-            alignments much sooner.
+            alignments much sooner. A Zipformer's attention also starts on near frames.
         joiner_dim (channels): Above 0, the model has a transducer (RNN-T), whose decoder and joiner
             have this width.
         context_size (tokens): How many earlier tokens the transducer's stateless decoder sees.
@@ -49,37 +56,96 @@ class ConformerOptions(ModelConfig):
     streaming: bool = False
     chunk_ms: list[int] = field(default_factory=lambda: [320, 640, 1280])
     left_context_ms: list[int] = field(default_factory=lambda: [1280, 2560, 5120])
+    zipformer: ZipformerConfig = field(default_factory=ZipformerConfig)
+
+    families = (*ModelConfig.families, "zipformer")
+
+    @property
+    def is_zipformer(self) -> bool:
+        """True if the library's Zipformer is trained in place of the conformer."""
+        return self.family == "zipformer"
+
+    def build_zipformer(self, num_bins: int, vocab_size: int) -> SpeechModel:
+        """Build the Zipformer of the `zipformer` settings, or the one that `pretrained` names."""
+        sizes = self.zipformer
+        architecture = Architecture(
+            stacks=sizes.stacks(),
+            front_end_channels=sizes.front_end_channels,
+            is_causal=self.streaming,
+            has_ctc=True,
+            decoder_dim=self.joiner_dim,
+            joiner_dim=self.joiner_dim,
+            context_size=self.context_size,
+        )
+        options = Options(
+            self.chunk_ms,
+            self.left_context_ms,
+            dropout=self.dropout,
+            prune_range=self.prune_range,
+            freeze_updates=self.freeze_updates,
+            warmup_steps=sizes.warmup_steps,
+        )
+        model = self._zipformer_start.build_model(architecture, options, num_bins, vocab_size)
+        if self.shallow_start and not self.pretrained:
+            model.start_shallow()
+        return model
+
+    @cached_property
+    def _zipformer_start(self) -> ZipformerStart:
+        return ZipformerStart(self.pretrained, self.head)
+
+    def own_tokenizer(self, text: TextConfig) -> Tokenizer | None:
+        if self.is_zipformer:
+            return self._zipformer_start.build_tokenizer(self._start.data)
+        return super().own_tokenizer(text)
+
+    def own_features(self, features: FeatureConfig) -> FeatureExtractor:
+        return build_extractor(features) if self.is_zipformer else super().own_features(features)
 
     @property
     def frame_rate(self) -> float | None:
         """The most frames that CTC can have in a second, for preparing data without the model."""
         if self.is_whisper:
             return None
-        return 1000 // (_SHORTEST_PRETRAINED_FRAME_MS if self.pretrained else FRAME_MS)
+        return 1000 // (_SHORTEST_PRETRAINED_FRAME_MS if self._needs_transformers else FRAME_MS)
 
     def check_against(self, features: FeatureConfig, decode: DecodeConfig) -> None:
         """Refuse settings that contradict each other, or the run's `features` or `decode`."""
         if self.is_whisper:
             check_settings(self.head, features, decode)
+        elif self.is_zipformer:
+            self._check_zipformer(features)
         elif bool(self.pretrained) != (features.kind == "waveform"):
             raise Refused(
                 "model.pretrained and features.kind=waveform go together: add +exp=wav2vec2, or "
-                "whichever of +exp=parakeet, w2v_bert, mms and whisper suits the model."
+                "whichever of +exp=parakeet, w2v_bert, mms, whisper and zipformer suits the model."
             )
-        if self.pretrained and (self.joiner_dim or self.streaming):
+        if self._needs_transformers and (self.joiner_dim or self.streaming):
             raise Refused("model.joiner_dim and model.streaming are not for model.pretrained.")
         if self.streaming and features.normalize == "utterance":
             raise Refused("model.streaming needs features.normalize=none: a stream has no end.")
         if decode.method == "modified_beam" and not (self.joiner_dim or self.pretrained):
             raise Refused("decode.method=modified_beam needs a transducer: set model.joiner_dim.")
-        sizes = self.chunk_ms if self.streaming else []
+        may_stream = self.streaming or (self.is_zipformer and self.pretrained)
+        sizes = self.chunk_ms if may_stream else []
         expected = f"null, or with model.streaming one of {self.chunk_ms}"
         require(decode.chunk_ms in (None, *sizes), "decode.chunk_ms", decode.chunk_ms, expected)
 
     def check_installed(self) -> None:
         """Refuse a pretrained model if the package that it needs is missing."""
-        if self.pretrained:
+        if self._needs_transformers:
             require_transformers()
+
+    @property
+    def _needs_transformers(self) -> bool:
+        return bool(self.pretrained) and not self.is_zipformer
+
+    def _check_zipformer(self, features: FeatureConfig) -> None:
+        require(features.kind == "fbank", "features.kind", features.kind, "fbank for a Zipformer")
+        is_as_trained = features.normalize == "none" or not self.pretrained
+        require(is_as_trained, "features.normalize", features.normalize, "none, as in icefall")
+        require(not self.lora_rank, "model.lora_rank", self.lora_rank, "0 for a Zipformer")
+        require(not self.adapter_only, "model.adapter_only", "true", "false for a Zipformer")
 
 
 @dataclass(kw_only=True)

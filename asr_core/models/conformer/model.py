@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from asr_core.layers import Chunking, Chunks, ConvSubsampling, Joiner, StatelessDecoder, Transducer
 from asr_core.models.base import SpeechModel
 from asr_core.models.conformer.config import ConformerOptions
-from asr_core.tokenizer import BLANK
+from asr_core.models.heads.start import favour_blank
 
 
 class ConformerBase(SpeechModel):
@@ -72,7 +72,4 @@ class ConformerBase(SpeechModel):
         for name, parameter in self.blocks.named_parameters():
             if ".project." in name:  # This is the last layer of a residual branch.
                 parameter.mul_(0.1)
-        self.ctc_output.bias[BLANK] = 3.0
-        if self.transducer:
-            self.transducer.joiner.output.bias[BLANK] = 6.0
-            self.transducer.simple_decoder.bias[BLANK] = 6.0
+        favour_blank(self)

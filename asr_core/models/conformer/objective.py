@@ -44,15 +44,15 @@ def build_objective(
 def _with_transducer(
     cfg: LossOptions, compute_loss: ComputeLoss, model: SpeechModel, batch: Batch, **state: object
 ) -> Loss:
+    if cfg.kind == "mmi" or cfg.consistency_weight:
+        model.require_ctc("each of loss.kind=mmi and loss.consistency_weight")
     own_loss = model.own_loss(batch)
     if own_loss is not None:
-        if cfg.kind == "mmi" or cfg.consistency_weight:
-            model.require_ctc("each of loss.kind=mmi and loss.consistency_weight")
         return own_loss
-    loss = compute_loss(model, batch, **state)
     transducer = get_transducer(model)
     if transducer is None:
-        return loss
+        return compute_loss(model, batch, **state)
+    loss = compute_loss(model, batch, **state) if model.has_ctc else _encode(model, batch)
     assert loss.encoding is not None, "A transducer needs the recipe's Loss to have its encoding."
     losses = transducer_loss(
         transducer,
@@ -62,9 +62,15 @@ def _with_transducer(
         lm_scale=cfg.lm_scale,
         modified=cfg.modified,
     )
-    loss.parts = _parts_of(cfg, loss) | losses._asdict()
+    loss.parts = (_parts_of(cfg, loss) if model.has_ctc else {}) | losses._asdict()
     loss.total = losses.mixed(cfg.warmup_factor(batch.step)) + cfg.ctc_weight * loss.total
     return loss
+
+
+def _encode(model: SpeechModel, batch: Batch) -> Loss:
+    """Return a loss of 0 with the encoding, for a transducer that has no CTC head beside it."""
+    encoding = model(batch.features, batch.feature_lengths)
+    return Loss(encoding.hidden.new_zeros(()), int(encoding.lengths.sum()), encoding=encoding)
 
 
 def _with_consistency(

@@ -12,10 +12,10 @@ from asr_core.models.encoders import modules
 from asr_core.models.encoders.description import has_own_features
 from asr_core.models.encoders.export.for_sherpa import write_for_sherpa
 from asr_core.models.encoders.fine_tuning import FineTuned, Tuning
-from asr_core.models.encoders.head_rows import copy_output_layer, rule_out
 from asr_core.models.encoders.heads import Head, choose_head
 from asr_core.models.encoders.new_head import MIN_HEAD_LR, amplify_output, start_from_blanks
 from asr_core.models.encoders.source import PretrainedSource, find_source
+from asr_core.models.head_rows import copy_output_layer, rule_out
 from asr_core.models.interfaces import ExportRequest
 from asr_core.optim.groups import set_min_lr
 from asr_core.tokenizer import BLANK, SOS_EOS, TextConfig

@@ -36,7 +36,7 @@ def find_model_class(config: dict[str, Any]) -> Any:
 def describe(name: str) -> dict[str, Any]:
     """Read the description of the transformers model `name`."""
     config = hub.read_config(name)
-    _refuse_whisper(config, name)
+    _refuse_other_family(config, name)
     model_class = find_model_class(config)
     if model_class is None:
         raise Refused(
@@ -65,7 +65,7 @@ def describe(name: str) -> dict[str, Any]:
 def read_saved(content: bytes, source: object) -> dict[str, Any]:
     """Return the description whose `content` the checkpoint `source` has stored."""
     description: dict[str, Any] = json.loads(content)
-    _refuse_whisper(description["config"], source)
+    _refuse_other_family(description["config"], source)
     return description
 
 
@@ -80,6 +80,8 @@ def _is_shaped_like_wav2vec2(config_class: Any, config: dict[str, Any]) -> bool:
     return hasattr(config_class, "feat_extract_norm") and not changes_rate
 
 
-def _refuse_whisper(config: dict[str, Any], source: object) -> None:
+def _refuse_other_family(config: dict[str, Any], source: object) -> None:
     if config.get("model_type") == "whisper":
         raise Refused(f"{source} is a Whisper model. Train it with +exp=whisper.")
+    if config.get("model_type") == "zipformer":
+        raise Refused(f"{source} is a Zipformer. Train it with +exp=zipformer.")

@@ -1,13 +1,11 @@
 """Choosing what a new run keeps of a pretrained head: all, nothing, or the rows that serve."""
 
 import logging
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from asr_core.checkpoint.format import TOKENIZER
 from asr_core.data import TrainingData
-from asr_core.data.manifest import Manifest
 from asr_core.errors import Refused
 from asr_core.models.encoders import modules
 from asr_core.models.encoders.features import build_features
@@ -15,25 +13,14 @@ from asr_core.models.encoders.frames import FrameCounter
 from asr_core.models.encoders.source import PretrainedSource, find_source
 from asr_core.models.encoders.vocabulary import letters, pieces
 from asr_core.models.encoders.vocabulary.languages import Language, choose_language
+from asr_core.models.extension import TextSample, fit_to_text
 from asr_core.tokenizer import (
-    FIRST_PIECE,
-    UNKNOWN,
-    WORD_START,
     TextConfig,
     Tokenizer,
-    frames_needed,
 )
 
 log = logging.getLogger(__name__)
-# These are shares of the text's characters that the vocabulary lacks. Accents and punctuation make
-# up about 3 %, and their letters are enough. Another alphabet makes up most of a text.
-_MIN_SHARE_FOR_PIECES = 0.05
-_MIN_SHARE_FOR_NEW_HEAD = 0.5
-# These are shares of the transcripts that are too long for their frames.
-_MIN_SHARE_LOST = 0.01
-_MAX_SHARE_TOO_LONG = 0.25
-_SAMPLED_ROWS = 10_000
-_MAX_LISTED = 20
+_MAX_SHARE_TOO_LONG = 0.25  # of the transcripts, for their frames
 
 
 @dataclass(frozen=True)
@@ -50,24 +37,6 @@ class Head:
     tokenizer: Tokenizer | None = None
     rows: Sequence[int | None] = ()
     language: Language | None = None
-
-
-class _Sample:
-    """An even sample of the transcripts of the set `train`, for the model of `source`."""
-
-    def __init__(self, source: PretrainedSource, train: Manifest) -> None:
-        rows = range(0, len(train), 1 + len(train) // _SAMPLED_ROWS)
-        self.texts = [train.text(row) for row in rows]
-        (name,) = modules.encoder_names(source.skeleton)
-        encoder = getattr(source.skeleton, name)
-        self.frame_seconds = FrameCounter(encoder, build_features(source.description)).seconds
-        self._frames = train.milliseconds[rows] / (1000 * self.frame_seconds)
-        self._has_limit = not source.is_transducer
-
-    def share_too_long(self, tokenizer: Tokenizer) -> float:
-        """Return the share of the transcripts that `tokenizer` makes too long for CTC."""
-        needed = [frames_needed(tokens) for tokens in tokenizer.encode_all(self.texts)]
-        return float((self._frames < needed).mean()) if self._has_limit else 0.0
 
 
 def choose_head(
@@ -92,12 +61,15 @@ def choose_head(
         log.warning(f"The model lacks the language {language.code}, so its adapter starts fresh.")
     elif language:
         log.info(f"The model's adapter and vocabulary are those of {language.code}.")
-    sample = _Sample(source, data.train)
+    (name,) = modules.encoder_names(source.skeleton)
+    encoder = getattr(source.skeleton, name)
+    frame_seconds = FrameCounter(encoder, build_features(source.description)).seconds
+    sample = TextSample(data.train, None if source.is_transducer else frame_seconds)
     if tokenizer is None:
         log.info(f"The head is new, with {len(data.tokenizer)} tokens from the training text.")
     elif choice != "own":
         own_rows = dict(zip(tokenizer.pieces, rows, strict=True))
-        tokenizer = _fit_to_text(tokenizer, data.tokenizer, sample, may_replace=choice == "auto")
+        tokenizer = fit_to_text(tokenizer, data.tokenizer, sample, may_replace=choice == "auto")
         rows = [own_rows.get(piece) for piece in tokenizer.pieces]
     chosen = tokenizer or data.tokenizer
     too_long = sample.share_too_long(chosen)
@@ -105,7 +77,7 @@ def choose_head(
         remedy = "" if chosen is data.tokenizer else "model.head=new and "
         raise Refused(
             f"{too_long:.0%} of the training transcripts have too many tokens for this model's "
-            f"{1 / sample.frame_seconds:g} frames a second. Check that they fit their audio. For "
+            f"{1 / frame_seconds:g} frames a second. Check that they fit their audio. For "
             f"longer tokens, set {remedy}tokenizer.kind=bpe, or raise tokenizer.vocab_size."
         )
     return Head(tokenizer, rows, language)
@@ -121,12 +93,6 @@ def pretrained_tokenizer(name: str, text: TextConfig) -> Tokenizer:
     tokenizer = choose_head(find_source(name, text), "own", text).tokenizer
     assert tokenizer
     return tokenizer
-
-
-def find_lacking(own: Tokenizer, learnt: Tokenizer) -> list[str]:
-    """Return the characters that `own` cannot spell in the text that `learnt` was learnt from."""
-    characters = [piece for piece in learnt.pieces if len(piece) == 1 and piece != WORD_START]
-    return [character for character in characters if UNKNOWN in own.encode(character)]
 
 
 def _read_vocabulary(
@@ -150,33 +116,3 @@ def _read_vocabulary(
     if found is None and is_required:
         raise letters.no_head_refusal(name)
     return found
-
-
-def _fit_to_text(
-    own: Tokenizer, learnt: Tokenizer, sample: _Sample, *, may_replace: bool
-) -> Tokenizer:
-    """Return the tokenizer `own` with what it lacks for the text, or else the `learnt` one."""
-    lacking = find_lacking(own, learnt)
-    counts = Counter("".join(sample.texts).replace(" ", ""))
-    share = sum(counts[character] for character in lacking) / max(1, counts.total())
-    finding = "The model's vocabulary can spell the training text."
-    if lacking:
-        finding = (
-            f"The model's vocabulary lacks {len(lacking)} characters, which are {share:.1%} of the "
-            f"training text: {' '.join(lacking[:_MAX_LISTED])}."
-        )
-    added = lacking
-    if share > _MIN_SHARE_FOR_PIECES and pieces.has_word_pieces(own):
-        added = [piece for piece in learnt.pieces[FIRST_PIECE:] if set(piece) & set(lacking)]
-    extended = pieces.extend(own, added)
-    # The pieces of another language are short, and CTC would lose the faster utterances.
-    too_long = sample.share_too_long(extended)
-    is_too_fine = too_long > sample.share_too_long(learnt) + _MIN_SHARE_LOST
-    if is_too_fine:
-        finding += f" In its tokens, {too_long:.1%} of the transcripts are too long for CTC."
-    if may_replace and (share > _MIN_SHARE_FOR_NEW_HEAD or is_too_fine):
-        log.info(f"{finding} So the head has the text's own {len(learnt)} tokens.")
-        return learnt
-    outcome = f"extended by {len(extended) - len(own)} tokens" if added else "kept"
-    log.info(f"{finding} The head is {outcome}.")
-    return extended

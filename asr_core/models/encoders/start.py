@@ -9,10 +9,11 @@ from asr_core.features.config import FeatureConfig
 from asr_core.features.extractor import FeatureExtractor
 from asr_core.models.encoders.features import build_features
 from asr_core.models.encoders.fine_tuning import FineTuned, Tuning
-from asr_core.models.encoders.heads import Head, choose_head, find_lacking
+from asr_core.models.encoders.heads import Head, choose_head
 from asr_core.models.encoders.loading import build_model
 from asr_core.models.encoders.source import PretrainedSource, find_source
 from asr_core.models.encoders.vocabulary.languages import find_matches
+from asr_core.models.extension import find_lacking
 from asr_core.models.saved import being_built_for, saved_file
 from asr_core.tokenizer import TextConfig, Tokenizer
 

@@ -53,6 +53,10 @@ def build_search(model: nn.Module, context: SearchContext) -> Search:
     language = context.language
     hotwords = context.hotwords
     head = select_head(model, config.method)
+    if config.is_greedy and head and context.needs_times and not model.has_ctc:
+        # A beam of one finds the same tokens, and records their frames.
+        prefixes = Prefixes(tokenizer, language.words(), None)
+        return _modified_beam(head, prefixes, 1, rescores_with_ctc=False)
     if config.is_greedy:
         return lambda encoding, _: [[x] for x in _greedy_candidates(head, encoding, tokenizer)]
     if language.graph is not None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +16,7 @@ from asr_core.errors import Refused
 from asr_core.features.extractor import FeatureExtractor, LogMelExtractor
 from asr_core.features.streaming import FeatureStream
 from asr_core.layers import Chunks, Encoding, Transducer, streaming
-from asr_core.layers.subsampling import FRAME_MS, LOOKAHEAD, SUBSAMPLING
+from asr_core.layers.subsampling import FRAME_MS, SUBSAMPLING
 from asr_core.models.heads.search import beam_method, select_head
 from asr_core.models.interfaces import SearchContext
 
@@ -30,8 +31,9 @@ class EncoderStream:
         self._model = model
         self._chunks = chunks
         self._device = next(model.parameters()).device
-        self._step = streaming.Step(chunks.left, torch.zeros(1, dtype=torch.int64).to(self._device))
+        self._step = streaming.Step(chunks, torch.zeros(1, dtype=torch.int64).to(self._device))
         self._pending: Tensor | None = None
+        self._lookahead = streaming.get_chunking(model).lookahead
 
     @torch.no_grad()
     def __call__(self, features: Tensor, is_last: bool) -> list[Encoding]:
@@ -41,17 +43,25 @@ class EncoderStream:
         """
         pending = features if self._pending is None else torch.cat([self._pending, features])
         stride = SUBSAMPLING * self._chunks.size
+        needed = stride + self._lookahead
         encodings = []
-        while len(pending) >= (SUBSAMPLING if is_last else stride) + LOOKAHEAD:
-            chunk = pending[: stride + LOOKAHEAD].to(self._device)
+        while len(pending) >= needed or (is_last and self._has_frames(pending)):
+            chunk = pending[:needed].to(self._device)
             pending = pending[stride:]
             step = self._step
             with streaming.stepping(step):
-                encodings.append(self._model(chunk[None], torch.tensor([len(chunk)])))
+                encoding = self._model(chunk[None], torch.tensor([len(chunk)]))
+            frames = int(encoding.lengths)  # A model may fill up a short chunk.
+            log_probs, lengths, hidden = encoding
+            encodings.append(Encoding(log_probs[:, :frames], lengths, hidden[:, :frames]))
             done = step.frames_before + self._chunks.size
-            self._step = streaming.Step(step.left, done, dict(step.after))
+            self._step = streaming.Step(self._chunks, done, dict(step.after))
         self._pending = pending.clone()
         return encodings
+
+    def _has_frames(self, features: Tensor) -> bool:
+        model: Any = self._model
+        return bool(model.output_lengths(torch.tensor(len(features))))
 
 
 @torch.no_grad()
@@ -70,9 +80,9 @@ def require_streaming_matches(
     features = extractor.config
     if type(extractor) is not LogMelExtractor or features.normalize != "none":
         raise Refused("A model cannot stream unless it has features.normalize=none.")
-    time = SUBSAMPLING * (2 * chunks.size + 1) + LOOKAHEAD
-    noise = 3 * torch.randn(time, features.num_bins, generator=torch.Generator().manual_seed(0)) - 6
     chunking = streaming.get_chunking(model)
+    time = SUBSAMPLING * (2 * chunks.size + 1) + chunking.lookahead
+    noise = 3 * torch.randn(time, features.num_bins, generator=torch.Generator().manual_seed(0)) - 6
     device = next(model.parameters()).device
     chosen = chunking.decode_chunks
     chunking.decode_chunks = chunks

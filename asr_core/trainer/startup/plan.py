@@ -108,7 +108,7 @@ def resolve_startup(
     earlier_precision = continued.config["precision"] if continued else None
     cfg.precision = precision.for_training(cfg.precision, earlier_precision, group)
     if cfg.train.accelerate is None:
-        cfg.train.accelerate = continued.config["train"]["accelerate"] if continued else False
+        cfg.train.accelerate = continued.config["train"]["accelerate"] if continued else "auto"
     recorded = get_dataset_records(data)
     dev_set = recorded["dev"].fingerprint if recorded else data.dev.fingerprint
     with group.untimed():

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from asr_core.errors import Refused
-from asr_core.models.encoders.vocabulary.pieces import has_word_pieces, parse
+from asr_core.models.extension import has_word_pieces, parse
 from asr_core.storage import files
 from asr_core.tokenizer import BLANK, FIRST_PIECE, SOS_EOS, UNKNOWN, WORD_START, Tokenizer
 

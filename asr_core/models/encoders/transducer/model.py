@@ -11,11 +11,11 @@ from asr_core.errors import Refused
 from asr_core.losses.loss import Loss
 from asr_core.losses.tdt import tdt_losses
 from asr_core.models.encoders.fine_tuning import FineTuned, Tuning
-from asr_core.models.encoders.head_rows import copy_output_layer, copy_rows, rule_out
 from asr_core.models.encoders.heads import Head
 from asr_core.models.encoders.source import PretrainedSource
 from asr_core.models.encoders.transducer.network import Frames, State
 from asr_core.models.encoders.transducer.search import build_search
+from asr_core.models.head_rows import copy_output_layer, copy_rows, rule_out
 from asr_core.models.interfaces import Search, SearchContext
 from asr_core.tokenizer import BLANK, SOS_EOS
 

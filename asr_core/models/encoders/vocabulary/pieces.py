@@ -6,13 +6,13 @@ lexicons and hotwords then need nothing of transformers.
 
 import json
 import re
-from collections.abc import Sequence
 from typing import Any
 
 from asr_core.errors import Refused
 from asr_core.models import hub
 from asr_core.models.encoders.vocabulary.letters import Vocabulary
-from asr_core.models.vocabulary import SPECIAL_TOKEN, ordinary_symbols
+from asr_core.models.extension import parse
+from asr_core.models.vocabulary import SPECIAL_TOKEN
 from asr_core.tokenizer import FIRST_PIECE, WORD_START, Tokenizer
 
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
@@ -56,29 +56,6 @@ def read_pieces(name: str, config: Any) -> Vocabulary | None:
             piece.type = piece.CONTROL
     tokenizer = Tokenizer(proto.SerializeToString())
     return Vocabulary(tokenizer, [blank, None, unknown, *(rows[token] for token in tokens)])
-
-
-def extend(tokenizer: Tokenizer, added: Sequence[str]) -> Tokenizer:
-    """Return `tokenizer` with the `added` pieces after its own, which keep their ids."""
-    proto = parse(tokenizer)
-    known = set(tokenizer.pieces)
-    lowest = min(tokenizer.scores)
-    for rank, piece in enumerate(piece for piece in added if piece not in known):
-        proto.pieces.add(piece=piece, score=lowest - 1 - rank)  # BPE merges in this order.
-    return Tokenizer(proto.SerializeToString())
-
-
-def has_word_pieces(tokenizer: Tokenizer) -> bool:
-    """Return False if `tokenizer` spells with single letters, or nearly so."""
-    symbols = ordinary_symbols(tokenizer.pieces)
-    return any(WORD_START in symbol and len(symbol) > 1 for symbol in symbols)
-
-
-def parse(tokenizer: Tokenizer) -> Any:
-    """Return the SentencePiece model of `tokenizer` as a protocol buffer."""
-    from sentencepiece.sentencepiece_model_pb2 import ModelProto
-
-    return ModelProto.FromString(tokenizer.model)
 
 
 def _read_scores(model: dict[str, Any]) -> dict[str, float]:

@@ -7,13 +7,13 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
 from asr_core.audio import Samples
 from asr_core.features.config import FeatureConfig
 from asr_core.features.extractor import build_extractor
 from asr_core.layers import Encoding
-from asr_core.layers.subsampling import LOOKAHEAD, SUBSAMPLING
 from asr_core.layers.transducer import get_transducer
 from asr_core.models.heads.onnx.graphs import Graph
 from asr_core.models.heads.onnx.modules import Online
@@ -69,14 +69,15 @@ def distances(first: Tensor, second: Tensor) -> np.ndarray:
 
 def _run_in_chunks(encoder: Graph, online: Online, x: Tensor, lengths: Tensor) -> list[Tensor]:
     """Stream `x` through the graph. An unfinished last chunk is left out, as in sherpa-onnx."""
-    caches = online.empty_caches(len(x))
-    stride = SUBSAMPLING * online.chunks.size
-    found = [torch.zeros(len(x), 0, online.joiner.output.in_features)]
-    for start in range(0, x.size(1) - online.features + 1, stride):
-        chunk = x[:, start : start + online.features]
-        frames, *caches = encoder(chunk, *caches, torch.full_like(lengths, start))
+    states = [state for state, _ in online.empty_states(len(x)).values()]
+    x = F.pad(x, (0, 0, 0, max(0, online.window - x.size(1))))
+    found = []
+    for start in range(0, x.size(1) - online.window + 1, online.stride):
+        frames, *outputs = encoder(x[:, start : start + online.window], *states)
+        states = online.next_states(outputs, torch.full_like(lengths, start + online.stride))
         found.append(frames)
-    return [torch.cat(found, 1), (lengths - LOOKAHEAD).clamp(min=0) // stride * online.chunks.size]
+    chunks = ((lengths - online.window) // online.stride + 1).clamp(min=0)
+    return [torch.cat(found, 1), chunks * online.chunks.size]
 
 
 def _probabilities(

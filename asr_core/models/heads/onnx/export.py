@@ -12,7 +12,6 @@ from asr_core.features.config import FeatureConfig
 from asr_core.features.extractor import BuiltInExtractor, build_extractor
 from asr_core.layers import Transducer
 from asr_core.layers.streaming import choose_chunks, get_chunking
-from asr_core.layers.subsampling import SUBSAMPLING
 from asr_core.layers.transducer import get_transducer
 from asr_core.models import lora
 from asr_core.models.heads.onnx.check import compare
@@ -22,7 +21,7 @@ from asr_core.models.heads.onnx.graphs import (
     refusing_on_error,
     write_graph,
 )
-from asr_core.models.heads.onnx.modules import Decoder, Offline, Online
+from asr_core.models.heads.onnx.modules import ConformerOnline, Decoder, Offline, Online
 from asr_core.models.heads.streaming import require_streaming_matches
 from asr_core.models.interfaces import ExportRequest
 from asr_core.storage import files
@@ -34,8 +33,19 @@ _MAX_FRAME_ERROR = 0.05
 _MAX_INT8_ERROR = 0.25
 
 
-def write_onnx(model: nn.Module, request: ExportRequest) -> str:
-    """Write the graphs of `model` that `request` asks for, and check them against torch.
+def write_onnx(
+    model: nn.Module,
+    request: ExportRequest,
+    model_type: str = "conformer",
+    online_class: type[Online] = ConformerOnline,
+) -> str:
+    """Write the graphs of a model, and check them against torch.
+
+    Args:
+        model: The model.
+        request: What to write, and where.
+        model_type: sherpa-onnx's name for the encoder of an offline transducer.
+        online_class: The encoder's form for a stream.
 
     Returns:
         What loads them, and by how much they differ from torch.
@@ -58,16 +68,13 @@ def write_onnx(model: nn.Module, request: ExportRequest) -> str:
     names = ("encoder", "decoder", "joiner") if head else ("model",)
     paths = [folder / f"{name}.onnx" for name in names]
     if chunk_ms is None:
-        _write_offline(paths[0], model, features)
-    elif head:
+        _write_offline(paths[0], model, features, model_type)
+    else:
         chunks = get_chunking(model).for_decoding(chunk_ms)
         require_streaming_matches(model, extractor, chunks)
         choose_chunks(model, chunk_ms)
-        with refusing_on_error("its caches are not those of a conformer"):
-            online = Online(model, head, features.num_bins, chunks)
+        online = online_class(model, features.num_bins, chunks)
         _write_online(paths[0], online, features)
-    else:
-        raise Refused("Only a transducer is exported for streaming. Leave --chunk-ms out.")
     if head:
         _write_head(*paths[1:], head=head)
         scored = zip(tokenizer.pieces, tokenizer.scores, strict=True)
@@ -109,7 +116,9 @@ def _describe_loader(model: nn.Module, features: FeatureConfig, chunk_ms: int | 
     if features.kind == "waveform":
         return f"ONNX Runtime, with samples at {features.sampling_rate} Hz"
     kind = "OnlineRecognizer" if chunk_ms else "OfflineRecognizer"
-    method = f"{kind}.from_transducer" if get_transducer(model) else "from_zipformer_ctc"
+    method = "OnlineRecognizer.from_zipformer2_ctc" if chunk_ms else "from_zipformer_ctc"
+    if get_transducer(model):
+        method = f"{kind}.from_transducer"
     settings = f"sample_rate={features.sampling_rate}, feature_dim={features.num_bins}"
     return f"sherpa-onnx's {method}({settings})"
 
@@ -135,7 +144,7 @@ def _feature_metadata(features: FeatureConfig) -> dict[str, object]:
     return {"kind": features.kind, "sample_rate": features.sampling_rate, "feature_dim": bins}
 
 
-def _write_offline(path: Path, model: nn.Module, features: FeatureConfig) -> None:
+def _write_offline(path: Path, model: nn.Module, features: FeatureConfig, model_type: str) -> None:
     time, bins = build_extractor(features).shape(2.03)
     x = torch.randn(2, time) if features.kind == "waveform" else torch.randn(2, time, bins)
     inputs = {"x": (x, [0, 1]), "x_lens": (torch.tensor([time, time // 2]), [0])}
@@ -143,31 +152,18 @@ def _write_offline(path: Path, model: nn.Module, features: FeatureConfig) -> Non
     metadata = _feature_metadata(features)
     if get_transducer(model):
         outputs = ["encoder_out", "encoder_out_lens"]
-        metadata["model_type"] = "conformer"
+        metadata["model_type"] = model_type
     write_graph(path, Offline(model, features), inputs, outputs, metadata)
 
 
 def _write_online(path: Path, online: Online, features: FeatureConfig) -> None:
     batch = 3
-    stride = SUBSAMPLING * online.chunks.size
-    attention, convolution = online.empty_caches(batch)
-    inputs = {
-        "x": (torch.randn(batch, online.features, features.num_bins), [0]),
-        "attn_cache": (attention, [2]),
-        "cnn_cache": (convolution, [2]),
-        "processed_lens": (stride * torch.arange(batch), [0]),
-    }
-    metadata = _feature_metadata(features) | {
-        "model_type": "conformer",
-        "num_encoder_layers": online.layers,
-        "T": online.features,
-        "decode_chunk_len": stride,
-        "left_context": online.chunks.left,
-        "encoder_dim": online.dim,
-        "cnn_module_kernel": online.reach + 1,
-        "pad_length": online.features - stride,
-    }
-    write_graph(path, online, inputs, ["encoder_out", "new_attn_cache", "new_cnn_cache"], metadata)
+    x = torch.randn(batch, online.window, features.num_bins)
+    inputs = {"x": (x, [0]), **online.empty_states(batch)}
+    output = "encoder_out" if get_transducer(online.model) else "log_probs"
+    metadata = _feature_metadata(features) | online.metadata()
+    metadata |= {"T": online.window, "decode_chunk_len": online.stride}
+    write_graph(path, online, inputs, [output, *online.output_names()], metadata)
 
 
 def _write_head(decoder: Path, joiner: Path, *, head: Transducer) -> None:

@@ -40,15 +40,18 @@ def write_graph(
         metadata: What sherpa-onnx reads from the graph.
     """
     is_large = sum(each.nbytes for each in module.parameters()) > _MAX_FILE_BYTES
-    free = torch.export.Dim.DYNAMIC
+    examples = tuple(example for example, _ in inputs.values())
+    free_axes = torch.export.ShapesCollection()  # This also suits a `forward` that takes *args.
+    for example, axes in inputs.values():
+        free_axes[example] = dict.fromkeys(axes, torch.export.Dim.DYNAMIC)
     with refusing_on_error("it cannot be written as ONNX"), _quiet():
         with portable.enabled(), torch.no_grad():
             program: Any = torch.onnx.export(
                 module.eval(),
-                tuple(example for example, _ in inputs.values()),
+                examples,
                 input_names=list(inputs),
                 output_names=outputs,
-                dynamic_shapes=tuple(dict.fromkeys(axes, free) for _, axes in inputs.values()),
+                dynamic_shapes=free_axes.dynamic_shapes(module, examples),
                 opset_version=OPSET,
                 dynamo=True,
                 verbose=False,

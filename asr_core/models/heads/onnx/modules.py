@@ -3,10 +3,14 @@
 import torch
 from torch import Tensor, nn
 
+from asr_core.errors import Refused
 from asr_core.features.config import FeatureConfig
-from asr_core.layers import Chunks, Transducer, padding_mask, streaming
-from asr_core.layers.subsampling import LOOKAHEAD, SUBSAMPLING
+from asr_core.layers import Chunks, Encoding, Transducer, padding_mask, streaming
+from asr_core.layers.subsampling import SUBSAMPLING
 from asr_core.layers.transducer import get_transducer
+from asr_core.models.heads.onnx.graphs import refusing_on_error
+
+States = dict[str, tuple[Tensor, list[int]]]  # by name, each with the batch's axis
 
 
 class Offline(nn.Module):
@@ -33,36 +37,101 @@ class Offline(nn.Module):
             variance = x.square().sum((1, 2), keepdim=True) / (frames * x.size(2) - 1).clamp(min=1)
             x = x / variance.sqrt().clamp(min=1e-3)
         encoding = self.model(x, x_lens)
-        head = get_transducer(self.model)
-        frames = head.joiner.from_encoder(encoding.hidden) if head else encoding.log_probs
-        return frames, encoding.lengths
+        return _for_search(self.model, encoding), encoding.lengths
 
 
 class Online(nn.Module):
-    """A transducer's encoder for one chunk.
+    """An encoder for one chunk. A subclass lays its caches out as sherpa-onnx keeps them.
+
+    Its `forward` takes the features and the states, and returns the output and the new states.
+
+    Args:
+        model: A model with a `chunking`.
+        bins: The size of a feature frame.
+        chunks: The size of a chunk, and its left context.
+
+    Attributes:
+        stride: The feature frames by which each chunk advances.
+        window: The feature frames that it reads.
+    """
+
+    def __init__(self, model: nn.Module, bins: int, chunks: Chunks) -> None:
+        super().__init__()
+        self.model = model
+        self.bins = bins
+        self.chunks = chunks
+        self.stride = SUBSAMPLING * chunks.size
+        self.window = self.stride + streaming.get_chunking(model).lookahead
+
+    def empty_states(self, batch: int) -> States:
+        """Return the states at the start of `batch` streams."""
+        raise NotImplementedError
+
+    def output_names(self) -> list[str]:
+        """Return the names of the new states."""
+        return [f"new_{name}" for name in self.empty_states(1)]
+
+    def next_states(self, outputs: list[Tensor], features_before: Tensor) -> list[Tensor]:
+        """Return the states that follow a chunk's `outputs`, after `features_before` (batch,)."""
+        return outputs
+
+    def metadata(self) -> dict[str, object]:
+        """Return what sherpa-onnx needs to make the states."""
+        raise NotImplementedError
+
+    @torch.no_grad()
+    def first_step(self) -> streaming.Step:
+        """Return a stream's step after one chunk, which shows the caches' shapes."""
+        step = streaming.Step(self.chunks, torch.zeros(1, dtype=torch.int64))
+        self.encode(torch.zeros(1, self.window, self.bins), step)
+        return step
+
+    def encode(self, x: Tensor, step: streaming.Step) -> Tensor:
+        """Return the output for the features `x` (batch, window, bins) in that `step`."""
+        with streaming.stepping(step):
+            encoding = self.model(x, torch.full_like(step.frames_before, self.window))
+        return _for_search(self.model, encoding)
+
+
+class ConformerOnline(Online):
+    """A conformer's encoder for one chunk, under a transducer.
 
     sherpa-onnx keeps two caches (layers, frames, batch, dim) of one depth. Here each attention has
     two layers, its keys and its values, and what the convolutions leave of theirs is zeros.
     """
 
-    @torch.no_grad()
-    def __init__(self, model: nn.Module, head: Transducer, bins: int, chunks: Chunks) -> None:
-        super().__init__()
-        self.model = model
-        self.joiner = head.joiner
-        self.chunks = chunks
-        self.features = SUBSAMPLING * chunks.size + LOOKAHEAD
-        step = streaming.Step(chunks.left, torch.zeros(1))
-        with streaming.stepping(step):
-            model(torch.zeros(1, self.features, bins), torch.tensor([self.features]))
-        self._counts = {kind: len(step.after[kind]) for kind in ("attention", "convolution")}
-        self.layers = max(self._counts.values())
-        _, self.reach, self.dim = step.after["convolution"][0].shape
+    def __init__(self, model: nn.Module, bins: int, chunks: Chunks) -> None:
+        super().__init__(model, bins, chunks)
+        if not get_transducer(model):
+            raise Refused("Only a transducer is exported for streaming. Leave --chunk-ms out.")
+        with refusing_on_error("its caches are not those of a conformer"):
+            caches = self.first_step().after
+            self._counts = {kind: len(caches[kind]) for kind in ("attention", "convolution")}
+            _, self._reach, self._dim = caches["convolution"][0].shape
+        self._layers = max(self._counts.values())
 
-    def empty_caches(self, batch: int) -> list[Tensor]:
-        """Return the caches of attention and convolution at the start of `batch` streams."""
-        sizes = self.chunks.left, self.reach
-        return [torch.zeros(self.layers, frames, batch, self.dim) for frames in sizes]
+    def empty_states(self, batch: int) -> States:
+        return {
+            "attn_cache": (torch.zeros(self._layers, self.chunks.left, batch, self._dim), [2]),
+            "cnn_cache": (torch.zeros(self._layers, self._reach, batch, self._dim), [2]),
+            "processed_lens": (torch.zeros(batch, dtype=torch.int64), [0]),
+        }
+
+    def output_names(self) -> list[str]:
+        return super().output_names()[:-1]  # sherpa-onnx counts the features itself.
+
+    def next_states(self, outputs: list[Tensor], features_before: Tensor) -> list[Tensor]:
+        return [*outputs, features_before]
+
+    def metadata(self) -> dict[str, object]:
+        return {
+            "model_type": "conformer",
+            "num_encoder_layers": self._layers,
+            "left_context": self.chunks.left,
+            "encoder_dim": self._dim,
+            "cnn_module_kernel": self._reach + 1,
+            "pad_length": self.window - self.stride,
+        }
 
     def forward(
         self, x: Tensor, attention: Tensor, convolution: Tensor, features_before: Tensor
@@ -77,14 +146,18 @@ class Online(nn.Module):
         """
         caches = {"attention": attention, "convolution": convolution}
         before = {kind: each.transpose(1, 2).unbind() for kind, each in caches.items()}
-        step = streaming.Step(self.chunks.left, features_before // SUBSAMPLING, {**before})
-        with streaming.stepping(step):
-            hidden = self.model(x, torch.full_like(features_before, self.features)).hidden
-        outputs = [self.joiner.from_encoder(hidden)]
+        step = streaming.Step(self.chunks, features_before // SUBSAMPLING, {**before})
+        outputs = [self.encode(x, step)]
         for kind, count in self._counts.items():
             layers = [*step.after[kind], *before[kind][count:]]
             outputs.append(torch.stack(layers).transpose(1, 2))
         return tuple(outputs)
+
+
+def _for_search(model: nn.Module, encoding: Encoding) -> Tensor:
+    """Return a transducer's frames for its joiner, or else CTC's log-probabilities."""
+    head = get_transducer(model)
+    return head.joiner.from_encoder(encoding.hidden) if head else encoding.log_probs
 
 
 class Decoder(nn.Module):

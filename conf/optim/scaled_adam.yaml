@@ -1,0 +1,2 @@
+name: scaled_adam
+lr: 0.045
