@@ -53,6 +53,7 @@ nav:
       - Models:
           - Choose a model: docs/guides/choosing-a-model.md
           - Transducers (RNN-T): docs/guides/transducer.md
+          - The Zipformer: docs/guides/zipformer.md
           - Streaming: docs/guides/streaming.md
           - LF-MMI: docs/guides/lf-mmi.md
           - Fine-tuning Parakeet, w2v-BERT and MMS: docs/guides/encoders.md

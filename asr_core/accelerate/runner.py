@@ -20,6 +20,7 @@ from asr_core.data.load.batch import Examples
 from asr_core.data.load.plan import Item, Plan, Position
 from asr_core.data.load.reader import Reader
 from asr_core.layers.packing import Unsupported
+from asr_core.models.base import SpeechModel
 from asr_core.run.incidents import Report
 from asr_core.run.memory import Memory
 
@@ -49,6 +50,16 @@ class Work(Protocol):
 
     def roll_back(self) -> bool:
         """Discard all that has been added."""
+
+
+def explain_unsuited(model: SpeechModel, device: torch.device) -> str | None:
+    """Say why this path cannot take `model` on `device`, if that shows without trying."""
+    try:
+        check_machine(device)
+        check_model(model)
+    except Unsupported as reason:
+        return str(reason)
+    return None
 
 
 class Runner:
@@ -90,8 +101,9 @@ class Runner:
         It is sized on the plan's first updates, so that each start of a run gets the same shape.
         """
         if self._full_shape is None:
-            check_machine(self._memory.device)
-            check_model(self._checker.model)
+            reason = explain_unsuited(self._checker.model, self._memory.device)
+            if reason:
+                raise Unsupported(reason)
             updates = islice(self._plan.updates_from(Position()), _SAMPLED_UPDATES)
             early = takewhile(lambda update: update.position.epoch < _SAMPLED_EPOCHS, updates)
             shares = (

@@ -39,6 +39,8 @@ def check_model(model: SpeechModel) -> None:
     is_subsampled = any(isinstance(each, ConvSubsampling) for each in modules.values())
     if not is_subsampled or not model.output_lengths(lengths).equal((lengths - 3) // 4):
         raise Unsupported(f"{type(model).__name__} does not get its frames from ConvSubsampling")
+    if model.can_stream:
+        raise Unsupported("its attention kernels have no mask for model.streaming")
     decoders = tuple(f"{name}." for name, x in modules.items() if isinstance(x, AttentionDecoder))
     for name, module in modules.items():
         if type(module) is nn.Dropout and module.p and not name.startswith(decoders):

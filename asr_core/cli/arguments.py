@@ -96,7 +96,8 @@ def _add_model(parser: ArgumentParser) -> None:
         "model",
         type=Path,
         help="an exp_dir, a checkpoint, an average, a plain export, a transformers folder, "
-        "a fairseq file, or a name on the Hugging Face hub, which may be NAME@REVISION",
+        "a fairseq file, icefall's Zipformer, or a name on the Hugging Face hub, which may be "
+        "NAME@REVISION",
     )
     add(
         "--checkpoint",

@@ -45,7 +45,8 @@ class Recognizer:
 
     Args:
         model: A checkpoint, an average, or a run, which stands for its newest checkpoint. It may
-            also be a model for transformers, as a folder or a name on the Hugging Face hub.
+            also be a model for transformers, as a folder or a name on the Hugging Face hub, or
+            icefall's Zipformer.
         device: "cpu", "cuda", or "auto" for a GPU if there is one.
         trust_code: Whether to run the `model.py` in a checkpoint although no release has it.
         window_seconds: The most audio that the model is given at once, from 1 to 3600 seconds. By

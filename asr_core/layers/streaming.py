@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from asr_core.errors import Refused, require
-from asr_core.layers import packing, portable
+from asr_core.layers import portable
 from asr_core.layers.probing import PROBE_STEP
 from asr_core.layers.subsampling import FRAME_MS, LOOKAHEAD
 from asr_core.seeds import derive_seed
@@ -86,8 +86,6 @@ class Chunking:
             step: The update's number, from which training draws them.
             training: Whether the model is in training mode.
         """
-        if packing.current():
-            raise packing.Unsupported("its attention kernels have no mask for model.streaming")
         if not training:
             return self.decode_chunks
         if step == PROBE_STEP:  # A mask takes more memory than none.

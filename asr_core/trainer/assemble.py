@@ -14,7 +14,7 @@ from asr_core.accelerate import crash_markers, front_end
 from asr_core.accelerate.compiler import Compiler
 from asr_core.accelerate.controller import Accelerator
 from asr_core.accelerate.equivalence import EquivalenceCheck
-from asr_core.accelerate.runner import Runner
+from asr_core.accelerate.runner import Runner, explain_unsuited
 from asr_core.batching.batcher import Batcher
 from asr_core.batching.limits import Limits
 from asr_core.batching.sets import Batchers, make_reader
@@ -30,6 +30,7 @@ from asr_core.distributed.group import Group
 from asr_core.evaluation.runner import choose_rate_for_sets
 from asr_core.evaluation.validation import ValidationStep, require_score, validate
 from asr_core.features.augment import Augmentation
+from asr_core.models.base import SpeechModel
 from asr_core.models.saved import tokenizer_files
 from asr_core.records.journal import Records
 from asr_core.records.recovery import record_recovery
@@ -130,6 +131,8 @@ def assemble(
         lambda: allocate(cfg, recipe, startup, memory, group)
     )
     model = train_state.model
+    if accelerates and cfg.train.accelerate == "auto":
+        accelerates = _may_accelerate(model, group)
     objective = partial(loss, **train_state.extra.objects)
     rate = choose_rate_for_sets(data.dev)
     validation_step = ValidationStep(
@@ -295,6 +298,14 @@ def open_records(
         for each in startup.left_out:
             records.set_aside(step, *each)
     return history
+
+
+def _may_accelerate(model: SpeechModel, group: Group) -> bool:
+    """Return False, which is no incident, if `model` or any rank's machine rules that path out."""
+    reason = next(filter(None, group.gather(explain_unsuited(model, group.device))), None)
+    if reason:
+        log.info(f"The accelerated path is off: {reason}.")
+    return not reason
 
 
 def _make_decoding_reader(reader: Reader) -> Reader | None:

@@ -71,8 +71,8 @@ def test_an_update_of_a_zipformer_and_of_scaled_adam(tmp_path, corpus, counted):
     options |= {"model__zipformer__encoder_unmasked_dim": "[12]"}
     options |= {"model__zipformer__front_end_channels": "[2,4,6]", "train__batch_seconds": 3}
     Run(tmp_path, corpus, **ON_GPU, **options).here()
-    check("a Zipformer", updates[1], launches=100000, waits=100)
-    check("ScaledAdam", steps[1], launches=100000, waits=100)
+    check("a Zipformer", updates[1], launches=14_500, waits=10)
+    check("ScaledAdam", steps[1], launches=400, waits=1)
 
 
 def test_an_update_of_wav2vec2(tmp_path, corpus, counted):

@@ -48,14 +48,16 @@ def test_with_dropout_it_resumes_exactly_and_no_split_changes_it(tmp_path, corpu
     assert_same_objective(split, whole)
 
 
-def test_a_new_run_and_one_from_before_the_setting_take_the_plain_path(tmp_path, unbroken):
+def test_a_new_run_has_auto_and_one_from_before_the_setting_takes_the_plain_path(
+    tmp_path, unbroken
+):
     def without_the_key(path):
-        assert "  accelerate: false\n" in path.read_text()
-        path.write_text(path.read_text().replace("  accelerate: false\n", ""))
+        assert "  accelerate: auto\n" in path.read_text()
+        path.write_text(path.read_text().replace("  accelerate: auto\n", ""))
 
     run = unbroken.copy(tmp_path)
     edit(run.checkpoint(), CONFIG, without_the_key)
-    assert "accelerate: false" in (run.here().exp_dir / "config.yaml").read_text()
+    assert "accelerate: false" in (run.here(train__max_steps=9).checkpoint() / CONFIG).read_text()
     assert "false, auto or true" in run.here(train__accelerate="yes please", expect=2).output
 
 

@@ -2,10 +2,12 @@
 
 import json
 import shutil
+from unittest import mock
 
 import pytest
 import yaml
 
+from asr_core.errors import Refused
 from asr_core.storage import files
 from tests.support import RECIPE, ROOT, STREAMING, Run, assert_identical, audio_of
 from tests.trainer.direct import DirectRun
@@ -84,6 +86,35 @@ def test_a_new_choice_of_optimizer_wins_over_a_preset_that_is_left_out(tmp_path,
     after = config_of(run.here(optim="adamw", train__max_steps=3, **{"+exp": None}).checkpoint())
     assert after["optim"] == before["optim"] | {"name": "adamw", "weight_decay": 0.1}
     assert after["schedule"] == before["schedule"]
+
+
+@pytest.mark.parametrize(
+    ("command", "lr", "warmup_steps"),
+    [
+        ({"optim": "scaled_adam", "schedule": "eden"}, 0.045, 500),
+        ({"optim": "scaled_adam", "optim__lr": 0.02}, 0.02, 200),
+        ({"+exp": "zipformer", "optim": "adamw", "schedule": "cosine"}, 5e-4, 500),
+        ({"+exp": "zipformer", "model__pretrained": "x", "optim": "scaled_adam"}, 0.0045, 100),
+    ],
+)
+def test_scaled_adam_and_eden_share_no_presets_rate_or_warm_up_with_others(
+    tmp_path, corpus, command, lr, warmup_steps
+):
+    with mock.patch("asr_core.trainer.start_training", side_effect=Refused("Seen.")) as start:
+        Run(tmp_path, corpus, **command).here(expect=2)
+    (cfg,) = start.call_args.args
+    assert (cfg.optim.lr, cfg.schedule.warmup_steps) == (lr, warmup_steps)
+
+
+def test_scaled_adam_trains_a_conformer_and_keeps_its_rate_and_its_state(tmp_path, corpus):
+    options = {"optim": "scaled_adam", "schedule": "eden", "train__max_steps": 5}
+    whole, run = (Run(tmp_path / name, corpus, **options) for name in ("whole", "resumed"))
+    run.here(train__max_steps=3, optim__lr=0.03).here()
+    assert_identical(run, whole.here(optim__lr=0.03))
+    assert "reset_optimizer" in run.here(optim="adam", train__max_steps=6, expect=2).output
+    run.here(train__max_steps=6, checkpoint__reset_optimizer=True)
+    steps = run.tensors("optimizer")["norm.weight/size_state"][0]
+    assert steps == 1 and run.column("lr")[5] > run.column("lr")[4]
 
 
 def test_a_start_that_trains_nothing_rewrites_nothing(tmp_path, unbroken):

@@ -8,19 +8,23 @@ import time
 import warnings
 from contextlib import closing
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 
+from asr_core.accelerate.runner import Runner
 from asr_core.data.load.loading import load
 from asr_core.data.load.plan import item_at
 from asr_core.data.load.transport import Uploader
 from asr_core.data.load.workers import Workers
 from asr_core.inference import Recognizer
+from asr_core.layers.packing import Unsupported
 from asr_core.losses import Metric
 from asr_core.optim import Madam
 from asr_core.run.clock import DeviceClock
 from asr_core.trainer import Trainer
+from asr_core.trainer.backward import Backward
 from tests import support
 from tests.data.test_reader import make_reader
 from tests.inference.beeping import RATE, say, sentences
@@ -329,3 +333,25 @@ def test_a_gpu_transcribes_in_batches_and_aligns(trained):
     texts = sentences(6)
     assert [each.text for each in recognizer.recognize_all(map(say, texts), RATE)] == texts
     assert recognizer.align(say(texts[0]), texts[:1], RATE)[0].confidence > 0.5
+
+
+@only_cuda
+@pytest.mark.parametrize(("model", "incidents"), [(STREAMING, 0), ({}, 2)])
+def test_by_default_a_model_that_cannot_be_accelerated_keeps_its_learnt_limit(
+    tmp_path, corpus, monkeypatch, model, incidents
+):
+    run = support.Run(tmp_path, corpus, device="cuda", memory__preflight=False, **model)
+    monkeypatch.setattr(Runner, "check_equivalence", mock.Mock(side_effect=Unsupported("planted")))
+    forward = Backward.forward
+
+    def in_little_memory(passes, examples, *rest):
+        if len(examples.ids) > 2:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return forward(passes, examples, *rest)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Backward, "forward", in_little_memory)
+        run.here(train__max_steps=1)
+    run.here(train__max_steps=2)
+    assert len(run.events("not_accelerated")) == incidents and run.column("oom_retries")[0]
+    assert min(run.column("micro_batches")) > 1

@@ -14,18 +14,21 @@ _ALL_SIZES = {
 }
 SIZES = {
     "S": {
+        **_ALL_SIZES,
         "num_encoder_layers": [2, 2, 2, 2, 2, 2],
         "encoder_dim": [192, 256, 256, 256, 256, 256],
         "feedforward_dim": [512, 768, 768, 768, 768, 768],
         "encoder_unmasked_dim": [192, 192, 192, 192, 192, 192],
     },
     "M": {
+        **_ALL_SIZES,
         "num_encoder_layers": [2, 2, 3, 4, 3, 2],
         "encoder_dim": [192, 256, 384, 512, 384, 256],
         "feedforward_dim": [512, 768, 1024, 1536, 1024, 768],
         "encoder_unmasked_dim": [192, 192, 256, 256, 256, 192],
     },
     "L": {
+        **_ALL_SIZES,
         "num_encoder_layers": [2, 2, 4, 5, 4, 2],
         "encoder_dim": [192, 256, 512, 768, 512, 256],
         "feedforward_dim": [512, 768, 1536, 2048, 1536, 768],
@@ -163,6 +166,6 @@ class ZipformerConfig:
     def _list(self, name: str) -> list[int]:
         values = getattr(self, name)
         if values is None:
-            return (_ALL_SIZES | SIZES[self.size])[name]
+            return SIZES[self.size][name]
         require(len(values) > 0 and min(values) > 0, f"{_KEY}.{name}", values, "numbers above 0")
         return list(values)

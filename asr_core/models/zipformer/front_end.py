@@ -71,10 +71,10 @@ class FrontEnd(Named, Recomputable):
 
     @torch.no_grad()
     def amplify(self) -> None:
-        """Scale the first weights so that normalised features reach the bends of the activations."""
+        """Scale the first weights so that normalised features reach the activations' bends."""
         layers = self.first, self.second, self.third, self.depthwise, self.expand
         for layer, gain in zip(layers, (2.5, 5.0, 5.0, 2.0, 6.0), strict=True):
-            layer.weight.mul_(gain)
+            layer.get_parameter("weight").mul_(gain)
 
     def _convolve(self, features: Tensor, given: Frames) -> tuple[Tensor, Frames]:
         """Return (batch, time, bands, channels). No valid frame sees padding."""
