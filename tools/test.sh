@@ -6,6 +6,7 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 tools/setup.sh
 source .venv/bin/activate
 unset PYTHONDONTWRITEBYTECODE  # the tests start Python some dozens of times
+export GLIBC_TUNABLES=glibc.malloc.hugetlb=1  # Huge pages spare the many processes their page faults.
 
 ruff check .
 ruff format --check .

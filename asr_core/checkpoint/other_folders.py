@@ -37,6 +37,11 @@ def describe(path: Path) -> str:
         return "That is an ONNX export, which runs in sherpa-onnx or ONNX Runtime."
     if _is_ctranslate2(path):
         return "That is an export for faster-whisper. Name the model that it was made from."
+    if path.suffix == ".pt" or (path / "pretrained.pt").exists():
+        return (
+            "That is another toolkit's checkpoint. model.pretrained and `asr transcribe` take "
+            "fairseq's wav2vec 2.0, and icefall's Zipformer with +exp=zipformer."
+        )
     if not path.is_dir():
         return "That is a single file, and a checkpoint is a folder."
     if (path / MODEL).exists():

@@ -113,13 +113,13 @@ def open_model(path: str | Path) -> Checkpoint:
 def find_model(model: str | Path) -> StoredModel | TransformersModel | IcefallModel:
     """Find out what the path or name `model` stands for, without loading its weights."""
     path = Path(model).expanduser()
+    zipformer = find_checkpoint(path)  # A published one may have a config.json too.
+    if zipformer:
+        return IcefallModel(zipformer)
     folder = transformers_folder(path)
     if folder:
         hub.require_transformers()
         return TransformersModel(str(folder))
-    zipformer = find_checkpoint(path)
-    if zipformer:
-        return IcefallModel(zipformer)
     # A mistyped path within a folder that exists, such as exp/mien, is not sent to the hub.
     if _HUB_NAME.fullmatch(str(model)) and not os.path.lexists(path.parts[0]):
         hub.require_model(str(model))

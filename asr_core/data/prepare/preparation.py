@@ -27,6 +27,7 @@ from asr_core.storage import cache, files
 from asr_core.tokenizer import UNKNOWN, Tokenizer, TokenizerConfig
 
 log = logging.getLogger(__name__)
+_MAX_LOGGED_ALIKE = 5  # for one and the same reason, such as being a copy at another speed
 _MAX_LOGGED = 100
 _MAX_CHECKED_TEXTS = 20_000
 
@@ -245,8 +246,11 @@ def _log_summary(name: str, prepared: Manifest) -> None:
             f"{name}: left out, by cause: {by_cause}. That is {hours:.2f} h, or "
             f"{prepared.share_left_out:.0%} of the audio."
         )
+    logged: Counter[str] = Counter()
     for utterance, reason in islice(prepared.left_out(), _MAX_LOGGED):
-        log.warning(f"{name}: left out {utterance}: {reason}")
+        logged[reason] += 1
+        if logged[reason] <= _MAX_LOGGED_ALIKE:
+            log.warning(f"{name}: left out {utterance}: {reason}")
     review.log_report(name, prepared.folder)
 
 

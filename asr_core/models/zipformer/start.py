@@ -54,11 +54,16 @@ class ZipformerStart:
         saved = _read_saved_architecture()
         if not (saved or self._name):
             return Zipformer(architecture, replace(options, freeze_updates=0), num_bins, vocab_size)
+        if being_built_for() and not saved:
+            raise Refused(
+                f"{being_built_for()} did not begin with a pretrained Zipformer, and its weights "
+                f"would replace those of model.pretrained={self._name}. Set another exp_dir."
+            )
         own = saved or self._file.architecture
         is_possible = own.is_causal or not architecture.is_causal
         require(is_possible, "model.streaming", "true", "false for a model that is not causal")
         model = Zipformer(own, replace(options, warmup_steps=None), num_bins, vocab_size)
-        if not (saved or being_built_for()):
+        if not saved:
             expected = f"{self._file.num_bins}, as for {self._file}"
             require(num_bins == self._file.num_bins, "features.num_bins", num_bins, expected)
             if not next(model.parameters()).is_meta:

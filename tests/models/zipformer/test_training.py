@@ -118,3 +118,9 @@ def test_what_is_no_file_of_icefalls_is_refused_with_the_remedy(tmp_path, corpus
         tmp_path / "lost.pt": "There is no such file",
     }.items():
         assert message in fine_tune(tmp_path, corpus, source).here(expect=2).output
+
+
+def test_a_run_from_scratch_does_not_go_on_under_the_name_of_a_pretrained_model(tmp_path, whole):
+    source = write_icefall(tmp_path / "icefall", small_zipformer(causal=True))
+    run = whole.copy(tmp_path).here(model__pretrained=source, expect=2)
+    assert "did not begin with a pretrained Zipformer" in run.output
