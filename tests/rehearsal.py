@@ -20,9 +20,9 @@ _MODULES = [
     "tests.warm",
     "torch._dynamo",  # torch's optimizers import it.
     "torch.distributed.run",
-    "transformers.modeling_utils",
-    "transformers.processing_utils",
 ]
+if not os.environ.get("ASR_SIMULATED_GPUS"):  # No process of those tests trains such a model.
+    _MODULES += ["transformers.modeling_utils", "transformers.processing_utils"]
 
 
 def _fill_caches():

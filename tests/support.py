@@ -60,6 +60,8 @@ TRANSDUCER = {"model__joiner_dim": 8, "model__decoder_layers": 0, **TWO_VIEWS}
 STREAMING = {"model__streaming": True, "features__normalize": "none"}
 ZIPFORMER = {
     "+exp": "tiny_zipformer",
+    "optim": "scaled_adam",
+    "schedule": "eden",
     "model__zipformer__downsampling_factor": "[1,2]",
     "model__zipformer__encoder_dim": "[12,16]",
     "model__zipformer__encoder_unmasked_dim": "[8]",

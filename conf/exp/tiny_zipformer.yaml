@@ -1,8 +1,8 @@
 # @package _global_
-# A Zipformer of under a million parameters with a transducer, for a CPU. Chosen on AN4's dev speakers.
+# tiny_transducer with a Zipformer of under a million parameters, for a CPU. Chosen on AN4's dev speakers.
+# It keeps that preset's Muon, which on so little data learns faster than ScaledAdam.
 defaults:
   - tiny_transducer
-  - override /optim: scaled_adam
   - _self_
 
 exp_dir: exp/${recipe}/tiny_zipformer
@@ -28,7 +28,8 @@ loss:
 features:
   normalize: ${asr.if:${model.pretrained},none,utterance}
 optim:
-  lr: ${asr.if:${model.pretrained},0.0045,0.04}
-  min_rms: 1.0e-5
+  lr: ${asr.if:${model.pretrained},3.0e-4,6.0e-3}
+schedule:
+  decay_steps: 4300
 train:
-  clip_norm: null
+  max_steps: 4500

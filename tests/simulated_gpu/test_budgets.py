@@ -65,13 +65,14 @@ def test_an_update_of_a_zipformer_and_of_scaled_adam(tmp_path, corpus, counted):
     updates = counted(Trainer, "step")
     steps = counted(Optimization, "step")
     options = {"+exp": "zipformer", "tokenizer__kind": "char", "model__joiner_dim": 24}
-    # These have size M's depth, and as many different shapes as it has.
+    # These give about as many different shapes as size M has.
     options |= {"model__zipformer__encoder_dim": "[12,16,24,32,24,16]"}
     options |= {"model__zipformer__feedforward_dim": "[28,44,60,92,60,44]"}
     options |= {"model__zipformer__encoder_unmasked_dim": "[12]"}
+    options |= {"model__zipformer__num_encoder_layers": "[1]"}
     options |= {"model__zipformer__front_end_channels": "[2,4,6]", "train__batch_seconds": 3}
     Run(tmp_path, corpus, **ON_GPU, **options).here()
-    check("a Zipformer", updates[1], launches=14_500, waits=10)
+    check("a Zipformer", updates[1], launches=6200, waits=10)
     check("ScaledAdam", steps[1], launches=400, waits=1)
 
 

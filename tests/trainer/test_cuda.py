@@ -43,7 +43,7 @@ only_real = pytest.mark.skipif(not IS_REAL, reason="needs a real GPU")
 STREAMING_TRANSDUCER = TRANSDUCER | STREAMING | {"model__dropout": 0, "optim": "muon"}
 STREAMING_TRANSDUCER |= {"train__max_steps": 3, "memory__preflight": False}
 CAUSAL_ZIPFORMER = support.ZIPFORMER | STREAMING | {"model__dropout": 0, "train__max_steps": 2}
-CAUSAL_ZIPFORMER |= {"memory__preflight": False}
+CAUSAL_ZIPFORMER |= {"memory__preflight": False, "loss__consistency_weight": 0}
 Run = partial(support.Run, train__accelerate="false")  # that path has tests of its own
 
 

@@ -36,7 +36,8 @@ class ZipformerOnline(Online):
         chunks: The size of a chunk, and its left context.
     """
 
-    @torch.no_grad()
+    takes_ctc = True
+
     def __init__(self, model: nn.Module, bins: int, chunks: Chunks) -> None:
         super().__init__(model, bins, chunks)
         self._architecture = cast(Architecture, model.architecture)

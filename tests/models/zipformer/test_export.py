@@ -58,9 +58,11 @@ def assert_same_words(found, wanted):
     assert min(map(len, wanted)) > 2
 
 
-@pytest.mark.parametrize("causal", [False, pytest.param(True, marks=pytest.mark.long)])
-def test_sherpa_onnx_hears_our_words_offline(tmp_path, causal):
-    loaded, _ = export(tmp_path, small_zipformer(causal, factors=[2]))
+@pytest.mark.parametrize(
+    ("causal", "factors"), [(False, [2]), pytest.param(True, [1, 4], marks=pytest.mark.long)]
+)
+def test_sherpa_onnx_hears_our_words_offline(tmp_path, causal, factors):
+    loaded, _ = export(tmp_path, small_zipformer(causal, factors=factors))
     assert_suits_old_runtimes(tmp_path / "out", 3)
     theirs = sherpa_onnx.OfflineRecognizer.from_transducer(**transducer_files(tmp_path / "out"))
     streams = feed(theirs)

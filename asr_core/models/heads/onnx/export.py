@@ -69,12 +69,14 @@ def write_onnx(
     paths = [folder / f"{name}.onnx" for name in names]
     if chunk_ms is None:
         _write_offline(paths[0], model, features, model_type)
-    else:
+    elif head or online_class.takes_ctc:
         chunks = get_chunking(model).for_decoding(chunk_ms)
         require_streaming_matches(model, extractor, chunks)
         choose_chunks(model, chunk_ms)
         online = online_class(model, features.num_bins, chunks)
         _write_online(paths[0], online, features)
+    else:
+        raise Refused("Only a transducer is exported for streaming. Leave --chunk-ms out.")
     if head:
         _write_head(*paths[1:], head=head)
         scored = zip(tokenizer.pieces, tokenizer.scores, strict=True)

@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor, nn
 
-from asr_core.errors import Refused
 from asr_core.features.config import FeatureConfig
 from asr_core.layers import Chunks, Encoding, Transducer, padding_mask, streaming
 from asr_core.layers.subsampling import SUBSAMPLING
@@ -55,6 +54,8 @@ class Online(nn.Module):
         window: The feature frames that it reads.
     """
 
+    takes_ctc = False  # whether sherpa-onnx streams this layout without a transducer too
+
     def __init__(self, model: nn.Module, bins: int, chunks: Chunks) -> None:
         super().__init__()
         self.model = model
@@ -102,8 +103,6 @@ class ConformerOnline(Online):
 
     def __init__(self, model: nn.Module, bins: int, chunks: Chunks) -> None:
         super().__init__(model, bins, chunks)
-        if not get_transducer(model):
-            raise Refused("Only a transducer is exported for streaming. Leave --chunk-ms out.")
         with refusing_on_error("its caches are not those of a conformer"):
             caches = self.first_step().after
             self._counts = {kind: len(caches[kind]) for kind in ("attention", "convolution")}
