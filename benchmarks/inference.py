@@ -21,7 +21,10 @@ import torch
 
 from asr_core.audio import Samples
 from asr_core.data import Utterance
+from asr_core.features.config import FRAMES_PER_SECOND
 from asr_core.inference import Recognizer, Transcript, Word, export_model
+from asr_core.layers.streaming import get_chunking
+from asr_core.models.loading import load_model
 from benchmarks.mixing import join
 from benchmarks.shared import auc, mark_correct, match_words, read_an4, wait_for_peak_bytes, wer
 from benchmarks.synthetic import RATE
@@ -29,7 +32,7 @@ from benchmarks.synthetic import RATE
 _GAP_NOISE = {"silence": 0.0, "faint noise": 1e-4, "noise": 2e-3}  # standard deviations
 _SLACK_SECONDS = 0.25  # A line may reach so far into the gaps beside its utterance.
 _MAX_RARE_COUNT = 20  # A word is rare if the training set has it at most so often.
-_TAIL_SECONDS = 0.1  # sherpa-onnx needs a chunk and this much more to reach the last frame.
+_TAIL_SECONDS = 0.07  # sherpa-onnx needs a chunk, the lookahead and this to reach the last frame.
 
 
 @dataclass
@@ -218,7 +221,8 @@ def _streaming_onnx(setup: Setup) -> None:
     """
     export_model(setup.model, setup.folder, format="onnx", int8=True, chunk_ms=setup.chunk_ms)
     recognizer = Recognizer(setup.model, chunk_ms=setup.chunk_ms)
-    tail = round(RATE * (setup.chunk_ms / 1000 + _TAIL_SECONDS))
+    lookahead = get_chunking(load_model(setup.model)).lookahead / FRAMES_PER_SECOND
+    tail = round(RATE * (setup.chunk_ms / 1000 + lookahead + _TAIL_SECONDS))
     padded = [np.pad(samples, (0, tail)) for samples in setup.read_audio()]
     expected = [_stream_text(recognizer, samples) for samples in padded]
     print(f"torch, {setup.chunk_ms} ms: WER {wer(setup.texts, expected):.2f} %")

@@ -110,8 +110,6 @@ class Compiler:
             if self._backend:
                 # One function calls all regions, so each kind and shape of them recompiles it.
                 stack.enter_context(torch._dynamo.config.patch(recompile_limit=_RECOMPILE_LIMIT))
-                # What stays in fp32 does so on purpose, so Inductor's advice would mislead.
-                warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")
             yield
 
     @contextmanager
@@ -132,6 +130,8 @@ class Compiler:
                     )
                 if "TORCHINDUCTOR_COMPILE_THREADS" not in os.environ:
                     config.compile_threads = min(self._cores, _MAX_PROCESSES)
+                # What stays in fp32 does so on purpose, so Inductor's advice would mislead.
+                warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")
             yield
 
     def clear_cache(self, failure: str) -> None:

@@ -42,8 +42,8 @@ class SpeechModel(nn.Module):
         max_tokens: The longest transcript that it can train on, likewise.
         freeze_updates: The number of first updates in which `waiting_parameters` are frozen.
         current_step: The step that `set_step` was last given.
-        loss_scale: The factor on the loss in the backward pass, which is 1 except in fp16. A module
-            that adds a term of its own to a gradient must multiply that by it.
+        fp16_loss_scale: The factor on the loss in the backward pass, which is 1 in any other
+            precision. A module that adds a term of its own to a gradient must multiply that by it.
     """
 
     has_ctc = True
@@ -58,7 +58,7 @@ class SpeechModel(nn.Module):
     may_skip_speech = False  # If so, a stretch of sound that gets no words is decoded again.
     default_export_format = "plain"
     current_step = PROBE_STEP
-    loss_scale = 1.0
+    fp16_loss_scale = 1.0
 
     def forward(self, features: Tensor, lengths: Tensor) -> Any:
         """Encode padded `features` (batch, time, bins) of the given `lengths` (batch,)."""

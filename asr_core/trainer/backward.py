@@ -49,7 +49,7 @@ class Backward:
         if not self.model.training:
             self.model.train()
         self.model.set_step(step)
-        self.model.loss_scale = self.optimization.scale.factor
+        self.model.fp16_loss_scale = self.optimization.scale.factor
         with self.clock.running(), autocast(self._precision, device):
             loss = self._objective(self.model, batch)
         self._memory.sample()  # The activations are at their peak here.

@@ -52,8 +52,8 @@ class EncoderStream:
             with streaming.stepping(step):
                 encoding = self._model(chunk[None], torch.tensor([len(chunk)]))
             frames = int(encoding.lengths)  # A model may fill up a short chunk.
-            log_probs, lengths, hidden = encoding
-            encodings.append(Encoding(log_probs[:, :frames], lengths, hidden[:, :frames]))
+            log_probs = encoding.log_probs[:, :frames]
+            encodings.append(Encoding(log_probs, encoding.lengths, encoding.hidden[:, :frames]))
             done = step.frames_before + self._chunks.size
             self._step = streaming.Step(self._chunks, done, dict(step.after))
         self._pending = pending.clone()

@@ -185,7 +185,7 @@ class Zipformer(SpeechModel):
         step = self.current_step
         warmup_steps = self._options.warmup_steps
         count = WARMUP_COUNT * (step - 1) / warmup_steps if warmup_steps else _PRETRAINED_COUNT
-        return Draws(self._seed, step, count, self.loss_scale)
+        return Draws(self._seed, step, count, self.fp16_loss_scale)
 
     def _describe_input(self, features: Tensor, lengths: Tensor) -> Frames:
         """Return the layout of the features, with chunks in the front end's frames."""

@@ -124,7 +124,7 @@ def test_shaping_changes_the_gradient_alone_and_scales_with_the_loss(monkeypatch
     results = {}
     for acts, scale in ((False, 1), (True, 1), (True, 64)):
         monkeypatch.setattr(Draws, "happens", lambda *_, acts=acts: acts)
-        model.loss_scale = scale
+        model.fp16_loss_scale = scale
         model.zero_grad()
         output = model(*noise(50)).log_probs
         (1e-4 * scale * output[..., 3].sum()).backward()
