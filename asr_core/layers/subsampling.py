@@ -52,18 +52,8 @@ class ConvSubsampling(Recomputable):
         is_wide = self.first.out_channels >= _MIN_PRODUCT_CHANNELS
         if is_wide and features.device.type == "cpu" and not portable.is_enabled():
             return self._forward_as_products(features)
-        if features.is_cuda:
-            return self._forward_channels_last(features)
         x = self.second(self.first(features[:, None]).relu_()).relu_()
         return self.project(x.transpose(1, 2).flatten(2))
-
-    def _forward_channels_last(self, features: Tensor) -> Tensor:
-        """Convolve in cuDNN's own layout. In any other it copies the largest tensors to and fro."""
-        x = features[:, None]
-        for layer in self.first, self.second:
-            weight = layer.weight.to(memory_format=torch.channels_last)
-            x = F.conv2d(x, weight, layer.bias, stride=2).relu_()
-        return self._project(x.permute(0, 2, 3, 1))
 
     def _forward_as_products(self, features: Tensor) -> Tensor:
         """Convolve by matrix products, a few frames at a time, so that all stays in the cache.
