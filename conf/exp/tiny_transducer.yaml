@@ -59,4 +59,3 @@ decode:
   average: 3
   beam: 8
   lm: train
-  lexicon: lm
