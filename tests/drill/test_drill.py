@@ -88,9 +88,10 @@ def test_a_transducer_with_two_views_holds(tmp_path, corpus, more):
 
 
 @pytest.mark.long
-def test_a_causal_zipformer_holds(tmp_path, corpus):
+@pytest.mark.parametrize("more", [{}, STREAMING])
+def test_a_zipformer_holds(tmp_path, corpus, more):
     wide = {"model__zipformer__front_end_channels": "[8,32,32]", "train__batch_seconds": 12}
-    drill = Drilled(tmp_path, corpus, **ZIPFORMER | STREAMING | wide).finish(0)
+    drill = Drilled(tmp_path, corpus, **ZIPFORMER | more | wide).finish(0)
     levels = ["bit-identical"] * 6 + ["same objective"] * 2
     assert list(drill.table.values()) == [("held", level) for level in levels]
 

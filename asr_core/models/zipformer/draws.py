@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from asr_core.kernels.masks import hash_pairs, threshold_for
-from asr_core.layers import padding_mask
 from asr_core.seeds import derive_seed, splitmix64
 
 Ramp = float | Mapping[Any, float]
@@ -21,6 +20,7 @@ Ramp = float | Mapping[Any, float]
 
 WARMUP_COUNT = 4000
 _POOL = 1 << 13  # the random numbers of each utterance, of which each draw takes a stretch
+_SAMPLE = 256  # the features of an utterance that its draws follow from
 _MAX_RATE = 0.9
 
 
@@ -49,7 +49,8 @@ class Draws:
             lengths: (batch,), on the same device.
         """
         self._dropout = dropout
-        self._utterances = _fingerprint(features, lengths)
+        self._device = features.device
+        self._utterances = self._fingerprint(features, lengths)
         self._pool = hash_pairs(self._utterances, self._keys("pool", 0, _POOL))
 
     def value(self, ramp: Ramp) -> float:
@@ -107,10 +108,17 @@ class Draws:
         """Return a random int32 for each of `count` numbers from `first` on."""
         numbers = np.arange(first, first + count).astype(np.uint64)
         keys = splitmix64(np.uint64(derive_seed(self._seed, name)), numbers).astype(np.int32)
-        return torch.from_numpy(keys).to(self._utterances.device, non_blocking=True)
+        return torch.from_numpy(keys).to(self._device, non_blocking=True)
 
+    def _fingerprint(self, features: Tensor, lengths: Tensor) -> Tensor:
+        """Return an int32 for each utterance, which also tells two masked views of it apart.
 
-def _fingerprint(features: Tensor, lengths: Tensor) -> Tensor:
-    """Return an int32 for each utterance, from the leading bits of its own features."""
-    by_frame = features.detach().bfloat16().view(torch.int16).sum(2)
-    return by_frame.masked_fill(padding_mask(lengths, by_frame), 0).sum(1).to(torch.int32)
+        It hashes a sample of the features as whole numbers. Their bits would not do, since whatever
+        is computed on a padded batch, such as the mean that fills a mask, is rounded with it.
+        """
+        numbers = torch.arange(_SAMPLE, device=features.device)
+        frames = lengths[:, None] * numbers // _SAMPLE
+        bins = features.size(2)
+        sample = features.detach().flatten(1).gather(1, frames * bins + numbers % bins)
+        keys = self._keys("sample", 0, _SAMPLE)
+        return (lengths + (sample.round().long() * keys).sum(1)).to(torch.int32)

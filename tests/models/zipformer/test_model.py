@@ -99,6 +99,22 @@ def test_randomness_follows_the_seed_the_step_and_the_utterance_and_no_generator
     torch.testing.assert_close(output(still, 5), output(still.train(), 5))
 
 
+def kept(features, lengths):
+    draws = Draws(0, 1, 0, 1.0)
+    draws.start_dropping(0.1, features, lengths)
+    return draws.keep("module", 0.5, 64)[:, 0]
+
+
+def test_rounding_in_the_features_changes_no_draw_and_other_masks_do():
+    features, lengths = noise(*range(300, 340))
+    masked = features.clone()
+    masked[:, 100:130] = 1e-9  # SpecAugment fills in the mean, which normalising has made about 0.
+    rounded = masked * (1 + 1e-7 * noise(*lengths.tolist(), seed=1)[0])
+    rounded[:, 100:130] = -3e-9
+    assert kept(rounded, lengths).equal(kept(masked, lengths))
+    assert len(torch.cat([kept(features, lengths), kept(masked, lengths)]).unique(dim=0)) == 80
+
+
 def test_draws_have_their_rates_and_follow_their_schedules():
     draws = Draws(0, 1, 2000, 1.0)
     features, lengths = noise(*[12] * 400)

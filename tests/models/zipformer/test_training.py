@@ -37,6 +37,14 @@ def test_with_all_randomness_an_update_is_the_same_split_and_on_two_sharded_rank
         assert_same_objective(run, whole)
 
 
+def test_two_views_of_normalised_features_give_the_same_update_when_split(tmp_path, corpus):
+    options = ZIPFORMER | QUICK | {"features__normalize": "utterance", "train__max_steps": 2}
+    whole = support.Run(tmp_path / "whole", corpus, **options).here()
+    split = support.Run(tmp_path / "split", corpus, train__micro_batch_seconds=4, **options).here()
+    assert max(split.column("micro_batches")) > max(whole.column("micro_batches"))
+    assert_same_objective(split, whole)
+
+
 def test_with_all_randomness_it_resumes_bit_for_bit_after_a_kill(tmp_path, corpus):
     options = {"checkpoint__every_steps": 3, "loss__consistency_weight": 0}
     killed = Run(tmp_path / "killed", corpus, **options).killed_and_resumed(after=3)
