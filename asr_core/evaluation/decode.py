@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -16,8 +16,9 @@ from asr_core.checkpoint.tensors import load_for_inference
 from asr_core.config import RunConfig
 from asr_core.data.load.batch import Examples
 from asr_core.data.manifest import Manifest
-from asr_core.decoding.candidates import Weights, best_text, choose_weights, weight_grid
+from asr_core.decoding.candidates import Candidate, Weights, best_candidate, best_text
 from asr_core.decoding.language import LanguageResources
+from asr_core.decoding.tuning import Scored, tune_weights
 from asr_core.distributed.group import Group
 from asr_core.errors import Refused
 from asr_core.evaluation import results
@@ -48,6 +49,7 @@ from asr_core.run.heartbeat import RANKS_FOLDER, Heartbeat
 from asr_core.run.incidents import Incident, Incidents
 from asr_core.run.joining import join
 from asr_core.scoring.alignment import Transcript, count_errors
+from asr_core.scoring.rates import Rate
 from asr_core.system import processes
 from asr_core.tokenizer import Tokenizer
 
@@ -195,6 +197,8 @@ class _SetScorer:
     decode: Callable[[str, list[Weights]], list[Prediction]]
     group: Group
     take_incidents: Callable[[], list[Incident]]
+    # What tuning has found, by set and weights, so that no dev set is searched once more.
+    _tried: dict[tuple[str, Weights], list[Prediction]] = field(default_factory=dict, init=False)
 
     def score(self, name: str, manifest: Manifest) -> float:
         """Write a set's results unless they are current, and return its error rate.
@@ -213,7 +217,7 @@ class _SetScorer:
 
         if not group.run_on_main(are_current):
             weights = self._weights
-            predictions = self._decode(name, [weights])
+            predictions = self._tried.get((name, weights)) or self._decode(name, [weights])
             self._record(name, undecoded_incidents(predictions))
             for method, folder in folders.items():
                 transcripts = [_to_transcript(each, method, weights) for each in predictions]
@@ -229,22 +233,27 @@ class _SetScorer:
 
     @cached_property
     def _weights(self) -> Weights:
-        """The search's weights. Free ones are tuned by reranking the candidates of one dev pass."""
+        """The search's weights, of which the free ones are tuned on the dev sets."""
         config = self.cfg.decode
         if not config.free_weights:
             return config.search_weights
-        grid = weight_grid(config.search_weights, config.free_weights)
-        utterances = []
         rate = choose_rate_for_sets(*self.dev.values())
-        for name in self.dev:
-            for each in self._decode(name, grid):
-                candidates = each.output[1] if each.output else []
-                errors = [count_errors(each.text, found.text, rate) for found in candidates]
-                utterances.append((candidates, errors))
-        weights = choose_weights(utterances, grid)
+        search = partial(self._search_dev, rate)
+        weights = tune_weights(search, config.search_weights, config.free_weights)
         chosen = " ".join(f"decode.{key}={getattr(weights, key):g}" for key in config.free_weights)
         log.info(f"Chosen on {'+'.join(self.dev)}: {chosen}, by {rate.label}")
         return weights
+
+    def _search_dev(self, rate: Rate, grid: list[Weights]) -> list[Scored]:
+        utterances: list[Scored] = []
+        for name in self.dev:
+            predictions = self._decode(name, grid)
+            self._tried[name, grid[0]] = [_with_best_only(each, grid[0]) for each in predictions]
+            for each in predictions:
+                candidates = (each.output and each.output[1]) or [Candidate("", 0.0)]
+                errors = [count_errors(each.text, found.text, rate) for found in candidates]
+                utterances.append((candidates, errors))
+        return utterances
 
     def _decode(self, name: str, weights: list[Weights]) -> list[Prediction]:
         predictions = self.decode(name, weights)
@@ -255,6 +264,13 @@ class _SetScorer:
     def _record(self, name: str, incidents: list[Incident]) -> None:
         if incidents and self.group.is_main:
             results.record_incidents(Path(self.cfg.exp_dir), name, self.checkpoint.step, incidents)
+
+
+def _with_best_only(prediction: Prediction, weights: Weights) -> Prediction:
+    if prediction.output is None:
+        return prediction
+    greedy_text, candidates = prediction.output
+    return prediction._replace(output=(greedy_text, [best_candidate(candidates, weights)]))
 
 
 def _to_transcript(prediction: Prediction, method: str, weights: Weights) -> Transcript:

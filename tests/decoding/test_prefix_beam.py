@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from asr_core.decoding.candidates import Candidate, Weights, choose_weights, weight_grid
+from asr_core.decoding.candidates import Candidate, Weights
 from asr_core.decoding.prefix_beam import PrefixBeamSearch
 from asr_core.decoding.rescoring import add_attention_scores
 from asr_core.layers import AttentionDecoder, Encoding
@@ -113,10 +113,3 @@ def test_a_batch_gives_each_utterance_its_own_candidates_and_a_nan_none():
     log_probs[1, 5] = log_probs[2, 1, 4] = math.nan  # in the padding, and in a frame
     expected = [alone(search, log_probs[n, : lengths[n]], Weights()) for n in (0, 1)]
     assert all(expected) and list(search(log_probs, lengths, Weights())) == [*expected, []]
-
-
-def test_the_weights_move_only_as_far_as_the_errors_ask():
-    grid = weight_grid(Weights(word_bonus=0.3), ["lm_weight"])
-    rivals = [Candidate("wrong", 0.0, -1.0), Candidate("right", -1.2, 0.0)]
-    assert choose_weights([(rivals, [1, 0]), ([], [])], grid) == Weights(1.4, 0.3)
-    assert choose_weights([(rivals, [1, 1])], grid) == Weights(0.5, 0.3)

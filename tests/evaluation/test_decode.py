@@ -38,6 +38,10 @@ def test_a_search_scores_each_set_with_weights_from_dev_alone(
     (arpa,) = tmp_path.glob("data/prepared/*/lm3-*/lm.arpa")
     assert sorted(read_arpa(arpa).words[3:]) == ["DO", "FA", "MI", "RE"]
 
+    fixed = {f"decode__{name}": value for name, value in dev["weights"].items()}
+    run.here("decode.py", **options, **WITH_WORDS, **fixed, decode__name="fixed")
+    assert run.result(f"{method}__fixed")["wer"] == dev["wer"]
+
 
 def test_a_given_model_lexicon_and_weights_are_obeyed(tmp_path, trained):
     run = DirectRun.copy_of(trained, tmp_path)
