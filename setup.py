@@ -31,7 +31,7 @@ setup(
     },
     install_requires=[
         "torch>=2.13",
-        "av>=17",
+        "av>=17,<19",  # 19 has no `metadata_errors`, and reads some files differently
         "babel>=2.12",
         "filelock>=3.12",
         "hydra-core>=1.3,<1.4",
