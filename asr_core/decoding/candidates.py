@@ -54,9 +54,13 @@ class Candidate(NamedTuple):
         return sum(w * part for w, part in zip((1, *weights), self.parts, strict=True))
 
 
+NO_WORDS = Candidate("", 0.0)
+"""Stands for an utterance of which the search has no hypothesis."""
+
+
 def best_candidate(candidates: Sequence[Candidate], weights: Weights) -> Candidate:
     """Return the best of `candidates` under `weights`, or an empty one if there are none."""
-    return max(candidates, key=lambda each: each.total(weights), default=Candidate("", 0.0))
+    return max(candidates, key=lambda each: each.total(weights), default=NO_WORDS)
 
 
 def best_text(candidates: Sequence[Candidate], weights: Weights) -> str:

@@ -8,6 +8,7 @@ that have been searched with are therefore chosen.
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
+from functools import cache
 
 import numpy as np
 
@@ -39,6 +40,7 @@ def tune_weights(
     """
     errors: dict[Weights, int] = {}
 
+    @cache
     def try_out(weights: Weights) -> Weights:
         """Count the errors under `weights`, and return what their candidates propose instead."""
         grid = weight_grid(weights, free)
@@ -54,8 +56,7 @@ def tune_weights(
         starts.append(start._replace(lm_weight=_WEAK_LM_WEIGHT))
     for first in starts:
         proposal = try_out(first)
-        if proposal not in errors:
-            try_out(proposal)
+        try_out(proposal)
     return min(errors, key=errors.__getitem__)
 
 

@@ -16,7 +16,7 @@ from asr_core.checkpoint.tensors import load_for_inference
 from asr_core.config import RunConfig
 from asr_core.data.load.batch import Examples
 from asr_core.data.manifest import Manifest
-from asr_core.decoding.candidates import Candidate, Weights, best_candidate, best_text
+from asr_core.decoding.candidates import NO_WORDS, Weights, best_candidate, best_text
 from asr_core.decoding.language import LanguageResources
 from asr_core.decoding.tuning import Scored, tune_weights
 from asr_core.distributed.group import Group
@@ -250,7 +250,8 @@ class _SetScorer:
             predictions = self._decode(name, grid)
             self._tried[name, grid[0]] = [_with_best_only(each, grid[0]) for each in predictions]
             for each in predictions:
-                candidates = (each.output and each.output[1]) or [Candidate("", 0.0)]
+                searched = each.output[1] if each.output else []
+                candidates = searched or [NO_WORDS]
                 errors = [count_errors(each.text, found.text, rate) for found in candidates]
                 utterances.append((candidates, errors))
         return utterances

@@ -49,6 +49,17 @@ def test_weights_that_rank_well_and_mislead_the_search_are_not_chosen(errors_whe
     assert tried == [0.5, 1.4, 0.2]
 
 
+def test_no_weights_are_searched_with_twice():
+    tried = []
+
+    def search(grid):
+        tried.append(grid[0].lm_weight)
+        return [([Candidate("wrong", -0.3), Candidate("right", 0.0, -1.0)], [1, 0])]
+
+    assert tune_weights(search, Weights(), ["lm_weight"]) == Weights(0.2)
+    assert tried == [0.5, 0.2]
+
+
 def test_a_weight_that_is_set_is_the_same_in_each_try():
     tried = []
 
