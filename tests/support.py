@@ -62,6 +62,7 @@ ZIPFORMER = {
     "+exp": "tiny_zipformer",
     "optim": "scaled_adam",
     "schedule": "eden",
+    "model__dropout": 0.05,  # which turns on all of its randomness
     "model__zipformer__downsampling_factor": "[1,2]",
     "model__zipformer__encoder_dim": "[12,16]",
     "model__zipformer__encoder_unmasked_dim": "[8]",
