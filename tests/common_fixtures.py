@@ -12,7 +12,8 @@ from hypothesis import settings
 from asr_core.storage import files
 from tests.inference.beeping import write_melodies
 from tests.shortcuts import take_shortcuts
-from tests.support import Run, kill_job, write_corpus, write_speakers
+from tests.speech import write_corpus, write_speakers
+from tests.support import Run, kill_job
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

@@ -46,7 +46,8 @@ def _run_once():
     """Train as most tests do, since Hydra, torch and oneDNN are slower the first time."""
     import torch
 
-    from tests.support import Run, write_corpus
+    from tests.speech import write_corpus
+    from tests.support import Run
 
     with tempfile.TemporaryDirectory() as folder:
         run = Run(Path(folder), write_corpus(Path(folder, "corpus")))

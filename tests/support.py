@@ -1,4 +1,4 @@
-"""Corpora, and real training processes, for the tests."""
+"""Running the recipes and the `asr` command in tests, and comparing the runs."""
 
 import io
 import json
@@ -15,10 +15,7 @@ from contextlib import contextmanager, redirect_stderr, suppress
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import pytest
-import soundfile
-import torch
 from safetensors.torch import load_file
 
 from asr_core.cli.__main__ import main
@@ -31,10 +28,6 @@ from tests.warm import Warm, run_warm
 ROOT = Path(__file__).resolve().parent.parent
 RECIPE = ROOT / "recipes" / "librispeech"
 FIXTURES = ROOT / "tests" / "fixtures"
-SPEECH = Path(os.environ.get("ASR_TEST_DATA", ROOT.parent / "shared" / "data"))
-needs_speech = pytest.mark.skipif(
-    not (SPEECH / "an4").is_dir(), reason="needs real speech: set ASR_TEST_DATA"
-)
 ENVIRONMENT = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 MICRO = {
     "+exp": "tiny",
@@ -75,52 +68,6 @@ ZIPFORMER = {
     "decode__average": 1,
     **TRANSDUCER,
 }
-
-
-def write_part(folder, durations, speaker=1, beeps=False, base_pitch=300.0, chapter="1"):
-    """A part in LibriSpeech's layout, in which each word is a tone; return its ids.
-
-    With `beeps`, the tones are short. A model learns those in seconds.
-    """
-    folder = folder / str(speaker) / chapter
-    folder.mkdir(parents=True)
-    lines = []
-    for number, seconds in enumerate(durations):
-        name = f"{speaker}-{chapter}-{number:04d}"
-        random = np.random.RandomState(1000 * speaker + number)
-        words = random.randint(4, size=max(1, int(seconds * 2)))
-        times = np.arange(int(seconds * 16000))
-        pitch = base_pitch * (1 + words[times * len(words) // len(times)])
-        level = 0.3 * (abs(times * len(words) / len(times) % 1 - 0.5) < 0.08) if beeps else 0.3
-        audio = level * np.sin(2 * np.pi * pitch * times / 16000) + random.normal(
-            0, 0.02, len(times)
-        )
-        soundfile.write(folder / f"{name}.flac", audio, 16000)
-        lines.append(f"{name} {' '.join(['DO', 'RE', 'MI', 'FA'][word] for word in words)}\n")
-    (folder / f"{speaker}-{chapter}.trans.txt").write_text("".join(lines))
-    return [line.split()[0] for line in lines]
-
-
-def write_corpus(folder, beeps=False):
-    write_part(folder / "train", [1 + 0.05 * n for n in range(24)], beeps=beeps)
-    write_part(folder / "dev", [1.0, 1.3, 1.6, 1.9, 2.2], speaker=2, beeps=beeps)
-    return folder
-
-
-def write_speakers(folder):
-    """Three voices, in two parts of 10:1 in size. The dev set has all three."""
-    for speaker, base_pitch in ((1, 150.0), (2, 700.0), (3, 1700.0)):
-        write_part(
-            folder / "train", [1 + 0.05 * n for n in range(10)], speaker, base_pitch=base_pitch
-        )
-        for part, durations in (("more", [1.225]), ("dev", [1.1, 1.6])):
-            write_part(folder / part, durations, speaker, base_pitch=base_pitch, chapter=part)
-    return folder
-
-
-def audio_of(corpus, name):
-    (path,) = corpus.glob(f"*/*/*/{name}.flac")
-    return path
 
 
 def write_program(path, text):
@@ -367,25 +314,6 @@ def whole_loss(recipe, model, batch):
     """The recipe's default loss, with the transducer's if the model has one."""
     cfg = recipe.LossConfig()
     return conformer.build_objective(cfg, partial(recipe.compute_loss, cfg), None)(model, batch)
-
-
-def write_wav2vec2(folder, kind="Wav2Vec2ForCTC", norm="group", **sizes):
-    """A small random model, with a vocabulary in the order of facebook/wav2vec2-base-960h's."""
-    import transformers
-
-    symbols = ["<pad>", "<s>", "</s>", "<unk>", *"|EOARDMIF"]
-    config = {"hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2}
-    config |= {"intermediate_size": 24, "conv_dim": [8] * 7, "vocab_size": len(symbols)}
-    config |= {"num_conv_pos_embeddings": 8, "num_conv_pos_embedding_groups": 2}
-    config |= {"feat_extract_norm": norm, "do_stable_layer_norm": norm == "layer"}
-    config |= {"initializer_range": 0.3, **sizes}
-    torch.manual_seed(0)
-    model = getattr(transformers, kind)
-    model(model.config_class(**config)).save_pretrained(folder)
-    transformers.Wav2Vec2FeatureExtractor().save_pretrained(folder)
-    (folder / "vocab.json").write_text(json.dumps({x: n for n, x in enumerate(symbols)}))
-    transformers.Wav2Vec2CTCTokenizer(folder / "vocab.json").save_pretrained(folder)
-    return folder
 
 
 def asr(*arguments, expect=0):

@@ -8,18 +8,8 @@ import pytest
 
 from asr_core.checkpoint.upgrade import read_config
 from asr_core.models.config import ModelConfig
-from tests.support import (
-    FIXTURES,
-    ROOT,
-    STREAMING,
-    TRANSDUCER,
-    Run,
-    asr,
-    audio_of,
-    pretraining,
-    run_sh,
-    write_part,
-)
+from tests.speech import audio_of, write_part
+from tests.support import FIXTURES, ROOT, STREAMING, TRANSDUCER, Run, asr, pretraining, run_sh
 
 RELEASES = ["0.1.0", "0.9.0"]
 RECIPES = FIXTURES / "recipes-0.1.0"

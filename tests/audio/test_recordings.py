@@ -19,7 +19,8 @@ from asr_core.data import NoiseMixer
 from asr_core.inference import Recognizer
 from tests.audio.encoding import encode, lag_and_likeness, speech
 from tests.corpora.support import prepared, samples_of, table_of
-from tests.support import ENVIRONMENT, audio_of
+from tests.speech import audio_of
+from tests.support import ENVIRONMENT
 from tests.warm import run_warm
 
 FIRST = speech(3.0)

@@ -4,14 +4,8 @@ from pathlib import Path
 import pytest
 
 from tests.drill.copies import copy_with
-from tests.support import (
-    TRANSDUCER,
-    ZIPFORMER,
-    Run,
-    assert_identical,
-    assert_same_objective,
-    write_part,
-)
+from tests.speech import write_part
+from tests.support import TRANSDUCER, ZIPFORMER, Run, assert_identical, assert_same_objective
 
 # Its activations dwarf the noise in a process's size, and take little arithmetic.
 WIDE = {"model__hidden_dim": 3072, "model__dropout": 0, "train__batch_seconds": 64}

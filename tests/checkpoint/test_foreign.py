@@ -9,7 +9,7 @@ import torch
 
 from asr_core.checkpoint.foreign import load_foreign
 from asr_core.errors import Refused
-from tests.support import write_part
+from tests.speech import write_part
 from tests.trainer.direct import DirectRun
 
 

@@ -9,7 +9,8 @@ import sentencepiece
 from asr_core.checkpoint.format import Checkpoint
 from asr_core.inference import Recognizer, load_model
 from tests.inference.beeping import RATE, say
-from tests.support import ROOT, Run, asr, edit, write_wav2vec2
+from tests.models.small_wav2vec2 import write_wav2vec2
+from tests.support import ROOT, Run, asr, edit
 from tests.trainer.direct import DirectRun
 
 SECRET = "clinic-x"

@@ -15,7 +15,7 @@ from asr_core.errors import Refused
 from asr_core.features.config import FeatureConfig
 from asr_core.features.extractor import build_extractor
 from asr_core.tokenizer import TextConfig
-from tests.support import audio_of
+from tests.speech import audio_of
 
 
 @pytest.fixture

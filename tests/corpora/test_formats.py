@@ -15,7 +15,8 @@ from asr_core.data import DataConfig, Listing, Utterance, prepare_set
 from asr_core.errors import Refused
 from asr_core.tokenizer import TextConfig, TokenizerConfig
 from tests.corpora.support import features, prepared
-from tests.support import SPEECH, load_recipe, needs_speech
+from tests.speech import SPEECH, needs_speech
+from tests.support import load_recipe
 
 FORMATS = ["kaldi", "cuts.jsonl", "nemo.json", "fairseq.tsv", "table.csv", "voice.tsv"]
 

@@ -7,7 +7,8 @@ import pytest
 from asr_core.data import Augmentation, DataConfig, Utterance, prepare_training
 from asr_core.errors import Refused
 from asr_core.tokenizer import TokenizerConfig
-from tests.support import FIXTURES, ROOT, Run, audio_of
+from tests.speech import audio_of
+from tests.support import FIXTURES, ROOT, Run
 
 CHARACTERS = TokenizerConfig("char")
 IN_DEV = "1-1-0012"

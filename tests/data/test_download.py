@@ -16,7 +16,8 @@ from lhotse.recipes import download_librispeech
 
 from asr_core.data import download_folder, fetch_archive
 from asr_core.errors import Refused
-from tests.support import RECIPE, ROOT, Run, run_sh, write_part
+from tests.speech import write_part
+from tests.support import RECIPE, ROOT, Run, run_sh
 
 PART = "/31/dev-clean-2.tar.gz"
 

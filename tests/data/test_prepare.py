@@ -8,7 +8,8 @@ import soundfile
 from asr_core.data import read_lines
 from asr_core.errors import Refused
 from asr_core.tokenizer import TextConfig, TokenizerConfig
-from tests.support import SPEECH, audio_of, load_recipe, needs_speech
+from tests.speech import SPEECH, audio_of, needs_speech
+from tests.support import load_recipe
 
 recipe = load_recipe("librispeech")
 

@@ -23,7 +23,7 @@ from asr_core.data.load.reader import Reader
 from asr_core.features.config import FeatureConfig
 from asr_core.features.extractor import build_extractor
 from asr_core.tokenizer import Tokenizer, TokenizerConfig
-from tests.support import audio_of
+from tests.speech import audio_of
 
 
 def make_reader(folder, augmentation=None, retry_seconds=0.0):

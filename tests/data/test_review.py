@@ -7,7 +7,7 @@ from asr_core.data import DataConfig, Utterance, prepare_set
 from asr_core.data.prepare import review
 from asr_core.storage import files
 from asr_core.text import TextConfig
-from tests.support import audio_of
+from tests.speech import audio_of
 
 
 def prepare(folder, corpus, texts, **rules):

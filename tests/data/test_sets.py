@@ -12,7 +12,8 @@ import pytest
 from asr_core.data.prepare import dataset_records, preparation
 from asr_core.errors import Refused
 from asr_core.tokenizer import TextConfig, TokenizerConfig
-from tests.support import Run, assert_identical, audio_of, load_recipe
+from tests.speech import audio_of
+from tests.support import Run, assert_identical, load_recipe
 
 custom = load_recipe("custom")
 IN_TRAIN = "1-1-0007"

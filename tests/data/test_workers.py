@@ -15,7 +15,8 @@ from asr_core.data.load.loading import load
 from asr_core.data.load.plan import item_at, items_at
 from asr_core.data.load.workers import WorkerLost, Workers, default_num_workers
 from tests.data.test_reader import make_reader
-from tests.support import ENVIRONMENT, Run, audio_of, wait_until
+from tests.speech import audio_of
+from tests.support import ENVIRONMENT, Run, wait_until
 from tests.warm import Warm
 
 CPU = torch.device("cpu")

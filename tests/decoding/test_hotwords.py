@@ -17,7 +17,8 @@ from asr_core.lm.kneser_ney import estimate
 from asr_core.lm.words import WordModel
 from asr_core.tokenizer import TextConfig, Tokenizer
 from tests.exhaustive import SENTENCES, small_tokenizer
-from tests.support import asr, write_wav2vec2
+from tests.models.small_wav2vec2 import write_wav2vec2
+from tests.support import asr
 
 TOKENIZERS = [small_tokenizer("char"), small_tokenizer("bpe")]
 WORDS = st.sampled_from(["A", "B", "AB", "BA"])

@@ -6,7 +6,8 @@ import yaml
 
 from asr_core.decoding.prefix_beam import PrefixBeamSearch
 from asr_core.lm.arpa import read_arpa
-from tests.support import RECIPE, Run, audio_of, run_sh, write_part
+from tests.speech import audio_of, write_part
+from tests.support import RECIPE, Run, run_sh
 from tests.trainer.direct import DirectRun
 
 WITH_WORDS = {"decode__lm": "train", "decode__lexicon": "lm"}

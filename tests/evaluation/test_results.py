@@ -7,7 +7,8 @@ import pytest
 import soundfile
 
 from asr_core.evaluation import inputs
-from tests.support import RECIPE, asr, write_part
+from tests.speech import write_part
+from tests.support import RECIPE, asr
 from tests.trainer.direct import DirectRun
 
 

@@ -21,7 +21,8 @@ from asr_core.tokenizer import TextConfig
 from tests.checkpoint.test_publishing import SECRET, assert_names_no_path
 from tests.exhaustive import small_tokenizer
 from tests.inference.beeping import RATE, melodies, say, sentences
-from tests.support import Run, asr, load_recipe, write_wav2vec2
+from tests.models.small_wav2vec2 import write_wav2vec2
+from tests.support import Run, asr, load_recipe
 
 pytestmark = pytest.mark.usefixtures("onnx_registry")
 

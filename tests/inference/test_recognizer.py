@@ -12,7 +12,8 @@ from asr_core.errors import Refused
 from asr_core.inference import Recognizer
 from asr_core.models.source import _RELEASED_SOURCES
 from asr_core.storage import files
-from tests.support import ENVIRONMENT, FIXTURES, RECIPE, ROOT, Run, asr, audio_of
+from tests.speech import audio_of
+from tests.support import ENVIRONMENT, FIXTURES, RECIPE, ROOT, Run, asr
 from tests.warm import run_warm
 
 

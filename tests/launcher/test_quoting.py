@@ -2,7 +2,8 @@ import pytest
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from asr_core.launcher.quoting import add_quotes
-from tests.support import ROOT, Run, audio_of
+from tests.speech import audio_of
+from tests.support import ROOT, Run
 
 
 @pytest.mark.parametrize(

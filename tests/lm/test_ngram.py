@@ -12,7 +12,7 @@ from asr_core.errors import Refused
 from asr_core.lm.arpa import read_arpa, write_arpa
 from asr_core.lm.kneser_ney import estimate
 from tests.exhaustive import sentence_log_prob
-from tests.support import SPEECH, needs_speech
+from tests.speech import SPEECH, needs_speech
 
 TEXTS = st.lists(st.lists(st.sampled_from("ABCDE"), max_size=7), min_size=1, max_size=60)
 ARPA = """A note, with \\data\\ in it.

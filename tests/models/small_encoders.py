@@ -11,8 +11,9 @@ from safetensors.torch import save_file
 from torch.nn.utils.rnn import pad_sequence
 
 from asr_core.models.loading import find_model
+from tests.models.small_wav2vec2 import write_wav2vec2
 from tests.shortcuts import remember
-from tests.support import Run, write_wav2vec2
+from tests.support import Run
 
 RATE = 16_000
 LETTERS = ["<pad>", "<s>", "</s>", "<unk>", *"|eoardmif"]

@@ -2,7 +2,8 @@
 
 import torch
 
-from tests.support import Run, write_part
+from tests.speech import write_part
+from tests.support import Run
 
 WINDOW_SECONDS = 4
 POSITIONS = 96

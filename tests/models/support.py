@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 
-from tests.support import SPEECH
+from tests.speech import SPEECH
 
 FAIRSEQ = Path(os.environ.get("ASR_TEST_FAIRSEQ", SPEECH.parent / "fairseq"))
 needs_fairseq = pytest.mark.skipif(

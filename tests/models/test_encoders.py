@@ -28,7 +28,7 @@ from tests.models.small_encoders import (
     write_parakeet,
     write_w2v_bert,
 )
-from tests.support import write_wav2vec2
+from tests.models.small_wav2vec2 import write_wav2vec2
 
 # Each kind, its frame's seconds, and whether padding would change its output.
 CTC_KINDS = {

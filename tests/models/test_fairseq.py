@@ -17,8 +17,9 @@ from asr_core.models.encoders.fairseq.tensors import from_fairseq_name
 from asr_core.models.encoders.pretraining import contrastive
 from asr_core.tokenizer import TextConfig
 from tests.checkpoint.test_foreign import Payload
+from tests.models.small_wav2vec2 import write_wav2vec2
 from tests.models.support import FAIRSEQ, SETTINGS, as_fairseq, fp16_run, needs_fairseq
-from tests.support import asr, write_wav2vec2
+from tests.support import asr
 
 LENGTHS = torch.tensor([24_000, 24_000])
 

@@ -14,7 +14,7 @@ from asr_core.errors import Refused
 from asr_core.inference import load_model
 from asr_core.models.loading import find_model
 from asr_core.tokenizer import TextConfig
-from tests.support import write_wav2vec2
+from tests.models.small_wav2vec2 import write_wav2vec2
 
 NAME = "example/model"
 COMMIT = "a" * 40

@@ -11,7 +11,8 @@ from asr_core.checkpoint.other_folders import transformers_folder
 from asr_core.errors import Refused
 from asr_core.inference import Recognizer, load_model
 from tests.inference.beeping import RATE, say
-from tests.support import asr, write_wav2vec2
+from tests.models.small_wav2vec2 import write_wav2vec2
+from tests.support import asr
 
 
 @pytest.fixture(scope="module")

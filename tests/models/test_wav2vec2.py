@@ -9,8 +9,8 @@ from asr_core.models import lora
 from asr_core.models.encoders.fine_tuning import _spans
 from asr_core.models.encoders.waveform import encode_singly, encode_together
 from asr_core.tokenizer import TextConfig
+from tests.models.small_wav2vec2 import write_wav2vec2
 from tests.operations import Operations
-from tests.support import write_wav2vec2
 
 LENGTHS = torch.tensor([9001, 4000, 399, 6543])
 

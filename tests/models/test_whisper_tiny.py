@@ -14,7 +14,8 @@ from asr_core.scoring.alignment import count_errors
 from asr_core.scoring.rates import WER
 from asr_core.text import TextConfig
 from asr_core.tokenizer import FIRST_PIECE
-from tests.support import SPEECH, asr, needs_speech
+from tests.speech import SPEECH, needs_speech
+from tests.support import asr
 
 NAME = "openai/whisper-tiny"
 RATE = 16_000

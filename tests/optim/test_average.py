@@ -6,7 +6,8 @@ from safetensors.torch import save_file
 
 from asr_core.errors import Refused
 from asr_core.inference import Recognizer, load_model
-from tests.support import Run, asr, assert_identical, audio_of, edit
+from tests.speech import audio_of
+from tests.support import Run, asr, assert_identical, edit
 
 OPTIONS = {
     "train__max_steps": 4,

@@ -4,7 +4,8 @@ from pathlib import Path
 import pytest
 
 from asr_core.run.history import HISTORY_FILE, History
-from tests.support import Run, assert_identical, audio_of
+from tests.speech import audio_of
+from tests.support import Run, assert_identical
 
 BRIEF_IDLE = Path(__file__).with_name("brief_idle_train.py")
 

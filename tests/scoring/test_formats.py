@@ -5,7 +5,8 @@ import json
 import pytest
 
 from tests.scoring.support import counts, refusal, score
-from tests.support import SPEECH, asr, needs_speech
+from tests.speech import SPEECH, needs_speech
+from tests.support import asr
 
 STM = """;; a comment
 call A ann 0.00 2.00 <o,f0,female> ENTER EIGHT

@@ -15,9 +15,11 @@ from asr_core.optim.optimization import Optimization
 from asr_core.trainer import Trainer
 from tests import support
 from tests.inference.beeping import RATE, say
+from tests.models.small_wav2vec2 import write_wav2vec2
 from tests.models.small_whisper import fine_tune_briefly
 from tests.simulated_gpu.state import counting
-from tests.support import STREAMING, Run, write_part, write_wav2vec2
+from tests.speech import write_part
+from tests.support import STREAMING, Run
 
 ON_GPU = {"device": "cuda", "train__accelerate": "false", "train__max_steps": 2}
 ON_GPU |= {"memory__preflight": False, "data__num_workers": 1}

@@ -23,7 +23,8 @@ from asr_core.errors import Refused, Stopped
 from asr_core.storage import cache
 from asr_core.tokenizer import TextConfig, TokenizerConfig
 from tests.seams import train_with
-from tests.support import Run, audio_of
+from tests.speech import audio_of
+from tests.support import Run
 
 LAST = "graph" if find_spec("k2") else "lexicon"
 

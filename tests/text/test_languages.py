@@ -19,7 +19,8 @@ from asr_core.lm.words import WordModel
 from asr_core.scoring.rates import RATES, choose_rate
 from asr_core.tokenizer import UNKNOWN, TextConfig, Tokenizer, TokenizerConfig
 from tests.corpora.support import prepared, table_of
-from tests.support import ROOT, Run, asr, audio_of
+from tests.speech import audio_of
+from tests.support import ROOT, Run, asr
 
 # The language; a sentence; its words in lower case, if they differ by more than that; its rate.
 SENTENCES = [

@@ -14,7 +14,8 @@ from asr_core.checkpoint.format import CONFIG
 from asr_core.kernels import depthwise
 from tests import support
 from tests.seams import train_with
-from tests.support import assert_identical, assert_same_objective, edit, write_part
+from tests.speech import write_part
+from tests.support import assert_identical, assert_same_objective, edit
 
 Run = partial(support.Run, train__accelerate="true")
 

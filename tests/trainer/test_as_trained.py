@@ -9,7 +9,8 @@ import yaml
 
 from asr_core.errors import Refused
 from asr_core.storage import files
-from tests.support import RECIPE, ROOT, STREAMING, Run, assert_identical, audio_of
+from tests.speech import audio_of
+from tests.support import RECIPE, ROOT, STREAMING, Run, assert_identical
 from tests.trainer.direct import DirectRun
 
 HALF = "x = x + 0.5 * self.dropout(self.first_half"

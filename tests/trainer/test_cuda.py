@@ -28,9 +28,11 @@ from asr_core.trainer.backward import Backward
 from tests import support
 from tests.data.test_reader import make_reader
 from tests.inference.beeping import RATE, say, sentences
+from tests.models.small_wav2vec2 import write_wav2vec2
 from tests.models.small_whisper import WINDOW_SECONDS, fine_tune_briefly
 from tests.seams import train_with
-from tests.support import STREAMING, TRANSDUCER, assert_same_objective, write_part, write_wav2vec2
+from tests.speech import write_part
+from tests.support import STREAMING, TRANSDUCER, assert_same_objective
 
 KIND = os.environ.get("ASR_TEST_DEVICE", "cuda")
 DEVICE = torch.device("cuda", 0) if KIND == "cuda" else torch.device("cpu")

@@ -22,7 +22,8 @@ from tests.models.small_encoders import (
     write_other,
     write_parakeet,
 )
-from tests.support import asr, assert_identical, assert_same_objective, audio_of
+from tests.speech import audio_of
+from tests.support import asr, assert_identical, assert_same_objective
 from tests.trainer.direct import DirectRun
 
 

@@ -7,7 +7,8 @@ import psutil
 import pytest
 import soundfile
 
-from tests.support import assert_identical, audio_of, gradient_gap
+from tests.speech import audio_of
+from tests.support import assert_identical, gradient_gap
 from tests.trainer.direct import DirectRun
 
 

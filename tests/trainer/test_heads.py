@@ -26,7 +26,8 @@ from tests.models.small_encoders import (
     write_parakeet,
     write_w2v_bert,
 )
-from tests.support import asr, assert_identical, write_wav2vec2
+from tests.models.small_wav2vec2 import write_wav2vec2
+from tests.support import asr, assert_identical
 from tests.trainer.direct import DirectRun
 from tests.trainer.test_vocabulary import translated
 

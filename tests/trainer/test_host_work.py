@@ -13,7 +13,8 @@ from asr_core.optim.gradients import Gradients
 from asr_core.run.memory import MB, Memory
 from asr_core.trainer import Trainer
 from tests.operations import Operations
-from tests.support import assert_identical, load_recipe, write_part
+from tests.speech import write_part
+from tests.support import assert_identical, load_recipe
 from tests.trainer.direct import DirectRun
 
 

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from asr_core.lattices.install import k2_problem
-from tests.support import Run, asr, assert_identical, assert_same_objective, audio_of, write_part
+from tests.speech import audio_of, write_part
+from tests.support import Run, asr, assert_identical, assert_same_objective
 
 needs_k2 = pytest.mark.skipif(bool(k2_problem()), reason="needs a k2 that is built for this torch")
 MMI = {"loss__kind": "mmi"}

@@ -5,7 +5,8 @@ import re
 
 import pytest
 
-from tests.support import TRANSDUCER, write_wav2vec2
+from tests.models.small_wav2vec2 import write_wav2vec2
+from tests.support import TRANSDUCER
 from tests.trainer.direct import DirectRun
 
 KEY = re.compile(r"\b((?:model|schedule|loss|train)\.\w+)=")

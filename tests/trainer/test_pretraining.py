@@ -7,19 +7,17 @@ import transformers
 
 from asr_core.inference import load_model
 from asr_core.models.encoders.fairseq.tensors import from_fairseq_name
+from tests.models.small_wav2vec2 import write_wav2vec2
 from tests.models.support import FAIRSEQ, as_fairseq, fp16_run, needs_fairseq
+from tests.speech import SPEECH, needs_speech, write_part
 from tests.support import (
     ROOT,
-    SPEECH,
     Run,
     asr,
     assert_identical,
     assert_same_objective,
     kill_job,
-    needs_speech,
     pretraining,
-    write_part,
-    write_wav2vec2,
 )
 from tests.trainer.test_wav2vec2 import fine_tune
 

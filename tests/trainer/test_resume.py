@@ -7,7 +7,8 @@ import time
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.support import assert_identical, audio_of, kill_job
+from tests.speech import audio_of
+from tests.support import assert_identical, kill_job
 from tests.trainer.direct import DirectRun
 
 

@@ -9,7 +9,8 @@ from torch import nn
 from asr_core.losses import Loss, Metric
 from asr_core.trainer import Validation
 from tests.seams import train_with
-from tests.support import assert_same_objective, audio_of
+from tests.speech import audio_of
+from tests.support import assert_same_objective
 from tests.trainer.direct import DirectRun
 
 

@@ -7,7 +7,8 @@ import subprocess
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.support import ENVIRONMENT, RECIPE, ROOT, SPEECH, Run, audio_of, needs_speech
+from tests.speech import SPEECH, audio_of, needs_speech
+from tests.support import ENVIRONMENT, RECIPE, ROOT, Run
 from tests.trainer.direct import DirectRun
 from tests.warm import Warm
 

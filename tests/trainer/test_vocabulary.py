@@ -15,7 +15,8 @@ from asr_core import layers
 from asr_core.models.encoders.ctc import CtcModel
 from asr_core.models.vocabulary import follow_case
 from asr_core.tokenizer import BLANK, SOS_EOS, UNKNOWN, TextConfig, Tokenizer
-from tests.support import Run, asr, write_wav2vec2
+from tests.models.small_wav2vec2 import write_wav2vec2
+from tests.support import Run, asr
 from tests.trainer.direct import DirectRun
 
 

@@ -10,16 +10,10 @@ from safetensors.torch import load_file
 from asr_core import layers
 from asr_core.inference import Recognizer
 from asr_core.models.loading import find_model
+from tests.models.small_wav2vec2 import write_wav2vec2
 from tests.seams import train_with
-from tests.support import (
-    Run,
-    asr,
-    assert_identical,
-    assert_same_objective,
-    audio_of,
-    write_part,
-    write_wav2vec2,
-)
+from tests.speech import audio_of, write_part
+from tests.support import Run, asr, assert_identical, assert_same_objective
 
 
 @pytest.fixture(scope="module")

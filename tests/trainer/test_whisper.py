@@ -12,16 +12,10 @@ import transformers
 from asr_core.inference import Recognizer, load_model
 from asr_core.models.whisper.decoding import WindowDecoder
 from asr_core.models.whisper.targets import TargetFormat
+from tests.models.small_wav2vec2 import write_wav2vec2
 from tests.models.small_whisper import fine_tune, write_whisper
-from tests.support import (
-    ROOT,
-    asr,
-    assert_identical,
-    assert_same_objective,
-    audio_of,
-    write_part,
-    write_wav2vec2,
-)
+from tests.speech import audio_of, write_part
+from tests.support import ROOT, asr, assert_identical, assert_same_objective
 
 
 @pytest.fixture(scope="module")

@@ -12,7 +12,7 @@ import torch
 from asr_core.models.zipformer.config import Architecture, ZipformerConfig
 from asr_core.models.zipformer.model import Options, Zipformer
 from tests.inference.beeping import sentences
-from tests.support import SPEECH
+from tests.speech import SPEECH
 
 ICEFALL = Path(os.environ.get("ASR_TEST_ICEFALL", SPEECH.parent / "icefall"))
 needs_icefall = pytest.mark.skipif(

@@ -18,7 +18,8 @@ from asr_core.models.zipformer.model import Options, Zipformer
 from asr_core.optim import ScaledAdam
 from asr_core.optim.schedules import ScheduleConfig, learning_rate
 from tests.models.zipformer.support import ICEFALL, needs_icefall
-from tests.support import SPEECH, asr, needs_speech
+from tests.speech import SPEECH, needs_speech
+from tests.support import asr
 
 pytestmark = needs_icefall
 C8_L16 = Chunks(4, 8)
